@@ -1,0 +1,45 @@
+"""The one seam to hardware: CUDA through CuPy, or the emulator."""
+
+import functools
+import os
+
+from qdequant.device.backend import Array, Backend, Kernel, Module, Properties, is_on_gpu
+from qdequant.errors import NoDeviceError
+
+__all__ = ["Array", "Backend", "Kernel", "Module", "Properties", "get_backend", "is_on_gpu"]
+
+DEVICE_VARIABLE = "QDEQUANT_DEVICE"
+
+
+def get_backend() -> Backend:
+    """The back end that `QDEQUANT_DEVICE` selects. Never falls back from one to the other."""
+    return _open_backend(os.environ.get(DEVICE_VARIABLE) or "cuda")
+
+
+@functools.cache
+def _open_backend(name: str) -> Backend:
+    if name == "emulator":
+        from qdequant.device.emulated import EmulatedBackend
+
+        return EmulatedBackend()
+    if name != "cuda":
+        raise ValueError(f"{DEVICE_VARIABLE} must be 'cuda' or 'emulator', found {name!r}")
+    try:
+        from qdequant.device.cuda import CudaBackend
+    except ImportError as error:
+        raise _no_device(f"CuPy cannot be imported ({_first_line(error)})") from error
+    try:
+        return CudaBackend()
+    except RuntimeError as error:
+        raise _no_device(f"CUDA finds no usable GPU ({_first_line(error)})") from error
+
+
+def _first_line(error: Exception) -> str:
+    return next((line for line in str(error).splitlines() if line.strip("= ")), type(error).__name__)
+
+
+def _no_device(cause: str) -> NoDeviceError:
+    return NoDeviceError(
+        f"{cause}. qdequant needs an NVIDIA GPU, its driver and CuPy: pip install 'qdequant[cuda12]' "
+        f"(or [cuda13]). To run the kernels on the CPU instead, set {DEVICE_VARIABLE}=emulator."
+    )

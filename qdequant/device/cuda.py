@@ -1,0 +1,171 @@
+"""The back end that runs kernels on NVIDIA GPUs, through CuPy."""
+
+import collections
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import cupy
+import numpy as np
+import numpy.typing as npt
+from cupy.cuda import runtime
+
+from qdequant.device import cuda_modules
+from qdequant.device.backend import Array, Backend, Module, Properties, is_on_gpu
+
+_UNCHANGED = contextlib.nullcontext()
+_DLPACK_NO_WAIT = -1
+
+
+class CudaBackend(Backend):
+    xp = cupy
+
+    def __init__(self) -> None:
+        if runtime.getDeviceCount() == 0:
+            raise RuntimeError("no device is visible")
+        self._held_by_graphs: list[object] = []
+        self._pending_copies: collections.deque[tuple[cupy.cuda.Event, object]] = collections.deque()
+        self._pending_lock = threading.Lock()
+
+    def scope(self, stream: object, *arrays: Array) -> contextlib.AbstractContextManager[object]:
+        device = None
+        for array in arrays:
+            found = array.data.device_id if type(array) is cupy.ndarray else _foreign_device(array)
+            if device is None:
+                device = found
+            elif found is not None and found != device:
+                raise ValueError(f"all arrays must be on GPU {device}, found one on GPU {found}")
+        if stream is None and (device is None or device == runtime.getDevice()):
+            return _UNCHANGED
+        return _switched(device, stream)
+
+    def current_device(self) -> int:
+        return runtime.getDevice()  # type: ignore[no-any-return]
+
+    def properties(self) -> Properties:
+        return _properties(runtime.getDevice())
+
+    def is_capturing(self) -> bool:
+        stream = cupy.cuda.get_current_stream()
+        # The default stream cannot capture, and asking it while another stream does is an error.
+        return bool(stream.ptr and stream.is_capturing())
+
+    def is_device_data(self, value: object) -> bool:
+        return type(value) is cupy.ndarray or is_on_gpu(value)
+
+    def as_array(self, value: Any, name: str) -> Array:
+        if isinstance(value, cupy.ndarray):
+            return value
+        if not is_on_gpu(value):
+            raise TypeError(f"{name} must be an array on the GPU, found {type(value).__name__} on the host")
+        if not hasattr(value, "__dlpack__"):
+            return self._from_array_interface(value)
+        if getattr(value, "requires_grad", False):  # torch exports only tensors that autograd does not track
+            value = value.detach()
+        if self.is_capturing():  # a capturing stream must not wait for one outside the graph
+            return cupy.from_dlpack(value.__dlpack__(stream=_DLPACK_NO_WAIT))
+        return cupy.from_dlpack(value)
+
+    def _from_array_interface(self, value: Any) -> Array:
+        """`cupy.asarray` would block the host on the producer's stream; our stream waits for it instead."""
+        producer = value.__cuda_array_interface__.get("stream")
+        if producer is not None and not self.is_capturing():
+            cupy.cuda.get_current_stream().wait_event(_as_stream(producer).record())
+        return cupy.asarray(_WithoutStream(value))
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr  # type: ignore[no-any-return]
+
+    def upload(self, host: npt.NDArray[Any]) -> Array:
+        array = self.scratch(host.shape, host.dtype)
+        self._copy_from_host(host, [array.data.ptr])
+        return array
+
+    def download(self, array: Array) -> npt.NDArray[Any]:
+        return array.get()  # type: ignore[no-any-return]
+
+    def hold_for_graph(self, array: Array) -> Array:
+        if self.is_capturing():
+            self._held_by_graphs.append(array)
+        return array
+
+    def load_ptx(self, text: str) -> Module:
+        return cuda_modules.load_ptx(text, runtime.getDevice())
+
+    def load_cuda(self, source: str) -> Module:
+        return cuda_modules.load_cuda(source, runtime.getDevice())
+
+    def write_constant(self, modules: Sequence[Any], symbol: str, data: npt.NDArray[Any], offset: int = 0) -> None:
+        self._copy_from_host(data, [module.address_of(symbol) + offset for module in modules])
+
+    def _copy_from_host(self, host: npt.NDArray[Any], addresses: Sequence[int]) -> None:
+        """Copies through pinned memory, so that the host never waits for the stream."""
+        if not host.nbytes or not addresses:
+            return
+        stream = cupy.cuda.get_current_stream()
+        pinned = cupy.cuda.alloc_pinned_memory(host.nbytes)
+        np.frombuffer(pinned, np.uint8, host.nbytes).view(host.dtype).reshape(host.shape)[...] = host
+        for address in addresses:
+            runtime.memcpyAsync(address, pinned.ptr, host.nbytes, runtime.memcpyHostToDevice, stream.ptr)
+        if self.is_capturing():
+            self._held_by_graphs.append(pinned)
+            return
+        # Pinned memory must not return to its pool while a copy from it is pending.
+        with self._pending_lock:
+            while self._pending_copies and self._pending_copies[0][0].done:
+                self._pending_copies.popleft()
+            self._pending_copies.append((stream.record(), pinned))
+
+
+class _WithoutStream:
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        self.__cuda_array_interface__ = {**owner.__cuda_array_interface__, "stream": None}
+
+
+class _StreamHandle:
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+def _as_stream(stream: Any) -> cupy.cuda.Stream:
+    if isinstance(stream, cupy.cuda.Stream):
+        return stream
+    handle = getattr(stream, "cuda_stream", stream)  # torch's attribute
+    if isinstance(handle, int | np.integer) and not isinstance(handle, bool) and handle >= 0:
+        return cupy.cuda.Stream.from_external(_StreamHandle(int(handle)))
+    if hasattr(stream, "__cuda_stream__"):
+        return cupy.cuda.Stream.from_external(stream)
+    raise TypeError(f"stream must be a CuPy stream, a torch stream or a handle, found {stream!r}")
+
+
+def _foreign_device(value: Any) -> int | None:
+    """The GPU that holds another library's array; None for anything that is not on one."""
+    if value is None or not is_on_gpu(value):
+        return None
+    if hasattr(value, "__dlpack_device__"):
+        return int(value.__dlpack_device__()[1])
+    return int(cupy.asarray(_WithoutStream(value)).data.device_id)
+
+
+@contextlib.contextmanager
+def _switched(device: int | None, stream: object) -> Iterator[None]:
+    with cupy.cuda.Device(device), _UNCHANGED if stream is None else _as_stream(stream):
+        yield
+
+
+@functools.cache
+def _properties(device: int) -> Properties:
+    found = runtime.getDeviceProperties(device)
+    return Properties(
+        name=found["name"].decode(),
+        compute_capability=10 * found["major"] + found["minor"],
+        multiprocessors=found["multiProcessorCount"],
+        shared_bytes_per_block=found["sharedMemPerBlockOptin"],
+        shared_bytes_per_multiprocessor=found["sharedMemPerMultiprocessor"],
+    )

@@ -1,0 +1,102 @@
+"""The back end that runs kernels on the CPU, on NumPy arrays."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from qdequant import emulator
+from qdequant.device.backend import Array, Backend, Kernel, Module, Properties, is_on_gpu
+from qdequant.device.nvrtc import compile_to_ptx
+from qdequant.dtypes import BFLOAT16
+
+# The oldest GPU that runs every kernel, with few multiprocessors so that small inputs still split and loop.
+_PROPERTIES = Properties(
+    name="emulator",
+    compute_capability=80,
+    multiprocessors=4,
+    shared_bytes_per_block=99 * 1024,
+    shared_bytes_per_multiprocessor=100 * 1024,
+)
+
+
+class EmulatedModule:
+    def __init__(self, text: str) -> None:
+        self.module = emulator.Module(text)
+
+    def kernel(self, name: str, max_shared_bytes: int = 0) -> Kernel:
+        granted = min(max(max_shared_bytes, 48 * 1024), _PROPERTIES.shared_bytes_per_block)
+
+        def launch(
+            grid: tuple[int, ...], block: tuple[int, ...], args: tuple[Any, ...], *, shared_mem: int = 0
+        ) -> None:
+            if shared_mem > granted:
+                raise emulator.EmulatorError(f"{name} may use {granted} bytes of shared memory, not {shared_mem}")
+            self.module.launch(name, grid, block, args, shared_mem)
+
+        return launch
+
+
+_load_ptx = functools.cache(EmulatedModule)
+
+
+class EmulatedBackend(Backend):
+    xp = np
+
+    def scope(self, stream: object, *arrays: Array) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def current_device(self) -> int:
+        return 0
+
+    def properties(self) -> Properties:
+        return _PROPERTIES
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def is_device_data(self, value: object) -> bool:
+        return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+
+    def as_array(self, value: Any, name: str) -> Array:
+        if isinstance(value, np.ndarray):
+            return value
+        if is_on_gpu(value) or not self.is_device_data(value):
+            raise TypeError(f"under the emulator {name} must be an array on the CPU, found {type(value).__name__}")
+        if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # which NumPy's DLPack import refuses
+            import torch
+
+            return np.from_dlpack(value.view(torch.int16)).view(BFLOAT16)
+        return np.from_dlpack(value)
+
+    def as_output(self, out: object, shape: tuple[int, ...], dtype: np.dtype[Any] | None) -> Array:
+        array = super().as_output(out, shape, dtype)
+        if not array.flags.writeable:
+            raise ValueError("out must be writable, found a read-only array")
+        return array
+
+    def address(self, array: Array) -> int:
+        return int(array.ctypes.data)
+
+    def upload(self, host: npt.NDArray[Any]) -> Array:
+        return np.array(host, order="C")
+
+    def download(self, array: Array) -> npt.NDArray[Any]:
+        return np.array(array)
+
+    def hold_for_graph(self, array: Array) -> Array:
+        return array
+
+    def load_ptx(self, text: str) -> Module:
+        return _load_ptx(text)
+
+    def load_cuda(self, source: str) -> Module:
+        return EmulatedModule(compile_to_ptx(source))
+
+    def write_constant(self, modules: Sequence[Module], symbol: str, data: npt.NDArray[Any], offset: int = 0) -> None:
+        for module in modules:
+            assert isinstance(module, EmulatedModule)
+            module.module.write_symbol(symbol, data, offset)

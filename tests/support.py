@@ -1,0 +1,48 @@
+"""What tests need to treat the GPU and the emulator alike."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from qdequant.device import DEVICE_VARIABLE, get_backend
+
+ON_GPU = os.environ[DEVICE_VARIABLE] == "cuda"
+ROOT = Path(__file__).parent.parent
+VECTORS = Path(os.environ.get("QDEQUANT_VECTORS", ROOT.parent / "shared" / "vectors"))
+POISON = 0xA5
+
+needs_vectors = pytest.mark.skipif(not VECTORS.is_dir(), reason="no folder of real weights: set QDEQUANT_VECTORS")
+
+
+def to_device(array):
+    return get_backend().upload(np.asarray(array))
+
+
+def to_host(array):
+    return get_backend().download(array)
+
+
+def poisoned(shape, dtype):
+    """A device array of NaN, so that a value that was never written fails any comparison."""
+    return to_device(np.full(shape, np.nan, dtype))
+
+
+def relative_error(found, expected):
+    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+    assert found.shape == expected.shape
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+class Foreign:
+    """Another library's device array, known only through DLPack."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
