@@ -1,0 +1,37 @@
+"""What a benchmark takes and gives."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+Cell = str | int | float | None
+"""None stands for a peer that was absent, or that cannot do the case."""
+
+
+@dataclass(frozen=True)
+class Options:
+    ggml: Path | None = None
+    """The folder of ggml's CUDA libraries."""
+    model: Path | None = None
+    tokens: Path | None = None
+
+
+@dataclass
+class Table:
+    name: str
+    caption: str
+    rows: list[dict[str, Cell]] = field(default_factory=list)
+
+    def markdown(self) -> str:
+        columns = list(dict.fromkeys(column for row in self.rows for column in row))
+        lines = [columns, ["---"] * len(columns), *([_text(row.get(key)) for key in columns] for row in self.rows)]
+        return "\n".join([self.caption, "", *(f"| {' | '.join(line)} |" for line in lines)])
+
+
+def ratio(numerator: float | None, denominator: float | None) -> float | None:
+    return None if numerator is None or denominator is None else numerator / denominator
+
+
+def _text(cell: Cell) -> str:
+    if isinstance(cell, float):
+        return f"{cell:,.0f}" if abs(cell) >= 1000 else f"{cell:.1f}" if abs(cell) >= 10 else f"{cell:.3g}"
+    return "" if cell is None else str(cell)

@@ -1,0 +1,61 @@
+"""Timers, and data that defeats the L2."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import cupy
+
+ROTATED_BYTES = 400_000_000
+"""Eight times an H100's L2: by the time a buffer's turn comes again, none of it is cached."""
+
+
+def copies_past_l2(nbytes: int) -> int:
+    return max(2, -(-ROTATED_BYTES // nbytes))
+
+
+def random_bytes(count: int) -> cupy.ndarray:
+    """Random bytes without bit 6, so that every scale in them is finite."""
+    words = cupy.random.randint(0, 2**31 - 1, count // 2 + 1, dtype=cupy.int32)
+    return words.astype(cupy.uint16).view(cupy.uint8)[:count] & 0xBF
+
+
+def stream_us(call: Callable[[int], object], calls: int = 12, rounds: int = 5) -> float:
+    """Median device microseconds per `call(i)`, launched one by one. `i` counts up, to rotate buffers."""
+    times = []
+    for turn in range(rounds + 1):
+        start, stop = cupy.cuda.Event(), cupy.cuda.Event()
+        first = turn * (calls + 1)
+        call(first)  # keeps the queue fed, so that the first timed launch does not wait for the host
+        start.record()
+        for i in range(first + 1, first + 1 + calls):
+            call(i)
+        stop.record()
+        stop.synchronize()
+        times.append(cupy.cuda.get_elapsed_time(start, stop) * 1e3 / calls)
+    return float(statistics.median(times[1:]))
+
+
+def graph_us(call: Callable[[int], object], calls: int) -> float:
+    """Median device microseconds per call, when `call(0)` to `call(calls - 1)` replay as one CUDA graph."""
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        for i in range(calls):
+            call(i)
+        stream.begin_capture()
+        for i in range(calls):
+            call(i)
+        graph = stream.end_capture()
+        return stream_us(lambda _: graph.launch(stream), calls=3) / calls
+
+
+def host_us(call: Callable[[], object], calls: int = 200, rounds: int = 7) -> float:
+    """Median host microseconds per call, starting each round with an idle GPU."""
+    times = []
+    for _ in range(rounds):
+        cupy.cuda.Device().synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        times.append((time.perf_counter() - start) * 1e6 / calls)
+    return statistics.median(times)
