@@ -1,0 +1,10 @@
+"""Runs PTX on the CPU, vectorized over threads with NumPy.
+
+`parser` splits the text, `kernel` decodes an entry with the decoders in `instructions` and links it into
+basic blocks, and `scheduler` runs those over a batch of thread blocks.
+"""
+
+from .errors import EmulatorError
+from .module import Module
+
+__all__ = ["EmulatorError", "Module"]

@@ -1,0 +1,129 @@
+"""The thread blocks of a launch that run together, and the state that they own."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TypeAlias
+
+import numpy as np
+
+from .datatypes import Value
+from .memory import GenericSpace, MappedSpace, PrivateSpace, Space
+from .pending_copies import PendingCopies
+from .threads import WARP_SIZE, Threads
+
+Extents: TypeAlias = tuple[int, ...]
+
+# Enough threads to hide NumPy's cost per call, and few enough for the live registers to stay in the CPU's caches.
+_THREADS_PER_BATCH = 16384
+_PRIVATE_BYTES_PER_BATCH = 32 << 20
+
+
+@dataclass
+class Launch:
+    grid: Extents
+    block: Extents
+    dynamic_shared_bytes: int
+    shared_bytes: int
+    local_bytes: int
+    spaces: dict[str, MappedSpace]
+
+    @property
+    def ids_per_block(self) -> int:
+        """Thread ids are padded to whole warps, so that no warp spans two blocks."""
+        return -(-math.prod(self.block) // WARP_SIZE) * WARP_SIZE
+
+    def batches(self) -> Iterator["Batch"]:
+        private_bytes = max(1, self.shared_bytes + self.local_bytes * self.ids_per_block)
+        step = max(1, min(_THREADS_PER_BATCH // self.ids_per_block, _PRIVATE_BYTES_PER_BATCH // private_bytes))
+        total = math.prod(self.grid)
+        for first in range(0, total, step):
+            yield Batch(self, first, min(step, total - first))
+
+
+class Batch:
+    def __init__(self, launch: Launch, first_block: int, block_count: int) -> None:
+        self.launch = launch
+        self.first_block = first_block
+        self.block_count = block_count
+        self.ids_per_block = launch.ids_per_block
+        self.id_count = block_count * self.ids_per_block
+        self.warp_count = self.id_count // WARP_SIZE
+        self.spaces: dict[str, Space] = {
+            **launch.spaces,
+            "shared": PrivateSpace("shared", launch.shared_bytes, block_count, lambda threads: threads.block),
+            "local": PrivateSpace("local", launch.local_bytes, self.id_count, lambda threads: threads.ids),
+            "generic": GenericSpace(),
+        }
+
+    @cached_property
+    def pending_copies(self) -> PendingCopies:
+        return PendingCopies(self.id_count)
+
+    def all_threads(self) -> Threads:
+        first_ids = np.arange(self.block_count) * self.ids_per_block
+        return Threads(self, (first_ids[:, None] + np.arange(math.prod(self.launch.block))).ravel())
+
+    def describe(self, thread: int) -> str:
+        block, index = divmod(thread, self.ids_per_block)
+        tid = tuple(_coordinate(index, self.launch.block, axis) for axis in range(3))
+        ctaid = tuple(_coordinate(self.first_block + block, self.launch.grid, axis) for axis in range(3))
+        return f"thread {tid} of block {ctaid}"
+
+
+def _coordinate(index: Value, extents: Extents, axis: int) -> Value:
+    return index // math.prod(extents[:axis]) % extents[axis] if extents[axis] > 1 else 0
+
+
+def _thread_index(axis: int, batch: Batch) -> Value:
+    block = batch.launch.block
+    return _in_every_block(batch, _coordinate(np.arange(math.prod(block)), block, axis))
+
+
+def _block_index(axis: int, batch: Batch) -> Value:
+    indices = _coordinate(batch.first_block + np.arange(batch.block_count), batch.launch.grid, axis)
+    if np.ptp(indices) == 0:
+        return np.max(indices)
+    return np.repeat(indices.astype(np.uint32), math.prod(batch.launch.block))
+
+
+def _block_extent(axis: int, batch: Batch) -> int:
+    return batch.launch.block[axis]
+
+
+def _grid_extent(axis: int, batch: Batch) -> int:
+    return batch.launch.grid[axis]
+
+
+def _in_every_block(batch: Batch, pattern: Value) -> Value:
+    return np.tile(pattern.astype(np.uint32), batch.block_count) if np.ndim(pattern) else pattern
+
+
+def _flat_thread_index(batch: Batch) -> Value:
+    return _in_every_block(batch, np.arange(math.prod(batch.launch.block)))
+
+
+def _lane(batch: Batch) -> Value:
+    return _flat_thread_index(batch) % WARP_SIZE
+
+
+_VECTOR_REGISTERS = {"tid": _thread_index, "ctaid": _block_index, "ntid": _block_extent, "nctaid": _grid_extent}
+
+# Each gives the register's value for all threads of a batch.
+SPECIAL_REGISTERS: dict[str, Callable[[Batch], Value]] = {
+    **{
+        f"%{name}.{letter}": partial(read, axis)
+        for name, read in _VECTOR_REGISTERS.items()
+        for axis, letter in enumerate("xyz")
+    },
+    "%laneid": _lane,
+    "%warpid": lambda batch: _flat_thread_index(batch) // WARP_SIZE,
+    "%lanemask_eq": lambda batch: 1 << _lane(batch),
+    "%lanemask_lt": lambda batch: (1 << _lane(batch)) - 1,
+    "%lanemask_le": lambda batch: (2 << _lane(batch)) - 1,
+    "%lanemask_gt": lambda batch: ~((2 << _lane(batch)) - 1),
+    "%lanemask_ge": lambda batch: ~((1 << _lane(batch)) - 1),
+    "%dynamic_smem_size": lambda batch: batch.launch.dynamic_shared_bytes,
+    "WARP_SZ": lambda batch: WARP_SIZE,
+}

@@ -1,0 +1,69 @@
+"""Barriers, traps, and hints that change nothing here. Branches belong to `kernel`, which builds the graph."""
+
+import numpy as np
+
+from ..datatypes import U32
+from ..instruction import BlockGate, Instruction, WarpGate, decodes
+from ..threads import Registers, Step, Threads
+from .transfer import take_space
+
+
+@decodes("bar", "barrier")
+def barrier(instruction: Instruction) -> Step | None:
+    if instruction.take("warp"):
+        instruction.require("sync")
+        instruction.gate = WarpGate(instruction.source(instruction.operands(1)[0], U32), meets_anywhere=True)
+        return None
+    instruction.take("cta")
+    instruction.take("aligned")
+    if instruction.require("sync", "red") == "red":
+        return _reducing_barrier(instruction)
+    name, *count = [instruction.source(operand, U32) for operand in instruction.operands(1, optional=1)]
+    instruction.gate = BlockGate(name, count[0] if count else None)
+    return None
+
+
+def _reducing_barrier(instruction: Instruction) -> Step:
+    operation = instruction.require("popc", "and", "or")
+    kind = instruction.type("u32" if operation == "popc" else "pred")
+    result, name, operand = instruction.operands(3)
+    instruction.gate = BlockGate(instruction.source(name, U32), None)
+    condition = instruction.predicate(operand)
+    destination = instruction.destination(result, kind)
+
+    def run(registers: Registers, threads: Threads) -> None:
+        votes = np.bincount(threads.block, threads.spread(condition(registers)))
+        outcome = votes == np.bincount(threads.block) if operation == "and" else votes
+        registers[destination] = outcome.astype(kind.storage)[threads.block]
+
+    return run
+
+
+@decodes("trap")
+def trap(instruction: Instruction) -> Step:
+    instruction.operands(0)
+
+    def run(registers: Registers, threads: Threads) -> None:
+        raise threads.fault(True, "trap")
+
+    return run
+
+
+@decodes("membar", "fence")
+def fence(instruction: Instruction) -> None:
+    instruction.take("sc", "acq_rel")
+    instruction.require("cta", "gl", "gpu", "sys")
+    instruction.operands(0)
+
+
+@decodes("griddepcontrol")
+def order_grids(instruction: Instruction) -> None:
+    instruction.require("launch_dependents", "wait")
+    instruction.operands(0)
+
+
+@decodes("prefetch", "prefetchu")
+def prefetch(instruction: Instruction) -> None:
+    space = take_space(instruction, "global", "local")
+    instruction.require("L1", "L2", "L2::evict_last", "L2::evict_normal")
+    instruction.address(instruction.operands(1)[0], space)

@@ -1,0 +1,111 @@
+"""Decodes an entry's statements, once, and links them into basic blocks."""
+
+import numpy as np
+
+from . import instructions  # noqa: F401  (registers the decoders)
+from .datatypes import PRED
+from .errors import EmulatorError
+from .flow import BasicBlock, Operation, analyse
+from .instruction import Instruction
+from .layout import Layout
+from .parser import Entry, Statement, Variable
+from .symbols import Symbols
+from .threads import Narrowing, Registers, Step, Threads
+
+
+class Kernel:
+    def __init__(self, entry: Entry, module_addresses: dict[Variable, int]) -> None:
+        self.name = entry.name
+        self.parameters = entry.parameters
+        self.directives = entry.directives
+        self.layout = Layout(entry, module_addresses)
+        self.symbols = Symbols(self.layout.addresses)
+        self.start = _Linker(entry.statements, self.symbols).link()
+        analyse(self.start)
+
+
+class _Linker:
+    def __init__(self, statements: list[Statement], symbols: Symbols) -> None:
+        self._statements = statements
+        self._symbols = symbols
+        scopes = {scope for statement in statements for scope in statement.scope.outwards()}
+        self._labelled = {index: BasicBlock() for scope in scopes for index in scope.labels.values()}
+        self._current = BasicBlock()
+
+    def link(self) -> BasicBlock:
+        start = self._current
+        for index, statement in enumerate(self._statements):
+            if index in self._labelled:
+                self._fall_into(self._labelled[index])
+            try:
+                self._add(statement)
+            except EmulatorError as error:
+                raise EmulatorError(f"`{statement.text}`: {error}") from None
+        return start
+
+    def _add(self, statement: Statement) -> None:
+        instruction = Instruction(statement, self._symbols)
+        if instruction.opcode in ("bra", "ret", "exit"):
+            instruction.take("uni")
+            instruction.reject_other_modifiers()
+            operands = instruction.operands(1 if instruction.opcode == "bra" else 0)
+            self._branch(instruction, statement.guard, self._find_label(operands[0], statement) if operands else None)
+            return
+        step = instruction.decode()
+        if instruction.gate:
+            self._add_gated(instruction, statement, step)
+        elif step:
+            if statement.guard:
+                step = _guarded(step, instruction, statement.guard)
+            self._current.operations.append(Operation(statement.text, step, instruction.reads, instruction.writes))
+
+    def _add_gated(self, instruction: Instruction, statement: Statement, step: Step | None) -> None:
+        after = BasicBlock()
+        if guard := statement.guard:
+            self._branch(instruction, guard[1:] if guard.startswith("!") else f"!{guard}", after)
+        self._fall_into(BasicBlock(gate=instruction.gate, gate_text=statement.text, final_reads=instruction.reads))
+        self._fall_into(BasicBlock())
+        if step:
+            self._current.operations.append(Operation(statement.text, step, instruction.reads, instruction.writes))
+        if guard:
+            self._fall_into(after)
+
+    def _branch(self, instruction: Instruction, guard: str | None, target: BasicBlock | None) -> None:
+        block, self._current = self._current, BasicBlock()
+        if guard is None:
+            block.next = target
+            return
+        block.condition = instruction.source(guard.removeprefix("!"), PRED)
+        block.final_reads = {block.condition}
+        block.taken, block.next = (self._current, target) if guard.startswith("!") else (target, self._current)
+
+    def _fall_into(self, block: BasicBlock) -> None:
+        self._current.next = block
+        self._current = block
+
+    def _find_label(self, label: str, statement: Statement) -> BasicBlock:
+        for scope in statement.scope.outwards():
+            if label in scope.labels:
+                return self._labelled[scope.labels[label]]
+        raise EmulatorError(f"there is no label {label}")
+
+
+def _guarded(step: Step, instruction: Instruction, guard: str) -> Step:
+    reads, writes = tuple(instruction.reads), instruction.writes
+    condition = instruction.predicate(guard)
+    # Threads that skip the instruction keep their old values.
+    instruction.reads |= writes
+
+    def run(registers: Registers, threads: Threads) -> None:
+        active = condition(registers)
+        count = np.count_nonzero(active)
+        if count == active.size:
+            step(registers, threads)
+        elif count:
+            positions = np.flatnonzero(active)
+            narrowing = Narrowing(registers, positions, active.size)
+            narrowing.admit(reads, writes)
+            step(registers, threads.select(positions))
+            narrowing.restore(writes)
+
+    return run

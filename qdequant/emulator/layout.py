@@ -1,0 +1,66 @@
+"""Where variables lie. Addresses depend on the text alone, so all copies of a module share their decoded kernels."""
+
+from collections.abc import Iterable
+
+from .errors import EmulatorError
+from .parser import Entry, Variable
+
+# The top byte of a generic address names its space. Host addresses, which are global, have a zero there.
+WINDOW_SHIFT = 56
+WINDOWS = {space: tag << WINDOW_SHIFT for tag, space in enumerate(("global", "shared", "local", "const", "param"))}
+
+_CONSTANT_BANK_BYTES = 64 * 1024
+_STATIC_SHARED_BYTES = 48 * 1024
+_ABOVE_HOST_ADDRESSES = 1 << 52
+_SPACING = 1 << 20
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def _spread(variables: Iterable[Variable], address: int) -> dict[Variable, int]:
+    """Leaves wide gaps, so that running off one variable does not land in the next."""
+    addresses = {}
+    for variable in variables:
+        addresses[variable] = address
+        address += _round_up(variable.size, _SPACING) + _SPACING
+    return addresses
+
+
+def _pack(variables: Iterable[Variable]) -> tuple[dict[Variable, int], int]:
+    addresses = {}
+    end = 0
+    for variable in variables:
+        addresses[variable] = _round_up(end, variable.alignment)
+        end = addresses[variable] + variable.size
+    return addresses, end
+
+
+def _in_space(variables: Iterable[Variable], space: str) -> list[Variable]:
+    return [variable for variable in variables if variable.space == space]
+
+
+def place_module_variables(variables: list[Variable]) -> dict[Variable, int]:
+    constants = _in_space(variables, "const")
+    _, constant_bytes = _pack(constants)
+    if constant_bytes > _CONSTANT_BANK_BYTES:
+        raise EmulatorError(f"the constant bank holds {_CONSTANT_BANK_BYTES} bytes, found {constant_bytes}")
+    return _spread(constants, _SPACING) | _spread(_in_space(variables, "global"), _ABOVE_HOST_ADDRESSES)
+
+
+class Layout:
+    """The addresses of all that one kernel can name."""
+
+    def __init__(self, entry: Entry, module_addresses: dict[Variable, int]) -> None:
+        shared = _in_space(entry.variables, "shared")
+        static = [variable for variable in shared if variable.size]
+        # All dynamic arrays start at one address, behind the static ones, that suits the strictest of them.
+        dynamic = sorted((v for v in shared if not v.size), key=lambda variable: -variable.alignment)
+        shared_addresses, self.static_shared_bytes = _pack(static + dynamic)
+        if self.static_shared_bytes > _STATIC_SHARED_BYTES:
+            raise EmulatorError(
+                f"static shared memory is at most {_STATIC_SHARED_BYTES} bytes, found {self.static_shared_bytes}"
+            )
+        local_addresses, self.local_bytes = _pack(_in_space(entry.variables, "local"))
+        self.addresses = module_addresses | shared_addresses | local_addresses | _spread(entry.parameters, _SPACING)

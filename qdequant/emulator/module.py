@@ -1,0 +1,140 @@
+"""A loaded module: its variables, and launches of its kernels."""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .batch import Extents, Launch
+from .errors import EmulatorError
+from .kernel import Kernel
+from .layout import place_module_variables
+from .memory import MappedSpace, Region
+from .parser import Source
+from .scheduler import Scheduler
+
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+_MAX_BLOCK = (1024, 1024, 64)
+_MAX_THREADS = 1024
+_MAX_SHARED_BYTES = 227 * 1024  # an H100's
+
+
+class _Program:
+    """What all modules with the same text have in common."""
+
+    def __init__(self, text: str) -> None:
+        self._source = Source(text)
+        self._kernels: dict[str, Kernel] = {}
+        self.addresses = place_module_variables(list(self._source.variables.values()))
+
+    def kernel(self, name: str) -> Kernel:
+        if name not in self._kernels:
+            self._kernels[name] = Kernel(self._source.entry(name), self.addresses)
+        return self._kernels[name]
+
+
+_load_program = lru_cache(maxsize=256)(_Program)
+
+
+class Module:
+    """PTX text with its own copy of the `.const` and `.global` variables."""
+
+    def __init__(self, ptx_text: str) -> None:
+        self._program = _load_program(ptx_text)
+        self._variables: dict[str, list[Region]] = {"const": [], "global": []}
+        for variable, address in self._program.addresses.items():
+            self._variables[variable.space].append(Region(variable.name, address, variable.initial_bytes.copy()))
+
+    def launch(
+        self, name: str, grid: Sequence[int], block: Sequence[int], args: Sequence[object], shared_bytes: int = 0
+    ) -> None:
+        """Runs a kernel to its end.
+
+        As with CuPy's `RawKernel`, an array is passed as its address, a NumPy scalar as its bytes, and a Python int
+        or float as 64 bits. The kernel may touch no global memory but those arrays and the module's variables.
+        """
+        try:
+            kernel = self._program.kernel(name)
+            launch = self._prepare(kernel, grid, block, args, shared_bytes)
+            with np.errstate(all="ignore"):
+                for batch in launch.batches():
+                    Scheduler(kernel, batch).run()
+        except EmulatorError as error:
+            raise EmulatorError(f"kernel {name}: {error}") from None
+
+    def write_symbol(self, name: str, data: NDArray[Any], offset: int = 0) -> None:
+        """Copies the bytes of `data`, in C order, to `offset` bytes into a `.const` or `.global` variable."""
+        regions = {region.name: region for regions in self._variables.values() for region in regions}
+        if name not in regions:
+            raise EmulatorError(f"no variable {name}; the module has {', '.join(regions) or 'none'}")
+        target = regions[name].data
+        if not 0 <= offset <= len(target) - data.nbytes:
+            raise EmulatorError(f"{data.nbytes} bytes at offset {offset} do not fit the {len(target)} bytes of {name}")
+        target[offset : offset + data.nbytes] = np.frombuffer(data.tobytes(), np.uint8)
+
+    def _prepare(
+        self, kernel: Kernel, grid: Sequence[int], block: Sequence[int], args: Sequence[object], shared_bytes: int
+    ) -> Launch:
+        grid, block = _extents("grid", grid, _MAX_GRID), _extents("block", block, _MAX_BLOCK)
+        _check_block(kernel, block)
+        layout = kernel.layout
+        available = _MAX_SHARED_BYTES - layout.static_shared_bytes
+        if not 0 <= shared_bytes <= available:
+            raise EmulatorError(f"expected 0 to {available} bytes of dynamic shared memory, found {shared_bytes}")
+        arrays = [
+            Region.of_array(f"argument {index}", argument)
+            for index, argument in enumerate(args)
+            if isinstance(argument, np.ndarray) and argument.size
+        ]
+        regions = {
+            "global": arrays + self._variables["global"],
+            "const": self._variables["const"],
+            "param": _parameters(kernel, args),
+        }
+        spaces = {space: MappedSpace(space, members) for space, members in regions.items()}
+        return Launch(grid, block, shared_bytes, layout.static_shared_bytes + shared_bytes, layout.local_bytes, spaces)
+
+
+def _in_three_dimensions(extents: Sequence[int]) -> Extents:
+    return (*map(operator.index, extents), 1, 1)[:3]
+
+
+def _extents(what: str, extents: Sequence[int], limits: Extents) -> Extents:
+    if not 1 <= len(extents) <= 3 or not all(1 <= n <= limit for n, limit in zip(extents, limits, strict=False)):
+        raise EmulatorError(f"expected a {what} of 1 to 3 extents between 1 and {limits}, found {tuple(extents)}")
+    return _in_three_dimensions(extents)
+
+
+def _check_block(kernel: Kernel, block: Extents) -> None:
+    limit = min(_MAX_THREADS, math.prod(kernel.directives.get("maxntid", [_MAX_THREADS])))
+    if math.prod(block) > limit:
+        raise EmulatorError(f"expected at most {limit} threads in a block, found {math.prod(block)}")
+    required = _in_three_dimensions(kernel.directives.get("reqntid", block))
+    if block != required:
+        raise EmulatorError(f"expected a block of {required}, found {block}")
+
+
+def _parameters(kernel: Kernel, args: Sequence[object]) -> list[Region]:
+    if len(args) != len(kernel.parameters):
+        raise EmulatorError(f"expected {len(kernel.parameters)} arguments, found {len(args)}")
+    regions = []
+    for index, (parameter, argument) in enumerate(zip(kernel.parameters, args, strict=True)):
+        data = _argument_bytes(argument)
+        if len(data) != parameter.size:
+            raise EmulatorError(f"expected {parameter.size} bytes for argument {index}, found {len(data)}")
+        regions.append(Region(parameter.name, kernel.layout.addresses[parameter], np.frombuffer(data, np.uint8)))
+    return regions
+
+
+def _argument_bytes(argument: object) -> bytes:
+    if isinstance(argument, np.ndarray):
+        return np.uint64(argument.ctypes.data).tobytes()
+    if isinstance(argument, np.generic | bool | float):
+        return np.asarray(argument).tobytes()
+    if isinstance(argument, int) and -(2**63) <= argument < 2**64:
+        return np.uint64(argument % 2**64).tobytes()
+    raise EmulatorError(f"expected an array, a NumPy scalar, a float or a 64-bit int as argument, found {argument!r}")

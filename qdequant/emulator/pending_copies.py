@@ -1,0 +1,55 @@
+"""Asynchronous copies to shared memory that have been issued but not yet waited for."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .datatypes import Value
+from .threads import Indices, Threads
+
+
+@dataclass
+class _Copy:
+    threads: Threads
+    group: Indices
+    address: Value
+    values: Value
+
+    def select(self, positions: Indices) -> "_Copy":
+        return _Copy(
+            self.threads.select(positions), self.group[positions], self.address[positions], self.values[positions]
+        )
+
+    def deliver(self) -> None:
+        self.threads.batch.spaces["shared"].store(self.address, self.values, self.threads)
+
+
+class PendingCopies:
+    """Each thread numbers its own groups, since threads may commit different numbers of them."""
+
+    def __init__(self, id_count: int) -> None:
+        self._open_group = np.zeros(id_count, np.intp)
+        self._copies: list[_Copy] = []
+
+    def issue(self, threads: Threads, address: Value, values: Value) -> None:
+        group = self._open_group[threads.ids]
+        self._copies.append(_Copy(threads, group, threads.spread(address), threads.spread(values)))
+
+    def commit(self, threads: Threads) -> None:
+        self._open_group[threads.ids] += 1
+
+    def wait(self, threads: Threads, groups_left: int) -> None:
+        """Delivers all that these threads have committed, but for their newest `groups_left` groups."""
+        first_group_left = np.zeros_like(self._open_group)
+        first_group_left[threads.ids] = self._open_group[threads.ids] - groups_left
+        remaining = []
+        for copy in self._copies:
+            due = copy.group < first_group_left[copy.threads.ids]
+            if due.all():
+                copy.deliver()
+            elif due.any():
+                copy.select(np.flatnonzero(due)).deliver()
+                remaining.append(copy.select(np.flatnonzero(~due)))
+            else:
+                remaining.append(copy)
+        self._copies = remaining

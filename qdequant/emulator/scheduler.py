@@ -1,0 +1,172 @@
+"""Runs a kernel over one batch: divergence, reconvergence and waiting.
+
+Threads that are about to run the same basic block form a group. The group of lowest rank that can move runs in
+lockstep, on registers narrowed to its members, until it splits, has to wait, or catches up with another.
+"""
+
+import math
+from typing import TypeAlias
+
+import numpy as np
+
+from .batch import SPECIAL_REGISTERS, Batch
+from .datatypes import Value
+from .errors import EmulatorError, Fault
+from .flow import BasicBlock
+from .instruction import BlockGate, Gate, WarpGate
+from .kernel import Kernel
+from .threads import Indices, Narrowing, Threads
+
+_BARRIERS_PER_BLOCK = 16
+
+# Where threads go next, each by its position among the live threads. None ends them.
+Moves: TypeAlias = list[tuple[BasicBlock | None, Indices]]
+
+
+class Scheduler:
+    def __init__(self, kernel: Kernel, batch: Batch) -> None:
+        self._batch = batch
+        self._initial_values = kernel.symbols.initial_values
+        self._registers = self._initial_values.copy()
+        for name, slot in kernel.symbols.special_slots.items():
+            self._registers[slot] = np.asarray(SPECIAL_REGISTERS[name](batch), np.uint32)
+        self._live = batch.all_threads()
+        self._groups = {kernel.start: np.arange(len(self._live))}
+
+    def run(self) -> None:
+        while self._groups:
+            waiting_order = sorted(self._groups, key=lambda block: block.rank)
+            for block in waiting_order:
+                if moves := self._open(block) if block.gate else self._run_group(block):
+                    self._move(moves)
+                    break
+            else:
+                stuck = waiting_order[0]
+                fault = Fault(
+                    "deadlock: it waits for threads that cannot arrive", self._live.ids[self._groups[stuck][0]]
+                )
+                raise self._report(stuck.gate_text, fault)
+
+    def _report(self, text: str, fault: Fault) -> EmulatorError:
+        return EmulatorError(f"`{text}`, {self._batch.describe(int(fault.thread))}: {fault}")
+
+    # Running
+
+    def _run_group(self, block: BasicBlock) -> Moves:
+        members = self._groups.pop(block)
+        registers = self._registers
+        threads = self._live.select(members) if self._groups else self._live
+        narrowing = Narrowing(registers, members, len(self._live)) if self._groups else None
+        horizon = min((other.rank for other in self._groups if other.rank > block.rank), default=math.inf)
+        complete: dict[type[Gate], bool] = {}
+
+        while True:
+            if narrowing:
+                narrowing.admit(block.inputs, block.outputs)
+            self._execute(block, threads)
+            moves = self._branch(block, members)
+            successor = moves[0][0]
+            if len(moves) > 1 or successor is None or successor.rank > horizon or successor in self._groups:
+                break
+            if successor.gate and not self._passes_alone(successor.gate, members, complete):
+                break
+            block = successor
+
+        if narrowing:
+            narrowing.restore(block.live_out)
+        return moves
+
+    def _execute(self, block: BasicBlock, threads: Threads) -> None:
+        registers, initial_values = self._registers, self._initial_values
+        try:
+            for operation in block.operations:
+                operation.step(registers, threads)
+                for slot in operation.last_uses:
+                    registers[slot] = initial_values[slot]
+        except Fault as fault:
+            raise self._report(operation.text, fault) from None
+
+    def _branch(self, block: BasicBlock, members: Indices) -> Moves:
+        if block.condition is None:
+            return [(block.next, members)]
+        condition = self._registers[block.condition]
+        if block.condition not in block.live_out:
+            self._registers[block.condition] = self._initial_values[block.condition]
+        count = np.count_nonzero(condition)
+        if 0 < count < condition.size:
+            return [(block.taken, members[condition]), (block.next, members[~condition])]
+        return [(block.taken if count else block.next, members)]
+
+    def _move(self, moves: Moves) -> None:
+        for block, members in moves:
+            if block in self._groups:
+                self._groups[block] = np.sort(np.concatenate([self._groups[block], members]), kind="stable")
+            elif block:
+                self._groups[block] = members
+        if self._groups and any(block is None for block, _ in moves):
+            self._drop_ended_threads()
+
+    def _drop_ended_threads(self) -> None:
+        survivors = np.sort(np.concatenate(list(self._groups.values())), kind="stable")
+        registers = self._initial_values.copy()
+        for slot in set().union(*(block.live_in for block in self._groups)):
+            value = self._registers[slot]
+            registers[slot] = value[survivors] if value.ndim else value
+        self._registers = registers
+        self._live = self._live.select(survivors)
+        self._groups = {block: np.searchsorted(survivors, members) for block, members in self._groups.items()}
+
+    # Waiting
+
+    def _passes_alone(self, gate: Gate, members: Indices, complete: dict[type[Gate], bool]) -> bool:
+        """Whether the running group holds all live threads of its warps, or of its blocks. `complete` remembers."""
+        if isinstance(gate, BlockGate) and gate.count is not None:
+            return False
+        if not self._groups:
+            return True
+        if type(gate) not in complete:
+            unit = self._live.warp if isinstance(gate, WarpGate) else self._live.block
+            touched = np.zeros(self._batch.warp_count, bool)
+            touched[unit[members]] = True
+            complete[type(gate)] = np.count_nonzero(touched[unit]) == len(members)
+        return complete[type(gate)]
+
+    def _open(self, block: BasicBlock) -> Moves:
+        """Lets through all threads whose wait is over, here and at the gates that meet this one."""
+        ready = self._ready_in_warps(block, block.gate) if isinstance(block.gate, WarpGate) else self._ready_in_blocks()
+        moves: Moves = []
+        for gate_block, passing in ready.items():
+            members = self._groups.pop(gate_block)
+            if passing.any():
+                moves.append((gate_block.next, members[passing]))
+            if not passing.all():
+                self._groups[gate_block] = members[~passing]
+        return moves
+
+    def _ready_in_warps(self, block: BasicBlock, gate: WarpGate) -> dict[BasicBlock, Value]:
+        masks = {
+            other: self._operand(other, other.gate.mask)
+            for other in self._groups
+            if isinstance(other.gate, WarpGate)
+            and (other is block or (gate.meets_anywhere and other.gate.meets_anywhere))
+        }
+        elsewhere = np.ones(len(self._live), bool)
+        for other in masks:
+            elsewhere[self._groups[other]] = False
+        missing = self._live.lanes_by_warp(elsewhere)[self._live.warp]
+        return {other: missing[self._groups[other]] & mask == 0 for other, mask in masks.items()}
+
+    def _ready_in_blocks(self) -> dict[BasicBlock, Value]:
+        live_counts = np.bincount(self._live.block)
+        barriers, quorums = {}, {}
+        for block, members in self._groups.items():
+            if isinstance(gate := block.gate, BlockGate):
+                owner = self._live.block[members]
+                barriers[block] = owner * _BARRIERS_PER_BLOCK + self._operand(block, gate.barrier) % _BARRIERS_PER_BLOCK
+                quorums[block] = live_counts[owner] if gate.count is None else self._operand(block, gate.count)
+        arrivals = np.bincount(np.concatenate(list(barriers.values())))
+        return {block: arrivals[barrier] >= quorums[block] for block, barrier in barriers.items()}
+
+    def _operand(self, block: BasicBlock, slot: int) -> Value:
+        value = self._registers[slot]
+        return value[self._groups[block]] if value.ndim else value
