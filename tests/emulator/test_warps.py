@@ -1,0 +1,82 @@
+import functools
+import operator
+
+import numpy as np
+import pytest
+
+from qdequant.emulator import EmulatorError
+from tests.emulator.harness import cuda_module, poisoned, run_per_thread
+
+pytestmark = pytest.mark.emulator
+
+LANE = np.arange(32)
+
+
+@pytest.mark.parametrize("width", [32, 8])
+def test_shuffles(width):
+    module = cuda_module("""
+        KERNEL test(const int* in, int4* out, int width) {
+            const int x = in[threadIdx.x];
+            out[threadIdx.x] = {__shfl_sync(~0u, x, x, width), __shfl_up_sync(~0u, x, 3, width),
+                                __shfl_down_sync(~0u, x, 3, width), __shfl_xor_sync(~0u, x, 5, width)};
+        }""")
+    values = np.random.default_rng(0).integers(0, 2**31, (64 // width, width), np.int32)
+    out = poisoned((*values.shape, 4), np.int32)
+    module.launch("test", (1,), (64,), (values, out, np.int32(width)))
+    lane = np.arange(width)
+    expected = [
+        np.take_along_axis(values, values % width, axis=1),
+        values[:, np.where(lane >= 3, lane - 3, lane)],
+        values[:, np.where(lane + 3 < width, lane + 3, lane)],
+        values[:, lane ^ 5],
+    ]
+    np.testing.assert_array_equal(out, np.stack(expected, axis=-1))
+
+
+def test_a_shuffle_says_whether_its_source_was_in_range():
+    found = run_per_thread("shfl.sync.down.b32 %r1|%p0, tid, 4, 31, -1; selp.b32 %r0, %r1, 99, %p0;")
+    np.testing.assert_array_equal(found, np.where(LANE < 28, LANE + 4, 99))
+
+
+def test_a_shuffle_from_an_absent_lane_gives_poison():
+    found = run_per_thread("shfl.sync.down.b32 %r0, tid, 1, 31, -1;", threads=20)
+    assert found[:19].tolist() == list(range(1, 20))
+    assert np.isnan(found.view(np.float32)[19])
+
+
+def test_a_thread_must_be_in_its_own_mask():
+    with pytest.raises(EmulatorError, match=r"thread \(16, 0, 0\).*member mask"):
+        run_per_thread("shfl.sync.idx.b32 %r0, tid, 0, 31, 0xffff;")
+
+
+def test_votes_and_reductions_in_teams_of_four_while_others_are_elsewhere():
+    module = cuda_module("""
+        KERNEL test(const int* in, int (*out)[8]) {
+            const int x = in[threadIdx.x];
+            const unsigned team = 15u << (threadIdx.x & 28);
+            if (threadIdx.x / 4 % 3) {
+                const int results[] = {
+                    int(__ballot_sync(team, x > 0) >> (threadIdx.x & 28)), __all_sync(team, x > 0),
+                    __any_sync(team, x > 0), __uni_sync(team, x > 0), __reduce_add_sync(team, x),
+                    __reduce_min_sync(team, x), int(__reduce_xor_sync(team, x)), __shfl_sync(team, x, 2, 4)};
+                for (int i = 0; i < 8; ++i) out[threadIdx.x / 4][i] = results[i];
+            }
+            __syncthreads();
+            if (threadIdx.x == 0) out[0][0] = __activemask();
+        }""")
+    values = np.random.default_rng(0).integers(-999, 999, (64, 4), np.int32)
+    out = poisoned((64, 8), np.int32)
+    module.launch("test", (1,), (256,), (values, out))
+    assert out[0, 0] == 1
+    for index, team in enumerate(values.tolist()):
+        votes = [x > 0 for x in team]
+        ballot = sum(vote << lane for lane, vote in enumerate(votes))
+        reductions = [sum(team), min(team), functools.reduce(operator.xor, team), team[2]]
+        if index % 3:
+            assert out[index].tolist() == [ballot, all(votes), any(votes), len(set(votes)) == 1, *reductions]
+
+
+def test_lane_registers():
+    np.testing.assert_array_equal(run_per_thread("mov.u32 %r0, %laneid;", 40), np.arange(40) % 32)
+    np.testing.assert_array_equal(run_per_thread("mov.u32 %r0, %lanemask_lt;"), 2**LANE - 1)
+    np.testing.assert_array_equal(run_per_thread("mov.u32 %r0, %lanemask_ge;"), 2**32 - 2**LANE)
