@@ -148,5 +148,8 @@ def add_to_odd(a: Value, b: Value) -> Value:
     total = a + b
     b_share = total - a
     error = (a - (total - b_share)) + (b - b_share)
-    inexact_and_even = (np.abs(error) > 0) & (total.view(np.uint64) & 1 == 0)
-    return np.where(inexact_and_even, np.nextafter(total, np.copysign(np.inf, error)), total)
+    inexact = np.abs(error) > 0
+    if not np.count_nonzero(inexact):
+        return total
+    rounded_outwards = inexact & (np.signbit(error) != np.signbit(total))
+    return (total.view(np.uint64) - rounded_outwards | inexact).view(np.float64)

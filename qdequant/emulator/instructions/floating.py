@@ -84,8 +84,7 @@ def _fused_f32_nearest(a: Value, b: Value, c: Value) -> Value:
     total = product + c
     # Rounding twice goes wrong only from a tie, whose bit lies at a known place unless the result is subnormal.
     ties = total.view(np.uint64) & 0x1FFFFFFF == 0x10000000
-    tiny = np.abs(total) < _SMALLEST_NORMAL_F32
-    if np.count_nonzero(ties) or np.count_nonzero(tiny & (total != 0)):
+    if np.count_nonzero(ties) or np.count_nonzero((np.abs(total) < _SMALLEST_NORMAL_F32) & (total != 0)):
         return add_to_odd(product, c.astype(np.float64))
     return total
 
