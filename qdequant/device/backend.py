@@ -1,7 +1,7 @@
 """What the rest of the library may ask of a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import ModuleType
@@ -43,7 +43,7 @@ class Kernel(Protocol):
 
 class Module(Protocol):
     def kernel(self, name: str, max_shared_bytes: int = 0) -> Kernel:
-        """Looks up an entry point, which is slow. Over 48 KB of dynamic shared memory must be asked for here."""
+        """Looks up an entry point. Over 48 KB of dynamic shared memory must be asked for here."""
 
 
 class Backend(ABC):
@@ -85,6 +85,13 @@ class Backend(ABC):
         """A C-contiguous device copy, in stream order. `host` may change as soon as this returns."""
 
     @abstractmethod
+    def upload_all(self, hosts: Sequence[npt.NDArray[np.uint8]], advance: Callable[[int], object]) -> list[Array]:
+        """`upload` for many flat byte arrays, calling `advance` with each number of bytes done.
+
+        If they do not all fit, raises a `MemoryError` that says how much was needed, and keeps none of them.
+        """
+
+    @abstractmethod
     def download(self, array: Array) -> npt.NDArray[Any]:
         """A host copy. Waits for the current stream."""
 
@@ -103,6 +110,13 @@ class Backend(ABC):
     @abstractmethod
     def write_constant(self, modules: Sequence[Module], symbol: str, data: npt.NDArray[Any], offset: int = 0) -> None:
         """Copies `data` to byte `offset` of a `__constant__` variable of each module, in stream order."""
+
+    @abstractmethod
+    def multiply_transposed(self, x: Array, w: Array, out: Array, scales: Array | None = None) -> None:
+        """`out[...] = x @ w.T`, summed in float32. `x` and `w` are C-contiguous; `out` may be some columns of a matrix.
+
+        `scales` is two float32 on the device: a factor for the result, and zero.
+        """
 
     def scratch(self, shape: int | tuple[int, ...], dtype: npt.DTypeLike) -> Array:
         """Working memory for one call."""

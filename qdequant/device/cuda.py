@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cupy
@@ -12,11 +12,14 @@ import numpy as np
 import numpy.typing as npt
 from cupy.cuda import runtime
 
-from qdequant.device import cuda_modules
+from qdequant.device import cuda_blas, cuda_modules
 from qdequant.device.backend import Array, Backend, Module, Properties, is_on_gpu
+from qdequant.device.mapped_file import Bytes
+from qdequant.device.staging import SMALLEST_PIECE, Staging, Transfer
 
 _UNCHANGED = contextlib.nullcontext()
 _DLPACK_NO_WAIT = -1
+_POOL_UNIT = 512
 
 
 class CudaBackend(Backend):
@@ -28,6 +31,7 @@ class CudaBackend(Backend):
         self._held_by_graphs: list[object] = []
         self._pending_copies: collections.deque[tuple[cupy.cuda.Event, object]] = collections.deque()
         self._pending_lock = threading.Lock()
+        self._staging = Staging(_pin, _send)
 
     def scope(self, stream: object, *arrays: Array) -> contextlib.AbstractContextManager[object]:
         device = None
@@ -80,8 +84,20 @@ class CudaBackend(Backend):
 
     def upload(self, host: npt.NDArray[Any]) -> Array:
         array = self.scratch(host.shape, host.dtype)
-        self._copy_from_host(host, [array.data.ptr])
+        # A graph reads its pinned memory again at every replay, so it cannot share the staging buffers.
+        if host.nbytes < 2 * SMALLEST_PIECE or self.is_capturing():
+            self._copy_from_host(host, [array.data.ptr])
+        else:
+            source = np.ascontiguousarray(host).reshape(-1).view(np.uint8)
+            self._staging.upload([Transfer(source, array.data.ptr)], lambda nbytes: None)
         return array
+
+    def upload_all(self, hosts: Sequence[Bytes], advance: Callable[[int], object]) -> list[Array]:
+        if self.is_capturing():
+            raise RuntimeError("a model cannot be loaded while the stream is capturing a CUDA graph")
+        arrays = _allocate_all([host.size for host in hosts])
+        self._staging.upload([Transfer(h, a.data.ptr) for h, a in zip(hosts, arrays, strict=True)], advance)
+        return arrays
 
     def download(self, array: Array) -> npt.NDArray[Any]:
         return array.get()  # type: ignore[no-any-return]
@@ -100,6 +116,9 @@ class CudaBackend(Backend):
     def write_constant(self, modules: Sequence[Any], symbol: str, data: npt.NDArray[Any], offset: int = 0) -> None:
         self._copy_from_host(data, [module.address_of(symbol) + offset for module in modules])
 
+    def multiply_transposed(self, x: Array, w: Array, out: Array, scales: Array | None = None) -> None:
+        cuda_blas.multiply_transposed(x, w, out, scales)
+
     def _copy_from_host(self, host: npt.NDArray[Any], addresses: Sequence[int]) -> None:
         """Copies through pinned memory, so that the host never waits for the stream."""
         if not host.nbytes or not addresses:
@@ -117,6 +136,33 @@ class CudaBackend(Backend):
             while self._pending_copies and self._pending_copies[0][0].done:
                 self._pending_copies.popleft()
             self._pending_copies.append((stream.record(), pinned))
+
+
+def _pin(nbytes: int) -> Bytes:
+    return np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+
+
+def _send(staged: Transfer) -> Any:
+    stream, (pinned, address) = cupy.cuda.get_current_stream(), staged
+    runtime.memcpyAsync(address, pinned.ctypes.data, pinned.size, runtime.memcpyHostToDevice, stream.ptr)
+    return stream.record()
+
+
+def _allocate_all(sizes: Sequence[int]) -> list[Array]:
+    # The driver rounds each allocation up to 2 MiB. Out of one block left in the pool, the arrays are cut without
+    # that waste, and each can still be freed alone. If there is no such block, they may yet fit in the pool's gaps.
+    with contextlib.suppress(MemoryError):
+        cupy.cuda.alloc(sum(size + -size % _POOL_UNIT for size in sizes))
+    with contextlib.suppress(MemoryError):
+        return [cupy.empty(size, np.uint8) for size in sizes]
+    pool = cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    free, total = runtime.memGetInfo()
+    limit = f", and CuPy's pool is limited to {pool.get_limit():,}" if pool.get_limit() else ""
+    raise MemoryError(
+        f"out of GPU memory: {sum(sizes):,} bytes are needed, GPU {runtime.getDevice()} has {free:,} of {total:,} "
+        f"free{limit}"
+    )
 
 
 class _WithoutStream:

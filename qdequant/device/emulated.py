@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ import numpy.typing as npt
 
 from qdequant import emulator
 from qdequant.device.backend import Array, Backend, Kernel, Module, Properties, is_on_gpu
+from qdequant.device.mapped_file import copy_bytes
 from qdequant.device.nvrtc import compile_to_ptx
-from qdequant.dtypes import BFLOAT16
+from qdequant.dtypes import bfloat16
 
 # The oldest GPU that runs every kernel, with few multiprocessors so that small inputs still split and loop.
 _PROPERTIES = Properties(
@@ -69,7 +70,7 @@ class EmulatedBackend(Backend):
         if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # which NumPy's DLPack import refuses
             import torch
 
-            return np.from_dlpack(value.view(torch.int16)).view(BFLOAT16)
+            return np.from_dlpack(value.view(torch.int16)).view(bfloat16())
         return np.from_dlpack(value)
 
     def as_output(self, out: object, shape: tuple[int, ...], dtype: np.dtype[Any] | None) -> Array:
@@ -83,6 +84,16 @@ class EmulatedBackend(Backend):
 
     def upload(self, host: npt.NDArray[Any]) -> Array:
         return np.array(host, order="C")
+
+    def upload_all(self, hosts: Sequence[npt.NDArray[np.uint8]], advance: Callable[[int], object]) -> list[Array]:
+        try:
+            arrays = [np.empty_like(host) for host in hosts]
+        except MemoryError:
+            raise MemoryError(f"out of memory: {sum(host.size for host in hosts):,} bytes are needed") from None
+        for host, array in zip(hosts, arrays, strict=True):
+            copy_bytes(host, array)
+            advance(host.size)
+        return arrays
 
     def download(self, array: Array) -> npt.NDArray[Any]:
         return np.array(array)
@@ -100,3 +111,7 @@ class EmulatedBackend(Backend):
         for module in modules:
             assert isinstance(module, EmulatedModule)
             module.module.write_symbol(symbol, data, offset)
+
+    def multiply_transposed(self, x: Array, w: Array, out: Array, scales: Array | None = None) -> None:
+        with np.errstate(all="ignore"):
+            out[...] = x.astype(np.float32) @ w.astype(np.float32).T * (1 if scales is None else scales[0])

@@ -1,0 +1,51 @@
+"""Memory-mapped files whose bytes can also be copied without touching the map.
+
+Going through the map costs a page fault every few pages, leaves them in the process's resident set, and ends the
+process if the file has shrunk. Reading the same bytes from the file does none of that.
+"""
+
+import mmap
+import os
+import weakref
+from typing import Self
+
+import numpy as np
+import numpy.typing as npt
+
+from qdequant.errors import FormatError
+
+Bytes = npt.NDArray[np.uint8]
+
+
+class MappedFile(mmap.mmap):
+    """A read-only map of a whole file. It is never closed, and goes with the last array that views it."""
+
+    def __new__(cls, path: str, descriptor: int) -> Self:
+        return super().__new__(cls, descriptor, 0, access=mmap.ACCESS_READ)
+
+    def __init__(self, path: str, descriptor: int) -> None:
+        self._path = path
+        self._address = np.frombuffer(self, np.uint8).ctypes.data
+        self._descriptor = os.dup(descriptor)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+
+    def read_view(self, view: Bytes, into: Bytes) -> None:
+        """Fills `into` with the part of the file that `view` shows."""
+        position = view.ctypes.data - self._address
+        while into.size:
+            count = os.preadv(self._descriptor, [into.data], position)
+            if not count:
+                missing = len(self) - self.size()
+                raise FormatError(f"{self._path}: truncated since it was opened: {missing} bytes are missing")
+            into, position = into[count:], position + count
+
+
+def copy_bytes(source: Bytes, into: Bytes) -> None:
+    """Copies flat, contiguous bytes by the best way there is. Other threads run meanwhile."""
+    owner: object = source
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, MappedFile) and hasattr(os, "preadv"):
+        owner.read_view(source, into)
+    else:
+        into[...] = source
