@@ -1,0 +1,103 @@
+"""Writes a model as safetensors, a slice at a time. The `safetensors` package would need all of it in memory."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from qdequant.device import get_backend
+from qdequant.dtypes import FLOAT_BYTES
+from qdequant.files.cursor import U64, bad_file
+from qdequant.files.header import MAGIC
+from qdequant.files.model import Model, Stored
+from qdequant.files.progress import progress_bar
+from qdequant.ops.dequantize import dequantize
+
+_RESERVED_NAME = "__metadata__"
+_FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_INTEGER_TYPES = ("I8", "I16", "I32", "I64")
+
+
+class _Output(NamedTuple):
+    stored: Stored
+    type_name: str
+    """ggml and safetensors name their plain types alike."""
+    itemsize: int
+    dtype: str | None
+    """What to dequantize to. Without one, the bytes are copied."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.stored.entry.values * self.itemsize
+
+
+def export(model: Model, target: Path, dtype: str | None, *, progress: bool) -> None:
+    """Integers stay as they are, and so does F64 unless a `dtype` is given. The rest becomes `dtype`, or float32."""
+    if _RESERVED_NAME in model.tensors:
+        raise bad_file(model.path, f"safetensors reserves the name of tensor {_RESERVED_NAME!r}")
+    # The format allows no gaps, so only going from wide types to narrow ones keeps every tensor aligned.
+    outputs = sorted((_plan(stored, dtype) for stored in model.tensors.values()), key=lambda output: -output.itemsize)
+    _check_target(target)
+    backend = get_backend()
+    with (
+        _whole_or_not_at_all(target) as file,
+        progress_bar("convert", sum(output.nbytes for output in outputs), shown=progress) as advance,
+    ):
+        file.write(_header(outputs))
+        for output in outputs:
+            for data in output.stored.slices():
+                if output.dtype is not None:
+                    values = dequantize(data, output.stored.entry.format.qtype, dtype=output.dtype)
+                    data = backend.download(values).view(np.uint8)
+                advance(file.write(data.data))
+
+
+def _plan(stored: Stored, dtype: str | None) -> _Output:
+    format = stored.entry.format
+    if format.name in _INTEGER_TYPES or (format.name == "F64" and dtype is None):
+        return _Output(stored, format.name, format.block_bytes, None)
+    dtype = dtype or "float32"
+    return _Output(stored, _FLOAT_TYPES[dtype], FLOAT_BYTES[dtype], dtype)
+
+
+def _header(outputs: list[_Output]) -> bytes:
+    index, start = {}, 0
+    for output in outputs:
+        entry, stop = output.stored.entry, start + output.nbytes
+        index[entry.name] = {"dtype": output.type_name, "shape": entry.shape, "data_offsets": (start, stop)}
+        start = stop
+    text = json.dumps(index, ensure_ascii=False, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return U64.pack(len(text)) + text
+
+
+def _check_target(target: Path) -> None:
+    """Looking at the contents protects the input and its shards, whatever links lead to them."""
+    if not target.exists():
+        return
+    if not target.is_file():
+        raise FileExistsError(f"{target}: the output must be a regular file, found a folder, a pipe or a device")
+    with target.open("rb") as file:
+        if file.read(len(MAGIC)) == MAGIC:
+            raise FileExistsError(f"{target}: the output would replace the input or another GGUF file")
+
+
+@contextlib.contextmanager
+def _whole_or_not_at_all(target: Path) -> Iterator[BinaryIO]:
+    final = target.resolve()  # a link stays, and leads to the new file
+    partial = final.with_name(f"qdequant-{os.urandom(4).hex()}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(final)
+    except OSError as error:
+        raise OSError(error.errno, f"not written: {error.strerror}", str(target)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,64 @@
+"""The public view of a model on disk."""
+
+import os
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, Self
+
+from qdequant.files.model import Model, read_model
+from qdequant.tensor import Tensor
+
+
+class GGUFFile(Mapping[str, Tensor]):
+    """A read-only mapping from name to `Tensor`, in the file's order. Tensors are views of the memory-mapped file."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        model = read_model(path)
+        self._path = model.path
+        self._metadata = model.metadata
+        self._model: Model | None = model
+        self._tensors: dict[str, Tensor] = {}
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """Keys to ints, floats, bools, strings and lists of them. A value is decoded when first read."""
+        return MappingProxyType(self._metadata)
+
+    def close(self) -> None:
+        """Lets go of the file, which stays mapped for as long as a tensor taken from it lives."""
+        self._metadata.detach()
+        self._model = None
+        self._tensors = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            self._tensors[name] = self._open_model().find(name).as_tensor()
+        return self._tensors[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._open_model().tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._open_model().tensors)
+
+    def __len__(self) -> int:
+        return len(self._open_model().tensors)
+
+    def __repr__(self) -> str:
+        return f"GGUFFile({self._path!r}, {'closed' if self._model is None else f'{len(self)} tensors'})"
+
+    def _open_model(self) -> Model:
+        if self._model is None:
+            raise ValueError(f"{self._path} has been closed")
+        return self._model
+
+
+def open(path: str | os.PathLike[str]) -> GGUFFile:
+    """Opens a GGUF file, or a split model from any of its shards. Reads only headers and needs no GPU."""
+    return GGUFFile(path)

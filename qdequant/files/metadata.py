@@ -1,0 +1,134 @@
+"""A header's keys and values: all checked when the file opens, each decoded when first asked for."""
+
+import struct
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from gguf import GGUFValueType
+
+from qdequant.files.cursor import INNER_ARRAYS, METADATA_BYTES, NESTING, STRINGS, U32, U64, Buffer, Cursor, bad_file
+
+_STRUCT_CODES = {
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.FLOAT64: "d",
+    GGUFValueType.BOOL: "?",
+}
+_INTEGERS = frozenset(kind for kind in GGUFValueType if "INT" in kind.name)
+
+
+class Field(NamedTuple):
+    """Where a value lies. An array's `kind` is that of its items; anything else has no `length`."""
+
+    kind: GGUFValueType
+    length: int | None
+    start: int
+
+    def __str__(self) -> str:
+        return self.kind.name.lower() + ("" if self.length is None else f"[{self.length}]")
+
+
+class Metadata(Mapping[str, Any]):
+    def __init__(self, cursor: Cursor, count: int) -> None:
+        """Moves `cursor` past `count` keys."""
+        self.fields: dict[str, Field] = {}
+        for _ in range(count):
+            key = cursor.name("metadata key")
+            if key in self.fields:
+                raise cursor.error("is a duplicate")
+            field = self.fields[key] = _read_field(cursor, _read_kind(cursor))
+            _skip(cursor, field, depth=1)
+            cursor.check(METADATA_BYTES, cursor.position)
+        self._path = cursor.path
+        self._buffer: Buffer = cursor.buffer
+        self._end = cursor.position
+        self._decoded: dict[str, Any] = {}
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._decoded:
+            field = self.fields[key]
+            self._decoded[key] = _decode(Cursor(self._path, self._buffer, field.start), field)
+        return self._decoded[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.fields
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.fields)
+
+    def __len__(self) -> int:
+        return len(self.fields)
+
+    def __repr__(self) -> str:
+        return "{" + ", ".join(f"{key!r}: <{field}>" for key, field in self.fields.items()) + "}"
+
+    def preview(self, key: str, items: int) -> Any:
+        """The value, of which an array gives only its first items."""
+        field = self.fields[key]
+        if field.length is not None:
+            field = field._replace(length=min(field.length, items))
+        return _decode(Cursor(self._path, self._buffer, field.start), field)
+
+    def integer(self, key: str) -> int | None:
+        """A value that the reader itself depends on."""
+        field = self.fields.get(key)
+        if field and (field.kind not in _INTEGERS or field.length is not None):
+            raise bad_file(self._path, f"metadata key {key!r} must be an integer, found {field}")
+        return self.get(key)
+
+    def integers(self, key: str, most: int) -> list[int]:
+        field = self.fields[key]
+        if field.kind not in _INTEGERS or field.length is None or field.length > most:
+            raise bad_file(self._path, f"metadata key {key!r} must be up to {most} integers, found {field}")
+        return list(self[key])
+
+    def detach(self) -> None:
+        """Lets go of the file by copying the undecoded bytes."""
+        self._buffer = self._buffer[: self._end]
+
+
+def _read_kind(cursor: Cursor) -> GGUFValueType:
+    number = cursor.integer(U32)
+    try:
+        return GGUFValueType(number)
+    except ValueError:
+        raise cursor.error(f"has the unknown value type {number}") from None
+
+
+def _read_field(cursor: Cursor, kind: GGUFValueType) -> Field:
+    if kind != GGUFValueType.ARRAY:
+        return Field(kind, None, cursor.position)
+    return Field(_read_kind(cursor), cursor.integer(U64), cursor.position)
+
+
+def _skip(cursor: Cursor, field: Field, depth: int) -> None:
+    count = 1 if field.length is None else field.length
+    if field.kind == GGUFValueType.ARRAY:
+        cursor.check(NESTING, depth + 1)
+        cursor.spend(INNER_ARRAYS, count)
+        for _ in range(count):
+            _skip(cursor, _read_field(cursor, field.kind), depth + 1)
+    elif field.kind == GGUFValueType.STRING:
+        cursor.spend(STRINGS, field.length or 0)
+        cursor.skip_strings(count)
+    else:
+        cursor.skip(count * struct.calcsize(f"<{_STRUCT_CODES[field.kind]}"))
+
+
+def _decode(cursor: Cursor, field: Field) -> Any:
+    count = 1 if field.length is None else field.length
+    if field.kind == GGUFValueType.ARRAY:
+        items = [_decode(cursor, _read_field(cursor, field.kind)) for _ in range(count)]
+    elif field.kind == GGUFValueType.STRING:
+        # Some vocabularies hold pieces of characters, whose bytes this keeps recoverable.
+        items = [cursor.take(cursor.integer(U64)).decode(errors="surrogateescape") for _ in range(count)]
+    else:
+        items = list(cursor.unpack(f"<{count}{_STRUCT_CODES[field.kind]}"))
+    return items[0] if field.length is None else items

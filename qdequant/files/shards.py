@@ -1,0 +1,67 @@
+"""Finds the files of a split model, and checks that they belong together."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gguf import Keys
+
+from qdequant.files.cursor import bad_file
+from qdequant.files.header import Header
+
+_SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.I | re.S)
+
+
+class _Place(NamedTuple):
+    """What a file says about its place in a model."""
+
+    number: int
+    """From 1, as in file names."""
+    shards: int
+    tensors: int | None
+    """In all shards."""
+
+    def __str__(self) -> str:
+        if self.shards == 1:
+            return "a whole model"
+        return f"shard {self.number} of {self.shards}" + ("" if self.tensors is None else f" ({self.tensors} tensors)")
+
+
+def gather(given: Header, read: Callable[[str], Header]) -> list[Header]:
+    """The headers of all files of the model that `given` belongs to, in order."""
+    place = _place(given)
+    if place.shards == 1:
+        return [given]
+    name = _SHARD_NAME.fullmatch(given.path)
+    if not name or (int(name["number"]), int(name["count"])) != place[:2]:
+        ending = f"-{place.number:05}-of-{place.shards:05}.gguf"
+        raise bad_file(given.path, f"mismatched shard: the file is {place}, so its name must end in {ending}")
+    if not 1 <= place.number <= place.shards:
+        raise bad_file(given.path, f"mismatched shard: there cannot be a {place}")
+
+    headers = []
+    for number in range(1, place.shards + 1):
+        path = f"{name['stem']}-{number:05}-of-{name['count']}{name['suffix']}"
+        try:
+            header = given if number == place.number else read(path)
+        except FileNotFoundError:
+            raise bad_file(given.path, f"shard {number} of {place.shards} is missing: there is no {path}") from None
+        expected = place._replace(number=number)
+        if _place(header) != expected:
+            raise bad_file(
+                path, f"mismatched shard: expected {expected} to go with {given.path}, found {_place(header)}"
+            )
+        headers.append(header)
+
+    found = sum(len(header.entries) for header in headers)
+    if place.tensors not in (None, found):
+        raise bad_file(given.path, f"mismatched shards: expected {place.tensors} tensors in all, found {found}")
+    return headers
+
+
+def _place(header: Header) -> _Place:
+    integer = header.metadata.integer
+    shards = integer(Keys.Split.LLM_KV_SPLIT_COUNT) or 1  # merging shards leaves a count of 0
+    return _Place(
+        (integer(Keys.Split.LLM_KV_SPLIT_NO) or 0) + 1, shards, integer(Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT)
+    )
