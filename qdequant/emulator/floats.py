@@ -44,6 +44,8 @@ class Format(ABC):
 
     def flush(self, patterns: Value) -> Value:
         """Turns subnormal numbers into zeros of the same sign."""
+        if patterns.ndim == 0:
+            return patterns if int(patterns) & int(self.exponent_mask) else patterns & self.sign_mask
         exponents = patterns & self.exponent_mask
         normal_count = np.count_nonzero(exponents)
         if normal_count == patterns.size or normal_count == np.count_nonzero(patterns & self.magnitude_mask):

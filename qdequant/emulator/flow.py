@@ -11,8 +11,8 @@ from .threads import Step
 class Operation:
     text: str
     step: Step
-    reads: set[int]
-    writes: set[int]
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
     last_uses: tuple[int, ...] = ()
 
 
@@ -99,15 +99,17 @@ def _rank(blocks: list[BasicBlock]) -> None:
 def _find_live_registers(blocks: list[BasicBlock]) -> None:
     for block in blocks:
         for operation in block.operations:
-            block.inputs |= operation.reads - block.outputs
-            block.outputs |= operation.writes
+            block.inputs |= set(operation.reads) - block.outputs
+            block.outputs.update(operation.writes)
         block.inputs |= block.final_reads - block.outputs
 
     changed = True
     while changed:
         changed = False
         for block in reversed(blocks):
-            block.live_out = set().union(*(successor.live_in for successor in block.successors))
+            # A lone successor's set is shared, since every mma and shuffle makes two such blocks.
+            needs = [successor.live_in for successor in block.successors]
+            block.live_out = needs[0] if len(needs) == 1 else set().union(*needs)
             live_in = block.inputs | (block.live_out - block.outputs)
             changed |= live_in != block.live_in
             block.live_in = live_in
@@ -117,6 +119,6 @@ def _find_live_registers(blocks: list[BasicBlock]) -> None:
         block.outputs &= crossing
         live = block.live_out | block.final_reads
         for operation in reversed(block.operations):
-            operation.last_uses = tuple((operation.reads | operation.writes) - live)
-            live -= operation.writes
-            live |= operation.reads
+            operation.last_uses = tuple({*operation.reads, *operation.writes} - live)
+            live.difference_update(operation.writes)
+            live.update(operation.reads)

@@ -57,7 +57,7 @@ class _Linker:
         elif step:
             if statement.guard:
                 step = _guarded(step, instruction, statement.guard)
-            self._current.operations.append(Operation(statement.text, step, instruction.reads, instruction.writes))
+            self._append(statement, instruction, step)
 
     def _add_gated(self, instruction: Instruction, statement: Statement, step: Step | None) -> None:
         after = BasicBlock()
@@ -66,9 +66,13 @@ class _Linker:
         self._fall_into(BasicBlock(gate=instruction.gate, gate_text=statement.text, final_reads=instruction.reads))
         self._fall_into(BasicBlock())
         if step:
-            self._current.operations.append(Operation(statement.text, step, instruction.reads, instruction.writes))
+            self._append(statement, instruction, step)
         if guard:
             self._fall_into(after)
+
+    def _append(self, statement: Statement, instruction: Instruction, step: Step) -> None:
+        operation = Operation(statement.text, step, tuple(instruction.reads), tuple(instruction.writes))
+        self._current.operations.append(operation)
 
     def _branch(self, instruction: Instruction, guard: str | None, target: BasicBlock | None) -> None:
         block, self._current = self._current, BasicBlock()

@@ -37,7 +37,8 @@ class _Program:
         return self._kernels[name]
 
 
-_load_program = lru_cache(maxsize=256)(_Program)
+# A decoded kernel takes about 2 KB an instruction.
+_load_program = lru_cache(maxsize=64)(_Program)
 
 
 class Module:

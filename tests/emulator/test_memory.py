@@ -166,3 +166,14 @@ def test_asynchronous_copies_read_only_their_source_size_and_fill_with_zeros():
         data.ravel()[: 19 * 16 + 1],
     )
     np.testing.assert_array_equal(found, data * (np.arange(16) < 20 - np.arange(32)[:, None]))
+
+
+def test_cache_policies_change_nothing():
+    data = np.random.default_rng(0).integers(0, 256, (32, 16), np.uint8)
+    found = copy_asynchronously(
+        """createpolicy.fractional.L2::evict_first.b64 %rd2, 1.0;
+        cp.async.ca.shared.global.L2::cache_hint [%r0], [in], 8, %rd2; cp.async.wait_all;
+        ld.global.L2::cache_hint.b64 %rd3, [in+8], %rd2; st.shared.b64 [%r0+8], %rd3;""",
+        data,
+    )
+    np.testing.assert_array_equal(found, data)

@@ -8,10 +8,11 @@ from functools import lru_cache, reduce
 import numpy as np
 
 from ..datatypes import BITS, INTEGERS, U32, Type, Value, parse_integer
-from ..instruction import Function, Instruction, decodes
+from ..instruction import Function, Instruction, assign, decodes
 from ..threads import Step
 
 _LOGIC: dict[str, Function] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+_UNPACKING_IDIOMS: dict[int, Function] = {0xEA: lambda a, b, c: a & b | c, 0x6A: lambda a, b, c: a & b ^ c}
 _FIELD_TYPES = ("u32", "u64", "s32", "s64")
 _REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
 
@@ -48,8 +49,11 @@ def _truth_table(table: int, inputs: int) -> Function:
 @decodes("lop3")
 def ternary_logic(instruction: Instruction) -> Step:
     instruction.require("b32")
-    function = _truth_table(parse_integer(instruction.operands(5)[4]) & 0xFF, 3)
-    return instruction.compute(lambda a, b, c, table: function(a, b, c), U32, U32, U32, U32, U32)
+    destination, *operands, literal = instruction.operands(5)
+    table = parse_integer(literal) & 0xFF
+    function = _UNPACKING_IDIOMS.get(table) or _truth_table(table, 3)
+    sources = [instruction.source(operand, U32) for operand in operands]
+    return assign(instruction.destination(destination, U32), function, *sources)
 
 
 @decodes("shl", "shr")

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..datatypes import U32
-from ..instruction import BlockGate, Instruction, WarpGate, decodes
+from ..datatypes import U32, U64
+from ..instruction import BlockGate, Instruction, WarpGate, assign, decodes
 from ..threads import Registers, Step, Threads
 from .transfer import take_space
 
@@ -67,3 +67,12 @@ def prefetch(instruction: Instruction) -> None:
     space = take_space(instruction, "global", "local")
     instruction.require("L1", "L2", "L2::evict_last", "L2::evict_normal")
     instruction.address(instruction.operands(1)[0], space)
+
+
+@decodes("createpolicy")
+def create_cache_policy(instruction: Instruction) -> Step:
+    instruction.require("fractional")
+    instruction.require("L2::evict_last", "L2::evict_normal", "L2::evict_first", "L2::evict_unchanged")
+    instruction.take("L2::evict_first", "L2::evict_unchanged")
+    instruction.require("b64")
+    return assign(instruction.destination(instruction.operands(1, optional=1)[0], U64), lambda: U64.poison)

@@ -79,8 +79,8 @@ def multiply_matrices(instruction: Instruction) -> Step:
 
     d, a, b, c = instruction.operands(4)
     a_slots, b_slots, c_slots = (
-        [instruction.source(element, kind) for element in instruction.elements(vector, int(count))]
-        for vector, count, kind in ((a, 2 * tiles_deep, U32), (b, tiles_deep, U32), (c, result.size, U32))
+        [instruction.source(element, U32) for element in instruction.elements(vector, int(count))]
+        for vector, count in ((a, 2 * tiles_deep), (b, tiles_deep), (c, result.size))
     )
     d_slots = [instruction.destination(element, U32) for element in instruction.elements(d, len(c_slots))]
 
