@@ -1,0 +1,114 @@
+// Between an octet of floats and its codes in a tile. The four lanes that hold a group work together.
+#pragma once
+#include "octets.cuh"
+
+struct Quantized {
+    u32 codes[OCTET];  // float16 values, at 16 bits
+    u16 scale;
+};
+
+// Compares as integers, so that a NaN wins and spoils its group visibly.
+DEVICE bool is_larger(float a, float b) { return __float_as_uint(a) << 1 > __float_as_uint(b) << 1; }
+
+// The group's first value of the largest magnitude.
+DEVICE float extreme_of_group(const Octet& x) {
+    float extreme = x[0];
+#pragma unroll
+    for (int j = 1; j < OCTET; ++j) extreme = is_larger(x[j], extreme) ? x[j] : extreme;
+#pragma unroll
+    for (int stride = 1; stride < GROUP_LANES; stride *= 2) {
+        const float other = __shfl_xor_sync(ALL_LANES, extreme, stride);
+        const bool other_is_first = lane_id() & stride;
+        extreme = (other_is_first ? !is_larger(extreme, other) : is_larger(other, extreme)) ? other : extreme;
+    }
+    return extreme;
+}
+
+// ggml's rules: Q8_0's at 8 bits, Q4_0's below. Each step rounds as theirs does; an FMA would change a few codes.
+template <typename F>
+DEVICE Quantized quantize(const Octet& x) {
+    Quantized result = {};
+    if constexpr (!F::SCALED) {
+#pragma unroll
+        for (int j = 0; j < OCTET; ++j) result.codes[j] = float_to_half(x[j]);
+    } else {
+        const float extreme = extreme_of_group(x);
+        const float scale = F::BITS == 8 ? __fdiv_rn(fabsf(extreme), 127.0f) : extreme * (-1.0f / F::ZERO_CODE);
+        const float inverse = scale == 0.0f ? 0.0f : __frcp_rn(scale);
+        result.scale = float_to_half(scale);
+#pragma unroll
+        for (int j = 0; j < OCTET; ++j) {
+            const float scaled = __fmul_rn(x[j], inverse);
+            const u32 code = F::BITS == 8 ? __float2int_rz(__fadd_rz(scaled, copysignf(0.5f, scaled))) + F::ZERO_CODE
+                                          : __float2uint_rz(__fadd_rn(scaled, F::ZERO_CODE + 0.5f));
+            result.codes[j] = min(code, 2u * F::ZERO_CODE - 1);
+        }
+    }
+    return result;
+}
+
+// Where an octet's code `j` lies, as a bit offset into its pieces laid end to end. Widths that ldmatrix loads give
+// each 16-bit unit to four consecutive values, across the pieces; the others are a plain bit stream.
+template <typename F>
+DEVICE constexpr int code_offset(int j) {
+    if (!F::MATRIX_ROWS) return j * F::BITS;
+    const int offset_in_quad = j % 4 * F::BITS;
+    return offset_in_quad / 16 * 32 + j / 4 * 16 + offset_in_quad % 16;
+}
+
+// `octet` counts along the row, and `token` along the tile.
+template <typename F>
+DEVICE void store_octet(u8* tile, int token, int octet, const Quantized& quantized) {
+    const int group = octet / GROUP_LANES, quarter = octet % GROUP_LANES;
+    if constexpr (F::MATRIX_ROWS) {
+        u32 words[F::PIECES] = {};
+#pragma unroll
+        for (int j = 0; j < OCTET; ++j) words[code_offset<F>(j) / 32] += quantized.codes[j] << code_offset<F>(j) % 32;
+#pragma unroll
+        for (int piece = 0; piece < F::PIECES; ++piece) {
+            at<u32>(tile, F::piece_at(group, piece, token) + quarter * sizeof(u32)) = words[piece];
+        }
+    } else {
+        u64 stream = 0;
+#pragma unroll
+        for (int j = 0; j < OCTET; ++j) stream |= u64(quantized.codes[j]) << code_offset<F>(j);
+#pragma unroll
+        for (int i = 0; i < F::BITS; ++i) tile[F::piece_at(group, 0, token) + quarter * F::BITS + i] = stream >> 8 * i;
+    }
+    if (F::SCALED && quarter == 0) at<u16>(tile, F::scale_at(group, token)) = quantized.scale;
+}
+
+template <typename F>
+DEVICE Quantized load_octet(const u8* tile, int token, int octet) {
+    const int group = octet / GROUP_LANES, quarter = octet % GROUP_LANES;
+    constexpr u32 MASK = (1 << F::BITS) - 1;
+    Quantized result = {};
+    if constexpr (F::MATRIX_ROWS) {
+#pragma unroll
+        for (int j = 0; j < OCTET; ++j) {
+            const u32 word = at<u32>(tile, F::piece_at(group, code_offset<F>(j) / 32, token) + quarter * sizeof(u32));
+            result.codes[j] = word >> code_offset<F>(j) % 32 & MASK;
+        }
+    } else {
+        u64 stream = 0;
+#pragma unroll
+        for (int i = 0; i < F::BITS; ++i) {
+            stream |= u64(tile[F::piece_at(group, 0, token) + quarter * F::BITS + i]) << 8 * i;
+        }
+#pragma unroll
+        for (int j = 0; j < OCTET; ++j) result.codes[j] = stream >> code_offset<F>(j) & MASK;
+    }
+    if constexpr (F::SCALED) result.scale = at<u16>(tile, F::scale_at(group, token));
+    return result;
+}
+
+template <typename F>
+DEVICE void dequantize(const Quantized& quantized, Octet& x) {
+    constexpr u32 UNITS = 0x4b000000;  // 2^23, where a float's last bit is worth 1
+    const float scale = half_to_float(quantized.scale), zero = __uint_as_float(UNITS | F::ZERO_CODE);
+#pragma unroll
+    for (int j = 0; j < OCTET; ++j) {
+        const u32 code = quantized.codes[j];
+        x[j] = F::SCALED ? __fmul_rn(scale, __uint_as_float(UNITS | code) - zero) : half_to_float(code);
+    }
+}

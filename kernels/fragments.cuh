@@ -1,0 +1,124 @@
+// From a packed tile in shared memory to the A operands of `mma`.
+//
+// As in the PTX manual, a lane is (g, t) = (lane / 4, lane % 4). A quad is four consecutive values of a row, and a
+// group has eight. For each half of the tile, a lane gets two quads, side by side in the halves of four registers:
+//
+//   keys     quads 2t and 2t + 1 of token g      tokens are the rows of the product
+//   values   quad g of tokens 2t and 2t + 1      tokens are summed over
+#pragma once
+#include "layout.cuh"
+
+constexpr int HALF_TILE = TILE / 2;
+constexpr int QUAD = 4;
+
+DEVICE int lane_g() { return lane_id() / 4; }
+DEVICE int lane_t() { return lane_id() % 4; }
+
+// Two quads of codes, still packed: a word has the first quad's codes in its low half and the second's in its high.
+template <typename F>
+struct QuadPair {
+    static constexpr int WORDS = (F::BITS + 3) / 4;
+    static constexpr int CODES_PER_HALF = QUAD / WORDS;
+    u32 words[WORDS];
+
+    // Value `j` of both quads as float16, without its scale: small integers, and so exact.
+    DEVICE Half2 unpack(int j) const {
+        const u32 word = words[j / CODES_PER_HALF];
+        if constexpr (!F::SCALED) {
+            return word;
+        } else {
+            // The code stays where it is if that is inside the mantissa; the exponent makes its lowest bit worth 1.
+            constexpr int MANTISSA = 10, BIAS = 15, REACH = MANTISSA / F::BITS * F::BITS;
+            constexpr u32 BOTH = 0x00010001;
+            const int offset = j % CODES_PER_HALF * F::BITS, place = offset % REACH;
+            const u32 exponent = (BIAS + MANTISSA - place) << MANTISSA;
+            const u32 mask = ((1 << F::BITS) - 1) << place;
+            const Half2 shifted = mask_and_set(word >> (offset - place), mask * BOTH, exponent * BOTH);
+            return subtract_halves(shifted, (exponent | F::ZERO_CODE << place) * BOTH);
+        }
+    }
+};
+
+// The low bits of the result are one quad of a bit stream.
+template <typename F>
+DEVICE u32 load_quad(const u8* tile, int group, int token, int quad) {
+    const int bit = quad * QUAD * F::BITS, word_at = F::piece_at(group, 0, token) + bit / 32 * sizeof(u32);
+    if constexpr (32 % (QUAD * F::BITS) == 0) return at<u32>(tile, word_at) >> bit % 32;
+    else return __funnelshift_r(at<u32>(tile, word_at), at<u32>(tile, word_at + sizeof(u32)), bit);
+}
+
+template <typename F>
+DEVICE QuadPair<F> pair_quads(u32 first, u32 second) {
+    constexpr u32 LOW_HALVES = 0x5410;
+    QuadPair<F> pair;
+#pragma unroll
+    for (int word = 0; word < pair.WORDS; ++word) {
+        const int shift = word * pair.CODES_PER_HALF * F::BITS;
+        pair.words[word] = __byte_perm(first >> shift, second >> shift, LOW_HALVES);
+    }
+    return pair;
+}
+
+template <typename F, bool VALUES>
+DEVICE void load_group(const u8* tile, int group, QuadPair<F> (&halves)[2]) {
+    if constexpr (F::MATRIX_ROWS) {
+#pragma unroll
+        for (int piece = 0; piece < F::PIECES; ++piece) {
+            load_matrices<VALUES>(tile + F::piece_at(group, piece, 0), halves[0].words[piece], halves[1].words[piece]);
+        }
+    } else {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const auto quad = [&](int which) {
+                const int paired = 2 * lane_t() + which;
+                return VALUES ? load_quad<F>(tile, group, half * HALF_TILE + paired, lane_g())
+                              : load_quad<F>(tile, group, half * HALF_TILE + lane_g(), paired);
+            };
+            halves[half] = pair_quads<F>(quad(0), quad(1));
+        }
+    }
+}
+
+// One group of a tile's keys. The scales are applied to the sums in float32, so that the keys are never rounded.
+struct KeyGroup {
+    Half2 operands[2][4];  // for values 0 and 1 of each quad, then 2 and 3
+    float scales[2];       // of tokens g and g + 8
+};
+
+template <typename F>
+DEVICE KeyGroup load_keys(const u8* tile, int group) {
+    QuadPair<F> halves[2];
+    load_group<F, false>(tile, group, halves);
+    KeyGroup keys;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+        for (int j = 0; j < QUAD; ++j) keys.operands[j / 2][j % 2 * 2 + half] = halves[half].unpack(j);
+        const int token = half * HALF_TILE + lane_g();
+        keys.scales[half] = F::SCALED ? half_to_float(at<u16>(tile, F::scale_at(group, token))) : 1.0f;
+    }
+    return keys;
+}
+
+struct ValueGroup {
+    Half2 operands[2][4];  // for values 0 and 1 of each quad, then 2 and 3
+};
+
+// `keep` has ones for the lane's tokens that are in use. Others may hold NaN, which a weight of 0 would not silence.
+template <typename F>
+DEVICE ValueGroup load_values(const u8* tile, int group, const u32 (&keep)[2]) {
+    QuadPair<F> halves[2];
+    load_group<F, true>(tile, group, halves);
+    ValueGroup values;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        const int token = half * HALF_TILE + 2 * lane_t();
+        const Half2 scales = F::SCALED ? at<Half2>(tile, F::scale_at(group, token)) & keep[half] : 0;
+#pragma unroll
+        for (int j = 0; j < QUAD; ++j) {
+            const Half2 pair = halves[half].unpack(j);
+            values.operands[j / 2][half * 2 + j % 2] = F::SCALED ? multiply_halves(pair, scales) : pair & keep[half];
+        }
+    }
+    return values;
+}

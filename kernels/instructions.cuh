@@ -1,0 +1,113 @@
+// The PTX instructions that C++ has no word for. Including cuda_fp16.h instead would double the compile time.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+using Half2 = u32;  // two float16 values, the first in the low bits
+
+#define DEVICE __device__ __forceinline__
+
+constexpr int WARP = 32;
+constexpr u32 ALL_LANES = 0xffffffff;
+
+DEVICE int lane_id() { return threadIdx.x % WARP; }
+
+template <typename T>
+DEVICE T& at(u8* bytes, int offset) { return *reinterpret_cast<T*>(bytes + offset); }
+
+template <typename T>
+DEVICE T at(const u8* bytes, int offset) { return *reinterpret_cast<const T*>(bytes + offset); }
+
+DEVICE float half_to_float(u16 half) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    return value;
+}
+
+DEVICE u16 float_to_half(float value) {
+    u16 half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+    return half;
+}
+
+DEVICE Half2 pack_halves(float low, float high) {
+    Half2 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+DEVICE u32 pack_bfloats(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+DEVICE Half2 subtract_halves(Half2 a, Half2 b) {
+    Half2 difference;
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+    return difference;
+}
+
+DEVICE Half2 multiply_halves(Half2 a, Half2 b) {
+    Half2 product;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+    return product;
+}
+
+// (word & mask) | bits. The compiler spends two instructions on it when both are constants.
+DEVICE u32 mask_and_set(u32 word, u32 mask, u32 bits) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
+    return result;
+}
+
+DEVICE float power_of_two(float exponent) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+    return power;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+constexpr int COPY_BYTES = 16;
+
+DEVICE void copy_async(u8* to_shared, const u8* from_global) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to_shared)), "l"(from_global)
+                 : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int STILL_PENDING>
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory"); }
+
+// Two 8 x 8 matrices of 16-bit units, from 16 consecutive rows of 16 bytes in shared memory.
+template <bool TRANSPOSED>
+DEVICE void load_matrices(const u8* rows, u32& first, u32& second) {
+    const u32 address = shared_address(rows + lane_id() % 16 * 16);
+    if constexpr (TRANSPOSED) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                     : "=r"(first), "=r"(second) : "r"(address) : "memory");
+    } else {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                     : "=r"(first), "=r"(second) : "r"(address) : "memory");
+    }
+}
+
+DEVICE Half2 transpose_matrix(Half2 fragment) {
+    Half2 transposed;
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(fragment));
+    return transposed;
+}
+
+// sums (16 x 8) += a (16 x 16) times b (16 x 8), across the warp.
+DEVICE void multiply_add(float (&sums)[4], const Half2 (&a)[4], Half2 b0, Half2 b1) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}

@@ -1,0 +1,134 @@
+// The caller's rows, eight consecutive values to a thread: loads, stores and the Hadamard rotation.
+#pragma once
+#include "layout.cuh"
+
+constexpr int OCTET = 8;
+constexpr int OCTETS = DIM / OCTET;  // in a stored row
+constexpr int GROUP_LANES = GROUP / OCTET;
+
+using Octet = float[OCTET];
+
+enum FloatType : int { FLOAT32, FLOAT16, BFLOAT16 };  // the order of qdequant.dtypes.FLOAT_NAMES
+
+DEVICE float load_value(const void* array, FloatType type, int index) {
+    if (type == FLOAT32) return static_cast<const float*>(array)[index];
+    const u16 bits = static_cast<const u16*>(array)[index];
+    return type == FLOAT16 ? half_to_float(bits) : __uint_as_float(u32(bits) << 16);
+}
+
+// An array of shape (rows, heads, HEAD_DIM) whose last axis is contiguous and aligned to 16 bytes.
+struct Rows {
+    const void* data;
+    FloatType type;
+    i64 row_stride, head_stride;  // in values
+
+    // Loads N octets, `stride` values apart. Those past HEAD_DIM are zeros.
+    template <int N>
+    DEVICE void load(u32 row, u32 head, int dim, int stride, Octet (&octets)[N]) const {
+        const i64 first = row * row_stride + head * head_stride + dim;
+        const auto is_stored = [&](int i) { return DIM == HEAD_DIM || dim + i * stride < HEAD_DIM; };
+        if (type == FLOAT32) {
+#pragma unroll
+            for (int i = 0; i < N; ++i) {
+                const auto* from = reinterpret_cast<const float4*>(static_cast<const float*>(data) + first + i * stride);
+#pragma unroll
+                for (int half = 0; half < 2; ++half) {
+                    const float4 four = is_stored(i) ? __ldg(from + half) : float4{};
+                    float* to = octets[i] + 4 * half;
+                    to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+                }
+            }
+            return;
+        }
+        u32 pairs[N][4];
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+            const auto* from = reinterpret_cast<const uint4*>(static_cast<const u16*>(data) + first + i * stride);
+            const uint4 four = is_stored(i) ? __ldg(from) : uint4{};
+            pairs[i][0] = four.x, pairs[i][1] = four.y, pairs[i][2] = four.z, pairs[i][3] = four.w;
+        }
+        if (type == FLOAT16) widen(pairs, octets, [](u16 bits) { return half_to_float(bits); });
+        else widen(pairs, octets, [](u16 bits) { return __uint_as_float(u32(bits) << 16); });
+    }
+
+private:
+    template <int N, typename Convert>
+    static DEVICE void widen(const u32 (&pairs)[N][4], Octet (&octets)[N], Convert convert) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+#pragma unroll
+            for (int j = 0; j < OCTET; ++j) octets[i][j] = convert(pairs[i][j / 2] >> (j % 2 * 16));
+        }
+    }
+};
+
+// A C-contiguous array of shape (rows, heads, HEAD_DIM), aligned to 16 bytes.
+struct Output {
+    void* data;
+    FloatType type;
+    u32 heads;
+
+    DEVICE void store(u32 row, u32 head, int dim, const Octet& x) const {
+        if (DIM != HEAD_DIM && dim >= HEAD_DIM) return;
+        const u64 first = (u64(row) * heads + head) * HEAD_DIM + dim;
+        if (type == FLOAT32) {
+            auto* to = reinterpret_cast<float4*>(static_cast<float*>(data) + first);
+            to[0] = {x[0], x[1], x[2], x[3]};
+            to[1] = {x[4], x[5], x[6], x[7]};
+            return;
+        }
+        auto* to = reinterpret_cast<uint4*>(static_cast<u16*>(data) + first);
+        if (type == FLOAT16) {
+            *to = {pack_halves(x[0], x[1]), pack_halves(x[2], x[3]), pack_halves(x[4], x[5]), pack_halves(x[6], x[7])};
+        } else {
+            *to = {pack_bfloats(x[0], x[1]), pack_bfloats(x[2], x[3]), pack_bfloats(x[4], x[5]),
+                   pack_bfloats(x[6], x[7])};
+        }
+    }
+};
+
+DEVICE void butterfly(float& low, float& high) {
+    const float sum = low + high;
+    high = low - high;
+    low = sum;
+}
+
+__device__ constexpr float inverse_root(int power_of_two) {
+    return power_of_two == 1 ? 1.0f : power_of_two == 2 ? 0.70710678f : 0.5f * inverse_root(power_of_two / 4);
+}
+
+// The orthonormal Hadamard transform of ROTATION values, which is its own inverse. Neighbouring lanes hold
+// neighbouring octets, and each holds N of them, evenly spaced. Every N gives the same bits.
+template <int N>
+DEVICE void rotate(Octet (&octets)[N]) {
+    constexpr int LANES = ROTATION / (N * OCTET);
+    constexpr float NORM = inverse_root(ROTATION);
+#pragma unroll
+    for (Octet& x : octets) {
+#pragma unroll
+        for (int stride = 1; stride < OCTET; stride *= 2) {
+#pragma unroll
+            for (int j = 0; j < OCTET; ++j) {
+                if (!(j & stride)) butterfly(x[j], x[j + stride]);
+            }
+        }
+#pragma unroll
+        for (int stride = 1; stride < LANES; stride *= 2) {
+            const float sign = lane_id() & stride ? -1.0f : 1.0f;
+#pragma unroll
+            for (float& value : x) value = fmaf(sign, value, __shfl_xor_sync(ALL_LANES, value, stride));
+        }
+    }
+#pragma unroll
+    for (int j = 0; j < OCTET; ++j) {
+#pragma unroll
+        for (int stride = 1; stride < N; stride *= 2) {
+#pragma unroll
+            for (int i = 0; i < N; ++i) {
+                if (!(i & stride)) butterfly(octets[i][j], octets[i + stride][j]);
+            }
+        }
+#pragma unroll
+        for (Octet& x : octets) x[j] = __fmul_rn(x[j], NORM);
+    }
+}

@@ -1,0 +1,101 @@
+// The kernels of `append` and `read`. The generated part of the source also defines THREADS and BULK_OCTETS.
+#include "codec.cuh"
+
+// A thread's share of the rows: N octets of one rotation. The grid's x is (rows, head, rotation), and its y the side.
+template <int N>
+struct Share {
+    static constexpr int LANES = ROTATION / (N * OCTET);
+    static constexpr int ROTATIONS = DIM / ROTATION;
+    u32 row, head;
+    int first_octet;
+
+    DEVICE explicit Share(u32 kv_heads) {
+        const u32 rotation = blockIdx.x % ROTATIONS, rows_and_head = blockIdx.x / ROTATIONS;
+        row = rows_and_head / kv_heads * (THREADS / LANES) + threadIdx.x / LANES;
+        head = rows_and_head % kv_heads;
+        first_octet = rotation * (ROTATION / OCTET) + threadIdx.x % LANES;
+    }
+
+    DEVICE int octet(int i) const { return first_octet + i * LANES; }
+
+    // Every lane quantizes, since the lanes of a warp shuffle together.
+    template <typename F>
+    DEVICE void write(u8* tile, u32 position, const Octet (&octets)[N], bool wanted) const {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+            const Quantized quantized = quantize<F>(octets[i]);
+            if (wanted) store_octet<F>(tile, position % TILE, octet(i), quantized);
+        }
+    }
+
+    template <typename F>
+    DEVICE void read(const u8* tile, u32 position, Octet (&octets)[N]) const {
+#pragma unroll
+        for (int i = 0; i < N; ++i) dequantize<F>(load_octet<F>(tile, position % TILE, octet(i)), octets[i]);
+    }
+};
+
+template <typename S, int N>
+DEVICE void append_side(u8* pool, u8* rings, u32 layer, u32 kv_heads, u32 row_limit, const Rows& rows) {
+    const Share<N> share(kv_heads);
+    Octet octets[N];  // loaded first, so that the table look-ups overlap with the wait
+    rows.load(min(share.row, row_limit - 1), share.head, share.first_octet * OCTET, share.LANES * OCTET, octets);
+
+    const bool is_planned = share.row < min(row_limit, header().rows);
+    if (!__any_sync(ALL_LANES, is_planned)) return;
+    const u32 row = is_planned ? share.row : 0, entry_at = entry_of_row(row);
+    const Entry& entry = record<Entry>(entry_at);
+    const u32 position = entry.length - (record<Entry>(entry_at, 1).first_row - row), page = page_of(entry, position);
+    const Head head(pool, rings, layer, share.head);
+
+    if constexpr (S::ROTATED) rotate(octets);
+    share.template write<typename S::Old>(head.page_tile<S>(page, position), position, octets, is_planned);
+    // Older rows of a long step stay out of the ring, where they would race with the newer ones for a slot.
+    const bool is_recent = is_planned && position >= entry.recent_start;
+    if (S::HAS_RING && __any_sync(ALL_LANES, is_recent)) {
+        u8* tile = head.recent_tile<S>(page, entry.slot, position);
+        share.template write<typename S::Recent>(tile, position, octets, is_recent);
+    }
+}
+
+// `append_few` spreads a row over many threads for a short wait; `append_many` spends fewer instructions on a value.
+#define APPEND_KERNEL(name, N)                                                                                       \
+    extern "C" __global__ void __launch_bounds__(THREADS)                                                            \
+        name(u8* pool, u8* rings, u32 layer, u32 kv_heads, u32 rows, const void* k, FloatType k_type,                \
+             i64 k_row_stride, i64 k_head_stride, const void* v, FloatType v_type, i64 v_row_stride,                 \
+             i64 v_head_stride) {                                                                                    \
+        const Rows keys = {k, k_type, k_row_stride, k_head_stride}, values = {v, v_type, v_row_stride, v_head_stride}; \
+        if (blockIdx.y == 0) append_side<Keys, N>(pool, rings, layer, kv_heads, rows, keys);                         \
+        else append_side<Values, N>(pool, rings, layer, kv_heads, rows, values);                                     \
+    }
+
+APPEND_KERNEL(append_few, 1)
+APPEND_KERNEL(append_many, BULK_OCTETS)
+
+// The sequence need not be in the step, so its pages come as an argument.
+template <typename S>
+DEVICE void read_side(u8* pool, u8* rings, u32 layer, const Entry& entry, const u16* pages, const Output& out) {
+    const Share<BULK_OCTETS> share(out.heads);
+    const u32 position = min(share.row, entry.length - 1);
+    const u32 page = PAGED ? pages[position >> header().page_shift] : page_of(entry, position);
+    const Head head(pool, rings, layer, share.head);
+
+    Octet octets[BULK_OCTETS];
+    if (S::HAS_RING && position >= entry.recent_start) {
+        share.read<typename S::Recent>(head.recent_tile<S>(page, entry.slot, position), position, octets);
+    } else {
+        share.read<typename S::Old>(head.page_tile<S>(page, position), position, octets);
+    }
+    if constexpr (S::ROTATED) rotate(octets);
+    if (share.row >= entry.length) return;
+#pragma unroll
+    for (int i = 0; i < BULK_OCTETS; ++i) out.store(position, share.head, share.octet(i) * OCTET, octets[i]);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    read_rows(u8* pool, u8* rings, u32 layer, u32 kv_heads, u32 length, u32 recent_start, u32 slot, const u16* pages,
+              void* k, void* v, FloatType type) {
+    const Entry entry = {0, length, recent_start, u16(slot), 0};
+    if (blockIdx.y == 0) read_side<Keys>(pool, rings, layer, entry, pages, {k, type, kv_heads});
+    else read_side<Values>(pool, rings, layer, entry, pages, {v, type, kv_heads});
+}

@@ -1,0 +1,5 @@
+"""A paged, low-bit K/V cache, and attention straight from it."""
+
+from qdequant.kvcache.cache import KVCache
+
+__all__ = ["KVCache"]

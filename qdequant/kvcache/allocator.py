@@ -1,0 +1,219 @@
+"""Which sequence owns which page and ring. Plain host code: it asks for copies, and never makes one."""
+
+import itertools
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from qdequant.errors import CacheFullError
+from qdequant.kvcache.arguments import integer
+from qdequant.kvcache.layout import Layout, ceil_div
+
+
+class Sequence:
+    """The caller's handle on a sequence. It has no public parts."""
+
+    __slots__ = ("_number",)
+    _numbers = itertools.count()
+
+    def __init__(self) -> None:
+        self._number = next(self._numbers)
+
+    def __repr__(self) -> str:
+        return f"<sequence {self._number}>"
+
+
+class State:
+    __slots__ = ("length", "pages", "recent_start", "slot")
+
+    def __init__(self, slot: int) -> None:
+        self.slot = slot
+        self.length = 0
+        self.recent_start = 0
+        self.pages = array("H")
+
+
+class Copy(NamedTuple):
+    source: int
+    target: int
+    pages: int = 1
+
+
+Growth = list[tuple[State, int]]
+"""Sequences, each with the positions that it gains."""
+
+
+class Allocator(ABC):
+    """Sequences, their lengths and their rings. A method that raises has changed nothing."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.states: dict[Sequence, State] = {}
+        self._free_slots = list(reversed(range(layout.max_sequences)))
+
+    def state(self, sequence: Sequence) -> State:
+        if not isinstance(sequence, Sequence):
+            raise TypeError(f"expected a sequence from new_sequence or fork, found {sequence!r}")
+        if sequence not in self.states:
+            raise ValueError(f"expected a live sequence of this cache, found {sequence}, which is freed or foreign")
+        return self.states[sequence]
+
+    def growth(self, counts: Mapping[Sequence, int]) -> Growth:
+        if not isinstance(counts, Mapping):
+            raise TypeError(f"counts must map sequences to numbers of rows, found {type(counts).__name__}")
+        find = self.states.get  # a step has many sequences, so the full checks run only on what looks wrong
+        return [
+            (find(sequence) or self.state(sequence), n if type(n) is int and n > 0 else integer(n, "a row count", 1))
+            for sequence, n in counts.items()
+        ]
+
+    def create(self) -> Sequence:
+        if not self._free_slots:
+            raise CacheFullError(
+                f"all {self.layout.max_sequences} sequences are in use: free one or raise max_sequences"
+            )
+        sequence = Sequence()
+        self.states[sequence] = State(self._free_slots.pop())
+        return sequence
+
+    def grow(self, growth: Growth) -> list[Copy]:
+        copies = self._reserve(growth)
+        ring_rows = self.layout.ring_rows
+        for state, count in growth:
+            state.length = length = state.length + count
+            if length - ring_rows > state.recent_start:
+                state.recent_start = length - ring_rows
+        return copies
+
+    def fork(self, parent: State, length: int) -> tuple[Sequence, list[Copy]]:
+        sequence = self.create()
+        child = self.states[sequence]
+        child.length, child.recent_start = length, min(parent.recent_start, length)
+        return sequence, self._inherit(parent, child)
+
+    def truncate(self, state: State, length: int) -> None:
+        # `recent_start` never moves back over rows that the ring has overwritten.
+        state.length, state.recent_start = length, min(state.recent_start, length)
+
+    def free(self, sequence: Sequence) -> None:
+        self.truncate(self.state(sequence), 0)
+        self._free_slots.append(self.states.pop(sequence).slot)
+
+    def pages_for(self, length: int) -> int:
+        return ceil_div(length, self.layout.page_size)
+
+    @property
+    @abstractmethod
+    def free_pages(self) -> int: ...
+
+    @abstractmethod
+    def pages_needed(self, growth: Growth) -> int: ...
+
+    @abstractmethod
+    def check_room(self, growth: Growth) -> None: ...
+
+    @abstractmethod
+    def _reserve(self, growth: Growth) -> list[Copy]: ...
+
+    @abstractmethod
+    def _inherit(self, parent: State, child: State) -> list[Copy]: ...
+
+
+class PagedAllocator(Allocator):
+    """Pages from one pool, shared by reference count and copied before a write."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self._free = list(reversed(range(layout.stored_pages)))
+        self._owners = [0] * layout.stored_pages
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._free)
+
+    def pages_needed(self, growth: Growth) -> int:
+        return self._demand(growth)[0]
+
+    def check_room(self, growth: Growth) -> None:
+        self._check_free(self.pages_needed(growth))
+
+    def truncate(self, state: State, length: int) -> None:
+        super().truncate(state, length)
+        while len(state.pages) > self.pages_for(length):
+            self._release(state.pages.pop())
+
+    def _demand(self, growth: Growth) -> tuple[int, list[State], Growth]:
+        """The pages needed; the sequences that must copy their last page; and those that need new ones, how many."""
+        size, owners = self.layout.page_size, self._owners
+        leaving: dict[int, int] = {}
+        copying, extending = [], []
+        for state, count in growth:
+            room = -state.length % size
+            if room and owners[last := state.pages[-1]] > 1:
+                leaving[last] = leaving.get(last, 0) + 1
+                if leaving[last] < owners[last]:  # the last owner keeps the page
+                    copying.append(state)
+            if count > room:
+                extending.append((state, (count - room + size - 1) // size))
+        return len(copying) + sum(pages for _, pages in extending), copying, extending
+
+    def _reserve(self, growth: Growth) -> list[Copy]:
+        needed, copying, extending = self._demand(growth)
+        self._check_free(needed)
+        copies = []
+        for state in copying:
+            shared, state.pages[-1] = state.pages[-1], self._take()
+            self._release(shared)
+            copies.append(Copy(shared, state.pages[-1]))
+        for state, pages in extending:
+            for _ in range(pages):
+                state.pages.append(self._take())
+        return copies
+
+    def _inherit(self, parent: State, child: State) -> list[Copy]:
+        child.pages = parent.pages[: self.pages_for(child.length)]
+        for page in child.pages:
+            self._owners[page] += 1
+        return []
+
+    def _check_free(self, needed: int) -> None:
+        if needed > len(self._free):
+            raise CacheFullError(f"the step needs {needed} pages, and {len(self._free)} are free")
+
+    def _take(self) -> int:
+        page = self._free.pop()
+        self._owners[page] = 1
+        return page
+
+    def _release(self, page: int) -> None:
+        self._owners[page] -= 1
+        if not self._owners[page]:
+            self._free.append(page)
+
+
+class ContiguousAllocator(Allocator):
+    """A fixed share of the pool for each sequence. Pages are only a unit of account."""
+
+    @property
+    def free_pages(self) -> int:
+        total = self.layout.max_sequences * self.pages_for(self.layout.max_length)
+        return total - sum(self.pages_for(state.length) for state in self.states.values())
+
+    def pages_needed(self, growth: Growth) -> int:
+        return sum(self.pages_for(state.length + count) - self.pages_for(state.length) for state, count in growth)
+
+    def check_room(self, growth: Growth) -> None:
+        longest = max((state.length + count for state, count in growth), default=0)
+        if longest > self.layout.max_length:
+            raise CacheFullError(
+                f"with paged=False a sequence holds {self.layout.max_length} positions, and the step needs {longest}"
+            )
+
+    def _reserve(self, growth: Growth) -> list[Copy]:
+        self.check_room(growth)
+        return []
+
+    def _inherit(self, parent: State, child: State) -> list[Copy]:
+        share = self.layout.pages_per_slot
+        return [Copy(parent.slot * share, child.slot * share, ceil_div(child.length, self.layout.stored_page_size))]

@@ -1,0 +1,63 @@
+"""Checks on the caller's numbers and arrays."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+from qdequant.device import Array, Backend
+from qdequant.dtypes import FLOAT_NAMES, float_name
+
+VECTOR_BYTES = 16
+"""What kernels load and store at a time."""
+
+_FLOAT32 = np.finfo(np.float32)
+
+
+def integer(
+    value: Any, name: str, low: int | None = None, high: int | None = None, error: type[Exception] = ValueError
+) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, found {value!r}")
+    found = operator.index(value)
+    if (low is not None and found < low) or (high is not None and found > high):
+        expected = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise error(f"{name} must be {expected}, found {found}")
+    return found
+
+
+def flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, found {value!r}")
+    return bool(value)
+
+
+def real(value: Any, name: str, *, positive: bool = False) -> np.float32:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, found {value!r}")
+    found = float(value)
+    if math.isnan(found) or abs(found) > float(_FLOAT32.max) or (positive and found < float(_FLOAT32.tiny)):
+        raise ValueError(f"{name} must be {'positive and ' if positive else ''}finite in float32, found {found}")
+    return np.float32(found)
+
+
+def float_array(backend: Backend, value: object, name: str) -> Array:
+    array = backend.as_array(value, name)
+    float_name(array.dtype, name)
+    return array
+
+
+def type_code(dtype: np.dtype[Any]) -> np.int32:
+    """The kernels' `FloatType`."""
+    return np.int32(FLOAT_NAMES.index(float_name(dtype)))
+
+
+def row_arguments(backend: Backend, rows: Array) -> tuple[Any, ...]:
+    """The fields of the kernels' `Rows`. A slice of a fused projection is read in place."""
+    row_stride, head_stride, value_stride = rows.strides
+    if value_stride != rows.itemsize or (backend.address(rows) | row_stride | head_stride) % VECTOR_BYTES:
+        rows = backend.contiguous(rows, VECTOR_BYTES)
+        row_stride, head_stride, _ = rows.strides
+    return rows, type_code(rows.dtype), np.int64(row_stride // rows.itemsize), np.int64(head_stride // rows.itemsize)

@@ -1,0 +1,35 @@
+"""The kernel variants under test. Each costs a compilation, so the emulator takes a short list."""
+
+import pytest
+
+from tests.support import ON_GPU
+
+
+def variant(head_dim, k_bits, v_bits, **options):
+    return {"head_dim": head_dim, "k_bits": k_bits, "v_bits": v_bits, **options}
+
+
+def cases(variants):
+    return [
+        pytest.param(options, id="-".join(f"{key}={value}" for key, value in options.items())) for options in variants
+    ]
+
+
+USUAL = variant(64, 4, 4)
+UNPAGED = variant(64, 4, 4, paged=False)
+MIXED = variant(80, 8, 3)
+FLOAT16 = variant(16, 16, 16)
+UNROTATED = [variant(32, 5, 4, rotate=False), variant(32, 2, 8, rotate=False), variant(32, 7, 6, rotate=False)]
+
+_GPU_ONLY = [
+    variant(128, 4, 4),
+    variant(128, 8, 8),
+    variant(128, 6, 16),
+    variant(256, 16, 16),
+    variant(48, 3, 5),
+    variant(112, 16, 2),
+    variant(160, 5, 7, paged=False),
+    variant(192, 4, 8),
+    variant(224, 8, 4, rotate=False),
+]
+VARIANTS = [USUAL, MIXED, FLOAT16, *UNROTATED, variant(256, 4, 2), *(_GPU_ONLY if ON_GPU else [])]
