@@ -14,10 +14,10 @@ def copies_past_l2(nbytes: int) -> int:
     return max(2, -(-ROTATED_BYTES // nbytes))
 
 
-def random_bytes(count: int) -> cupy.ndarray:
-    """Random bytes without bit 6, so that every scale in them is finite."""
+def random_bytes(count: int, finite: bool = True) -> cupy.ndarray:
+    """If `finite`, bit 6 of each is clear, so that no scale in them is Inf or NaN."""
     words = cupy.random.randint(0, 2**31 - 1, count // 2 + 1, dtype=cupy.int32)
-    return words.astype(cupy.uint16).view(cupy.uint8)[:count] & 0xBF
+    return words.astype(cupy.uint16).view(cupy.uint8)[:count] & (0xBF if finite else 0xFF)
 
 
 def stream_us(call: Callable[[int], object], calls: int = 12, rounds: int = 5) -> float:

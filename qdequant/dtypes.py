@@ -1,23 +1,42 @@
 """The three floating-point types that kernels read and write."""
 
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 FLOAT32 = np.dtype(np.float32)
 FLOAT16 = np.dtype(np.float16)
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-FLOAT_TYPES: tuple[np.dtype[Any], ...] = (FLOAT32, FLOAT16, BFLOAT16)
+FLOAT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+FLOAT_NAMES = tuple(FLOAT_BYTES)
+"""Kernels number the types in this order."""
 
 
-def float_type(spec: object, name: str = "dtype") -> np.dtype[Any]:
-    """The member of `FLOAT_TYPES` that a NumPy dtype, a torch dtype or a name stands for."""
-    numpy_spec: Any = str(spec).removeprefix("torch.") if type(spec).__module__ == "torch" else spec
+@functools.cache
+def bfloat16() -> np.dtype[Any]:
+    """A function, since importing `ml_dtypes` can take most of a second."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+@functools.cache
+def float_name(dtype: np.dtype[Any], name: str = "dtype") -> str:
+    """The dtype's entry in `FLOAT_NAMES`. `name` is for the error message."""
+    if dtype.name not in FLOAT_NAMES or not dtype.isnative:
+        raise TypeError(f"{name} must be float32, float16 or bfloat16, found {dtype}")
+    return dtype.name
+
+
+def float_type(spec: Any, name: str = "dtype") -> np.dtype[Any]:
+    """The one of the three that a NumPy dtype, a torch dtype or a name stands for."""
+    if type(spec).__module__ == "torch":
+        spec = str(spec).removeprefix("torch.")
+    if isinstance(spec, str) and spec == "bfloat16":
+        return bfloat16()
     try:
-        dtype: np.dtype[Any] = np.dtype(numpy_spec)
+        dtype: np.dtype[Any] = np.dtype(spec)
     except (TypeError, ValueError):
         raise TypeError(f"{name} must be float32, float16 or bfloat16, found {spec!r}") from None
-    if dtype not in FLOAT_TYPES:
-        raise TypeError(f"{name} must be float32, float16 or bfloat16, found {dtype}")
+    float_name(dtype, name)
     return dtype

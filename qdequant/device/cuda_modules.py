@@ -19,10 +19,13 @@ _DEFAULT_SHARED_LIMIT = 48 * 1024
 class CudaModule:
     def __init__(self, raw: cupy.RawModule) -> None:
         self.raw = raw
+        self._kernels: dict[str, cupy.RawKernel] = {}
         self._addresses: dict[str, int] = {}
 
     def kernel(self, name: str, max_shared_bytes: int = 0) -> Kernel:
-        kernel = self.raw.get_function(name)
+        if name not in self._kernels:
+            self._kernels[name] = self.raw.get_function(name)
+        kernel = self._kernels[name]
         if max_shared_bytes > _DEFAULT_SHARED_LIMIT and max_shared_bytes > kernel.max_dynamic_shared_size_bytes:
             kernel.max_dynamic_shared_size_bytes = max_shared_bytes
         return kernel  # type: ignore[no-any-return]

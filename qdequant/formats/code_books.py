@@ -1,0 +1,104 @@
+"""Types that store each run of 4 or 8 values as the number of an entry in a code book."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from gguf import quants
+
+from qdequant.formats.description import Codes, block_format
+from qdequant.formats.fields import EACH_BYTE, Block
+from qdequant.ptx import Float, Index, Int
+
+_MAGNITUDE_ZERO = 64  # above every magnitude in the books, so that either sign fits seven bits
+_IQ1_ZERO = 9
+
+
+def _book(quant: Any, factor: int = 1, zero: int = _MAGNITUDE_ZERO) -> npt.NDArray[np.uint8]:
+    quant.init_grid()
+    return np.asarray(quant.grid.reshape(quant.grid_shape) * factor + zero, np.uint8)
+
+
+_IQ1_BOOK = _book(quants.IQ1_S, factor=8, zero=_IQ1_ZERO + 1)
+
+
+@block_format(256, _book(quants.IQ2_XXS), d=2, qs=64)
+def iq2_xxs(block: Block, at: Index) -> Codes:
+    """Per 32 values: four entry numbers, then a word of signs and a scale."""
+    group = at // 32 * 8
+    magnitudes = block.look_up(block.qs.u8(group + at // 8 % 4), 8, at)
+    return _with_sign_word(block, at, magnitudes, block.qs.u32(group + 4), unit=1 / 8)
+
+
+@block_format(256, _book(quants.IQ2_XS), d=2, qs=64, scales=8)
+def iq2_xs(block: Block, at: Index) -> Codes:
+    run = block.qs.u16(at // 8 * 2)
+    scale = _odd_multiple(block.d.f16() * (1 / 8), block.scales.item(at // 16, bits=4))
+    return _signed(block.look_up(run & 0x1FF, 8, at), _with_parity(run >> 9), at, scale)
+
+
+@block_format(256, _book(quants.IQ2_S), d=2, qs=32, signs=32, qh=8, scales=8)
+def iq2_s(block: Block, at: Index) -> Codes:
+    run = at // 8
+    entry = block.qh.item(run, bits=2) * 256 + block.qs.u8(run)
+    scale = _odd_multiple(block.d.f16() * (1 / 8), block.scales.item(at // 16, bits=4))
+    return _signed(block.look_up(entry, 8, at), block.signs.u8(run), at, scale)
+
+
+@block_format(256, _book(quants.IQ3_XXS), d=2, qs=64, scales_and_signs=32)
+def iq3_xxs(block: Block, at: Index) -> Codes:
+    magnitudes = block.look_up(block.qs.u8(at // 4), 4, at)
+    return _with_sign_word(block, at, magnitudes, block.scales_and_signs.u32(at // 32 * 4), unit=1 / 4)
+
+
+@block_format(256, _book(quants.IQ3_S), d=2, qs=64, qh=8, signs=32, scales=4)
+def iq3_s(block: Block, at: Index) -> Codes:
+    entry = block.qh.item(at // 4, bits=1) * 256 + block.qs.u8(at // 4)
+    scale = _odd_multiple(block.d.f16(), block.scales.item(at // 32, bits=4))
+    return _signed(block.look_up(entry, 4, at), block.signs.u8(at // 8), at, scale)
+
+
+@block_format(256, _IQ1_BOOK, d=2, qs=32, qh=16)
+def iq1_s(block: Block, at: Index) -> Codes:
+    """Per 32 values, `qh` has the top 3 bits of four entry numbers, a 3-bit scale and the shift's sign."""
+    group = block.qh.u16(at // 32 * 2)
+    entry = group.bits((at // 8 % 4 * 3).value, 3) * 256 + block.qs.u8(at // 8)
+    return _shifted(block.look_up(entry, 8, at), group >> 15, block.d.f16(), group.bits(12, 3))
+
+
+@block_format(256, _IQ1_BOOK, qs=32, qh=16, scales=8)
+def iq1_m(block: Block, at: Index) -> Codes:
+    """Each 16 bits of `scales` hold four 3-bit scales, and on top a nibble of `d`."""
+    run = block.qh.item(at // 8, bits=4)
+    entry = (run & 7) * 256 + block.qs.u8(at // 8)
+    low, high = block.scales.u32(0), block.scales.u32(4)
+    nibbles = low.permute(high, 0x7531) & 0xF0F0F0F0
+    d = (nibbles >> 4 | nibbles >> 8).permute(0, 0x4420).f16_to_float()
+    scale = (at // 128).choose(low, high).bits((at // 64 % 2 * 16 + at // 16 % 4 * 3).value, 3)
+    return _shifted(block.look_up(entry, 8, at), run >> 3, d, scale)
+
+
+def _odd_multiple(d: Float, scale: Int) -> Float:
+    return d * (scale * 2 + 1).to_float()
+
+
+def _with_parity(seven_signs: Int) -> Int:
+    """Adds the eighth sign, which makes the count of minuses even. Leaves junk above it."""
+    return seven_signs.popcount() * 128 + seven_signs
+
+
+def _with_sign_word(block: Block, at: Index, magnitudes: Int, word: Int, unit: float) -> Codes:
+    """`word` serves 32 values: four times seven signs, then a 4-bit scale."""
+    signs = _with_parity(word.bits((at // 8 % 4 * 7).value, 7))
+    return _signed(magnitudes, signs, at, _odd_multiple(block.d.f16() * unit, word >> 28))
+
+
+def _signed(magnitudes: Int, eight_signs: Int, at: Index, scale: Float) -> Codes:
+    sign_atop_each_byte = eight_signs.bits((at % 8).value, 4) * 0x10204080
+    negatives = magnitudes & sign_atop_each_byte.permute(0, 0xBA98) & (_MAGNITUDE_ZERO - 1) * EACH_BYTE
+    return Codes(negatives * -2 + magnitudes, scale, _MAGNITUDE_ZERO)
+
+
+def _shifted(entry: Int, is_downward: Int, d: Float, scale: Int) -> Codes:
+    """IQ1 values are -1, 0 or 1, moved up or down by an eighth. Codes count eighths, and the book has them moved up."""
+    return Codes(is_downward * (-2 * EACH_BYTE) + entry, _odd_multiple(d * (1 / 8), scale), _IQ1_ZERO)

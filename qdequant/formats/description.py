@@ -1,0 +1,118 @@
+"""What a format is, and the decorators that declare one."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+from gguf import GGMLQuantizationType
+
+from qdequant.formats.fields import Block, Field
+from qdequant.ptx import Float, Index, Int, Memory
+
+QUAD = 4
+"""Block formats decode this many neighbouring values at a time, one to each byte of a word."""
+
+SCALE_GROUP = 16
+"""No block format changes its scale or offset within this many values."""
+
+INT8_ZERO = 128
+
+
+class Codes(NamedTuple):
+    """Four values, each `scale * (code - zero) + offset`.
+
+    The codes are unsigned, and below 128 unless `zero` is 128. A float32 holds `scale * (code - zero)` exactly
+    wherever there is an offset, so fusing the sum changes no bit.
+    """
+
+    word: Int
+    scale: Float
+    zero: int = 0
+    offset: Float | None = None
+
+    @classmethod
+    def from_int8(cls, word: Int, scale: Float) -> "Codes":
+        return cls(word ^ 0x80808080, scale, INT8_ZERO)
+
+
+class NewerType(enum.IntEnum):
+    """ggml types that the `gguf` package may not have yet."""
+
+    Q2_0 = 42
+    F8_E4M3 = 43
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Format:
+    name: str
+    id: int
+    qtype: GGMLQuantizationType | NewerType
+    block_values: int
+    block_bytes: int
+    code_book: npt.NDArray[np.uint8] | None
+    """Shape (entries, 4 or 8), where the decoder looks codes up."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PlainFormat(Format):
+    """One number per value."""
+
+    decode: Callable[[Field], Float]
+
+    def value(self, memory: Memory, at: Index) -> Float:
+        return self.decode(Field(memory, at * self.block_bytes))
+
+
+Decoder = Callable[[Block, Index], Codes]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BlockFormat(Format):
+    """Blocks of small integer codes that share scales."""
+
+    offsets: dict[str, int]
+    decode: Decoder
+
+    def codes(self, memory: Memory, code_book: Memory | None, at: Index) -> Codes:
+        """Values `at` to `at + 3` of the blocks in `memory`. `at` is a multiple of four."""
+        block = Block(memory, at // self.block_values * self.block_bytes, self.offsets, code_book)
+        return self.decode(block, at % self.block_values)
+
+
+REGISTRY: list[Format] = []
+
+
+def block_format(
+    values: int, code_book: npt.NDArray[np.uint8] | None = None, **field_bytes: int
+) -> Callable[[Decoder], Decoder]:
+    """Declares the type that the decoder is named after. Its fields follow each other in the order given."""
+
+    def register(decode: Decoder) -> Decoder:
+        offsets, size = {}, 0
+        for field, nbytes in field_bytes.items():
+            offsets[field] = size
+            size += nbytes
+        REGISTRY.append(BlockFormat(*_identify(decode.__name__), values, size, code_book, offsets, decode))
+        return decode
+
+    return register
+
+
+def plain_format(nbytes: int) -> Callable[[Callable[[Field], Float]], Callable[[Field], Float]]:
+    def register(decode: Callable[[Field], Float]) -> Callable[[Field], Float]:
+        REGISTRY.append(PlainFormat(*_identify(decode.__name__), 1, nbytes, None, decode))
+        return decode
+
+    return register
+
+
+def _identify(function_name: str) -> tuple[str, int, GGMLQuantizationType | NewerType]:
+    name = function_name.upper()
+    qtype = GGMLQuantizationType[name] if name in GGMLQuantizationType.__members__ else NewerType[name]
+    return name, qtype.value, qtype

@@ -1,0 +1,226 @@
+"""The skeleton that turns any format into a module of dequantize kernels.
+
+The output is rows of columns; a tensor whose values lie flat is a single row. A warp writes one tile of one row, with
+no loop and no shared memory. In a block, x is the lane, y counts tiles and z counts rows.
+"""
+
+import functools
+import math
+from typing import Any
+
+from qdequant.dtypes import FLOAT_BYTES, FLOAT_NAMES
+from qdequant.formats import FORMATS, QUAD, BlockFormat, Format, PlainFormat
+from qdequant.ops import code_book
+from qdequant.ops.floats import QUIET_NAN, exact_values, rounded_words
+from qdequant.ptx import Code, Float, Index, Int, Long, Memory, Predicate, Routine, Variable, module_text
+
+LANES = 32
+WARPS = 8
+STORE_BYTES = 16
+"""Each store of a vector kernel. Two of them side by side in one lane would leave each of the warp's half empty."""
+
+SPAN = 256
+"""Whole blocks of every format, so that a lane has the same place in each span and works it out once."""
+SPANS_PER_TILE = 2
+VECTOR_TILE = SPAN * SPANS_PER_TILE
+
+GENERAL_KERNEL = "dequantize_general"
+
+_PARAMETERS = ("source", "out", "indices", "index_bytes", "slices", "rows", "columns", "row_bytes")
+_BITS_OF_ONE = 0x3F800000
+_DIVISOR = ("divisor",)
+_DIRECTIVES = (f".maxntid {LANES * WARPS}",)
+
+
+def vector_kernel(dtype: str) -> str:
+    """The kernel for aligned addresses and rows of whole runs."""
+    return f"dequantize_to_{dtype}"
+
+
+def vector_run(dtype: str) -> int:
+    """The neighbouring values that a lane writes in one store."""
+    return STORE_BYTES // FLOAT_BYTES[dtype]
+
+
+def general_run(format: Format) -> int:
+    return min(format.block_values, QUAD)
+
+
+def source_alignment(format: Format, run: int) -> int:
+    """What a vector kernel needs of the address of each row."""
+    return math.gcd(_unit(format, run)[1], STORE_BYTES)
+
+
+def _unit(format: Format, run: int) -> tuple[int, int]:
+    """The values and bytes of a block, or of a run if that is longer."""
+    values = max(format.block_values, run)
+    return values, values // format.block_values * format.block_bytes
+
+
+def _write_vector_kernel(format: Format, dtype: str, divides: bool) -> str:
+    code, run = Code(), vector_run(dtype)
+    runs_per_span = SPAN // (LANES * run)
+    span_bytes = SPAN // format.block_values * format.block_bytes
+    source_row, tile, first, target, *in_row = _vector_prologue(dtype)(code)
+    source = _row_address(code, source_row) + tile.times(SPANS_PER_TILE * span_bytes)
+    values = []
+    for span in range(SPANS_PER_TILE):
+        guards = in_row[span * runs_per_span : (span + 1) * runs_per_span]
+        values += _span_decoder(format, run)(code, source + span * span_bytes, first, *guards)
+    _vector_epilogue(dtype)(code, target, *in_row, *(_divide(values) if divides else values))
+    return code.as_kernel(vector_kernel(dtype), _PARAMETERS + _DIVISOR * divides, _DIRECTIVES)
+
+
+@functools.cache
+def _vector_prologue(dtype: str) -> Routine:
+    def write(code: Code) -> list[Any]:
+        run = vector_run(dtype)
+        row, tile, first, left = _place_lane(code, VECTOR_TILE, run)
+        target = code.pointer("out") + _value_number(code, row, tile, VECTOR_TILE, first) * FLOAT_BYTES[dtype]
+        in_row = [left >= start + 1 for start in range(0, VECTOR_TILE, LANES * run)]
+        source_row, exists = _pick_slice(code, row)
+        with code.when(~exists):
+            _store_runs(target, in_row, [code.value(Int, hex(QUIET_NAN))] * 4 * len(in_row))
+            code.exit()
+        return [source_row, tile, first, target, *in_row]
+
+    return Routine(write)
+
+
+@functools.cache
+def _span_decoder(format: Format, run: int) -> Routine:
+    def write(code: Code, source: Long, first: Int, *in_row: Predicate) -> list[Float]:
+        alignment = source_alignment(format, run)
+        at = Index(first, mask=(LANES - 1) * run)
+        return [
+            value
+            for i, exists in enumerate(in_row)
+            for value in _decode(format, source, alignment, at + i * LANES * run, run, exists)
+        ]
+
+    return Routine(write, Long, Int, *[Predicate] * (SPAN // (LANES * run)))
+
+
+@functools.cache
+def _vector_epilogue(dtype: str) -> Routine:
+    runs = VECTOR_TILE // (LANES * vector_run(dtype))
+
+    def write(code: Code, target: Long, *guards_and_values: Any) -> list[Any]:
+        _store_runs(target, guards_and_values[:runs], rounded_words(guards_and_values[runs:], dtype))
+        return []
+
+    return Routine(write, Long, *[Predicate] * runs, *[Float] * (VECTOR_TILE // LANES))
+
+
+def _store_runs(target: Long, in_row: Any, words: list[Int]) -> None:
+    for i, exists in enumerate(in_row):
+        target.code.store("global", target + i * LANES * STORE_BYTES, words[4 * i : 4 * i + 4], STORE_BYTES, exists)
+
+
+def _write_general_kernel(format: Format, divides: bool) -> str:
+    """Reads byte by byte and stores value by value: any address, any row length, any output type."""
+    code, run = Code(), general_run(format)
+    source_row, column, *place = _general_prologue(run)(code)
+    unit_values, unit_bytes = _unit(format, run)
+    source = _row_address(code, source_row) + column // unit_values * unit_bytes
+    at = Index(column.low() % unit_values, mask=unit_values - run) if unit_values > run else Index()
+    values = _decode(format, source, 1, at, run, exists=place[0])
+    _general_epilogue(run)(code, *place, *(_divide(values) if divides else values))
+    return code.as_kernel(
+        GENERAL_KERNEL, (*_PARAMETERS, "rows_per_slice", "out_type") + _DIVISOR * divides, _DIRECTIVES
+    )
+
+
+@functools.cache
+def _general_prologue(run: int) -> Routine:
+    def write(code: Code) -> list[Any]:
+        row, tile, first, left = _place_lane(code, LANES * run, run)
+        rows_per_slice = code.parameter("rows_per_slice")
+        out_slice = row // rows_per_slice
+        source_slice, exists = _pick_slice(code, out_slice)
+        source_row = row + (source_slice - out_slice) * rows_per_slice
+        column = tile.times(LANES * run) + first.widen()
+        return [source_row, column, exists, _value_number(code, row, tile, LANES * run, first), left]
+
+    return Routine(write)
+
+
+@functools.cache
+def _general_epilogue(run: int) -> Routine:
+    def write(code: Code, exists: Predicate, number: Long, left: Int, *values: Float) -> list[Any]:
+        results = [exists.select(value, QUIET_NAN) for value in values]
+        for out_type, dtype in enumerate(FLOAT_NAMES):
+            with code.when(code.parameter("out_type").equals(out_type)):
+                for i, result in enumerate(results):
+                    target = code.pointer("out") + number * FLOAT_BYTES[dtype] + i * FLOAT_BYTES[dtype]
+                    code.store("global", target, rounded_words([result], dtype), FLOAT_BYTES[dtype], left >= i + 1)
+        return []
+
+    return Routine(write, Predicate, Long, Int, *[Float] * run)
+
+
+def _place_lane(code: Code, tile_values: int, run: int) -> tuple[Long, Int, Int, Int]:
+    """The row, the tile, the lane's first value in it, and how many of the tile's values from there on are in the row.
+
+    Lanes past the output end here.
+    """
+    block_row = code.special("ctaid.z") * code.special("nctaid.y") + code.special("ctaid.y")  # y alone ends at 65,535
+    row = block_row.times(code.special("ntid.z")) + code.special("tid.z").widen()
+    tile = code.special("ctaid.x") * code.special("ntid.y") + code.special("tid.y")
+    first = code.special("tid.x") * run
+    column, columns = tile.times(tile_values) + first.widen(), code.parameter("columns")
+    code.exit((column >= columns) | (row >= code.parameter("rows")))
+    return row, tile, first, (columns - column).min(tile_values).low()
+
+
+def _value_number(code: Code, row: Long, tile: Int, tile_values: int, first: Int) -> Long:
+    return row * code.parameter("columns") + (tile.times(tile_values) + first.widen())
+
+
+def _row_address(code: Code, source_row: Long) -> Long:
+    return code.pointer("source") + source_row * code.parameter("row_bytes")
+
+
+def _pick_slice(code: Code, out_slice: Long) -> tuple[Long, Predicate]:
+    """Which slice of the source to decode, by `indices` if there are any, and whether the source has it."""
+    index_bytes, slices = code.parameter("index_bytes").low(), code.parameter("slices")
+    picked = Variable(out_slice)
+    with code.when(index_bytes >= 1):
+        index = code.load_index(code.pointer("indices"), out_slice, index_bytes)
+        picked.set(index.is_negative().select(index + slices, index))
+    index = picked.get()
+    return index, index < slices
+
+
+def _decode(format: Format, source: Long, alignment: int, at: Index, run: int, exists: Predicate) -> list[Float]:
+    memory = Memory("global.nc", source, alignment, exists)
+    if isinstance(format, PlainFormat):
+        return [format.value(memory, at + i) for i in range(run)]
+    assert isinstance(format, BlockFormat)
+    book = code_book.in_global_memory(source.code, format, exists)
+    return [value for i in range(0, run, QUAD) for value in exact_values(format.codes(memory, book, at + i))]
+
+
+def _divide(values: list[Float]) -> list[Float]:
+    """By the power of two at `divisor`, whose reciprocal mirrors its exponent around that of 1."""
+    code = values[0].code
+    (divisor,) = code.load("global.nc", code.pointer("divisor"), 0, 4)
+    reciprocal = (code.value(Int, hex(2 * _BITS_OF_ONE)) - divisor).as_float()
+    return [value * reciprocal for value in values]
+
+
+def _write_module(format: Format, dtypes: tuple[str, ...], divides: bool) -> str:
+    kernels = [
+        *(_write_vector_kernel(format, dtype, divides) for dtype in dtypes),
+        _write_general_kernel(format, divides),
+    ]
+    return module_text(f"qdequant: dequantize {format.name}", "sm_70", [*code_book.declarations(format), *kernels])
+
+
+@functools.cache
+def write_dividing_module(format: Format) -> str:
+    """Kernels with one more parameter, for `linear` to bring weights into float16's range."""
+    return _write_module(format, ("float16",), divides=True)
+
+
+PTX: dict[str, str] = {format.name: _write_module(format, FLOAT_NAMES, divides=False) for format in FORMATS}

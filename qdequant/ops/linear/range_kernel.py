@@ -1,0 +1,70 @@
+"""Finds the power of two that brings weights into float16's range, from their scales alone."""
+
+import functools
+
+from qdequant.formats import BlockFormat, Format, PlainFormat
+from qdequant.formats.description import INT8_ZERO, SCALE_GROUP
+from qdequant.ops import code_book
+from qdequant.ptx import Code, Float, Index, Int, Long, Memory, Predicate, module_text
+
+KERNEL = "find_divisor"
+THREADS = 256
+_PROBES_PER_THREAD = 8
+_EXPONENT_BITS = 0x7F800000
+_ONE_EXPONENT = 1 << 23
+_HEADROOM = 13
+"""A term ends below 2^14, and a value, which has at most two, below 2^15."""
+
+
+def block_values(format: Format) -> int:
+    """How many values one block of threads covers."""
+    return THREADS * _PROBES_PER_THREAD * _probe_values(format)
+
+
+def _probe_values(format: Format) -> int:
+    return min(format.block_values, SCALE_GROUP)
+
+
+@functools.cache
+def write_module(format: Format, alignment: int) -> str:
+    """The kernel raises the float32 at `divisor`, which starts as zero. `alignment` divides every block's address."""
+    code, probe = Code(), _probe_values(format)
+    thread, block = code.special("tid.x"), code.special("ctaid.x")
+    block_bytes = block_values(format) // format.block_values * format.block_bytes
+    source = code.pointer("source") + block.times(block_bytes)
+    left = (code.parameter("count") - block.times(block_values(format))).min(block_values(format)).low()
+
+    largest = code.value(Int, (_HEADROOM + 1) * _ONE_EXPONENT)  # the divisor stays a normal number
+    for i in range(_PROBES_PER_THREAD):
+        at = Index(thread, THREADS - 1) * probe + i * THREADS * probe
+        exists = thread * probe + at.constant < left
+        for term in _terms(format, source, alignment, at, exists):
+            exponent = term.as_int() & _EXPONENT_BITS
+            # Inf and NaN spoil their own rows at any scale, and must not spoil the others.
+            largest = largest.max((exists & (exponent < _EXPONENT_BITS)).select(exponent, 0))
+    _raise_to(code.pointer("divisor"), largest - _HEADROOM * _ONE_EXPONENT, thread.equals(0))
+
+    kernel = code.as_kernel(KERNEL, ("source", "divisor", "count"), (f".maxntid {THREADS}",))
+    parts = [*code_book.declarations(format), ".shared .align 4 .b32 largest;", kernel]
+    return module_text(f"qdequant: the range of {format.name}", "sm_70", parts)
+
+
+def _terms(format: Format, source: Long, alignment: int, at: Index, exists: Predicate) -> list[Float]:
+    """Bounds on the terms of the values from `at` on. ptxas drops the codes, which nothing here uses."""
+    memory = Memory("global.nc", source, alignment, exists)
+    if isinstance(format, PlainFormat):
+        return [format.value(memory, at)]
+    assert isinstance(format, BlockFormat)
+    codes = format.codes(memory, code_book.in_global_memory(source.code, format, exists), at)
+    return [codes.scale * INT8_ZERO] + ([] if codes.offset is None else [codes.offset])
+
+
+def _raise_to(target: Long, value: Int, is_leader: Predicate) -> None:
+    """Through shared memory, since atomics on one global address take turns."""
+    code = target.code
+    shared = code.value(Int, "largest")
+    code.store("shared", shared, [value], 4, is_leader)
+    code.barrier()
+    code.emit(f"red.shared.max.u32 [{shared}], {value}")
+    code.barrier()
+    code.emit(f"red.global.max.u32 [{target}], {code.load('shared', shared, 0, 4)[0]}", is_leader)

@@ -1,0 +1,55 @@
+"""Turns `rows=` into the least data to upload, and the indices that the kernel needs into it."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from qdequant.device import Array, Backend
+from qdequant.ops.arguments import device_indices
+from qdequant.tensor import Packed
+
+
+def pick_rows(backend: Backend, packed: Packed, rows: Any) -> tuple[Packed, Array | None]:
+    """The data to decode, and device indices along its first axis. None stands for all of it."""
+    count = packed.layout.slice_count
+    packed.layout.slice_bytes  # noqa: B018 (raises unless slices are whole blocks)
+    on_host = not isinstance(packed.data, backend.xp.ndarray)
+    if isinstance(rows, slice):
+        chosen = range(count)[rows]
+        if chosen.step == 1:
+            return packed.slices(chosen.start, (len(chosen),)), None
+        rows = np.arange(chosen.start, chosen.stop, chosen.step)
+
+    if not backend.is_device_data(rows):
+        indices = _host_indices(rows, count)
+        return (_gather(packed, indices), None) if on_host else (packed, backend.upload(indices))
+    indices = device_indices(backend, rows, "rows")
+    return _gather_by_device_indices(backend, packed, indices) if on_host else (packed, indices)
+
+
+def _host_indices(rows: Any, count: int) -> npt.NDArray[np.int64]:
+    indices = np.asarray(rows)
+    if indices.size:
+        if indices.dtype.kind not in "iu":
+            raise TypeError(f"rows must be a slice or integers, found {indices.dtype}")
+        for index in int(indices.min()), int(indices.max()):
+            if not -count <= index < count:
+                raise IndexError(f"row {index} is out of range for a first axis of {count}")
+    return indices.astype(np.int64)
+
+
+def _gather(packed: Packed, indices: npt.NDArray[np.int64]) -> Packed:
+    layout = packed.layout
+    slices = packed.flat_bytes().reshape(layout.slice_count, layout.slice_bytes)
+    return Packed(slices[indices.reshape(-1)], layout.with_leading(indices.shape))
+
+
+def _gather_by_device_indices(backend: Backend, packed: Packed, indices: Array) -> tuple[Packed, Array]:
+    """The host must see the indices to upload only their rows, so this waits for the stream."""
+    if backend.is_capturing():
+        raise ValueError("device rows of a host tensor cannot be captured in a graph: call to_device() on it first")
+    wanted, count = backend.download(indices).reshape(-1).astype(np.int64), packed.layout.slice_count
+    exists = (wanted >= -count) & (wanted < count)
+    places = np.where(exists, np.cumsum(exists) - 1, wanted.size)
+    return _gather(packed, wanted[exists]), backend.upload(places.reshape(indices.shape))

@@ -1,0 +1,184 @@
+"""Collects instructions into kernels, and kernels into the text of a module."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic
+
+import numpy as np
+import numpy.typing as npt
+
+from qdequant.ptx.values import Half, Int, Long, Predicate, R, Register
+
+_ACCESS_TYPES = {1: "u8", 2: "u16", 4: "u32", 8: "v2.u32", 16: "v4.u32"}
+_KINDS = (Predicate, Half, Int, Long)
+_TABLE_WORDS_PER_LINE = 8
+_UNBOUND = "#"
+
+
+class Code:
+    """A run of instructions. Asking twice for the same value emits it once, so callers need not share work by hand."""
+
+    def __init__(self, namespace: str = "") -> None:
+        self._namespace = namespace
+        self._lines: list[str] = []
+        self._counts = dict.fromkeys((kind.prefix for kind in _KINDS), 0)
+        self._known: dict[tuple[str, str], Any] = {}
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def register(self, kind: type[R]) -> R:
+        number = self._counts[kind.prefix]
+        self._counts[kind.prefix] = number + 1
+        return kind(self, f"{kind.prefix}{self._namespace}{number}")
+
+    def emit(self, instruction: str, when: Predicate | None = None) -> None:
+        self._lines.append(f"    {instruction};" if when is None else f"    @{when} {instruction};")
+
+    def compute(self, kind: type[R], opcode: str, operands: str) -> R:
+        """The result of an instruction that depends on its operands alone."""
+        result: R | None = self._known.get((opcode, operands))
+        if result is None:
+            result = self._known[opcode, operands] = self.register(kind)
+            self._lines.append(f"    {opcode} {result.name}, {operands};")
+        return result if type(result) is kind else kind(self, result.name)
+
+    def value(self, kind: type[R], source: int | str) -> R:
+        """A constant's bits, or a variable's address."""
+        return self.compute(kind, f"mov.{kind.storage.replace('b', 'u')}", str(source))
+
+    def special(self, name: str) -> Int:
+        return self.value(Int, f"%{name}")
+
+    def parameter(self, name: str) -> Long:
+        return self.compute(Long, "ld.param.u64", f"[{name}]")
+
+    def pointer(self, name: str) -> Long:
+        return self.compute(Long, "cvta.to.global.u64", self.parameter(name).name)
+
+    def load(
+        self, space: str, address: Int | Long, offset: int, size: int, when: Predicate | None = None
+    ) -> tuple[Int, ...]:
+        """The words of 1 to 16 aligned bytes, which must not have changed since an earlier load of them."""
+        key = f"ld.{space}.{_ACCESS_TYPES[size]}", f"[{address}+{offset}]"
+        if key not in self._known:
+            self._known[key] = words = tuple(self.register(Int) for _ in range(max(1, size // 4)))
+            self.emit(f"{key[0]} {vector(words)}, {key[1]}", when)
+        return self._known[key]  # type: ignore[no-any-return]
+
+    def load_index(self, array: Long, number: Long, item_bytes: Int) -> Long:
+        """An item of an int32 or int64 array in global memory."""
+        index, address = self.register(Long), array + number * item_bytes.widen()
+        self.emit(f"ld.global.nc.s32 {index}, [{address}]", item_bytes.equals(4))
+        self.emit(f"ld.global.nc.s64 {index}, [{address}]", ~item_bytes.equals(4))
+        return index
+
+    def store(
+        self, space: str, address: Int | Long, words: Sequence[Register], size: int, when: Predicate | None = None
+    ) -> None:
+        self.emit(f"st.{space}.{_ACCESS_TYPES[size]} [{address}], {vector(words)}", when)
+
+    def exit(self, when: Predicate | None = None) -> None:
+        self.emit("ret", when)
+
+    def barrier(self) -> None:
+        self.emit("bar.sync 0")
+
+    @contextlib.contextmanager
+    def when(self, condition: Predicate) -> Iterator[None]:
+        end = self._label("skip")
+        self.emit(f"bra {end}", ~condition)
+        with self._scope():
+            yield
+        self._lines.append(f"{end}:")
+
+    @contextlib.contextmanager
+    def repeat(self, count: Int) -> Iterator[Int]:
+        """Runs the body `count` times, at least once, and yields the number of the turn."""
+        counter = Variable(self.value(Int, 0))
+        start = self._label("loop")
+        self._lines += [f"{start}:", '    .pragma "nounroll";']
+        with self._scope():
+            turn = counter.get()
+            yield turn
+            counter.set(turn + 1)
+            self.emit(f"bra {start}", turn + 1 < count)
+
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        """Forgets what the body computed, which may not have run."""
+        outer = dict(self._known)
+        yield
+        self._known = outer
+
+    def _label(self, stem: str) -> str:
+        return f"${stem}_{self._namespace}{len(self._lines)}"
+
+    def body(self) -> str:
+        declarations = [
+            f"    .reg .{kind.storage} {kind.prefix}{self._namespace}<{count}>;"
+            for kind in _KINDS
+            if (count := self._counts[kind.prefix])
+        ]
+        return "\n".join(declarations + self._lines)
+
+    def as_kernel(self, name: str, parameters: Sequence[str], directives: Sequence[str] = ()) -> str:
+        """Every parameter has 64 bits, which is how CuPy passes arrays and Python integers."""
+        declared = ",\n".join(f"    .param .u64 {parameter}" for parameter in parameters)
+        return "\n".join([f".visible .entry {name}(\n{declared}\n)", *directives, "{", self.body(), "    ret;", "}"])
+
+    def paste(self, text: str) -> str:
+        """Appends a routine's body under a namespace of its own, which it returns."""
+        namespace = f"{len(self._lines)}_"
+        self._lines.append(text.replace(_UNBOUND, namespace))
+        return namespace
+
+
+class Routine:
+    """Code that is written once and pasted at each call, which is far quicker than writing it again.
+
+    `write` takes a `Code` and registers of the given kinds, and returns registers that it computed.
+    """
+
+    def __init__(self, write: Callable[..., Sequence[Register]], *kinds: type[Register]) -> None:
+        code = Code(_UNBOUND)
+        self._results = write(code, *(kind(code, f"?{number}?") for number, kind in enumerate(kinds)))
+        self._body = code.body()
+
+    def __call__(self, code: Code, *arguments: Register) -> list[Any]:
+        body = self._body
+        for number, argument in enumerate(arguments):
+            body = body.replace(f"?{number}?", argument.name)
+        namespace = code.paste(body)
+        return [type(result)(code, result.name.replace(_UNBOUND, namespace)) for result in self._results]
+
+
+class Variable(Generic[R]):
+    """A register that may be written again. Reads are copies, so that no remembered value goes stale."""
+
+    def __init__(self, initial: R) -> None:
+        self._register = initial.code.register(type(initial))
+        self.set(initial)
+
+    def get(self) -> R:
+        copy = self._register.code.register(type(self._register))
+        copy.code.emit(f"mov.{copy.storage} {copy}, {self._register}")
+        return copy
+
+    def set(self, value: R) -> None:
+        value.code.emit(f"mov.{value.storage} {self._register}, {value}")
+
+
+def vector(registers: Sequence[Register]) -> str:
+    return registers[0].name if len(registers) == 1 else f"{{{', '.join(item.name for item in registers)}}}"
+
+
+def table_text(name: str, data: npt.NDArray[np.uint8]) -> str:
+    """Declares `data` in global memory."""
+    words = [f"{word:#010x}" for word in np.frombuffer(data.tobytes(), "<u4").tolist()]
+    lines = (", ".join(words[at : at + _TABLE_WORDS_PER_LINE]) for at in range(0, len(words), _TABLE_WORDS_PER_LINE))
+    return f".global .align 16 .b32 {name}[{len(words)}] = {{\n    " + ",\n    ".join(lines) + "\n};"
+
+
+def module_text(title: str, target: str, parts: Iterable[str]) -> str:
+    return "\n\n".join([f"// {title}\n.version 7.5\n.target {target}\n.address_size 64", *parts]) + "\n"

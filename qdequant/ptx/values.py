@@ -1,0 +1,213 @@
+"""Typed registers. Each is written once, and its operators emit the instruction that computes a new one."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
+
+if TYPE_CHECKING:
+    from qdequant.ptx.builder import Code
+
+
+class Register:
+    __slots__ = ("code", "name")
+    prefix: ClassVar[str]
+    storage: ClassVar[str]
+
+    def __init__(self, code: Code, name: str) -> None:
+        self.code = code
+        self.name = name
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __bool__(self) -> bool:
+        raise TypeError("a register has no value while the kernel is being written")
+
+
+R = TypeVar("R", bound=Register)
+
+
+class Predicate(Register):
+    __slots__ = ()
+    prefix, storage = "%p", "pred"
+
+    def __and__(self, other: Predicate) -> Predicate:
+        return self.code.compute(Predicate, "and.pred", f"{self}, {other}")
+
+    def __or__(self, other: Predicate) -> Predicate:
+        return self.code.compute(Predicate, "or.pred", f"{self}, {other}")
+
+    def __invert__(self) -> Predicate:
+        return self.code.compute(Predicate, "not.pred", self.name)
+
+    def select(self, if_true: R, if_false: R | int) -> R:
+        return self.code.compute(type(if_true), f"selp.{if_true.storage}", f"{if_true}, {if_false}, {self}")
+
+
+class Half(Register):
+    """Sixteen bits, for the conversions that need such a register."""
+
+    __slots__ = ()
+    prefix, storage = "%h", "b16"
+
+
+class _Integer(Register):
+    """Unsigned and wrapping, unless a method says otherwise."""
+
+    __slots__ = ()
+    width: ClassVar[int]
+
+    def _apply(self, operation: str, other: object) -> Self:
+        return self.code.compute(type(self), f"{operation}{self.width}", f"{self.name}, {other}")
+
+    def _compare(self, comparison: str, other: object) -> Predicate:
+        return self.code.compute(Predicate, f"setp.{comparison}{self.width}", f"{self.name}, {other}")
+
+    def __add__(self, other: Self | int) -> Self:
+        return self if other == 0 else self._apply("add.u", other)
+
+    def __sub__(self, other: Self | int) -> Self:
+        return self if other == 0 else self._apply("sub.u", other)
+
+    def __mul__(self, other: Self | int) -> Self:
+        return self if other == 1 else self._apply("mul.lo.u", other)
+
+    def __floordiv__(self, other: Self | int) -> Self:
+        if isinstance(other, int) and other.bit_count() == 1:
+            return self >> (other.bit_length() - 1)
+        return self._apply("div.u", other)
+
+    def __mod__(self, other: Self | int) -> Self:
+        if isinstance(other, int) and other.bit_count() == 1:
+            return self & (other - 1)
+        return self._apply("rem.u", other)
+
+    def __and__(self, other: Self | int) -> Self:
+        return self._apply("and.b", hex(other) if isinstance(other, int) else other)
+
+    def __or__(self, other: Self | int) -> Self:
+        return self._apply("or.b", hex(other) if isinstance(other, int) else other)
+
+    def __xor__(self, other: Self | int) -> Self:
+        return self._apply("xor.b", hex(other) if isinstance(other, int) else other)
+
+    def __lshift__(self, count: Int | int) -> Self:
+        return self if count == 0 else self._apply("shl.b", count)
+
+    def __rshift__(self, count: Int | int) -> Self:
+        return self if count == 0 else self._apply("shr.u", count)
+
+    def __lt__(self, other: Self | int) -> Predicate:
+        return self._compare("lt.u", other)
+
+    def __ge__(self, other: Self | int) -> Predicate:
+        return self._compare("ge.u", other)
+
+    def equals(self, other: Self | int) -> Predicate:
+        return self._compare("eq.u", other)
+
+    def is_negative(self) -> Predicate:
+        return self._compare("lt.s", 0)
+
+    def min(self, other: Self | int) -> Self:
+        return self._apply("min.u", other)
+
+    def max(self, other: Self | int) -> Self:
+        return self._apply("max.u", other)
+
+    def clamp_signed(self, low: int, high: int) -> Self:
+        return self._apply("max.s", low)._apply("min.s", high)
+
+    def to_float(self) -> Float:
+        """The value, read as signed."""
+        return self.code.compute(Float, f"cvt.rn.f32.s{self.width}", self.name)
+
+
+class Long(_Integer):
+    __slots__ = ()
+    prefix, storage, width = "%rd", "b64", 64
+
+    def low(self) -> Int:
+        return self.code.compute(Int, "cvt.u32.u64", self.name)
+
+
+class Int(_Integer):
+    __slots__ = ()
+    prefix, storage, width = "%r", "b32", 32
+
+    def widen(self) -> Long:
+        return self.code.compute(Long, "cvt.u64.u32", self.name)
+
+    def times(self, other: Int | int) -> Long:
+        """The whole 64-bit product."""
+        return self.code.compute(Long, "mul.wide.u32", f"{self}, {other}")
+
+    def bits(self, start: Int | int, count: int) -> Int:
+        return (self >> start) & ((1 << count) - 1)
+
+    def sign_extend(self, bits: int) -> Int:
+        return self if bits == 32 else self.code.compute(Int, "bfe.s32", f"{self}, 0, {bits}")
+
+    def popcount(self) -> Int:
+        return self.code.compute(Int, "popc.b32", self.name)
+
+    def funnel(self, high: Int, count: Int | int) -> Int:
+        """The low word of `high:self` shifted right by `count` modulo 32."""
+        return self if count == 0 else self.code.compute(Int, "shf.r.wrap.b32", f"{self}, {high}, {count}")
+
+    def permute(self, high: Int | int, selector: Int | int) -> Int:
+        """Each nibble of `selector` picks a byte: 0-3 of self, 4-7 of `high`; with 8 added, that byte's sign."""
+        choice = hex(selector) if isinstance(selector, int) else selector
+        return self.code.compute(Int, "prmt.b32", f"{self}, {high}, {choice}")
+
+    def byte(self, number: Int | int) -> Int:
+        return self.permute(0, number | 0x4440)
+
+    def as_float(self) -> Float:
+        return Float(self.code, self.name)
+
+    def as_half(self) -> Half:
+        return self.code.compute(Half, "cvt.u16.u32", self.name)
+
+    def f16_to_float(self) -> Float:
+        """The value of the float16 in the low half."""
+        return self.code.compute(Float, "cvt.f32.f16", self.as_half().name)
+
+
+class Float(Register):
+    """Every operation is rounded on its own: an explicit `.rn` also forbids ptxas to fuse it with another."""
+
+    __slots__ = ()
+    prefix, storage = "%r", "b32"
+
+    def __add__(self, other: Float | float) -> Float:
+        return self.code.compute(Float, "add.rn.f32", f"{self.name}, {_operand(other)}")
+
+    def __sub__(self, other: Float | float) -> Float:
+        return self.code.compute(Float, "sub.rn.f32", f"{self.name}, {_operand(other)}")
+
+    def __mul__(self, other: Float | float) -> Float:
+        return self.code.compute(Float, "mul.rn.f32", f"{self.name}, {_operand(other)}")
+
+    def __neg__(self) -> Float:
+        return self * -1.0
+
+    def fma(self, factor: Float | float, addend: Float) -> Float:
+        return self.code.compute(Float, "fma.rn.f32", f"{self.name}, {_operand(factor)}, {addend.name}")
+
+    def is_nan(self) -> Predicate:
+        return self.code.compute(Predicate, "setp.nan.f32", f"{self}, {self}")
+
+    def as_int(self) -> Int:
+        return Int(self.code, self.name)
+
+
+def _operand(value: Float | float) -> str:
+    return value.name if isinstance(value, Float) else _literal(value)
+
+
+@functools.cache
+def _literal(value: float) -> str:
+    return "0f" + struct.pack(">f", value).hex().upper()

@@ -1,0 +1,123 @@
+"""What every generated module must hold to."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from cuda.pathfinder import find_nvidia_binary_utility
+
+import qdequant
+from qdequant.device import Properties, get_backend
+from qdequant.formats import FORMATS, find_format
+from qdequant.ops.dequantize_kernel import PTX, write_dividing_module
+from qdequant.ops.linear import kernel, range_kernel
+from qdequant.ops.linear.tiling import choose_tiling
+from tests.oracle import BLOCK_FORMATS, random_weights
+
+ARCHITECTURES = ("sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
+H100 = Properties("H100", 90, 132, 227 * 1024, 228 * 1024)
+each_format = pytest.mark.parametrize("format", FORMATS, ids=str)
+
+
+def assemble(text, architecture, folder):
+    """ptxas's report. The `dev` extra has CUDA 12's, the last to know sm_70."""
+    ptxas = find_nvidia_binary_utility("ptxas")
+    assert ptxas, "ptxas comes with the dev extra"
+    if architecture not in subprocess.run([ptxas, "--help"], capture_output=True, text=True).stdout:
+        pytest.skip(f"this ptxas does not know {architecture}")
+    source = Path(folder, "module.ptx")
+    source.write_text(text)
+    command = [ptxas, "-v", "-arch", architecture, source, "-o", source.with_suffix(".cubin")]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stderr
+
+
+def assert_no_spills(report):
+    figures = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)
+    assert figures
+    assert set(figures) == {"0"}, report
+
+
+def test_there_are_36_types():
+    assert len(PTX) == 36
+
+
+@each_format
+def test_ascii_only(format):
+    assert PTX[format.name].isascii()
+
+
+@each_format
+def test_no_backward_branch(format):
+    for entry in PTX[format.name].split(".entry")[1:]:
+        branches = list(re.finditer(r"\bbra\S* (\S+);", entry))
+        assert branches
+        assert all(entry.index(f"\n{branch[1]}:") > branch.start() for branch in branches)
+
+
+@each_format
+def test_floats_round_explicitly_and_keep_subnormals(format):
+    opcodes = set(re.findall(r"^ +(?:@\S+ )?(\w\S*\.f(?:16|32|64)\S*) ", PTX[format.name], re.MULTILINE))
+    exact = {"cvt.f32.f16", "setp.nan.f32"}
+    assert opcodes - exact
+    assert all(".rn." in opcode and "ftz" not in opcode for opcode in opcodes - exact), opcodes
+
+
+@each_format
+def test_stores_are_guarded(format):
+    stores = re.findall(r"^ +(@\S+ )?st\.", PTX[format.name], re.MULTILINE)
+    assert stores
+    assert all(stores)
+
+
+@each_format
+def test_no_shape_is_baked_in(format, monkeypatch):
+    backend, loaded = get_backend(), set()
+    load = backend.load_ptx
+    monkeypatch.setattr(backend, "load_ptx", lambda text: loaded.add(text) or load(text))
+    for shape in (11, 256), (2, 13, 512), (17, 250):
+        qdequant.dequantize(random_weights(format, shape)[0], format.name, shape=shape)
+    assert loaded == {PTX[format.name]}
+
+
+@pytest.mark.parametrize("format", [format for format in BLOCK_FORMATS if format.code_book is not None], ids=str)
+def test_code_book_is_ggufs(format):
+    words = re.findall(r"0x\w{8}", PTX[format.name].split(".entry")[0])
+    table = np.array([int(word, 16) for word in words], "<u4").view(np.uint8).astype(float)
+    quant = getattr(gguf.quants, format.name)
+    quant.init_grid()
+    factor = 8 if format.name.startswith("IQ1") else 1
+    assert len(set(table - factor * quant.grid.reshape(-1))) == 1
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@each_format
+def test_dequantize_assembles_without_spills(format, architecture, tmp_path):
+    assert_no_spills(assemble(PTX[format.name], architecture, tmp_path))
+
+
+@pytest.mark.emulator
+@each_format
+def test_linear_assembles_without_spills(format, tmp_path):
+    assert_no_spills(
+        assemble(kernel.write_module(choose_tiling(format, 4096, 16, H100), "float16", False), "sm_90", tmp_path)
+    )
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_120"])
+def test_linear_with_experts_assembles(architecture, tmp_path):
+    tiling = choose_tiling(find_format("IQ3_S"), 768, 1, H100)
+    assert "linear" in assemble(kernel.write_module(tiling, "bfloat16", True), architecture, tmp_path)
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("name", ["Q4_K", "IQ1_M", "F32"])
+def test_many_row_kernels_assemble_for_the_oldest_gpu(name, tmp_path):
+    for text in write_dividing_module(find_format(name)), range_kernel.write_module(find_format(name), 2):
+        assert_no_spills(assemble(text, "sm_70", tmp_path))

@@ -1,0 +1,215 @@
+"""`linear` against float64 on the reference's weights."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import qdequant
+from qdequant.dtypes import FLOAT_NAMES, float_type
+from qdequant.formats import FORMATS, find_format, reference
+from qdequant.ops.linear import slabs
+from tests.oracle import FencedOutput, at_offset, dtypes, seeds, tame_weights
+from tests.support import ON_GPU, Foreign, poisoned, relative_error, to_device, to_host
+
+FEW, MANY = 3, 150
+both_paths = pytest.mark.parametrize("rows", [FEW, MANY], ids=["fused", "slabs"])
+
+
+def tolerance(dtype):
+    return 2e-3 + (2**-9 if np.dtype(dtype).name == "bfloat16" else 0)
+
+
+def activations(shape, dtype="float16", seed=1, scale=2**-6):
+    return (np.random.default_rng(seed).standard_normal(shape) * scale).astype(float_type(dtype))
+
+
+def weight_of(name, shape, offset=0, **options):
+    data, values = tame_weights(find_format(name), shape, **options)
+    return qdequant.Tensor(at_offset(data, offset), name, shape), values
+
+
+def check(x, weight, values, out_offset=0):
+    expected = x.astype(np.float64) @ values.T
+    out = FencedOutput(expected.shape, x.dtype, out_offset)
+    assert qdequant.linear(to_device(x), weight, out=out.array) is out.array
+    assert relative_error(out.read(), expected) < tolerance(x.dtype)
+
+
+@both_paths
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_every_type(format, rows):
+    k = 4352 if ON_GPU else 512 if format.block_values > 1 else 200
+    check(activations((rows, k)), *weight_of(format.name, (37, k)))
+
+
+@settings(max_examples=60 if ON_GPU else 20)
+@given(
+    format=st.sampled_from(FORMATS),
+    n=st.integers(16, 3000 if ON_GPU else 150),
+    k=st.integers(96, 9000 if ON_GPU else 1500),
+    leading=st.sampled_from([(), (1,), (2,), (8,), (9,), (2, 1, 8), (5, 30)]),
+    dtype=dtypes,
+    offset=st.sampled_from([0, 0, 1, 2, 4, 8]),
+    out_offset=st.sampled_from([0, 1]),
+    seed=seeds,
+)
+def test_any_shape_and_address(format, n, k, leading, dtype, offset, out_offset, seed):
+    k += -k % format.block_values
+    check(activations((*leading, k), dtype, seed), *weight_of(format.name, (n, k), offset, seed=seed), out_offset)
+
+
+@pytest.mark.parametrize(
+    ("name", "n", "k"),
+    [("Q4_0", 1, 32), ("Q4_0", 40, 96), ("MXFP4", 40, 576), ("Q6_K", 100, 2816), ("Q4_0", 1100, 64), ("F16", 20, 1)],
+)
+def test_short_rows_many_passes_and_many_tiles(name, n, k):
+    check(activations((9, k)), *weight_of(name, (n, k), offset=2))
+
+
+@both_paths
+def test_padded_rows(rows):
+    check(activations((rows, 45)), *weight_of("Q4_0", (20, 45)))
+
+
+@both_paths
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("scale", [1e20, 1e-20])
+def test_activations_beyond_float16(scale, dtype, rows):
+    check(activations((rows, 256), dtype, scale=scale), *weight_of("Q4_K", (20, 256)))
+
+
+@both_paths
+@pytest.mark.parametrize("dtype", FLOAT_NAMES)
+@pytest.mark.parametrize("name", ["Q4_0", "IQ1_S"])
+def test_subnormal_scales(name, dtype, rows):
+    format = find_format(name)
+    blocks = tame_weights(format, (20, 256))[0].reshape(-1, format.block_bytes)
+    blocks[:, 0], blocks[:, 1] = np.arange(len(blocks)) % 3 + 1, 0
+    values = reference.dequantize(blocks, format).reshape(20, 256)
+    check(activations((rows, 256), dtype, scale=3000), qdequant.Tensor(to_device(blocks), name, (20, 256)), values)
+
+
+@both_paths
+@pytest.mark.parametrize("name", ["Q8_0", "Q5_K", "BF16"])
+def test_weights_beyond_float16(name, rows):
+    check(activations((rows, 256), scale=2**-12), *weight_of(name, (20, 256), smallest=1e5, largest=1e6))
+
+
+@both_paths
+def test_nan_stays_in_its_row_and_column(rows):
+    data, values = tame_weights(find_format("Q8_0"), (20, 96))
+    data.reshape(20, -1)[7, :2] = 0xFF
+    x = activations((rows, 96))
+    x[1, 5], values[7] = np.nan, np.nan
+    found, expected = to_host(qdequant.linear(to_device(x), qdequant.Tensor(data, "Q8_0", (20, 96)))), x @ values.T
+    np.testing.assert_array_equal(np.isnan(found), np.isnan(expected))
+    assert relative_error(np.nan_to_num(found), np.nan_to_num(expected)) < tolerance(x.dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_NAMES)
+def test_several_slabs(dtype, monkeypatch):
+    monkeypatch.setattr(slabs, "_SLAB_BYTES", 7 * 64 * 4)
+    check(activations((MANY, 64), dtype), *weight_of("Q5_1", (30, 64)))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("F32", "float32"), ("F16", "float16"), ("BF16", "bfloat16")])
+def test_weights_of_the_activations_type(name, dtype):
+    check(activations((MANY, 70), dtype), *weight_of(name, (30, 70)))
+
+
+@both_paths
+def test_strided_x_and_one_expert(rows):
+    weight, values = weight_of("Q3_K", (3, 17, 256))
+    x = activations((512, rows))
+    found = qdequant.linear(Foreign(to_device(x)[::2].T), weight[1])
+    assert relative_error(to_host(found), x[::2].T.astype(np.float64) @ values[1].T) < tolerance(x.dtype)
+
+
+@both_paths
+def test_same_bits_on_every_run(rows):
+    weight, _ = weight_of("Q4_K", (2000 if ON_GPU else 20, 2048))
+    x = to_device(activations((rows, 2048), "float32"))
+    assert len({to_host(qdequant.linear(x, weight)).tobytes() for _ in range(20 if ON_GPU else 2)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("leading", "ids_shape", "id_type"),
+    [
+        ((), (3,), np.int32),
+        ((), (), np.int64),
+        ((2, 1), (2, 3), np.int64),
+        ((2, 3), (2, 3), np.uint8),
+        ((2, 1), (3,), np.int32),
+        ((2, 1, 2), (2, 3, 1), np.int32),
+        ((2, 3, 2), (2, 1, 2), np.int16),
+    ],
+)
+def test_experts(leading, ids_shape, id_type):
+    weight, values = weight_of("Q4_0", (5, 19, 96))
+    x, ids = activations((*leading, 96)), np.random.default_rng(0).integers(0, 5, ids_shape).astype(id_type)
+    expected = (values[ids] @ x.astype(np.float64)[..., None])[..., 0]
+    out = FencedOutput(expected.shape, x.dtype)
+    qdequant.linear(to_device(x), weight, experts=to_device(ids), out=out.array)
+    assert relative_error(out.read(), expected) < tolerance(x.dtype)
+
+
+def test_expert_out_of_range_gives_nan():
+    weight, values = weight_of("Q4_0", (5, 19, 96))
+    x = activations(96)
+    found = to_host(qdequant.linear(to_device(x), weight, experts=to_device([5, 4, -1, 2**32])))
+    assert np.isnan(found[[0, 2, 3]]).all()
+    assert relative_error(found[1], values[4] @ x) < tolerance(x.dtype)
+
+
+def test_empty_products():
+    assert qdequant.linear(to_device(activations((0, 32))), weight_of("Q4_0", (4, 32))[0]).shape == (0, 4)
+    assert qdequant.linear(to_device(activations((2, 32))), qdequant.Tensor(b"", "Q4_0", (0, 32))).shape == (2, 0)
+    x, out = to_device(activations((2, 0))), poisoned((2, 4), np.float16)
+    assert (to_host(qdequant.linear(x, qdequant.Tensor(b"", "Q4_0", (4, 0)), out=out)) == 0).all()
+    found = to_host(qdequant.linear(x, qdequant.Tensor(b"", "Q4_0", (3, 4, 0)), experts=to_device([2, 3])))
+    np.testing.assert_array_equal(found, [[0] * 4, [np.nan] * 4])
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "weight_shape", "ids_shape", "message"),
+    [
+        ((2, 64), (4, 32), None, r"x \(2, 64\) and weight \(4, 32\)"),
+        ((), (4, 32), None, r"x \(\) and weight \(4, 32\)"),
+        ((2, 32), (2, 2, 32), None, r"weight \(2, 2, 32\)"),
+        ((2, 32), (4, 32), (2,), r"with experts, found x \(2, 32\) and weight \(4, 32\)"),
+        ((2, 32), (2, 2, 32), (3,), r"experts \(3,\) and x \(2, 32\)"),
+        ((2, 16), (8, 16), None, "whole Q4_0 blocks"),
+    ],
+)
+def test_mismatch_names_both_shapes(x_shape, weight_shape, ids_shape, message):
+    weight = qdequant.Tensor(tame_weights(find_format("Q4_0"), (128,))[0], "Q4_0", weight_shape)
+    ids = None if ids_shape is None else to_device(np.ones(ids_shape, np.int32))
+    with pytest.raises(ValueError, match=message):
+        qdequant.linear(to_device(activations(x_shape)), weight, experts=ids)
+
+
+def test_bad_types_and_outputs():
+    (weight, values), x = weight_of("Q4_0", (32, 32)), to_device(activations((2, 32)))
+    with pytest.raises(TypeError, match=r"x must be float32.*found float64"):
+        qdequant.linear(to_device(values), weight)
+    with pytest.raises(TypeError, match="weight must be a Tensor"):
+        qdequant.linear(x, values)
+    with pytest.raises(TypeError, match="experts must be integers"):
+        qdequant.linear(x, weight, experts=x)
+    with pytest.raises(TypeError, match="float16, found float32"):
+        qdequant.linear(x, weight, out=poisoned((2, 32), np.float32))
+    with pytest.raises(ValueError, match="overlap x"):
+        qdequant.linear(x, weight, out=x)
+
+
+def test_gpu_before_sm_80_takes_the_other_path(backend, monkeypatch):
+    older = dataclasses.replace(backend.properties(), compute_capability=75)
+    monkeypatch.setattr(backend, "properties", lambda: older)
+    monkeypatch.delattr("qdequant.ops.linear.fused.multiply")
+    x = activations((1, 32))
+    check(x, *weight_of("Q4_0", (20, 32)))
+    with pytest.raises(qdequant.NoDeviceError, match=r"needs sm_80.*sm_75"):
+        qdequant.linear(to_device(x), weight_of("Q4_0", (2, 20, 32))[0], experts=to_device([1]))

@@ -1,0 +1,136 @@
+"""Streams, graphs, other libraries' arrays and sizes that only a real GPU has."""
+
+import numpy as np
+import pytest
+
+import qdequant
+from qdequant.dtypes import FLOAT_NAMES
+from qdequant.formats import find_format
+from tests.oracle import assert_same_bits, random_weights, tame_weights
+from tests.support import poisoned, relative_error
+
+pytestmark = pytest.mark.gpu
+cupy = pytest.importorskip("cupy")
+
+DATA, VALUES = tame_weights(find_format("Q4_K"), (40, 512))
+DATA, VALUES = DATA.reshape(40, -1), VALUES.astype(np.float32)
+
+
+def stall():
+    """Keeps the current stream busy for some tenths of a second."""
+    source = 'extern "C" __global__ void stall() { for (auto t = clock64(); clock64() - t < 500000000;) {} }'
+    cupy.RawKernel(source, "stall")((1,), (1,), ())
+
+
+class ArrayInterfaceOnly:
+    def __init__(self, array):
+        self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
+
+
+@pytest.mark.parametrize("offset", [0, 1], ids=["vector", "general"])
+def test_more_values_than_32_bits_count(offset):
+    data, values = random_weights(find_format("Q2_K"), (256 * 1009,))
+    repeats = 2**32 // values.size + 2
+    source = cupy.empty(offset + repeats * data.size, np.uint8)[offset:]
+    source.reshape(repeats, -1)[...] = cupy.asarray(data)
+    out = cupy.full(repeats * values.size, -1, np.int16)
+    qdequant.dequantize(source, "Q2_K", out=out.view(np.float16))
+    periods = out.reshape(repeats, -1)
+    assert_same_bits(periods[-1].get().view(np.float16), values)
+    assert all(bool((periods[at : at + 1000] == periods[-1]).all()) for at in range(0, repeats, 1000))
+
+
+def test_linear_over_four_gibibytes():
+    data, values = tame_weights(find_format("Q8_0"), (1009, 4096))
+    repeats = 2**32 // data.size + 2
+    weight = qdequant.Tensor(cupy.tile(cupy.asarray(data), repeats), "Q8_0", (repeats * 1009, 4096))
+    for rows in 2, 150:
+        x = np.random.default_rng(0).standard_normal((rows, 4096)).astype(np.float16) / 64
+        found = qdequant.linear(cupy.asarray(x), weight)
+        assert relative_error(found[:, -1009:].get(), x @ values.T) < 2e-3
+
+
+def test_no_memory_beyond_input_and_output():
+    tensor, rows = qdequant.Tensor(DATA, "Q4_K").to_device(), cupy.arange(40)
+    out, pool = cupy.empty((40, 512), np.float16), cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(pool.malloc):
+        qdequant.dequantize(tensor, out=out)
+        qdequant.dequantize(tensor, rows=rows, out=out)
+    assert pool.total_bytes() == 0
+
+
+@pytest.mark.parametrize("spell", [lambda stream: stream, lambda stream: stream.ptr], ids=["stream", "handle"])
+def test_work_goes_on_the_given_stream_without_waiting(spell):
+    data, source = cupy.asarray(DATA), cupy.zeros(DATA.shape, np.uint8)
+    weight, x = qdequant.Tensor(source, "Q4_K"), cupy.asarray(VALUES[:2])
+    stream = cupy.cuda.Stream(non_blocking=True)
+
+    def work():
+        return qdequant.dequantize(weight, rows=[3, 1], stream=spell(stream)), qdequant.linear(
+            x, weight, stream=spell(stream)
+        )
+
+    work()
+    cupy.cuda.Device().synchronize()
+    with stream:
+        stall()
+        source.data.copy_from_device_async(data.data, data.nbytes, stream)
+    values, product = work()
+    assert not stream.done
+    stream.synchronize()
+    assert_same_bits(values.get(), VALUES[[3, 1]])
+    assert relative_error(product.get(), VALUES[:2].astype(np.float64) @ VALUES.T) < 2e-3
+
+
+@pytest.mark.parametrize("rows", [2, 150])
+def test_graph_replays_on_new_inputs_and_keeps_its_scratch(rows):
+    weight, rng = qdequant.Tensor(DATA, "Q4_K").to_device(), np.random.default_rng(0)
+    wide = cupy.zeros((rows, 2), np.int16)
+    tokens, embedded, product = wide[:, 0], poisoned((rows, 512), np.float32), poisoned((rows, 40), np.float32)
+
+    def step():
+        qdequant.linear(qdequant.dequantize(weight, rows=tokens, out=embedded), weight, out=product)
+
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        step()
+        stream.begin_capture()
+        step()
+        graph = stream.end_capture()
+        bystanders = [cupy.full(rows, -7, np.int64) for _ in range(8)]
+        for _ in range(2):
+            chosen = rng.integers(0, 40, (rows, 2)).astype(np.int16)
+            wide.set(chosen)
+            graph.launch(stream)
+            assert relative_error(product.get(), VALUES[chosen[:, 0]].astype(np.float64) @ VALUES.T) < 2e-3
+        assert all((array.get() == -7).all() for array in bystanders)
+
+
+def test_cuda_array_interface():
+    out = ArrayInterfaceOnly(poisoned(VALUES.shape, np.float16))
+    assert qdequant.dequantize(ArrayInterfaceOnly(cupy.asarray(DATA)), "Q4_K", out=out) is out
+    assert_same_bits(out.array.get(), VALUES)
+
+
+@pytest.mark.parametrize("name", FLOAT_NAMES)
+def test_torch(name):
+    torch = pytest.importorskip("torch")
+    dtype, stream = getattr(torch, name), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        weight = qdequant.Tensor(torch.from_numpy(DATA).cuda(), "Q4_K")
+        out = torch.full((2, 512), torch.nan, dtype=dtype, device="cuda")
+        assert qdequant.dequantize(weight, dtype=dtype, rows=torch.tensor([5, 0]).cuda(), out=out, stream=stream) is out
+        assert torch.equal(out.cpu(), torch.from_numpy(VALUES[[5, 0]]).to(dtype))
+        x = (out / 1024).requires_grad_()
+        found = qdequant.linear(x, weight, out=torch.empty((2, 40), dtype=dtype, device="cuda"), stream=stream)
+        assert relative_error(found.double().cpu(), x.detach().double().cpu().numpy() @ VALUES.T) < 4e-3
+
+
+def test_host_arrays_and_bad_streams_are_refused():
+    weight = qdequant.Tensor(DATA, "Q4_K")
+    with pytest.raises(TypeError, match="out must be an array on the GPU"):
+        qdequant.dequantize(weight, out=VALUES.copy())
+    with pytest.raises(TypeError, match="x must be an array on the GPU"):
+        qdequant.linear(VALUES, weight)
+    with pytest.raises(TypeError, match="stream must be"):
+        qdequant.dequantize(weight, stream="default")
