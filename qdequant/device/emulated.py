@@ -87,7 +87,7 @@ class EmulatedBackend(Backend):
 
     def upload_all(self, hosts: Sequence[npt.NDArray[np.uint8]], advance: Callable[[int], object]) -> list[Array]:
         try:
-            arrays = [np.empty_like(host) for host in hosts]
+            arrays = [np.empty(host.size, np.uint8) for host in hosts]
         except MemoryError:
             raise MemoryError(f"out of memory: {sum(host.size for host in hosts):,} bytes are needed") from None
         for host, array in zip(hosts, arrays, strict=True):

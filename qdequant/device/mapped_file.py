@@ -1,7 +1,7 @@
 """Memory-mapped files whose bytes can also be copied without touching the map.
 
-Going through the map costs a page fault every few pages, leaves them in the process's resident set, and ends the
-process if the file has shrunk. Reading the same bytes from the file does none of that.
+Going through the map leaves every page in the process's resident set, and ends the process if the file has shrunk.
+Reading the same bytes from the file is as fast, and does neither.
 """
 
 import mmap

@@ -15,10 +15,10 @@ from typing import NamedTuple, Protocol
 
 from qdequant.device.mapped_file import Bytes, copy_bytes
 
-BUFFER_BYTES = 8 * 2**20
+BUFFER_BYTES = 4 * 2**20
 SMALLEST_PIECE = 2**20
 """A smaller copy is over before a thread has woken up."""
-_MOST_THREADS = 8
+_MOST_THREADS = 12
 
 
 class Event(Protocol):
