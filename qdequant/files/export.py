@@ -1,6 +1,7 @@
 """Writes a model as safetensors, a slice at a time. The `safetensors` package would need all of it in memory."""
 
 import contextlib
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -41,7 +42,6 @@ def export(model: Model, target: Path, dtype: str | None, *, progress: bool) -> 
         raise bad_file(model.path, f"safetensors reserves the name of tensor {_RESERVED_NAME!r}")
     # The format allows no gaps, so only going from wide types to narrow ones keeps every tensor aligned.
     outputs = sorted((_plan(stored, dtype) for stored in model.tensors.values()), key=lambda output: -output.itemsize)
-    _check_target(target)
     backend = get_backend()
     with (
         _whole_or_not_at_all(target) as file,
@@ -75,22 +75,22 @@ def _header(outputs: list[_Output]) -> bytes:
     return U64.pack(len(text)) + text
 
 
-def _check_target(target: Path) -> None:
+def _check_replaceable(existing: Path) -> None:
     """Looking at the contents protects the input and its shards, whatever links lead to them."""
-    if not target.exists():
-        return
-    if not target.is_file():
-        raise FileExistsError(f"{target}: the output must be a regular file, found a folder, a pipe or a device")
-    with target.open("rb") as file:
+    if not existing.is_file():
+        raise FileExistsError(errno.EEXIST, "the output must be a regular file, found a folder, a pipe or a device")
+    with existing.open("rb") as file:
         if file.read(len(MAGIC)) == MAGIC:
-            raise FileExistsError(f"{target}: the output would replace the input or another GGUF file")
+            raise FileExistsError(errno.EEXIST, "the output would replace the input or another GGUF file")
 
 
 @contextlib.contextmanager
 def _whole_or_not_at_all(target: Path) -> Iterator[BinaryIO]:
-    final = target.resolve()  # a link stays, and leads to the new file
-    partial = final.with_name(f"qdequant-{os.urandom(4).hex()}.partial")
+    final = Path(os.path.realpath(target))  # a link stays, and leads to the new file
+    partial = final.parent / f"qdequant-{os.urandom(8).hex()}.partial"
     try:
+        if final.exists():
+            _check_replaceable(final)
         with partial.open("xb") as file:
             yield file
             file.flush()
