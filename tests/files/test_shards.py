@@ -1,0 +1,103 @@
+import shutil
+import struct
+
+import pytest
+from gguf import GGUFValueType as Kind
+
+import qdequant
+from tests.files.builders import entry, key, packed_bytes, raw, small_model, write
+
+
+def split_keys(number, count, tensors):
+    values = {"split.no": number, "split.count": count, "split.tensors.count": tensors}
+    return [key(name, Kind.INT32, struct.pack("<i", value)) for name, value in values.items()]
+
+
+def write_by_hand(folder, *contents):
+    paths = [folder / f"m-{i + 1:05}-of-{len(contents):05}.gguf" for i in range(len(contents))]
+    for path, content in zip(paths, contents, strict=True):
+        path.write_bytes(content)
+    return paths
+
+
+@pytest.fixture
+def shards(tmp_path):
+    return write(tmp_path / "model.gguf", small_model(), split_max_tensors=2)
+
+
+@pytest.mark.parametrize("alignment", [None, 8, 256])
+@pytest.mark.parametrize("small_first_shard", [False, True])
+def test_any_shard_opens_the_whole_model(tmp_path, small_first_shard, alignment):
+    options = {"split_max_tensors": 2, "small_first_shard": small_first_shard, "alignment": alignment}
+    paths = write(tmp_path / "a [b]-00001-of-00009.gguf", small_model(), **options)
+    assert len(paths) == 3 + small_first_shard
+    for path in paths:
+        file = qdequant.open(path)
+        assert file.metadata["general.architecture"] == "test"
+        found = [(name, packed_bytes(tensor)) for name, tensor in file.items()]
+        assert found == [(name, data.tobytes()) for name, (data, _) in small_model().items()]
+
+
+def test_later_shards_may_have_the_default_alignment(tmp_path):
+    first = raw([*split_keys(0, 2, 1), key("general.alignment", Kind.UINT32, struct.pack("<I", 4096))])
+    paths = write_by_hand(tmp_path, first, raw(split_keys(1, 2, 1), [entry("t")], bytes(range(32))))
+    assert packed_bytes(qdequant.open(paths[0])["t"]) == bytes(range(32))
+
+
+def test_shards_are_found_beside_a_link_not_beside_its_target(shards):
+    for number, path in enumerate(shards):
+        path.symlink_to(path.rename(path.with_name(f"blob{number}")))
+    assert len(qdequant.open(shards[1])) == 5
+
+
+def test_a_merged_model_is_whole(tmp_path):
+    (path,) = write_by_hand(tmp_path, raw(split_keys(0, 0, 1), [entry("t")], bytes(32)))
+    assert list(qdequant.open(path.rename(tmp_path / "merged.gguf"))) == ["t"]
+
+
+@pytest.mark.parametrize("missing", [0, 2])
+def test_a_missing_shard(shards, missing):
+    shards[missing].unlink()
+    with pytest.raises(qdequant.FormatError, match=f"shard {missing + 1} of 3 is missing.*{shards[missing].name}"):
+        qdequant.open(shards[1])
+
+
+def test_a_truncated_shard(shards):
+    shards[2].write_bytes(shards[2].read_bytes()[:-10])
+    with pytest.raises(qdequant.FormatError, match=f"{shards[2].name}: truncated"):
+        qdequant.open(shards[0])
+
+
+def test_a_renamed_shard(shards):
+    with pytest.raises(qdequant.FormatError, match=r"shard 2 of 3.*must end in -00002-of-00003\.gguf"):
+        qdequant.open(shards[1].rename(shards[1].with_name("model.gguf")))
+
+
+def test_a_shard_in_the_place_of_another(shards):
+    shutil.copy(shards[1], shards[2])
+    with pytest.raises(qdequant.FormatError, match=f"{shards[2].name}: mismatched shard.*found shard 2 of 3"):
+        qdequant.open(shards[0])
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [
+        (raw([], [entry("b")], bytes(32)), "found a whole model"),
+        (raw(split_keys(1, 3, 2), [entry("b")], bytes(32)), "found shard 2 of 3"),
+        (raw(split_keys(1, 2, 7), [entry("b")], bytes(32)), r"\(2 tensors\).*\(7 tensors\)"),
+        (raw(split_keys(1, 2, 2)), "expected 2 tensors in all, found 1"),
+        (raw(split_keys(1, 2, 2), [entry("a")], bytes(32)), "'a' has a duplicate name"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_shard_of_another_model(tmp_path, second, cause):
+    paths = write_by_hand(tmp_path, raw(split_keys(0, 2, 2), [entry("a")], bytes(32)), second)
+    with pytest.raises(qdequant.FormatError, match=cause):
+        qdequant.open(paths[0])
+
+
+def test_a_shard_past_the_last(shards):
+    extra = shards[0].with_name("model-00004-of-00003.gguf")
+    extra.write_bytes(raw(split_keys(3, 3, 5)))
+    with pytest.raises(qdequant.FormatError, match="cannot be a shard 4 of 3"):
+        qdequant.open(extra)
