@@ -72,6 +72,19 @@ DEVICE float power_of_two(float exponent) {
 
 DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
+// Hides how a pointer was computed. Otherwise the compiler redoes that for each constant offset from it.
+DEVICE const u8* settled(const u8* pointer) {
+    asm("" : "+l"(pointer));
+    return pointer;
+}
+
+// Counts from 0 to `last` and then wraps. Whoever draws a ticket sees the writes made before the earlier draws.
+DEVICE u32 draw_ticket(u32* counter, u32 last) {
+    u32 ticket;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(ticket) : "l"(counter), "r"(last) : "memory");
+    return ticket;
+}
+
 constexpr int COPY_BYTES = 16;
 
 DEVICE void copy_async(u8* to_shared, const u8* from_global) {

@@ -32,6 +32,10 @@ struct Format {
 template <int BITS>
 constexpr int RING_TILE_BYTES = BITS < RING_BITS ? Format<RING_BITS>::TILE_BYTES : 0;
 
+// A tile of values follows its tile of keys. A ring has only the sides that are under RING_BITS.
+constexpr int PAGE_PAIR_BYTES = Format<K_BITS>::TILE_BYTES + Format<V_BITS>::TILE_BYTES;
+constexpr int RING_PAIR_BYTES = RING_TILE_BYTES<K_BITS> + RING_TILE_BYTES<V_BITS>;
+
 // Keys or values.
 template <int BITS, bool SECOND>
 struct Side {
@@ -39,8 +43,8 @@ struct Side {
     static constexpr bool ROTATED = ROTATE && BITS < RING_BITS;
     using Old = Format<BITS>;
     using Recent = Format<HAS_RING ? RING_BITS : BITS>;
-    static constexpr int PAGE_BYTES_BEFORE = SECOND ? Format<K_BITS>::TILE_BYTES : 0;
-    static constexpr int RING_BYTES_BEFORE = SECOND ? RING_TILE_BYTES<K_BITS> : 0;
+    static constexpr int IN_PAGE_PAIR = SECOND ? Format<K_BITS>::TILE_BYTES : 0;
+    static constexpr int IN_RING_PAIR = SECOND ? RING_TILE_BYTES<K_BITS> : 0;
 };
 using Keys = Side<K_BITS, false>;
 using Values = Side<V_BITS, true>;
@@ -51,32 +55,29 @@ DEVICE u32 page_of(const Entry& entry, u32 position) {
     return PAGED ? record<u16>(entry.pages_at, index) : entry.slot * header().pages_per_slot + index;
 }
 
-// One K/V head of one layer. A page and a ring are both ordered by layer, head, side and tile.
+// One K/V head of one layer. A page and a ring are both ordered by layer, head, tile and side.
 class Head {
 public:
     DEVICE Head(u8* pool, u8* rings, u32 layer, u32 head) {
         const Layer& before = record<Layer>(header().layers_at, layer);
-        constexpr u64 page_bytes = Keys::Old::TILE_BYTES + Values::Old::TILE_BYTES;
-        constexpr u64 ring_bytes = RING_TILE_BYTES<K_BITS> + RING_TILE_BYTES<V_BITS>;
-        in_first_page = pool + (u64(before.page_bytes_before) * header().kv_heads + head * page_bytes) * page_tiles();
-        in_first_ring = rings + (u64(before.ring_bytes_before) * header().kv_heads + head * ring_bytes) * ring_tiles();
+        const u64 heads = header().kv_heads;
+        in_first_page = pool + (before.page_bytes_before * heads + head * PAGE_PAIR_BYTES) * page_tiles();
+        in_first_ring = rings + (before.ring_bytes_before * heads + head * RING_PAIR_BYTES) * ring_tiles();
     }
 
     // The tile that holds `position`, in format `S::Old`.
     template <typename S>
     DEVICE u8* page_tile(u32 page, u32 position) const {
         const u32 tile = position / TILE & (page_tiles() - 1);
-        return in_first_page + page * header().page_bytes +
-               (S::PAGE_BYTES_BEFORE * page_tiles() + tile * S::Old::TILE_BYTES);
+        return in_first_page + page * header().page_bytes + u64(tile) * PAGE_PAIR_BYTES + S::IN_PAGE_PAIR;
     }
 
     // The tile that holds a `position` from `recent_start` on, in format `S::Recent`.
     template <typename S>
     DEVICE u8* recent_tile(u32 page, u32 slot, u32 position) const {
         if constexpr (S::HAS_RING) {
-            const u64 tile = position / TILE % ring_tiles();
-            return in_first_ring + slot * header().ring_bytes +
-                   (u64(S::RING_BYTES_BEFORE) * ring_tiles() + tile * S::Recent::TILE_BYTES);
+            const u32 tile = position / TILE % ring_tiles();
+            return in_first_ring + slot * header().ring_bytes + u64(tile) * RING_PAIR_BYTES + S::IN_RING_PAIR;
         } else {
             return page_tile<S>(page, position);
         }

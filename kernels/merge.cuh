@@ -6,11 +6,11 @@
 
 using TeamPartials = Partial[TEAMS][COLUMNS];
 
-// Calls `visit(column, octet, is_real)` on the octets of `count` columns, shared among `threads` threads. Whole warps
+// Calls `visit(column, octet, is_real)` on the octets of `count` columns, shared among the block. Whole warps
 // call it, so that it may shuffle: lanes past the end repeat the last column, and must not store.
 template <typename Visit>
-DEVICE void for_each_octet(int count, int thread, int threads, Visit visit) {
-    for (u32 index = thread; index - lane_id() < count * OCTETS; index += threads) {
+DEVICE void for_each_octet(int count, Visit visit) {
+    for (u32 index = threadIdx.x; index - lane_id() < count * OCTETS; index += THREADS) {
         const int column = index / OCTETS;
         visit(min(column, count - 1), index % OCTETS, column < count);
     }
@@ -56,46 +56,48 @@ struct Slice {
     }
 };
 
-DEVICE Slice merge_teams(const TeamPartials& partials, int column, int octet) {
+DEVICE Slice merge_teams(const TeamPartials& partials, int teams, int column, int octet) {
     Slice slices[TEAMS];
 #pragma unroll
-    for (int team = 0; team < TEAMS; ++team) slices[team] = Slice::load<false>(partials[team][column], octet);
+    for (int team = 0; team < TEAMS; ++team) {
+        if (team == 0 || team < teams) slices[team] = Slice::load<false>(partials[team][column], octet);
+    }
     return Slice::merge(slices);
 }
 
 // Publishes the block's result. True in the block that is the last of its `parts` to do so, which leaves the ticket
 // counter at zero for the next launch.
-DEVICE bool publish(const TeamPartials& partials, int count, Partial* published, u32* ticket, int parts) {
-    for_each_octet(count, threadIdx.x, THREADS, [&](int column, int octet, bool is_real) {
-        if (is_real) merge_teams(partials, column, octet).store(published[column], octet);
+DEVICE bool publish(const TeamPartials& partials, int count, Partial* published, u32* tickets, int parts) {
+    for_each_octet(count, [&](int column, int octet, bool is_real) {
+        if (is_real) merge_teams(partials, TEAMS, column, octet).store(published[column], octet);
     });
     __syncthreads();
-    bool is_last = false;
-    if (threadIdx.x == 0) {
-        __threadfence();
-        is_last = atomicInc(ticket, parts - 1) == parts - 1;
-        __threadfence();
-    }
-    return __syncthreads_or(is_last);
+    return __syncthreads_or(threadIdx.x == 0 && draw_ticket(tickets, parts - 1) == parts - 1);
 }
 
-// Replaces each team's partials with its share of all the published parts, several loads at a time.
-DEVICE void collect(TeamPartials& partials, int count, const Partial* published, int parts) {
+// Merges all the published parts into `shares` rows of `partials`, and returns `shares`. The GPU is idle by now, so
+// what counts is to wait for memory only once: every thread loads, and several parts at a time.
+DEVICE int collect(TeamPartials& partials, int count, const Partial* published, int parts) {
     constexpr int BATCH = 4;
-    for_each_octet(count, team_thread(), TEAM_THREADS, [&](int column, int octet, bool is_real) {
+    const int column_bits = 32 - __clz(count - 1);
+    const int shares = min(max(THREADS / OCTETS >> column_bits, 1), TEAMS);
+    for_each_octet(shares << column_bits, [&](int index, int octet, bool is_real) {
+        const int share = index >> column_bits, column = index - (share << column_bits);
+        if (!is_real || column >= count) return;
         Slice total;
-        for (int first = team_id(); first < parts; first += BATCH * TEAMS) {
+        for (int first = share; first < parts; first += BATCH * shares) {
             Slice slices[1 + BATCH] = {total};
 #pragma unroll
             for (int i = 0; i < BATCH; ++i) {
-                const int part = first + i * TEAMS;
+                const int part = first + i * shares;
                 if (part < parts) slices[1 + i] = Slice::load<true>(published[part * COLUMNS + column], octet);
             }
             total = Slice::merge(slices);
         }
-        if (is_real) total.store(partials[team_id()][column], octet);
+        total.store(partials[share][column], octet);
     });
     __syncthreads();
+    return shares;
 }
 
 struct Sinks {
@@ -103,9 +105,10 @@ struct Sinks {
     FloatType type;
 };
 
-DEVICE void write_output(const TeamPartials& partials, const Columns& columns, const Sinks& sinks, const Output& out) {
-    for_each_octet(columns.count, threadIdx.x, THREADS, [&](int column, int octet, bool is_real) {
-        Slice total = merge_teams(partials, column, octet);
+DEVICE void write_output(const TeamPartials& partials, int teams, const Columns& columns, const Sinks& sinks,
+                         const Output& out) {
+    for_each_octet(columns.count, [&](int column, int octet, bool is_real) {
+        Slice total = merge_teams(partials, teams, column, octet);
         if (sinks.logits) {
             const float logit = load_value(sinks.logits, sinks.type, columns.head(column));
             total.weight += power_of_two(logit * LOG2_E - total.reference);

@@ -16,6 +16,8 @@ DEVICE float load_value(const void* array, FloatType type, int index) {
     return type == FLOAT16 ? half_to_float(bits) : __uint_as_float(u32(bits) << 16);
 }
 
+DEVICE bool is_padding(int dim) { return DIM != HEAD_DIM && dim >= HEAD_DIM; }
+
 // An array of shape (rows, heads, HEAD_DIM) whose last axis is contiguous and aligned to 16 bytes.
 struct Rows {
     const void* data;
@@ -26,14 +28,13 @@ struct Rows {
     template <int N>
     DEVICE void load(u32 row, u32 head, int dim, int stride, Octet (&octets)[N]) const {
         const i64 first = row * row_stride + head * head_stride + dim;
-        const auto is_stored = [&](int i) { return DIM == HEAD_DIM || dim + i * stride < HEAD_DIM; };
         if (type == FLOAT32) {
 #pragma unroll
             for (int i = 0; i < N; ++i) {
                 const auto* from = reinterpret_cast<const float4*>(static_cast<const float*>(data) + first + i * stride);
 #pragma unroll
                 for (int half = 0; half < 2; ++half) {
-                    const float4 four = is_stored(i) ? __ldg(from + half) : float4{};
+                    const float4 four = is_padding(dim + i * stride) ? float4{} : __ldg(from + half);
                     float* to = octets[i] + 4 * half;
                     to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
                 }
@@ -44,7 +45,7 @@ struct Rows {
 #pragma unroll
         for (int i = 0; i < N; ++i) {
             const auto* from = reinterpret_cast<const uint4*>(static_cast<const u16*>(data) + first + i * stride);
-            const uint4 four = is_stored(i) ? __ldg(from) : uint4{};
+            const uint4 four = is_padding(dim + i * stride) ? uint4{} : __ldg(from);
             pairs[i][0] = four.x, pairs[i][1] = four.y, pairs[i][2] = four.z, pairs[i][3] = four.w;
         }
         if (type == FLOAT16) widen(pairs, octets, [](u16 bits) { return half_to_float(bits); });
@@ -69,8 +70,8 @@ struct Output {
     u32 heads;
 
     DEVICE void store(u32 row, u32 head, int dim, const Octet& x) const {
-        if (DIM != HEAD_DIM && dim >= HEAD_DIM) return;
-        const u64 first = (u64(row) * heads + head) * HEAD_DIM + dim;
+        if (is_padding(dim)) return;
+        const u64 first = index(row, head, dim);
         if (type == FLOAT32) {
             auto* to = reinterpret_cast<float4*>(static_cast<float*>(data) + first);
             to[0] = {x[0], x[1], x[2], x[3]};
@@ -85,6 +86,26 @@ struct Output {
                    pack_bfloats(x[6], x[7])};
         }
     }
+
+    // For bulk output, where neighbouring lanes hold neighbouring octets. In float32 each pair of lanes trades halves,
+    // so that a store fills whole 32-byte sectors and not two halves. Every lane must call this.
+    DEVICE void store_in_pairs(u32 row, u32 head, int dim, const Octet& x, bool wanted) const {
+        if (type != FLOAT32) return wanted ? store(row, head, dim, x) : void();
+        const bool is_odd = lane_id() % 2;
+        float first[4], second[4];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+            const float traded = __shfl_xor_sync(ALL_LANES, is_odd ? x[j] : x[4 + j], 1);
+            first[j] = is_odd ? traded : x[j];
+            second[j] = is_odd ? x[4 + j] : traded;
+        }
+        if (!wanted || is_padding(dim)) return;
+        auto* to = reinterpret_cast<float4*>(static_cast<float*>(data) + index(row, head, dim)) - is_odd;
+        to[0] = {first[0], first[1], first[2], first[3]};
+        to[2] = {second[0], second[1], second[2], second[3]};
+    }
+
+    DEVICE u64 index(u32 row, u32 head, int dim) const { return (u64(row) * heads + head) * HEAD_DIM + dim; }
 };
 
 DEVICE void butterfly(float& low, float& high) {

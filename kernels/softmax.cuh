@@ -12,14 +12,15 @@ constexpr float NO_SCORE = -1e30f;  // finite, so that differences of it are not
 // most steps need neither a maximum across lanes nor a rescaling.
 constexpr float HEADROOM = 7.0f, MAX_EXPONENT = 15.0f;
 
+// From a product of a query and a key to a base-2 exponent: `factor * (capped ? tanh(inner * product) : product)`.
 struct Scoring {
-    float scale, softcap;  // softcap is 0 for none
-};
+    float factor, inner;
+    bool capped;
 
-// A step's packed tiles, on their way from global memory. Sized for the ring's format, the wider one.
-struct __align__(16) Stage {
-    u8 keys[STEP_TILES * Keys::Recent::TILE_BYTES];
-    u8 values[STEP_TILES * Values::Recent::TILE_BYTES];
+    // `softcap` is 0 for none.
+    DEVICE Scoring(float scale, float softcap) : inner(__fdividef(scale, softcap)), capped(softcap != 0.0f) {
+        factor = (capped ? softcap : scale) * LOG2_E;
+    }
 };
 
 // Queries in shared memory, as B operands: for each column tile and group, a lane has quads 2t and 2t + 1 of column g.
@@ -38,27 +39,21 @@ public:
         for (auto& pair : reference) pair[0] = pair[1] = NO_SCORE;
     }
 
-    // Takes in one step, whose tiles are in formats K and V.
-    template <typename K, typename V>
-    DEVICE void add(const Stage& stage, const QueryFragments& queries, const Scoring& scoring,
-                    const Columns& columns, const Step& step, bool needs_mask) {
-        Scores scores[STEP_TILES] = {};
-        u32 keep[STEP_TILES][2];
-#pragma unroll
-        for (int tile = 0; tile < STEP_TILES; ++tile) {
-            score<K>(stage.keys + tile * K::TILE_BYTES, queries, scores[tile]);
-            keep[tile][0] = keep[tile][1] = ~0u;
-        }
-        to_exponents(scores, scoring);
+    // Takes in the step of `run` at `position`, from one of the sources in operands.cuh.
+    template <typename R, typename Operands>
+    DEVICE void add(const Operands& operands, const QueryFragments& queries, const Scoring& scoring,
+                    const Columns& columns, const R& run, int position, bool needs_mask) {
+        Scores scores[R::TILES] = {};
+        score<R::KeyFormat::SCALED>(operands, queries, scores);
+        if (scoring.capped) for_each(scores, [&](float& score, int, int) { score = tanhf(score * scoring.inner); });
+        for_each(scores, [&](float& score, int, int) { score *= scoring.factor; });
         if (needs_mask) {
 #pragma unroll
-            for (int tile = 0; tile < STEP_TILES; ++tile) mask(columns, step, tile, scores[tile], keep[tile]);
+            for (int tile = 0; tile < R::TILES; ++tile) mask(columns, run, position + tile * TILE, scores[tile]);
         }
         if (__any_sync(ALL_LANES, would_overflow(scores))) move_references(scores);
 #pragma unroll
-        for (int tile = 0; tile < STEP_TILES; ++tile) {
-            accumulate<V>(stage.values + tile * V::TILE_BYTES, scores[tile], keep[tile]);
-        }
+        for (int tile = 0; tile < R::TILES; ++tile) accumulate(operands, tile, scores[tile]);
     }
 
     // Writes one partial for each of the warp's columns.
@@ -91,8 +86,8 @@ private:
         return value;
     }
 
-    template <typename Visit>
-    static DEVICE void for_each(Scores (&scores)[STEP_TILES], Visit visit) {
+    template <int TILES, typename Visit>
+    static DEVICE void for_each(Scores (&scores)[TILES], Visit visit) {
 #pragma unroll
         for (Scores& tile : scores) {
 #pragma unroll
@@ -103,46 +98,42 @@ private:
         }
     }
 
-    template <typename K>
-    static DEVICE void score(const u8* tile, const QueryFragments& queries, Scores& scores) {
+    template <bool SCALED, typename Operands, int TILES>
+    static DEVICE void score(const Operands& operands, const QueryFragments& queries, Scores (&scores)[TILES]) {
 #pragma unroll
         for (int group = 0; group < GROUPS; ++group) {
-            const KeyGroup keys = load_keys<K>(tile, group);
+            KeyGroup keys[TILES];
+#pragma unroll
+            for (int tile = 0; tile < TILES; ++tile) keys[tile] = operands.keys(tile, group);
 #pragma unroll
             for (int n = 0; n < COLUMN_TILES; ++n) {
                 const uint4 query = queries[first_warp_column() / COLUMN_TILE + n][group][lane_id()];
-                float unscaled[4] = {};
-                float(&products)[4] = K::SCALED ? unscaled : scores[n];
-                multiply_add(products, keys.operands[0], query.x, query.y);
-                multiply_add(products, keys.operands[1], query.z, query.w);
-                if constexpr (K::SCALED) {
 #pragma unroll
-                    for (int i = 0; i < 4; ++i) scores[n][i] = fmaf(unscaled[i], keys.scales[i / 2], scores[n][i]);
-                }
+                for (int tile = 0; tile < TILES; ++tile) score_group<SCALED>(keys[tile], query, scores[tile][n]);
             }
         }
     }
 
-    static DEVICE void to_exponents(Scores (&scores)[STEP_TILES], const Scoring& scoring) {
-        float factor = scoring.scale * LOG2_E;
-        if (scoring.softcap != 0.0f) {
-            const float inner = __fdividef(scoring.scale, scoring.softcap);
-            for_each(scores, [&](float& score, int, int) { score = tanhf(score * inner); });
-            factor = scoring.softcap * LOG2_E;
+    template <bool SCALED>
+    static DEVICE void score_group(const KeyGroup& keys, const uint4& query, float (&scores)[4]) {
+        float unscaled[4] = {};
+        float(&products)[4] = SCALED ? unscaled : scores;
+        multiply_add(products, keys.operands[0], query.x, query.y);
+        multiply_add(products, keys.operands[1], query.z, query.w);
+        if constexpr (SCALED) {
+#pragma unroll
+            for (int i = 0; i < 4; ++i) scores[i] = fmaf(unscaled[i], keys.scales[i / 2], scores[i]);
         }
-        for_each(scores, [&](float& score, int, int) { score *= factor; });
     }
 
-    static DEVICE void mask(const Columns& columns, const Step& step, int tile, Scores& scores, u32 (&keep)[2]) {
+    template <typename R>
+    static DEVICE void mask(const Columns& columns, const R& run, int tile_position, Scores& scores) {
         const float minus_infinity = __uint_as_float(0xff800000);
-        const auto counts = [&](int position) { return step.begin <= position && position < step.end; };
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const int first = step.position + tile * TILE + half * HALF_TILE;
-            const int position = first + lane_g(), pair = first + 2 * lane_t();
-            keep[half] = (counts(pair) ? 0x0000ffff : 0) | (counts(pair + 1) ? 0xffff0000 : 0);
+            const int position = tile_position + half * HALF_TILE + lane_g();
             const int from = columns.first_at(position);
-            const int to = counts(position) ? columns.first_at(position + columns.window) : 0;
+            const int to = run.has(position) ? columns.first_at(position + columns.window) : 0;
 #pragma unroll
             for (int n = 0; n < COLUMN_TILES; ++n) {
 #pragma unroll
@@ -154,13 +145,15 @@ private:
         }
     }
 
-    DEVICE bool would_overflow(Scores (&scores)[STEP_TILES]) const {
+    template <int TILES>
+    DEVICE bool would_overflow(Scores (&scores)[TILES]) const {
         bool overflows = false;
         for_each(scores, [&](float score, int n, int c) { overflows |= score - reference[n][c] > MAX_EXPONENT; });
         return overflows;
     }
 
-    DEVICE void move_references(const Scores (&scores)[STEP_TILES]) {
+    template <int TILES>
+    DEVICE void move_references(const Scores (&scores)[TILES]) {
 #pragma unroll
         for (int n = 0; n < COLUMN_TILES; ++n) {
 #pragma unroll
@@ -181,8 +174,8 @@ private:
         }
     }
 
-    template <typename V>
-    DEVICE void accumulate(const u8* tile, const Scores& scores, const u32 (&keep)[2]) {
+    template <typename Operands>
+    DEVICE void accumulate(const Operands& operands, int tile, const Scores& scores) {
         Half2 weights[COLUMN_TILES][2];
 #pragma unroll
         for (int n = 0; n < COLUMN_TILES; ++n) {
@@ -199,7 +192,7 @@ private:
         }
 #pragma unroll
         for (int group = 0; group < GROUPS; ++group) {
-            const ValueGroup values = load_values<V>(tile, group, keep);
+            const ValueGroup values = operands.values(tile, group);
 #pragma unroll
             for (int n = 0; n < COLUMN_TILES; ++n) {
                 multiply_add(sums[n][group][0], values.operands[0], weights[n][0], weights[n][1]);

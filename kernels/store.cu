@@ -87,9 +87,10 @@ DEVICE void read_side(u8* pool, u8* rings, u32 layer, const Entry& entry, const 
         share.read<typename S::Old>(head.page_tile<S>(page, position), position, octets);
     }
     if constexpr (S::ROTATED) rotate(octets);
-    if (share.row >= entry.length) return;
 #pragma unroll
-    for (int i = 0; i < BULK_OCTETS; ++i) out.store(position, share.head, share.octet(i) * OCTET, octets[i]);
+    for (int i = 0; i < BULK_OCTETS; ++i) {
+        out.store_in_pairs(position, share.head, share.octet(i) * OCTET, octets[i], share.row < entry.length);
+    }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)

@@ -1,9 +1,9 @@
 // What a block of the attention kernel does: which queries, over which positions.
 //
 // A column is one query head of one row; an entry's columns are ordered by row. A block takes up to COLUMNS of them for
-// one K/V head. Its warps form TEAMS teams of TEAM_WARPS. Teams share out the positions, STEP_TILES tiles at a time,
-// and the warps of a team share out the columns, COLUMN_TILES times 8 each. The generated part of the source defines
-// these, STAGES, BLOCKS_PER_SM, SHARED_BYTES and PROMPTS.
+// one K/V head. Its warps form TEAMS teams of TEAM_WARPS. Teams take turns at the positions, a step of STEP_TILES tiles
+// each, and the warps of a team share out the columns, COLUMN_TILES times 8 each. The generated part of the source
+// defines these, STAGES, BLOCKS_PER_SM, MIN_PART_STEPS, SHARED_BYTES and PROMPTS.
 #pragma once
 #include "layout.cuh"
 
@@ -12,8 +12,6 @@ constexpr int WARP_COLUMNS = COLUMN_TILES * COLUMN_TILE;
 constexpr int COLUMNS = TEAM_WARPS * WARP_COLUMNS;
 constexpr int TEAM_THREADS = TEAM_WARPS * WARP;
 constexpr int THREADS = TEAMS * TEAM_THREADS;
-constexpr int STEP = STEP_TILES * TILE;
-constexpr int MIN_PART = MIN_PART_POSITIONS;  // positions; a shorter part costs more to merge than it saves
 
 static_assert(TEAMS == 1 || TEAM_WARPS == 1, "a team is a warp or the block, which have barriers");
 
@@ -34,15 +32,15 @@ struct Work {
     u32 first_part;    // where the partial result of part 0 goes; the other parts follow
 };
 
-// For entries with few rows, `plan` has listed the parts. The grid is (column blocks x heads, spans).
-DEVICE Work span_work(u32 column_blocks) {
-    const Span span = record<Span>(sizeof(Header), blockIdx.y);
-    const u32 first_span = blockIdx.y - span.part;
-    return {span.entry_at, blockIdx.x / column_blocks, int(blockIdx.x % column_blocks * COLUMNS), span.part, span.parts,
-            first_span * gridDim.x + blockIdx.x * span.parts};
+// For entries with few rows, `plan` has listed the parts. The grid is (column blocks, heads, spans).
+DEVICE Work span_work() {
+    const Span span = record<Span>(sizeof(Header), blockIdx.z);
+    const u32 first_span = blockIdx.z - span.part, block = blockIdx.y * gridDim.x + blockIdx.x;
+    return {span.entry_at, blockIdx.y, int(blockIdx.x * COLUMNS), span.part, span.parts,
+            first_span * gridDim.x * gridDim.y + block * span.parts};
 }
 
-// Prompts own runs of column blocks, with at most one to spare. The grid is (heads x column blocks, parts).
+// Prompts own runs of column blocks, with at most one to spare. The grid is (column blocks x heads, 1, parts).
 DEVICE Work prompt_work(u32 kv_heads, u32 group_size) {
     const auto first_block = [&](u32 index) {
         return u32(u64(record<Prompt>(header().prompts_at, index).rows_before) * group_size / COLUMNS) + index;
@@ -50,7 +48,7 @@ DEVICE Work prompt_work(u32 kv_heads, u32 group_size) {
     const u32 block = (gridDim.x - 1 - blockIdx.x) / kv_heads;  // late rows see the most, so they start first
     const u32 index = search(header().prompts, block, first_block);
     return {record<Prompt>(header().prompts_at, index).entry_at, blockIdx.x % kv_heads,
-            int((block - first_block(index)) * COLUMNS), int(blockIdx.y), int(gridDim.y), blockIdx.x * gridDim.y};
+            int((block - first_block(index)) * COLUMNS), int(blockIdx.z), int(gridDim.z), blockIdx.x * gridDim.z};
 }
 
 // A block's columns, and what each of them may see.
@@ -71,44 +69,42 @@ struct Columns {
     }
 };
 
-// STEP aligned positions in one format, of which those in [begin, end) count.
-struct Step {
-    int position, begin, end;
-    bool is_recent;
+// Positions [begin, end) in formats K and V, as aligned steps of N tiles that are numbered from `first_step`.
+template <typename K, typename V, int N>
+struct Run {
+    using KeyFormat = K;
+    using ValueFormat = V;
+    static constexpr int TILES = N, STEP = N * TILE;
+    static constexpr int PAIR_BYTES = K::TILE_BYTES + V::TILE_BYTES, STEP_BYTES = N * PAIR_BYTES;
+    int begin, end, first_step;
+
+    DEVICE int end_step() const { return first_step + (begin < end ? u32(end + STEP - 1) / STEP - u32(begin) / STEP : 0); }
+    DEVICE int position(int step) const { return (begin & -STEP) + (step - first_step) * STEP; }
+    DEVICE bool has(int position) const { return begin <= position && position < end; }
 };
 
-// The steps over the positions that a block's columns see: first in the pages, then in the ring. A step that straddles
-// `recent_start` is taken in both.
-class Steps {
-public:
-    DEVICE Steps(const Columns& columns, int recent_start) {
+using OldRun = Run<Keys::Old, Values::Old, STEP_TILES>;
+using RecentRun = Run<Keys::Recent, Values::Recent, 1>;  // its tiles are wider, and would need larger stages
+
+// The positions that a block's columns see: first in the pages, then in the ring. A tile that straddles `recent_start`
+// is taken in both.
+struct View {
+    OldRun old;
+    RecentRun recent;
+    int common_begin, common_end;  // of the positions that every column sees
+
+    DEVICE View(const Columns& columns, int recent_start) {
         const int earliest = columns.position(0), latest = columns.position(columns.count - 1);
-        begin = max(earliest + 1 - columns.window, 0);
-        end = latest + 1;
-        seen_by_all_begin = latest + 1 - columns.window;
-        seen_by_all_end = earliest + 1;
-        boundary = Keys::HAS_RING || Values::HAS_RING ? min(max(recent_start, begin), end) : end;
-        old_steps = count(begin, boundary);
+        const int begin = max(earliest + 1 - columns.window, 0), end = latest + 1;
+        const int boundary = RING_PAIR_BYTES ? min(max(recent_start, begin), end) : end;
+        old = {begin, boundary, 0};
+        recent = {boundary, end, old.end_step()};
+        common_begin = latest + 1 - columns.window;
+        common_end = earliest + 1;
     }
 
-    DEVICE int size() const { return old_steps + count(boundary, end); }
-
-    DEVICE Step operator[](int index) const {
-        if ((Keys::HAS_RING || Values::HAS_RING) && index >= old_steps) {
-            return {(boundary & -STEP) + (index - old_steps) * STEP, boundary, end, true};
-        }
-        return {(begin & -STEP) + index * STEP, begin, boundary, false};
+    template <typename R>
+    DEVICE bool needs_mask(const R& run, int position) const {
+        return position < max(run.begin, common_begin) || position > min(run.end, common_end) - R::STEP;
     }
-
-    DEVICE bool needs_mask(const Step& step) const {
-        return step.position < max(step.begin, seen_by_all_begin) ||
-               step.position + STEP > min(step.end, seen_by_all_end);
-    }
-
-private:
-    static DEVICE int count(u32 from, u32 to) { return from < to ? (to + STEP - 1) / STEP - from / STEP : 0; }
-
-    int begin, boundary, end;
-    int seen_by_all_begin, seen_by_all_end;
-    int old_steps;
 };

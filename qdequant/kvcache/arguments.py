@@ -1,8 +1,8 @@
 """Checks on the caller's numbers and arrays."""
 
+import functools
 import math
 import numbers
-import operator
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,9 @@ _FLOAT32 = np.finfo(np.float32)
 def integer(
     value: Any, name: str, low: int | None = None, high: int | None = None, error: type[Exception] = ValueError
 ) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
         raise TypeError(f"{name} must be an integer, found {value!r}")
-    found = operator.index(value)
+    found = int(value)
     if (low is not None and found < low) or (high is not None and found > high):
         expected = f"at least {low}" if high is None else f"from {low} to {high}"
         raise error(f"{name} must be {expected}, found {found}")
@@ -49,6 +49,7 @@ def float_array(backend: Backend, value: object, name: str) -> Array:
     return array
 
 
+@functools.cache
 def type_code(dtype: np.dtype[Any]) -> np.int32:
     """The kernels' `FloatType`."""
     return np.int32(FLOAT_NAMES.index(float_name(dtype)))
@@ -60,4 +61,4 @@ def row_arguments(backend: Backend, rows: Array) -> tuple[Any, ...]:
     if value_stride != rows.itemsize or (backend.address(rows) | row_stride | head_stride) % VECTOR_BYTES:
         rows = backend.contiguous(rows, VECTOR_BYTES)
         row_stride, head_stride, _ = rows.strides
-    return rows, type_code(rows.dtype), np.int64(row_stride // rows.itemsize), np.int64(head_stride // rows.itemsize)
+    return rows, type_code(rows.dtype), row_stride // rows.itemsize, head_stride // rows.itemsize

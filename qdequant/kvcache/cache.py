@@ -15,7 +15,7 @@ from qdequant.kvcache.storage import Scoring, Storage
 from qdequant.kvcache.tables import Step
 
 _OLDEST_GPU = 80  # the first with cp.async and mma.m16n8k16
-_MAX_PADDING = 1 << 15  # each row of padding takes a row of the grid, which has fewer than 2**16
+_MAX_PADDING = 1 << 15  # each row of padding takes a plane of the grid, which has fewer than 2**16
 _NO_WINDOW = 1 << 30  # longer than any sequence, and safe to add to a position
 
 
@@ -204,7 +204,7 @@ class KVCache:
                 self._allocator.check_room(growth)  # a larger page_size is no cure for a full pool
                 raise
             self._storage.copy_pages(self._allocator.grow(growth))
-            self._storage.modules.write_tables(self._storage.tables.encode(growth))
+            self._storage.write_tables(growth)
         self._step = step
 
     def append(self, layer: int, k: Array, v: Array, *, stream: object = None) -> None:

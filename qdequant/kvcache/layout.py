@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 from qdequant.kvcache.arguments import integer
 
@@ -38,8 +39,7 @@ def widths_per_layer(bits: int | Iterable[int], name: str, num_layers: int) -> t
     return tuple(map(int, given))
 
 
-@dataclass(frozen=True)
-class Variant:
+class Variant(NamedTuple):
     """What the kernels of one layer are compiled for."""
 
     head_dim: int
@@ -71,7 +71,8 @@ class Variant:
         return sum(self.tile_bytes(RING_BITS) for bits in (self.k_bits, self.v_bits) if bits < RING_BITS)
 
     @property
-    def widest_tile_bytes(self) -> int:
+    def recent_tile_bytes(self) -> int:
+        """What attention fetches for a tile from `recent_start` on."""
         return sum(self.tile_bytes(max(bits, RING_BITS)) for bits in (self.k_bits, self.v_bits))
 
 

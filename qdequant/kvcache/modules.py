@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +36,7 @@ def source(file: str, variant: Variant, constants: Mapping[str, int]) -> str:
     """A file of kernels/, instantiated."""
     lines = [
         f"constexpr {type(value).__name__} {name.upper()} = {str(value).lower()};"
-        for name, value in {**asdict(variant), **constants}.items()
+        for name, value in {**variant._asdict(), **constants}.items()
     ]
     return "\n".join([*lines, _inlined(file)])
 

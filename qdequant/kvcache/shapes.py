@@ -1,14 +1,17 @@
 """How the attention kernel is shaped for a layer and a GPU. kernels/work.cuh explains the terms."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from qdequant.device import Properties
-from qdequant.kvcache.layout import Variant
+from qdequant.kvcache.layout import GROUP, TILE, Variant
 
 WARP = 32
 COLUMN_TILE = 8
 _RESERVED_SHARED_BYTES = 1024  # the driver's, in each block
+_REGISTERS_PER_SM = 1 << 16
+_SMALL_TILE_BYTES = 3500  # up to this, fetching a tile costs enough instructions to take two at a time
 _WIDE_ROW = 128  # over this, a column's sums leave room in the registers for only half as many columns
 
 
@@ -20,7 +23,8 @@ class Shape:
     column_tiles: int
     step_tiles: int
     stages: int
-    min_part_positions: int
+    min_part_steps: int
+    """A shorter part of the positions would cost more to merge than it saves."""
     blocks_per_sm: int = 1
 
     @property
@@ -37,36 +41,31 @@ class Shape:
 
     def shared_bytes(self, variant: Variant) -> int:
         queries = self.columns * 2 * variant.dim
-        stages = self.teams * self.stages * self.step_tiles * variant.widest_tile_bytes
-        return max(queries + stages, self.teams * self.partial_bytes(variant))
-
-
-def span_budget(device: Properties, kv_heads: int) -> int:
-    """How many spans, each a block per head, fill the GPU."""
-    return max(2 * device.multiprocessors // kv_heads, 1)
+        stage = max(self.step_tiles * variant.page_tile_bytes, variant.recent_tile_bytes)
+        unpacked_tile = TILE * (2 * 2 * variant.dim + 4 * variant.dim // GROUP)  # float16 operands, float32 key scales
+        unpacked = self.step_tiles * unpacked_tile if self.team_warps > 1 else 0
+        return max(queries + self.teams * self.stages * stage + unpacked, self.teams * self.partial_bytes(variant))
 
 
 @functools.cache
 def decode_shape(device: Properties, variant: Variant, column_tiles: int) -> Shape:
     """Warps that each stream their own positions, and never wait for one another."""
-    shape = Shape(
-        False, teams=8, team_warps=1, column_tiles=column_tiles, step_tiles=1, stages=3, min_part_positions=128
-    )
-    while shape.shared_bytes(variant) > device.shared_bytes_per_block:
-        shape = replace(shape, teams=shape.teams // 2)
-    return _with_occupancy(shape, device, variant)
+    step_tiles = 2 if variant.page_tile_bytes <= _SMALL_TILE_BYTES else 1
+    shapes = (Shape(False, teams, 1, column_tiles, step_tiles, stages=2, min_part_steps=teams) for teams in (8, 4, 2))
+    return _first_to_fit(shapes, device, variant)
 
 
 @functools.cache
 def prompt_shape(device: Properties, variant: Variant) -> Shape:
-    """Warps that share the positions, so that a fetched tile serves many queries."""
+    """Warps that share the positions, so that a tile is fetched and unpacked once for many queries."""
     column_tiles = 4 if variant.dim <= _WIDE_ROW else 2
-    shape = Shape(
-        True, teams=1, team_warps=4, column_tiles=column_tiles, step_tiles=1, stages=3, min_part_positions=256
-    )
-    return _with_occupancy(shape, device, variant)
+    shapes = (Shape(True, 1, 4, column_tiles, step_tiles, stages=2, min_part_steps=8) for step_tiles in (2, 1))
+    return _first_to_fit(shapes, device, variant)
 
 
-def _with_occupancy(shape: Shape, device: Properties, variant: Variant) -> Shape:
-    fitting = device.shared_bytes_per_multiprocessor // (shape.shared_bytes(variant) + _RESERVED_SHARED_BYTES)
-    return replace(shape, blocks_per_sm=min(fitting, 2))
+def _first_to_fit(shapes: Iterable[Shape], device: Properties, variant: Variant) -> Shape:
+    shape = next(shape for shape in shapes if shape.shared_bytes(variant) <= device.shared_bytes_per_block)
+    by_memory = device.shared_bytes_per_multiprocessor // (shape.shared_bytes(variant) + _RESERVED_SHARED_BYTES)
+    sums = shape.column_tiles * COLUMN_TILE * variant.dim // WARP  # in a thread, which needs as many registers again
+    by_registers = _REGISTERS_PER_SM // (shape.threads * 2 * sums)
+    return replace(shape, blocks_per_sm=max(min(by_memory, by_registers, 2), 1))

@@ -7,18 +7,20 @@ import numpy as np
 
 from qdequant.device import Array, Backend, Kernel
 from qdequant.kvcache import shapes
-from qdequant.kvcache.allocator import Copy, State
+from qdequant.kvcache.allocator import Copy, Growth, State
 from qdequant.kvcache.arguments import row_arguments, type_code
 from qdequant.kvcache.layout import GROUP, Layout, Variant, ceil_div
 from qdequant.kvcache.modules import Modules, source
 from qdequant.kvcache.shapes import COLUMN_TILE, Shape
-from qdequant.kvcache.tables import MAX_PARTS, Step, Tables
+from qdequant.kvcache.spans import MAX_PARTS, Splitter
+from qdequant.kvcache.tables import Step, Tables
 
 _STORE_THREADS = 128
 _OCTET = 8
 _MAX_BULK_OCTETS = 4
 _BULK_ROWS = 128  # from here on, `append` is bound by throughput and not by latency
 _TICKETS = 4096  # for each layer: the counters by which blocks find out which of them merges
+_NO_SINKS = (0, np.int32(0))
 
 
 class Scoring(NamedTuple):
@@ -27,6 +29,16 @@ class Scoring(NamedTuple):
     """0 for none."""
     window: np.int32
     sinks: Array | None
+
+
+class _Launch(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
+    max_parts: np.int32
+    published_bytes: int
+    """Scratch for the results of parts; 0 if nothing is split."""
 
 
 def _bulk_octets(variant: Variant) -> int:
@@ -38,16 +50,24 @@ class Storage:
         self._backend = backend
         self._layout = layout
         self._device = backend.properties()
-        self._span_budget = shapes.span_budget(self._device, layout.kv_heads)
-        self.tables = Tables(layout, self._span_budget)
-        self.modules = Modules(backend, self.tables.encode([]))
+        self._splitter = Splitter(self._device.multiprocessors, layout.kv_heads)
+        self.tables = Tables(layout, self._splitter)
+        self._modules = Modules(backend, self.tables.encode([]))
         self._kernels: dict[tuple[Variant, str | Shape], Kernel] = {}
+        self._launches: dict[tuple[Variant, int], list[_Launch]] = {}  # for steps like `_launches_step`
+        self._launches_step: Step | None = None
 
         self.pool = backend.xp.empty((layout.stored_pages, layout.page_bytes), np.uint8)
         self.rings = backend.xp.empty((layout.max_sequences, layout.ring_bytes), np.uint8)
         tickets = backend.xp.zeros((len(layout.layers), _TICKETS), np.uint32)
         backend.download(tickets[0, :1])  # waits for the zeros, since the first step may come on another stream
         self._tickets = list(tickets)
+        self._leading_arguments = [
+            (self.pool, self.rings, np.uint32(layer), np.uint32(layout.kv_heads)) for layer in range(len(layout.layers))
+        ]
+
+    def write_tables(self, growth: Growth) -> None:
+        self._modules.write_tables(self.tables.encode(growth))
 
     def copy_pages(self, copies: list[Copy]) -> None:
         for first, target, pages in copies:
@@ -57,72 +77,71 @@ class Storage:
         self.rings[child.slot] = self.rings[parent.slot]
 
     def append(self, layer: int, k: Array, v: Array) -> None:
-        rows, variant = len(k), self._layout.layers[layer]
-        name, octets = ("append_few", 1) if rows < _BULK_ROWS else ("append_many", _bulk_octets(variant))
-        kernel = self._store_kernel(variant, name)
+        rows = len(k)
         arguments = (np.uint32(rows), *row_arguments(self._backend, k), *row_arguments(self._backend, v))
-        kernel(self._store_grid(variant, rows, octets), (_STORE_THREADS,), self._with_cache(layer, arguments))
+        self._launch_on_rows(layer, "append_few" if rows < _BULK_ROWS else "append_many", rows, arguments)
 
     def read(self, layer: int, state: State, k: Array, v: Array) -> None:
-        variant = self._layout.layers[layer]
-        kernel = self._store_kernel(variant, "read_rows")
         pages = self._backend.upload(np.array(state.pages, np.uint16))
         entry = np.uint32(state.length), np.uint32(state.recent_start), np.uint32(state.slot)
-        grid = self._store_grid(variant, state.length, _bulk_octets(variant))
-        kernel(grid, (_STORE_THREADS,), self._with_cache(layer, (*entry, pages, k, v, type_code(k.dtype))))
+        arguments = (*entry, pages, k, v, type_code(k.dtype))
+        self._launch_on_rows(layer, "read_rows", state.length, arguments)
 
     def attend(self, layer: int, step: Step, q: Array, scoring: Scoring, out: Array) -> None:
-        variant, kv_heads = self._layout.layers[layer], self._layout.kv_heads
-        group_size = q.shape[1] // kv_heads
-        sinks = (0, np.int32(0)) if scoring.sinks is None else (scoring.sinks, type_code(scoring.sinks.dtype))
-        call = (
-            np.uint32(step.rows),
-            np.uint32(group_size),
-            *row_arguments(self._backend, q),
-            out,
-            *scoring[:3],
-            *sinks,
+        group_size = q.shape[1] // self._layout.kv_heads
+        launches = self._attend_launches(self._layout.layers[layer], step, group_size)
+        scale, softcap, window, sinks = scoring
+        arguments = (
+            *self._leading_arguments[layer],
+            *(np.uint32(step.rows), np.uint32(group_size), *row_arguments(self._backend, q), out),
+            *(scale, softcap, window, *(_NO_SINKS if sinks is None else (sinks, type_code(sinks.dtype)))),
+            self._tickets[layer],
         )
+        for kernel, grid, threads, shared_bytes, max_parts, published_bytes in launches:
+            published = self._backend.scratch(published_bytes, np.uint8) if published_bytes else 0
+            kernel(grid, (threads,), (*arguments, published, max_parts), shared_mem=shared_bytes)
 
-        def launch(shape: Shape, grid: tuple[int, int], column_blocks: int, parts: int, max_parts: int) -> None:
-            """`parts` is the most blocks that may have a partial result to publish."""
-            merges = max_parts > 1 and parts <= _TICKETS
-            published = self._backend.scratch(parts * shape.partial_bytes(variant), np.uint8) if merges else 0
-            merging = (self._tickets[layer], published, np.uint32(column_blocks), np.int32(max_parts if merges else 1))
-            kernel = self._attend_kernel(variant, shape)
-            arguments = self._with_cache(layer, call + merging)
-            kernel(grid, (shape.threads,), arguments, shared_mem=shape.shared_bytes(variant))
-
-        if step.prompts:
-            shape = shapes.prompt_shape(self._device, variant)
-            column_blocks = step.prompt_rows * group_size // shape.columns + step.prompts
-            blocks = column_blocks * kv_heads
-            parts = min(max(self._device.multiprocessors * shape.blocks_per_sm // blocks, 1), MAX_PARTS)
-            launch(shape, (blocks, parts), column_blocks, blocks * parts, parts)
-        if step.short_entries:
-            columns = step.short_rows * group_size
-            shape = shapes.decode_shape(self._device, variant, 1 if columns <= COLUMN_TILE else 2)
-            column_blocks = ceil_div(columns, shape.columns)
-            blocks = column_blocks * kv_heads
-            grid = (blocks, step.short_entries + self._span_budget)
-            launch(shape, grid, column_blocks, blocks * self._span_budget, MAX_PARTS)
-
-    def _with_cache(self, layer: int, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        return self.pool, self.rings, np.uint32(layer), np.uint32(self._layout.kv_heads), *arguments
-
-    def _store_grid(self, variant: Variant, rows: int, octets: int) -> tuple[int, int]:
-        rows_per_block = _STORE_THREADS * octets * _OCTET // variant.rotation
-        return ceil_div(rows, rows_per_block) * self._layout.kv_heads * (variant.dim // variant.rotation), 2
-
-    def _store_kernel(self, variant: Variant, name: str) -> Kernel:
-        if (variant, name) not in self._kernels:
+    def _launch_on_rows(self, layer: int, name: str, rows: int, arguments: tuple[Any, ...]) -> None:
+        """Runs a kernel of store.cu."""
+        variant = self._layout.layers[layer]
+        if not (kernel := self._kernels.get((variant, name))):
             text = source("store.cu", variant, {"threads": _STORE_THREADS, "bulk_octets": _bulk_octets(variant)})
-            self._kernels[variant, name] = self.modules.kernel(text, name)
-        return self._kernels[variant, name]
+            kernel = self._kernels[variant, name] = self._modules.kernel(text, name)
+        octets = 1 if name == "append_few" else _bulk_octets(variant)
+        row_blocks = ceil_div(rows, _STORE_THREADS * octets * _OCTET // variant.rotation)
+        grid = (row_blocks * self._layout.kv_heads * (variant.dim // variant.rotation), 2)
+        kernel(grid, (_STORE_THREADS,), self._leading_arguments[layer] + arguments)
 
-    def _attend_kernel(self, variant: Variant, shape: Shape) -> Kernel:
-        if (variant, shape) not in self._kernels:
-            shared_bytes = shape.shared_bytes(variant)
+    def _attend_launches(self, variant: Variant, step: Step, group_size: int) -> list[_Launch]:
+        if step != self._launches_step:
+            self._launches, self._launches_step = {}, step
+        if (launches := self._launches.get((variant, group_size))) is None:
+            launches = [self._prompt_launch(variant, step, group_size)] if step.prompts else []
+            if step.short_entries:
+                launches.append(self._decode_launch(variant, step, group_size))
+            self._launches[variant, group_size] = launches
+        return launches
+
+    def _prompt_launch(self, variant: Variant, step: Step, group_size: int) -> _Launch:
+        shape = shapes.prompt_shape(self._device, variant)
+        blocks = (step.prompt_rows * group_size // shape.columns + step.prompts) * self._layout.kv_heads
+        parts = min(max(self._device.multiprocessors * shape.blocks_per_sm // blocks, 1), MAX_PARTS)
+        return self._attend_launch(variant, shape, (blocks, 1, parts), blocks * parts if parts > 1 else 0)
+
+    def _decode_launch(self, variant: Variant, step: Step, group_size: int) -> _Launch:
+        columns, kv_heads = step.short_rows * group_size, self._layout.kv_heads
+        shape = shapes.decode_shape(self._device, variant, 1 if columns <= COLUMN_TILE else 2)
+        column_blocks, budget = ceil_div(columns, shape.columns), self._splitter.budget(step.short_entries)
+        grid = (column_blocks, kv_heads, step.short_entries + budget)
+        return self._attend_launch(variant, shape, grid, column_blocks * kv_heads * budget)
+
+    def _attend_launch(self, variant: Variant, shape: Shape, grid: tuple[int, int, int], publishers: int) -> _Launch:
+        """`publishers` is the most blocks that may have only a part of the positions."""
+        shared_bytes = shape.shared_bytes(variant)
+        if not (kernel := self._kernels.get((variant, shape))):
             text = source("attend.cu", variant, {**asdict(shape), "shared_bytes": shared_bytes})
-            self._kernels[variant, shape] = self.modules.kernel(text, "attend", shared_bytes)
-        return self._kernels[variant, shape]
+            kernel = self._kernels[variant, shape] = self._modules.kernel(text, "attend", shared_bytes)
+        # With more blocks than tickets, the columns alone are work enough to go round.
+        published_bytes = publishers * shape.partial_bytes(variant) if publishers <= _TICKETS else 0
+        max_parts = np.int32(MAX_PARTS if published_bytes else 1)
+        return _Launch(kernel, grid, shape.threads, shared_bytes, max_parts, published_bytes)

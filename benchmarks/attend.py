@@ -1,0 +1,141 @@
+"""`KVCache.attend` against PyTorch's cuDNN and flash attention on float16, ggml, and the floor."""
+
+import importlib.util
+from typing import NamedTuple
+
+import cupy
+from gguf import GGMLQuantizationType
+
+from benchmarks import floor
+from benchmarks.ggml import open_ggml
+from benchmarks.kvcache import WIDTHS, packed_bytes, random_rows
+from benchmarks.report import Cell, Options, Table, ratio
+from benchmarks.timing import copies_past_l2, graph_us, stream_us
+from qdequant import KVCache
+
+_GGML_TYPES = {16: GGMLQuantizationType.F16, 8: GGMLQuantizationType.Q8_0, 4: GGMLQuantizationType.Q4_0}
+_PROMPT_COPIES = 4  # a prompt is bound by arithmetic, so it need not rotate past the L2
+
+
+class Case(NamedTuple):
+    batch: int
+    length: int
+    heads: int = 32
+    kv_heads: int = 8
+    dim: int = 128
+    rows: int = 1
+    """Queries in each sequence, at its last positions."""
+
+    def copies(self, bits: int) -> int:
+        return copies_past_l2(self.cache_bytes(bits)) if self.rows == 1 else _PROMPT_COPIES
+
+    def cache_bytes(self, bits: int) -> int:
+        return packed_bytes(self.batch * self.length, bits, self.kv_heads, self.dim)
+
+    def cells(self) -> dict[str, Cell]:
+        return {
+            "batch x length": f"{self.batch} x {self.length:,}",
+            "heads": f"{self.heads}/{self.kv_heads} x {self.dim}",
+        }
+
+
+SIZES = (Case(1, 4096), Case(1, 32768), Case(16, 8192), Case(64, 4096))
+SHAPES = tuple(
+    case._replace(**change)
+    for change in ({"heads": 28, "kv_heads": 4}, {"dim": 64}, {"dim": 256})
+    for case in (Case(1, 4096), Case(16, 8192))
+)
+PROMPT = Case(1, 4096, rows=4096)
+
+
+def run(options: Options) -> list[Table]:
+    sizes = Table("decode", "One decode step of one layer inside a CUDA graph, in µs.")
+    shapes = Table("decode_shapes", "The same for other heads.")
+    widths = Table("decode_widths", "The same for the other widths.")
+    for case in SIZES:
+        sizes.rows += _decode_rows(case, (8, 4), options)
+    for case in SHAPES:
+        shapes.rows += _decode_rows(case, (8, 4), options)
+    for case in (Case(1, 4096), Case(16, 8192)):
+        widths.rows += _decode_rows(case, tuple(bits for bits in WIDTHS if bits not in (8, 4)), options)
+    return [sizes, shapes, widths, _prompt()]
+
+
+def _decode_rows(case: Case, widths: tuple[int, ...], options: Options) -> list[dict[str, Cell]]:
+    ggml = open_ggml(options.ggml)
+    cudnn, flash = torch_us(case, "CUDNN_ATTENTION"), torch_us(case, "FLASH_ATTENTION")
+    rows = []
+    for bits in widths:
+        ours, limit = attend_us(case, bits), floor.read_us(case.cache_bytes(bits))
+        theirs = ggml.attention_us(_GGML_TYPES[bits], *case[:5]) if ggml and bits in _GGML_TYPES else None
+        times = {"qdequant": ours, "floor": limit, "cuDNN": cudnn, "flash": flash, "ggml": theirs}
+        ratios = {"x cuDNN": ratio(cudnn, ours), "% of floor": ratio(100 * limit, ours)}
+        rows.append({**case.cells(), "bits": bits, **times, **ratios})
+        cupy.get_default_memory_pool().free_all_blocks()
+    return rows
+
+
+def _prompt() -> Table:
+    table = Table("prompt", f"A causal prompt of {PROMPT.rows:,} positions in one layer, in µs.")
+    cudnn, flash = torch_us(PROMPT, "CUDNN_ATTENTION"), torch_us(PROMPT, "FLASH_ATTENTION")
+    for bits in (16, 8, 4):
+        ours = attend_us(PROMPT, bits)
+        times = {"qdequant": ours, "cuDNN": cudnn, "flash": flash, "x flash": ratio(flash, ours)}
+        table.rows.append({**PROMPT.cells(), "bits": bits, **times})
+    return table
+
+
+def filled_cache(case: Case, bits: int) -> KVCache:
+    """A cache with a layer for each copy of the case, in the step that adds the case's rows."""
+    capacity = case.batch * case.length
+    cache = KVCache(
+        case.copies(bits),
+        case.kv_heads,
+        case.dim,
+        capacity=capacity,
+        max_sequences=case.batch,
+        k_bits=bits,
+        v_bits=bits,
+    )
+    sequences = [cache.new_sequence() for _ in range(case.batch)]
+    for count in filter(None, (case.length - case.rows, case.rows)):
+        cache.plan(dict.fromkeys(sequences, count))
+        k, v = (random_rows(case.batch * count, case.kv_heads, case.dim) for _ in "kv")
+        for layer in range(cache.num_layers):
+            cache.append(layer, k, v)
+    return cache
+
+
+def attend_us(case: Case, bits: int) -> float:
+    cache = filled_cache(case, bits)
+    q = random_rows(case.batch * case.rows, case.heads, case.dim)
+    out = cupy.empty_like(q)
+    return graph_us(lambda layer: cache.attend(layer, q, out=out), cache.num_layers)
+
+
+def torch_us(case: Case, backend: str) -> float | None:
+    """Timed as `graph_us` does, but in PyTorch's own graph, which its allocator needs."""
+    if importlib.util.find_spec("torch") is None:
+        return None
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    def random(heads: int, length: int) -> torch.Tensor:
+        return torch.randn(case.batch, heads, length, case.dim, device="cuda", dtype=torch.float16)
+
+    q = random(case.heads, case.rows)
+    caches = [[random(case.kv_heads, case.length) for _ in "kv"] for _ in range(case.copies(16))]
+
+    def attend_to_all() -> None:
+        for k, v in caches:
+            torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=case.rows > 1, enable_gqa=True)
+
+    graph = torch.cuda.CUDAGraph()
+    with sdpa_kernel(getattr(SDPBackend, backend)):
+        try:
+            attend_to_all()
+        except RuntimeError:  # this back end has no kernel for the case
+            return None
+        with torch.cuda.graph(graph):
+            attend_to_all()
+    return stream_us(lambda _: graph.replay(), calls=3) / len(caches)

@@ -1,0 +1,110 @@
+"""The K/V cache without attention: its memory, `append`, `read`, `plan` and `fork`."""
+
+import cupy
+
+from benchmarks import floor
+from benchmarks.report import Options, Table, ratio
+from benchmarks.timing import copies_past_l2, graph_us, host_us, random_bytes
+from qdequant import KVCache
+
+KV_HEADS = 8
+HEAD_DIM = 128
+LAYERS = 32
+WIDTHS = (16, 8, 7, 6, 5, 4, 3, 2)
+APPENDED_ROWS = 8192
+READ_ROWS = 32768
+
+
+def random_rows(rows: int, heads: int = KV_HEADS, dim: int = HEAD_DIM, dtype: str = "float16") -> cupy.ndarray:
+    return cupy.random.standard_normal((rows, heads, dim), dtype=cupy.float32).astype(dtype)
+
+
+def packed_bytes(positions: int, bits: int, kv_heads: int = KV_HEADS, dim: int = HEAD_DIM) -> int:
+    """Keys and values of one layer: their codes, and a float16 scale for every 32."""
+    values = 2 * positions * kv_heads * dim
+    return values * bits // 8 + (values // 16 if bits < 16 else 0)
+
+
+def run(options: Options) -> list[Table]:
+    return [_memory(), _transfers(), _one_row(), _host_calls()]
+
+
+def _cache(layers: int, capacity: int, bits: int, max_sequences: int = 1) -> KVCache:
+    return KVCache(layers, KV_HEADS, HEAD_DIM, capacity=capacity, max_sequences=max_sequences, k_bits=bits, v_bits=bits)
+
+
+def _memory() -> Table:
+    table = Table("memory", f"Device memory for one sequence of {READ_ROWS:,} positions in {LAYERS} layers.")
+    pool = cupy.get_default_memory_pool()
+    for bits in WIDTHS:
+        before = pool.used_bytes()
+        cache = _cache(LAYERS, READ_ROWS, bits)
+        used = pool.used_bytes() - before
+        ideal = LAYERS * (packed_bytes(READ_ROWS, bits) + (packed_bytes(cache.recent, 8) if bits < 8 else 0))
+        table.rows.append({"bits": bits, "MB": used / 1e6, "% over codes, scales and ring": 100 * (used / ideal - 1)})
+        del cache
+    return table
+
+
+def _transfers() -> Table:
+    table = Table("transfers", f"`append` and `read` with {KV_HEADS} K/V heads of {HEAD_DIM}, in µs.")
+    for call, rows, measure in [("append", APPENDED_ROWS, _append_us), ("read", READ_ROWS, _read_us)]:
+        for bits in (8, 4):
+            for dtype in ("float16", "float32"):
+                ours, limit = measure(rows, bits, dtype)
+                case: dict[str, str | int] = {"call": call, "rows": rows, "bits": bits, "dtype": dtype}
+                table.rows.append({**case, "qdequant": ours, "floor": limit, "% of floor": ratio(100 * limit, ours)})
+    return table
+
+
+def _append_us(rows: int, bits: int, dtype: str) -> tuple[float, float]:
+    layers = copies_past_l2(packed_bytes(rows, bits))
+    cache = _cache(layers, rows, bits)
+    cache.plan({cache.new_sequence(): rows})
+    inputs = [random_rows(2 * rows, dtype=dtype) for _ in range(layers)]
+    ours = graph_us(lambda i: cache.append(i, inputs[i][:rows], inputs[i][rows:]), layers)
+    return ours, floor.move_us(inputs, [random_bytes(packed_bytes(rows, bits)) for _ in range(layers)])
+
+
+def _read_us(rows: int, bits: int, dtype: str) -> tuple[float, float]:
+    layers = copies_past_l2(packed_bytes(rows, bits))
+    cache = _cache(layers, rows, bits)
+    seq = cache.new_sequence()
+    cache.plan({seq: rows})
+    for layer in range(layers):
+        cache.append(layer, random_rows(rows), random_rows(rows))
+    ours = graph_us(lambda i: cache.read(seq, i, dtype), layers)
+    sources = [random_bytes(packed_bytes(rows, bits)) for _ in range(layers)]
+    return ours, floor.move_us(sources, [random_rows(2 * rows, dtype=dtype)])
+
+
+def _one_row() -> Table:
+    table = Table("one_row", "`append` of one row per sequence inside a CUDA graph, in µs.")
+    for bits in (8, 4):
+        table.rows.append({"bits": bits, **{f"batch {batch}": _one_row_us(batch, bits) for batch in (1, 64)}})
+    return table
+
+
+def _one_row_us(batch: int, bits: int) -> float:
+    cache = _cache(LAYERS, 256 * batch, bits, batch)
+    cache.plan({cache.new_sequence(): 1 for _ in range(batch)})
+    k, v = random_rows(batch), random_rows(batch)
+    return graph_us(lambda layer: cache.append(layer, k, v), LAYERS)
+
+
+def _host_calls() -> Table:
+    batch, length = 64, 8192
+    cache = _cache(1, batch * 2 * length, 4, batch + 1)
+    counts = {cache.new_sequence(): 1 for _ in range(batch)}
+    cache.plan(dict.fromkeys(counts, length))
+    cache.plan(counts)
+    k, q = random_rows(batch), random_rows(batch, 4 * KV_HEADS)
+    calls = {
+        "append": lambda: cache.append(0, k, k),
+        "attend": lambda: cache.attend(0, q),
+        "plan": lambda: cache.plan(counts),  # after those two, so that it has their modules to update
+        "fork and free": lambda: cache.free(cache.fork(next(iter(counts)))),
+    }
+    table = Table("host", f"Host time of a decode step's calls for {batch} sequences of {length:,}, in µs.")
+    table.rows += [{"call": name, "host time": host_us(call, calls=50)} for name, call in calls.items()]
+    return table

@@ -1,0 +1,93 @@
+// Two sources of a step's `mma` operands, which answer `keys(tile, group)` and `values(tile, group)` alike.
+#pragma once
+#include "fragments.cuh"
+#include "work.cuh"
+
+// Unpacks on demand, from a stage straight into registers: for a warp that has the step to itself.
+template <typename R>
+class PackedStep {
+public:
+    DEVICE explicit PackedStep(const u8* tiles) : tiles(tiles) {
+#pragma unroll
+        for (auto& halves : keep) halves[0] = halves[1] = ~0u;
+    }
+
+    DEVICE void hide_values_outside(const R& run, int position) {
+#pragma unroll
+        for (int half = 0; half < 2 * R::TILES; ++half) {
+            const int pair = position + half * HALF_TILE + 2 * lane_t();
+            keep[half / 2][half % 2] = (run.has(pair) ? 0x0000ffff : 0) | (run.has(pair + 1) ? 0xffff0000 : 0);
+        }
+    }
+
+    DEVICE KeyGroup keys(int tile, int group) const {
+        return load_keys<typename R::KeyFormat>(tiles + tile * R::PAIR_BYTES, group);
+    }
+
+    DEVICE ValueGroup values(int tile, int group) const {
+        const u8* values = tiles + tile * R::PAIR_BYTES + R::KeyFormat::TILE_BYTES;
+        return load_values<typename R::ValueFormat>(values, group, keep[tile]);
+    }
+
+private:
+    const u8* tiles;
+    u32 keep[R::TILES][2];
+};
+
+// Operands in shared memory: for the warps of a team, which then unpack only a share of the groups each.
+class UnpackedStep {
+public:
+    template <typename R>
+    DEVICE void fill(const PackedStep<R>& packed) {
+#pragma unroll
+        for (int first = 0; first < GROUPS; first += TEAM_WARPS) {
+            const int group = first + team_thread() / WARP;
+            if (GROUPS % TEAM_WARPS && group >= GROUPS) break;
+#pragma unroll
+            for (int tile = 0; tile < R::TILES; ++tile) {
+                const KeyGroup keys = packed.keys(tile, group);
+                Group& to = groups[tile][group];
+                put(keys.operands, to.keys);
+                if (lane_t() == 0) to.key_scales[lane_g()] = {keys.scales[0], keys.scales[1]};
+                put(packed.values(tile, group).operands, to.values);
+            }
+        }
+        sync_team();
+    }
+
+    DEVICE KeyGroup keys(int tile, int group) const {
+        const float2 scales = groups[tile][group].key_scales[lane_g()];
+        KeyGroup keys = {{}, {scales.x, scales.y}};
+        get(groups[tile][group].keys, keys.operands);
+        return keys;
+    }
+
+    DEVICE ValueGroup values(int tile, int group) const {
+        ValueGroup values;
+        get(groups[tile][group].values, values.operands);
+        return values;
+    }
+
+private:
+    using ByLane = uint4[2][WARP];
+
+    struct Group {
+        ByLane keys, values;
+        float2 key_scales[HALF_TILE];
+    };
+
+    static DEVICE void put(const Half2 (&operands)[2][4], ByLane& to) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) to[i][lane_id()] = {operands[i][0], operands[i][1], operands[i][2], operands[i][3]};
+    }
+
+    static DEVICE void get(const ByLane& from, Half2 (&operands)[2][4]) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            const uint4 four = from[i][lane_id()];
+            operands[i][0] = four.x, operands[i][1] = four.y, operands[i][2] = four.z, operands[i][3] = four.w;
+        }
+    }
+
+    Group groups[STEP_TILES][GROUPS];
+};

@@ -1,0 +1,41 @@
+"""Cuts the positions of decoding sequences into parts, so that every multiprocessor has about as much to do."""
+
+MAX_PARTS = 64
+"""Of one sequence. A single block merges them."""
+
+_FINE_WAVES = 3
+_EVEN_ENOUGH = 1.2
+_SPANS_TO_SPARE = 8  # with this many to a sequence, rounding its share down costs little
+
+
+class Splitter:
+    """A span is one part of one sequence, and takes a block for each K/V head. A wave of them fills the GPU once."""
+
+    def __init__(self, multiprocessors: int, kv_heads: int) -> None:
+        self._wave = max(multiprocessors // kv_heads, 1)
+
+    def budget(self, sequences: int) -> int:
+        """The most spans that split sequences have together. Each of the others adds one."""
+        return self._wave if sequences <= max(self._wave // _SPANS_TO_SPARE, 1) else _FINE_WAVES * self._wave
+
+    def split(self, lengths: dict[int, int]) -> list[tuple[int, int, int]]:
+        """(key, part, parts) for each span. The longest sequences come first, and so those that are split.
+
+        One wave has the least to merge, and is taken if its spans come out even. Otherwise the GPU balances finer ones.
+        """
+        total = sum(lengths.values())
+        budget = self._wave if self._is_even_in_one_wave(lengths, total) else self.budget(len(lengths))
+        longest_first = sorted(lengths, key=lengths.__getitem__, reverse=True)
+        spans: list[tuple[int, int, int]] = []
+        for rank, key in enumerate(longest_first):
+            parts = min(lengths[key] * budget // total, MAX_PARTS)
+            if parts <= 1:
+                return spans + [(whole, 0, 1) for whole in longest_first[rank:]]
+            spans += [(key, part, parts) for part in range(parts)]
+        return spans
+
+    def _is_even_in_one_wave(self, lengths: dict[int, int], total: int) -> bool:
+        longest_span = _EVEN_ENOUGH * total / self._wave
+        return len(lengths) <= self._wave and all(
+            length <= longest_span * max(length * self._wave // total, 1) for length in lengths.values()
+        )

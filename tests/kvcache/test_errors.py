@@ -1,0 +1,170 @@
+"""Bad calls raise, say what was expected, and change nothing."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from qdequant import CacheFullError, KVCache, NoDeviceError
+from tests.kvcache.model import Mirror
+from tests.kvcache.variants import USUAL
+from tests.support import poisoned
+
+ARGUMENTS = {
+    "num_layers": 2,
+    "num_kv_heads": 3,
+    "head_dim": 80,
+    "capacity": 512,
+    "max_sequences": 5,
+    "k_bits": (4, 16),
+    "v_bits": 6,
+    "recent": 7,
+    "rotate": False,
+    "page_size": 128,
+    "paged": False,
+}
+
+
+def array(*shape, dtype=np.float32):
+    return poisoned(shape, np.float32).view(dtype)
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_arguments_are_read_only_attributes(name):
+    cache = KVCache(**ARGUMENTS)
+    assert getattr(cache, name) == ARGUMENTS[name]
+    with pytest.raises(AttributeError):
+        setattr(cache, name, ARGUMENTS[name])
+
+
+def test_capacity_is_rounded_up_and_numpy_integers_serve():
+    cache = KVCache(np.int64(2), 1, np.int32(32), capacity=np.int64(257), k_bits=np.array([3, 8]), v_bits=np.int8(4))
+    assert (cache.capacity, cache.free_pages, cache.k_bits, cache.v_bits) == (512, 2, (3, 8), 4)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"num_layers": 0}, ValueError, "num_layers must be at least 1, found 0"),
+        ({"num_kv_heads": 2.0}, TypeError, "num_kv_heads must be an integer, found 2.0"),
+        ({"head_dim": 72}, ValueError, "multiple of 16, found 72"),
+        ({"head_dim": 272}, ValueError, "from 16 to 256, found 272"),
+        ({"capacity": 0}, ValueError, "capacity must be at least 1"),
+        ({"capacity": 65536 * 128 + 1}, ValueError, "at most 65536 pages, found 65537: raise page_size"),
+        ({"max_sequences": 0}, ValueError, "max_sequences must be from 1"),
+        ({"max_sequences": 513}, ValueError, "capacity must be at least 513"),
+        ({"k_bits": 1}, ValueError, "k_bits must be from 2 to 8, or 16, found 1"),
+        ({"v_bits": [4, 9]}, ValueError, "v_bits must be from 2 to 8, or 16, found 9"),
+        ({"k_bits": [4]}, ValueError, "one integer or 2 of them, found 1"),
+        ({"k_bits": 4.5}, TypeError, "k_bits must be an integer"),
+        ({"recent": -1}, ValueError, "recent must be at least 0"),
+        ({"rotate": "no"}, TypeError, "rotate must be True or False"),
+        ({"page_size": 96}, ValueError, "power of two, found 96"),
+        ({"page_size": 32}, ValueError, "from 64 to 4096, found 32"),
+    ],
+)
+def test_bad_constructor_arguments(change, error, message):
+    with pytest.raises(error, match=message):
+        KVCache(**{**ARGUMENTS, **change})
+
+
+def test_an_old_gpu_is_refused(backend, monkeypatch):
+    turing = dataclasses.replace(backend.properties(), name="T4", compute_capability=75)
+    monkeypatch.setattr(backend, "properties", lambda: turing)
+    with pytest.raises(NoDeviceError, match=r"8\.0 \(Ampere\) or later, found 7\.5 \(T4\)"):
+        KVCache(**ARGUMENTS)
+
+
+def attend(cache, **options):
+    return cache.attend(0, array(3, 4, 64), **options)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda c, s: c.plan([s]), TypeError, "counts must map sequences"),
+        (lambda c, s: c.plan({0: 1}), TypeError, "expected a sequence from new_sequence or fork, found 0"),
+        (lambda c, s: c.plan({s: 0}), ValueError, "row count must be at least 1, found 0"),
+        (lambda c, s: c.plan({s: 1.0}), TypeError, "row count must be an integer"),
+        (lambda c, s: c.plan({s: 3}, pad_to=2), ValueError, "pad_to must be from 3 to .*, found 2"),
+        (lambda c, s: c.plan({s: 10**12}), CacheFullError, "pages, and 7 are free"),
+        (lambda c, s: c.new_sequence(), CacheFullError, "all 1 sequences are in use"),
+        (lambda c, s: c.fork(s), CacheFullError, "all 1 sequences are in use"),
+        (lambda c, s: c.fork(s, 4), ValueError, "length must be from 0 to 3, found 4"),
+        (lambda c, s: c.truncate(s, -1), ValueError, "length must be from 0 to 3, found -1"),
+        (lambda c, s: c.read(s, 1), IndexError, "layer must be from 0 to 0, found 1"),
+        (lambda c, s: c.read(s, 0, np.float64), TypeError, "found float64"),
+        (lambda c, s: c.append(-1, array(3, 2, 64), array(3, 2, 64)), IndexError, "found -1"),
+        (lambda c, s: c.append(0, array(3, 2, 64), array(2, 2, 64)), ValueError, r"v must have shape \(3, 2, 64\)"),
+        (lambda c, s: c.append(0, array(3, 2, 64, dtype="i4"), array(3, 2, 64)), TypeError, "k must be .* found int32"),
+        (lambda c, s: c.append(0, [1.0], array(3, 2, 64)), TypeError, "k must be an array"),
+        (lambda c, s: c.attend(0, array(3, 3, 64)), ValueError, r"\(3, a multiple of 2, 64\) .* found \(3, 3, 64\)"),
+        (lambda c, s: c.attend(0, array(3, 0, 64)), ValueError, "q must have shape"),
+        (lambda c, s: c.attend(0, array(3, 128)), ValueError, "q must have shape"),
+        (lambda c, s: attend(c, scale=np.nan), ValueError, "scale must be finite"),
+        (lambda c, s: attend(c, scale="1"), TypeError, "scale must be a number"),
+        (lambda c, s: attend(c, softcap=0), ValueError, "softcap must be positive"),
+        (lambda c, s: attend(c, sliding_window=0), ValueError, "sliding_window must be at least 1"),
+        (lambda c, s: attend(c, sinks=array(2)), ValueError, r"sinks must have shape \(4,\), found \(2,\)"),
+        (lambda c, s: attend(c, out=array(3, 2, 64)), ValueError, "out must have shape"),
+        (lambda c, s: attend(c, out=array(3, 4, 32, dtype="f2")), TypeError, "out must have dtype float32"),
+        (lambda c, s: attend(c, out=array(3, 4, 128)[..., ::2]), ValueError, "out must be C-contiguous"),
+    ],
+)
+def test_a_bad_call_leaves_the_step_as_it_was(call, error, message):
+    mirror = Mirror(**USUAL, max_sequences=1)
+    seq = mirror.new(3)
+    with pytest.raises(error, match=message):
+        call(mirror.cache, seq)
+    assert mirror.cache.free_pages == 7
+    mirror.check_read(seq)
+    mirror.check_attend(mirror.queries(1))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda c, s: c.plan({s: 1}),
+        lambda c, s: c.pages_needed({s: 1}),
+        lambda c, s: c.read(s, 0),
+        lambda c, s: c.truncate(s, 0),
+        KVCache.fork,
+        KVCache.free,
+        KVCache.length,
+        KVCache.recent_start,
+    ],
+)
+def test_freed_and_foreign_sequences(call):
+    cache, other = KVCache(**ARGUMENTS), KVCache(**ARGUMENTS)
+    freed = cache.new_sequence()
+    cache.free(freed)
+    cache.new_sequence()  # takes over the freed one's ring
+    for seq in (freed, other.new_sequence()):
+        with pytest.raises(ValueError, match="freed or foreign"):
+            call(cache, seq)
+
+
+@pytest.mark.parametrize("end", [None, KVCache.fork, KVCache.free, lambda c, s: c.truncate(s, 3)])
+def test_calls_outside_a_step(end):
+    cache = KVCache(1, 2, **USUAL, capacity=256)
+    if end:
+        seq = cache.new_sequence()
+        cache.plan({seq: 3})
+        end(cache, seq)
+    with pytest.raises(ValueError, match="append needs a step"):
+        cache.append(0, array(3, 2, 64), array(3, 2, 64))
+    with pytest.raises(ValueError, match="attend needs a step"):
+        attend(cache)
+
+
+def test_the_constant_bank_holds_7_million_positions_and_then_asks_for_larger_pages():
+    length = 80 * 256
+    cache = KVCache(1, 1, 32, capacity=1 << 18, max_sequences=401)
+    parent = cache.new_sequence()
+    cache.plan({parent: length})
+    forks = [cache.fork(parent) for _ in range(400)]
+    free_pages = cache.free_pages
+    with pytest.raises(ValueError, match="raise page_size"):
+        cache.plan(dict.fromkeys(forks, 1))
+    assert (cache.free_pages, cache.length(forks[0])) == (free_pages, length)
+    cache.plan(dict.fromkeys(forks[: 7_000_000 // length + 1], 1))
