@@ -10,7 +10,7 @@ from typing import Any
 import cupy
 import numpy as np
 import numpy.typing as npt
-from cupy.cuda import runtime
+from cupy.cuda import function, runtime
 
 from qdequant.device import cuda_blas, cuda_modules
 from qdequant.device.backend import Array, Backend, Module, Properties, is_on_gpu
@@ -31,11 +31,13 @@ class CudaBackend(Backend):
         self._held_by_graphs: list[object] = []
         self._pending_copies: collections.deque[tuple[cupy.cuda.Event, object]] = collections.deque()
         self._pending_lock = threading.Lock()
-        self._staging = Staging(_pin, _send)
+        self._staging = Staging()
 
     def scope(self, stream: object, *arrays: Array) -> contextlib.AbstractContextManager[object]:
         device = None
         for array in arrays:
+            if array is None:
+                continue
             found = array.data.device_id if type(array) is cupy.ndarray else _foreign_device(array)
             if device is None:
                 device = found
@@ -57,7 +59,7 @@ class CudaBackend(Backend):
         return bool(stream.ptr and stream.is_capturing())
 
     def is_device_data(self, value: object) -> bool:
-        return type(value) is cupy.ndarray or is_on_gpu(value)
+        return is_on_gpu(value)
 
     def as_array(self, value: Any, name: str) -> Array:
         if isinstance(value, cupy.ndarray):
@@ -89,15 +91,23 @@ class CudaBackend(Backend):
             self._copy_from_host(host, [array.data.ptr])
         else:
             source = np.ascontiguousarray(host).reshape(-1).view(np.uint8)
-            self._staging.upload([Transfer(source, array.data.ptr)], lambda nbytes: None)
+            self._stage([Transfer(source, array.data.ptr)], lambda nbytes: None)
         return array
 
     def upload_all(self, hosts: Sequence[Bytes], advance: Callable[[int], object]) -> list[Array]:
         if self.is_capturing():
             raise RuntimeError("a model cannot be loaded while the stream is capturing a CUDA graph")
         arrays = _allocate_all([host.size for host in hosts])
-        self._staging.upload([Transfer(h, a.data.ptr) for h, a in zip(hosts, arrays, strict=True)], advance)
+        self._stage([Transfer(host, array.data.ptr) for host, array in zip(hosts, arrays, strict=True)], advance)
         return arrays
+
+    def _stage(self, transfers: Sequence[Transfer], advance: Callable[[int], object]) -> None:
+        current, bus = cupy.cuda.get_current_stream(), _CopyStream()
+        bus.stream.wait_event(current.record())  # queued work may still use the memory that the pool handed out
+        try:
+            self._staging.upload(transfers, bus, advance)
+        finally:
+            current.wait_event(bus.stream.record())
 
     def download(self, array: Array) -> npt.NDArray[Any]:
         return array.get()  # type: ignore[no-any-return]
@@ -115,6 +125,9 @@ class CudaBackend(Backend):
 
     def write_constant(self, modules: Sequence[Any], symbol: str, data: npt.NDArray[Any], offset: int = 0) -> None:
         self._copy_from_host(data, [module.address_of(symbol) + offset for module in modules])
+
+    def prepare(self, *numbers: int) -> tuple[object, ...]:
+        return tuple(map(function.CIntptr, numbers))
 
     def multiply_transposed(self, x: Array, w: Array, out: Array, scales: Array | None = None) -> None:
         cuda_blas.multiply_transposed(x, w, out, scales)
@@ -138,14 +151,22 @@ class CudaBackend(Backend):
             self._pending_copies.append((stream.record(), pinned))
 
 
-def _pin(nbytes: int) -> Bytes:
-    return np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+class _CopyStream:
+    """The bus of one upload. The caller's stream will not do: a per-thread one means another in each thread."""
 
+    def __init__(self) -> None:
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self._device = runtime.getDevice()
 
-def _send(staged: Transfer) -> Any:
-    stream, (pinned, address) = cupy.cuda.get_current_stream(), staged
-    runtime.memcpyAsync(address, pinned.ctypes.data, pinned.size, runtime.memcpyHostToDevice, stream.ptr)
-    return stream.record()
+    def attach(self) -> None:
+        runtime.setDevice(self._device)
+
+    def pin(self, nbytes: int) -> Bytes:
+        return np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+
+    def send(self, pinned: Bytes, address: int) -> Any:
+        runtime.memcpyAsync(address, pinned.ctypes.data, pinned.size, runtime.memcpyHostToDevice, self.stream.ptr)
+        return self.stream.record()
 
 
 def _allocate_all(sizes: Sequence[int]) -> list[Array]:
@@ -192,7 +213,7 @@ def _as_stream(stream: Any) -> cupy.cuda.Stream:
 
 def _foreign_device(value: Any) -> int | None:
     """The GPU that holds another library's array; None for anything that is not on one."""
-    if value is None or not is_on_gpu(value):
+    if not is_on_gpu(value):
         return None
     if hasattr(value, "__dlpack_device__"):
         return int(value.__dlpack_device__()[1])

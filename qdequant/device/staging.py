@@ -1,7 +1,7 @@
-"""Large uploads: threads fill a ring of pinned buffers while the bus drains it.
+"""Large uploads: each of several threads fills one pinned buffer while the bus drains its other one.
 
-One core copies far slower than the bus. The threads only copy host memory, so every CUDA call stays with the
-caller, on its device and its stream.
+One core copies far slower than the bus. The threads queue their own copies, since handing every piece back to the
+caller costs a quarter of the speed.
 """
 
 import collections
@@ -21,14 +21,26 @@ SMALLEST_PIECE = 2**20
 _MOST_THREADS = 12
 
 
-class Event(Protocol):
-    def synchronize(self) -> None: ...
-
-
 class Transfer(NamedTuple):
     source: Bytes
     address: int
     """On the device."""
+
+
+class Event(Protocol):
+    def synchronize(self) -> None: ...
+
+
+class Bus(Protocol):
+    """The way to one device."""
+
+    def attach(self) -> None:
+        """Each thread calls this before anything else."""
+
+    def pin(self, nbytes: int) -> Bytes: ...
+
+    def send(self, pinned: Bytes, address: int) -> Event:
+        """Queues a copy, and returns an event that follows it."""
 
 
 @dataclass
@@ -36,56 +48,57 @@ class _Slot:
     buffer: Bytes | None = None
     sent: Event | None = None
 
+    def carry(self, piece: Transfer, bus: Bus) -> None:
+        if self.buffer is None:  # pinning is slow, and a small upload needs few buffers
+            self.buffer = bus.pin(BUFFER_BYTES)
+        if self.sent is not None:
+            self.sent.synchronize()
+        pinned = self.buffer[: piece.source.size]
+        copy_bytes(piece.source, pinned)
+        self.sent = bus.send(pinned, piece.address)
+
 
 class Staging:
-    """`pin(nbytes)` allocates pinned memory. `send` queues a copy from it and returns an event that follows it."""
-
-    def __init__(self, pin: Callable[[int], Bytes], send: Callable[[Transfer], Event]) -> None:
-        self._pin = pin
-        self._send = send
-        self._threads = min(_MOST_THREADS, _usable_cores())
-        self._pool = futures.ThreadPoolExecutor(self._threads, thread_name_prefix="qdequant-upload")
-        self._slots = [_Slot() for _ in range(2 * self._threads)]
+    def __init__(self) -> None:
+        threads = min(_MOST_THREADS, _usable_cores())
+        self._pool = futures.ThreadPoolExecutor(threads, thread_name_prefix="qdequant-upload")
+        self._slot_pairs = [(_Slot(), _Slot()) for _ in range(threads)]
         self._lock = threading.Lock()
 
-    def upload(self, transfers: Sequence[Transfer], advance: Callable[[int], object]) -> None:
+    def upload(self, transfers: Sequence[Transfer], bus: Bus, advance: Callable[[int], object]) -> None:
         """Returns when every source has been read. The last few copies may still be on their way."""
-        filling: collections.deque[tuple[futures.Future[None], _Slot, Transfer]] = collections.deque()
+        pieces = collections.deque(self._pieces(transfers))
+        reporting = threading.Lock()
 
-        def send_oldest() -> None:
-            fill, slot, staged = filling[0]
-            fill.result()
-            slot.sent = self._send(staged)
-            filling.popleft()
-            advance(staged.source.size)
+        def work(slots: Sequence[_Slot]) -> None:
+            bus.attach()
+            for slot in itertools.cycle(slots):
+                try:
+                    piece = pieces.popleft()
+                except IndexError:
+                    return
+                slot.carry(piece, bus)
+                with reporting:
+                    advance(piece.source.size)
 
+        jobs = []
         with self._lock:
             try:
-                for piece, slot in zip(self._pieces(transfers), itertools.cycle(self._slots)):
-                    # More fills than threads keep them all busy; the remaining slots are on the bus.
-                    if len(filling) == self._threads * 3 // 2:
-                        send_oldest()
-                    buffer = self._claim(slot)[: piece.source.size]
-                    fill = self._pool.submit(copy_bytes, piece.source, buffer)
-                    filling.append((fill, slot, Transfer(buffer, piece.address)))
-                while filling:
-                    send_oldest()
-            finally:  # after an error, no thread may go on writing into a buffer of the next upload
-                futures.wait([fill for fill, _, _ in filling])
+                for slots in self._slot_pairs[: len(pieces)]:
+                    jobs.append(self._pool.submit(work, slots))
+                futures.wait(jobs, return_when=futures.FIRST_EXCEPTION)
+            finally:  # after an error or Ctrl-C, no thread may go on writing to memory that is about to be freed
+                pieces.clear()
+                futures.wait(jobs)
+        for job in jobs:
+            job.result()
 
     def _pieces(self, transfers: Sequence[Transfer]) -> Iterator[Transfer]:
         total = sum(transfer.source.size for transfer in transfers)
-        size = min(max(total // len(self._slots), SMALLEST_PIECE), BUFFER_BYTES)
+        size = min(max(total // (2 * len(self._slot_pairs)), SMALLEST_PIECE), BUFFER_BYTES)
         for source, address in transfers:
             for start in range(0, source.size, size):
                 yield Transfer(source[start : start + size], address + start)
-
-    def _claim(self, slot: _Slot) -> Bytes:
-        if slot.buffer is None:  # pinning is slow, and this way it overlaps with the first copies
-            slot.buffer = self._pin(BUFFER_BYTES)
-        if slot.sent is not None:
-            slot.sent.synchronize()
-        return slot.buffer
 
 
 def _usable_cores() -> int:

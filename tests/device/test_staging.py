@@ -1,7 +1,9 @@
+import functools
 import itertools
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -21,28 +23,30 @@ class SlowestBus:
         self.memory = np.zeros(nbytes, np.uint8)
         self.queue = []
         self.done = 0
-        self.pinned = 0
-        self.callers = set()
+        self.buffers = []
+        self.attached = set()
+        self.lock = threading.Lock()
+
+    def attach(self):
+        self.attached.add(threading.current_thread())
 
     def pin(self, nbytes):
-        self.callers.add(threading.current_thread())
-        self.pinned += nbytes
-        return np.empty(nbytes, np.uint8)
+        assert threading.current_thread() in self.attached
+        buffer = np.empty(nbytes, np.uint8)
+        self.buffers.append(buffer)
+        return buffer
 
-    def send(self, transfer):
-        self.callers.add(threading.current_thread())
-        self.queue.append(transfer)
-        return Event(self, len(self.queue))
+    def send(self, pinned, address):
+        assert threading.current_thread() in self.attached
+        with self.lock:
+            self.queue.append((pinned, address))
+            return SimpleNamespace(synchronize=functools.partial(self.run, len(self.queue)))
 
     def run(self, until=None):
-        for source, address in self.queue[self.done : until]:
-            self.memory[address : address + source.size] = source
-            self.done += 1
-
-
-class Event:
-    def __init__(self, bus, position):
-        self.synchronize = lambda: bus.run(position)
+        with self.lock:
+            for pinned, address in self.queue[self.done : until]:
+                self.memory[address : address + pinned.size] = pinned
+                self.done += 1
 
 
 def random_bytes(count, seed=0):
@@ -61,28 +65,27 @@ def small_buffers(monkeypatch):
 
 @pytest.mark.usefixtures("small_buffers")
 @pytest.mark.parametrize("cores", [1, 2, 64])
-def test_a_few_buffers_carry_every_byte_and_only_the_caller_talks_to_the_device(monkeypatch, cores):
+def test_a_few_buffers_carry_every_byte(monkeypatch, cores):
     monkeypatch.setattr(staging, "_usable_cores", lambda: cores)
     edges = np.cumsum([0, 0, 1, 999, 1000, 1001, 0, 123_456, 7])
     data = random_bytes(edges[-1])
     bus, reported = SlowestBus(data.size), []
     transfers = [Transfer(data[start:stop], start) for start, stop in itertools.pairwise(edges)]
-    Staging(bus.pin, bus.send).upload(transfers, reported.append)
+    Staging().upload(transfers, bus, reported.append)
     bus.run()
     assert np.array_equal(bus.memory, data)
     assert sum(reported) == data.size
-    assert bus.pinned // staging.BUFFER_BYTES * BUFFER_BYTES < 512e6
-    assert bus.callers == {threading.current_thread()}
+    assert len(bus.buffers) * BUFFER_BYTES < 512e6
 
 
 @pytest.mark.usefixtures("small_buffers")
 def test_uploads_from_several_threads_keep_apart():
     data = random_bytes(200_000)
     bus = SlowestBus(data.size)
-    shared = Staging(bus.pin, bus.send)
+    shared = Staging()
     with ThreadPoolExecutor(4) as pool:
         parts = [[Transfer(data[start : start + 10_000], start)] for start in range(0, data.size, 10_000)]
-        list(pool.map(lambda transfers: shared.upload(transfers, ignore), parts))
+        list(pool.map(lambda transfers: shared.upload(transfers, bus, ignore), parts))
     bus.run()
     assert np.array_equal(bus.memory, data)
 
@@ -94,10 +97,10 @@ def test_an_interrupted_upload_does_not_spoil_the_next():
 
     data = random_bytes(50_000)
     bus = SlowestBus(data.size)
-    shared = Staging(bus.pin, bus.send)
+    shared = Staging()
     with pytest.raises(KeyboardInterrupt):
-        shared.upload([Transfer(~data, 0)], interrupt)
-    shared.upload([Transfer(data, 0)], ignore)
+        shared.upload([Transfer(~data, 0)], bus, interrupt)
+    shared.upload([Transfer(data, 0)], bus, ignore)
     bus.run()
     assert np.array_equal(bus.memory, data)
 
