@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
@@ -14,6 +15,7 @@ import cupy
 from benchmarks.timing import copies_past_l2, random_bytes
 
 F32, F16 = 0, 1
+_LOG_LEVEL_ERROR = 4
 _CONTEXT_BYTES = 64 << 20
 _CONVERTER_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
@@ -41,6 +43,14 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
 }
 
 
+def _log_errors(level: int, text: bytes, _: object) -> None:
+    if level == _LOG_LEVEL_ERROR:
+        print(text.decode(), end="", file=sys.stderr)
+
+
+_LOGGER = ctypes.CFUNCTYPE(None, c_int, ctypes.c_char_p, c_void_p)(_log_errors)
+
+
 @functools.cache
 def open_ggml(folder: Path | None) -> "Ggml | None":
     return None if folder is None else Ggml(folder)
@@ -52,6 +62,7 @@ class Ggml:
         for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(self.api, name)
             function.restype, function.argtypes = result, arguments
+        self.api.ggml_log_set(_LOGGER, None)
         self._cuda.ggml_backend_cuda_init.restype = c_void_p
         self.backend = self._cuda.ggml_backend_cuda_init(0)
 

@@ -10,7 +10,7 @@ import qdequant
 from benchmarks import floor
 from benchmarks.ggml import Ggml, open_ggml
 from benchmarks.report import Cell, Options, Table, ratio
-from benchmarks.timing import copies_past_l2, graph_us, stream_us
+from benchmarks.timing import copies_past_l2, graph_us, host_us, random_bytes, stream_us
 from benchmarks.weights import as_tensors, packed_bytes, rotated_bytes
 from qdequant.formats import Format, find_format
 
@@ -25,7 +25,7 @@ EXPERTS, PICKED_EXPERTS, EXPERT_SHAPE = 128, 8, (768, 2048)
 def run(options: Options) -> list[Table]:
     ggml = open_ggml(options.ggml)
     products = [_products(shape, ggml) for shape in SHAPES]
-    return [*products, _summary(products), _row_counts(), experts(TYPES)]
+    return [*products, _summary(products), _row_counts(), experts(TYPES), _host_time()]
 
 
 def _activations(*shape: int) -> cupy.ndarray:
@@ -118,3 +118,14 @@ def _experts(format: Format) -> dict[str, Cell]:
     dense_shape = (PICKED_EXPERTS * n, k)
     dense = linear_us(as_tensors(rotated_bytes(format, dense_shape), format, dense_shape), 1, in_graph=True)
     return {"type": format.name, "experts": sparse, "dense, same bytes": dense, "ratio": sparse / dense}
+
+
+def _host_time() -> Table:
+    format, shape = find_format("Q4_K"), (256, 256)
+    weight = qdequant.Tensor(random_bytes(packed_bytes(format, shape)), format.qtype, shape)
+
+    def row(rows: int) -> dict[str, Cell]:
+        x, out = _activations(rows, shape[1]), cupy.empty((rows, shape[0]), cupy.float16)
+        return {"rows": rows, "host time": host_us(lambda: qdequant.linear(x, weight, out=out))}
+
+    return Table("host", "Host time of a call, in microseconds", [row(1), row(MANY_ROWS)])

@@ -9,6 +9,12 @@ import cupy
 ROTATED_BYTES = 400_000_000
 """Eight times an H100's L2: by the time a buffer's turn comes again, none of it is cached."""
 
+_STALL = cupy.RawKernel(
+    'extern "C" __global__ void stall(long long cycles) { for (auto t = clock64(); clock64() - t < cycles;) {} }',
+    "stall",
+)
+_STALL_CYCLES = 4_000_000
+
 
 def copies_past_l2(nbytes: int) -> int:
     return max(2, -(-ROTATED_BYTES // nbytes))
@@ -26,7 +32,8 @@ def stream_us(call: Callable[[int], object], calls: int = 12, rounds: int = 5) -
     for turn in range(rounds + 1):
         start, stop = cupy.cuda.Event(), cupy.cuda.Event()
         first = turn * (calls + 1)
-        call(first)  # keeps the queue fed, so that the first timed launch does not wait for the host
+        _STALL((1,), (1,), (_STALL_CYCLES,))  # lets the host run ahead, so that only the device's time counts
+        call(first)
         start.record()
         for i in range(first + 1, first + 1 + calls):
             call(i)

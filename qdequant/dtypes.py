@@ -17,7 +17,8 @@ def bfloat16() -> np.dtype[Any]:
     """A function, since importing `ml_dtypes` can take most of a second."""
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 
-from qdequant.device import Array, get_backend, is_on_gpu
+from qdequant.device import Array, Backend, get_backend, is_on_gpu
 from qdequant.errors import FormatError
 from qdequant.formats import find_format
 from qdequant.formats.description import NewerType
@@ -25,11 +25,12 @@ class Packed(NamedTuple):
     def slices(self, start: int, leading: tuple[int, ...]) -> "Packed":
         """A view of consecutive slices along the first axis, arranged in the shape `leading`."""
         layout = self.layout.with_leading(leading)
+        if layout.nbytes == self.layout.nbytes:
+            return Packed(self.data, layout)
         first_byte = start * self.layout.slice_bytes
         return Packed(self.flat_bytes()[first_byte : first_byte + layout.nbytes], layout)
 
-    def on_device(self) -> "Packed":
-        backend = get_backend()
+    def on_device(self, backend: Backend) -> "Packed":
         if isinstance(self.data, backend.xp.ndarray):
             return self
         return Packed(backend.upload(self.flat_bytes()), self.layout)
@@ -127,7 +128,9 @@ def _pack(data: Any, qtype: object, shape: Any) -> Packed:
 
 
 def _contiguous_array(data: Any) -> Array:
-    if not isinstance(data, np.ndarray) and is_on_gpu(data):
+    if type(data).__module__ == "cupy" and data.flags.c_contiguous:  # the common case, spared the look-ups below
+        return data
+    if is_on_gpu(data):
         backend = get_backend()
         array = backend.as_array(data, "the packed data")
         if array.flags.c_contiguous:

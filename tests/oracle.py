@@ -6,10 +6,10 @@ import numpy as np
 from hypothesis import strategies as st
 
 from qdequant.dtypes import FLOAT_NAMES, float_type
-from qdequant.formats import FORMATS, BlockFormat, reference
+from qdequant.formats import FORMATS, reference
 from tests.support import POISON, to_device, to_host
 
-BLOCK_FORMATS = [format for format in FORMATS if isinstance(format, BlockFormat)]
+GRID_FORMATS = [format for format in FORMATS if format.name.startswith(("IQ1", "IQ2", "IQ3"))]
 dtypes = st.sampled_from(FLOAT_NAMES).map(float_type)
 seeds = st.integers(0, 2**32 - 1)
 

@@ -18,6 +18,8 @@ _DLPACK_GPU_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
 def is_on_gpu(value: Any) -> bool:
     """Whether `value` is some library's array in GPU memory. Needs no GPU itself."""
+    if type(value).__module__ == "cupy":  # asking it takes microseconds
+        return True
     if hasattr(value, "__dlpack_device__"):
         return value.__dlpack_device__()[0] in _DLPACK_GPU_DEVICES
     return hasattr(value, "__cuda_array_interface__")
@@ -117,6 +119,10 @@ class Backend(ABC):
 
         `scales` is two float32 on the device: a factor for the result, and zero.
         """
+
+    def prepare(self, *numbers: int) -> tuple[object, ...]:
+        """64-bit kernel arguments in the form that launches fastest, for a caller that keeps them."""
+        return numbers
 
     def scratch(self, shape: int | tuple[int, ...], dtype: npt.DTypeLike) -> Array:
         """Working memory for one call."""

@@ -7,7 +7,7 @@ import numpy.typing as npt
 from gguf import quants
 
 from qdequant.formats.description import Codes, block_format
-from qdequant.formats.fields import EACH_BYTE, Block
+from qdequant.formats.fields import EACH_BYTE, Block, spread_bits
 from qdequant.ptx import Float, Index, Int
 
 _MAGNITUDE_ZERO = 64  # above every magnitude in the books, so that either sign fits seven bits
@@ -53,7 +53,8 @@ def iq3_xxs(block: Block, at: Index) -> Codes:
 
 @block_format(256, _book(quants.IQ3_S), d=2, qs=64, qh=8, signs=32, scales=4)
 def iq3_s(block: Block, at: Index) -> Codes:
-    entry = block.qh.item(at // 4, bits=1) * 256 + block.qs.u8(at // 4)
+    ninth_bits = spread_bits(block.qh.item(at // 16, bits=4))
+    entry = block.qs.u32(at // 16 * 4).permute(ninth_bits, (at // 4 % 4 * 0x11 + 0xCC40).value)
     scale = _odd_multiple(block.d.f16(), block.scales.item(at // 32, bits=4))
     return _signed(block.look_up(entry, 4, at), block.signs.u8(at // 8), at, scale)
 

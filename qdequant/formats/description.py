@@ -53,7 +53,7 @@ class Format:
     block_values: int
     block_bytes: int
     code_book: npt.NDArray[np.uint8] | None
-    """Shape (entries, 4 or 8), where the decoder looks codes up."""
+    """The codes that the decoder looks up, if any."""
 
     def __repr__(self) -> str:
         return self.name

@@ -59,10 +59,14 @@ class Block:
     def __getattr__(self, name: str) -> Field:
         return Field(self._memory, self._start + self._offsets[name])
 
+    @property
+    def code_book(self) -> Field:
+        assert self._code_book is not None
+        return Field(self._code_book, _START)
+
     def look_up(self, entry: Int, entry_bytes: int, at: Index) -> Int:
         """The word of a code-book entry that holds value `at`."""
-        assert self._code_book is not None
-        return self._code_book.read(Index(entry, 0xFFFF) * entry_bytes, at % entry_bytes, 4)
+        return self.code_book.u32(Index(entry, 0xFFFF) * entry_bytes + at % entry_bytes)
 
 
 def spread_bits(nibble: Int) -> Int:

@@ -1,7 +1,6 @@
 """Types whose 4-bit codes pick from sixteen unevenly spaced integers."""
 
-from collections.abc import Sequence
-
+import numpy as np
 from gguf import quants
 
 from qdequant.formats.description import INT8_ZERO, Codes, block_format
@@ -10,47 +9,49 @@ from qdequant.formats.plain import e4m3_magnitude
 from qdequant.ptx import Float, Index, Int
 
 _FP4_ZERO = 16
+_IQ4_BOOK = np.add(quants.IQ4_NL.kvalues, INT8_ZERO).astype(np.uint8)
+_FP4_BOOK = np.add(quants.MXFP4.kvalues, _FP4_ZERO).astype(np.uint8)
 
 
-@block_format(32, d=2, qs=16)
+@block_format(32, _IQ4_BOOK, d=2, qs=16)
 def iq4_nl(block: Block, at: Index) -> Codes:
-    return _pick(block, at, quants.IQ4_NL.kvalues, INT8_ZERO, block.d.f16(), span=16)
+    return _pick(block, at, INT8_ZERO, block.d.f16(), span=16)
 
 
-@block_format(256, d=2, scales_h=2, scales_l=4, qs=128)
+@block_format(256, _IQ4_BOOK, d=2, scales_h=2, scales_l=4, qs=128)
 def iq4_xs(block: Block, at: Index) -> Codes:
     group = at // 32
     scale = block.scales_h.u16().bits((group * 2).value, 2) * 16 + block.scales_l.u32().bits((group * 4).value, 4) - 32
-    return _pick(block, at, quants.IQ4_NL.kvalues, INT8_ZERO, block.d.f16() * scale.to_float(), span=16)
+    return _pick(block, at, INT8_ZERO, block.d.f16() * scale.to_float(), span=16)
 
 
-@block_format(32, e=1, qs=16)
+@block_format(32, _FP4_BOOK, e=1, qs=16)
 def mxfp4(block: Block, at: Index) -> Codes:
     """The integers are twice the e2m1 values, so the scale is 2^(e - 128): a subnormal for the two smallest."""
     e = block.e.u8()
     scale = (e < 2).select(e + 1 << 21, e - 1 << 23)
-    return _pick(block, at, quants.MXFP4.kvalues, _FP4_ZERO, scale.as_float(), span=16)
+    return _pick(block, at, _FP4_ZERO, scale.as_float(), span=16)
 
 
-@block_format(64, d=4, qs=32)
+@block_format(64, _FP4_BOOK, d=4, qs=32)
 def nvfp4(block: Block, at: Index) -> Codes:
     """Scales are unsigned e4m3, halved as in MXFP4. The pattern 0x7F stands for zero."""
     d = block.d.u8(at // 16)
     scale = (~d.equals(0x7F)).select(e4m3_magnitude(d) * 0.5, 0)
-    return _pick(block, at, quants.NVFP4.kvalues, _FP4_ZERO, scale, span=8)
+    return _pick(block, at, _FP4_ZERO, scale, span=8)
 
 
-def _pick(block: Block, at: Index, integers: Sequence[int], zero: int, scale: Float, span: int) -> Codes:
+def _pick(block: Block, at: Index, zero: int, scale: Float, span: int) -> Codes:
     """Looks up all eight nibbles of a word with byte permutes, then keeps the low or the high ones."""
-    table = bytes(integer + zero for integer in integers)
-    quarters = [block.code.value(Int, int.from_bytes(table[i : i + 4], "little")) for i in range(0, 16, 4)]
     word, plane = block.qs.plane_word(at, bits=4, span=span)
-    within_eight = word & 0x77777777
-    which_eight = word >> 1 & 0x44444444 | 0x32103210
+
+    def in_half(half: int, selectors: Int) -> Int:
+        return block.code_book.u32(8 * half).permute(block.code_book.u32(8 * half + 4), selectors)
 
     def look_up(shift: int) -> Int:
-        first = quarters[0].permute(quarters[1], within_eight >> shift)
-        second = quarters[2].permute(quarters[3], within_eight >> shift)
-        return first.permute(second, which_eight >> shift)
+        if zero < INT8_ZERO:  # no code has its top bit set, so a nibble of 8 or more picks a sign of zero
+            return in_half(0, word >> shift) + in_half(1, word >> shift ^ 0x8888)
+        within_half, which_half = word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210
+        return in_half(0, within_half >> shift).permute(in_half(1, within_half >> shift), which_half >> shift)
 
-    return Codes(look_up(0).permute(look_up(16), (plane * 0x1111 + 0x6420).value), scale, zero)
+    return Codes(look_up(0).every_other_byte(look_up(16), plane.value), scale, zero)

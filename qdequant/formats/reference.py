@@ -37,7 +37,7 @@ def _q2_0(blocks: Bytes) -> npt.NDArray[Any]:
 def _f8_e4m3(blocks: Bytes) -> npt.NDArray[Any]:
     import ml_dtypes  # slow to import
 
-    return blocks.view(ml_dtypes.float8_e4m3fn)
+    return np.asarray(blocks.view(ml_dtypes.float8_e4m3fn))
 
 
 _BLOCKS: dict[str, Callable[[Bytes], npt.NDArray[Any]]] = {
@@ -61,7 +61,7 @@ def dequantize(data: Bytes, format: Format) -> npt.NDArray[np.float32]:
             values = _BLOCKS[format.name](data.reshape(-1, format.block_bytes))
         else:
             values = quants.dequantize(data, GGMLQuantizationType(format.id))
-        return values.astype(np.float32).reshape(-1)
+        return np.array(values, np.float32).reshape(-1)
 
 
 def random_blocks(format: Format, count: int, rng: np.random.Generator) -> Bytes:

@@ -1,8 +1,7 @@
 """A format's code book, as a table in the module of any kernel that decodes it."""
 
 from qdequant.formats import Format
-from qdequant.ptx import Code, Long, Memory, Predicate, table_text
-from qdequant.ptx.memory import VECTOR
+from qdequant.ptx import VECTOR_BYTES, Code, Long, Memory, table_text
 
 _NAME = "code_book"
 
@@ -15,6 +14,5 @@ def address(code: Code) -> Long:
     return code.value(Long, _NAME)
 
 
-def in_global_memory(code: Code, format: Format, exists: Predicate) -> Memory | None:
-    """Where `exists` is false the entry numbers are junk, and must not be looked up."""
-    return None if format.code_book is None else Memory("global.nc", address(code), VECTOR, exists)
+def in_global_memory(code: Code, format: Format) -> Memory | None:
+    return None if format.code_book is None else Memory("global.nc", address(code), VECTOR_BYTES)

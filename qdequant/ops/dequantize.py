@@ -12,6 +12,7 @@ from qdequant.layout import Layout
 from qdequant.ops import dequantize_kernel as kernels
 from qdequant.ops.arguments import check_apart
 from qdequant.ops.rows import pick_rows
+from qdequant.ptx import LANES, VECTOR_BYTES
 from qdequant.tensor import Packed, as_packed, data_of
 
 _MAX_GRID_Y = 65535
@@ -50,8 +51,12 @@ def dequantize(
             out = target = backend.xp.empty(out_shape, FLOAT32 if out_type is None else out_type)
         else:
             target = backend.as_output(out, out_shape, out_type)
+            float_name(target.dtype, "out")
             check_apart(backend, target, tensor=packed.data, rows=indices)
-        launch(backend, packed.on_device(), target, indices)
+        if packed.layout.nbytes:
+            launch(backend, packed.on_device(backend), target, indices)
+        else:  # any index into nothing is out of range
+            target[...] = np.nan
     return out
 
 
@@ -60,20 +65,21 @@ def launch(
 ) -> None:
     """Fills `out` from device data. `indices` is contiguous int32 or int64; `divisor` is a float32 power of two."""
     source, layout = packed
-    misalignment = backend.address(source) % kernels.STORE_BYTES, backend.address(out) % kernels.STORE_BYTES
+    misalignment = backend.address(source) % VECTOR_BYTES, backend.address(out) % VECTOR_BYTES
     picks = None if indices is None else (indices.size, indices.itemsize)
     last = () if divisor is None else (divisor,)
+    # Without indices the kernel ignores that pointer.
     for step in _plan(backend, backend.current_device(), layout, out.dtype, misalignment, picks, bool(last)):
         if step.first_value:
             source, out = packed.flat_bytes()[step.first_byte :], out.reshape(-1)[step.first_value :]
-        step.kernel(step.grid, step.block, (source, out, 0 if indices is None else indices, *step.numbers, *last))
+        step.kernel(step.grid, step.block, (source, out, source if indices is None else indices, *step.numbers, *last))
 
 
 class _Step(NamedTuple):
     kernel: Kernel
     grid: tuple[int, ...]
     block: tuple[int, ...]
-    numbers: tuple[int, ...]
+    numbers: tuple[object, ...]
     first_byte: int = 0
     first_value: int = 0
 
@@ -100,7 +106,7 @@ def _plan(
     divides: bool,
 ) -> tuple[_Step, ...]:
     """The launches for one kind of call, remembered since planning takes longer than launching."""
-    format, out_type = layout.format, float_name(dtype, "out")
+    format, out_type = layout.format, float_name(dtype)
     run = kernels.vector_run(out_type)
     extent = _extent(layout, picks)
     if not extent.rows * extent.columns:
@@ -108,7 +114,9 @@ def _plan(
     module = backend.load_ptx(kernels.write_dividing_module(format) if divides else kernels.PTX[format.name])
 
     def step(name: str, tile: int, extent: _Extent, numbers: tuple[int, ...]) -> _Step:
-        return _Step(module.kernel(name), *_geometry(extent.rows, -(-extent.columns // tile)), numbers)
+        return _Step(
+            module.kernel(name), *_geometry(extent.rows, -(-extent.columns // tile)), backend.prepare(*numbers)
+        )
 
     def vector(extent: _Extent) -> _Step:
         return step(kernels.vector_kernel(out_type), kernels.VECTOR_TILE, extent, extent[:-1])
@@ -116,7 +124,7 @@ def _plan(
     def general(extent: _Extent) -> _Step:
         return step(
             kernels.GENERAL_KERNEL,
-            kernels.LANES * kernels.general_run(format),
+            LANES * kernels.general_run(format),
             extent,
             (*extent, FLOAT_NAMES.index(out_type)),
         )
@@ -154,4 +162,4 @@ def _geometry(rows: int, tiles: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     height = min(rows, kernels.WARPS // width)
     block_rows = -(-rows // height)
     layers = -(-block_rows // _MAX_GRID_Y)
-    return (-(-tiles // width), -(-block_rows // layers), layers), (kernels.LANES, width, height)
+    return (-(-tiles // width), -(-block_rows // layers), layers), (LANES, width, height)

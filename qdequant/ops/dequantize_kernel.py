@@ -12,22 +12,29 @@ from qdequant.dtypes import FLOAT_BYTES, FLOAT_NAMES
 from qdequant.formats import FORMATS, QUAD, BlockFormat, Format, PlainFormat
 from qdequant.ops import code_book
 from qdequant.ops.floats import QUIET_NAN, exact_values, rounded_words
-from qdequant.ptx import Code, Float, Index, Int, Long, Memory, Predicate, Routine, Variable, module_text
+from qdequant.ptx import (
+    LANES,
+    VECTOR_BYTES,
+    Code,
+    Float,
+    Index,
+    Int,
+    Long,
+    Memory,
+    Predicate,
+    Routine,
+    Variable,
+    module_text,
+)
 
-LANES = 32
 WARPS = 8
-STORE_BYTES = 16
-"""Each store of a vector kernel. Two of them side by side in one lane would leave each of the warp's half empty."""
 
-SPAN = 256
-"""Whole blocks of every format, so that a lane has the same place in each span and works it out once."""
-SPANS_PER_TILE = 2
-VECTOR_TILE = SPAN * SPANS_PER_TILE
+VECTOR_TILE = 512
+"""Two of the largest blocks: a lane works out its place in a block once, and has both blocks' loads in flight."""
 
 GENERAL_KERNEL = "dequantize_general"
 
 _PARAMETERS = ("source", "out", "indices", "index_bytes", "slices", "rows", "columns", "row_bytes")
-_BITS_OF_ONE = 0x3F800000
 _DIVISOR = ("divisor",)
 _DIRECTIVES = (f".maxntid {LANES * WARPS}",)
 
@@ -38,8 +45,8 @@ def vector_kernel(dtype: str) -> str:
 
 
 def vector_run(dtype: str) -> int:
-    """The neighbouring values that a lane writes in one store."""
-    return STORE_BYTES // FLOAT_BYTES[dtype]
+    """The neighbouring values that a lane writes in one store. A second store beside it would leave gaps in each."""
+    return VECTOR_BYTES // FLOAT_BYTES[dtype]
 
 
 def general_run(format: Format) -> int:
@@ -48,7 +55,7 @@ def general_run(format: Format) -> int:
 
 def source_alignment(format: Format, run: int) -> int:
     """What a vector kernel needs of the address of each row."""
-    return math.gcd(_unit(format, run)[1], STORE_BYTES)
+    return math.gcd(_unit(format, run)[1], VECTOR_BYTES)
 
 
 def _unit(format: Format, run: int) -> tuple[int, int]:
@@ -59,14 +66,14 @@ def _unit(format: Format, run: int) -> tuple[int, int]:
 
 def _write_vector_kernel(format: Format, dtype: str, divides: bool) -> str:
     code, run = Code(), vector_run(dtype)
-    runs_per_span = SPAN // (LANES * run)
-    span_bytes = SPAN // format.block_values * format.block_bytes
+    span = max(LANES * run, format.block_values)
+    span_bytes = span // format.block_values * format.block_bytes
     source_row, tile, first, target, *in_row = _vector_prologue(dtype)(code)
-    source = _row_address(code, source_row) + tile.times(SPANS_PER_TILE * span_bytes)
+    source = _row_address(code, source_row) + tile.times(VECTOR_TILE // span * span_bytes)
     values = []
-    for span in range(SPANS_PER_TILE):
-        guards = in_row[span * runs_per_span : (span + 1) * runs_per_span]
-        values += _span_decoder(format, run)(code, source + span * span_bytes, first, *guards)
+    for i, exists in enumerate(in_row[:: span // (LANES * run)]):
+        # Past the row's end the first span is decoded again: ptxas would turn guarded loads into branches.
+        values += _span_decoder(format, run, span)(code, exists.select(source + i * span_bytes, source), first)
     _vector_epilogue(dtype)(code, target, *in_row, *(_divide(values) if divides else values))
     return code.as_kernel(vector_kernel(dtype), _PARAMETERS + _DIVISOR * divides, _DIRECTIVES)
 
@@ -88,17 +95,14 @@ def _vector_prologue(dtype: str) -> Routine:
 
 
 @functools.cache
-def _span_decoder(format: Format, run: int) -> Routine:
-    def write(code: Code, source: Long, first: Int, *in_row: Predicate) -> list[Float]:
-        alignment = source_alignment(format, run)
-        at = Index(first, mask=(LANES - 1) * run)
-        return [
-            value
-            for i, exists in enumerate(in_row)
-            for value in _decode(format, source, alignment, at + i * LANES * run, run, exists)
-        ]
+def _span_decoder(format: Format, run: int, span: int) -> Routine:
+    """A lane's runs in a span, which is whole blocks and whole stores of the warp."""
 
-    return Routine(write, Long, Int, *[Predicate] * (SPAN // (LANES * run)))
+    def write(code: Code, source: Long, first: Int) -> list[Float]:
+        memory, at = Memory("global.nc", source, source_alignment(format, run)), Index(first, mask=(LANES - 1) * run)
+        return [value for start in range(0, span, LANES * run) for value in _decode(format, memory, at + start, run)]
+
+    return Routine(write, Long, Int)
 
 
 @functools.cache
@@ -114,7 +118,7 @@ def _vector_epilogue(dtype: str) -> Routine:
 
 def _store_runs(target: Long, in_row: Any, words: list[Int]) -> None:
     for i, exists in enumerate(in_row):
-        target.code.store("global", target + i * LANES * STORE_BYTES, words[4 * i : 4 * i + 4], STORE_BYTES, exists)
+        target.code.store("global", target + i * LANES * VECTOR_BYTES, words[4 * i : 4 * i + 4], VECTOR_BYTES, exists)
 
 
 def _write_general_kernel(format: Format, divides: bool) -> str:
@@ -124,7 +128,7 @@ def _write_general_kernel(format: Format, divides: bool) -> str:
     unit_values, unit_bytes = _unit(format, run)
     source = _row_address(code, source_row) + column // unit_values * unit_bytes
     at = Index(column.low() % unit_values, mask=unit_values - run) if unit_values > run else Index()
-    values = _decode(format, source, 1, at, run, exists=place[0])
+    values = _decode(format, Memory("global.nc", source, 1), at, run)
     _general_epilogue(run)(code, *place, *(_divide(values) if divides else values))
     return code.as_kernel(
         GENERAL_KERNEL, (*_PARAMETERS, "rows_per_slice", "out_type") + _DIVISOR * divides, _DIRECTIVES
@@ -138,7 +142,7 @@ def _general_prologue(run: int) -> Routine:
         rows_per_slice = code.parameter("rows_per_slice")
         out_slice = row // rows_per_slice
         source_slice, exists = _pick_slice(code, out_slice)
-        source_row = row + (source_slice - out_slice) * rows_per_slice
+        source_row = exists.select(row + (source_slice - out_slice) * rows_per_slice, 0)
         column = tile.times(LANES * run) + first.widen()
         return [source_row, column, exists, _value_number(code, row, tile, LANES * run, first), left]
 
@@ -192,20 +196,19 @@ def _pick_slice(code: Code, out_slice: Long) -> tuple[Long, Predicate]:
     return index, index < slices
 
 
-def _decode(format: Format, source: Long, alignment: int, at: Index, run: int, exists: Predicate) -> list[Float]:
-    memory = Memory("global.nc", source, alignment, exists)
+def _decode(format: Format, memory: Memory, at: Index, run: int) -> list[Float]:
     if isinstance(format, PlainFormat):
         return [format.value(memory, at + i) for i in range(run)]
     assert isinstance(format, BlockFormat)
-    book = code_book.in_global_memory(source.code, format, exists)
+    book = code_book.in_global_memory(memory.code, format)
     return [value for i in range(0, run, QUAD) for value in exact_values(format.codes(memory, book, at + i))]
 
 
 def _divide(values: list[Float]) -> list[Float]:
-    """By the power of two at `divisor`, whose reciprocal mirrors its exponent around that of 1."""
+    """By the power of two at `divisor`."""
     code = values[0].code
     (divisor,) = code.load("global.nc", code.pointer("divisor"), 0, 4)
-    reciprocal = (code.value(Int, hex(2 * _BITS_OF_ONE)) - divisor).as_float()
+    reciprocal = divisor.as_float().reciprocal_of_power_of_two()
     return [value * reciprocal for value in values]
 
 

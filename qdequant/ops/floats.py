@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from qdequant.formats import QUAD, Codes
 from qdequant.formats.description import INT8_ZERO
-from qdequant.ptx import Float, Int
-from qdequant.ptx.values import Half
+from qdequant.ptx import Float, Half, Int
 
 QUIET_NAN = 0x7FFF7FFF
 """NaN as a float32, and in both halves as a float16 or bfloat16."""
@@ -30,8 +29,7 @@ def _based_codes(codes: Codes, to_byte: int) -> tuple[float, list[Float]]:
     """`base + code` for each code, made by moving it into the mantissa byte in which `base` counts ones."""
     exponent = 23 - 8 * to_byte
     base_bits = codes.word.code.value(Int, hex((127 + exponent) << 23))
-    others = 0x7654 & ~(0xF << 4 * to_byte)
-    return 2.0**exponent, [codes.word.permute(base_bits, others | i << 4 * to_byte).as_float() for i in range(QUAD)]
+    return 2.0**exponent, [codes.word.insert_byte(i, base_bits, to_byte).as_float() for i in range(QUAD)]
 
 
 def rounded_words(values: Sequence[Float], dtype: str) -> list[Int]:
@@ -63,10 +61,10 @@ def to_tf32(value: Float) -> Float:
     return value.code.compute(Float, "cvt.rna.tf32.f32", value.name)
 
 
-def unpack_to_tf32(word: Int, dtype: str) -> list[Float]:
-    """The one or two values in a word of `dtype`. The 16-bit types fit tf32 exactly."""
+def unpack(word: Int, dtype: str) -> list[Float]:
+    """The one or two values in a word of `dtype`."""
     if dtype == "float32":
-        return [to_tf32(word.as_float())]
+        return [word.as_float()]
     if dtype == "bfloat16":
         return [(word << 16).as_float(), (word & 0xFFFF0000).as_float()]
     return [word.f16_to_float(), (word >> 16).f16_to_float()]

@@ -1,13 +1,19 @@
 """A small typed PTX builder. It knows nothing of quantization."""
 
-from qdequant.ptx.builder import Code, Routine, Variable, module_text, table_text
+from qdequant.ptx.builder import LANES, Code, Routine, Variable, module_text, table_text, vector
 from qdequant.ptx.index import Index
-from qdequant.ptx.memory import Memory, UnalignedSharedMemory
-from qdequant.ptx.values import Float, Int, Long, Predicate
+from qdequant.ptx.memory import VECTOR_BYTES, WORD_BYTES, Memory, UnalignedSharedMemory
+from qdequant.ptx.values import EXPONENT_BITS, EXPONENT_UNIT, Float, Half, Int, Long, Predicate
 
 __all__ = [
+    "EXPONENT_BITS",
+    "EXPONENT_UNIT",
+    "LANES",
+    "VECTOR_BYTES",
+    "WORD_BYTES",
     "Code",
     "Float",
+    "Half",
     "Index",
     "Int",
     "Long",
@@ -18,4 +24,5 @@ __all__ = [
     "Variable",
     "module_text",
     "table_text",
+    "vector",
 ]

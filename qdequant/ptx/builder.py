@@ -9,6 +9,8 @@ import numpy.typing as npt
 
 from qdequant.ptx.values import Half, Int, Long, Predicate, R, Register
 
+LANES = 32
+
 _ACCESS_TYPES = {1: "u8", 2: "u16", 4: "u32", 8: "v2.u32", 16: "v4.u32"}
 _KINDS = (Predicate, Half, Int, Long)
 _TABLE_WORDS_PER_LINE = 8
@@ -65,6 +67,14 @@ class Code:
             self._known[key] = words = tuple(self.register(Int) for _ in range(max(1, size // 4)))
             self.emit(f"{key[0]} {vector(words)}, {key[1]}", when)
         return self._known[key]  # type: ignore[no-any-return]
+
+    def load_or_zero(self, space: str, address: Int | Long, offset: int, size: int, when: Predicate) -> list[Int]:
+        """Whole words, read anew."""
+        words = [self.register(Int) for _ in range(size // 4)]
+        for word in words:
+            self.emit(f"mov.b32 {word}, 0")
+        self.emit(f"ld.{space}.{_ACCESS_TYPES[size]} {vector(words)}, [{address}+{offset}]", when)
+        return words
 
     def load_index(self, array: Long, number: Long, item_bytes: Int) -> Long:
         """An item of an int32 or int64 array in global memory."""

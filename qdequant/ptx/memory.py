@@ -1,35 +1,33 @@
 """Reads bytes at any offset with the widest loads that the known alignment allows."""
 
 from qdequant.ptx.index import Index
-from qdequant.ptx.values import Int, Long, Predicate
+from qdequant.ptx.values import Int, Long
 
-WORD = 4
-VECTOR = 16
+WORD_BYTES = 4
+VECTOR_BYTES = 16
 
 
 class Memory:
-    """Bytes that do not change, at `base`. Their start and their length are multiples of `alignment`.
+    """Bytes that do not change, at `base`. Their start and their length are multiples of `alignment`."""
 
-    Where `exists` is false nothing is loaded, and reads give junk.
-    """
-
-    def __init__(self, space: str, base: Int | Long, alignment: int, exists: Predicate | None = None) -> None:
-        self._exists = exists
+    def __init__(self, space: str, base: Int | Long, alignment: int) -> None:
         self.code = base.code
         self._space = space
         self._base = base
-        self._alignment = min(alignment, VECTOR)
+        self._alignment = min(alignment, VECTOR_BYTES)
 
     def read(self, start: Index, offset: Index, size: int) -> Int:
         """The 1, 2 or 4 bytes at `offset` in the field that begins at `start`, zero-extended."""
         at = start + offset
         address, alignment = self._locate(at)
-        if alignment < WORD:
+        if alignment < WORD_BYTES:
             return self._read_in_pieces(address, at.constant, size, alignment)
-        skew = at.constant % WORD
+        skew = at.constant % WORD_BYTES
         low = self._word(address, at.constant - skew, alignment)
-        if skew + size > WORD:
-            return _extract(low.funnel(self._word(address, at.constant - skew + WORD, alignment), 8 * skew), 0, size)
+        if skew + size > WORD_BYTES:
+            return _extract(
+                low.funnel(self._word(address, at.constant - skew + WORD_BYTES, alignment), 8 * skew), 0, size
+            )
         return _extract(low, skew, size)
 
     def _locate(self, at: Index) -> tuple[Int | Long, int]:
@@ -43,14 +41,13 @@ class Memory:
 
     def _word(self, address: Int | Long, offset: int, alignment: int) -> Int:
         """Loads all of the aligned vector around the word, which the reads of its neighbours then share."""
-        return self._load(address, offset - offset % alignment, alignment)[offset % alignment // WORD]
-
-    def _load(self, address: Int | Long, offset: int, size: int) -> tuple[Int, ...]:
-        return self.code.load(self._space, address, offset, size, self._exists)
+        return self.code.load(self._space, address, offset - offset % alignment, alignment)[
+            offset % alignment // WORD_BYTES
+        ]
 
     def _read_in_pieces(self, address: Int | Long, offset: int, size: int, alignment: int) -> Int:
         if size == 1 or (size == alignment and offset % size == 0):
-            return self._load(address, offset, size)[0]
+            return self.code.load(self._space, address, offset, size)[0]
         half = size // 2
         low, high = (self._read_in_pieces(address, offset + at, half, alignment) for at in (0, half))
         return high * (1 << 8 * half) + low
@@ -66,18 +63,18 @@ class UnalignedSharedMemory(Memory):
         at = start + offset
         address, alignment = self._locate(at)
         is_lone_half = size == alignment == 2 and offset.register is None
-        if alignment >= WORD or is_lone_half:
+        if alignment >= WORD_BYTES or is_lone_half:
             return super().read(start, offset, size)
         assert isinstance(address, Int)
         # Words are counted from the field's start, so that none of its items lies across two.
-        address += start.constant % WORD
-        skew = offset.constant % WORD
-        first = at.constant - start.constant % WORD - skew
-        low, high = (self._word(address & 0xFFFFFFFC, first + step, WORD) for step in (0, WORD))
+        address += start.constant % WORD_BYTES
+        skew = offset.constant % WORD_BYTES
+        first = at.constant - start.constant % WORD_BYTES - skew
+        low, high = (self._word(address & 0xFFFFFFFC, first + step, WORD_BYTES) for step in (0, WORD_BYTES))
         return _extract(low.funnel(high, address * 8), skew, size)
 
 
 def _extract(word: Int, start: int, size: int) -> Int:
-    if size == WORD:
+    if size == WORD_BYTES:
         return word
     return word.byte(start) if size == 1 else word.permute(0, 0x4410 + 0x11 * start)

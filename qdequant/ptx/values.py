@@ -9,6 +9,11 @@ from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
 if TYPE_CHECKING:
     from qdequant.ptx.builder import Code
 
+EXPONENT_BITS = 0x7F800000
+EXPONENT_UNIT = 1 << 23
+"""One step of a float32's exponent."""
+_BITS_OF_ONE = 127 * EXPONENT_UNIT
+
 
 class Register:
     __slots__ = ("code", "name")
@@ -162,6 +167,22 @@ class Int(_Integer):
         choice = hex(selector) if isinstance(selector, int) else selector
         return self.code.compute(Int, "prmt.b32", f"{self}, {high}, {choice}")
 
+    def insert_byte(self, number: int, into: Int, place: int) -> Int:
+        """`into`, with its byte `place` replaced by this word's byte `number`."""
+        return self.permute(into, 0x7654 & ~(0xF << 4 * place) | number << 4 * place)
+
+    def byte_pairs(self) -> tuple[Int, Int]:
+        """Bytes 0 and 1, and bytes 2 and 3, each at the bottom of a half."""
+        return self.permute(0, 0x4140), self.permute(0, 0x4342)
+
+    def every_other_byte(self, high: Int, first: Int | int) -> Int:
+        """The even bytes of `high:self`, or the odd ones if `first` is 1."""
+        return (
+            _EveryOtherByte(self, high, first)
+            if isinstance(first, int)
+            else self.permute(high, first * 0x1111 + 0x6420)
+        )
+
     def byte(self, number: Int | int) -> Int:
         return self.permute(0, number | 0x4440)
 
@@ -174,6 +195,27 @@ class Int(_Integer):
     def f16_to_float(self) -> Float:
         """The value of the float16 in the low half."""
         return self.code.compute(Float, "cvt.f32.f16", self.as_half().name)
+
+
+class _EveryOtherByte(Int):
+    """Takes bytes straight from the words that they came from, where it can, which leaves its own `prmt` unused."""
+
+    __slots__ = ("_first", "_sources")
+
+    def __init__(self, low: Int, high: Int, first: int) -> None:
+        super().__init__(low.code, low.permute(high, first * 0x1111 + 0x6420).name)
+        self._sources, self._first = (low, high), first
+
+    def insert_byte(self, number: int, into: Int, place: int) -> Int:
+        return self._sources[number // 2].insert_byte(number % 2 * 2 + self._first, into, place)
+
+    def byte_pairs(self) -> tuple[Int, Int]:
+        low, high = (self._pair(source) for source in self._sources)
+        return low, high
+
+    def _pair(self, source: Int) -> Int:
+        odd = source.permute(0, 0x4341)
+        return odd if self._first else odd * -256 + source  # a multiply-add, which spares the busier logic unit
 
 
 class Float(Register):
@@ -193,6 +235,13 @@ class Float(Register):
 
     def __neg__(self) -> Float:
         return self * -1.0
+
+    def __abs__(self) -> Float:
+        return self.code.compute(Float, "abs.f32", self.name)
+
+    def reciprocal_of_power_of_two(self) -> Float:
+        """Mirrors the exponent around that of 1."""
+        return self.code.compute(Float, "sub.u32", f"{2 * _BITS_OF_ONE:#x}, {self}")
 
     def fma(self, factor: Float | float, addend: Float) -> Float:
         return self.code.compute(Float, "fma.rn.f32", f"{self.name}, {_operand(factor)}, {addend.name}")

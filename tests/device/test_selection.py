@@ -17,7 +17,9 @@ def start(code, **variables):
 
 
 def test_import_touches_neither_cuda_nor_slow_packages():
-    process = start("import sys, qdequant; assert not {'cupy', 'cuda', 'ml_dtypes', 'torch'} & set(sys.modules)")
+    process = start(
+        "import sys, qdequant; assert not {'cupy', 'cuda.bindings', 'ml_dtypes', 'torch'} & set(sys.modules)"
+    )
     assert process.communicate()[1] == ""
     assert process.returncode == 0
 

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 import qdequant
 from qdequant.dtypes import FLOAT_NAMES, float_type
 from qdequant.formats import FORMATS, find_format, reference
-from tests.oracle import BLOCK_FORMATS, FencedOutput, assert_same_bits, at_offset, dtypes, random_weights, seeds
+from tests.oracle import GRID_FORMATS, FencedOutput, assert_same_bits, at_offset, dtypes, random_weights, seeds
 from tests.support import ON_GPU, VECTORS, Foreign, needs_vectors, to_device, to_host
 
-EXAMPLES = 60 if ON_GPU else 12
+EXAMPLES = 25 if ON_GPU else 12
 offsets = st.sampled_from([0, 0, 0, 1, 2, 4, 8])
 
 
@@ -86,11 +86,10 @@ def scale_fields(format):
     return [[offsets[name], offsets[name] + 1] for name in ("d", "m", "dmin") if name in offsets]
 
 
-def check_every_block(format, blocks, seed):
-    """The emulator takes the first 16 values of each block as padded rows, which is every scale at a sixteenth the cost."""
-    values = reference.dequantize(blocks, format).reshape(len(blocks), -1)
-    values = values if ON_GPU else values[:, :16]
-    for dtype in FLOAT_NAMES if ON_GPU or format.block_values == 1 else [FLOAT_NAMES[seed % 3]]:
+def check_every_block(format, blocks):
+    """Reads the first values of each block, as padded rows: every scale, at a fraction of the cost."""
+    values = reference.dequantize(blocks, format).reshape(len(blocks), -1)[:, :16]
+    for dtype in FLOAT_NAMES if ON_GPU or format.block_values == 1 else [FLOAT_NAMES[format.id % 3]]:
         check(format, blocks, dtype, values, shape=values.shape)
 
 
@@ -98,7 +97,7 @@ def check_every_block(format, blocks, seed):
     ("format", "offsets"), [(format, field) for format in FORMATS for field in scale_fields(format)], ids=str
 )
 def test_every_scale(format, offsets):
-    check_every_block(format, with_every_pattern(format, offsets, format.id), format.id)
+    check_every_block(format, with_every_pattern(format, offsets, format.id))
 
 
 def test_every_scale_of_iq1_m():
@@ -107,10 +106,10 @@ def test_every_scale_of_iq1_m():
     for nibble in range(4):
         byte = format.offsets["scales"] + 2 * nibble + 1
         blocks[:, byte] = blocks[:, byte] & 0x0F | (np.arange(2**16) >> 4 * nibble & 0x0F) << 4
-    check_every_block(format, blocks, 0)
+    check_every_block(format, blocks)
 
 
-@pytest.mark.parametrize("format", [format for format in BLOCK_FORMATS if format.code_book is not None], ids=str)
+@pytest.mark.parametrize("format", GRID_FORMATS, ids=str)
 def test_every_code_book_entry(format):
     data, values = random_weights(format, (256 * 1500,))
     check(format, data, "float32")

@@ -1,5 +1,6 @@
 """What every generated module must hold to."""
 
+import functools
 import re
 import subprocess
 from pathlib import Path
@@ -10,23 +11,29 @@ import pytest
 from cuda.pathfinder import find_nvidia_binary_utility
 
 import qdequant
-from qdequant.device import Properties, get_backend
+from qdequant.device import get_backend
 from qdequant.formats import FORMATS, find_format
 from qdequant.ops.dequantize_kernel import PTX, write_dividing_module
 from qdequant.ops.linear import kernel, range_kernel
 from qdequant.ops.linear.tiling import choose_tiling
-from tests.oracle import BLOCK_FORMATS, random_weights
+from tests.oracle import random_weights
 
 ARCHITECTURES = ("sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
-H100 = Properties("H100", 90, 132, 227 * 1024, 228 * 1024)
 each_format = pytest.mark.parametrize("format", FORMATS, ids=str)
 
 
+@functools.cache
+def find_ptxas():
+    """Its path and help text. The `dev` extra has CUDA 12's, the last to know sm_70."""
+    path = find_nvidia_binary_utility("ptxas")
+    assert path, "ptxas comes with the dev extra"
+    return path, subprocess.check_output([path, "--help"], text=True)
+
+
 def assemble(text, architecture, folder):
-    """ptxas's report. The `dev` extra has CUDA 12's, the last to know sm_70."""
-    ptxas = find_nvidia_binary_utility("ptxas")
-    assert ptxas, "ptxas comes with the dev extra"
-    if architecture not in subprocess.run([ptxas, "--help"], capture_output=True, text=True).stdout:
+    """ptxas's report."""
+    ptxas, help_text = find_ptxas()
+    if architecture not in help_text:
         pytest.skip(f"this ptxas does not know {architecture}")
     source = Path(folder, "module.ptx")
     source.write_text(text)
@@ -84,14 +91,15 @@ def test_no_shape_is_baked_in(format, monkeypatch):
     assert loaded == {PTX[format.name]}
 
 
-@pytest.mark.parametrize("format", [format for format in BLOCK_FORMATS if format.code_book is not None], ids=str)
+@pytest.mark.parametrize("format", [format for format in FORMATS if format.code_book is not None], ids=str)
 def test_code_book_is_ggufs(format):
     words = re.findall(r"0x\w{8}", PTX[format.name].split(".entry")[0])
     table = np.array([int(word, 16) for word in words], "<u4").view(np.uint8).astype(float)
     quant = getattr(gguf.quants, format.name)
     quant.init_grid()
+    codes = getattr(gguf.quants, format.name.replace("4_XS", "4_NL")).kvalues if quant.grid is None else quant.grid
     factor = 8 if format.name.startswith("IQ1") else 1
-    assert len(set(table - factor * quant.grid.reshape(-1))) == 1
+    assert len(set(table - factor * np.reshape(codes, -1))) == 1
 
 
 @pytest.mark.emulator
@@ -105,14 +113,18 @@ def test_dequantize_assembles_without_spills(format, architecture, tmp_path):
 @each_format
 def test_linear_assembles_without_spills(format, tmp_path):
     assert_no_spills(
-        assemble(kernel.write_module(choose_tiling(format, 4096, 16, H100), "float16", False), "sm_90", tmp_path)
+        assemble(
+            kernel.write_module(choose_tiling(format, 4096, 16, format.block_values > 1), "float16", False),
+            "sm_90",
+            tmp_path,
+        )
     )
 
 
 @pytest.mark.emulator
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_120"])
 def test_linear_with_experts_assembles(architecture, tmp_path):
-    tiling = choose_tiling(find_format("IQ3_S"), 768, 1, H100)
+    tiling = choose_tiling(find_format("IQ3_S"), 768, 1, True)
     assert "linear" in assemble(kernel.write_module(tiling, "bfloat16", True), architecture, tmp_path)
 
 

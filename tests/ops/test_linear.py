@@ -15,7 +15,7 @@ from tests.oracle import FencedOutput, at_offset, dtypes, seeds, tame_weights
 from tests.support import ON_GPU, Foreign, poisoned, relative_error, to_device, to_host
 
 FEW, MANY = 3, 150
-both_paths = pytest.mark.parametrize("rows", [FEW, MANY], ids=["fused", "slabs"])
+each_path = pytest.mark.parametrize("rows", [1, FEW, MANY], ids=["one row", "eight rows", "slabs"])
 
 
 def tolerance(dtype):
@@ -38,7 +38,7 @@ def check(x, weight, values, out_offset=0):
     assert relative_error(out.read(), expected) < tolerance(x.dtype)
 
 
-@both_paths
+@each_path
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_every_type(format, rows):
     k = 4352 if ON_GPU else 512 if format.block_values > 1 else 200
@@ -66,22 +66,23 @@ def test_any_shape_and_address(format, n, k, leading, dtype, offset, out_offset,
     [("Q4_0", 1, 32), ("Q4_0", 40, 96), ("MXFP4", 40, 576), ("Q6_K", 100, 2816), ("Q4_0", 1100, 64), ("F16", 20, 1)],
 )
 def test_short_rows_many_passes_and_many_tiles(name, n, k):
-    check(activations((9, k)), *weight_of(name, (n, k), offset=2))
+    for rows in 1, 9:
+        check(activations((rows, k)), *weight_of(name, (n, k), offset=2))
 
 
-@both_paths
+@each_path
 def test_padded_rows(rows):
     check(activations((rows, 45)), *weight_of("Q4_0", (20, 45)))
 
 
-@both_paths
+@each_path
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("scale", [1e20, 1e-20])
 def test_activations_beyond_float16(scale, dtype, rows):
     check(activations((rows, 256), dtype, scale=scale), *weight_of("Q4_K", (20, 256)))
 
 
-@both_paths
+@each_path
 @pytest.mark.parametrize("dtype", FLOAT_NAMES)
 @pytest.mark.parametrize("name", ["Q4_0", "IQ1_S"])
 def test_subnormal_scales(name, dtype, rows):
@@ -92,18 +93,18 @@ def test_subnormal_scales(name, dtype, rows):
     check(activations((rows, 256), dtype, scale=3000), qdequant.Tensor(to_device(blocks), name, (20, 256)), values)
 
 
-@both_paths
+@each_path
 @pytest.mark.parametrize("name", ["Q8_0", "Q5_K", "BF16"])
 def test_weights_beyond_float16(name, rows):
     check(activations((rows, 256), scale=2**-12), *weight_of(name, (20, 256), smallest=1e5, largest=1e6))
 
 
-@both_paths
+@each_path
 def test_nan_stays_in_its_row_and_column(rows):
     data, values = tame_weights(find_format("Q8_0"), (20, 96))
     data.reshape(20, -1)[7, :2] = 0xFF
     x = activations((rows, 96))
-    x[1, 5], values[7] = np.nan, np.nan
+    x[1:2, 5], values[7] = np.nan, np.nan
     found, expected = to_host(qdequant.linear(to_device(x), qdequant.Tensor(data, "Q8_0", (20, 96)))), x @ values.T
     np.testing.assert_array_equal(np.isnan(found), np.isnan(expected))
     assert relative_error(np.nan_to_num(found), np.nan_to_num(expected)) < tolerance(x.dtype)
@@ -120,7 +121,7 @@ def test_weights_of_the_activations_type(name, dtype):
     check(activations((MANY, 70), dtype), *weight_of(name, (30, 70)))
 
 
-@both_paths
+@each_path
 def test_strided_x_and_one_expert(rows):
     weight, values = weight_of("Q3_K", (3, 17, 256))
     x = activations((512, rows))
@@ -128,7 +129,7 @@ def test_strided_x_and_one_expert(rows):
     assert relative_error(to_host(found), x[::2].T.astype(np.float64) @ values[1].T) < tolerance(x.dtype)
 
 
-@both_paths
+@each_path
 def test_same_bits_on_every_run(rows):
     weight, _ = weight_of("Q4_K", (2000 if ON_GPU else 20, 2048))
     x = to_device(activations((rows, 2048), "float32"))

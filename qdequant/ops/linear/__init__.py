@@ -10,8 +10,8 @@ from qdequant.device import Array, Backend, get_backend
 from qdequant.dtypes import float_name
 from qdequant.errors import NoDeviceError
 from qdequant.layout import Layout
-from qdequant.ops.linear import fused, slabs
 from qdequant.ops.arguments import check_apart, device_indices
+from qdequant.ops.linear import fused, slabs
 from qdequant.ops.linear.kernel import MIN_COMPUTE_CAPABILITY
 from qdequant.tensor import Packed, Tensor, as_packed, data_of
 
@@ -50,7 +50,7 @@ def linear(x: Any, weight: Any, *, experts: Any = None, out: Any = None, stream:
             target = backend.as_output(out, shape, x.dtype)
             check_apart(backend, target, x=x if x.flags.c_contiguous else None, weight=packed.data, experts=ids)
         if target.size:
-            _multiply(backend, x, packed.on_device(), ids, target)
+            _multiply(backend, x, packed.on_device(backend), ids, target)
     return out
 
 

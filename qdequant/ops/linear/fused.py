@@ -8,16 +8,11 @@ import numpy as np
 
 from qdequant.device import Array, Backend, Kernel
 from qdequant.dtypes import float_name
+from qdequant.formats import BlockFormat
 from qdequant.layout import Layout
 from qdequant.ops.linear import kernel
-from qdequant.ops.linear.tiling import (
-    GROUP_ROWS,
-    LANES,
-    TILE_ROWS,
-    VECTOR_BYTES,
-    choose_tiling,
-    tiles_per_block,
-)
+from qdequant.ops.linear.tiling import GROUP_ROWS, TILE_ROWS, blocks_per_group, choose_tiling
+from qdequant.ptx import VECTOR_BYTES
 from qdequant.tensor import Packed
 
 
@@ -26,7 +21,7 @@ class _Launch(NamedTuple):
     grid: tuple[int]
     block: tuple[int]
     shared_bytes: int
-    numbers: tuple[int, ...]
+    numbers: tuple[object, ...]
 
 
 def multiply(backend: Backend, x: Array, weight: Packed, ids: Array | None, out: Array) -> None:
@@ -65,14 +60,15 @@ def _walk(backend: Backend, array: Array, own: tuple[int, ...], full: tuple[int,
 @functools.lru_cache(maxsize=4096)
 def _plan(backend: Backend, device: int, layout: Layout, skew: int, dtype: np.dtype[Any], rows: int, k: int) -> _Launch:
     gpu, n, with_experts = backend.properties(), layout.shape[-2], len(layout.shape) == 3
-    tiling = choose_tiling(layout.format, k, math.gcd(skew, layout.row_bytes, VECTOR_BYTES), gpu)
-    groups = rows if with_experts else -(-rows // GROUP_ROWS)
-    tiles = tiles_per_block(tiling, n, groups, gpu)
+    groups, tiles = rows if with_experts else -(-rows // GROUP_ROWS), -(-n // TILE_ROWS)
+    one_row = groups == rows and isinstance(layout.format, BlockFormat)
+    tiling = choose_tiling(layout.format, k, math.gcd(skew, layout.row_bytes, VECTOR_BYTES), one_row)
+    blocks = blocks_per_group(tiling, tiles, groups, gpu)
     module = backend.load_ptx(kernel.write_module(tiling, float_name(dtype), with_experts))
     return _Launch(
         module.kernel(kernel.KERNEL, tiling.shared_bytes),
-        (groups * -(-n // (tiles * TILE_ROWS)),),
-        (tiling.warps * LANES,),
+        (groups * blocks,),
+        (tiling.threads,),
         tiling.shared_bytes,
-        (n, k, layout.row_bytes, rows, groups, tiles),
+        backend.prepare(n, k, layout.row_bytes, rows, groups, *divmod(tiles, blocks)),
     )

@@ -5,13 +5,11 @@ import functools
 from qdequant.formats import BlockFormat, Format, PlainFormat
 from qdequant.formats.description import INT8_ZERO, SCALE_GROUP
 from qdequant.ops import code_book
-from qdequant.ptx import Code, Float, Index, Int, Long, Memory, Predicate, module_text
+from qdequant.ptx import EXPONENT_BITS, EXPONENT_UNIT, Code, Float, Index, Int, Long, Memory, Predicate, module_text
 
 KERNEL = "find_divisor"
 THREADS = 256
 _PROBES_PER_THREAD = 8
-_EXPONENT_BITS = 0x7F800000
-_ONE_EXPONENT = 1 << 23
 _HEADROOM = 13
 """A term ends below 2^14, and a value, which has at most two, below 2^15."""
 
@@ -34,28 +32,26 @@ def write_module(format: Format, alignment: int) -> str:
     source = code.pointer("source") + block.times(block_bytes)
     left = (code.parameter("count") - block.times(block_values(format))).min(block_values(format)).low()
 
-    largest = code.value(Int, (_HEADROOM + 1) * _ONE_EXPONENT)  # the divisor stays a normal number
+    largest = code.value(Int, (_HEADROOM + 1) * EXPONENT_UNIT)  # the divisor stays a normal number
     for i in range(_PROBES_PER_THREAD):
-        at = Index(thread, THREADS - 1) * probe + i * THREADS * probe
-        exists = thread * probe + at.constant < left
-        for term in _terms(format, source, alignment, at, exists):
-            exponent = term.as_int() & _EXPONENT_BITS
+        start = (thread * probe + i * THREADS * probe).min(left - probe)  # probes past the end repeat the last one
+        for term in _terms(format, Memory("global.nc", source, alignment), Index(start, block_values(format) - probe)):
+            exponent = term.as_int() & EXPONENT_BITS
             # Inf and NaN spoil their own rows at any scale, and must not spoil the others.
-            largest = largest.max((exists & (exponent < _EXPONENT_BITS)).select(exponent, 0))
-    _raise_to(code.pointer("divisor"), largest - _HEADROOM * _ONE_EXPONENT, thread.equals(0))
+            largest = largest.max((exponent < EXPONENT_BITS).select(exponent, 0))
+    _raise_to(code.pointer("divisor"), largest - _HEADROOM * EXPONENT_UNIT, thread.equals(0))
 
     kernel = code.as_kernel(KERNEL, ("source", "divisor", "count"), (f".maxntid {THREADS}",))
     parts = [*code_book.declarations(format), ".shared .align 4 .b32 largest;", kernel]
     return module_text(f"qdequant: the range of {format.name}", "sm_70", parts)
 
 
-def _terms(format: Format, source: Long, alignment: int, at: Index, exists: Predicate) -> list[Float]:
+def _terms(format: Format, memory: Memory, at: Index) -> list[Float]:
     """Bounds on the terms of the values from `at` on. ptxas drops the codes, which nothing here uses."""
-    memory = Memory("global.nc", source, alignment, exists)
     if isinstance(format, PlainFormat):
         return [format.value(memory, at)]
     assert isinstance(format, BlockFormat)
-    codes = format.codes(memory, code_book.in_global_memory(source.code, format, exists), at)
+    codes = format.codes(memory, code_book.in_global_memory(memory.code, format), at)
     return [codes.scale * INT8_ZERO] + ([] if codes.offset is None else [codes.offset])
 
 

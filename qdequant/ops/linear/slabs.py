@@ -6,8 +6,8 @@ import numpy as np
 
 from qdequant.device import Array, Backend
 from qdequant.dtypes import FLOAT16, float_name
-from qdequant.ops.linear import range_kernel
 from qdequant.ops.dequantize import launch
+from qdequant.ops.linear import range_kernel
 from qdequant.tensor import Packed
 
 _SLAB_BYTES = 240_000_000

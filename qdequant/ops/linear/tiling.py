@@ -9,44 +9,50 @@ import math
 from dataclasses import dataclass
 
 from qdequant.device import Properties
-from qdequant.formats import BlockFormat, Format
+from qdequant.formats import QUAD, BlockFormat, Format
+from qdequant.ptx import LANES, VECTOR_BYTES, WORD_BYTES, Code, Index, Int, UnalignedSharedMemory
 
-LANES = 32
 LANES_PER_ROW = 4
 TILE_ROWS = 16
 GROUP_ROWS = 8
 """The activation rows of one `mma`. More rows are further groups, each with blocks of its own."""
-VECTOR_BYTES = 16
-TILE_SUM_BYTES = TILE_ROWS * GROUP_ROWS * 4
-MAX_TILES = 16
-"""A block's share, which bounds the running sums that it keeps."""
 
 _LANE_VALUES = 64
 _PLAIN_LANE_BYTES = 64
-_OVERREAD_BYTES = 8
-_SHARED_BYTES_RESERVED_PER_BLOCK = 1024
+_WARPS, _WARPS_FOR_SHORT_ROWS = 8, 4
 _RESIDENT_WARPS = 16
 """What a multiprocessor's registers hold, at 128 for each thread."""
-_WARP_CHOICES = (16, 8, 4)
-_MIN_STAGES, _MAX_STAGES = 3, 4
+_SUMS_PER_LANE = 16
+"""Bounds a block's tiles, so that the largest tiling fits the 99 KB of the smallest GPUs."""
+_SHARED_BYTES_RESERVED_PER_BLOCK = 1024
+
+# Pairs of position bits that cut 256 values in four, and how many cache lines a row of 16-bit activations then
+# takes to load. Which is cheapest to decode depends on the bytes and scales that a format's values share.
+_QUARTERINGS = {(64, 128): 4, (16, 128): 2, (32, 64): 2, (16, 32): 1}
+_INSTRUCTIONS_PER_CACHE_LINE = 6
 
 
 @dataclass(frozen=True)
 class Tiling:
     format: Format
     warps: int
-    stages: int
-    """Steps that shared memory holds: one being decoded, and the others on their way."""
     row_alignment: int
     """Divides the address of every weight row."""
+    one_row: bool
+    """Whether each block multiplies codes with a single activation row."""
 
     @property
-    def lane_values(self) -> int:
-        return _LANE_VALUES if isinstance(self.format, BlockFormat) else _PLAIN_LANE_BYTES // self.format.block_bytes
+    def threads(self) -> int:
+        return self.warps * LANES
+
+    @property
+    def warp_values(self) -> int:
+        is_plain = not isinstance(self.format, BlockFormat)
+        return LANES_PER_ROW * (_PLAIN_LANE_BYTES // self.format.block_bytes if is_plain else _LANE_VALUES)
 
     @property
     def pass_values(self) -> int:
-        return self.lane_values * LANES_PER_ROW * self.warps
+        return self.warp_values * self.warps
 
     @property
     def pass_bytes(self) -> int:
@@ -63,59 +69,90 @@ class Tiling:
 
     @property
     def row_pitch(self) -> int:
-        """An odd number of vectors, which puts the eight rows that a warp reads at once in different banks."""
-        return (self.row_vectors + -(-_OVERREAD_BYTES // VECTOR_BYTES) | 1) * VECTOR_BYTES
+        """Has room for reads past the end. An odd number of vectors puts a warp's eight rows in different banks."""
+        return (self.row_vectors + 1 | 1) * VECTOR_BYTES
 
+    @property
+    def lane_sums(self) -> int:
+        """How many numbers of a tile's result each lane has a share in."""
+        return 2 if self.one_row else 4
+
+    @property
+    def max_tiles(self) -> int:
+        return _SUMS_PER_LANE // self.lane_sums
+
+    # Shared memory holds two stages (one being decoded, one being filled), the code book, and each lane's sums.
     @property
     def stage_bytes(self) -> int:
         return TILE_ROWS * self.row_pitch
 
-    # Shared memory holds the stages, two steps' sums of each warp, the tiles' running sums, and the code book.
-    @property
-    def warp_sums_offset(self) -> int:
-        return self.stages * self.stage_bytes
-
-    @property
-    def tile_sums_offset(self) -> int:
-        return self.warp_sums_offset + 2 * self.warps * TILE_SUM_BYTES
-
     @property
     def code_book_offset(self) -> int:
-        return self.tile_sums_offset + MAX_TILES * TILE_SUM_BYTES
+        return 2 * self.stage_bytes
 
     @property
     def code_book_bytes(self) -> int:
         return 0 if self.format.code_book is None else self.format.code_book.nbytes
 
     @property
-    def shared_bytes(self) -> int:
+    def sums_offset(self) -> int:
         return self.code_book_offset + self.code_book_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.sums_offset + self.threads * _SUMS_PER_LANE * WORD_BYTES
 
     @property
     def blocks_by_registers(self) -> int:
         return _RESIDENT_WARPS // self.warps
 
-    def resident_blocks(self, gpu: Properties) -> int:
-        """How many blocks one multiprocessor runs at once."""
-        fit = gpu.shared_bytes_per_multiprocessor // (self.shared_bytes + _SHARED_BYTES_RESERVED_PER_BLOCK)
-        return min(fit, self.blocks_by_registers)
+
+def choose_tiling(format: Format, k: int, row_alignment: int, one_row: bool) -> Tiling:
+    narrow = Tiling(format, _WARPS_FOR_SHORT_ROWS, row_alignment, one_row)
+    return narrow if k <= narrow.pass_values else Tiling(format, _WARPS, row_alignment, one_row)
+
+
+def blocks_per_group(tiling: Tiling, tiles: int, groups: int, gpu: Properties) -> int:
+    """Enough to fill the GPU a whole number of times."""
+    fit = gpu.shared_bytes_per_multiprocessor // (tiling.shared_bytes + _SHARED_BYTES_RESERVED_PER_BLOCK)
+    slots = gpu.multiprocessors * min(fit, tiling.blocks_by_registers)
+    fewest = -(-tiles // tiling.max_tiles)
+    waves = -(-fewest * groups // slots)
+    return min(tiles, slots * waves // groups)
+
+
+def lane_positions(code: Code, tiling: Tiling) -> list[Index]:
+    """The first column, within a pass, of each run of four that this lane decodes."""
+    return _positions(code, tiling, _cheapest_quartering(tiling))
+
+
+def _positions(code: Code, tiling: Tiling, quartering: tuple[int, int]) -> list[Index]:
+    thread, format = code.special("tid.x"), tiling.format
+    lane, warp = Index(thread % LANES_PER_ROW, LANES_PER_ROW - 1), Index(thread // LANES, tiling.warps - 1)
+    quarter, span = lane, warp
+    if tiling.one_row and format.block_values == tiling.warp_values and format.block_bytes % VECTOR_BYTES:
+        # Quarters of one block would lie in the same banks, so a quad's lanes take one quarter of four blocks.
+        quarter, span = warp % LANES_PER_ROW, warp // LANES_PER_ROW * LANES_PER_ROW + lane
+    low, high = quartering
+    first = quarter % 2 * low + quarter // 2 * high + span * tiling.warp_values
+    return [first + at for at in range(0, tiling.warp_values, QUAD) if not at & (low | high)]
 
 
 @functools.cache
-def choose_tiling(format: Format, k: int, row_alignment: int, gpu: Properties) -> Tiling:
-    """The widest block that a row keeps busy, with as many stages as fit."""
-    for warps in _WARP_CHOICES:
-        tilings = [Tiling(format, warps, stages, row_alignment) for stages in range(_MAX_STAGES, _MIN_STAGES - 1, -1)]
-        is_busy = warps == _WARP_CHOICES[-1] or 4 * k >= 3 * tilings[0].pass_values
-        best = max(tilings, key=lambda tiling: tiling.resident_blocks(gpu))
-        if is_busy and best.resident_blocks(gpu):
-            return best
-    return Tiling(format, _WARP_CHOICES[-1], 2, row_alignment)
+def _cheapest_quartering(tiling: Tiling) -> tuple[int, int]:
+    format = tiling.format
+    if not isinstance(format, BlockFormat):
+        run = VECTOR_BYTES // min(format.block_bytes, 2)  # whole vectors of weights and of 16-bit activations
+        return run, 2 * run
 
+    def cost(quartering: tuple[int, int]) -> int:
+        code = Code()
+        positions = _positions(code, tiling, quartering)
+        for _ in range(2):  # the second row reuses what depends on the positions alone, as every step does
+            before, memory = len(code), UnalignedSharedMemory(code.register(Int), tiling.alignment)
+            for at in positions:
+                format.codes(memory, memory, at)
+        cache_lines = 0 if tiling.one_row else _QUARTERINGS[quartering] * GROUP_ROWS
+        return len(code) - before + _INSTRUCTIONS_PER_CACHE_LINE * cache_lines
 
-def tiles_per_block(tiling: Tiling, n: int, groups: int, gpu: Properties) -> int:
-    """Few enough that every multiprocessor has work, and the same in each wave of blocks."""
-    tiles, slots = -(-n // TILE_ROWS), gpu.multiprocessors * tiling.resident_blocks(gpu)
-    waves = -(-tiles * groups // (slots * MAX_TILES))
-    blocks_per_group = max(1, slots * waves // groups)
-    return min(MAX_TILES, -(-tiles // blocks_per_group))
+    return min(_QUARTERINGS, key=cost)
