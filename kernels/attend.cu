@@ -31,16 +31,19 @@ static_assert(sizeof(Shared) == SHARED_BYTES, "qdequant/kvcache/shapes.py comput
 
 // Rotated keys need rotated queries. Columns past the block's last are zeros.
 DEVICE void stage_queries(const Rows& q, const Columns& columns, QueryFragments& queries) {
-    for_each_octet(COLUMNS, [&](int column, int octet, bool) {
-        Octet octets[1] = {};
-        if (column < columns.count) q.load(columns.row(column), columns.head(column), octet * OCTET, 0, octets);
-        if constexpr (Keys::ROTATED) rotate(octets);
-        const Octet& x = octets[0];
-        const int lane = column % COLUMN_TILE * GROUP_LANES + octet % GROUP_LANES;
-        queries[column / COLUMN_TILE][octet / GROUP_LANES][lane] = {
-            pack_halves(x[0], x[4]), pack_halves(x[1], x[5]), pack_halves(x[2], x[6]), pack_halves(x[3], x[7])};
+    for_each_column<ROW_OCTETS>(COLUMNS, [&](int column, Spread<ROW_OCTETS> spread, bool is_real) {
+        Octet octets[ROW_OCTETS] = {};
+        if (column < columns.count) q.load(columns.row(column), columns.head(column), spread, octets);
+        if (Keys::ROTATED && __any_sync(ALL_LANES, column < columns.count)) rotate(octets);
+        if (!is_real) return;
+#pragma unroll
+        for (int i = 0; i < ROW_OCTETS; ++i) {
+            const Octet& x = octets[i];
+            const int octet = spread.octet(i), lane = column % COLUMN_TILE * GROUP_LANES + octet % GROUP_LANES;
+            queries[column / COLUMN_TILE][octet / GROUP_LANES][lane] = {
+                pack_halves(x[0], x[4]), pack_halves(x[1], x[5]), pack_halves(x[2], x[6]), pack_halves(x[3], x[7])};
+        }
     });
-    __syncthreads();
 }
 
 // One team's way through its steps: every `stride`th one.
@@ -70,8 +73,9 @@ struct Walk {
 DEVICE void attend_to_part(const Head& head, const Entry& entry, const View& view, int part, int parts, const Rows& q,
                            const Columns& columns, const Scoring& scoring, Shared& shared) {
     const int first = team_id() * parts + part, stride = TEAMS * parts;
+    stage_queries(q, columns, shared.inputs.queries);  // first, or its loads would queue behind all the tiles
     Pipeline pipeline(head, entry, view, first, stride, shared.inputs.stages[team_id()]);
-    stage_queries(q, columns, shared.inputs.queries);
+    __syncthreads();
 
     Attention attention;
     Walk walk = {view, columns, scoring, shared, pipeline, first, stride};

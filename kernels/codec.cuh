@@ -7,34 +7,39 @@ struct Quantized {
     u16 scale;
 };
 
-// Compares as integers, so that a NaN wins and spoils its group visibly.
-DEVICE bool is_larger(float a, float b) { return __float_as_uint(a) << 1 > __float_as_uint(b) << 1; }
+// A NaN must win, to spoil its group visibly, and only comparing as integers sees to that. A rotation has already spread
+// any NaN over the whole group, so rotated rows can do with the cheaper comparison.
+template <bool ROTATED>
+DEVICE bool is_larger(float a, float b) {
+    return ROTATED ? fabsf(a) > fabsf(b) : __float_as_uint(a) << 1 > __float_as_uint(b) << 1;
+}
 
 // The group's first value of the largest magnitude.
+template <bool ROTATED>
 DEVICE float extreme_of_group(const Octet& x) {
     float extreme = x[0];
 #pragma unroll
-    for (int j = 1; j < OCTET; ++j) extreme = is_larger(x[j], extreme) ? x[j] : extreme;
+    for (int j = 1; j < OCTET; ++j) extreme = is_larger<ROTATED>(x[j], extreme) ? x[j] : extreme;
 #pragma unroll
     for (int stride = 1; stride < GROUP_LANES; stride *= 2) {
         const float other = __shfl_xor_sync(ALL_LANES, extreme, stride);
         const bool other_is_first = lane_id() & stride;
-        extreme = (other_is_first ? !is_larger(extreme, other) : is_larger(other, extreme)) ? other : extreme;
+        if (other_is_first ? !is_larger<ROTATED>(extreme, other) : is_larger<ROTATED>(other, extreme)) extreme = other;
     }
     return extreme;
 }
 
 // ggml's rules: Q8_0's at 8 bits, Q4_0's below. Each step rounds as theirs does; an FMA would change a few codes.
-template <typename F>
+template <typename F, bool ROTATED>
 DEVICE Quantized quantize(const Octet& x) {
     Quantized result = {};
     if constexpr (!F::SCALED) {
 #pragma unroll
         for (int j = 0; j < OCTET; ++j) result.codes[j] = float_to_half(x[j]);
     } else {
-        const float extreme = extreme_of_group(x);
+        const float extreme = extreme_of_group<ROTATED>(x);
         const float scale = F::BITS == 8 ? __fdiv_rn(fabsf(extreme), 127.0f) : extreme * (-1.0f / F::ZERO_CODE);
-        const float inverse = scale == 0.0f ? 0.0f : __frcp_rn(scale);
+        const float reciprocal = __frcp_rn(scale), inverse = scale == 0.0f ? 0.0f : reciprocal;
         result.scale = float_to_half(scale);
 #pragma unroll
         for (int j = 0; j < OCTET; ++j) {
@@ -63,7 +68,10 @@ DEVICE void store_octet(u8* tile, int token, int octet, const Quantized& quantiz
     if constexpr (F::MATRIX_ROWS) {
         u32 words[F::PIECES] = {};
 #pragma unroll
-        for (int j = 0; j < OCTET; ++j) words[code_offset<F>(j) / 32] += quantized.codes[j] << code_offset<F>(j) % 32;
+        for (int j = 0; j < OCTET; ++j) {
+            u32& word = words[code_offset<F>(j) / 32];
+            word = shift_and_add(quantized.codes[j], code_offset<F>(j) % 32, word);
+        }
 #pragma unroll
         for (int piece = 0; piece < F::PIECES; ++piece) {
             at<u32>(tile, F::piece_at(group, piece, token) + quarter * sizeof(u32)) = words[piece];

@@ -86,6 +86,11 @@ struct KeyGroup {
 };
 
 template <typename F>
+DEVICE float load_key_scale(const u8* tile, int group, int half) {
+    return F::SCALED ? half_to_float(at<u16>(tile, F::scale_at(group, half * HALF_TILE + lane_g()))) : 1.0f;
+}
+
+template <typename F>
 DEVICE KeyGroup load_keys(const u8* tile, int group) {
     QuadPair<F> halves[2];
     load_group<F, false>(tile, group, halves);
@@ -94,8 +99,7 @@ DEVICE KeyGroup load_keys(const u8* tile, int group) {
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
         for (int j = 0; j < QUAD; ++j) keys.operands[j / 2][j % 2 * 2 + half] = halves[half].unpack(j);
-        const int token = half * HALF_TILE + lane_g();
-        keys.scales[half] = F::SCALED ? half_to_float(at<u16>(tile, F::scale_at(group, token))) : 1.0f;
+        keys.scales[half] = load_key_scale<F>(tile, group, half);
     }
     return keys;
 }

@@ -64,6 +64,13 @@ DEVICE u32 mask_and_set(u32 word, u32 mask, u32 bits) {
     return result;
 }
 
+// (bits << shift) + word, likewise in one instruction.
+DEVICE u32 shift_and_add(u32 bits, int shift, u32 word) {
+    u32 result;
+    asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(bits), "r"(1u << shift), "r"(word));
+    return result;
+}
+
 DEVICE float power_of_two(float exponent) {
     float power;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));

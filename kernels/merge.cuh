@@ -6,13 +6,17 @@
 
 using TeamPartials = Partial[TEAMS][COLUMNS];
 
-// Calls `visit(column, octet, is_real)` on the octets of `count` columns, shared among the block. Whole warps
-// call it, so that it may shuffle: lanes past the end repeat the last column, and must not store.
-template <typename Visit>
-DEVICE void for_each_octet(int count, Visit visit) {
-    for (u32 index = threadIdx.x; index - lane_id() < count * OCTETS; index += THREADS) {
-        const int column = index / OCTETS;
-        visit(min(column, count - 1), index % OCTETS, column < count);
+// A prompt's block has many rows to load and store, and a decoding block few.
+constexpr int ROW_OCTETS = PROMPTS ? BULK_OCTETS : 1;
+
+// Shares `count` columns among the block, and calls `visit(column, spread, is_real)` for this thread's parts. Whole
+// warps call it, so that it may shuffle: lanes past the end repeat the last column, and must not store.
+template <int N, typename Visit>
+DEVICE void for_each_column(int count, Visit visit) {
+    constexpr int ROW_LANES = Spread<N>::ROW_LANES;
+    for (u32 index = threadIdx.x; index - lane_id() < count * ROW_LANES; index += THREADS) {
+        const int column = index / ROW_LANES;
+        visit(min(column, count - 1), Spread<N>(index % ROW_LANES), column < count);
     }
 }
 
@@ -68,8 +72,8 @@ DEVICE Slice merge_teams(const TeamPartials& partials, int teams, int column, in
 // Publishes the block's result. True in the block that is the last of its `parts` to do so, which leaves the ticket
 // counter at zero for the next launch.
 DEVICE bool publish(const TeamPartials& partials, int count, Partial* published, u32* tickets, int parts) {
-    for_each_octet(count, [&](int column, int octet, bool is_real) {
-        if (is_real) merge_teams(partials, TEAMS, column, octet).store(published[column], octet);
+    for_each_column<1>(count, [&](int column, Spread<1> spread, bool is_real) {
+        if (is_real) merge_teams(partials, TEAMS, column, spread.first).store(published[column], spread.first);
     });
     __syncthreads();
     return __syncthreads_or(threadIdx.x == 0 && draw_ticket(tickets, parts - 1) == parts - 1);
@@ -78,11 +82,11 @@ DEVICE bool publish(const TeamPartials& partials, int count, Partial* published,
 // Merges all the published parts into `shares` rows of `partials`, and returns `shares`. The GPU is idle by now, so
 // what counts is to wait for memory only once: every thread loads, and several parts at a time.
 DEVICE int collect(TeamPartials& partials, int count, const Partial* published, int parts) {
-    constexpr int BATCH = 4;
+    constexpr int BATCH = 8;
     const int column_bits = 32 - __clz(count - 1);
     const int shares = min(max(THREADS / OCTETS >> column_bits, 1), TEAMS);
-    for_each_octet(shares << column_bits, [&](int index, int octet, bool is_real) {
-        const int share = index >> column_bits, column = index - (share << column_bits);
+    for_each_column<1>(shares << column_bits, [&](int index, Spread<1> spread, bool is_real) {
+        const int share = index >> column_bits, column = index - (share << column_bits), octet = spread.first;
         if (!is_real || column >= count) return;
         Slice total;
         for (int first = share; first < parts; first += BATCH * shares) {
@@ -107,17 +111,23 @@ struct Sinks {
 
 DEVICE void write_output(const TeamPartials& partials, int teams, const Columns& columns, const Sinks& sinks,
                          const Output& out) {
-    for_each_octet(columns.count, [&](int column, int octet, bool is_real) {
-        Slice total = merge_teams(partials, teams, column, octet);
-        if (sinks.logits) {
-            const float logit = load_value(sinks.logits, sinks.type, columns.head(column));
-            total.weight += power_of_two(logit * LOG2_E - total.reference);
-        }
-        const float inverse = __fdividef(1.0f, total.weight);
-        Octet result[1];
+    for_each_column<ROW_OCTETS>(columns.count, [&](int column, Spread<ROW_OCTETS> spread, bool is_real) {
+        const u32 row = columns.row(column), head = columns.head(column);
+        Slice slices[ROW_OCTETS];
 #pragma unroll
-        for (int j = 0; j < OCTET; ++j) result[0][j] = total.sums[j] * inverse;
+        for (int i = 0; i < ROW_OCTETS; ++i) slices[i] = merge_teams(partials, teams, column, spread.octet(i));
+        float weight = slices[0].weight;
+        if (sinks.logits) weight += power_of_two(load_value(sinks.logits, sinks.type, head) * LOG2_E - slices[0].reference);
+        const float inverse = __fdividef(1.0f, weight);
+        Octet result[ROW_OCTETS];
+#pragma unroll
+        for (int i = 0; i < ROW_OCTETS; ++i) {
+#pragma unroll
+            for (int j = 0; j < OCTET; ++j) result[i][j] = slices[i].sums[j] * inverse;
+        }
         if constexpr (Values::ROTATED) rotate(result);
-        if (is_real) out.store(columns.row(column), columns.head(column), octet * OCTET, result[0]);
+        if (!is_real) return;
+#pragma unroll
+        for (int i = 0; i < ROW_OCTETS; ++i) out.store(row, head, spread.octet(i) * OCTET, result[i]);
     });
 }

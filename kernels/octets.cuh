@@ -8,6 +8,20 @@ constexpr int GROUP_LANES = GROUP / OCTET;
 
 using Octet = float[OCTET];
 
+// How threads share a row when each holds N octets. A rotation's lanes are neighbours, with neighbouring octets.
+template <int N>
+struct Spread {
+    static constexpr int LANES = ROTATION / (N * OCTET);  // in a rotation, and so from one octet of a lane to its next
+    static constexpr int ROW_LANES = OCTETS / N;
+    int first;
+
+    DEVICE explicit Spread(u32 lane_in_row) : first(lane_in_row / LANES * (N * LANES) + lane_in_row % LANES) {}
+    DEVICE int octet(int i) const { return first + i * LANES; }
+};
+
+// One octet to a thread gives the shortest wait, and this many the fewest instructions for a value.
+constexpr int BULK_OCTETS = ROTATION < 4 * GROUP ? ROTATION / GROUP : 4;
+
 enum FloatType : int { FLOAT32, FLOAT16, BFLOAT16 };  // the order of qdequant.dtypes.FLOAT_NAMES
 
 DEVICE float load_value(const void* array, FloatType type, int index) {
@@ -24,9 +38,10 @@ struct Rows {
     FloatType type;
     i64 row_stride, head_stride;  // in values
 
-    // Loads N octets, `stride` values apart. Those past HEAD_DIM are zeros.
+    // Octets past HEAD_DIM are zeros.
     template <int N>
-    DEVICE void load(u32 row, u32 head, int dim, int stride, Octet (&octets)[N]) const {
+    DEVICE void load(u32 row, u32 head, Spread<N> spread, Octet (&octets)[N]) const {
+        const int dim = spread.first * OCTET, stride = spread.LANES * OCTET;
         const i64 first = row * row_stride + head * head_stride + dim;
         if (type == FLOAT32) {
 #pragma unroll
@@ -118,11 +133,11 @@ __device__ constexpr float inverse_root(int power_of_two) {
     return power_of_two == 1 ? 1.0f : power_of_two == 2 ? 0.70710678f : 0.5f * inverse_root(power_of_two / 4);
 }
 
-// The orthonormal Hadamard transform of ROTATION values, which is its own inverse. Neighbouring lanes hold
-// neighbouring octets, and each holds N of them, evenly spaced. Every N gives the same bits.
+// The orthonormal Hadamard transform of ROTATION values, which is its own inverse. The octets are spread as
+// `Spread<N>` says, and every N gives the same bits.
 template <int N>
 DEVICE void rotate(Octet (&octets)[N]) {
-    constexpr int LANES = ROTATION / (N * OCTET);
+    constexpr int LANES = Spread<N>::LANES;
     constexpr float NORM = inverse_root(ROTATION);
 #pragma unroll
     for (Octet& x : octets) {

@@ -7,6 +7,8 @@
 template <typename R>
 class PackedStep {
 public:
+    static constexpr bool CHAINED_SCALES = false;
+
     DEVICE explicit PackedStep(const u8* tiles) : tiles(tiles) {
 #pragma unroll
         for (auto& halves : keep) halves[0] = halves[1] = ~0u;
@@ -24,6 +26,10 @@ public:
         return load_keys<typename R::KeyFormat>(tiles + tile * R::PAIR_BYTES, group);
     }
 
+    DEVICE float key_scale(int tile, int group, int half) const {
+        return load_key_scale<typename R::KeyFormat>(tiles + tile * R::PAIR_BYTES, group, half);
+    }
+
     DEVICE ValueGroup values(int tile, int group) const {
         const u8* values = tiles + tile * R::PAIR_BYTES + R::KeyFormat::TILE_BYTES;
         return load_values<typename R::ValueFormat>(values, group, keep[tile]);
@@ -37,26 +43,38 @@ private:
 // Operands in shared memory: for the warps of a team, which then unpack only a share of the groups each.
 class UnpackedStep {
 public:
+    // A group's key scale is divided by the next group's. Scaling the running scores by it then puts them in the next
+    // group's units, so that they can stay in the accumulators, and no registers go to a sum for each group.
+    static constexpr bool CHAINED_SCALES = true;
+
     template <typename R>
     DEVICE void fill(const PackedStep<R>& packed) {
+        static_assert(R::TILES <= 2, "the four lanes of a token share out its scales");
 #pragma unroll
         for (int first = 0; first < GROUPS; first += TEAM_WARPS) {
             const int group = first + team_thread() / WARP;
             if (GROUPS % TEAM_WARPS && group >= GROUPS) break;
+            const int scale_tile = lane_t() / 2, half = lane_t() % 2;
+            const float scale = chained_scale(packed, min(scale_tile, R::TILES - 1), group, half);
+            KeyGroup keys[R::TILES];
+            ValueGroup values[R::TILES];
 #pragma unroll
             for (int tile = 0; tile < R::TILES; ++tile) {
-                const KeyGroup keys = packed.keys(tile, group);
-                Group& to = groups[tile][group];
-                put(keys.operands, to.keys);
-                if (lane_t() == 0) to.key_scales[lane_g()] = {keys.scales[0], keys.scales[1]};
-                put(packed.values(tile, group).operands, to.values);
+                keys[tile] = packed.keys(tile, group);
+                values[tile] = packed.values(tile, group);
             }
+#pragma unroll
+            for (int tile = 0; tile < R::TILES; ++tile) {
+                put(keys[tile].operands, groups[tile][group].keys);
+                put(values[tile].operands, groups[tile][group].values);
+            }
+            if (scale_tile < R::TILES) groups[scale_tile][group].key_scales[lane_g()][half] = scale;
         }
         sync_team();
     }
 
     DEVICE KeyGroup keys(int tile, int group) const {
-        const float2 scales = groups[tile][group].key_scales[lane_g()];
+        const float2 scales = *reinterpret_cast<const float2*>(groups[tile][group].key_scales[lane_g()]);
         KeyGroup keys = {{}, {scales.x, scales.y}};
         get(groups[tile][group].keys, keys.operands);
         return keys;
@@ -73,8 +91,19 @@ private:
 
     struct Group {
         ByLane keys, values;
-        float2 key_scales[HALF_TILE];
+        __align__(8) float key_scales[HALF_TILE][2];
     };
+
+    template <typename R>
+    static DEVICE float chained_scale(const PackedStep<R>& packed, int tile, int group, int half) {
+        constexpr float NEARLY_ZERO = 0x1p-60f;  // far below any float16, yet no quotient overflows
+        const auto nonzero = [&](int group) {
+            const float scale = packed.key_scale(tile, group, half);
+            return scale == 0.0f ? NEARLY_ZERO : scale;
+        };
+        const float next = nonzero(min(group + 1, GROUPS - 1));
+        return __fdividef(nonzero(group), group + 1 < GROUPS ? next : 1.0f);
+    }
 
     static DEVICE void put(const Half2 (&operands)[2][4], ByLane& to) {
 #pragma unroll

@@ -109,20 +109,25 @@ private:
             for (int n = 0; n < COLUMN_TILES; ++n) {
                 const uint4 query = queries[first_warp_column() / COLUMN_TILE + n][group][lane_id()];
 #pragma unroll
-                for (int tile = 0; tile < TILES; ++tile) score_group<SCALED>(keys[tile], query, scores[tile][n]);
+                for (int tile = 0; tile < TILES; ++tile) {
+                    score_group<SCALED, Operands::CHAINED_SCALES>(keys[tile], query, scores[tile][n]);
+                }
             }
         }
     }
 
-    template <bool SCALED>
+    template <bool SCALED, bool CHAINED>
     static DEVICE void score_group(const KeyGroup& keys, const uint4& query, float (&scores)[4]) {
         float unscaled[4] = {};
-        float(&products)[4] = SCALED ? unscaled : scores;
+        float(&products)[4] = SCALED && !CHAINED ? unscaled : scores;
         multiply_add(products, keys.operands[0], query.x, query.y);
         multiply_add(products, keys.operands[1], query.z, query.w);
         if constexpr (SCALED) {
 #pragma unroll
-            for (int i = 0; i < 4; ++i) scores[i] = fmaf(unscaled[i], keys.scales[i / 2], scores[i]);
+            for (int i = 0; i < 4; ++i) {
+                const float scale = keys.scales[i / 2];
+                scores[i] = CHAINED ? scores[i] * scale : fmaf(unscaled[i], scale, scores[i]);
+            }
         }
     }
 

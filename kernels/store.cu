@@ -1,31 +1,28 @@
-// The kernels of `append` and `read`. The generated part of the source also defines THREADS and BULK_OCTETS.
+// The kernels of `append` and `read`. The generated part of the source also defines THREADS.
 #include "codec.cuh"
 
 // A thread's share of the rows: N octets of one rotation. The grid's x is (rows, head, rotation), and its y the side.
 template <int N>
-struct Share {
-    static constexpr int LANES = ROTATION / (N * OCTET);
-    static constexpr int ROTATIONS = DIM / ROTATION;
+struct Share : Spread<N> {
+    static constexpr int LANES = Spread<N>::LANES, ROTATIONS = DIM / ROTATION;
+    using Spread<N>::octet;
     u32 row, head;
-    int first_octet;
 
-    DEVICE explicit Share(u32 kv_heads) {
-        const u32 rotation = blockIdx.x % ROTATIONS, rows_and_head = blockIdx.x / ROTATIONS;
+    DEVICE explicit Share(u32 kv_heads) : Spread<N>(blockIdx.x % ROTATIONS * LANES + threadIdx.x % LANES) {
+        const u32 rows_and_head = blockIdx.x / ROTATIONS;
         row = rows_and_head / kv_heads * (THREADS / LANES) + threadIdx.x / LANES;
         head = rows_and_head % kv_heads;
-        first_octet = rotation * (ROTATION / OCTET) + threadIdx.x % LANES;
     }
 
-    DEVICE int octet(int i) const { return first_octet + i * LANES; }
-
     // Every lane quantizes, since the lanes of a warp shuffle together.
-    template <typename F>
+    template <typename F, bool ROTATED>
     DEVICE void write(u8* tile, u32 position, const Octet (&octets)[N], bool wanted) const {
+        Quantized quantized[N];
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
-            const Quantized quantized = quantize<F>(octets[i]);
-            if (wanted) store_octet<F>(tile, position % TILE, octet(i), quantized);
-        }
+        for (int i = 0; i < N; ++i) quantized[i] = quantize<F, ROTATED>(octets[i]);
+        if (!wanted) return;
+#pragma unroll
+        for (int i = 0; i < N; ++i) store_octet<F>(tile, position % TILE, octet(i), quantized[i]);
     }
 
     template <typename F>
@@ -39,7 +36,7 @@ template <typename S, int N>
 DEVICE void append_side(u8* pool, u8* rings, u32 layer, u32 kv_heads, u32 row_limit, const Rows& rows) {
     const Share<N> share(kv_heads);
     Octet octets[N];  // loaded first, so that the table look-ups overlap with the wait
-    rows.load(min(share.row, row_limit - 1), share.head, share.first_octet * OCTET, share.LANES * OCTET, octets);
+    rows.load(min(share.row, row_limit - 1), share.head, share, octets);
 
     const bool is_planned = share.row < min(row_limit, header().rows);
     if (!__any_sync(ALL_LANES, is_planned)) return;
@@ -49,16 +46,15 @@ DEVICE void append_side(u8* pool, u8* rings, u32 layer, u32 kv_heads, u32 row_li
     const Head head(pool, rings, layer, share.head);
 
     if constexpr (S::ROTATED) rotate(octets);
-    share.template write<typename S::Old>(head.page_tile<S>(page, position), position, octets, is_planned);
+    share.template write<typename S::Old, S::ROTATED>(head.page_tile<S>(page, position), position, octets, is_planned);
     // Older rows of a long step stay out of the ring, where they would race with the newer ones for a slot.
     const bool is_recent = is_planned && position >= entry.recent_start;
     if (S::HAS_RING && __any_sync(ALL_LANES, is_recent)) {
         u8* tile = head.recent_tile<S>(page, entry.slot, position);
-        share.template write<typename S::Recent>(tile, position, octets, is_recent);
+        share.template write<typename S::Recent, S::ROTATED>(tile, position, octets, is_recent);
     }
 }
 
-// `append_few` spreads a row over many threads for a short wait; `append_many` spends fewer instructions on a value.
 #define APPEND_KERNEL(name, N)                                                                                       \
     extern "C" __global__ void __launch_bounds__(THREADS)                                                            \
         name(u8* pool, u8* rings, u32 layer, u32 kv_heads, u32 rows, const void* k, FloatType k_type,                \

@@ -11,6 +11,7 @@ WARP = 32
 COLUMN_TILE = 8
 _RESERVED_SHARED_BYTES = 1024  # the driver's, in each block
 _REGISTERS_PER_SM = 1 << 16
+_OTHER_REGISTERS = 96  # what a thread needs besides its sums, if it is not to spill
 _SMALL_TILE_BYTES = 3500  # up to this, fetching a tile costs enough instructions to take two at a time
 _WIDE_ROW = 128  # over this, a column's sums leave room in the registers for only half as many columns
 
@@ -66,6 +67,6 @@ def prompt_shape(device: Properties, variant: Variant) -> Shape:
 def _first_to_fit(shapes: Iterable[Shape], device: Properties, variant: Variant) -> Shape:
     shape = next(shape for shape in shapes if shape.shared_bytes(variant) <= device.shared_bytes_per_block)
     by_memory = device.shared_bytes_per_multiprocessor // (shape.shared_bytes(variant) + _RESERVED_SHARED_BYTES)
-    sums = shape.column_tiles * COLUMN_TILE * variant.dim // WARP  # in a thread, which needs as many registers again
-    by_registers = _REGISTERS_PER_SM // (shape.threads * 2 * sums)
+    sums = shape.column_tiles * COLUMN_TILE * variant.dim // WARP
+    by_registers = _REGISTERS_PER_SM // (shape.threads * (sums + _OTHER_REGISTERS))
     return replace(shape, blocks_per_sm=max(min(by_memory, by_registers, 2), 1))

@@ -1,9 +1,11 @@
 """Cuts the positions of decoding sequences into parts, so that every multiprocessor has about as much to do."""
 
+from collections.abc import Collection
+
 MAX_PARTS = 64
 """Of one sequence. A single block merges them."""
 
-_FINE_WAVES = 3
+_FINE_WAVES = 2  # as many as are resident at once
 _EVEN_ENOUGH = 1.2
 _SPANS_TO_SPARE = 8  # with this many to a sequence, rounding its share down costs little
 
@@ -13,10 +15,15 @@ class Splitter:
 
     def __init__(self, multiprocessors: int, kv_heads: int) -> None:
         self._wave = max(multiprocessors // kv_heads, 1)
+        self.largest_budget = _FINE_WAVES * self._wave
 
     def budget(self, sequences: int) -> int:
         """The most spans that split sequences have together. Each of the others adds one."""
-        return self._wave if sequences <= max(self._wave // _SPANS_TO_SPARE, 1) else _FINE_WAVES * self._wave
+        return self._wave if sequences <= max(self._wave // _SPANS_TO_SPARE, 1) else self.largest_budget
+
+    def fills_one_wave(self, sequences: int) -> bool:
+        """Whether that many sequences of one length make a single, nearly full wave."""
+        return self._is_even_in_one_wave([1] * min(sequences, self._wave + 1))
 
     def split(self, lengths: dict[int, int]) -> list[tuple[int, int, int]]:
         """(key, part, parts) for each span. The longest sequences come first, and so those that are split.
@@ -24,7 +31,7 @@ class Splitter:
         One wave has the least to merge, and is taken if its spans come out even. Otherwise the GPU balances finer ones.
         """
         total = sum(lengths.values())
-        budget = self._wave if self._is_even_in_one_wave(lengths, total) else self.budget(len(lengths))
+        budget = self._wave if self._is_even_in_one_wave(lengths.values()) else self.budget(len(lengths))
         longest_first = sorted(lengths, key=lengths.__getitem__, reverse=True)
         spans: list[tuple[int, int, int]] = []
         for rank, key in enumerate(longest_first):
@@ -34,8 +41,9 @@ class Splitter:
             spans += [(key, part, parts) for part in range(parts)]
         return spans
 
-    def _is_even_in_one_wave(self, lengths: dict[int, int], total: int) -> bool:
+    def _is_even_in_one_wave(self, lengths: Collection[int]) -> bool:
+        if len(lengths) > self._wave:
+            return False
+        total = sum(lengths)
         longest_span = _EVEN_ENOUGH * total / self._wave
-        return len(lengths) <= self._wave and all(
-            length <= longest_span * max(length * self._wave // total, 1) for length in lengths.values()
-        )
+        return all(length <= longest_span * max(length * self._wave // total, 1) for length in lengths)

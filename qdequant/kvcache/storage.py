@@ -41,10 +41,6 @@ class _Launch(NamedTuple):
     """Scratch for the results of parts; 0 if nothing is split."""
 
 
-def _bulk_octets(variant: Variant) -> int:
-    return min(variant.rotation // GROUP, _MAX_BULK_OCTETS)
-
-
 class Storage:
     def __init__(self, backend: Backend, layout: Layout) -> None:
         self._backend = backend
@@ -105,9 +101,9 @@ class Storage:
         """Runs a kernel of store.cu."""
         variant = self._layout.layers[layer]
         if not (kernel := self._kernels.get((variant, name))):
-            text = source("store.cu", variant, {"threads": _STORE_THREADS, "bulk_octets": _bulk_octets(variant)})
+            text = source("store.cu", variant, {"threads": _STORE_THREADS})
             kernel = self._kernels[variant, name] = self._modules.kernel(text, name)
-        octets = 1 if name == "append_few" else _bulk_octets(variant)
+        octets = 1 if name == "append_few" else min(variant.rotation // GROUP, _MAX_BULK_OCTETS)
         row_blocks = ceil_div(rows, _STORE_THREADS * octets * _OCTET // variant.rotation)
         grid = (row_blocks * self._layout.kv_heads * (variant.dim // variant.rotation), 2)
         kernel(grid, (_STORE_THREADS,), self._leading_arguments[layer] + arguments)
@@ -131,16 +127,25 @@ class Storage:
     def _decode_launch(self, variant: Variant, step: Step, group_size: int) -> _Launch:
         columns, kv_heads = step.short_rows * group_size, self._layout.kv_heads
         shape = shapes.decode_shape(self._device, variant, 1 if columns <= COLUMN_TILE else 2)
-        column_blocks, budget = ceil_div(columns, shape.columns), self._splitter.budget(step.short_entries)
-        grid = (column_blocks, kv_heads, step.short_entries + budget)
-        return self._attend_launch(variant, shape, grid, column_blocks * kv_heads * budget)
+        column_blocks = ceil_div(columns, shape.columns)
+        spans = step.short_entries + self._splitter.budget(step.short_entries)
+        split_spans = min(spans, self._splitter.largest_budget)  # of any plan, since a graph may replay after any
+        grid = (column_blocks, kv_heads, spans)
+        launch = self._attend_launch(variant, shape, grid, column_blocks * kv_heads * split_spans)
+        if column_blocks == 1 and self._splitter.fills_one_wave(step.short_entries):
+            # Left to itself, the GPU puts two of the wave's blocks on some multiprocessors, and all wait for those.
+            alone = self._device.shared_bytes_per_multiprocessor // 2
+            return launch._replace(shared_bytes=max(launch.shared_bytes, alone))
+        return launch
 
     def _attend_launch(self, variant: Variant, shape: Shape, grid: tuple[int, int, int], publishers: int) -> _Launch:
         """`publishers` is the most blocks that may have only a part of the positions."""
         shared_bytes = shape.shared_bytes(variant)
         if not (kernel := self._kernels.get((variant, shape))):
             text = source("attend.cu", variant, {**asdict(shape), "shared_bytes": shared_bytes})
-            kernel = self._kernels[variant, shape] = self._modules.kernel(text, "attend", shared_bytes)
+            kernel = self._kernels[variant, shape] = self._modules.kernel(
+                text, "attend", self._device.shared_bytes_per_block
+            )
         # With more blocks than tickets, the columns alone are work enough to go round.
         published_bytes = publishers * shape.partial_bytes(variant) if publishers <= _TICKETS else 0
         max_parts = np.int32(MAX_PARTS if published_bytes else 1)

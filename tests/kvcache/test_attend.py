@@ -163,3 +163,34 @@ def test_out_may_be_foreign_unaligned_or_the_queries():
     assert mirror.cache.attend(0, Foreign(on_device), out=foreign) is foreign
     assert_same_bits(to_host(unaligned), expected)
     assert_same_bits(to_host(mirror.cache.attend(0, on_device, out=on_device)), expected)
+
+
+@pytest.mark.parametrize("captured_counts", [[1], [1, 1], [20], [3, 12]], ids=str)
+def test_a_replay_after_an_unlike_plan_stays_in_its_buffers(captured_counts):
+    """Launches as a stale graph would, so that the emulator can check every access."""
+    mirror = Mirror(**USUAL, num_kv_heads=1, capacity=4 * LONG + 4096)
+    cache, sequences = mirror.cache, [mirror.new(LONG if i < 2 else 0) for i in range(12)]
+    mirror.step(dict(zip(sequences, captured_counts, strict=False)))
+    captured, q = cache._step, mirror.queries(2)
+    guarded = poisoned((3, *q.shape), q.dtype)
+    for counts in [[1] * 12, [70, 9, 9], [8, 8], [1, 1], [1], []]:
+        cache.plan(dict(zip(sequences, counts, strict=False)))
+        cache._step = captured
+        cache.append(0, to_device(q[:, :1]), to_device(q[:, 1:]))
+        cache.attend(0, to_device(q), out=guarded[1])
+    assert np.isnan(to_host(guarded)[[0, 2]]).all()
+    mirror.step({mirror.new(LONG): 1})
+    mirror.check_attend(mirror.queries(2))
+
+
+@pytest.mark.parametrize("rows", [1, 12])
+def test_groups_of_very_unlike_scales(rows):
+    mirror = Mirror(**MIXED)
+    kv = mirror.random.standard_normal((40 + rows, *mirror.row_shape), np.float32)
+    scales = mirror.random.choice(np.float32([0, 1e-9, 1e-4, 1, 5]), (*kv.shape[:-1], 3))
+    kv[:, :, 0] *= scales.repeat(32, axis=-1)[:, :, 0, :, :80]
+    kv[:, :, 1] *= 1e-3
+    seq = mirror.new()
+    mirror.step({seq: 40}, kv[:40])
+    mirror.step({seq: rows}, kv[40:])
+    mirror.check_attend(mirror.queries(2))

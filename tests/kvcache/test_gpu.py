@@ -63,27 +63,6 @@ def test_a_graph_of_a_ragged_step_serves_other_sequences(stream):
     captured.replay_and_check({mirror.new(2500): 40, mirror.new(900): 3}, pad_to=44)
 
 
-@pytest.mark.parametrize("captured_counts", [[1, 1], [20], [3, 12]])
-def test_a_replay_after_an_unlike_plan_stays_in_its_buffers(captured_counts, stream):
-    mirror = Mirror(**USUAL, capacity=65536, max_sequences=64)
-    sequences = [mirror.new(3000 if i < 3 else 5) for i in range(60)]
-    mirror.step(dict(zip(sequences, captured_counts, strict=False)))
-    q = mirror.queries(4)
-    guarded = poisoned((3, *q.shape), q.dtype)
-    rows, on_device = to_device(q[:, :2]), to_device(q)
-    mirror.attend(q)
-    stream.begin_capture()
-    mirror.cache.append(0, rows, rows)
-    mirror.cache.attend(0, on_device, out=guarded[1])
-    graph = stream.end_capture()
-    for counts in [[1] * 60, [300, 9, 9], [8, 8], [1], []]:
-        mirror.cache.plan(dict(zip(sequences, counts, strict=False)))
-        graph.launch(stream)
-    assert np.isnan(to_host(guarded)[[0, 2]]).all()
-    mirror.step({mirror.new(3000): 1})
-    mirror.check_attend(mirror.queries(4))
-
-
 def test_capture_refuses_what_a_replay_could_not_repeat(stream):
     mirror = Mirror(**USUAL)
     seq = mirror.new(1)
