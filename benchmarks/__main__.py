@@ -8,6 +8,7 @@ from pathlib import Path
 
 import cupy
 
+from benchmarks import chart
 from benchmarks.report import Options
 from qdequant.device import get_backend
 
@@ -20,7 +21,9 @@ def main() -> None:
     parser.add_argument("--ggml", type=Path, help="folder of libggml-base.so and libggml-cuda.so, to time ggml too")
     parser.add_argument("--model", type=Path, help="a Llama-architecture GGUF, for the model suite")
     parser.add_argument("--tokens", type=Path, help='JSON whose "chunks" are lists of token ids, for the model suite')
-    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for SUITE.json; default: results")
+    parser.add_argument(
+        "--out", type=Path, default=Path("results"), help="folder for JSON and the chart; default: results"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
@@ -43,6 +46,8 @@ def main() -> None:
         results = {**machine, "tables": [dataclasses.asdict(table) for table in tables]}
         (arguments.out / f"{suite}.json").write_text(json.dumps(results, indent=1) + "\n")
         cupy.get_default_memory_pool().free_all_blocks()
+    if all((arguments.out / f"{suite}.json").exists() for suite in chart.SUITES):
+        chart.draw(arguments.out)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-memory-pool", action="store_true", help="allocate each GPU array alone, for a sanitizer")
+
+
+def pytest_configure(config):
+    if config.getoption("--no-memory-pool"):
+        get_backend().xp.cuda.set_allocator(None)
+
+
 def pytest_report_header():
     return f"qdequant device: {get_backend().properties().name}"
 

@@ -82,6 +82,13 @@ def test_activations_beyond_float16(scale, dtype, rows):
     check(activations((rows, 256), dtype, scale=scale), *weight_of("Q4_K", (20, 256)))
 
 
+@pytest.mark.parametrize("rows", [1, FEW])
+@pytest.mark.parametrize("name", ["TQ2_0", "IQ2_XXS", "Q8_0"])
+def test_activations_of_one_sign_on_long_rows(name, rows):
+    """Rounding errors that would cancel for activations of both signs add up here."""
+    check(activations((rows, 14336), scale=2**-5) ** 2, *weight_of(name, (16, 14336)))
+
+
 @each_path
 @pytest.mark.parametrize("dtype", FLOAT_NAMES)
 @pytest.mark.parametrize("name", ["Q4_0", "IQ1_S"])

@@ -80,7 +80,7 @@ class OneRow:
     """Multiplies the bare codes, and scales only their sums: half the instructions of `EightRows`.
 
     A code with a zero byte above it is already a float16, a subnormal one. Lanes have different scales, so their sums
-    must stay apart: lane t's activations go to column 2t of the `mma`'s second operand and the rest of it is zero, which
+    must stay apart: lane t's activations go to column 2t of the `mma`'s second operand, whose rest is zero. That
     returns each lane's own sums to that lane.
     """
 

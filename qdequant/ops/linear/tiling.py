@@ -47,8 +47,9 @@ class Tiling:
 
     @property
     def warp_values(self) -> int:
-        is_plain = not isinstance(self.format, BlockFormat)
-        return LANES_PER_ROW * (_PLAIN_LANE_BYTES // self.format.block_bytes if is_plain else _LANE_VALUES)
+        if isinstance(self.format, BlockFormat):
+            return LANES_PER_ROW * _LANE_VALUES
+        return LANES_PER_ROW * _PLAIN_LANE_BYTES // max(self.format.block_bytes, 2)
 
     @property
     def pass_values(self) -> int:
@@ -142,7 +143,7 @@ def _positions(code: Code, tiling: Tiling, quartering: tuple[int, int]) -> list[
 def _cheapest_quartering(tiling: Tiling) -> tuple[int, int]:
     format = tiling.format
     if not isinstance(format, BlockFormat):
-        run = VECTOR_BYTES // min(format.block_bytes, 2)  # whole vectors of weights and of 16-bit activations
+        run = VECTOR_BYTES // 2  # a vector of 16-bit activations
         return run, 2 * run
 
     def cost(quartering: tuple[int, int]) -> int:
