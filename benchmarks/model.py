@@ -1,0 +1,140 @@
+"""The example's model on real text: perplexity, what each cache setting costs in accuracy, and decoding speed."""
+
+import itertools
+import json
+import math
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "docs" / "examples"))
+
+from benchmarks.report import Options, Table
+from llama import Array, Graph, Llama, generate, plan, xp
+from qdequant import KVCache
+
+STEP = 32
+"""Positions that a sequence gains in a step. They share the ring's boundary, which makes the KL a little high."""
+DECODED_TOKENS = 128
+PAGE_SIZE = 256
+
+
+class Setting(NamedTuple):
+    k_bits: int
+    v_bits: int
+    recent: int = 128
+    rotate: bool = True
+
+    def cache(self, model: Llama, length: int, sequences: int = 1) -> KVCache:
+        return model.new_cache(
+            capacity=sequences * math.ceil(length / PAGE_SIZE) * PAGE_SIZE,
+            max_sequences=sequences,
+            page_size=PAGE_SIZE,
+            **self._asdict(),
+        )
+
+
+REFERENCE = Setting(16, 16)
+SETTINGS = (
+    REFERENCE,
+    *(Setting(bits, bits) for bits in (8, 6, 5, 4, 3, 2)),
+    Setting(8, 4),
+    Setting(4, 8),
+    Setting(4, 4, recent=0),
+    Setting(4, 4, rotate=False),
+    Setting(4, 4, recent=0, rotate=False),
+)
+
+
+def run(options: Options) -> list[Table]:
+    if options.model is None or options.tokens is None:
+        raise ValueError("the model suite needs a model and tokens")
+    text = json.loads(options.tokens.read_text(encoding="utf-8"))
+    chunks: list[list[int]] = text["chunks"]
+    lengths = {len(chunk) for chunk in chunks}
+    if len(lengths) != 1 or (length := min(lengths)) % STEP or not length:
+        raise ValueError(f"chunks must have one length, a multiple of {STEP}, found {sorted(lengths)}")
+    model = Llama(options.model)
+    with ThreadPoolExecutor(len(SETTINGS)) as threads:
+        list(threads.map(_compile, itertools.repeat(model), SETTINGS))
+
+    reference = _log_probabilities(model, REFERENCE, chunks)
+    ours, theirs = _perplexity(reference, chunks), text.get("perplexity_f16_cache")
+    perplexity = Table(
+        "perplexity",
+        f"Perplexity of {options.model.name} with a 16-bit cache, over the second halves of {len(chunks)} chunks of "
+        f"{length:,} tokens.",
+        [{"qdequant": ours, "llama.cpp": theirs, "% difference": theirs and 100 * (ours / theirs - 1)}],
+    )
+    settings = Table(
+        "settings",
+        f"Each cache setting, fed {STEP} positions a step: mean KL divergence from the 16-bit cache, in nats, and "
+        f"greedy decoding of one sequence after {length // 2:,} positions.",
+    )
+    their_kl = text.get("mean_kl_against_f16_cache", {})
+    for setting in SETTINGS:
+        found = reference if setting == REFERENCE else _log_probabilities(model, setting, chunks)
+        position_bytes, ring_bytes = _sizes(model, setting)
+        settings.rows.append(
+            {
+                **setting._asdict(),
+                "bytes per position": position_bytes,
+                "ring KB per sequence": ring_bytes / 1e3,
+                "perplexity": _perplexity(found, chunks),
+                "KL": _mean_kl(reference, found),
+                "llama.cpp KL": their_kl.get(f"q{setting.k_bits}_0") if setting.k_bits == setting.v_bits else None,
+                "tokens/s": _tokens_per_second(model, setting, chunks[0][: length // 2]),
+            }
+        )
+    return [perplexity, settings]
+
+
+def _compile(model: Llama, setting: Setting) -> None:
+    """Uses the kernels for prompts and for decoding once. NVRTC takes seconds for each, and releases the GIL."""
+    cache = setting.cache(model, STEP, sequences=2)
+    cache.plan({cache.new_sequence(): STEP, cache.new_sequence(): 1})
+    q, kv = (xp.zeros((STEP + 1, heads, model.head_dim), xp.float32) for heads in (model.num_heads, model.num_kv_heads))
+    cache.append(0, kv, kv)
+    cache.attend(0, q)
+
+
+def _log_probabilities(model: Llama, setting: Setting, chunks: list[list[int]]) -> Array:
+    """(chunks, scored, vocabulary). As in llama-perplexity, the first half of a chunk is only context."""
+    length = len(chunks[0])
+    cache = setting.cache(model, length, len(chunks))
+    texts = {cache.new_sequence(): chunk for chunk in chunks}
+    graph = Graph(model, cache)
+    logits = xp.empty((len(chunks), length, model.output.shape[0]), xp.float32)
+    for start in range(0, length, STEP):
+        inputs = plan(cache, {seq: chunk[start : start + STEP] for seq, chunk in texts.items()})
+        logits[:, start : start + STEP] = graph.forward(inputs).reshape(len(chunks), STEP, -1)
+    scored = xp.ascontiguousarray(logits[:, length // 2 : -1])
+    scored -= scored.max(axis=-1, keepdims=True)
+    return scored - xp.log(xp.exp(scored).sum(axis=-1, keepdims=True))
+
+
+def _perplexity(log_probabilities: Array, chunks: list[list[int]]) -> float:
+    following = xp.asarray(chunks)[:, -log_probabilities.shape[1] :, None]
+    return math.exp(-float(xp.take_along_axis(log_probabilities, following, axis=-1).mean()))
+
+
+def _mean_kl(reference: Array, found: Array) -> float:
+    return float((xp.exp(reference) * (reference - found)).sum(axis=-1).mean())
+
+
+def _sizes(model: Llama, setting: Setting) -> tuple[int, int]:
+    """The bytes of a position in all layers, and those of a sequence's ring."""
+    whole, pages = setting.cache(model, PAGE_SIZE), setting._replace(recent=0).cache(model, PAGE_SIZE)
+    return pages.nbytes // pages.capacity, whole.nbytes - pages.nbytes
+
+
+def _tokens_per_second(model: Llama, setting: Setting, prompt: list[int]) -> float:
+    """By the host's clock, with each step's plan, upload and choice of a token."""
+    tokens = generate(model, setting.cache(model, len(prompt) + DECODED_TOKENS), prompt)
+    next(tokens)  # reads the prompt and captures the graph
+    start = time.perf_counter()
+    for _ in range(DECODED_TOKENS):
+        next(tokens)
+    return DECODED_TOKENS / (time.perf_counter() - start)

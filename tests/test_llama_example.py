@@ -1,0 +1,246 @@
+"""The example in docs/examples, on a tiny random model, against a forward pass in NumPy."""
+
+import itertools
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+import llama
+from generate import Tokenizer, main
+from tests.support import ROOT, relative_error, to_host
+
+WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_DIM, LAYERS = 64, 96, 4, 2, 32, 2
+ROPE_BASE, EPSILON = 500.0, 0.01
+
+# Byte-level BPE spells a byte as itself if it is printable, and as a code point from 256 on if not.
+PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+OTHERS = [byte for byte in range(256) if byte not in PRINTABLE]
+BYTES = [chr(byte if byte in PRINTABLE else 256 + OTHERS.index(byte)) for byte in range(256)]
+MERGES = ["h e", "Ġ t", "Ġt he", "1 2", "3 4", "12 34", "! Ã"]
+TOKENS = [*BYTES, *(merge.replace(" ", "") for merge in MERGES), "cat", "<s>", "</s>", "<tool>"]
+START, STOP = TOKENS.index("<s>"), TOKENS.index("</s>")
+METADATA = {
+    "llama.block_count": LAYERS,
+    "llama.context_length": 64,
+    "llama.embedding_length": WIDTH,
+    "llama.attention.head_count": HEADS,
+    "llama.attention.head_count_kv": KV_HEADS,
+    "llama.attention.key_length": HEAD_DIM,
+    "llama.attention.layer_norm_rms_epsilon": EPSILON,
+    "llama.rope.freq_base": ROPE_BASE,
+    "tokenizer.ggml.model": "gpt2",
+    "tokenizer.ggml.pre": "smollm",
+    "tokenizer.ggml.tokens": TOKENS,
+    "tokenizer.ggml.token_type": [*[1] * START, 3, 3, 4],  # normal, control and user-defined
+    "tokenizer.ggml.merges": MERGES,
+    "tokenizer.ggml.bos_token_id": START,
+    "tokenizer.ggml.eos_token_id": STOP,
+}
+LAYER_SHAPES = {
+    "attn_norm": (WIDTH,),
+    "attn_q": (HEADS * HEAD_DIM, WIDTH),
+    "attn_k": (KV_HEADS * HEAD_DIM, WIDTH),
+    "attn_v": (KV_HEADS * HEAD_DIM, WIDTH),
+    "attn_output": (WIDTH, HEADS * HEAD_DIM),
+    "ffn_norm": (WIDTH,),
+    "ffn_gate": (HIDDEN, WIDTH),
+    "ffn_up": (HIDDEN, WIDTH),
+    "ffn_down": (WIDTH, HIDDEN),
+}
+SHAPES = {
+    "token_embd.weight": (len(TOKENS), WIDTH),
+    "output_norm.weight": (WIDTH,),
+    **{f"blk.{i}.{part}.weight": shape for i in range(LAYERS) for part, shape in LAYER_SHAPES.items()},
+}
+LLAMA3_SHAPES = {**SHAPES, "output.weight": (len(TOKENS), WIDTH), "rope_freqs.weight": (HEAD_DIM // 2,)}
+
+
+def write_model(path, shapes=LLAMA3_SHAPES, metadata=None, architecture="llama"):
+    """Returns the values that the file's tensors stand for."""
+    rng, writer, values = np.random.default_rng(0), gguf.GGUFWriter(path, architecture), {}
+    for key, value in (METADATA | (metadata or {})).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, shape in shapes.items():
+        is_vector = len(shape) == 1
+        drawn = rng.uniform(0.5, 1.5, shape) if is_vector else rng.normal(0, shape[-1] ** -0.5, shape)
+        qtype = Type.F32 if is_vector else Type.Q4_0
+        packed = gguf.quants.quantize(drawn.astype(np.float32), qtype)
+        writer.add_tensor(name, packed, raw_dtype=qtype)
+        values[name.removesuffix(".weight")] = gguf.quants.dequantize(packed, qtype).astype(np.float64)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return values
+
+
+def expected_logits(weights, tokens):
+    """The whole sequence at once, with no cache."""
+    count = len(tokens)
+    angles = np.outer(range(count), ROPE_BASE ** np.linspace(0, -1, HEAD_DIM // 2, endpoint=False))
+    angles /= weights.get("rope_freqs", 1)
+
+    def norm(x, name):
+        return x * (np.mean(x**2, axis=1, keepdims=True) + EPSILON) ** -0.5 * weights[name]
+
+    def heads(x, name):
+        split = (x @ weights[name].T).reshape(count, -1, HEAD_DIM).swapaxes(0, 1)
+        return split.repeat(HEADS // len(split), axis=0)
+
+    def rope(x):
+        even, odd, cos, sin = x[..., ::2], x[..., 1::2], np.cos(angles), np.sin(angles)
+        return np.concatenate([even * cos - odd * sin, even * sin + odd * cos], axis=-1)
+
+    x = weights["token_embd"][tokens]
+    for block in (f"blk.{i}" for i in range(LAYERS)):
+        q, k, v = (heads(norm(x, f"{block}.attn_norm"), f"{block}.attn_{side}") for side in "qkv")
+        attention = np.tril(np.exp(rope(q) @ rope(k).swapaxes(1, 2) / np.sqrt(HEAD_DIM)))
+        attended = attention / attention.sum(axis=-1, keepdims=True) @ v
+        x = x + np.hstack(list(attended)) @ weights[f"{block}.attn_output"].T
+        gate, up = (norm(x, f"{block}.ffn_norm") @ weights[f"{block}.ffn_{side}"].T for side in ("gate", "up"))
+        x = x + (gate * (1 + np.tanh(gate / 2)) / 2 * up) @ weights[f"{block}.ffn_down"].T
+    return norm(x, "output_norm") @ weights.get("output", weights["token_embd"]).T
+
+
+def expected_continuation(weights, prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(expected_logits(weights, tokens)[-1].argmax()))
+    return tokens[len(prompt) :]
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(0, len(TOKENS), count).tolist()
+
+
+def ids(*tokens):
+    return [TOKENS.index(token) for token in tokens]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.gguf"
+
+
+@pytest.mark.parametrize("shapes", [SHAPES, LLAMA3_SHAPES], ids=["tied output", "own output and RoPE factors"])
+def test_prompts_then_decode_steps_match_numpy(path, shapes):
+    weights, model = write_model(path, shapes), llama.Llama(path)
+    cache = model.new_cache(capacity=512, k_bits=16, v_bits=16)
+    long, short = cache.new_sequence(), cache.new_sequence()
+    texts = {long: random_tokens(14), short: random_tokens(5, seed=1)}
+    expected = {seq: expected_logits(weights, tokens) for seq, tokens in texts.items()}
+
+    found = model.forward(cache, llama.plan(cache, {seq: tokens[:-3] for seq, tokens in texts.items()}))
+    assert relative_error(to_host(found), np.vstack([logits[:-3] for logits in expected.values()])) < 5e-3
+    graph = llama.Graph(model, cache)
+    for i in range(-3, 0):
+        found = graph.forward(llama.plan(cache, {seq: [tokens[i]] for seq, tokens in texts.items()}))
+        assert relative_error(to_host(found), [logits[i] for logits in expected.values()]) < 5e-3
+
+
+def test_generate_is_greedy_and_frees_its_sequence(path, monkeypatch):
+    monkeypatch.setattr(llama, "PROMPT_STEP", 4)
+    weights, model, prompt = write_model(path), llama.Llama(path), random_tokens(7)
+    cache = model.new_cache(capacity=256, k_bits=16, v_bits=16)
+    tokens = llama.generate(model, cache, prompt)
+    assert list(itertools.islice(tokens, 3)) == expected_continuation(weights, prompt, 3)
+    tokens.close()
+    assert cache.free_pages == 1
+
+
+@pytest.mark.gpu
+def test_a_replay_leaves_later_arrays_alone(path):
+    write_model(path)
+    model = llama.Llama(path)
+    tokens = llama.generate(model, model.new_cache(capacity=256, k_bits=16, v_bits=16), [1])
+    next(tokens)
+    llama.xp.get_default_memory_pool().free_all_blocks()
+    later = [llama.xp.zeros(WIDTH, np.float32) for _ in range(200)]
+    next(tokens)
+    assert not any(to_host(array).any() for array in later)
+
+
+@pytest.mark.parametrize(
+    ("pre", "expected"),
+    [
+        ("smollm", ids("c", "a", "t", "Ġthe", "Ġ", "1", "2", "3", "4", "</s>", "<tool>")),
+        ("gpt-2", ids("c", "a", "t", "Ġthe", "Ġ", "1234", "</s>", "<tool>")),
+        ("llama-bpe", ids("<s>", "cat", "Ġthe", "Ġ", "12", "3", "4", "</s>", "<tool>")),
+    ],
+)
+def test_each_pre_tokenizer_cuts_in_its_own_way(pre, expected):
+    assert Tokenizer(METADATA | {"tokenizer.ggml.pre": pre}).encode("cat the 1234</s><tool>") == expected
+
+
+def test_the_file_decides_on_the_start_token():
+    assert Tokenizer(METADATA | {"tokenizer.ggml.add_bos_token": True}).encode("he") == ids("<s>", "he")
+
+
+def test_a_byte_without_a_token_is_refused():
+    tokens = ["<unused>" if token == "~" else token for token in TOKENS]
+    with pytest.raises(ValueError, match="cannot spell"):
+        Tokenizer(METADATA | {"tokenizer.ggml.tokens": tokens}).encode("a~b")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "pieces"),
+    [
+        (list("aé€🙂".encode()), ["a", "é", "€", "🙂"]),
+        (ids("!Ã", "©"), ["!é"]),
+        (ids("he", "!Ã"), ["he", "!"]),
+        (ids("he", "</s>", "he"), ["he"]),
+    ],
+    ids=["split characters", "token across characters", "cut short", "stop token"],
+)
+def test_text_comes_in_whole_characters(tokens, pieces):
+    assert list(Tokenizer(METADATA).stream(tokens)) == pieces
+
+
+def test_the_script_prints_the_continuation_up_to_the_end_of_the_context(path):
+    weights, tokenizer = write_model(path, metadata={"llama.context_length": 6}), Tokenizer(METADATA)
+    expected = "".join(tokenizer.stream(expected_continuation(weights, ids("he", "Ġthe"), 4)))
+    script = ROOT / "docs" / "examples" / "generate.py"
+    command = [sys.executable, "-X", "utf8", script, path, "he the", "--k-bits", "16", "--v-bits", "16"]
+    assert expected
+    assert subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.decode() == expected + "\n"
+
+
+def test_options_reach_the_cache_and_limit_the_text(path, monkeypatch, capsys):
+    caches = []
+
+    def repeat(model, cache, prompt):
+        caches.append(cache)
+        return itertools.cycle(prompt)
+
+    monkeypatch.setattr("generate.generate", repeat)
+    write_model(path)
+    main([str(path), "ab", "-n", "5", "--k-bits", "6", "--v-bits", "3", "--recent", "7", "--no-rotate"])
+    assert capsys.readouterr().out == "ababa\n"
+    assert [(cache.k_bits, cache.v_bits, cache.recent, cache.rotate) for cache in caches] == [(6, 3, 7, False)]
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments", "message"),
+    [
+        ({"architecture": "gemma"}, ["a"], "must be 'llama', found 'gemma'"),
+        ({"metadata": {"tokenizer.ggml.model": "llama"}}, ["a"], "tokenizer must be 'gpt2'.*found 'llama'"),
+        ({"metadata": {"tokenizer.ggml.pre": "tekken"}}, ["a"], "pre-tokenizer .* found 'tekken'"),
+        ({"metadata": {"llama.rope.scaling.type": "yarn"}}, ["a"], "RoPE .* found 'yarn'"),
+        ({"metadata": {"llama.rope.scaling.factor": 4.0}}, ["a"], "RoPE .* found 4.0"),
+        ({"metadata": {"llama.rope.dimension_count": 16}}, ["a"], "RoPE .* must be 32, found 16"),
+        ({"shapes": SHAPES | {"blk.0.attn_q.bias": (WIDTH,)}}, ["a"], "has no blk.0.attn_q.bias"),
+        ({"metadata": {"llama.block_count": 3}}, ["a"], "lacks blk.2"),
+        ({}, [""], "1 to 63 tokens, found 0"),
+        ({}, ["a" * 64], "1 to 63 tokens, found 64"),
+        ({}, ["a", "--k-bits", "9"], "k_bits must be from 2 to 8"),
+    ],
+)
+def test_refusals(path, capsys, model, arguments, message):
+    write_model(path, **model)
+    with pytest.raises(SystemExit, match=message):
+        main([str(path), *arguments])
+    assert capsys.readouterr().out == ""
