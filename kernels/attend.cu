@@ -72,7 +72,8 @@ struct Walk {
 // Leaves each team's result in `shared.partials`. The teams of all `parts` blocks take turns at the steps.
 DEVICE void attend_to_part(const Head& head, const Entry& entry, const View& view, int part, int parts, const Rows& q,
                            const Columns& columns, const Scoring& scoring, Shared& shared) {
-    const int first = team_id() * parts + part, stride = TEAMS * parts;
+    // The first warps stage the queries, so they take the last turn, which may come up once less.
+    const int first = (TEAMS - 1 - team_id()) * parts + part, stride = TEAMS * parts;
     stage_queries(q, columns, shared.inputs.queries);  // first, or its loads would queue behind all the tiles
     Pipeline pipeline(head, entry, view, first, stride, shared.inputs.stages[team_id()]);
     __syncthreads();

@@ -7,8 +7,8 @@ struct Quantized {
     u16 scale;
 };
 
-// A NaN must win, to spoil its group visibly, and only comparing as integers sees to that. A rotation has already spread
-// any NaN over the whole group, so rotated rows can do with the cheaper comparison.
+// A NaN must win, to spoil its group visibly, and only comparing as integers sees to that. A rotation has already
+// spread any NaN over the whole group, so rotated rows can do with the cheaper comparison.
 template <bool ROTATED>
 DEVICE bool is_larger(float a, float b) {
     return ROTATED ? fabsf(a) > fabsf(b) : __float_as_uint(a) << 1 > __float_as_uint(b) << 1;

@@ -25,21 +25,30 @@ struct Slice {
     Octet sums = {};
     float reference = NO_SCORE, weight = 0.0f;
 
-    // Another block's partial must not come from this multiprocessor's L1 cache.
-    template <bool FROM_OTHER_BLOCK>
+    // A published partial must not come from this multiprocessor's L1 cache. Without that cache, a warp has to load
+    // whole sectors, so the sums are published with all the octets' first quads before their second ones.
+    template <bool PUBLISHED>
+    static DEVICE int quad_index(int octet, int which) {
+        return PUBLISHED ? which * OCTETS + octet : 2 * octet + which;
+    }
+
+    template <bool PUBLISHED>
     static DEVICE Slice load(const Partial& partial, int octet) {
-        const auto* sums = reinterpret_cast<const float4*>(partial.sums + octet * OCTET);
+        const auto quad = [&](int which) {
+            const float4* from = reinterpret_cast<const float4*>(partial.sums) + quad_index<PUBLISHED>(octet, which);
+            return PUBLISHED ? __ldcg(from) : *from;
+        };
         const auto* ends = reinterpret_cast<const float2*>(&partial.reference);
-        const float4 low = FROM_OTHER_BLOCK ? __ldcg(sums) : sums[0];
-        const float4 high = FROM_OTHER_BLOCK ? __ldcg(sums + 1) : sums[1];
-        const float2 totals = FROM_OTHER_BLOCK ? __ldcg(ends) : *ends;
+        const float4 low = quad(0), high = quad(1);
+        const float2 totals = PUBLISHED ? __ldcg(ends) : *ends;
         return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}, totals.x, totals.y};
     }
 
+    template <bool PUBLISHED>
     DEVICE void store(Partial& partial, int octet) const {
-        auto* to = reinterpret_cast<float4*>(partial.sums + octet * OCTET);
-        to[0] = {sums[0], sums[1], sums[2], sums[3]};
-        to[1] = {sums[4], sums[5], sums[6], sums[7]};
+        auto* quads = reinterpret_cast<float4*>(partial.sums);
+        quads[quad_index<PUBLISHED>(octet, 0)] = {sums[0], sums[1], sums[2], sums[3]};
+        quads[quad_index<PUBLISHED>(octet, 1)] = {sums[4], sums[5], sums[6], sums[7]};
         if (octet == 0) partial.reference = reference, partial.weight = weight;
     }
 
@@ -73,7 +82,7 @@ DEVICE Slice merge_teams(const TeamPartials& partials, int teams, int column, in
 // counter at zero for the next launch.
 DEVICE bool publish(const TeamPartials& partials, int count, Partial* published, u32* tickets, int parts) {
     for_each_column<1>(count, [&](int column, Spread<1> spread, bool is_real) {
-        if (is_real) merge_teams(partials, TEAMS, column, spread.first).store(published[column], spread.first);
+        if (is_real) merge_teams(partials, TEAMS, column, spread.first).store<true>(published[column], spread.first);
     });
     __syncthreads();
     return __syncthreads_or(threadIdx.x == 0 && draw_ticket(tickets, parts - 1) == parts - 1);
@@ -82,7 +91,7 @@ DEVICE bool publish(const TeamPartials& partials, int count, Partial* published,
 // Merges all the published parts into `shares` rows of `partials`, and returns `shares`. The GPU is idle by now, so
 // what counts is to wait for memory only once: every thread loads, and several parts at a time.
 DEVICE int collect(TeamPartials& partials, int count, const Partial* published, int parts) {
-    constexpr int BATCH = 8;
+    constexpr int BATCH = 4;
     const int column_bits = 32 - __clz(count - 1);
     const int shares = min(max(THREADS / OCTETS >> column_bits, 1), TEAMS);
     for_each_column<1>(shares << column_bits, [&](int index, Spread<1> spread, bool is_real) {
@@ -98,7 +107,7 @@ DEVICE int collect(TeamPartials& partials, int count, const Partial* published, 
             }
             total = Slice::merge(slices);
         }
-        total.store(partials[share][column], octet);
+        total.store<false>(partials[share][column], octet);
     });
     __syncthreads();
     return shares;
@@ -107,6 +116,8 @@ DEVICE int collect(TeamPartials& partials, int count, const Partial* published, 
 struct Sinks {
     const void* logits;  // null for none
     FloatType type;
+
+    DEVICE float exponent(u32 head) const { return load_value(logits, type, head) * LOG2_E; }
 };
 
 DEVICE void write_output(const TeamPartials& partials, int teams, const Columns& columns, const Sinks& sinks,
@@ -117,7 +128,7 @@ DEVICE void write_output(const TeamPartials& partials, int teams, const Columns&
 #pragma unroll
         for (int i = 0; i < ROW_OCTETS; ++i) slices[i] = merge_teams(partials, teams, column, spread.octet(i));
         float weight = slices[0].weight;
-        if (sinks.logits) weight += power_of_two(load_value(sinks.logits, sinks.type, head) * LOG2_E - slices[0].reference);
+        if (sinks.logits) weight += power_of_two(sinks.exponent(head) - slices[0].reference);
         const float inverse = __fdividef(1.0f, weight);
         Octet result[ROW_OCTETS];
 #pragma unroll

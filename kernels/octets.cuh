@@ -46,7 +46,8 @@ struct Rows {
         if (type == FLOAT32) {
 #pragma unroll
             for (int i = 0; i < N; ++i) {
-                const auto* from = reinterpret_cast<const float4*>(static_cast<const float*>(data) + first + i * stride);
+                const float* values = static_cast<const float*>(data) + first + i * stride;
+                const auto* from = reinterpret_cast<const float4*>(values);
 #pragma unroll
                 for (int half = 0; half < 2; ++half) {
                     const float4 four = is_padding(dim + i * stride) ? float4{} : __ldg(from + half);

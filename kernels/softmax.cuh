@@ -82,7 +82,9 @@ private:
     template <typename Combine>
     static DEVICE float across_tokens(float value, Combine combine) {
 #pragma unroll
-        for (int stride = 4; stride < WARP; stride *= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, value, stride));
+        for (int stride = 4; stride < WARP; stride *= 2) {
+            value = combine(value, __shfl_xor_sync(ALL_LANES, value, stride));
+        }
         return value;
     }
 

@@ -3,7 +3,7 @@
 // A column is one query head of one row; an entry's columns are ordered by row. A block takes up to COLUMNS of them for
 // one K/V head. Its warps form TEAMS teams of TEAM_WARPS. Teams take turns at the positions, a step of STEP_TILES tiles
 // each, and the warps of a team share out the columns, COLUMN_TILES times 8 each. The generated part of the source
-// defines these, STAGES, BLOCKS_PER_SM, MIN_PART_STEPS, SHARED_BYTES and PROMPTS.
+// defines these, STAGES, BLOCKS_PER_SM, SHARED_BYTES and PROMPTS.
 #pragma once
 #include "layout.cuh"
 
@@ -12,6 +12,7 @@ constexpr int WARP_COLUMNS = COLUMN_TILES * COLUMN_TILE;
 constexpr int COLUMNS = TEAM_WARPS * WARP_COLUMNS;
 constexpr int TEAM_THREADS = TEAM_WARPS * WARP;
 constexpr int THREADS = TEAMS * TEAM_THREADS;
+constexpr int MIN_PART_STEPS = 256 / (STEP_TILES * TILE);  // a shorter part costs more to merge than it saves
 
 static_assert(TEAMS == 1 || TEAM_WARPS == 1, "a team is a warp or the block, which have barriers");
 
@@ -78,7 +79,9 @@ struct Run {
     static constexpr int PAIR_BYTES = K::TILE_BYTES + V::TILE_BYTES, STEP_BYTES = N * PAIR_BYTES;
     int begin, end, first_step;
 
-    DEVICE int end_step() const { return first_step + (begin < end ? u32(end + STEP - 1) / STEP - u32(begin) / STEP : 0); }
+    DEVICE int end_step() const {
+        return first_step + (begin < end ? u32(end + STEP - 1) / STEP - u32(begin) / STEP : 0);
+    }
     DEVICE int position(int step) const { return (begin & -STEP) + (step - first_step) * STEP; }
     DEVICE bool has(int position) const { return begin <= position && position < end; }
 };

@@ -24,8 +24,6 @@ class Shape:
     column_tiles: int
     step_tiles: int
     stages: int
-    min_part_steps: int
-    """A shorter part of the positions would cost more to merge than it saves."""
     blocks_per_sm: int = 1
 
     @property
@@ -52,7 +50,7 @@ class Shape:
 def decode_shape(device: Properties, variant: Variant, column_tiles: int) -> Shape:
     """Warps that each stream their own positions, and never wait for one another."""
     step_tiles = 2 if variant.page_tile_bytes <= _SMALL_TILE_BYTES else 1
-    shapes = (Shape(False, teams, 1, column_tiles, step_tiles, stages=2, min_part_steps=teams) for teams in (8, 4, 2))
+    shapes = (Shape(False, teams, 1, column_tiles, step_tiles, stages=2) for teams in (8, 4, 2))
     return _first_to_fit(shapes, device, variant)
 
 
@@ -60,7 +58,7 @@ def decode_shape(device: Properties, variant: Variant, column_tiles: int) -> Sha
 def prompt_shape(device: Properties, variant: Variant) -> Shape:
     """Warps that share the positions, so that a tile is fetched and unpacked once for many queries."""
     column_tiles = 4 if variant.dim <= _WIDE_ROW else 2
-    shapes = (Shape(True, 1, 4, column_tiles, step_tiles, stages=2, min_part_steps=8) for step_tiles in (2, 1))
+    shapes = (Shape(True, 1, 4, column_tiles, step_tiles, stages=2) for step_tiles in (2, 1))
     return _first_to_fit(shapes, device, variant)
 
 

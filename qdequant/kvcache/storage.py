@@ -17,7 +17,7 @@ from qdequant.kvcache.tables import Step, Tables
 
 _STORE_THREADS = 128
 _OCTET = 8
-_MAX_BULK_OCTETS = 4
+_MAX_BULK_OCTETS = 4  # as in kernels/octets.cuh
 _BULK_ROWS = 128  # from here on, `append` is bound by throughput and not by latency
 _TICKETS = 4096  # for each layer: the counters by which blocks find out which of them merges
 _NO_SINKS = (0, np.int32(0))
