@@ -94,6 +94,7 @@ DEVICE u32 draw_ticket(u32* counter, u32 last) {
 
 constexpr int COPY_BYTES = 16;
 
+// An evict_first hint would save a little time, but ptxas turns it into an illegal instruction in some variants.
 DEVICE void copy_async(u8* to_shared, const u8* from_global) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to_shared)), "l"(from_global)
                  : "memory");

@@ -2,6 +2,9 @@
 #pragma once
 #include "work.cuh"
 
+// Deeper queues are no faster: with one step for each warp in flight, memory is already busy.
+constexpr int STAGES = 2;
+
 struct __align__(16) Stage {
     u8 tiles[OldRun::STEP_BYTES > RecentRun::STEP_BYTES ? OldRun::STEP_BYTES : RecentRun::STEP_BYTES];
 };

@@ -3,7 +3,7 @@
 // A column is one query head of one row; an entry's columns are ordered by row. A block takes up to COLUMNS of them for
 // one K/V head. Its warps form TEAMS teams of TEAM_WARPS. Teams take turns at the positions, a step of STEP_TILES tiles
 // each, and the warps of a team share out the columns, COLUMN_TILES times 8 each. The generated part of the source
-// defines these, STAGES, BLOCKS_PER_SM, SHARED_BYTES and PROMPTS.
+// defines these, BLOCKS_PER_SM, SHARED_BYTES and PROMPTS.
 #pragma once
 #include "layout.cuh"
 

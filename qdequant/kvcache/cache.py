@@ -251,7 +251,7 @@ class KVCache:
                 window=np.int32(min(window, _NO_WINDOW)),
                 sinks=None if sinks is None else self._checked_sinks(sinks, q.shape[1]),
             )
-            result = backend.xp.empty(q.shape, q.dtype) if out is None else backend.as_output(out, q.shape, q.dtype)
+            result = backend.scratch(q.shape, q.dtype) if out is None else backend.as_output(out, q.shape, q.dtype)
             aligned = backend.scratch(q.shape, q.dtype) if backend.address(result) % VECTOR_BYTES else result
             self._storage.attend(layer, step, q, scoring, aligned)
             if aligned is not result:

@@ -9,6 +9,7 @@ from qdequant.kvcache.layout import GROUP, TILE, Variant
 
 WARP = 32
 COLUMN_TILE = 8
+_STAGES = 2  # as in kernels/pipeline.cuh
 _RESERVED_SHARED_BYTES = 1024  # the driver's, in each block
 _REGISTERS_PER_SM = 1 << 16
 _OTHER_REGISTERS = 96  # what a thread needs besides its sums, if it is not to spill
@@ -23,7 +24,6 @@ class Shape:
     team_warps: int
     column_tiles: int
     step_tiles: int
-    stages: int
     blocks_per_sm: int = 1
 
     @property
@@ -43,14 +43,14 @@ class Shape:
         stage = max(self.step_tiles * variant.page_tile_bytes, variant.recent_tile_bytes)
         unpacked_tile = TILE * (2 * 2 * variant.dim + 4 * variant.dim // GROUP)  # float16 operands, float32 key scales
         unpacked = self.step_tiles * unpacked_tile if self.team_warps > 1 else 0
-        return max(queries + self.teams * self.stages * stage + unpacked, self.teams * self.partial_bytes(variant))
+        return max(queries + self.teams * _STAGES * stage + unpacked, self.teams * self.partial_bytes(variant))
 
 
 @functools.cache
 def decode_shape(device: Properties, variant: Variant, column_tiles: int) -> Shape:
     """Warps that each stream their own positions, and never wait for one another."""
     step_tiles = 2 if variant.page_tile_bytes <= _SMALL_TILE_BYTES else 1
-    shapes = (Shape(False, teams, 1, column_tiles, step_tiles, stages=2) for teams in (8, 4, 2))
+    shapes = (Shape(False, teams, 1, column_tiles, step_tiles) for teams in (8, 4, 2))
     return _first_to_fit(shapes, device, variant)
 
 
@@ -58,7 +58,7 @@ def decode_shape(device: Properties, variant: Variant, column_tiles: int) -> Sha
 def prompt_shape(device: Properties, variant: Variant) -> Shape:
     """Warps that share the positions, so that a tile is fetched and unpacked once for many queries."""
     column_tiles = 4 if variant.dim <= _WIDE_ROW else 2
-    shapes = (Shape(True, 1, 4, column_tiles, step_tiles, stages=2) for step_tiles in (2, 1))
+    shapes = (Shape(True, 1, 4, column_tiles, step_tiles) for step_tiles in (2, 1))
     return _first_to_fit(shapes, device, variant)
 
 
