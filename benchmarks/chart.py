@@ -18,7 +18,7 @@ def draw(folder: Path) -> None:
     results = {suite: json.loads((folder / f"{suite}.json").read_text()) for suite in SUITES}
 
     def rows(suite: str, table: str) -> list[dict[str, Any]]:
-        return next(found["rows"] for found in results[suite]["tables"] if found["name"] == table)
+        return list(next(found["rows"] for found in results[suite]["tables"] if found["name"] == table))
 
     def by_type(suite: str, table: str) -> dict[str, dict[str, Any]]:
         found = {row["type"]: row for row in rows(suite, table)}

@@ -66,7 +66,13 @@ def run(options: Options) -> list[Table]:
         "perplexity",
         f"Perplexity of {options.model.name} with a 16-bit cache, over the second halves of {len(chunks)} chunks of "
         f"{length:,} tokens.",
-        [{"qdequant": ours, "llama.cpp": theirs, "% difference": theirs and 100 * (ours / theirs - 1)}],
+        [
+            {
+                "qdequant": f"{ours:.3f}",
+                "llama.cpp": theirs and f"{theirs:.3f}",
+                "% difference": theirs and 100 * (ours / theirs - 1),
+            }
+        ],
     )
     settings = Table(
         "settings",

@@ -20,28 +20,29 @@ class Layout:
     nbytes: int
     padded: bool
 
-    @property
-    def slice_count(self) -> int:
-        if not self.shape:
-            raise ValueError("rows need a tensor with at least one axis, found shape ()")
-        return self.shape[0]
-
     @functools.cached_property
     def row_bytes(self) -> int:
         """The size of the blocks that cover the last axis."""
         return _padded_bytes(self.format, self.shape[-1:])
 
     @functools.cached_property
-    def slice_bytes(self) -> int:
-        """The size of one slice along the first axis."""
-        is_padded = self.padded and len(self.shape) > 1
-        nbytes = (_padded_bytes if is_padded else _flat_bytes)(self.format, self.shape[1:])
-        if nbytes is None:
+    def slice_count(self) -> int:
+        """The length of the first axis, if it can be cut."""
+        if not self.shape:
+            raise ValueError("rows need a tensor with at least one axis, found shape ()")
+        if not (self.padded and len(self.shape) > 1) and _flat_bytes(self.format, self.shape[1:]) is None:
             raise ValueError(
-                f"a row must be whole {self.format.name} blocks of {self.format.block_values} values, "
-                f"found {math.prod(self.shape[1:])} values in a tensor of shape {self.shape}"
+                f"each index along the first axis must stand for whole {self.format.name} blocks of "
+                f"{self.format.block_values} values, found shape {self.shape}"
             )
-        return nbytes
+        return self.shape[0]
+
+    @functools.cached_property
+    def slice_bytes(self) -> int:
+        """The size of one of the `slice_count` slices."""
+        if self.padded:
+            return _padded_bytes(self.format, self.shape[1:])
+        return math.prod(self.shape[1:]) // self.format.block_values * self.format.block_bytes
 
     def with_leading(self, leading: tuple[int, ...]) -> "Layout":
         """The layout of some slices along the first axis, arranged in the shape `leading`."""

@@ -75,8 +75,8 @@ class Tensor:
             if chosen.step != 1:
                 raise ValueError(f"a view needs a step of 1, found {chosen.step}; dequantize takes any rows=")
             return self._with(packed.slices(chosen.start, (len(chosen),)))
-        if isinstance(key, bool) or not hasattr(key, "__index__"):
-            raise TypeError(f"a tensor takes one integer or slice as its index, found {type(key).__name__}")
+        if isinstance(key, bool) or not hasattr(key, "__index__") or np.ndim(key):
+            raise TypeError(f"an index must be an integer or a slice, found {type(key).__name__}; see rows=")
         index = operator.index(key)
         if not -count <= index < count:
             raise IndexError(f"index {index} is out of range for a first axis of {count}")
@@ -89,8 +89,8 @@ class Tensor:
         return Tensor, (np.asarray(data), layout.format.name, layout.shape, self.name)
 
     def __repr__(self) -> str:
-        place = "host" if isinstance(self._packed.data, np.ndarray) else "device"
-        return f"Tensor({self.name!r}, {self.qtype.name}, shape={self.shape}, on the {place})"
+        place = "in host memory" if isinstance(self._packed.data, np.ndarray) else "on the GPU"
+        return f"Tensor({self.name!r}, {self.qtype.name}, shape={self.shape}, {place})"
 
     def _with(self, packed: Packed) -> "Tensor":
         tensor = Tensor.__new__(Tensor)
@@ -116,7 +116,12 @@ def as_packed(tensor: Any, qtype: object = None, shape: Any = None) -> Packed:
     format = packed.layout.format
     if qtype is not None and find_format(qtype) is not format:
         raise ValueError(f"qtype must be the tensor's own, {format.name}, found {find_format(qtype).name}")
-    return packed if shape is None else Packed(packed.data, layout_of(format, as_shape(shape), packed.layout.nbytes))
+    if shape is None:
+        return packed
+    layout = layout_of(format, as_shape(shape), packed.layout.nbytes)
+    if packed.layout.padded and layout.shape[-1:] != packed.layout.shape[-1:]:
+        raise ValueError(f"shape must keep the padded rows of {packed.layout.shape}, found {layout.shape}")
+    return Packed(packed.data, layout)
 
 
 def _pack(data: Any, qtype: object, shape: Any) -> Packed:

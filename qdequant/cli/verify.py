@@ -41,7 +41,7 @@ def _gpu_or_emulator() -> Iterator[str]:
     except NoDeviceError as error:
         if os.environ.get(DEVICE_VARIABLE):
             raise
-        cause = str(error).partition(". qdequant needs")[0]
+        cause = str(error).splitlines()[0]
     else:
         yield name
         return

@@ -25,6 +25,16 @@ def is_on_gpu(value: Any) -> bool:
     return hasattr(value, "__cuda_array_interface__")
 
 
+def stream_handle(stream: Any) -> int:
+    """The `cudaStream_t` of a CuPy or torch stream, or a handle itself."""
+    handle = (
+        stream.__cuda_stream__()[1] if hasattr(stream, "__cuda_stream__") else getattr(stream, "cuda_stream", stream)
+    )
+    if not isinstance(handle, int | np.integer) or isinstance(handle, bool) or handle < 0:
+        raise TypeError(f"stream must be a CuPy stream, a torch stream or a handle, found {stream!r}")
+    return int(handle)
+
+
 @dataclass(frozen=True)
 class Properties:
     name: str
@@ -98,10 +108,6 @@ class Backend(ABC):
         """A host copy. Waits for the current stream."""
 
     @abstractmethod
-    def hold_for_graph(self, array: Array) -> Array:
-        """Returns `array`. During graph capture it is never freed, since replays will use its memory."""
-
-    @abstractmethod
     def load_ptx(self, text: str) -> Module:
         """The current device's one module for this PTX."""
 
@@ -125,8 +131,8 @@ class Backend(ABC):
         return numbers
 
     def scratch(self, shape: int | tuple[int, ...], dtype: npt.DTypeLike) -> Array:
-        """Working memory for one call."""
-        return self.hold_for_graph(self.xp.empty(shape, dtype))
+        """Memory that one call writes. During graph capture it is never freed, since replays will write it again."""
+        return self.xp.empty(shape, dtype)
 
     def contiguous(self, array: Array, alignment: int = 1) -> Array:
         """`array` if it is C-contiguous and aligned to that many bytes, else a scratch copy that is."""

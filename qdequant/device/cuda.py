@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import ctypes
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,7 +15,7 @@ import numpy.typing as npt
 from cupy.cuda import function, runtime
 
 from qdequant.device import cuda_blas, cuda_modules
-from qdequant.device.backend import Array, Backend, Module, Properties, is_on_gpu
+from qdequant.device.backend import Array, Backend, Module, Properties, is_on_gpu, stream_handle
 from qdequant.device.mapped_file import Bytes
 from qdequant.device.staging import SMALLEST_PIECE, Staging, Transfer
 
@@ -81,6 +83,11 @@ class CudaBackend(Backend):
             cupy.cuda.get_current_stream().wait_event(_as_stream(producer).record())
         return cupy.asarray(_WithoutStream(value))
 
+    def as_output(self, out: Any, shape: tuple[int, ...], dtype: np.dtype[Any] | None) -> Array:
+        if not hasattr(out, "__dlpack__") and is_on_gpu(out) and out.__cuda_array_interface__["data"][1]:
+            raise ValueError("out must be writable, found a read-only array")
+        return super().as_output(out, shape, dtype)
+
     def address(self, array: Array) -> int:
         return array.data.ptr  # type: ignore[no-any-return]
 
@@ -112,10 +119,16 @@ class CudaBackend(Backend):
     def download(self, array: Array) -> npt.NDArray[Any]:
         return array.get()  # type: ignore[no-any-return]
 
-    def hold_for_graph(self, array: Array) -> Array:
-        if self.is_capturing():
-            self._held_by_graphs.append(array)
-        return array
+    def scratch(self, shape: int | tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+        return self._allocate(cupy.empty, shape, dtype)
+
+    def _allocate(self, allocator: Callable[..., Any], *arguments: object) -> Any:
+        if not self.is_capturing():
+            return allocator(*arguments)
+        with _relaxed_capture():
+            memory = allocator(*arguments)
+        self._held_by_graphs.append(memory)
+        return memory
 
     def load_ptx(self, text: str) -> Module:
         return cuda_modules.load_ptx(text, runtime.getDevice())
@@ -137,12 +150,11 @@ class CudaBackend(Backend):
         if not host.nbytes or not addresses:
             return
         stream = cupy.cuda.get_current_stream()
-        pinned = cupy.cuda.alloc_pinned_memory(host.nbytes)
+        pinned = self._allocate(cupy.cuda.alloc_pinned_memory, host.nbytes)
         np.frombuffer(pinned, np.uint8, host.nbytes).view(host.dtype).reshape(host.shape)[...] = host
         for address in addresses:
             runtime.memcpyAsync(address, pinned.ptr, host.nbytes, runtime.memcpyHostToDevice, stream.ptr)
         if self.is_capturing():
-            self._held_by_graphs.append(pinned)
             return
         # Pinned memory must not return to its pool while a copy from it is pending.
         with self._pending_lock:
@@ -203,12 +215,7 @@ class _StreamHandle:
 def _as_stream(stream: Any) -> cupy.cuda.Stream:
     if isinstance(stream, cupy.cuda.Stream):
         return stream
-    handle = getattr(stream, "cuda_stream", stream)  # torch's attribute
-    if isinstance(handle, int | np.integer) and not isinstance(handle, bool) and handle >= 0:
-        return cupy.cuda.Stream.from_external(_StreamHandle(int(handle)))
-    if hasattr(stream, "__cuda_stream__"):
-        return cupy.cuda.Stream.from_external(stream)
-    raise TypeError(f"stream must be a CuPy stream, a torch stream or a handle, found {stream!r}")
+    return cupy.cuda.Stream.from_external(_StreamHandle(stream_handle(stream)))
 
 
 def _foreign_device(value: Any) -> int | None:
@@ -222,8 +229,28 @@ def _foreign_device(value: Any) -> int | None:
 
 @contextlib.contextmanager
 def _switched(device: int | None, stream: object) -> Iterator[None]:
-    with cupy.cuda.Device(device), _UNCHANGED if stream is None else _as_stream(stream):
+    with cupy.cuda.Device(device) as gpu:
+        previous = cupy.cuda.get_current_stream()
+        wanted = previous if stream is None else _as_stream(stream)
+        if wanted.device_id not in (-1, gpu.id):
+            raise ValueError(f"stream must be on GPU {gpu.id}, found one on GPU {wanted.device_id}")
+        wanted.use()  # `with wanted` would forget a stream that the caller has set by `use`
+        try:
+            yield
+        finally:
+            previous.use()
+
+
+@contextlib.contextmanager
+def _relaxed_capture() -> Iterator[None]:
+    """Lets this thread allocate during a capture in the strict mode that torch uses."""
+    exchange = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    mode = ctypes.c_int(runtime.streamCaptureModeRelaxed)
+    exchange(ctypes.byref(mode))
+    try:
         yield
+    finally:
+        exchange(ctypes.byref(mode))
 
 
 @functools.cache

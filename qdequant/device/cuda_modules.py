@@ -44,9 +44,11 @@ def load_ptx(text: str, device: int) -> CudaModule:
 class _Copies:
     """The loaded copies of one cubin on one device. CuPy never unloads a module, so dropped copies are reused."""
 
+    # One count for all: two sources may give the same cubin, and two threads may compile the same source.
+    _numbers = itertools.count()
+
     def __init__(self, cubin: bytes) -> None:
         self._cubin = cubin
-        self._numbers = itertools.count()
         self._idle: collections.deque[cupy.RawModule] = collections.deque()
 
     def take(self) -> CudaModule:

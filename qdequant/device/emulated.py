@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from qdequant import emulator
-from qdequant.device.backend import Array, Backend, Kernel, Module, Properties, is_on_gpu
+from qdequant.device.backend import Array, Backend, Kernel, Module, Properties, is_on_gpu, stream_handle
 from qdequant.device.mapped_file import copy_bytes
 from qdequant.device.nvrtc import compile_to_ptx
 from qdequant.dtypes import bfloat16
@@ -48,6 +48,8 @@ class EmulatedBackend(Backend):
     xp = np
 
     def scope(self, stream: object, *arrays: Array) -> contextlib.AbstractContextManager[object]:
+        if stream is not None:
+            stream_handle(stream)
         return contextlib.nullcontext()
 
     def current_device(self) -> int:
@@ -97,9 +99,6 @@ class EmulatedBackend(Backend):
 
     def download(self, array: Array) -> npt.NDArray[Any]:
         return np.array(array)
-
-    def hold_for_graph(self, array: Array) -> Array:
-        return array
 
     def load_ptx(self, text: str) -> Module:
         return _load_ptx(text)

@@ -20,7 +20,7 @@ class Limit(NamedTuple):
 
 
 # Far above any real model, and low enough that a hostile header is refused quickly and in little memory.
-TENSORS = Limit("tensors", 2**17)
+TENSORS = Limit("tensors", 2**16)
 KEYS = Limit("metadata keys", 2**16)
 STRINGS = Limit("strings in metadata arrays", 2**23)
 INNER_ARRAYS = Limit("arrays inside metadata arrays", 2**16)

@@ -4,6 +4,8 @@ import contextlib
 import errno
 import json
 import os
+import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -79,6 +81,8 @@ def _check_replaceable(existing: Path) -> None:
     """Looking at the contents protects the input and its shards, whatever links lead to them."""
     if not existing.is_file():
         raise FileExistsError(errno.EEXIST, "the output must be a regular file, found a folder, a pipe or a device")
+    if not existing.stat().st_mode & stat.S_IWUSR:  # which a rename would not notice
+        raise PermissionError(errno.EACCES, "the output is read-only")
     with existing.open("rb") as file:
         if file.read(len(MAGIC)) == MAGIC:
             raise FileExistsError(errno.EEXIST, "the output would replace the input or another GGUF file")
@@ -95,6 +99,8 @@ def _whole_or_not_at_all(target: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if final.exists():
+            shutil.copymode(final, partial)
         partial.replace(final)
     except OSError as error:
         raise OSError(error.errno, f"not written: {error.strerror}", str(target)) from error

@@ -12,6 +12,8 @@ from qdequant.tensor import Tensor
 class GGUFFile(Mapping[str, Tensor]):
     """A read-only mapping from name to `Tensor`, in the file's order. Tensors are views of the memory-mapped file."""
 
+    __eq__, __hash__ = object.__eq__, object.__hash__  # an open file is not a value
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         model = read_model(path)
         self._path = model.path

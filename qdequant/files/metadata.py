@@ -1,5 +1,6 @@
 """A header's keys and values: all checked when the file opens, each decoded when first asked for."""
 
+import mmap
 import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -67,7 +68,8 @@ class Metadata(Mapping[str, Any]):
         return len(self.fields)
 
     def __repr__(self) -> str:
-        return "{" + ", ".join(f"{key!r}: <{field}>" for key, field in self.fields.items()) + "}"
+        texts = {key: repr(self[key]) if field.length is None else f"<{field}>" for key, field in self.fields.items()}
+        return "{" + ", ".join(f"{key!r}: {text}" for key, text in texts.items()) + "}"
 
     def preview(self, key: str, items: int) -> Any:
         """The value, of which an array gives only its first items."""
@@ -91,7 +93,8 @@ class Metadata(Mapping[str, Any]):
 
     def detach(self) -> None:
         """Lets go of the file by copying the undecoded bytes."""
-        self._buffer = self._buffer[: self._end]
+        if isinstance(self._buffer, mmap.mmap):
+            self._buffer = self._buffer[: min(self._end, self._buffer.size())]  # the file may have shrunk
 
 
 def _read_kind(cursor: Cursor) -> GGUFValueType:

@@ -21,6 +21,14 @@ SLICE_VALUES = 2**22
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 
 
+class UnknownType(int):
+    """A type's id, which has a `name` as the known ones do."""
+
+    @property
+    def name(self) -> str:
+        return f"unknown({self})"
+
+
 class UnknownTensor(Tensor):
     """A tensor of a type that is not known. It describes itself, and any use of its bytes raises."""
 
@@ -33,15 +41,15 @@ class UnknownTensor(Tensor):
         raise self._entry.unsupported()
 
     @property
-    def qtype(self) -> int:  # type: ignore[override]
-        return self._entry.type_id
+    def qtype(self) -> UnknownType:  # type: ignore[override]
+        return UnknownType(self._entry.type_id)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self._entry.shape
 
     def __repr__(self) -> str:
-        return f"Tensor({self.name!r}, {self._entry.type_name}, shape={self.shape}, on the host)"
+        return f"Tensor({self.name!r}, {self.qtype.name}, shape={self.shape}, in host memory)"
 
 
 class Stored(NamedTuple):

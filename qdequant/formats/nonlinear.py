@@ -51,7 +51,8 @@ def _pick(block: Block, at: Index, zero: int, scale: Float, span: int) -> Codes:
     def look_up(shift: int) -> Int:
         if zero < INT8_ZERO:  # no code has its top bit set, so a nibble of 8 or more picks a sign of zero
             return in_half(0, word >> shift) + in_half(1, word >> shift ^ 0x8888)
-        within_half, which_half = word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210
-        return in_half(0, within_half >> shift).permute(in_half(1, within_half >> shift), which_half >> shift)
+        within_half = word & 0x77777777
+        which_half = (word - within_half).shift_and_add(1 + shift, 0x32103210)
+        return in_half(0, within_half >> shift).permute(in_half(1, within_half >> shift), which_half)
 
     return Codes(look_up(0).every_other_byte(look_up(16), plane.value), scale, zero)

@@ -48,7 +48,7 @@ def dequantize(
             packed, indices = pick_rows(backend, packed, rows)
         out_shape = packed.layout.shape if indices is None else indices.shape + packed.layout.shape[1:]
         if out is None:
-            out = target = backend.xp.empty(out_shape, FLOAT32 if out_type is None else out_type)
+            out = target = backend.scratch(out_shape, FLOAT32 if out_type is None else out_type)
         else:
             target = backend.as_output(out, out_shape, out_type)
             float_name(target.dtype, "out")
@@ -94,6 +94,10 @@ class _Extent(NamedTuple):
     row_bytes: int
     rows_per_slice: int
 
+    def common(self) -> tuple[int, ...]:
+        """The vector kernels lack the last: their rows are whole slices."""
+        return self[:-1]
+
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
@@ -119,7 +123,7 @@ def _plan(
         )
 
     def vector(extent: _Extent) -> _Step:
-        return step(kernels.vector_kernel(out_type), kernels.VECTOR_TILE, extent, extent[:-1])
+        return step(kernels.vector_kernel(out_type), kernels.VECTOR_TILE, extent, extent.common())
 
     def general(extent: _Extent) -> _Step:
         return step(

@@ -13,7 +13,6 @@ from qdequant.tensor import Packed
 def pick_rows(backend: Backend, packed: Packed, rows: Any) -> tuple[Packed, Array | None]:
     """The data to decode, and device indices along its first axis. None stands for all of it."""
     count = packed.layout.slice_count
-    packed.layout.slice_bytes  # noqa: B018 (raises unless slices are whole blocks)
     on_host = not isinstance(packed.data, backend.xp.ndarray)
     if isinstance(rows, slice):
         chosen = range(count)[rows]
@@ -31,7 +30,8 @@ def pick_rows(backend: Backend, packed: Packed, rows: Any) -> tuple[Packed, Arra
 def _host_indices(rows: Any, count: int) -> npt.NDArray[np.int64]:
     indices = np.asarray(rows)
     if indices.size:
-        if indices.dtype.kind not in "iu":
+        are_huge = indices.dtype == object and all(isinstance(index, int) for index in indices.flat)
+        if indices.dtype.kind not in "iu" and not are_huge:
             raise TypeError(f"rows must be a slice or integers, found {indices.dtype}")
         for index in int(indices.min()), int(indices.max()):
             if not -count <= index < count:

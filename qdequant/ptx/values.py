@@ -152,6 +152,10 @@ class Int(_Integer):
     def bits(self, start: Int | int, count: int) -> Int:
         return (self >> start) & ((1 << count) - 1)
 
+    def shift_and_add(self, count: int, addend: int) -> Int:
+        """`(self >> count) + addend`, spelled so that it becomes one instruction."""
+        return self.code.compute(Int, "mad.hi.u32", f"{self}, {1 << 32 - count:#x}, {addend:#x}")
+
     def sign_extend(self, bits: int) -> Int:
         return self if bits == 32 else self.code.compute(Int, "bfe.s32", f"{self}, 0, {bits}")
 

@@ -101,6 +101,16 @@ def test_no_input_is_ever_replaced(run, tmp_path):
     assert [path.read_bytes() for path in paths] == contents
 
 
+def test_an_existing_output_keeps_its_permissions(run, model, target):
+    target.write_bytes(b"old")
+    target.chmod(0o400)
+    run("convert", model, target).assert_failed("read-only")
+    assert target.read_bytes() == b"old"
+    target.chmod(0o600)
+    assert run("convert", model, target).status == 0
+    assert target.stat().st_mode & 0o777 == 0o600
+
+
 def test_a_link_leads_to_the_new_file(run, model, target, tmp_path):
     (tmp_path / "real").write_bytes(b"old")
     target.symlink_to("real")

@@ -25,7 +25,8 @@ def test_import_touches_neither_cuda_nor_slow_packages():
 
 
 def test_no_gpu_is_an_error_that_says_what_to_do():
-    message = start(DEQUANTIZE, CUDA_VISIBLE_DEVICES="", **{DEVICE_VARIABLE: ""}).communicate()[1].splitlines()[-1]
+    message = start(DEQUANTIZE, CUDA_VISIBLE_DEVICES="", **{DEVICE_VARIABLE: ""}).communicate()[1]
+    message = message[message.rindex("NoDeviceError") :]
     for part in "NoDeviceError", "pip install", "cuda12", f"{DEVICE_VARIABLE}=emulator":
         assert part in message
 

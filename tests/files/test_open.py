@@ -109,6 +109,14 @@ def test_arrays_are_decoded_on_demand_and_once(path):
     assert metadata["tokens"] is metadata["tokens"]
 
 
+def test_closing_a_file_that_has_shrunk(path):
+    write(path, small_model(), [("tokens", TOKENS[:9], Kind.ARRAY)])
+    with qdequant.open(path) as file:
+        path.write_bytes(b"")
+    with pytest.raises(qdequant.FormatError, match="truncated"):
+        file.metadata["tokens"]
+
+
 def test_tensors_and_metadata_outlive_close(path):
     write(path, small_model(), [("tokens", TOKENS[:9], Kind.ARRAY)])
     with qdequant.open(path) as file:

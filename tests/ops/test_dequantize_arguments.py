@@ -81,6 +81,9 @@ def test_big_endian_is_refused(tmp_path):
         ((TENSOR,), {"dtype": "half-ish"}, TypeError, "half-ish"),
         ((TENSOR,), {"rows": [0, 4]}, IndexError, "row 4 is out of range for a first axis of 4"),
         ((TENSOR,), {"rows": [-5]}, IndexError, "row -5"),
+        ((TENSOR,), {"rows": 2**70}, IndexError, "out of range"),
+        ((TENSOR,), {"stream": "default"}, TypeError, "stream must be"),
+        ((qdequant.Tensor(DATA, "Q4_0", (12, 40)),), {"shape": (24, 32)}, ValueError, "padded rows"),
         ((TENSOR,), {"rows": [0.0]}, TypeError, "found float64"),
         ((TENSOR,), {"rows": [True]}, TypeError, "found bool"),
         ((TENSOR,), {"rows": [0], "shape": (48, 16)}, ValueError, "whole Q4_0 blocks"),
@@ -123,7 +126,8 @@ def test_views(key):
 
 
 @pytest.mark.parametrize(
-    ("key", "error"), [(4, IndexError), (-5, IndexError), (slice(0, 4, 2), ValueError), ((0, 1), TypeError)]
+    ("key", "error"),
+    [(4, IndexError), (-5, IndexError), (slice(0, 4, 2), ValueError), ((0, 1), TypeError), (np.arange(2), TypeError)],
 )
 def test_bad_views(key, error):
     with pytest.raises(error):

@@ -107,6 +107,25 @@ def test_weights_beyond_float16(name, rows):
 
 
 @each_path
+def test_outlier_activation_that_meets_zero_weights(rows):
+    format = find_format("Q8_0")
+    data = tame_weights(format, (20, 64))[0].reshape(20, -1)
+    data[:, format.offsets["qs"] + 5] = 0
+    x = activations((rows, 64))
+    x[:, 5] = 60000
+    check(x, qdequant.Tensor(data, "Q8_0"), reference.dequantize(data, format).reshape(20, 64))
+
+
+@each_path
+def test_smallest_mxfp4_scales(rows):
+    format = find_format("MXFP4")
+    blocks = tame_weights(format, (20, 64))[0].reshape(-1, format.block_bytes)
+    blocks[:, 0] = np.arange(len(blocks)) % 3
+    values = reference.dequantize(blocks, format).reshape(20, 64)
+    check(activations((rows, 64), "float32", scale=1e30), qdequant.Tensor(blocks, "MXFP4", (20, 64)), values)
+
+
+@each_path
 def test_nan_stays_in_its_row_and_column(rows):
     data, values = tame_weights(find_format("Q8_0"), (20, 96))
     data.reshape(20, -1)[7, :2] = 0xFF
@@ -187,7 +206,7 @@ def test_empty_products():
         ((2, 64), (4, 32), None, r"x \(2, 64\) and weight \(4, 32\)"),
         ((), (4, 32), None, r"x \(\) and weight \(4, 32\)"),
         ((2, 32), (2, 2, 32), None, r"weight \(2, 2, 32\)"),
-        ((2, 32), (4, 32), (2,), r"with experts, found x \(2, 32\) and weight \(4, 32\)"),
+        ((2, 32), (4, 32), (2,), r"with experts=; found x \(2, 32\) and weight \(4, 32\)"),
         ((2, 32), (2, 2, 32), (3,), r"experts \(3,\) and x \(2, 32\)"),
         ((2, 16), (8, 16), None, "whole Q4_0 blocks"),
     ],

@@ -6,7 +6,7 @@ import pytest
 import qdequant
 from qdequant.dtypes import FLOAT_NAMES
 from qdequant.formats import find_format
-from tests.oracle import assert_same_bits, random_weights, tame_weights
+from tests.oracle import assert_same_bits, at_offset, random_weights, tame_weights
 from tests.support import poisoned, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -126,11 +126,38 @@ def test_torch(name):
         assert relative_error(found.double().cpu(), x.detach().double().cpu().numpy() @ VALUES.T) < 4e-3
 
 
-def test_host_arrays_and_bad_streams_are_refused():
+def test_host_arrays_are_refused():
     weight = qdequant.Tensor(DATA, "Q4_K")
     with pytest.raises(TypeError, match="out must be an array on the GPU"):
         qdequant.dequantize(weight, out=VALUES.copy())
     with pytest.raises(TypeError, match="x must be an array on the GPU"):
         qdequant.linear(VALUES, weight)
-    with pytest.raises(TypeError, match="stream must be"):
-        qdequant.dequantize(weight, stream="default")
+
+
+def test_callers_current_stream_survives():
+    own = cupy.cuda.Stream(non_blocking=True).use()
+    try:
+        qdequant.dequantize(DATA, "Q4_K", stream=cupy.cuda.Stream())
+        assert cupy.cuda.get_current_stream() is own
+    finally:
+        cupy.cuda.Stream.null.use()
+
+
+def test_capture_by_torch_with_scratch_and_a_first_use_of_the_fused_kernel():
+    torch = pytest.importorskip("torch")
+    data, values = tame_weights(find_format("Q5_0"), (24, 32 * 7))
+    weight = qdequant.Tensor(at_offset(data, 6), "Q5_0", values.shape)
+    x, graph = torch.randn(150, 2 * 32 * 7, device="cuda"), torch.cuda.CUDAGraph()
+
+    def step():
+        stream = torch.cuda.current_stream()
+        return qdequant.linear(x[:, ::2], weight, stream=stream), qdequant.dequantize(weight, rows=[3], stream=stream)
+
+    step()
+    with torch.cuda.graph(graph):
+        product, row = step()
+    x.normal_()
+    graph.replay()
+    torch.cuda.synchronize()
+    assert relative_error(product.get(), x[:, ::2].cpu().numpy() @ values.T) < 2e-3
+    assert_same_bits(row.get(), values[[3]].astype(np.float32))

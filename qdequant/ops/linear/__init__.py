@@ -45,7 +45,7 @@ def linear(x: Any, weight: Any, *, experts: Any = None, out: Any = None, stream:
         ids = None if experts is None else device_indices(backend, experts, "experts")
         shape = _result_shape(x.shape, packed.layout, ids)
         if out is None:
-            out = target = backend.xp.empty(shape, x.dtype)
+            out = target = backend.scratch(shape, x.dtype)
         else:
             target = backend.as_output(out, shape, x.dtype)
             check_apart(backend, target, x=x if x.flags.c_contiguous else None, weight=packed.data, experts=ids)
@@ -57,8 +57,8 @@ def linear(x: Any, weight: Any, *, experts: Any = None, out: Any = None, stream:
 def _result_shape(x_shape: tuple[int, ...], layout: Layout, ids: Array | None) -> tuple[int, ...]:
     shape = layout.shape
     if len(shape) != (2 if ids is None else 3) or x_shape[-1:] != shape[-1:]:
-        wanted = "(n, k)" if ids is None else "(E, n, k), with experts,"
-        raise ValueError(f"x must be (..., k) and weight {wanted} found x {x_shape} and weight {shape}")
+        wanted = "(n, k), or (E, n, k) with experts=" if ids is None else "(E, n, k) with experts="
+        raise ValueError(f"x must be (..., k) and weight {wanted}; found x {x_shape} and weight {shape}")
     if shape[-1] % layout.format.block_values and not layout.padded and layout.nbytes:
         raise ValueError(
             f"a row must be whole {layout.format.name} blocks of {layout.format.block_values} values, "

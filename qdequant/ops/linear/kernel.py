@@ -8,7 +8,7 @@ from qdequant.formats import QUAD
 from qdequant.ops import code_book
 from qdequant.ops.floats import QUIET_NAN, rounded_words
 from qdequant.ops.linear.products import EightRows, OneRow, Product
-from qdequant.ops.linear.staging import Stager
+from qdequant.ops.linear.prefetch import Prefetcher
 from qdequant.ops.linear.sums import Sums
 from qdequant.ops.linear.tiling import GROUP_ROWS, LANES_PER_ROW, TILE_ROWS, Tiling, lane_positions
 from qdequant.ptx import (
@@ -74,9 +74,9 @@ def _write_kernel(code: Code, tiling: Tiling, dtype: str, with_experts: bool) ->
     # Loads return in order, so the first activations go ahead of the weights.
     x = [Variable(word) for word in load_activations(code.value(Int, 0))]
     shared = code.value(Int, _SHARED)
-    stager = Stager(tiling, shared, group.weights, first_row, tiles)
+    prefetcher = Prefetcher(tiling, shared, group.weights, first_row, tiles)
     if tiling.code_book_bytes:
-        stager.copy_table(code_book.address(code), shared + tiling.code_book_offset, tiling.code_book_bytes)
+        prefetcher.copy_table(code_book.address(code), shared + tiling.code_book_offset, tiling.code_book_bytes)
 
     book = Memory("shared", shared + tiling.code_book_offset, VECTOR_BYTES)
     sums = Sums(tiling, shared)
@@ -84,7 +84,7 @@ def _write_kernel(code: Code, tiling: Tiling, dtype: str, with_experts: bool) ->
         product = product_type(tiling.format, dtype, [word.get() for word in x])
         starts = _staged_rows(tiling, shared, group.weights, first_row, pass_number)
         with code.repeat(tiles) as tile:
-            stage = stager.next_step()
+            stage = prefetcher.next_step()
             rows = [UnalignedSharedMemory(start + stage, tiling.alignment) for start in starts]
             sums.add(product.multiply(rows, book, positions), tile, pass_number)
         for variable, word in zip(x, load_activations(pass_number + 1), strict=True):
@@ -130,12 +130,11 @@ def _load_activations(
     lane_column = first_column + positions[0].value
     address = code.pointer("x") + (row.times(k) + lane_column.widen()) * size
     end = k if is_holder is None else is_holder.select(k, 0)
+    left = end.max(lane_column) - lane_column
     return [
         word
         for at in positions[:: VECTOR_BYTES // size // QUAD]
-        for word in code.load_or_zero(
-            "global.nc", address, at.constant * size, VECTOR_BYTES, lane_column + at.constant < end
-        )
+        for word in code.load_or_zero("global.nc", address, at.constant * size, VECTOR_BYTES, left >= at.constant + 1)
     ]
 
 

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from qdequant.formats import QUAD, BlockFormat, Format, PlainFormat
+from qdequant.formats import QUAD, BlockFormat, Codes, Format, PlainFormat
 from qdequant.formats.description import SCALE_GROUP
 from qdequant.ops.floats import fast_values, rounded_words, to_tf32, unpack
 from qdequant.ops.linear.tiling import LANES_PER_ROW
@@ -20,8 +20,8 @@ _TF32_MMA = "m16n8k8.row.col.f32.tf32.tf32.f32"
 _FLOAT16_MMA = "m16n8k16.row.col.f32.f16.f16.f32"
 _TF32_CHAINS = 2
 """Independent chains of `mma`, so that one's latency hides behind the other."""
-_FLOAT16_ONES = 0x3C003C00
-_FLOAT16_SUBNORMAL_UNITS = 2.0**24
+_SMALLEST_FLOAT16_PAIR = 0x00010001
+_SUBNORMALS_IN_ONE = 2.0**24
 _FLOAT16_TOP_EXPONENT = 14
 
 
@@ -91,7 +91,8 @@ class OneRow:
         if dtype != "float16":
             words = self._fit_float16([value for word in words for value in unpack(word, dtype)])
         self._x = [words[i : i + 2] for i in range(0, len(words), 2)]
-        ones = [[self._code.value(Int, hex(_FLOAT16_ONES))] * 4] * _GROUP_QUADS
+        # For formats with an offset; ptxas drops these sums from the others.
+        ones = [[self._code.value(Int, hex(_SMALLEST_FLOAT16_PAIR))] * 4] * _GROUP_QUADS
         self._x_sums = [_dot(ones, self._x[i : i + _GROUP_QUADS])[0] for i in range(0, len(self._x), _GROUP_QUADS)]
 
     @staticmethod
@@ -112,14 +113,14 @@ class OneRow:
         totals = _zeros(self._code)[:2]
         for start, stop in self._runs_of_one_scale(positions):
             pairs = [[self._format.codes(row, book, at) for row in rows] for at in positions[start:stop]]
-            halves = [[codes.word.byte_pairs()[i] for i in range(2) for codes in pair] for pair in pairs]
+            halves = [[_as_float16(codes)[i] for i in range(2) for codes in pair] for pair in pairs]
             dots = _dot(halves, self._x[start:stop])[::2]
-            x_sum = functools.reduce(Float.__add__, self._x_sums[start // _GROUP_QUADS : stop // _GROUP_QUADS])
             for i, codes in enumerate(pairs[0]):
-                dot = dots[i].fma(_FLOAT16_SUBNORMAL_UNITS, x_sum * -codes.zero)
-                totals[i] = dot.fma(codes.scale, totals[i])
+                totals[i] = dots[i].fma(codes.scale, totals[i])
                 if codes.offset is not None:
-                    totals[i] = x_sum.fma(codes.offset, totals[i])
+                    x_sums = self._x_sums[start // _GROUP_QUADS : stop // _GROUP_QUADS]
+                    totals[i] = functools.reduce(Float.__add__, x_sums).fma(codes.offset, totals[i])
+        totals = [total * _SUBNORMALS_IN_ONE for total in totals]
         return totals if self._divisor is None else [total * self._divisor for total in totals]
 
     @staticmethod
@@ -140,6 +141,15 @@ class OneRow:
             stop = start + len(list(run))
             yield start, stop
             start = stop
+
+
+def _as_float16(codes: Codes) -> Sequence[Int]:
+    """Two pairs of `code - zero`. Taking the zero from the sums instead would cancel beside a large activation."""
+    code, pairs = codes.word.code, codes.word.byte_pairs()
+    if not codes.zero:
+        return pairs
+    zeros = code.value(Int, hex(codes.zero * _SMALLEST_FLOAT16_PAIR))
+    return [code.compute(Int, "sub.rn.f16x2", f"{pair}, {zeros}") for pair in pairs]
 
 
 def _holder(code: Code) -> Int:

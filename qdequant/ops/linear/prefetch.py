@@ -4,13 +4,14 @@ from qdequant.ops.linear.tiling import TILE_ROWS, Tiling
 from qdequant.ptx import VECTOR_BYTES, Int, Long, Predicate, Variable
 
 
-class Stager:
+class Prefetcher:
     """Fills the two stages in turn with a block's steps. Neighbouring threads copy neighbouring vectors of a row."""
 
     def __init__(self, tiling: Tiling, shared: Int, weights: Long, first_row: Int, tiles: Int) -> None:
         self._tiling, self._code = tiling, shared.code
         self._shared, self._weights, self._first_row, self._tiles = shared, weights, first_row, tiles
         self._row_threads = tiling.threads // TILE_ROWS
+        assert tiling.row_vectors >= self._row_threads, "every thread copies a first vector"
         self._thread = self._code.special("tid.x")
         self._tile, self._pass_start, self._stage = (Variable(self._code.value(Int, 0)) for _ in range(3))
         self._start_copies(self._stage.get())
