@@ -115,10 +115,8 @@ def check_tensors(names: set[str], num_layers: int) -> None:
 
 def plan(cache: KVCache, batch: Mapping[Any, list[int]]) -> Array:
     """Starts a step in which each sequence gains its tokens. Gives their ids and positions, (2, rows), on the host."""
-    tokens = [token for new in batch.values() for token in new]
-    positions = [cache.length(seq) + i for seq, new in batch.items() for i in range(len(new))]
     cache.plan({seq: len(new) for seq, new in batch.items()})
-    return np.array([tokens, positions], np.int32)
+    return np.array([[token for new in batch.values() for token in new], cache.positions()], np.int32)
 
 
 class Graph:

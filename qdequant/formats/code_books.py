@@ -10,11 +10,11 @@ from qdequant.formats.description import Codes, block_format
 from qdequant.formats.fields import EACH_BYTE, Block, spread_bits
 from qdequant.ptx import Float, Index, Int
 
-_MAGNITUDE_ZERO = 64  # above every magnitude in the books, so that either sign fits seven bits
+_NIBBLE_TO_TOP_BITS = 0x10204080
 _IQ1_ZERO = 9
 
 
-def _book(quant: Any, factor: int = 1, zero: int = _MAGNITUDE_ZERO) -> npt.NDArray[np.uint8]:
+def _book(quant: Any, factor: int = 1, zero: int = 0) -> npt.NDArray[np.uint8]:
     quant.init_grid()
     return np.asarray(quant.grid.reshape(quant.grid_shape) * factor + zero, np.uint8)
 
@@ -95,9 +95,7 @@ def _with_sign_word(block: Block, at: Index, magnitudes: Int, word: Int, unit: f
 
 
 def _signed(magnitudes: Int, eight_signs: Int, at: Index, scale: Float) -> Codes:
-    sign_atop_each_byte = eight_signs.bits((at % 8).value, 4) * 0x10204080
-    negatives = magnitudes & sign_atop_each_byte.permute(0, 0xBA98) & (_MAGNITUDE_ZERO - 1) * EACH_BYTE
-    return Codes(negatives * -2 + magnitudes, scale, _MAGNITUDE_ZERO)
+    return Codes(magnitudes, scale, signs=eight_signs.bits((at % 8).value, 4) * _NIBBLE_TO_TOP_BITS)
 
 
 def _shifted(entry: Int, is_downward: Int, d: Float, scale: Int) -> Codes:

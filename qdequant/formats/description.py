@@ -32,6 +32,8 @@ class Codes(NamedTuple):
     scale: Float
     zero: int = 0
     offset: Float | None = None
+    signs: Int | None = None
+    """Negates each code whose byte has its top bit set here. Such codes are 1 to 63, and have no `zero`."""
 
     @classmethod
     def from_int8(cls, word: Int, scale: Float) -> "Codes":

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from qdequant.device import Array, get_backend
 from qdequant.dtypes import float_type
 from qdequant.errors import NoDeviceError
-from qdequant.kvcache.allocator import ContiguousAllocator, PagedAllocator, Sequence
+from qdequant.kvcache.allocator import ContiguousAllocator, Growth, PagedAllocator, Sequence
 from qdequant.kvcache.arguments import VECTOR_BYTES, flag, float_array, integer, real
 from qdequant.kvcache.layout import MAX_PAGES, MAX_SEQUENCES, Layout, Variant, round_up, widths_per_layer
 from qdequant.kvcache.storage import Scoring, Storage
@@ -90,6 +91,7 @@ class KVCache:
         self._allocator = PagedAllocator(self._layout) if paged else ContiguousAllocator(self._layout)
         self._storage = Storage(self._backend, self._layout)
         self._step: Step | None = None
+        self._growth: Growth = []
 
     @property
     def num_layers(self) -> int:
@@ -205,7 +207,14 @@ class KVCache:
                 raise
             self._storage.copy_pages(self._allocator.grow(growth))
             self._storage.write_tables(growth)
-        self._step = step
+        self._step, self._growth = step, growth
+
+    def positions(self) -> npt.NDArray[np.int32]:
+        """Each row's position in its sequence, as RoPE needs it: (rows,), on the host. Padding gets 0."""
+        positions = np.zeros(self._current_step("positions").rows, np.int32)
+        real_rows = [at for state, count in self._growth for at in range(state.length - count, state.length)]
+        positions[: len(real_rows)] = real_rows
+        return positions
 
     def append(self, layer: int, k: Array, v: Array, *, stream: object = None) -> None:
         """Stores the step's keys and values, each (rows, num_kv_heads, head_dim) in float32, float16 or bfloat16."""

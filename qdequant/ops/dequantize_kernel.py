@@ -6,6 +6,7 @@ no loop and no shared memory. In a block, x is the lane, y counts tiles and z co
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from qdequant.dtypes import FLOAT_BYTES, FLOAT_NAMES
@@ -30,7 +31,7 @@ from qdequant.ptx import (
 WARPS = 8
 
 VECTOR_TILE = 512
-"""Two of the largest blocks: a lane works out its place in a block once, and has both blocks' loads in flight."""
+_LANE_VALUES = VECTOR_TILE // LANES
 
 GENERAL_KERNEL = "dequantize_general"
 
@@ -64,61 +65,79 @@ def _unit(format: Format, run: int) -> tuple[int, int]:
     return values, values // format.block_values * format.block_bytes
 
 
+def _stride(format: Format, dtype: str) -> int:
+    """The values from one of a lane's runs to its next.
+
+    Narrow loads are the scarce thing, and in large blocks values 64 apart share most of their bytes and scales. Each
+    store of the warp still covers whole cache lines.
+    """
+    return 64 if format.block_values > 64 else LANES * vector_run(dtype)
+
+
 def _write_vector_kernel(format: Format, dtype: str, divides: bool) -> str:
-    code, run = Code(), vector_run(dtype)
-    span = max(LANES * run, format.block_values)
-    span_bytes = span // format.block_values * format.block_bytes
-    source_row, tile, first, target, *in_row = _vector_prologue(dtype)(code)
-    source = _row_address(code, source_row) + tile.times(VECTOR_TILE // span * span_bytes)
+    code, run, stride = Code(), vector_run(dtype), _stride(format, dtype)
+    runs_per_span = max(1, format.block_values // stride)
+    span_bytes = runs_per_span * stride // format.block_values * format.block_bytes
+    source_row, tile, target, *in_row = _vector_prologue(dtype, stride)(code)
+    source = _row_address(code, source_row) + tile.times(VECTOR_TILE // format.block_values * format.block_bytes)
+    decode = _span_decoder(format, run, stride, min(runs_per_span, len(in_row)))
     values = []
-    for i, exists in enumerate(in_row[:: span // (LANES * run)]):
+    for i, exists in enumerate(in_row[::runs_per_span]):
         # Past the row's end the first span is decoded again: ptxas would turn guarded loads into branches.
-        values += _span_decoder(format, run, span)(code, exists.select(source + i * span_bytes, source), first)
-    _vector_epilogue(dtype)(code, target, *in_row, *(_divide(values) if divides else values))
+        values += decode(code, exists.select(source + i * span_bytes, source))
+    _vector_epilogue(dtype, stride)(code, target, *in_row, *(_divide(values) if divides else values))
     return code.as_kernel(vector_kernel(dtype), _PARAMETERS + _DIVISOR * divides, _DIRECTIVES)
 
 
+def _first_value(code: Code, run: int, stride: int) -> Index:
+    """Where in the tile a lane's first run is. Neighbouring lanes fill a stride, and the next skip their later runs."""
+    packed = Index(code.special("tid.x"), LANES - 1) * run
+    return packed % stride + packed // stride * (stride * _LANE_VALUES // run)
+
+
 @functools.cache
-def _vector_prologue(dtype: str) -> Routine:
+def _vector_prologue(dtype: str, stride: int) -> Routine:
     def write(code: Code) -> list[Any]:
         run = vector_run(dtype)
-        row, tile, first, left = _place_lane(code, VECTOR_TILE, run)
+        first = code.value(Int, str(_first_value(code, run, stride).value))
+        row, tile, left = _place_lane(code, VECTOR_TILE, first)
         target = code.pointer("out") + _value_number(code, row, tile, VECTOR_TILE, first) * FLOAT_BYTES[dtype]
-        in_row = [left >= start + 1 for start in range(0, VECTOR_TILE, LANES * run)]
+        in_row = [left >= i * stride + 1 for i in range(_LANE_VALUES // run)]
         source_row, exists = _pick_slice(code, row)
         with code.when(~exists):
-            _store_runs(target, in_row, [code.value(Int, hex(QUIET_NAN))] * 4 * len(in_row))
+            _store_runs(target, stride * FLOAT_BYTES[dtype], in_row, [code.value(Int, hex(QUIET_NAN))] * _LANE_VALUES)
             code.exit()
-        return [source_row, tile, first, target, *in_row]
+        return [source_row, tile, target, *in_row]
 
     return Routine(write)
 
 
 @functools.cache
-def _span_decoder(format: Format, run: int, span: int) -> Routine:
-    """A lane's runs in a span, which is whole blocks and whole stores of the warp."""
+def _span_decoder(format: Format, run: int, stride: int, runs: int) -> Routine:
+    """Decodes a span: those of a lane's runs that lie in one block."""
 
-    def write(code: Code, source: Long, first: Int) -> list[Float]:
-        memory, at = Memory("global.nc", source, source_alignment(format, run)), Index(first, mask=(LANES - 1) * run)
-        return [value for start in range(0, span, LANES * run) for value in _decode(format, memory, at + start, run)]
+    def write(code: Code, source: Long) -> list[Float]:
+        memory, at = Memory("global.nc", source, source_alignment(format, run)), _first_value(code, run, stride)
+        return [value for i in range(runs) for value in _decode(format, memory, at + i * stride, run)]
 
-    return Routine(write, Long, Int)
+    return Routine(write, Long)
 
 
 @functools.cache
-def _vector_epilogue(dtype: str) -> Routine:
-    runs = VECTOR_TILE // (LANES * vector_run(dtype))
+def _vector_epilogue(dtype: str, stride: int) -> Routine:
+    runs = _LANE_VALUES // vector_run(dtype)
 
     def write(code: Code, target: Long, *guards_and_values: Any) -> list[Any]:
-        _store_runs(target, guards_and_values[:runs], rounded_words(guards_and_values[runs:], dtype))
+        words = rounded_words(guards_and_values[runs:], dtype)
+        _store_runs(target, stride * FLOAT_BYTES[dtype], guards_and_values[:runs], words)
         return []
 
-    return Routine(write, Long, *[Predicate] * runs, *[Float] * (VECTOR_TILE // LANES))
+    return Routine(write, Long, *[Predicate] * runs, *[Float] * _LANE_VALUES)
 
 
-def _store_runs(target: Long, in_row: Any, words: list[Int]) -> None:
+def _store_runs(target: Long, stride_bytes: int, in_row: Sequence[Predicate], words: list[Int]) -> None:
     for i, exists in enumerate(in_row):
-        target.code.store("global", target + i * LANES * VECTOR_BYTES, words[4 * i : 4 * i + 4], VECTOR_BYTES, exists)
+        target.code.store("global", target + i * stride_bytes, words[4 * i : 4 * i + 4], VECTOR_BYTES, exists)
 
 
 def _write_general_kernel(format: Format, divides: bool) -> str:
@@ -138,7 +157,8 @@ def _write_general_kernel(format: Format, divides: bool) -> str:
 @functools.cache
 def _general_prologue(run: int) -> Routine:
     def write(code: Code) -> list[Any]:
-        row, tile, first, left = _place_lane(code, LANES * run, run)
+        first = code.special("tid.x") * run
+        row, tile, left = _place_lane(code, LANES * run, first)
         rows_per_slice = code.parameter("rows_per_slice")
         out_slice = row // rows_per_slice
         source_slice, exists = _pick_slice(code, out_slice)
@@ -163,18 +183,14 @@ def _general_epilogue(run: int) -> Routine:
     return Routine(write, Predicate, Long, Int, *[Float] * run)
 
 
-def _place_lane(code: Code, tile_values: int, run: int) -> tuple[Long, Int, Int, Int]:
-    """The row, the tile, the lane's first value in it, and how many of the tile's values from there on are in the row.
-
-    Lanes past the output end here.
-    """
+def _place_lane(code: Code, tile_values: int, first: Int) -> tuple[Long, Int, Int]:
+    """The row, the tile, and how many of the tile's values from `first` on are in the row. Idle lanes end here."""
     block_row = code.special("ctaid.z") * code.special("nctaid.y") + code.special("ctaid.y")  # y alone ends at 65,535
     row = block_row.times(code.special("ntid.z")) + code.special("tid.z").widen()
     tile = code.special("ctaid.x") * code.special("ntid.y") + code.special("tid.y")
-    first = code.special("tid.x") * run
     column, columns = tile.times(tile_values) + first.widen(), code.parameter("columns")
     code.exit((column >= columns) | (row >= code.parameter("rows")))
-    return row, tile, first, (columns - column).min(tile_values).low()
+    return row, tile, (columns - column).min(tile_values).low()
 
 
 def _value_number(code: Code, row: Long, tile: Int, tile_values: int, first: Int) -> Long:

@@ -4,14 +4,26 @@ from collections.abc import Sequence
 
 from qdequant.formats import QUAD, Codes
 from qdequant.formats.description import INT8_ZERO
+from qdequant.formats.fields import EACH_BYTE
 from qdequant.ptx import Float, Half, Int
+
+_SIGNED_ZERO = 64
 
 QUIET_NAN = 0x7FFF7FFF
 """NaN as a float32, and in both halves as a float16 or bfloat16."""
 
 
+def _without_signs(codes: Codes) -> Codes:
+    """The same values, counted from a zero above every magnitude."""
+    if codes.signs is None:
+        return codes
+    negatives = codes.word & codes.signs.permute(0, 0xBA98)
+    return Codes(negatives * -2 + (codes.word + _SIGNED_ZERO * EACH_BYTE), codes.scale, _SIGNED_ZERO, codes.offset)
+
+
 def exact_values(codes: Codes) -> list[Float]:
     """The four values, with the reference's bits."""
+    codes = _without_signs(codes)
     base, floats = _based_codes(codes, to_byte=0)
     signed = [value - (base + codes.zero) for value in floats]
     return [code * codes.scale if codes.offset is None else code.fma(codes.scale, codes.offset) for code in signed]
@@ -19,6 +31,7 @@ def exact_values(codes: Codes) -> list[Float]:
 
 def fast_values(codes: Codes) -> list[Float]:
     """The four values in one operation each. A zero loses its sign, and an offset may cost 2^-16 of the scale."""
+    codes = _without_signs(codes)
     base, floats = _based_codes(codes, to_byte=1 if codes.zero == INT8_ZERO else 2)
     shift = -(base + codes.zero)
     bias = codes.scale * shift if codes.offset is None else codes.scale.fma(shift, codes.offset)

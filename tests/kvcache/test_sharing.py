@@ -2,7 +2,7 @@
 
 import pytest
 
-from qdequant import CacheFullError
+from qdequant import CacheFullError, KVCache
 from tests.kvcache.model import Mirror
 from tests.kvcache.variants import UNPAGED, USUAL
 
@@ -64,3 +64,14 @@ def test_without_paging_a_sequence_has_exactly_its_share():
     mirror.step({mirror.new(): 102, child: 3})
     mirror.check_read(second)
     mirror.check_read(child)
+
+
+def test_positions_continue_each_sequence():
+    cache = KVCache(1, 1, 64, capacity=1024)
+    first = cache.new_sequence()
+    cache.plan({first: 300})
+    second = cache.fork(first, 7)
+    with pytest.raises(ValueError, match="positions needs a step"):
+        cache.positions()
+    cache.plan({second: 3, first: 1}, pad_to=6)
+    assert cache.positions().tolist() == [7, 8, 9, 300, 0, 0]

@@ -7,8 +7,8 @@ from qdequant.dtypes import FLOAT_BYTES
 from qdequant.formats import QUAD
 from qdequant.ops import code_book
 from qdequant.ops.floats import QUIET_NAN, rounded_words
-from qdequant.ops.linear.products import EightRows, OneRow, Product
 from qdequant.ops.linear.prefetch import Prefetcher
+from qdequant.ops.linear.products import EightRows, OneRow, Product
 from qdequant.ops.linear.sums import Sums
 from qdequant.ops.linear.tiling import GROUP_ROWS, LANES_PER_ROW, TILE_ROWS, Tiling, lane_positions
 from qdequant.ptx import (

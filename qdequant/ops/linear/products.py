@@ -145,6 +145,8 @@ class OneRow:
 
 def _as_float16(codes: Codes) -> Sequence[Int]:
     """Two pairs of `code - zero`. Taking the zero from the sums instead would cancel beside a large activation."""
+    if codes.signs is not None:  # the byte above a code is then its sign
+        return [codes.word.permute(codes.signs & 0x80808080, pick) for pick in (0x5140, 0x7362)]
     code, pairs = codes.word.code, codes.word.byte_pairs()
     if not codes.zero:
         return pairs
