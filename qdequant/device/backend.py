@@ -116,8 +116,8 @@ class Backend(ABC):
         """A module with a constant bank of its own. The self-contained C++ `source` is compiled only once."""
 
     @abstractmethod
-    def write_constant(self, modules: Sequence[Module], symbol: str, data: npt.NDArray[Any], offset: int = 0) -> None:
-        """Copies `data` to byte `offset` of a `__constant__` variable of each module, in stream order."""
+    def write_constant(self, modules: Sequence[Module], symbol: str, data: npt.NDArray[Any]) -> None:
+        """Copies `data` to the start of a `__constant__` variable of each module, in stream order."""
 
     @abstractmethod
     def multiply_transposed(self, x: Array, w: Array, out: Array, scales: Array | None = None) -> None:

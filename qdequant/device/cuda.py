@@ -136,8 +136,8 @@ class CudaBackend(Backend):
     def load_cuda(self, source: str) -> Module:
         return cuda_modules.load_cuda(source, runtime.getDevice())
 
-    def write_constant(self, modules: Sequence[Any], symbol: str, data: npt.NDArray[Any], offset: int = 0) -> None:
-        self._copy_from_host(data, [module.address_of(symbol) + offset for module in modules])
+    def write_constant(self, modules: Sequence[Any], symbol: str, data: npt.NDArray[Any]) -> None:
+        self._copy_from_host(data, [module.address_of(symbol) for module in modules])
 
     def prepare(self, *numbers: int) -> tuple[object, ...]:
         return tuple(map(function.CIntptr, numbers))

@@ -11,7 +11,7 @@ from cupy.cuda import compiler, nvrtc, runtime
 
 from qdequant.device import disk_cache
 from qdequant.device.backend import Kernel
-from qdequant.device.nvrtc import OPTIONS, include_option
+from qdequant.device.nvrtc import OPTIONS
 
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 
@@ -74,9 +74,7 @@ class _Copies:
 @functools.cache
 def _copies(source: str, device: int) -> _Copies:
     key = f"{nvrtc.getVersion()} {OPTIONS} {cupy.cuda.Device(device).compute_capability} {source}"
-    return _Copies(
-        disk_cache.remembered(key, lambda: compiler.compile_using_nvrtc(source, (*OPTIONS, include_option()))[0])
-    )
+    return _Copies(disk_cache.remembered(key, lambda: compiler.compile_using_nvrtc(source, OPTIONS)[0]))
 
 
 def load_cuda(source: str, device: int) -> CudaModule:

@@ -106,10 +106,10 @@ class EmulatedBackend(Backend):
     def load_cuda(self, source: str) -> Module:
         return EmulatedModule(compile_to_ptx(source))
 
-    def write_constant(self, modules: Sequence[Module], symbol: str, data: npt.NDArray[Any], offset: int = 0) -> None:
+    def write_constant(self, modules: Sequence[Module], symbol: str, data: npt.NDArray[Any]) -> None:
         for module in modules:
             assert isinstance(module, EmulatedModule)
-            module.module.write_symbol(symbol, data, offset)
+            module.module.write_symbol(symbol, data)
 
     def multiply_transposed(self, x: Array, w: Array, out: Array, scales: Array | None = None) -> None:
         with np.errstate(all="ignore"):

@@ -12,20 +12,8 @@ OPTIONS = ("--std=c++17", "-ftz=true")
 _EMULATED_ARCHITECTURE = "--gpu-architecture=compute_80"
 
 
-def include_option() -> str:
-    """Where NVRTC finds `cuda_fp16.h` and its kin."""
-    from cuda.pathfinder import find_nvidia_header_directory
-
-    folder = find_nvidia_header_directory("cudart")
-    if folder is None:
-        raise NoDeviceError(
-            "the CUDA headers were not found: pip install 'qdequant[cuda12]', or 'qdequant[emulator]' without a GPU"
-        )
-    return f"-I{folder}"
-
-
 @functools.cache
-def compile_to_ptx(source: str) -> str:
+def compile_to_ptx(source: str, *extra_options: str) -> str:
     try:
         from cuda.bindings import nvrtc
 
@@ -34,12 +22,11 @@ def compile_to_ptx(source: str) -> str:
         raise NoDeviceError(
             f"emulating CUDA C++ kernels needs NVRTC ({error}): pip install 'qdequant[emulator]'"
         ) from error
-    key = f"{version} {OPTIONS} {_EMULATED_ARCHITECTURE} {source}"
-    return disk_cache.remembered(key, lambda: _compile(nvrtc, source)).decode()
+    options = [option.encode() for option in (*OPTIONS, _EMULATED_ARCHITECTURE, *extra_options)]
+    return disk_cache.remembered(f"{version} {options} {source}", lambda: _compile(nvrtc, source, options)).decode()
 
 
-def _compile(nvrtc: Any, source: str) -> bytes:
-    options = [option.encode() for option in (*OPTIONS, _EMULATED_ARCHITECTURE, include_option())]
+def _compile(nvrtc: Any, source: str, options: list[bytes]) -> bytes:
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
 
     def fetch(get_size: Any, get_text: Any) -> bytes:

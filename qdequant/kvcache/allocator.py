@@ -4,7 +4,7 @@ import itertools
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from qdequant.errors import CacheFullError
 from qdequant.kvcache.arguments import integer
@@ -22,6 +22,12 @@ class Sequence:
 
     def __repr__(self) -> str:
         return f"<sequence {self._number}>"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
 
 class State:

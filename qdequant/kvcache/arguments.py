@@ -1,8 +1,6 @@
 """Checks on the caller's numbers and arrays."""
 
 import functools
-import math
-import numbers
 from typing import Any
 
 import numpy as np
@@ -12,8 +10,6 @@ from qdequant.dtypes import FLOAT_NAMES, float_name
 
 VECTOR_BYTES = 16
 """What kernels load and store at a time."""
-
-_FLOAT32 = np.finfo(np.float32)
 
 
 def integer(
@@ -34,13 +30,12 @@ def flag(value: object, name: str) -> bool:
     return bool(value)
 
 
-def real(value: Any, name: str, *, positive: bool = False) -> np.float32:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+def real(value: Any, name: str, low: float, high: float) -> np.float32:
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
         raise TypeError(f"{name} must be a number, found {value!r}")
-    found = float(value)
-    if math.isnan(found) or abs(found) > float(_FLOAT32.max) or (positive and found < float(_FLOAT32.tiny)):
-        raise ValueError(f"{name} must be {'positive and ' if positive else ''}finite in float32, found {found}")
-    return np.float32(found)
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be from {low:g} to {high:g}, found {value}")
+    return np.float32(value)
 
 
 def float_array(backend: Backend, value: object, name: str) -> Array:

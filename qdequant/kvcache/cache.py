@@ -1,6 +1,6 @@
 """The `KVCache` class: checks every call, then leaves it to the allocator and the storage."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from qdequant.kvcache.tables import Step
 
 _OLDEST_GPU = 80  # the first with cp.async and mma.m16n8k16
 _MAX_PADDING = 1 << 15  # each row of padding takes a plane of the grid, which has fewer than 2**16
+_LARGEST_SCALE = 1e30
+_SOFTCAP_RANGE = 1e-30, 1e30  # beyond it, the kernel's float32 quotient of scale and cap degenerates
 _NO_WINDOW = 1 << 30  # longer than any sequence, and safe to add to a position
 
 
@@ -44,8 +46,8 @@ class KVCache:
         *,
         capacity: int,
         max_sequences: int = 16,
-        k_bits: int | Iterable[int] = 8,
-        v_bits: int | Iterable[int] = 8,
+        k_bits: npt.ArrayLike = 8,
+        v_bits: npt.ArrayLike = 8,
         recent: int = 128,
         rotate: bool = True,
         page_size: int = 256,
@@ -69,8 +71,8 @@ class KVCache:
             )
         k_widths = widths_per_layer(k_bits, "k_bits", num_layers)
         v_widths = widths_per_layer(v_bits, "v_bits", num_layers)
-        self._k_bits = k_widths if isinstance(k_bits, Iterable) else k_widths[0]
-        self._v_bits = v_widths if isinstance(v_bits, Iterable) else v_widths[0]
+        self._k_bits = k_widths if np.ndim(k_bits) else k_widths[0]
+        self._v_bits = v_widths if np.ndim(v_bits) else v_widths[0]
         self._layout = Layout(
             layers=tuple(Variant(head_dim, k, v, rotate, paged) for k, v in zip(k_widths, v_widths, strict=True)),
             kv_heads=integer(num_kv_heads, "num_kv_heads", 1),
@@ -171,9 +173,13 @@ class KVCache:
             self._refuse_capture("fork")
             sequence, copies = self._allocator.fork(parent, length)
             self._step = None
-            self._storage.copy_pages(copies)
-            if parent.recent_start < length:
-                self._storage.copy_ring(parent, self._allocator.state(sequence))
+            try:
+                self._storage.copy_pages(copies)
+                if parent.recent_start < length:
+                    self._storage.copy_ring(parent, self._allocator.state(sequence))
+            except BaseException:
+                self._allocator.free(sequence)
+                raise
         return sequence
 
     def truncate(self, seq: Sequence, length: int) -> None:
@@ -205,8 +211,17 @@ class KVCache:
             except ValueError:
                 self._allocator.check_room(growth)  # a larger page_size is no cure for a full pool
                 raise
-            self._storage.copy_pages(self._allocator.grow(growth))
-            self._storage.write_tables(growth)
+            before = [(state, state.length, state.recent_start) for state, _ in growth]
+            copies = self._allocator.grow(growth)
+            try:
+                self._storage.copy_pages(copies)
+                self._storage.write_tables(growth)
+            except BaseException:  # such as a lack of pinned memory; the banks may hold either step
+                self._step = None
+                for state, length, recent_start in before:
+                    self._allocator.truncate(state, length)
+                    state.recent_start = recent_start
+                raise
         self._step, self._growth = step, growth
 
     def positions(self) -> npt.NDArray[np.int32]:
@@ -255,8 +270,10 @@ class KVCache:
             q = self._checked_queries(q, step)
             window = _NO_WINDOW if sliding_window is None else integer(sliding_window, "sliding_window", 1)
             scoring = Scoring(
-                scale=np.float32(self.head_dim**-0.5) if scale is None else real(scale, "scale"),
-                softcap=np.float32(0) if softcap is None else real(softcap, "softcap", positive=True),
+                scale=np.float32(self.head_dim**-0.5)
+                if scale is None
+                else real(scale, "scale", -_LARGEST_SCALE, _LARGEST_SCALE),
+                softcap=np.float32(0) if softcap is None else real(softcap, "softcap", *_SOFTCAP_RANGE),
                 window=np.int32(min(window, _NO_WINDOW)),
                 sinks=None if sinks is None else self._checked_sinks(sinks, q.shape[1]),
             )
@@ -271,6 +288,7 @@ class KVCache:
         """The keys and values that `attend` sees, each (length, num_kv_heads, head_dim). Leaves the step alone."""
         state, layer, dtype = self._allocator.state(seq), self._checked_layer(layer), float_type(dtype)
         with self._backend.scope(stream, self._storage.pool):
+            self._refuse_capture("read")
             k, v = (self._backend.xp.empty((state.length, self.num_kv_heads, self.head_dim), dtype) for _ in "kv")
             if state.length:
                 self._storage.read(layer, state, k, v)
@@ -305,5 +323,5 @@ class KVCache:
     def _refuse_capture(self, call: str) -> None:
         if self._backend.is_capturing():
             raise RuntimeError(
-                f"{call} cannot be captured in a CUDA graph: call it before each replay, on the same stream"
+                f"{call} cannot be captured in a CUDA graph: call it between replays, on the same stream"
             )

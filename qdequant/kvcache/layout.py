@@ -1,10 +1,11 @@
 """The sizes of things in a cache. kernels/layout.cuh turns them into addresses."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from qdequant.kvcache.arguments import integer
 
@@ -29,8 +30,8 @@ def round_up(count: int, size: int) -> int:
     return ceil_div(count, size) * size
 
 
-def widths_per_layer(bits: int | Iterable[int], name: str, num_layers: int) -> tuple[int, ...]:
-    given = tuple(bits) if isinstance(bits, Iterable) else (bits,) * num_layers
+def widths_per_layer(bits: Any, name: str, num_layers: int) -> tuple[int, ...]:
+    given = tuple(bits) if np.ndim(bits) else (np.asarray(bits).item(),) * num_layers
     if len(given) != num_layers:
         raise ValueError(f"{name} must be one integer or {num_layers} of them, found {len(given)}")
     for width in given:

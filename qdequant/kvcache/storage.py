@@ -52,6 +52,7 @@ class Storage:
         self._kernels: dict[tuple[Variant, str | Shape], Kernel] = {}
         self._launches: dict[tuple[Variant, int], list[_Launch]] = {}  # for steps like `_launches_step`
         self._launches_step: Step | None = None
+        self._workspaces: list[Array] = []
 
         self.pool = backend.xp.empty((layout.stored_pages, layout.page_bytes), np.uint8)
         self.rings = backend.xp.empty((layout.max_sequences, layout.ring_bytes), np.uint8)
@@ -94,8 +95,14 @@ class Storage:
             self._tickets[layer],
         )
         for kernel, grid, threads, shared_bytes, max_parts, published_bytes in launches:
-            published = self._backend.scratch(published_bytes, np.uint8) if published_bytes else 0
+            published = self._workspace(published_bytes) if published_bytes else 0
             kernel(grid, (threads,), (*arguments, published, max_parts), shared_mem=shared_bytes)
+
+    def _workspace(self, nbytes: int) -> Array:
+        """Calls are ordered, so all share one. Those that it has outgrown stay, since graphs may still use them."""
+        if not self._workspaces or self._workspaces[-1].nbytes < nbytes:
+            self._workspaces.append(self._backend.scratch(1 << (nbytes - 1).bit_length(), np.uint8))
+        return self._workspaces[-1]
 
     def _launch_on_rows(self, layer: int, name: str, rows: int, arguments: tuple[Any, ...]) -> None:
         """Runs a kernel of store.cu."""

@@ -1,6 +1,7 @@
 """Wraps a few lines of PTX or CUDA C++ in a kernel."""
 
 import numpy as np
+from cuda.pathfinder import find_nvidia_header_directory
 
 from qdequant.device.nvrtc import compile_to_ptx
 from qdequant.emulator import Module
@@ -17,7 +18,8 @@ def poisoned(shape, dtype):
 
 
 def cuda_module(source):
-    return Module(compile_to_ptx('#define KERNEL extern "C" __global__ void\n' + source))
+    headers = f"-I{find_nvidia_header_directory('cudart')}"
+    return Module(compile_to_ptx('#define KERNEL extern "C" __global__ void\n' + source, headers))
 
 
 def ptx_module(body, pointers=("out",), declarations="", directives=""):

@@ -1,10 +1,13 @@
 """`attend` against float64 attention over what the cache holds."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from qdequant.emulator import EmulatorError
 from tests.kvcache.model import DTYPES, Mirror, assert_same_bits, attention
 from tests.kvcache.variants import FLOAT16, MIXED, UNPAGED, USUAL, VARIANTS, cases
 from tests.support import ON_GPU, Foreign, poisoned, relative_error, to_device, to_host
@@ -194,3 +197,30 @@ def test_groups_of_very_unlike_scales(rows):
     mirror.step({seq: 40}, kv[:40])
     mirror.step({seq: rows}, kv[40:])
     mirror.check_attend(mirror.queries(2))
+
+
+def test_split_as_on_a_large_gpu(backend, monkeypatch):
+    large = dataclasses.replace(backend.properties(), multiprocessors=132)
+    monkeypatch.setattr(backend, "properties", lambda: large)
+    mirror = Mirror(**USUAL, num_kv_heads=1, capacity=16384)
+    mirror.step({mirror.new(12000): 1})
+    mirror.check_attend(mirror.queries(4), sinks=np.arange(4, dtype=np.float32))
+
+
+def test_more_blocks_than_tickets_do_not_split(monkeypatch):
+    monkeypatch.setattr("qdequant.kvcache.storage._TICKETS", 1)
+    mirror = Mirror(**USUAL)
+    mirror.step({mirror.new(1500): 2})
+    mirror.check_attend(mirror.queries(4))
+
+
+@pytest.mark.skipif(ON_GPU, reason="needs the emulator's checks on every access")
+def test_pages_outside_the_window_are_not_read():
+    mirror = Mirror(**USUAL, page_size=64)
+    mirror.step({mirror.new(400): 1})
+    ((state, _),) = growth = mirror.cache._growth
+    state.pages[0] = state.pages[1] = state.pages[2] = 60000  # far outside the pool
+    mirror.cache._storage.write_tables(growth)
+    mirror.check_attend(mirror.queries(2), sliding_window=200)
+    with pytest.raises(EmulatorError):
+        mirror.attend(mirror.queries(2))

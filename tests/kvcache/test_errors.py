@@ -1,6 +1,8 @@
 """Bad calls raise, say what was expected, and change nothing."""
 
+import copy
 import dataclasses
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -101,9 +103,10 @@ def attend(cache, **options):
         (lambda c, s: c.attend(0, array(3, 3, 64)), ValueError, r"\(3, a multiple of 2, 64\) .* found \(3, 3, 64\)"),
         (lambda c, s: c.attend(0, array(3, 0, 64)), ValueError, "q must have shape"),
         (lambda c, s: c.attend(0, array(3, 128)), ValueError, "q must have shape"),
-        (lambda c, s: attend(c, scale=np.nan), ValueError, "scale must be finite"),
+        (lambda c, s: attend(c, scale=np.nan), ValueError, "scale must be from .* found nan"),
         (lambda c, s: attend(c, scale="1"), TypeError, "scale must be a number"),
-        (lambda c, s: attend(c, softcap=0), ValueError, "softcap must be positive"),
+        (lambda c, s: attend(c, softcap=0), ValueError, "softcap must be from 1e-30"),
+        (lambda c, s: attend(c, softcap=3e38), ValueError, r"softcap must be .* to 1e\+30"),
         (lambda c, s: attend(c, sliding_window=0), ValueError, "sliding_window must be at least 1"),
         (lambda c, s: attend(c, sinks=array(2)), ValueError, r"sinks must have shape \(4,\), found \(2,\)"),
         (lambda c, s: attend(c, out=array(3, 2, 64)), ValueError, "out must have shape"),
@@ -168,3 +171,27 @@ def test_the_constant_bank_holds_7_million_positions_and_then_asks_for_larger_pa
         cache.plan(dict.fromkeys(forks, 1))
     assert (cache.free_pages, cache.length(forks[0])) == (free_pages, length)
     cache.plan(dict.fromkeys(forks[: 7_000_000 // length + 1], 1))
+
+
+def test_a_failed_upload_gives_the_positions_back(backend, monkeypatch):
+    mirror = Mirror(**USUAL, page_size=64, recent=10)
+    seq = mirror.new(30)
+    free_pages = mirror.cache.free_pages
+    with monkeypatch.context() as patch:
+        patch.setattr(backend, "write_constant", Mock(side_effect=MemoryError))
+        with pytest.raises(MemoryError):
+            mirror.cache.plan({seq: 300})
+    assert mirror.cache.free_pages == free_pages
+    mirror.check_read(seq)
+
+
+@pytest.mark.parametrize("bits", [{2: 8, 3: 8}, {4, 8}, "48"])
+def test_widths_need_an_order(bits):
+    with pytest.raises(TypeError, match="k_bits must be an integer"):
+        KVCache(2, 1, 64, capacity=256, k_bits=bits)
+
+
+def test_a_copied_handle_is_the_same_sequence():
+    mirror = Mirror(**USUAL)
+    seq = mirror.new(3)
+    assert mirror.cache.length(copy.deepcopy(seq)) == mirror.cache.length(copy.copy(seq)) == 3

@@ -73,6 +73,8 @@ def test_capture_refuses_what_a_replay_could_not_repeat(stream):
             mirror.cache.plan({seq: 1})
         with pytest.raises(RuntimeError, match="fork cannot be captured"):
             mirror.cache.fork(seq)
+        with pytest.raises(RuntimeError, match="read cannot be captured"):
+            mirror.cache.read(seq, 0)
         with pytest.raises(RuntimeError, match="once before capturing"):
             mirror.cache.attend(0, q)
     finally:
@@ -152,6 +154,7 @@ def test_torch_tensors_on_a_torch_stream():
         cache.plan({seq: 5}, stream=stream)
         cache.append(0, k, v, stream=stream)
         assert cache.attend(0, q, out=out, stream=stream) is out
+        assert len(cache.read(cache.fork(seq, stream=stream), 0, stream=stream)[0]) == 5
         found, q, k = (tensor.float().cpu().numpy() for tensor in (out, q, k))
     keys, values = map(to_host, cache.read(seq, 0, torch.float32))
     assert_same_bits(keys, stored(k, 4, 0, True))

@@ -23,7 +23,6 @@ UNROTATED = [variant(32, 5, 4, rotate=False), variant(32, 2, 8, rotate=False), v
 
 _GPU_ONLY = [
     variant(128, 4, 4),
-    variant(128, 8, 8),
     variant(128, 6, 16),
     variant(256, 16, 16),
     variant(48, 3, 5),
@@ -32,4 +31,4 @@ _GPU_ONLY = [
     variant(192, 4, 8),
     variant(224, 8, 4, rotate=False),
 ]
-VARIANTS = [USUAL, MIXED, FLOAT16, *UNROTATED, variant(256, 4, 2), *(_GPU_ONLY if ON_GPU else [])]
+VARIANTS = [USUAL, variant(128, 8, 8), MIXED, FLOAT16, *UNROTATED, variant(256, 4, 2), *(_GPU_ONLY if ON_GPU else [])]
