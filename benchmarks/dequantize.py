@@ -60,7 +60,7 @@ def run(options: Options) -> list[Table]:
 def whole_tensors(formats: Iterable[Format], dtype: str, ggml: Ggml | None) -> Table:
     outs = _outputs(SHAPE, dtype)
     rows = [_whole_tensor(format, outs, ggml) for format in formats]
-    return Table(dtype, f"{SHAPE[0]} x {SHAPE[1]} to {dtype}, in microseconds", rows)
+    return Table(dtype, f"{SHAPE[0]} x {SHAPE[1]} to {dtype}, in µs", rows)
 
 
 def _outputs(shape: tuple[int, int], dtype: str) -> list[cupy.ndarray]:
@@ -107,7 +107,7 @@ def _gguf_py_us(format: Format) -> float | None:
 
 def look_ups(formats: Iterable[Format]) -> Table:
     outs = _outputs((TOKENS, SHAPE[1]), "float16")
-    caption = f"{TOKENS} random rows of {VOCABULARY} x {SHAPE[1]} to float16, in microseconds"
+    caption = f"{TOKENS} random rows of {VOCABULARY} x {SHAPE[1]} to float16, in µs"
     return Table("rows", caption, [_look_up(format, outs) for format in formats])
 
 
@@ -134,7 +134,7 @@ def _general_kernel() -> Table:
         return {"type": format.name, "qdequant": us}
 
     rows = [time_odd_address(find_format(name)) for name in ("Q4_0", "Q4_K", "Q6_K", "IQ2_XXS")]
-    return Table("unaligned", f"{SHAPE[0]} x {SHAPE[1]} at an odd address to float16, in microseconds", rows)
+    return Table("unaligned", f"{SHAPE[0]} x {SHAPE[1]} at an odd address to float16, in µs", rows)
 
 
 def _overheads() -> Table:
@@ -145,9 +145,9 @@ def _overheads() -> Table:
         cold = {**os.environ, "XDG_CACHE_HOME": empty, "CUDA_CACHE_DISABLE": "1"}
         imported, first_call = json.loads(subprocess.check_output([sys.executable, "-c", _COLD_START], env=cold))
     figures = {
-        "call on a Tensor, microseconds": host_us(lambda: qdequant.dequantize(tensor, out=out)),
-        "call on bytes and a qtype, microseconds": host_us(lambda: qdequant.dequantize(data, format.qtype, out=out)),
-        "import after numpy and gguf, milliseconds": imported * 1e3,
-        "slowest first call of a type, cold caches, milliseconds": first_call * 1e3,
+        "call on a Tensor, µs": host_us(lambda: qdequant.dequantize(tensor, out=out)),
+        "call on bytes and a qtype, µs": host_us(lambda: qdequant.dequantize(data, format.qtype, out=out)),
+        "import after numpy and gguf, ms": imported * 1e3,
+        "slowest first call of a type, cold caches, ms": first_call * 1e3,
     }
     return Table("host", "Host time", [{"what": what, "time": value} for what, value in figures.items()])

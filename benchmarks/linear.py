@@ -25,7 +25,7 @@ EXPERTS, PICKED_EXPERTS, EXPERT_SHAPE = 128, 8, (768, 2048)
 def run(options: Options) -> list[Table]:
     ggml = open_ggml(options.ggml)
     products = [_products(shape, ggml) for shape in SHAPES]
-    return [*products, _summary(products), _row_counts(), experts(TYPES), _host_time()]
+    return [*products, _summary(products), _cublas(), _row_counts(), experts(TYPES), _host_time()]
 
 
 def _activations(*shape: int) -> cupy.ndarray:
@@ -50,7 +50,7 @@ def _cublas_us(shape: tuple[int, int], rows: int) -> float:
 
 
 def _products(shape: tuple[int, int], ggml: Ggml | None) -> Table:
-    table = Table(f"{shape[0]}x{shape[1]}", f"A {shape[0]} x {shape[1]} weight, in microseconds by number of rows")
+    table = Table(f"{shape[0]}x{shape[1]}", f"A {shape[0]} x {shape[1]} weight, in µs by number of rows")
     row_counts = (*FEW_ROWS, MANY_ROWS)
     for format in TYPES:
         weights = as_tensors(rotated_bytes(format, shape), format, shape)
@@ -59,16 +59,21 @@ def _products(shape: tuple[int, int], ggml: Ggml | None) -> Table:
             row[f"qdequant {rows}"] = linear_us(weights, rows, in_graph=rows in FEW_ROWS)
             row[f"ggml {rows}"] = ggml.linear_us(format.id, *shape, rows) if ggml else None
         table.rows.append(row)
-    table.rows.append(
-        {"type": "float16, cuBLAS", **{f"qdequant {rows}": _cublas_us(shape, rows) for rows in row_counts}}
-    )
     return table
+
+
+def _cublas() -> Table:
+    rows: list[dict[str, Cell]] = [
+        {"weight": f"{n}x{k}", **{f"cuBLAS {rows}": _cublas_us((n, k), rows) for rows in (*FEW_ROWS, MANY_ROWS)}}
+        for n, k in SHAPES
+    ]
+    return Table("cublas", "The same products on float16 weights, through `cupy.matmul`", rows)
 
 
 def _summary(products: list[Table]) -> Table:
     table = Table("summary", "Speed over the types, as geometric means")
     for name, tables in [*((table.name, [table]) for table in products), ("all", products)]:
-        rows: list[dict[str, float]] = [row for table in tables for row in table.rows[: len(TYPES)]]  # type: ignore[misc]
+        rows: list[dict[str, float]] = [row for table in tables for row in table.rows]  # type: ignore[misc]
 
         def speedups(theirs: str, ours: str, rows: list[dict[str, float]] = rows) -> list[float]:
             return [speedup for row in rows if (speedup := ratio(row[theirs], row[ours]))]
@@ -88,7 +93,7 @@ def _row_counts() -> Table:
     """Under capture every row count takes the fused kernel, which shows where cuBLAS should take over."""
     format, shape = find_format("Q4_K"), SHAPES[0]
     weights = as_tensors(rotated_bytes(format, shape), format, shape)
-    table = Table("rows", f"A {shape[0]} x {shape[1]} Q4_K weight, in microseconds")
+    table = Table("rows", f"A {shape[0]} x {shape[1]} Q4_K weight, in µs")
     for rows in (1, 8, 16, 32, 48, 64, 96, 128, 512, 4096):
         graphed = linear_us(weights, rows, in_graph=True) if rows <= MANY_ROWS else None
         direct = linear_us(weights, rows, in_graph=False)
@@ -105,7 +110,7 @@ def _row_counts() -> Table:
 
 def experts(formats: Iterable[Format]) -> Table:
     caption = f"One token through {PICKED_EXPERTS} of {EXPERTS} experts of {EXPERT_SHAPE[0]} x {EXPERT_SHAPE[1]}"
-    return Table("experts", f"{caption}, in microseconds", [_experts(format) for format in formats])
+    return Table("experts", f"{caption}, in µs", [_experts(format) for format in formats])
 
 
 def _experts(format: Format) -> dict[str, Cell]:
@@ -128,4 +133,4 @@ def _host_time() -> Table:
         x, out = _activations(rows, shape[1]), cupy.empty((rows, shape[0]), cupy.float16)
         return {"rows": rows, "host time": host_us(lambda: qdequant.linear(x, weight, out=out))}
 
-    return Table("host", "Host time of a call, in microseconds", [row(1), row(MANY_ROWS)])
+    return Table("host", "Host time of a call, in µs", [row(1), row(MANY_ROWS)])

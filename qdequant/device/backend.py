@@ -86,7 +86,7 @@ class Backend(ABC):
         """Whether `value` is an array that only kernels may read. A NumPy array never is."""
 
     @abstractmethod
-    def as_array(self, value: object, name: str) -> Array:
+    def as_array(self, value: object, name: str, writable: bool = False) -> Array:
         """Any library's device array as ours, without a copy. `name` is for the error message."""
 
     @abstractmethod
@@ -144,7 +144,7 @@ class Backend(ABC):
 
     def as_output(self, out: object, shape: tuple[int, ...], dtype: np.dtype[Any] | None) -> Array:
         """The caller's `out=` as an array that a kernel may fill. A `dtype` of None accepts any."""
-        array = self.as_array(out, "out")
+        array = self.as_array(out, "out", writable=True)
         if array.shape != shape:
             raise ValueError(f"out must have shape {shape}, found {array.shape}")
         if dtype is not None and array.dtype != dtype:

@@ -63,12 +63,14 @@ class CudaBackend(Backend):
     def is_device_data(self, value: object) -> bool:
         return is_on_gpu(value)
 
-    def as_array(self, value: Any, name: str) -> Array:
+    def as_array(self, value: Any, name: str, writable: bool = False) -> Array:
         if isinstance(value, cupy.ndarray):
             return value
         if not is_on_gpu(value):
             raise TypeError(f"{name} must be an array on the GPU, found {type(value).__name__} on the host")
         if not hasattr(value, "__dlpack__"):
+            if writable and value.__cuda_array_interface__["data"][1]:
+                raise ValueError(f"{name} must be writable, found a read-only array")
             return self._from_array_interface(value)
         if getattr(value, "requires_grad", False):  # torch exports only tensors that autograd does not track
             value = value.detach()
@@ -82,11 +84,6 @@ class CudaBackend(Backend):
         if producer is not None and not self.is_capturing():
             cupy.cuda.get_current_stream().wait_event(_as_stream(producer).record())
         return cupy.asarray(_WithoutStream(value))
-
-    def as_output(self, out: Any, shape: tuple[int, ...], dtype: np.dtype[Any] | None) -> Array:
-        if not hasattr(out, "__dlpack__") and is_on_gpu(out) and out.__cuda_array_interface__["data"][1]:
-            raise ValueError("out must be writable, found a read-only array")
-        return super().as_output(out, shape, dtype)
 
     def address(self, array: Array) -> int:
         return array.data.ptr  # type: ignore[no-any-return]

@@ -64,9 +64,13 @@ class EmulatedBackend(Backend):
     def is_device_data(self, value: object) -> bool:
         return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
 
-    def as_array(self, value: Any, name: str) -> Array:
-        if isinstance(value, np.ndarray):
-            return value
+    def as_array(self, value: Any, name: str, writable: bool = False) -> Array:
+        array = value if isinstance(value, np.ndarray) else self._from_dlpack(value, name)
+        if writable and not array.flags.writeable:
+            raise ValueError(f"{name} must be writable, found a read-only array")
+        return array
+
+    def _from_dlpack(self, value: Any, name: str) -> Array:
         if is_on_gpu(value) or not self.is_device_data(value):
             raise TypeError(f"under the emulator {name} must be an array on the CPU, found {type(value).__name__}")
         if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # which NumPy's DLPack import refuses
@@ -74,12 +78,6 @@ class EmulatedBackend(Backend):
 
             return np.from_dlpack(value.view(torch.int16)).view(bfloat16())
         return np.from_dlpack(value)
-
-    def as_output(self, out: object, shape: tuple[int, ...], dtype: np.dtype[Any] | None) -> Array:
-        array = super().as_output(out, shape, dtype)
-        if not array.flags.writeable:
-            raise ValueError("out must be writable, found a read-only array")
-        return array
 
     def address(self, array: Array) -> int:
         return int(array.ctypes.data)

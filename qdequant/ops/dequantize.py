@@ -51,11 +51,11 @@ def dequantize(
             out = target = backend.scratch(out_shape, FLOAT32 if out_type is None else out_type)
         else:
             target = backend.as_output(out, out_shape, out_type)
-            float_name(target.dtype, "out")
             check_apart(backend, target, tensor=packed.data, rows=indices)
         if packed.layout.nbytes:
             launch(backend, packed.on_device(backend), target, indices)
         else:  # any index into nothing is out of range
+            float_name(target.dtype, "out")
             target[...] = np.nan
     return out
 
@@ -66,13 +66,12 @@ def launch(
     """Fills `out` from device data. `indices` is contiguous int32 or int64; `divisor` is a float32 power of two."""
     source, layout = packed
     misalignment = backend.address(source) % VECTOR_BYTES, backend.address(out) % VECTOR_BYTES
-    picks = None if indices is None else (indices.size, indices.itemsize)
+    given, picks = ((), None) if indices is None else ((indices,), (indices.size, indices.itemsize))
     last = () if divisor is None else (divisor,)
-    # Without indices the kernel ignores that pointer.
     for step in _plan(backend, backend.current_device(), layout, out.dtype, misalignment, picks, bool(last)):
         if step.first_value:
             source, out = packed.flat_bytes()[step.first_byte :], out.reshape(-1)[step.first_value :]
-        step.kernel(step.grid, step.block, (source, out, source if indices is None else indices, *step.numbers, *last))
+        step.kernel(step.grid, step.block, (source, out, *given, *step.numbers, *last))
 
 
 class _Step(NamedTuple):
@@ -110,7 +109,7 @@ def _plan(
     divides: bool,
 ) -> tuple[_Step, ...]:
     """The launches for one kind of call, remembered since planning takes longer than launching."""
-    format, out_type = layout.format, float_name(dtype)
+    format, out_type = layout.format, float_name(dtype, "out")
     run = kernels.vector_run(out_type)
     extent = _extent(layout, picks)
     if not extent.rows * extent.columns:
@@ -118,9 +117,9 @@ def _plan(
     module = backend.load_ptx(kernels.write_dividing_module(format) if divides else kernels.PTX[format.name])
 
     def step(name: str, tile: int, extent: _Extent, numbers: tuple[int, ...]) -> _Step:
-        return _Step(
-            module.kernel(name), *_geometry(extent.rows, -(-extent.columns // tile)), backend.prepare(*numbers)
-        )
+        grid, block = _geometry(extent.rows, -(-extent.columns // tile))
+        null_indices = () if picks else (0,)
+        return _Step(module.kernel(name), grid, block, backend.prepare(*null_indices, *numbers))
 
     def vector(extent: _Extent) -> _Step:
         return step(kernels.vector_kernel(out_type), kernels.VECTOR_TILE, extent, extent.common())

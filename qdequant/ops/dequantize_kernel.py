@@ -68,10 +68,12 @@ def _unit(format: Format, run: int) -> tuple[int, int]:
 def _stride(format: Format, dtype: str) -> int:
     """The values from one of a lane's runs to its next.
 
-    Narrow loads are the scarce thing, and in large blocks values 64 apart share most of their bytes and scales. Each
-    store of the warp still covers whole cache lines.
+    Narrow loads are the scarce thing, so the runs should share their bytes and scales: values 64 apart do in large
+    blocks, and the halves of a block of 32 do. For float32 the latter saves less than its scattered stores cost.
     """
-    return 64 if format.block_values > 64 else LANES * vector_run(dtype)
+    if format.block_values > 64:
+        return 64
+    return 16 if format.block_values == 32 and dtype != "float32" else LANES * vector_run(dtype)
 
 
 def _write_vector_kernel(format: Format, dtype: str, divides: bool) -> str:

@@ -158,14 +158,14 @@ def test_asynchronous_copies_arrive_at_the_wait_that_covers_them():
     np.testing.assert_array_equal(found.view(np.float32), expected)
 
 
-def test_asynchronous_copies_read_only_their_source_size_and_fill_with_zeros():
+def test_asynchronous_copies_keep_only_their_source_size_and_fill_with_zeros():
     data = np.random.default_rng(0).integers(1, 256, (32, 16), np.uint8)
-    found = copy_asynchronously(
-        """sub.s32 %r1, 20, tid; max.s32 %r1, %r1, 0; min.s32 %r1, %r1, 16;
-        cp.async.cg.shared.global [%r0], [in], 16, %r1; cp.async.wait_all;""",
-        data.ravel()[: 19 * 16 + 1],
-    )
+    body = """sub.s32 %r1, 20, tid; max.s32 %r1, %r1, 0; min.s32 %r1, %r1, 16;
+        cp.async.cg.shared.global [%r0], [in], 16, %r1; cp.async.wait_all;"""
+    found = copy_asynchronously(body, data[:20])
     np.testing.assert_array_equal(found, data * (np.arange(16) < 20 - np.arange(32)[:, None]))
+    with pytest.raises(EmulatorError):
+        copy_asynchronously(body, data.ravel()[: 19 * 16 + 1])
 
 
 def test_cache_policies_change_nothing():

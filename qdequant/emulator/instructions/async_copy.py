@@ -62,20 +62,15 @@ def _source_size(instruction: Instruction, operand: str, size: int) -> Reader:
 
 
 def _load_prefixes(address: Value, lengths: Value, size: int, threads: Threads) -> Value:
-    """Items of `size` bytes of which only the first `lengths` are read; the rest are zeros."""
+    """Items of `size` bytes that are zeros after the first `lengths`. Like compute-sanitizer, checks all or none."""
     memory = threads.batch.spaces["global"]
     if np.all(lengths == size):
         return memory.load(address, size, threads)
     address, lengths = threads.spread(address), threads.spread(lengths)
     if np.any(lengths > size):
         raise threads.fault(lengths > size, f"the source size exceeds the copy's {size} bytes")
-    if np.any(misaligned := (lengths > 0) & (address % size != 0)):
-        raise threads.fault(misaligned, f"misaligned {size}-byte source")
     values = np.zeros(len(threads), ITEMS[size])
-    if (whole := np.flatnonzero(lengths == size)).size:
-        values[whole] = memory.load(address[whole], size, threads.select(whole))
-    partial_lengths = lengths % size
-    for byte in range(partial_lengths.max()):
-        readers = np.flatnonzero(partial_lengths > byte)
-        values.view(np.uint8)[readers * size + byte] = memory.load(address[readers] + byte, 1, threads.select(readers))
+    if (readers := np.flatnonzero(lengths)).size:
+        values[readers] = memory.load(address[readers], size, threads.select(readers))
+    values.view(np.uint8).reshape(-1, size)[np.arange(size) >= lengths[:, None]] = 0
     return values

@@ -64,17 +64,21 @@ def _result_shape(x_shape: tuple[int, ...], layout: Layout, ids: Array | None) -
             f"a row must be whole {layout.format.name} blocks of {layout.format.block_values} values, "
             f"found weight {shape}"
         )
-    try:
-        leading = x_shape[:-1] if ids is None else np.broadcast_shapes(x_shape[:-1], ids.shape)
-    except ValueError:
-        raise ValueError(
-            f"experts must broadcast against all but the last axis of x, found experts {ids.shape} and x {x_shape}"  # type: ignore[union-attr]
-        ) from None
+    leading = x_shape[:-1] if ids is None else _broadcast(x_shape, ids.shape)
     if max(math.prod(leading), *shape, layout.row_bytes) > _MAX_SIZE:
         raise ValueError(
             f"linear takes at most {_MAX_SIZE} rows or bytes in a row, found x {x_shape} and weight {shape}"
         )
     return (*leading, shape[-2])
+
+
+def _broadcast(x_shape: tuple[int, ...], ids_shape: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(x_shape[:-1], ids_shape)
+    except ValueError:
+        raise ValueError(
+            f"experts must broadcast against all but the last axis of x, found experts {ids_shape} and x {x_shape}"
+        ) from None
 
 
 def _multiply(backend: Backend, x: Array, weight: Packed, ids: Array | None, out: Array) -> None:

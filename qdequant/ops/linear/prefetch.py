@@ -11,7 +11,6 @@ class Prefetcher:
         self._tiling, self._code = tiling, shared.code
         self._shared, self._weights, self._first_row, self._tiles = shared, weights, first_row, tiles
         self._row_threads = tiling.threads // TILE_ROWS
-        assert tiling.row_vectors >= self._row_threads, "every thread copies a first vector"
         self._thread = self._code.special("tid.x")
         self._tile, self._pass_start, self._stage = (Variable(self._code.value(Int, 0)) for _ in range(3))
         self._start_copies(self._stage.get())
@@ -63,25 +62,30 @@ class Prefetcher:
                 _copy(own_target + offset, own_source + offset, wanted)
         # Past the row's end the stage gets zeros, which decode to finite values in every format.
         with code.when(~is_inside):
+            cuts = self._bounds() if is_skewed else ()
             for offset, wanted in copies:
+                for cut in cuts:
+                    is_whole = cut - (own_source + offset + 1) >= VECTOR_BYTES - 1  # unsigned, so also if before
+                    wanted = is_whole if wanted is None else wanted & is_whole
                 size = (bytes_left - own - offset).clamp_signed(0, VECTOR_BYTES)
-                is_first = is_skewed and offset == 0
-                _copy(
-                    own_target + offset, own_source + offset, own_source >= self._weights if is_first else wanted, size
-                )
-            if is_skewed:
-                self._copy_first_vector(target, source, bytes_left)
+                _copy(own_target + offset, own_source + offset, wanted, size)
+            for cut in cuts:
+                with code.when((cut.low() % VECTOR_BYTES >= 1) & (cut - source < end)):
+                    start = (cut - source).low() // VECTOR_BYTES * VECTOR_BYTES
+                    self._copy_bytewise(target, source, start, bytes_left)
 
-    def _copy_first_vector(self, target: Int, source: Long, bytes_left: Int) -> None:
-        """The weights may begin inside a vector. That one goes byte by byte, so that nothing before them is read."""
-        code = self._code
-        with code.when(source < self._weights):
-            for start in range(0, VECTOR_BYTES, self._row_threads):
-                offset = self._thread % self._row_threads + start
-                address = source + offset.widen()
-                exists = (address >= self._weights) & (offset < bytes_left)
-                (byte,) = code.load("global.nc", address, 0, 1, exists)
-                code.store("shared", target + offset, [exists.select(byte, 0)], 1)
+    def _bounds(self) -> tuple[Long, Long]:
+        """Where the weights begin and end. A vector that is cut there must not be read, even in part."""
+        return self._weights, self._weights + self._code.parameter("n") * self._code.parameter("row_bytes")
+
+    def _copy_bytewise(self, target: Int, source: Long, start: Int, bytes_left: Int) -> None:
+        """The row's vector at offset `start`."""
+        for first in range(0, VECTOR_BYTES, self._row_threads):
+            offset = start + self._thread % self._row_threads + first
+            address = source + offset.widen()
+            exists = (address >= self._weights) & (offset < bytes_left)
+            (byte,) = self._code.load("global.nc", address, 0, 1, exists)
+            self._code.store("shared", target + offset, [exists.select(byte, 0)], 1)
 
 
 def _copy(target: Int, source: Long, wanted: Predicate | None, size: Int | None = None) -> None:
