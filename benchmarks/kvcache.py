@@ -4,7 +4,7 @@ import cupy
 
 from benchmarks import floor
 from benchmarks.report import Options, Table, ratio
-from benchmarks.timing import copies_past_l2, graph_us, host_us, random_bytes
+from benchmarks.timing import copies_past_l2, graph_us, host_us, random_bytes, stream_us
 from qdequant import KVCache
 
 KV_HEADS = 8
@@ -73,7 +73,7 @@ def _read_us(rows: int, bits: int, dtype: str) -> tuple[float, float]:
     cache.plan({seq: rows})
     for layer in range(layers):
         cache.append(layer, random_rows(rows), random_rows(rows))
-    ours = graph_us(lambda i: cache.read(seq, i, dtype), layers)
+    ours = stream_us(lambda i: cache.read(seq, i % layers, dtype))
     sources = [random_bytes(packed_bytes(rows, bits)) for _ in range(layers)]
     return ours, floor.move_us(sources, [random_rows(2 * rows, dtype=dtype)])
 

@@ -211,15 +211,15 @@ class KVCache:
             except ValueError:
                 self._allocator.check_room(growth)  # a larger page_size is no cure for a full pool
                 raise
-            before = [(state, state.length, state.recent_start) for state, _ in growth]
+            recent_starts = [state.recent_start for state, _ in growth]
             copies = self._allocator.grow(growth)
             try:
                 self._storage.copy_pages(copies)
                 self._storage.write_tables(growth)
             except BaseException:  # such as a lack of pinned memory; the banks may hold either step
                 self._step = None
-                for state, length, recent_start in before:
-                    self._allocator.truncate(state, length)
+                for (state, count), recent_start in zip(growth, recent_starts, strict=True):
+                    self._allocator.truncate(state, state.length - count)
                     state.recent_start = recent_start
                 raise
         self._step, self._growth = step, growth

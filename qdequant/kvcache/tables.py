@@ -33,7 +33,9 @@ class Step(NamedTuple):
 
     @classmethod
     def of(cls, counts: list[int], padding: int) -> "Step":
-        short, rows = [count for count in counts if count <= FEW_ROWS], sum(counts)
+        if (rows := sum(counts)) == len(counts):  # plain decoding, where `plan`'s own time matters most
+            return cls(rows + padding, rows + padding, 1, 0, 0)
+        short = [count for count in counts if count <= FEW_ROWS]
         longest = max(short, default=1)
         return cls(rows + padding, len(short) + padding, longest, len(counts) - len(short), rows - sum(short))
 

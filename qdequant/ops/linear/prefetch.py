@@ -91,4 +91,4 @@ class Prefetcher:
 def _copy(target: Int, source: Long, wanted: Predicate | None, size: Int | None = None) -> None:
     """One vector, or its first `size` bytes and then zeros."""
     operands = f"[{target}], [{source}], {VECTOR_BYTES}" + ("" if size is None else f", {size}")
-    target.code.emit(f"cp.async.cg.shared.global {operands}", wanted)
+    target.code.emit(f"cp.async.cg.shared.global.L2::128B {operands}", wanted)
