@@ -35,6 +35,12 @@ def relative_error(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
+def stall():
+    """Keeps the GPU's current stream busy for some tenths of a second."""
+    source = 'extern "C" __global__ void stall() { for (auto t = clock64(); clock64() - t < 500000000;) {} }'
+    get_backend().xp.RawKernel(source, "stall")((1,), (1,), ())
+
+
 class Foreign:
     """Another library's device array, known only through DLPack."""
 

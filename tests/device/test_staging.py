@@ -13,7 +13,7 @@ import qdequant
 from qdequant.device import staging
 from qdequant.device.staging import BUFFER_BYTES, SMALLEST_PIECE, Staging, Transfer
 from tests.files.builders import assert_same_bits, expected_values, random_tensor, write
-from tests.support import to_host
+from tests.support import stall, to_host
 
 
 class SlowestBus:
@@ -125,8 +125,8 @@ def test_buffers_wait_for_a_busy_stream(backend):
     import cupy
 
     host = random_bytes(40 * BUFFER_BYTES + 3)
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        stream.launch_host_func(lambda _: threading.Event().wait(0.3), None)
+    with cupy.cuda.Stream(non_blocking=True):
+        stall()
         assert np.array_equal(to_host(backend.upload(host)), host)
 
 

@@ -7,19 +7,13 @@ import qdequant
 from qdequant.dtypes import FLOAT_NAMES
 from qdequant.formats import find_format
 from tests.oracle import assert_same_bits, at_offset, random_weights, tame_weights
-from tests.support import poisoned, relative_error
+from tests.support import poisoned, relative_error, stall
 
 pytestmark = pytest.mark.gpu
 cupy = pytest.importorskip("cupy")
 
 DATA, VALUES = tame_weights(find_format("Q4_K"), (40, 512))
 DATA, VALUES = DATA.reshape(40, -1), VALUES.astype(np.float32)
-
-
-def stall():
-    """Keeps the current stream busy for some tenths of a second."""
-    source = 'extern "C" __global__ void stall() { for (auto t = clock64(); clock64() - t < 500000000;) {} }'
-    cupy.RawKernel(source, "stall")((1,), (1,), ())
 
 
 class ArrayInterfaceOnly:
