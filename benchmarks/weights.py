@@ -10,7 +10,7 @@ from qdequant.formats import Format
 
 
 def packed_bytes(format: Format, shape: tuple[int, ...]) -> int:
-    return math.prod(shape) // format.block_values * format.block_bytes
+    return format.bytes_of(math.prod(shape))
 
 
 def rotated_bytes(format: Format, shape: tuple[int, ...], finite: bool = True) -> list[cupy.ndarray]:

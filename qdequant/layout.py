@@ -42,7 +42,7 @@ class Layout:
         """The size of one of the `slice_count` slices."""
         if self.padded:
             return _padded_bytes(self.format, self.shape[1:])
-        return math.prod(self.shape[1:]) // self.format.block_values * self.format.block_bytes
+        return self.format.bytes_of(math.prod(self.shape[1:]))
 
     def with_leading(self, leading: tuple[int, ...]) -> "Layout":
         """The layout of some slices along the first axis, arranged in the shape `leading`."""

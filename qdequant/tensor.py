@@ -170,5 +170,5 @@ def _from_reader(tensor: gguf.ReaderTensor) -> Packed:
     shape = tuple(reversed(tensor.shape.tolist()))
     data = _contiguous_array(tensor.data)
     if gguf.GGML_QUANT_SIZES[tensor.tensor_type][1] > format.block_bytes:  # gguf 0.19 maps too much of a Q8_1 tensor
-        data = data.reshape(-1)[: tensor.n_elements // format.block_values * format.block_bytes]
+        data = data.reshape(-1)[: format.bytes_of(tensor.n_elements)]
     return Packed(data, layout_of(format, shape, data.nbytes))

@@ -20,6 +20,14 @@ _LARGEST_FILE = 2**63 - 1
 _FORMATS = {format.id: format for format in FORMATS}
 
 
+class UnknownType(int):
+    """A type's id, which has a `name` as the known ones do."""
+
+    @property
+    def name(self) -> str:
+        return f"unknown({self})"
+
+
 class Entry(NamedTuple):
     """One tensor, as the header describes it."""
 
@@ -44,7 +52,7 @@ class Entry(NamedTuple):
 
     @property
     def type_name(self) -> str:
-        return self.format.name if self.is_known else f"unknown({self.type_id})"
+        return self.format.name if self.is_known else UnknownType(self.type_id).name
 
     @property
     def values(self) -> int:
@@ -147,7 +155,7 @@ def _read_entry(cursor: Cursor, name: str) -> Entry:
         return Entry(name, type_id, shape, offset, 0)
     if (shape[-1] if shape else 1) % format.block_values:
         raise cursor.error(f"has shape {shape}, whose rows are not whole {format.name} blocks of {format.block_values}")
-    return Entry(name, type_id, shape, offset, math.prod(shape) // format.block_values * format.block_bytes)
+    return Entry(name, type_id, shape, offset, format.bytes_of(math.prod(shape)))
 
 
 def is_within_limit(shape: Iterable[int]) -> bool:

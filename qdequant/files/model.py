@@ -11,7 +11,7 @@ import numpy as np
 from qdequant.device.mapped_file import Bytes, MappedFile, copy_bytes
 from qdequant.files import shards
 from qdequant.files.cursor import DIMENSIONS, bad_file
-from qdequant.files.header import Entry, Header, is_within_limit, read_header
+from qdequant.files.header import Entry, Header, UnknownType, is_within_limit, read_header
 from qdequant.files.metadata import Metadata
 from qdequant.tensor import Tensor
 
@@ -19,14 +19,6 @@ SLICE_VALUES = 2**22
 """What `Stored.slices` gives at a time: a multiple of every block size."""
 
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
-
-
-class UnknownType(int):
-    """A type's id, which has a `name` as the known ones do."""
-
-    @property
-    def name(self) -> str:
-        return f"unknown({self})"
 
 
 class UnknownTensor(Tensor):
@@ -71,7 +63,7 @@ class Stored(NamedTuple):
     def slices(self) -> Iterator[Bytes]:
         """Copies of consecutive runs of whole blocks, so that a pass over a model needs little memory."""
         format, data = self.entry.format, self.data
-        step = SLICE_VALUES // format.block_values * format.block_bytes
+        step = format.bytes_of(SLICE_VALUES)
         for start in range(0, data.size, step):
             view = data[start : start + step]
             copy = np.empty_like(view)

@@ -60,6 +60,10 @@ class Format:
     def __repr__(self) -> str:
         return self.name
 
+    def bytes_of(self, values: int) -> int:
+        """The size of that many values, which are whole blocks."""
+        return values // self.block_values * self.block_bytes
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PlainFormat(Format):

@@ -7,9 +7,7 @@ import numpy as np
 
 from qdequant.device import Array, Backend
 from qdequant.dtypes import FLOAT_NAMES, float_name
-
-VECTOR_BYTES = 16
-"""What kernels load and store at a time."""
+from qdequant.ptx import VECTOR_BYTES
 
 
 def integer(

@@ -10,10 +10,11 @@ from qdequant.device import Array, get_backend
 from qdequant.dtypes import float_type
 from qdequant.errors import NoDeviceError
 from qdequant.kvcache.allocator import ContiguousAllocator, Growth, PagedAllocator, Sequence
-from qdequant.kvcache.arguments import VECTOR_BYTES, flag, float_array, integer, real
+from qdequant.kvcache.arguments import flag, float_array, integer, real
 from qdequant.kvcache.layout import MAX_PAGES, MAX_SEQUENCES, Layout, Variant, round_up, widths_per_layer
 from qdequant.kvcache.storage import Scoring, Storage
 from qdequant.kvcache.tables import Step
+from qdequant.ptx import VECTOR_BYTES
 
 _OLDEST_GPU = 80  # the first with cp.async and mma.m16n8k16
 _MAX_PADDING = 1 << 15  # each row of padding takes a plane of the grid, which has fewer than 2**16

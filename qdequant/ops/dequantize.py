@@ -142,7 +142,7 @@ def _plan(
     if extent.rows > 1 or picks or not body:
         return (general(extent),)
     tail = general(extent._replace(columns=extent.columns - body))
-    body_bytes = body // format.block_values * format.block_bytes
+    body_bytes = format.bytes_of(body)
     return vector(extent._replace(columns=body)), tail._replace(first_byte=body_bytes, first_value=body)
 
 

@@ -62,7 +62,7 @@ def source_alignment(format: Format, run: int) -> int:
 def _unit(format: Format, run: int) -> tuple[int, int]:
     """The values and bytes of a block, or of a run if that is longer."""
     values = max(format.block_values, run)
-    return values, values // format.block_values * format.block_bytes
+    return values, format.bytes_of(values)
 
 
 def _stride(format: Format, dtype: str) -> int:
@@ -79,9 +79,9 @@ def _stride(format: Format, dtype: str) -> int:
 def _write_vector_kernel(format: Format, dtype: str, divides: bool) -> str:
     code, run, stride = Code(), vector_run(dtype), _stride(format, dtype)
     runs_per_span = max(1, format.block_values // stride)
-    span_bytes = runs_per_span * stride // format.block_values * format.block_bytes
+    span_bytes = format.bytes_of(runs_per_span * stride)
     source_row, tile, target, *in_row = _vector_prologue(dtype, stride)(code)
-    source = _row_address(code, source_row) + tile.times(VECTOR_TILE // format.block_values * format.block_bytes)
+    source = _row_address(code, source_row) + tile.times(format.bytes_of(VECTOR_TILE))
     decode = _span_decoder(format, run, stride, min(runs_per_span, len(in_row)))
     values = []
     for i, exists in enumerate(in_row[::runs_per_span]):

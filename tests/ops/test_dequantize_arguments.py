@@ -8,6 +8,7 @@ import pytest
 
 import qdequant
 from qdequant.formats import find_format
+from tests.files.builders import write
 from tests.oracle import assert_same_bits, random_weights
 from tests.support import Foreign, poisoned, to_device, to_host
 
@@ -17,12 +18,7 @@ TENSOR = qdequant.Tensor(DATA, "Q4_0", name="w")
 
 
 def write_file(path, data, qtype, endianess=gguf.GGUFEndian.LITTLE):
-    writer = gguf.GGUFWriter(path, "test", endianess=endianess)
-    writer.add_tensor("w", data, raw_dtype=qtype)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write(path, {"w": (data, qtype)}, endianess=endianess)
     return gguf.GGUFReader(path).tensors[0]
 
 

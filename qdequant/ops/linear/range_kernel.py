@@ -28,7 +28,7 @@ def write_module(format: Format, alignment: int) -> str:
     """The kernel raises the float32 at `divisor`, which starts as zero. `alignment` divides every block's address."""
     code, probe = Code(), _probe_values(format)
     thread, block = code.special("tid.x"), code.special("ctaid.x")
-    block_bytes = block_values(format) // format.block_values * format.block_bytes
+    block_bytes = format.bytes_of(block_values(format))
     source = code.pointer("source") + block.times(block_bytes)
     left = (code.parameter("count") - block.times(block_values(format))).min(block_values(format)).low()
 

@@ -8,6 +8,7 @@ from qdequant.device import Array, Backend
 from qdequant.dtypes import FLOAT16, float_name
 from qdequant.ops.dequantize import launch
 from qdequant.ops.linear import range_kernel
+from qdequant.ptx import VECTOR_BYTES
 from qdequant.tensor import Packed
 
 _SLAB_BYTES = 240_000_000
@@ -39,7 +40,7 @@ def multiply(backend: Backend, x: Array, weight: Packed, out: Array) -> None:
 def _find_divisor(backend: Backend, weight: Packed) -> Array:
     format = weight.layout.format
     count = weight.layout.nbytes // format.block_bytes * format.block_values
-    alignment = math.gcd(backend.address(weight.data), format.block_bytes, _GEMM_ALIGNMENT)
+    alignment = math.gcd(backend.address(weight.data), format.block_bytes, VECTOR_BYTES)
     divisor = backend.xp.zeros(2, np.float32)
     kernel = backend.load_ptx(range_kernel.write_module(format, alignment)).kernel(range_kernel.KERNEL)
     kernel((-(-count // range_kernel.block_values(format)),), (range_kernel.THREADS,), (weight.data, divisor, count))

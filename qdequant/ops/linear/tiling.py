@@ -57,7 +57,7 @@ class Tiling:
 
     @property
     def pass_bytes(self) -> int:
-        return self.pass_values // self.format.block_values * self.format.block_bytes
+        return self.format.bytes_of(self.pass_values)
 
     @property
     def alignment(self) -> int:
