@@ -31,7 +31,8 @@ def flag(value: object, name: str) -> bool:
 def real(value: Any, name: str, low: float, high: float) -> np.float32:
     if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
         raise TypeError(f"{name} must be a number, found {value!r}")
-    if not low <= value <= high:
+    exact = value.item() if isinstance(value, np.generic) else value  # float16 would round the bounds to 0 and Inf
+    if not low <= exact <= high:
         raise ValueError(f"{name} must be from {low:g} to {high:g}, found {value}")
     return np.float32(value)
 

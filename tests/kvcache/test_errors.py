@@ -106,6 +106,8 @@ def attend(cache, **options):
         (lambda c, s: attend(c, scale=np.nan), ValueError, "scale must be from .* found nan"),
         (lambda c, s: attend(c, scale="1"), TypeError, "scale must be a number"),
         (lambda c, s: attend(c, softcap=0), ValueError, "softcap must be from 1e-30"),
+        (lambda c, s: attend(c, softcap=np.float16(0)), ValueError, "softcap must be from"),
+        (lambda c, s: attend(c, scale=np.float16("inf")), ValueError, "scale must be from"),
         (lambda c, s: attend(c, softcap=3e38), ValueError, r"softcap must be .* to 1e\+30"),
         (lambda c, s: attend(c, sliding_window=0), ValueError, "sliding_window must be at least 1"),
         (lambda c, s: attend(c, sinks=array(2)), ValueError, r"sinks must have shape \(4,\), found \(2,\)"),
