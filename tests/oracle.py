@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from qdequant.dtypes import FLOAT_NAMES, float_type
 from qdequant.formats import FORMATS, reference
-from tests.support import POISON, to_device, to_host
+from tests.support import POISON, assert_same_bits, to_device, to_host
 
 GRID_FORMATS = [format for format in FORMATS if format.name.startswith(("IQ1", "IQ2", "IQ3"))]
 dtypes = st.sampled_from(FLOAT_NAMES).map(float_type)
@@ -60,12 +60,8 @@ class FencedOutput:
         return to_host(self.array)
 
 
-def assert_same_bits(found, expected):
-    """`expected` is float32, and is rounded once to the dtype of `found`."""
-    assert found.shape == expected.shape
+def assert_exact(found, reference):
+    """What `dequantize` promises: the float32 `reference`, rounded once to the dtype of `found`."""
     with np.errstate(all="ignore"):
-        rounded = np.array(expected).astype(found.dtype)
-        is_nan = np.isnan(rounded)
-        np.testing.assert_array_equal(np.isnan(found), is_nan)
-    bits = f"u{found.itemsize}"
-    np.testing.assert_array_equal(found.view(bits)[~is_nan], rounded.view(bits)[~is_nan])
+        rounded = np.array(reference).astype(found.dtype)
+    assert_same_bits(found, rounded, any_nan=True)

@@ -35,6 +35,15 @@ def relative_error(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
+def assert_same_bits(found, expected, any_nan=False):
+    """With `any_nan`, a NaN matches a NaN of any sign and payload."""
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+    with np.errstate(invalid="ignore"):
+        compared = ~(np.isnan(found) & np.isnan(expected) & any_nan)
+    bits = f"u{found.itemsize}"
+    np.testing.assert_array_equal(found.view(bits)[compared], expected.view(bits)[compared])
+
+
 def stall():
     """Keeps the GPU's current stream busy for some tenths of a second."""
     source = 'extern "C" __global__ void stall() { for (auto t = clock64(); clock64() - t < 500000000;) {} }'

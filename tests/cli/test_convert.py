@@ -15,14 +15,13 @@ from safetensors.numpy import load_file
 
 from qdequant.files import export
 from tests.files.builders import (
-    assert_same_bits,
     expected_values,
     random_tensor,
     small_model,
     with_unknown_type,
     write,
 )
-from tests.support import VECTORS, needs_vectors
+from tests.support import VECTORS, assert_same_bits, needs_vectors
 
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
@@ -48,7 +47,7 @@ def test_names_shapes_and_bits(run, tmp_path, target, monkeypatch, dtype):
     assert found.keys() == expected.keys()
     for name, values in expected.items():
         with np.errstate(all="ignore"):
-            assert_same_bits(found[name], values.astype(DTYPES[dtype or "float32"]))
+            assert_same_bits(found[name], values.astype(DTYPES[dtype or "float32"]), any_nan=True)
     assert target.stat().st_mode == paths[0].stat().st_mode
 
 
@@ -61,7 +60,7 @@ def test_integers_lose_nothing_and_doubles_only_on_request(run, tmp_path, target
     arrays["F64"] = arrays["F64"].astype(double_type)
     found, content = load_file(target), target.read_bytes()
     for name, values in arrays.items():
-        assert_same_bits(found[name], values)
+        assert_same_bits(found[name], values, any_nan=True)
         assert content.index(values.tobytes()) % values.itemsize == 0
 
 

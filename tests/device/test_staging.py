@@ -12,8 +12,8 @@ import pytest
 import qdequant
 from qdequant.device import staging
 from qdequant.device.staging import BUFFER_BYTES, SMALLEST_PIECE, Staging, Transfer
-from tests.files.builders import assert_same_bits, expected_values, random_tensor, write
-from tests.support import stall, to_host
+from tests.files.builders import expected_values, random_tensor, write
+from tests.support import assert_same_bits, stall, to_host
 
 
 class SlowestBus:
@@ -152,7 +152,7 @@ def test_large_host_tensors_are_staged(tmp_path, monkeypatch):
     monkeypatch.setattr(Staging, "upload", lambda *arguments: staged.append(upload(*arguments)))
     host, expected = qdequant.open(path)["weight"], expected_values(data, qtype)
     for tensor in (host, host.to_device(), qdequant.load(path)["weight"], gguf.GGUFReader(path).tensors[0]):
-        assert_same_bits(to_host(qdequant.dequantize(tensor)), expected)
+        assert_same_bits(to_host(qdequant.dequantize(tensor)), expected, any_nan=True)
     assert len(staged) == 4
 
     os.truncate(path, data.size // 2)

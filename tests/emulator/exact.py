@@ -35,8 +35,3 @@ def random_floats(name, seed, count=300):
     anywhere = rng.integers(1, infinity, count, infinity.dtype).view(dtype)
     magnitudes = np.where(rng.random(count) < 0.5, anywhere, rng.uniform(0.25, 4, count).astype(dtype))
     return np.where(rng.random(count) < 0.5, magnitudes, -magnitudes)
-
-
-def assert_same_bits(found, expected):
-    unsigned = f"u{found.itemsize}"
-    np.testing.assert_array_equal(found.view(unsigned), np.asarray(expected, found.dtype).view(unsigned))

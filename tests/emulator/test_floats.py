@@ -5,8 +5,9 @@ import operator
 import numpy as np
 import pytest
 
-from tests.emulator.exact import DTYPES, ROUNDINGS, apply, assert_same_bits, random_floats, rounded
+from tests.emulator.exact import DTYPES, ROUNDINGS, apply, random_floats, rounded
 from tests.emulator.harness import cuda_module, evaluate, poisoned, random_integers
+from tests.support import assert_same_bits
 
 pytestmark = pytest.mark.emulator
 
@@ -112,10 +113,12 @@ def test_special_values(opcode, a, b, expected):
 def test_ordered_and_unordered_comparisons(test):
     a, b = singles(*itertools.product([-np.inf, -1, -0.0, 0, 2, np.nan], repeat=2)).T
     unordered, holds = np.isnan(a) | np.isnan(b), getattr(operator, test)(a, b)
-    assert_same_bits(evaluate(f"set.{test}.f32.f32 d, a, b", "f4", a, b), holds & ~unordered)
-    assert_same_bits(evaluate(f"setp.{test}u.f32 %p0, a, b; selp.u32 d, 1, 0, %p0", "u4", a, b), holds | unordered)
+    assert_same_bits(evaluate(f"set.{test}.f32.f32 d, a, b", "f4", a, b), (holds & ~unordered).astype("f4"))
+    assert_same_bits(
+        evaluate(f"setp.{test}u.f32 %p0, a, b; selp.u32 d, 1, 0, %p0", "u4", a, b), (holds | unordered).astype("u4")
+    )
     pairs = evaluate(f"set.{test}u.f16x2.f16x2 d, a, b", "u4", a.astype("f2").view("u4"), b.astype("f2").view("u4"))
-    assert_same_bits(pairs.view("f2"), holds | unordered)
+    assert_same_bits(pairs.view("f2"), (holds | unordered).astype("f2"))
 
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
@@ -143,7 +146,7 @@ def test_every_half_widens_exactly_and_every_tie_narrows_to_even(name):
 def test_integers_to_floats(source, dtype, rounding):
     a = random_integers(np.dtype(dtype), 0)
     a[0] = 2 ** (8 * a.itemsize - 2) + 2 ** (8 * a.itemsize - 26) + 1  # just above a tie
-    expected = [rounded(number, "f32", rounding) for number in a.tolist()]
+    expected = np.array([rounded(number, "f32", rounding) for number in a.tolist()], "f4")
     assert_same_bits(evaluate(f"cvt.{rounding}.f32.{source} d, a", "f4", a), expected)
 
 
@@ -177,7 +180,7 @@ def test_floats_to_integers_saturate(result, dtype, rounding):
     ],
 )
 def test_special_conversions(opcode, number, expected):
-    assert_same_bits(evaluate(f"{opcode}.f32 d, a", expected.dtype, singles(number, number)), [expected, expected])
+    assert_same_bits(evaluate(f"{opcode}.f32 d, a", expected.dtype, singles(number, number)), np.full(2, expected))
 
 
 def test_the_half_headers_and_the_math_library():

@@ -69,13 +69,5 @@ def expected_values(data, qtype):
         return gguf.quants.dequantize(data, qtype)
 
 
-def assert_same_bits(found, expected):
-    """NaN matches any NaN."""
-    assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
-    bits = f"u{found.itemsize}"
-    with np.errstate(invalid="ignore"):
-        assert ((found.view(bits) == expected.view(bits)) | (np.isnan(found) & np.isnan(expected))).all()
-
-
 def packed_bytes(tensor):
     return as_packed(tensor).data.tobytes()

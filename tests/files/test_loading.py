@@ -8,7 +8,6 @@ from gguf import GGMLQuantizationType as Type
 import qdequant
 from qdequant.tensor import as_packed
 from tests.files.builders import (
-    assert_same_bits,
     entry,
     expected_values,
     random_tensor,
@@ -17,7 +16,7 @@ from tests.files.builders import (
     with_unknown_type,
     write,
 )
-from tests.support import VECTORS, needs_vectors, to_host
+from tests.support import VECTORS, assert_same_bits, needs_vectors, to_host
 
 
 @pytest.fixture
@@ -37,7 +36,7 @@ def test_weights_arrive_packed_and_no_longer_need_the_file(tmp_path, backend, te
         tensor = loaded[name]
         assert (tensor.name, tensor.qtype, tensor.nbytes) == (name, qtype, data.nbytes)
         assert isinstance(as_packed(tensor).data, backend.xp.ndarray)
-        assert_same_bits(to_host(qdequant.dequantize(tensor)), expected_values(data, qtype))
+        assert_same_bits(to_host(qdequant.dequantize(tensor)), expected_values(data, qtype), any_nan=True)
 
 
 @needs_vectors

@@ -15,7 +15,6 @@ from gguf import GGUFValueType as Kind
 import qdequant
 from tests.files.builders import (
     array,
-    assert_same_bits,
     entry,
     expected_values,
     key,
@@ -27,7 +26,7 @@ from tests.files.builders import (
     with_unknown_type,
     write,
 )
-from tests.support import to_host
+from tests.support import assert_same_bits, to_host
 
 TOKENS = [f"token {i}" for i in range(20_000)]
 
@@ -128,7 +127,7 @@ def test_tensors_and_metadata_outlive_close(path):
         file["Q4_K.weight"]
     del file
     gc.collect()
-    assert_same_bits(to_host(qdequant.dequantize(tensor)), expected_values(*small_model()["Q4_K.weight"]))
+    assert_same_bits(to_host(qdequant.dequantize(tensor)), expected_values(*small_model()["Q4_K.weight"]), any_nan=True)
     assert packed_bytes(pickle.loads(pickle.dumps(tensor))) == packed_bytes(tensor)
 
 
@@ -166,7 +165,9 @@ def test_a_diffusion_tensor_gets_its_shape_back(path, tensors_per_shard):
         path, tensors, [("comfy.gguf.orig_shape.conv", shape, Kind.ARRAY)], split_max_tensors=tensors_per_shard
     )
     for model in (qdequant.open(paths[0]), qdequant.load(paths[0])):
-        assert_same_bits(to_host(qdequant.dequantize(model["conv"])), expected_values(*tensors["conv"]).reshape(shape))
+        assert_same_bits(
+            to_host(qdequant.dequantize(model["conv"])), expected_values(*tensors["conv"]).reshape(shape), any_nan=True
+        )
 
 
 def test_tensors_may_lie_in_any_order_and_past_4_gib(path):

@@ -7,7 +7,7 @@ import numpy as np
 
 from qdequant import KVCache
 from qdequant.dtypes import bfloat16
-from tests.support import poisoned, relative_error, to_device, to_host
+from tests.support import assert_same_bits, poisoned, relative_error, to_device, to_host
 
 GGUF_TYPES = {bits: gguf.GGMLQuantizationType[f"Q{bits}_0"] for bits in (4, 5, 8)}
 DTYPES = (np.dtype(np.float32), np.dtype(np.float16), bfloat16())
@@ -67,11 +67,6 @@ def attention(q, k, v, scale=None, sliding_window=None, softcap=None, sinks=None
     if sinks is not None:
         total += np.exp(np.asarray(sinks, np.float64)[:, None, None] - largest)
     return ((weights / total).reshape(kv_heads, -1, length) @ v).reshape(q.shape).swapaxes(0, 1)
-
-
-def assert_same_bits(found, expected):
-    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
-    np.testing.assert_array_equal(found.view(f"u{found.itemsize}"), expected.view(f"u{found.itemsize}"))
 
 
 def fill_with_nan(cache):

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qdequant.emulator import EmulatorError
-from tests.kvcache.model import DTYPES, Mirror, assert_same_bits, attention
+from tests.kvcache.model import DTYPES, Mirror, attention
 from tests.kvcache.variants import FLOAT16, MIXED, UNPAGED, USUAL, VARIANTS, cases
-from tests.support import ON_GPU, Foreign, poisoned, relative_error, to_device, to_host
+from tests.support import ON_GPU, Foreign, assert_same_bits, poisoned, relative_error, to_device, to_host
 
 LONG = 9000 if ON_GPU else 600
 """Long enough to be cut into parts."""

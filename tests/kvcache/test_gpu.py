@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from qdequant import KVCache
-from tests.kvcache.model import Mirror, assert_same_bits, attention, stored
+from tests.kvcache.model import Mirror, attention, stored
 from tests.kvcache.variants import MIXED, UNPAGED, USUAL, cases
-from tests.support import poisoned, relative_error, to_device, to_host
+from tests.support import assert_same_bits, poisoned, relative_error, stall, to_device, to_host
 
 pytestmark = pytest.mark.gpu
 
@@ -91,9 +91,6 @@ def test_two_caches_queue_many_steps_behind_busy_streams(backend):
     streams = [cupy.cuda.Stream(non_blocking=True) for _ in caches]
     caches[1].plan({caches[1].new_sequence(): 70})  # so that the two use different pages
     sequences = [cache.new_sequence() for cache in caches]
-    delay = cupy.RawKernel(
-        'extern "C" __global__ void delay() { for (int i = 0; i < 300; ++i) __nanosleep(1000000); }', "delay"
-    )
     cupy.cuda.Device().synchronize()
 
     for step in range(steps):
@@ -104,7 +101,8 @@ def test_two_caches_queue_many_steps_behind_busy_streams(backend):
             cache.attend(0, q, out=out[i, step, None], stream=stream)
         if step == 0:  # by now the kernels are loaded, which may wait for the GPU
             for stream in streams:
-                delay((1,), (1,), (), stream=stream)
+                with stream:
+                    stall()
         if step == 10:
             assert not any(stream.done for stream in streams)
     cupy.cuda.Device().synchronize()

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from qdequant import KVCache
-from tests.kvcache.model import DTYPES, Mirror, assert_same_bits, hadamard
+from tests.kvcache.model import DTYPES, Mirror, hadamard
 from tests.kvcache.variants import UNPAGED, UNROTATED, USUAL, VARIANTS, cases
-from tests.support import Foreign, relative_error, to_device, to_host
+from tests.support import Foreign, assert_same_bits, relative_error, to_device, to_host
 
 
 @pytest.mark.parametrize("options", cases([*VARIANTS, UNPAGED]))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import qdequant
 from qdequant.dtypes import FLOAT_NAMES, float_type
 from qdequant.formats import FORMATS, find_format, reference
-from tests.oracle import GRID_FORMATS, FencedOutput, assert_same_bits, at_offset, dtypes, random_weights, seeds
+from tests.oracle import GRID_FORMATS, FencedOutput, assert_exact, at_offset, dtypes, random_weights, seeds
 from tests.support import ON_GPU, VECTORS, Foreign, needs_vectors, to_device, to_host
 
 EXAMPLES = 25 if ON_GPU else 12
@@ -23,7 +23,7 @@ def check(format, data, dtype, expected=None, **options):
     expected = reference.dequantize(data, format) if expected is None else expected
     out = FencedOutput(expected.shape, float_type(dtype))
     assert qdequant.dequantize(to_device(data), format.name, out=out.array, **options) is out.array
-    assert_same_bits(out.read(), expected)
+    assert_exact(out.read(), expected)
 
 
 @pytest.mark.parametrize("dtype", FLOAT_NAMES)
@@ -64,7 +64,7 @@ def test_any_shape_rows_and_address(format, draw, dtype, source_offset, out_offs
     qdequant.dequantize(
         data if on_host else at_offset(data, source_offset), format.id, shape=shape, rows=rows, out=out.array
     )
-    assert_same_bits(out.read(), values[selection])
+    assert_exact(out.read(), values[selection])
 
 
 def with_every_pattern(format, offsets, seed):
@@ -151,7 +151,7 @@ def test_hashes_of_real_weights(name):
 def test_real_weights_from_gguf_reader():
     for tensor in gguf.GGUFReader(VECTORS / "all-types.gguf").tensors:
         expected = reference.dequantize(tensor.data, find_format(tensor.tensor_type)).reshape(tensor.shape[::-1])
-        assert_same_bits(to_host(qdequant.dequantize(tensor, dtype="float16")), expected)
+        assert_exact(to_host(qdequant.dequantize(tensor, dtype="float16")), expected)
 
 
 @pytest.mark.parametrize("shape", [(8, 3, 2, 2), (3, 32), (96,), (1, 1, 96), (32, 3)])
@@ -167,7 +167,7 @@ def test_empty_tensors(shape):
 
 
 def test_tensor_with_no_axes():
-    assert_same_bits(to_host(qdequant.dequantize(np.array(1.5, np.float16), "F16")), np.array(1.5, np.float32))
+    assert_exact(to_host(qdequant.dequantize(np.array(1.5, np.float16), "F16")), np.array(1.5, np.float32))
 
 
 @pytest.mark.parametrize("columns", [32, 29])
@@ -189,14 +189,14 @@ def test_device_index_out_of_range_gives_nan(dtype, columns, on_host):
         data if on_host else to_device(data), "iq2_s", shape=values.shape, rows=rows, dtype=dtype
     )
     nan = np.full_like(values[0], np.nan)
-    assert_same_bits(to_host(found), np.stack([values[3], nan, values[0], nan, nan, nan]))
+    assert_exact(to_host(found), np.stack([values[3], nan, values[0], nan, nan, nan]))
 
 
 def test_huge_unsigned_index_does_not_wrap():
     data, values = random_weights(find_format("Q4_0"), (4, 32))
     rows = Foreign(to_device(np.array([2**64 - 1, 1], np.uint64)))
     found = qdequant.dequantize(to_device(data), "Q4_0", shape=(4, 32), rows=rows)
-    assert_same_bits(to_host(found), np.stack([np.full(32, np.nan, np.float32), values[1]]))
+    assert_exact(to_host(found), np.stack([np.full(32, np.nan, np.float32), values[1]]))
 
 
 def test_device_index_into_no_rows():
@@ -209,7 +209,7 @@ def test_strided_inputs():
     data, values = random_weights(find_format("Q5_K"), (6, 512))
     rows = Foreign(to_device([2, 9, 0, 9, 1])[::2])
     found = qdequant.dequantize(to_device(data).reshape(6, -1)[::2], "Q5_K", rows=rows)
-    assert_same_bits(to_host(found), values[::2][[2, 0, 1]])
+    assert_exact(to_host(found), values[::2][[2, 0, 1]])
 
 
 def test_row_past_four_gibibytes(backend):
@@ -217,4 +217,4 @@ def test_row_past_four_gibibytes(backend):
     data, values = random_weights(format, (256,))
     table = backend.xp.empty((count, data.size), np.uint8)
     table[-1] = to_device(data)
-    assert_same_bits(to_host(qdequant.dequantize(table, "Q8_0", rows=[count - 1]))[0], values)
+    assert_exact(to_host(qdequant.dequantize(table, "Q8_0", rows=[count - 1]))[0], values)

@@ -9,7 +9,7 @@ import pytest
 import qdequant
 from qdequant.formats import find_format
 from tests.files.builders import write
-from tests.oracle import assert_same_bits, random_weights
+from tests.oracle import assert_exact, random_weights
 from tests.support import Foreign, poisoned, to_device, to_host
 
 DATA, VALUES = random_weights(find_format("Q4_0"), (4, 3, 64))
@@ -24,32 +24,32 @@ def write_file(path, data, qtype, endianess=gguf.GGUFEndian.LITTLE):
 
 @pytest.mark.parametrize("qtype", [gguf.GGMLQuantizationType.Q4_0, 2, np.int32(2), "Q4_0", "q4_0"])
 def test_spellings_of_qtype(qtype):
-    assert_same_bits(to_host(qdequant.dequantize(DATA, qtype)), VALUES)
+    assert_exact(to_host(qdequant.dequantize(DATA, qtype)), VALUES)
 
 
 @pytest.mark.parametrize(
     "wrap", [bytes, bytearray, memoryview, lambda a: a.view(np.uint16), lambda a: Foreign(to_device(a))]
 )
 def test_containers_of_bytes(wrap):
-    assert_same_bits(to_host(qdequant.dequantize(wrap(DATA.reshape(-1)), "Q4_0")), VALUES.reshape(-1))
+    assert_exact(to_host(qdequant.dequantize(wrap(DATA.reshape(-1)), "Q4_0")), VALUES.reshape(-1))
 
 
 def test_foreign_out_is_returned_itself():
     out = Foreign(poisoned(VALUES.shape, np.float16))
     assert qdequant.dequantize(TENSOR, out=out) is out
-    assert_same_bits(to_host(out.array), VALUES)
+    assert_exact(to_host(out.array), VALUES)
 
 
 def test_reader_tensor(tmp_path):
     tensor = write_file(tmp_path / "m.gguf", DATA, gguf.GGMLQuantizationType.Q4_0)
-    assert_same_bits(to_host(qdequant.dequantize(tensor, rows=slice(1, 3))), VALUES[1:3])
+    assert_exact(to_host(qdequant.dequantize(tensor, rows=slice(1, 3))), VALUES[1:3])
 
 
 def test_reader_tensor_of_q8_1_whose_size_gguf_gets_wrong(tmp_path):
     data, values = random_weights(find_format("Q8_1"), (2, 64))
     mapped = np.resize(data, (2, 2 * gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType.Q8_1][1]))
     tensor = write_file(tmp_path / "m.gguf", mapped, gguf.GGMLQuantizationType.Q8_1)
-    assert_same_bits(to_host(qdequant.dequantize(tensor)), values)
+    assert_exact(to_host(qdequant.dequantize(tensor)), values)
 
 
 def test_big_endian_is_refused(tmp_path):
@@ -118,7 +118,7 @@ def test_views(key):
     for tensor in TENSOR, TENSOR.to_device():
         view = tensor[key]
         assert (view.name, view.qtype, view.nbytes) == ("w", gguf.GGMLQuantizationType.Q4_0, DATA[key].nbytes)
-        assert_same_bits(to_host(qdequant.dequantize(view)), VALUES[key])
+        assert_exact(to_host(qdequant.dequantize(view)), VALUES[key])
 
 
 @pytest.mark.parametrize(
@@ -133,4 +133,4 @@ def test_bad_views(key, error):
 def test_host_tensor_pickles():
     copy = pickle.loads(pickle.dumps(TENSOR[1:]))
     assert copy.name == "w"
-    assert_same_bits(to_host(qdequant.dequantize(copy)), VALUES[1:])
+    assert_exact(to_host(qdequant.dequantize(copy)), VALUES[1:])

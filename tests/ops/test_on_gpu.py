@@ -6,7 +6,7 @@ import pytest
 import qdequant
 from qdequant.dtypes import FLOAT_NAMES
 from qdequant.formats import find_format
-from tests.oracle import assert_same_bits, at_offset, random_weights, tame_weights
+from tests.oracle import assert_exact, at_offset, random_weights, tame_weights
 from tests.support import poisoned, relative_error, stall
 
 pytestmark = pytest.mark.gpu
@@ -30,7 +30,7 @@ def test_more_values_than_32_bits_count(offset):
     out = cupy.full(repeats * values.size, -1, np.int16)
     qdequant.dequantize(source, "Q2_K", out=out.view(np.float16))
     periods = out.reshape(repeats, -1)
-    assert_same_bits(periods[-1].get().view(np.float16), values)
+    assert_exact(periods[-1].get().view(np.float16), values)
     assert all(bool((periods[at : at + 1000] == periods[-1]).all()) for at in range(0, repeats, 1000))
 
 
@@ -72,7 +72,7 @@ def test_work_goes_on_the_given_stream_without_waiting(spell):
     values, product = work()
     assert not stream.done
     stream.synchronize()
-    assert_same_bits(values.get(), VALUES[[3, 1]])
+    assert_exact(values.get(), VALUES[[3, 1]])
     assert relative_error(product.get(), VALUES[:2].astype(np.float64) @ VALUES.T) < 2e-3
 
 
@@ -103,7 +103,7 @@ def test_graph_replays_on_new_inputs_and_keeps_its_scratch(rows):
 def test_cuda_array_interface():
     out = ArrayInterfaceOnly(poisoned(VALUES.shape, np.float16))
     assert qdequant.dequantize(ArrayInterfaceOnly(cupy.asarray(DATA)), "Q4_K", out=out) is out
-    assert_same_bits(out.array.get(), VALUES)
+    assert_exact(out.array.get(), VALUES)
 
 
 @pytest.mark.parametrize("name", FLOAT_NAMES)
@@ -154,4 +154,4 @@ def test_capture_by_torch_with_scratch_and_a_first_use_of_the_fused_kernel():
     graph.replay()
     torch.cuda.synchronize()
     assert relative_error(product.get(), x[:, ::2].cpu().numpy() @ values.T) < 2e-3
-    assert_same_bits(row.get(), values[[3]].astype(np.float32))
+    assert_exact(row.get(), values[[3]].astype(np.float32))
