@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 from cupy.cuda import function, runtime
 
-from qdequant.device import cuda_blas, cuda_modules
+from qdequant.device import cuda_modules
 from qdequant.device.backend import Array, Backend, Module, Properties, is_on_gpu, stream_handle
 from qdequant.device.mapped_file import Bytes
 from qdequant.device.staging import SMALLEST_PIECE, Staging, Transfer
@@ -140,6 +140,8 @@ class CudaBackend(Backend):
         return tuple(map(function.CIntptr, numbers))
 
     def multiply_transposed(self, x: Array, w: Array, out: Array, scales: Array | None = None) -> None:
+        from qdequant.device import cuda_blas  # loads cuBLAS, which nothing else needs
+
         cuda_blas.multiply_transposed(x, w, out, scales)
 
     def _copy_from_host(self, host: npt.NDArray[Any], addresses: Sequence[int]) -> None:
