@@ -21,6 +21,8 @@ DEVICE T& at(u8* bytes, int offset) { return *reinterpret_cast<T*>(bytes + offse
 template <typename T>
 DEVICE T at(const u8* bytes, int offset) { return *reinterpret_cast<const T*>(bytes + offset); }
 
+DEVICE float bfloat16_to_float(u16 bits) { return __uint_as_float(u32(bits) << 16); }
+
 DEVICE float half_to_float(u16 half) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
@@ -102,8 +104,7 @@ DEVICE void copy_async(u8* to_shared, const u8* from_global) {
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-template <int STILL_PENDING>
-DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory"); }
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
 
 // Two 8 x 8 matrices of 16-bit units, from 16 consecutive rows of 16 bytes in shared memory.
 template <bool TRANSPOSED>

@@ -1,4 +1,6 @@
 // The caller's rows, eight consecutive values to a thread: loads, stores and the Hadamard rotation.
+//
+// The generated part of the source defines BULK_OCTETS, what a thread holds when there are many rows.
 #pragma once
 #include "layout.cuh"
 
@@ -19,15 +21,12 @@ struct Spread {
     DEVICE int octet(int i) const { return first + i * LANES; }
 };
 
-// One octet to a thread gives the shortest wait, and this many the fewest instructions for a value.
-constexpr int BULK_OCTETS = ROTATION < 4 * GROUP ? ROTATION / GROUP : 4;
-
 enum FloatType : int { FLOAT32, FLOAT16, BFLOAT16 };  // the order of qdequant.dtypes.FLOAT_NAMES
 
 DEVICE float load_value(const void* array, FloatType type, int index) {
     if (type == FLOAT32) return static_cast<const float*>(array)[index];
     const u16 bits = static_cast<const u16*>(array)[index];
-    return type == FLOAT16 ? half_to_float(bits) : __uint_as_float(u32(bits) << 16);
+    return type == FLOAT16 ? half_to_float(bits) : bfloat16_to_float(bits);
 }
 
 DEVICE bool is_padding(int dim) { return DIM != HEAD_DIM && dim >= HEAD_DIM; }
@@ -65,7 +64,7 @@ struct Rows {
             pairs[i][0] = four.x, pairs[i][1] = four.y, pairs[i][2] = four.z, pairs[i][3] = four.w;
         }
         if (type == FLOAT16) widen(pairs, octets, [](u16 bits) { return half_to_float(bits); });
-        else widen(pairs, octets, [](u16 bits) { return __uint_as_float(u32(bits) << 16); });
+        else widen(pairs, octets, [](u16 bits) { return bfloat16_to_float(bits); });
     }
 
 private:

@@ -2,7 +2,7 @@
 #pragma once
 #include "work.cuh"
 
-// Deeper queues are no faster: with one step for each warp in flight, memory is already busy.
+// One is read while the other fills. More are no faster: with a step for each warp in flight, memory is already busy.
 constexpr int STAGES = 2;
 
 struct __align__(16) Stage {
@@ -20,21 +20,20 @@ DEVICE void copy_as_team(u8* to, const u8* from) {
     }
 }
 
-// Serves steps `first`, `first + stride` and so on, with STAGES - 1 of them in flight.
+// Serves steps `first`, `first + stride` and so on, fetching one ahead.
 class Pipeline {
 public:
     DEVICE Pipeline(const Head& head, const Entry& entry, const View& view, int first, int stride, Stage* stages)
         : head(head), entry(entry), view(view), stride(stride), stages(stages) {
-#pragma unroll 1
-        for (int slot = 0; slot < STAGES - 1; ++slot) fetch(first + slot * stride, stages[slot].tiles);
+        fetch(first, stages[0].tiles);
     }
 
     // Waits for `step`, the next in turn. Its tiles stay valid until the next call.
     DEVICE const u8* take(int step) {
-        wait_for_copies<STAGES - 2>();
+        wait_for_copies();
         sync_team();
-        fetch(step + (STAGES - 1) * stride, stages[slot].tiles);
-        slot = slot == STAGES - 1 ? 0 : slot + 1;
+        fetch(step + stride, stages[slot].tiles);
+        slot = slot ? 0 : 1;
         return stages[slot].tiles;
     }
 
@@ -57,5 +56,5 @@ private:
     const View& view;
     const int stride;
     Stage* const stages;
-    int slot = STAGES - 1;  // of the step that was taken last
+    int slot = 1;  // of the step that was taken last
 };

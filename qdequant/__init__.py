@@ -1,8 +1,9 @@
 """GGUF weights and a low-bit K/V cache for CuPy: bit-exact, at the speed of memory."""
 
+from qdequant.device import array_module
 from qdequant.errors import CacheFullError, Error, FormatError, NoDeviceError, UnsupportedTypeError
 from qdequant.files import GGUFFile, load, open
-from qdequant.kvcache import KVCache
+from qdequant.kvcache import KVCache, SequenceHandle
 from qdequant.ops.dequantize import dequantize
 from qdequant.ops.linear import linear
 from qdequant.tensor import Tensor
@@ -16,8 +17,10 @@ __all__ = [
     "GGUFFile",
     "KVCache",
     "NoDeviceError",
+    "SequenceHandle",
     "Tensor",
     "UnsupportedTypeError",
+    "array_module",
     "dequantize",
     "linear",
     "load",

@@ -10,6 +10,7 @@ FLOAT16 = np.dtype(np.float16)
 FLOAT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 FLOAT_NAMES = tuple(FLOAT_BYTES)
 """Kernels number the types in this order."""
+FLOAT_QTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 @functools.cache
@@ -37,7 +38,7 @@ def float_type(spec: Any, name: str = "dtype") -> np.dtype[Any]:
         return bfloat16()
     try:
         dtype: np.dtype[Any] = np.dtype(spec)
-    except (TypeError, ValueError):
+        float_name(dtype)
+    except (TypeError, ValueError):  # the caller's own words are clearer: to NumPy, "f16" is float128
         raise TypeError(f"{name} must be float32, float16 or bfloat16, found {spec!r}") from None
-    float_name(dtype, name)
     return dtype

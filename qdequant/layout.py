@@ -3,12 +3,13 @@
 import functools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from typing import Any
 
 from qdequant.errors import FormatError
 from qdequant.formats import Format
+from qdequant.sizes import ceil_div
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +75,8 @@ def layout_of_array(format: Format, array_shape: tuple[int, ...], itemsize: int)
 
 
 def as_shape(shape: Any) -> tuple[int, ...]:
+    if isinstance(shape, Set):
+        raise TypeError(f"shape must have an order, found the set {shape!r}")
     try:
         sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
     except TypeError:
@@ -89,5 +92,5 @@ def _flat_bytes(format: Format, shape: tuple[int, ...]) -> int | None:
 
 
 def _padded_bytes(format: Format, shape: tuple[int, ...]) -> int:
-    blocks_per_row = -(-math.prod(shape[-1:]) // format.block_values)
+    blocks_per_row = ceil_div(math.prod(shape[-1:]), format.block_values)
     return math.prod(shape[:-1]) * blocks_per_row * format.block_bytes

@@ -1,7 +1,7 @@
 """Packed weights, and the forms in which callers may pass them."""
 
 import operator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import gguf
 import numpy as np
@@ -43,9 +43,15 @@ class Tensor:
     """
 
     def __init__(self, data: Any, qtype: object, shape: Any = None, name: str = "") -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a string, found {name!r}")
         packed = _pack(data, qtype, shape)
         self._packed = Packed(packed.flat_bytes(), packed.layout)
-        self.name = name
+        self._name = name
+
+    @property
+    def name(self) -> str:
+        return self._name
 
     @property
     def qtype(self) -> gguf.GGMLQuantizationType | NewerType:
@@ -82,6 +88,10 @@ class Tensor:
             raise IndexError(f"index {index} is out of range for a first axis of {count}")
         return self._with(packed.slices(index % count, ()))
 
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> NoReturn:
+        """NumPy would otherwise wrap the tensor in an array of one object."""
+        raise TypeError(f"{self!r} is packed: dequantize gives its values")
+
     def __reduce__(self) -> tuple[Any, ...]:
         data, layout = self._packed
         if not isinstance(data, np.ndarray):
@@ -94,7 +104,7 @@ class Tensor:
 
     def _with(self, packed: Packed) -> "Tensor":
         tensor = Tensor.__new__(Tensor)
-        tensor._packed, tensor.name = packed, self.name
+        tensor._packed, tensor._name = packed, self._name
         return tensor
 
 

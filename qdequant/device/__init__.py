@@ -2,11 +2,12 @@
 
 import functools
 import os
+from types import ModuleType
 
-from qdequant.device.backend import Array, Backend, Kernel, Module, Properties, is_on_gpu
+from qdequant.device.backend import AMPERE, Array, Backend, Kernel, Module, Properties, is_on_gpu
 from qdequant.errors import NoDeviceError
 
-__all__ = ["Array", "Backend", "Kernel", "Module", "Properties", "get_backend", "is_on_gpu"]
+__all__ = ["AMPERE", "Array", "Backend", "Kernel", "Module", "Properties", "array_module", "get_backend", "is_on_gpu"]
 
 DEVICE_VARIABLE = "QDEQUANT_DEVICE"
 
@@ -14,6 +15,11 @@ DEVICE_VARIABLE = "QDEQUANT_DEVICE"
 def get_backend() -> Backend:
     """The back end that `QDEQUANT_DEVICE` selects. Never falls back from one to the other."""
     return _open_backend(os.environ.get(DEVICE_VARIABLE) or "cuda")
+
+
+def array_module() -> ModuleType:
+    """The module of the arrays that qdequant returns: `cupy`, or `numpy` under the emulator."""
+    return get_backend().xp
 
 
 @functools.cache

@@ -10,9 +10,17 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from qdequant.errors import NoDeviceError
+
 Array: TypeAlias = Any
 """A `cupy.ndarray`, or a `numpy.ndarray` under the emulator."""
 
+AMPERE = 80
+"""The first compute capability with `cp.async` and `mma.m16n8k16`."""
+DEFAULT_SHARED_BYTES = 48 * 1024
+"""What a block may have without asking."""
+
+_DRIVER_SHARED_BYTES = 1024  # in each block
 _DLPACK_GPU_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
 
@@ -45,6 +53,17 @@ class Properties:
     """The most that `Module.kernel` can grant."""
     shared_bytes_per_multiprocessor: int
 
+    def blocks_that_fit(self, shared_bytes: int) -> int:
+        """How many blocks of that size a multiprocessor's shared memory holds."""
+        return self.shared_bytes_per_multiprocessor // (shared_bytes + _DRIVER_SHARED_BYTES)
+
+    def require_ampere(self, what: str) -> None:
+        if self.compute_capability < AMPERE:
+            raise NoDeviceError(
+                f"{what} needs a GPU of compute capability {AMPERE / 10} (Ampere) or later, "
+                f"found {self.compute_capability / 10} ({self.name})"
+            )
+
 
 class Kernel(Protocol):
     def __call__(
@@ -55,7 +74,7 @@ class Kernel(Protocol):
 
 class Module(Protocol):
     def kernel(self, name: str, max_shared_bytes: int = 0) -> Kernel:
-        """Looks up an entry point. Over 48 KB of dynamic shared memory must be asked for here."""
+        """Looks up an entry point. More shared memory than `DEFAULT_SHARED_BYTES` must be asked for here."""
 
 
 class Backend(ABC):

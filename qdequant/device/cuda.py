@@ -18,6 +18,7 @@ from qdequant.device import cuda_modules
 from qdequant.device.backend import Array, Backend, Module, Properties, is_on_gpu, stream_handle
 from qdequant.device.mapped_file import Bytes
 from qdequant.device.staging import SMALLEST_PIECE, Staging, Transfer
+from qdequant.sizes import round_up
 
 _UNCHANGED = contextlib.nullcontext()
 _DLPACK_NO_WAIT = -1
@@ -184,7 +185,7 @@ def _allocate_all(sizes: Sequence[int]) -> list[Array]:
     # The driver rounds each allocation up to 2 MiB. Out of one block left in the pool, the arrays are cut without
     # that waste, and each can still be freed alone. If there is no such block, they may yet fit in the pool's gaps.
     with contextlib.suppress(MemoryError):
-        cupy.cuda.alloc(sum(size + -size % _POOL_UNIT for size in sizes))
+        cupy.cuda.alloc(sum(round_up(size, _POOL_UNIT) for size in sizes))
     with contextlib.suppress(MemoryError):
         return [cupy.empty(size, np.uint8) for size in sizes]
     pool = cupy.get_default_memory_pool()

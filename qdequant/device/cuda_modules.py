@@ -10,10 +10,8 @@ import cupy
 from cupy.cuda import compiler, nvrtc, runtime
 
 from qdequant.device import disk_cache
-from qdequant.device.backend import Kernel
+from qdequant.device.backend import DEFAULT_SHARED_BYTES, Kernel
 from qdequant.device.nvrtc import OPTIONS
-
-_DEFAULT_SHARED_LIMIT = 48 * 1024
 
 
 class CudaModule:
@@ -26,7 +24,7 @@ class CudaModule:
         if name not in self._kernels:
             self._kernels[name] = self.raw.get_function(name)
         kernel = self._kernels[name]
-        if max_shared_bytes > _DEFAULT_SHARED_LIMIT and max_shared_bytes > kernel.max_dynamic_shared_size_bytes:
+        if max_shared_bytes > DEFAULT_SHARED_BYTES and max_shared_bytes > kernel.max_dynamic_shared_size_bytes:
             kernel.max_dynamic_shared_size_bytes = max_shared_bytes
         return kernel  # type: ignore[no-any-return]
 

@@ -9,7 +9,17 @@ import numpy as np
 import numpy.typing as npt
 
 from qdequant import emulator
-from qdequant.device.backend import Array, Backend, Kernel, Module, Properties, is_on_gpu, stream_handle
+from qdequant.device.backend import (
+    AMPERE,
+    DEFAULT_SHARED_BYTES,
+    Array,
+    Backend,
+    Kernel,
+    Module,
+    Properties,
+    is_on_gpu,
+    stream_handle,
+)
 from qdequant.device.mapped_file import copy_bytes
 from qdequant.device.nvrtc import compile_to_ptx
 from qdequant.dtypes import bfloat16
@@ -17,7 +27,7 @@ from qdequant.dtypes import bfloat16
 # The oldest GPU that runs every kernel, with few multiprocessors so that small inputs still split and loop.
 _PROPERTIES = Properties(
     name="emulator",
-    compute_capability=80,
+    compute_capability=AMPERE,
     multiprocessors=4,
     shared_bytes_per_block=99 * 1024,
     shared_bytes_per_multiprocessor=100 * 1024,
@@ -29,7 +39,7 @@ class EmulatedModule:
         self.module = emulator.Module(text)
 
     def kernel(self, name: str, max_shared_bytes: int = 0) -> Kernel:
-        granted = min(max(max_shared_bytes, 48 * 1024), _PROPERTIES.shared_bytes_per_block)
+        granted = min(max(max_shared_bytes, DEFAULT_SHARED_BYTES), _PROPERTIES.shared_bytes_per_block)
 
         def launch(
             grid: tuple[int, ...], block: tuple[int, ...], args: tuple[Any, ...], *, shared_mem: int = 0

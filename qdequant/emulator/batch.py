@@ -8,6 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from qdequant.sizes import round_up
+
 from .datatypes import Value
 from .memory import GenericSpace, MappedSpace, PrivateSpace, Space
 from .pending_copies import PendingCopies
@@ -32,7 +34,7 @@ class Launch:
     @property
     def ids_per_block(self) -> int:
         """Thread ids are padded to whole warps, so that no warp spans two blocks."""
-        return -(-math.prod(self.block) // WARP_SIZE) * WARP_SIZE
+        return round_up(math.prod(self.block), WARP_SIZE)
 
     def batches(self) -> Iterator["Batch"]:
         private_bytes = max(1, self.shared_bytes + self.local_bytes * self.ids_per_block)

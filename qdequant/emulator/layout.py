@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from qdequant.sizes import round_up
+
 from .errors import EmulatorError
 from .parser import Entry, Variable
 
@@ -15,16 +17,12 @@ _ABOVE_HOST_ADDRESSES = 1 << 52
 _SPACING = 1 << 20
 
 
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
-
-
 def _spread(variables: Iterable[Variable], address: int) -> dict[Variable, int]:
     """Leaves wide gaps, so that running off one variable does not land in the next."""
     addresses = {}
     for variable in variables:
         addresses[variable] = address
-        address += _round_up(variable.size, _SPACING) + _SPACING
+        address += round_up(variable.size, _SPACING) + _SPACING
     return addresses
 
 
@@ -32,7 +30,7 @@ def _pack(variables: Iterable[Variable]) -> tuple[dict[Variable, int], int]:
     addresses = {}
     end = 0
     for variable in variables:
-        addresses[variable] = _round_up(end, variable.alignment)
+        addresses[variable] = round_up(end, variable.alignment)
         end = addresses[variable] + variable.size
     return addresses, end
 

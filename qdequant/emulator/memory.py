@@ -10,6 +10,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
+from qdequant.sizes import round_up
+
 from .datatypes import POISON, Value
 from .layout import WINDOW_SHIFT, WINDOWS
 from .threads import Indices, Threads
@@ -136,7 +138,7 @@ class PrivateSpace(Space):
     def __init__(self, name: str, size: int, owner_count: int, owner: Callable[[Threads], Indices]) -> None:
         self._name = name
         self._size = size
-        self._stride = -(-size // max(ITEMS)) * max(ITEMS)
+        self._stride = round_up(size, max(ITEMS))
         self._owner_count = owner_count
         self._owner = owner
 

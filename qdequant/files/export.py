@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from qdequant.device import get_backend
-from qdequant.dtypes import FLOAT_BYTES
+from qdequant.dtypes import FLOAT_BYTES, FLOAT_QTYPES
 from qdequant.files.cursor import U64, bad_file
 from qdequant.files.header import MAGIC
 from qdequant.files.model import Model, Stored
@@ -21,7 +21,6 @@ from qdequant.files.progress import progress_bar
 from qdequant.ops.dequantize import dequantize
 
 _RESERVED_NAME = "__metadata__"
-_FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _INTEGER_TYPES = ("I8", "I16", "I32", "I64")
 
 
@@ -63,7 +62,7 @@ def _plan(stored: Stored, dtype: str | None) -> _Output:
     if format.name in _INTEGER_TYPES or (format.name == "F64" and dtype is None):
         return _Output(stored, format.name, format.block_bytes, None)
     dtype = dtype or "float32"
-    return _Output(stored, _FLOAT_TYPES[dtype], FLOAT_BYTES[dtype], dtype)
+    return _Output(stored, FLOAT_QTYPES[dtype], FLOAT_BYTES[dtype], dtype)
 
 
 def _header(outputs: list[_Output]) -> bytes:

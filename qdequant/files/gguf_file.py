@@ -2,11 +2,33 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from types import MappingProxyType
 from typing import Any, Self
 
+from qdequant.files.metadata import Metadata
 from qdequant.files.model import Model, read_model
 from qdequant.tensor import Tensor
+
+
+class _MetadataView(Mapping[str, Any]):
+    """Hides the methods that only the reader needs."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self._metadata = metadata
+
+    def __getitem__(self, key: str) -> Any:
+        return self._metadata[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._metadata
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._metadata)
+
+    def __len__(self) -> int:
+        return len(self._metadata)
+
+    def __repr__(self) -> str:
+        return repr(self._metadata)
 
 
 class GGUFFile(Mapping[str, Tensor]):
@@ -24,7 +46,7 @@ class GGUFFile(Mapping[str, Tensor]):
     @property
     def metadata(self) -> Mapping[str, Any]:
         """Keys to ints, floats, bools, strings and lists of them. A value is decoded when first read."""
-        return MappingProxyType(self._metadata)
+        return _MetadataView(self._metadata)
 
     def close(self) -> None:
         """Lets go of the file, which stays mapped for as long as a tensor taken from it lives."""
@@ -59,6 +81,10 @@ class GGUFFile(Mapping[str, Tensor]):
         if self._model is None:
             raise ValueError(f"{self._path} has been closed")
         return self._model
+
+
+def model_of(source: str | os.PathLike[str] | GGUFFile) -> Model:
+    return source._open_model() if isinstance(source, GGUFFile) else read_model(source)
 
 
 def open(path: str | os.PathLike[str]) -> GGUFFile:

@@ -12,12 +12,12 @@ from qdequant.errors import UnsupportedTypeError
 from qdequant.files.cursor import DIMENSIONS, KEYS, TENSORS, U32, U64, VALUES, Buffer, Cursor, bad_file
 from qdequant.files.metadata import Metadata
 from qdequant.files.signatures import SIGNATURE_BYTES, identify
-from qdequant.formats import FORMATS, Format
+from qdequant.formats import FORMATS_BY_ID, Format
+from qdequant.sizes import round_up
 
 MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
 _LARGEST_FILE = 2**63 - 1
-_FORMATS = {format.id: format for format in FORMATS}
 
 
 class UnknownType(int):
@@ -42,13 +42,13 @@ class Entry(NamedTuple):
 
     @property
     def is_known(self) -> bool:
-        return self.type_id in _FORMATS
+        return self.type_id in FORMATS_BY_ID
 
     @property
     def format(self) -> Format:
         if not self.is_known:
             raise self.unsupported()
-        return _FORMATS[self.type_id]
+        return FORMATS_BY_ID[self.type_id]
 
     @property
     def type_name(self) -> str:
@@ -83,7 +83,7 @@ class Header:
         stated = self.metadata.integer(Keys.General.ALIGNMENT)
         if stated is None:
             # Later shards state none. llama.cpp then pads them by default, but gguf-py as it does the first.
-            by_default = _pad(self.end, GGUF_DEFAULT_ALIGNMENT) + _pad(self.data_bytes, GGUF_DEFAULT_ALIGNMENT)
+            by_default = round_up(self.end, GGUF_DEFAULT_ALIGNMENT) + round_up(self.data_bytes, GGUF_DEFAULT_ALIGNMENT)
             return GGUF_DEFAULT_ALIGNMENT if by_default == self.file_bytes else of_first_shard
         if stated <= 0 or stated.bit_count() != 1:
             raise bad_file(self.path, f"{Keys.General.ALIGNMENT} must be a power of two, found {stated}")
@@ -91,7 +91,7 @@ class Header:
 
     def locate_data(self, alignment: int) -> int:
         """Where tensor data starts, once every tensor is known to have its own place inside the file."""
-        start = _pad(self.end, alignment)
+        start = round_up(self.end, alignment)
         for entry in self.entries:
             if start + entry.offset + entry.nbytes > _LARGEST_FILE:
                 raise bad_file(self.path, f"tensor {entry.name!r} has offset {entry.offset}, which wraps around")
@@ -150,7 +150,7 @@ def _read_entry(cursor: Cursor, name: str) -> Entry:
     shape = tuple(reversed(axes))
     if not is_within_limit(shape):
         raise cursor.error(f"has too many values: found dimensions {shape}, the limit is {VALUES.most} values")
-    format = _FORMATS.get(type_id)
+    format = FORMATS_BY_ID.get(type_id)
     if format is None:
         return Entry(name, type_id, shape, offset, 0)
     if (shape[-1] if shape else 1) % format.block_values:
@@ -161,7 +161,3 @@ def _read_entry(cursor: Cursor, name: str) -> Entry:
 def is_within_limit(shape: Iterable[int]) -> bool:
     """An empty tensor's other axes count too, since arrays have strides for them."""
     return math.prod(filter(None, shape)) <= VALUES.most
-
-
-def _pad(nbytes: int, alignment: int) -> int:
-    return nbytes + -nbytes % alignment

@@ -4,25 +4,25 @@ import os
 from collections.abc import Iterable
 
 from qdequant.device import get_backend
-from qdequant.files.model import read_model
+from qdequant.files.gguf_file import GGUFFile, model_of
 from qdequant.files.progress import progress_bar
 from qdequant.tensor import Tensor
 
 
 def load(
-    path: str | os.PathLike[str], names: Iterable[str] | None = None, *, progress: bool = False
+    path: str | os.PathLike[str] | GGUFFile, names: Iterable[str] | None = None, *, progress: bool = False
 ) -> dict[str, Tensor]:
     """Puts a model's tensors on the current GPU, on the current stream.
 
     Args:
-        path: A GGUF file, or any shard of a split model.
+        path: A GGUF file, any shard of a split model, or an open `GGUFFile`.
         names: The tensors to load, in the order wanted. By default all, in the file's order.
         progress: Whether to show a progress bar on stderr.
 
     Raises:
         MemoryError: The tensors do not fit. None of them is left on the GPU.
     """
-    model = read_model(path)
+    model = model_of(path)
     if isinstance(names, str):
         names = [names]
     chosen = model.tensors if names is None else {name: model.find(name) for name in names}

@@ -26,7 +26,7 @@ class UnknownTensor(Tensor):
 
     def __init__(self, entry: Entry) -> None:
         self._entry = entry
-        self.name = entry.name
+        self._name = entry.name
 
     @property
     def _packed(self) -> NoReturn:  # type: ignore[override]

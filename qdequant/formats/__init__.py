@@ -6,10 +6,10 @@ from qdequant.errors import UnsupportedTypeError
 from qdequant.formats import code_books, k_quants, legacy, nonlinear, plain, ternary  # noqa: F401 (they register)
 from qdequant.formats.description import QUAD, REGISTRY, BlockFormat, Codes, Format, PlainFormat
 
-__all__ = ["FORMATS", "QUAD", "BlockFormat", "Codes", "Format", "PlainFormat", "find_format"]
+__all__ = ["FORMATS", "FORMATS_BY_ID", "QUAD", "BlockFormat", "Codes", "Format", "PlainFormat", "find_format"]
 
 FORMATS: tuple[Format, ...] = tuple(sorted(REGISTRY, key=operator.attrgetter("id")))
-_BY_ID = {format.id: format for format in FORMATS}
+FORMATS_BY_ID = {format.id: format for format in FORMATS}
 _BY_NAME = {format.name: format for format in FORMATS}
 
 
@@ -18,7 +18,7 @@ def find_format(qtype: object) -> Format:
     if isinstance(qtype, str):
         format = _BY_NAME.get(qtype.upper())
     elif hasattr(qtype, "__index__") and not isinstance(qtype, bool):
-        format = _BY_ID.get(operator.index(qtype))
+        format = FORMATS_BY_ID.get(operator.index(qtype))
     else:
         raise TypeError(f"qtype must be a GGMLQuantizationType, its id or its name, found {qtype!r}")
     if format is None:

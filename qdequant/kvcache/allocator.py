@@ -3,16 +3,18 @@
 import itertools
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 from qdequant.errors import CacheFullError
 from qdequant.kvcache.arguments import integer
-from qdequant.kvcache.layout import Layout, ceil_div
+from qdequant.kvcache.layout import Layout
+from qdequant.sizes import ceil_div
 
 
-class Sequence:
-    """The caller's handle on a sequence. It has no public parts."""
+class SequenceHandle:
+    """What `KVCache.new_sequence` and `fork` return. It is hashable, and has no public parts."""
 
     __slots__ = ("_number",)
     _numbers = itertools.count()
@@ -55,17 +57,17 @@ class Allocator(ABC):
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.states: dict[Sequence, State] = {}
+        self.states: dict[SequenceHandle, State] = {}
         self._free_slots = list(reversed(range(layout.max_sequences)))
 
-    def state(self, sequence: Sequence) -> State:
-        if not isinstance(sequence, Sequence):
+    def state(self, sequence: SequenceHandle) -> State:
+        if not isinstance(sequence, SequenceHandle):
             raise TypeError(f"expected a sequence from new_sequence or fork, found {sequence!r}")
         if sequence not in self.states:
             raise ValueError(f"expected a live sequence of this cache, found {sequence}, which is freed or foreign")
         return self.states[sequence]
 
-    def growth(self, counts: Mapping[Sequence, int]) -> Growth:
+    def growth(self, counts: Mapping[SequenceHandle, int]) -> Growth:
         if not isinstance(counts, Mapping):
             raise TypeError(f"counts must map sequences to numbers of rows, found {type(counts).__name__}")
         find = self.states.get  # a step has many sequences, so the full checks run only on what looks wrong
@@ -74,25 +76,35 @@ class Allocator(ABC):
             for sequence, n in counts.items()
         ]
 
-    def create(self) -> Sequence:
+    def create(self) -> SequenceHandle:
         if not self._free_slots:
             raise CacheFullError(
                 f"all {self.layout.max_sequences} sequences are in use: free one or raise max_sequences"
             )
-        sequence = Sequence()
+        sequence = SequenceHandle()
         self.states[sequence] = State(self._free_slots.pop())
         return sequence
 
-    def grow(self, growth: Growth) -> list[Copy]:
+    @contextmanager
+    def growing(self, growth: Growth) -> Iterator[list[Copy]]:
+        """Grows the sequences, and takes that back if the caller then fails."""
+        before = [(state, state.length, state.recent_start) for state, _ in growth]
         copies = self._reserve(growth)
         ring_rows = self.layout.ring_rows
         for state, count in growth:
             state.length = length = state.length + count
             if length - ring_rows > state.recent_start:
                 state.recent_start = length - ring_rows
-        return copies
+        try:
+            yield copies
+        except BaseException:
+            for state, length, recent_start in before:
+                self.truncate(state, length)
+                state.recent_start = recent_start
+            self._share_again(growth, copies)
+            raise
 
-    def fork(self, parent: State, length: int) -> tuple[Sequence, list[Copy]]:
+    def fork(self, parent: State, length: int) -> tuple[SequenceHandle, list[Copy]]:
         sequence = self.create()
         child = self.states[sequence]
         child.length, child.recent_start = length, min(parent.recent_start, length)
@@ -102,7 +114,7 @@ class Allocator(ABC):
         # `recent_start` never moves back over rows that the ring has overwritten.
         state.length, state.recent_start = length, min(state.recent_start, length)
 
-    def free(self, sequence: Sequence) -> None:
+    def free(self, sequence: SequenceHandle) -> None:
         self.truncate(self.state(sequence), 0)
         self._free_slots.append(self.states.pop(sequence).slot)
 
@@ -121,6 +133,9 @@ class Allocator(ABC):
 
     @abstractmethod
     def _reserve(self, growth: Growth) -> list[Copy]: ...
+
+    @abstractmethod
+    def _share_again(self, growth: Growth, copies: list[Copy]) -> None: ...
 
     @abstractmethod
     def _inherit(self, parent: State, child: State) -> list[Copy]: ...
@@ -161,7 +176,7 @@ class PagedAllocator(Allocator):
                 if leaving[last] < owners[last]:  # the last owner keeps the page
                     copying.append(state)
             if count > room:
-                extending.append((state, (count - room + size - 1) // size))
+                extending.append((state, ceil_div(count - room, size)))
         return len(copying) + sum(pages for _, pages in extending), copying, extending
 
     def _reserve(self, growth: Growth) -> list[Copy]:
@@ -176,6 +191,14 @@ class PagedAllocator(Allocator):
             for _ in range(pages):
                 state.pages.append(self._take())
         return copies
+
+    def _share_again(self, growth: Growth, copies: list[Copy]) -> None:
+        originals = {copy.target: copy.source for copy in copies}
+        for state, _ in growth:
+            if state.pages and (page := state.pages[-1]) in originals:
+                self._release(page)
+                state.pages[-1] = originals[page]
+                self._owners[originals[page]] += 1
 
     def _inherit(self, parent: State, child: State) -> list[Copy]:
         child.pages = parent.pages[: self.pages_for(child.length)]
@@ -219,6 +242,9 @@ class ContiguousAllocator(Allocator):
     def _reserve(self, growth: Growth) -> list[Copy]:
         self.check_room(growth)
         return []
+
+    def _share_again(self, growth: Growth, copies: list[Copy]) -> None:
+        """Nothing is ever shared."""
 
     def _inherit(self, parent: State, child: State) -> list[Copy]:
         share = self.layout.pages_per_slot

@@ -1,13 +1,11 @@
 """Checks on the caller's numbers and arrays."""
 
-import functools
 from typing import Any
 
 import numpy as np
 
 from qdequant.device import Array, Backend
-from qdequant.dtypes import FLOAT_NAMES, float_name
-from qdequant.ptx import VECTOR_BYTES
+from qdequant.dtypes import float_name
 
 
 def integer(
@@ -43,16 +41,12 @@ def float_array(backend: Backend, value: object, name: str) -> Array:
     return array
 
 
-@functools.cache
-def type_code(dtype: np.dtype[Any]) -> np.int32:
-    """The kernels' `FloatType`."""
-    return np.int32(FLOAT_NAMES.index(float_name(dtype)))
-
-
-def row_arguments(backend: Backend, rows: Array) -> tuple[Any, ...]:
-    """The fields of the kernels' `Rows`. A slice of a fused projection is read in place."""
-    row_stride, head_stride, value_stride = rows.strides
-    if value_stride != rows.itemsize or (backend.address(rows) | row_stride | head_stride) % VECTOR_BYTES:
-        rows = backend.contiguous(rows, VECTOR_BYTES)
-        row_stride, head_stride, _ = rows.strides
-    return rows, type_code(rows.dtype), row_stride // rows.itemsize, head_stride // rows.itemsize
+def overlaps(backend: Backend, array: Array, out: Array) -> bool:
+    """Whether the contiguous `out` has a byte between the first and the last of `array`, which may be strided."""
+    first = last = backend.address(array) - backend.address(out)
+    for size, stride in zip(array.shape, array.strides, strict=True):
+        if stride < 0:
+            first += (size - 1) * stride
+        else:
+            last += (size - 1) * stride
+    return bool(array.size and out.size and first < out.nbytes and last + array.itemsize > 0)

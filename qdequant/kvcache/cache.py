@@ -1,22 +1,21 @@
 """The `KVCache` class: checks every call, then leaves it to the allocator and the storage."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
 
 from qdequant.device import Array, get_backend
 from qdequant.dtypes import float_type
-from qdequant.errors import NoDeviceError
-from qdequant.kvcache.allocator import ContiguousAllocator, Growth, PagedAllocator, Sequence
-from qdequant.kvcache.arguments import flag, float_array, integer, real
-from qdequant.kvcache.layout import MAX_PAGES, MAX_SEQUENCES, Layout, Variant, round_up, widths_per_layer
+from qdequant.kvcache.allocator import ContiguousAllocator, Growth, PagedAllocator, SequenceHandle
+from qdequant.kvcache.arguments import flag, float_array, integer, overlaps, real
+from qdequant.kvcache.layout import MAX_PAGES, MAX_SEQUENCES, Layout, Variant, widths_per_layer
 from qdequant.kvcache.storage import Scoring, Storage
 from qdequant.kvcache.tables import Step
 from qdequant.ptx import VECTOR_BYTES
+from qdequant.sizes import round_up
 
-_OLDEST_GPU = 80  # the first with cp.async and mma.m16n8k16
 _MAX_PADDING = 1 << 15  # each row of padding takes a plane of the grid, which has fewer than 2**16
 _LARGEST_SCALE = 1e30
 _SOFTCAP_RANGE = 1e-30, 1e30  # beyond it, the kernel's float32 quotient of scale and cap degenerates
@@ -85,16 +84,15 @@ class KVCache:
         )
 
         self._backend = get_backend()
-        device = self._backend.properties()
-        if device.compute_capability < _OLDEST_GPU:
-            raise NoDeviceError(
-                f"KVCache needs a GPU of compute capability {_OLDEST_GPU / 10} (Ampere) or later, "
-                f"found {device.compute_capability / 10} ({device.name})"
-            )
+        self._backend.properties().require_ampere("KVCache")
         self._allocator = PagedAllocator(self._layout) if paged else ContiguousAllocator(self._layout)
         self._storage = Storage(self._backend, self._layout)
         self._step: Step | None = None
         self._growth: Growth = []
+
+    def __reduce__(self) -> NoReturn:
+        """A copy would go on using the constant banks of the original."""
+        raise TypeError("a KVCache cannot be copied or pickled; to reuse a sequence, fork it")
 
     @property
     def num_layers(self) -> int:
@@ -150,23 +148,23 @@ class KVCache:
     def free_pages(self) -> int:
         return self._allocator.free_pages
 
-    def pages_needed(self, counts: Mapping[Sequence, int]) -> int:
+    def pages_needed(self, counts: Mapping[SequenceHandle, int]) -> int:
         """How many free pages `plan(counts)` would take, with the copies that shared pages need."""
         return self._allocator.pages_needed(self._allocator.growth(counts))
 
-    def length(self, seq: Sequence) -> int:
+    def length(self, seq: SequenceHandle) -> int:
         """The positions that have been planned, appended or not."""
         return self._allocator.state(seq).length
 
-    def recent_start(self, seq: Sequence) -> int:
+    def recent_start(self, seq: SequenceHandle) -> int:
         """The first position that is read from the 8-bit ring; the length, if there is none."""
         return self._allocator.state(seq).recent_start
 
-    def new_sequence(self) -> Sequence:
+    def new_sequence(self) -> SequenceHandle:
         """An empty sequence. Raises `CacheFullError` if `max_sequences` are live."""
         return self._allocator.create()
 
-    def fork(self, seq: Sequence, length: int | None = None, *, stream: object = None) -> Sequence:
+    def fork(self, seq: SequenceHandle, length: int | None = None, *, stream: object = None) -> SequenceHandle:
         """A new sequence that starts with the first `length` positions of `seq`, by default all. Ends the step."""
         parent = self._allocator.state(seq)
         length = parent.length if length is None else integer(length, "length", 0, parent.length)
@@ -183,18 +181,18 @@ class KVCache:
                 raise
         return sequence
 
-    def truncate(self, seq: Sequence, length: int) -> None:
+    def truncate(self, seq: SequenceHandle, length: int) -> None:
         """Keeps the first `length` positions. Ends the step."""
         state = self._allocator.state(seq)
         self._allocator.truncate(state, integer(length, "length", 0, state.length))
         self._step = None
 
-    def free(self, seq: Sequence) -> None:
+    def free(self, seq: SequenceHandle) -> None:
         """Gives back the sequence and the pages that only it holds. Ends the step."""
         self._allocator.free(seq)
         self._step = None
 
-    def plan(self, counts: Mapping[Sequence, int], *, pad_to: int | None = None, stream: object = None) -> None:
+    def plan(self, counts: Mapping[SequenceHandle, int], *, pad_to: int | None = None, stream: object = None) -> None:
         """Starts a step in which each sequence gains that many positions. Does all of it, or raises and does none.
 
         The step's rows are in the order of `counts`. `pad_to` fills it up to that many rows, which `append` ignores and
@@ -212,17 +210,10 @@ class KVCache:
             except ValueError:
                 self._allocator.check_room(growth)  # a larger page_size is no cure for a full pool
                 raise
-            recent_starts = [state.recent_start for state, _ in growth]
-            copies = self._allocator.grow(growth)
-            try:
+            with self._allocator.growing(growth) as copies:
+                self._step = None  # after a failure here, the banks may hold either step
                 self._storage.copy_pages(copies)
                 self._storage.write_tables(growth)
-            except BaseException:  # such as a lack of pinned memory; the banks may hold either step
-                self._step = None
-                for (state, count), recent_start in zip(growth, recent_starts, strict=True):
-                    self._allocator.truncate(state, state.length - count)
-                    state.recent_start = recent_start
-                raise
         self._step, self._growth = step, growth
 
     def positions(self) -> npt.NDArray[np.int32]:
@@ -278,14 +269,16 @@ class KVCache:
                 window=np.int32(min(window, _NO_WINDOW)),
                 sinks=None if sinks is None else self._checked_sinks(sinks, q.shape[1]),
             )
-            result = backend.scratch(q.shape, q.dtype) if out is None else backend.as_output(out, q.shape, q.dtype)
+            result = backend.scratch(q.shape, q.dtype) if out is None else self._checked_out(out, q, scoring.sinks)
             aligned = backend.scratch(q.shape, q.dtype) if backend.address(result) % VECTOR_BYTES else result
             self._storage.attend(layer, step, q, scoring, aligned)
             if aligned is not result:
                 result[...] = aligned
         return result if out is None else out
 
-    def read(self, seq: Sequence, layer: int, dtype: Any = np.float32, *, stream: object = None) -> tuple[Array, Array]:
+    def read(
+        self, seq: SequenceHandle, layer: int, dtype: Any = np.float32, *, stream: object = None
+    ) -> tuple[Array, Array]:
         """The keys and values that `attend` sees, each (length, num_kv_heads, head_dim). Leaves the step alone."""
         state, layer, dtype = self._allocator.state(seq), self._checked_layer(layer), float_type(dtype)
         with self._backend.scope(stream, self._storage.pool):
@@ -313,6 +306,16 @@ class KVCache:
                 f"q must have shape ({step.rows}, a multiple of {self.num_kv_heads}, {self.head_dim}) in this step, "
                 f"found {array.shape}"
             )
+        return array
+
+    def _checked_out(self, out: object, q: Array, sinks: Array | None) -> Array:
+        backend = self._backend
+        array = backend.as_output(out, q.shape, q.dtype)
+        is_q = q.flags.c_contiguous and backend.address(q) == backend.address(array)
+        if not is_q and overlaps(backend, q, array):
+            raise ValueError("out must be q itself or lie apart from it, found them overlapping")
+        if sinks is not None and overlaps(backend, sinks, array):
+            raise ValueError("out must not overlap sinks")
         return array
 
     def _checked_sinks(self, sinks: object, heads: int) -> Array:

@@ -8,30 +8,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qdequant.kvcache.arguments import integer
+from qdequant.sizes import ceil_div, round_up
 
 GROUP = 32
 """Values that share a scale."""
 TILE = 16
 """Positions that are stored together."""
-LONGEST_STEP = 2 * TILE
+LONGEST_FETCH = 2 * TILE
 """The most positions that attention fetches at once. Pages and rings are multiples of it."""
+OCTET = 8
+"""Consecutive values that a thread loads together."""
 RING_BITS = 8
 FLOAT16_BITS = 16
 WIDTHS = (2, 3, 4, 5, 6, 7, 8, FLOAT16_BITS)
 MAX_PAGES = 1 << 16
 MAX_SEQUENCES = 1 << 16
 
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def round_up(count: int, size: int) -> int:
-    return ceil_div(count, size) * size
+_MAX_BULK_OCTETS = 4
 
 
 def widths_per_layer(bits: Any, name: str, num_layers: int) -> tuple[int, ...]:
-    given = tuple(bits) if np.ndim(bits) else (np.asarray(bits).item(),) * num_layers
+    objects = np.asarray(bits, object)  # so that a ragged list reaches the checks below
+    given = objects.tolist() if objects.ndim else [objects.item()] * num_layers
     if len(given) != num_layers:
         raise ValueError(f"{name} must be one integer or {num_layers} of them, found {len(given)}")
     for width in given:
@@ -58,6 +56,11 @@ class Variant(NamedTuple):
     def rotation(self) -> int:
         return self.dim & -self.dim
 
+    @property
+    def bulk_octets(self) -> int:
+        """One octet to a thread gives the shortest wait, and this many the fewest instructions for a value."""
+        return min(self.rotation // GROUP, _MAX_BULK_OCTETS)
+
     def tile_bytes(self, bits: int) -> int:
         scale_bytes = 0 if bits == FLOAT16_BITS else 2 * self.dim // GROUP
         return TILE * (self.dim * bits // 8 + scale_bytes)
@@ -82,7 +85,7 @@ class Layout:
     layers: tuple[Variant, ...]
     kv_heads: int
     capacity: int
-    """In whole pages."""
+    """In positions, which fill whole pages."""
     max_sequences: int
     page_size: int
     recent: int
@@ -95,7 +98,7 @@ class Layout:
     @cached_property
     def stored_page_size(self) -> int:
         """Without paging, a size that divides a sequence's share, so that no share is rounded up to `page_size`."""
-        share = round_up(self.max_length, LONGEST_STEP)
+        share = round_up(self.max_length, LONGEST_FETCH)
         return min(self.page_size, share & -share)
 
     @cached_property
@@ -113,7 +116,7 @@ class Layout:
 
     @cached_property
     def ring_size(self) -> int:
-        return round_up(self.ring_rows, LONGEST_STEP)
+        return round_up(self.ring_rows, LONGEST_FETCH)
 
     @cached_property
     def bytes_before(self) -> list[tuple[int, int]]:

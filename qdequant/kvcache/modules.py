@@ -36,7 +36,7 @@ def source(file: str, variant: Variant, constants: Mapping[str, int]) -> str:
     """A file of kernels/, instantiated."""
     lines = [
         f"constexpr {type(value).__name__} {name.upper()} = {str(value).lower()};"
-        for name, value in {**variant._asdict(), **constants}.items()
+        for name, value in {**variant._asdict(), "bulk_octets": variant.bulk_octets, **constants}.items()
     ]
     return "\n".join([*lines, _inlined(file)])
 

@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 
 from qdequant.device import Properties
 from qdequant.kvcache.layout import GROUP, TILE, Variant
+from qdequant.ptx import LANES
 
-WARP = 32
 COLUMN_TILE = 8
 _STAGES = 2  # as in kernels/pipeline.cuh
-_RESERVED_SHARED_BYTES = 1024  # the driver's, in each block
 _REGISTERS_PER_SM = 1 << 16
 _OTHER_REGISTERS = 96  # what a thread needs besides its sums, if it is not to spill
 _SMALL_TILE_BYTES = 3500  # up to this, fetching a tile costs enough instructions to take two at a time
@@ -28,7 +27,7 @@ class Shape:
 
     @property
     def threads(self) -> int:
-        return self.teams * self.team_warps * WARP
+        return self.teams * self.team_warps * LANES
 
     @property
     def columns(self) -> int:
@@ -64,7 +63,7 @@ def prompt_shape(device: Properties, variant: Variant) -> Shape:
 
 def _first_to_fit(shapes: Iterable[Shape], device: Properties, variant: Variant) -> Shape:
     shape = next(shape for shape in shapes if shape.shared_bytes(variant) <= device.shared_bytes_per_block)
-    by_memory = device.shared_bytes_per_multiprocessor // (shape.shared_bytes(variant) + _RESERVED_SHARED_BYTES)
-    sums = shape.column_tiles * COLUMN_TILE * variant.dim // WARP
+    by_memory = device.blocks_that_fit(shape.shared_bytes(variant))
+    sums = shape.column_tiles * COLUMN_TILE * variant.dim // LANES
     by_registers = _REGISTERS_PER_SM // (shape.threads * (sums + _OTHER_REGISTERS))
     return replace(shape, blocks_per_sm=max(min(by_memory, by_registers, 2), 1))

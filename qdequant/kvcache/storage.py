@@ -1,25 +1,27 @@
 """A cache's device memory, and the launches that work on it. Arguments arrive checked."""
 
+import functools
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from qdequant.device import Array, Backend, Kernel
+from qdequant.dtypes import FLOAT_NAMES, float_name
 from qdequant.kvcache import shapes
 from qdequant.kvcache.allocator import Copy, Growth, State
-from qdequant.kvcache.arguments import row_arguments, type_code
-from qdequant.kvcache.layout import GROUP, Layout, Variant, ceil_div
+from qdequant.kvcache.layout import OCTET, Layout, Variant
 from qdequant.kvcache.modules import Modules, source
 from qdequant.kvcache.shapes import COLUMN_TILE, Shape
 from qdequant.kvcache.spans import MAX_PARTS, Splitter
 from qdequant.kvcache.tables import Step, Tables
+from qdequant.ptx import VECTOR_BYTES
+from qdequant.sizes import ceil_div
 
 _STORE_THREADS = 128
-_OCTET = 8
-_MAX_BULK_OCTETS = 4  # as in kernels/octets.cuh
 _BULK_ROWS = 128  # from here on, `append` is bound by throughput and not by latency
 _TICKETS = 4096  # for each layer: the counters by which blocks find out which of them merges
+_SIDES = 2  # keys and values
 _NO_SINKS = (0, np.int32(0))
 
 
@@ -75,14 +77,17 @@ class Storage:
 
     def append(self, layer: int, k: Array, v: Array) -> None:
         rows = len(k)
-        arguments = (np.uint32(rows), *row_arguments(self._backend, k), *row_arguments(self._backend, v))
-        self._launch_on_rows(layer, "append_few" if rows < _BULK_ROWS else "append_many", rows, arguments)
+        arguments = (np.uint32(rows), *_row_arguments(self._backend, k), *_row_arguments(self._backend, v))
+        if rows < _BULK_ROWS:
+            self._launch_on_rows(layer, "append_few", rows, arguments, thread_octets=1)
+        else:
+            self._launch_on_rows(layer, "append_many", rows, arguments, self._layout.layers[layer].bulk_octets)
 
     def read(self, layer: int, state: State, k: Array, v: Array) -> None:
         pages = self._backend.upload(np.array(state.pages, np.uint16))
         entry = np.uint32(state.length), np.uint32(state.recent_start), np.uint32(state.slot)
-        arguments = (*entry, pages, k, v, type_code(k.dtype))
-        self._launch_on_rows(layer, "read_rows", state.length, arguments)
+        arguments = (*entry, pages, k, v, _type_code(k.dtype))
+        self._launch_on_rows(layer, "read_rows", state.length, arguments, self._layout.layers[layer].bulk_octets)
 
     def attend(self, layer: int, step: Step, q: Array, scoring: Scoring, out: Array) -> None:
         group_size = q.shape[1] // self._layout.kv_heads
@@ -90,8 +95,8 @@ class Storage:
         scale, softcap, window, sinks = scoring
         arguments = (
             *self._leading_arguments[layer],
-            *(np.uint32(step.rows), np.uint32(group_size), *row_arguments(self._backend, q), out),
-            *(scale, softcap, window, *(_NO_SINKS if sinks is None else (sinks, type_code(sinks.dtype)))),
+            *(np.uint32(step.rows), np.uint32(group_size), *_row_arguments(self._backend, q), out),
+            *(scale, softcap, window, *(_NO_SINKS if sinks is None else (sinks, _type_code(sinks.dtype)))),
             self._tickets[layer],
         )
         for kernel, grid, threads, shared_bytes, max_parts, published_bytes in launches:
@@ -104,15 +109,15 @@ class Storage:
             self._workspaces.append(self._backend.scratch(1 << (nbytes - 1).bit_length(), np.uint8))
         return self._workspaces[-1]
 
-    def _launch_on_rows(self, layer: int, name: str, rows: int, arguments: tuple[Any, ...]) -> None:
-        """Runs a kernel of store.cu."""
+    def _launch_on_rows(self, layer: int, name: str, rows: int, arguments: tuple[Any, ...], thread_octets: int) -> None:
+        """Runs a kernel of store.cu. A block takes one rotation's worth of values from each of some rows."""
         variant = self._layout.layers[layer]
         if not (kernel := self._kernels.get((variant, name))):
             text = source("store.cu", variant, {"threads": _STORE_THREADS})
             kernel = self._kernels[variant, name] = self._modules.kernel(text, name)
-        octets = 1 if name == "append_few" else min(variant.rotation // GROUP, _MAX_BULK_OCTETS)
-        row_blocks = ceil_div(rows, _STORE_THREADS * octets * _OCTET // variant.rotation)
-        grid = (row_blocks * self._layout.kv_heads * (variant.dim // variant.rotation), 2)
+        block_rows = _STORE_THREADS * thread_octets * OCTET // variant.rotation
+        row_rotations = self._layout.kv_heads * variant.dim // variant.rotation
+        grid = (ceil_div(rows, block_rows) * row_rotations, _SIDES)
         kernel(grid, (_STORE_THREADS,), self._leading_arguments[layer] + arguments)
 
     def _attend_launches(self, variant: Variant, step: Step, group_size: int) -> list[_Launch]:
@@ -157,3 +162,18 @@ class Storage:
         published_bytes = publishers * shape.partial_bytes(variant) if publishers <= _TICKETS else 0
         max_parts = np.int32(MAX_PARTS if published_bytes else 1)
         return _Launch(kernel, grid, shape.threads, shared_bytes, max_parts, published_bytes)
+
+
+@functools.cache
+def _type_code(dtype: np.dtype[Any]) -> np.int32:
+    """The kernels' `FloatType`."""
+    return np.int32(FLOAT_NAMES.index(float_name(dtype)))
+
+
+def _row_arguments(backend: Backend, rows: Array) -> tuple[Any, ...]:
+    """The fields of the kernels' `Rows`. A slice of a fused projection is read in place."""
+    row_stride, head_stride, value_stride = rows.strides
+    if value_stride != rows.itemsize or (backend.address(rows) | row_stride | head_stride) % VECTOR_BYTES:
+        rows = backend.contiguous(rows, VECTOR_BYTES)
+        row_stride, head_stride, _ = rows.strides
+    return rows, _type_code(rows.dtype), row_stride // rows.itemsize, head_stride // rows.itemsize

@@ -13,9 +13,9 @@ FEW_ROWS = 8
 """An entry with more rows than this is a prompt."""
 
 _HEADER = struct.Struct("<2Q11I4x")
+_SPAN = struct.Struct("<H2B")
 _ENTRY = struct.Struct("<3I2H")
 _PAIR = struct.Struct("<2I")  # a Prompt or a Layer
-_SPAN_BYTES = 4
 _PAGE_ID_BYTES = 2
 
 
@@ -83,11 +83,11 @@ class Tables:
             *(layout.pages_per_slot, layout.kv_heads, rows, len(spans), len(growth), len(prompts)),
             *(entries_at, prompts_at, layers_at),
         )
-        packed_spans = array("I", [entries_at + offset | part << 16 | parts << 24 for offset, part, parts in spans])
-        return b"".join([header, packed_spans, *entries, *prompts, self._layers, page_ids])
+        packed_spans = [_SPAN.pack(entries_at + offset, part, parts) for offset, part, parts in spans]
+        return b"".join([header, *packed_spans, *entries, *prompts, self._layers, page_ids])
 
     def _offsets(self, spans: int, entries: int, prompts: int) -> tuple[int, int, int, int]:
-        entries_at = _HEADER.size + spans * _SPAN_BYTES
+        entries_at = _HEADER.size + spans * _SPAN.size
         prompts_at = entries_at + (entries + 1) * _ENTRY.size
         layers_at = prompts_at + prompts * _PAIR.size
         return entries_at, prompts_at, layers_at, layers_at + len(self._layers)

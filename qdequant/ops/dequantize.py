@@ -13,6 +13,7 @@ from qdequant.ops import dequantize_kernel as kernels
 from qdequant.ops.arguments import check_apart
 from qdequant.ops.rows import pick_rows
 from qdequant.ptx import LANES, VECTOR_BYTES
+from qdequant.sizes import ceil_div
 from qdequant.tensor import Packed, as_packed, data_of
 
 _MAX_GRID_Y = 65535
@@ -66,12 +67,13 @@ def launch(
     """Fills `out` from device data. `indices` is contiguous int32 or int64; `divisor` is a float32 power of two."""
     source, layout = packed
     misalignment = backend.address(source) % VECTOR_BYTES, backend.address(out) % VECTOR_BYTES
-    given, picks = ((), None) if indices is None else ((indices,), (indices.size, indices.itemsize))
-    last = () if divisor is None else (divisor,)
-    for step in _plan(backend, backend.current_device(), layout, out.dtype, misalignment, picks, bool(last)):
+    picks = None if indices is None else (indices.size, indices.itemsize)
+    index_argument = () if indices is None else (indices,)
+    divisor_argument = () if divisor is None else (divisor,)
+    for step in _plan(backend, backend.current_device(), layout, out.dtype, misalignment, picks, divisor is not None):
         if step.first_value:
             source, out = packed.flat_bytes()[step.first_byte :], out.reshape(-1)[step.first_value :]
-        step.kernel(step.grid, step.block, (source, out, *given, *step.numbers, *last))
+        step.kernel(step.grid, step.block, (source, out, *index_argument, *step.numbers, *divisor_argument))
 
 
 class _Step(NamedTuple):
@@ -108,7 +110,10 @@ def _plan(
     picks: tuple[int, int] | None,
     divides: bool,
 ) -> tuple[_Step, ...]:
-    """The launches for one kind of call, remembered since planning takes longer than launching."""
+    """The launches for one kind of call, remembered since planning takes longer than launching.
+
+    `device` is only a key: each GPU has its own modules. `picks` is the indices' count and item size.
+    """
     format, out_type = layout.format, float_name(dtype, "out")
     run = kernels.vector_run(out_type)
     extent = _extent(layout, picks)
@@ -117,7 +122,7 @@ def _plan(
     module = backend.load_ptx(kernels.write_dividing_module(format) if divides else kernels.PTX[format.name])
 
     def step(name: str, tile: int, extent: _Extent, numbers: tuple[int, ...]) -> _Step:
-        grid, block = _geometry(extent.rows, -(-extent.columns // tile))
+        grid, block = _geometry(extent.rows, ceil_div(extent.columns, tile))
         null_indices = () if picks else (0,)
         return _Step(module.kernel(name), grid, block, backend.prepare(*null_indices, *numbers))
 
@@ -163,6 +168,6 @@ def _geometry(rows: int, tiles: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The grid and block. Short rows share a block."""
     width = min(tiles, kernels.WARPS)
     height = min(rows, kernels.WARPS // width)
-    block_rows = -(-rows // height)
-    layers = -(-block_rows // _MAX_GRID_Y)
-    return (-(-tiles // width), -(-block_rows // layers), layers), (LANES, width, height)
+    block_rows = ceil_div(rows, height)
+    layers = ceil_div(block_rows, _MAX_GRID_Y)
+    return (ceil_div(tiles, width), ceil_div(block_rows, layers), layers), (LANES, width, height)

@@ -26,7 +26,7 @@ def exact_values(codes: Codes) -> list[Float]:
     codes = _without_signs(codes)
     base, floats = _based_codes(codes, to_byte=0)
     signed = [value - (base + codes.zero) for value in floats]
-    return [code * codes.scale if codes.offset is None else code.fma(codes.scale, codes.offset) for code in signed]
+    return [q * codes.scale if codes.offset is None else q.fma(codes.scale, codes.offset) for q in signed]
 
 
 def fast_values(codes: Codes) -> list[Float]:

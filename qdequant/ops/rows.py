@@ -28,7 +28,10 @@ def pick_rows(backend: Backend, packed: Packed, rows: Any) -> tuple[Packed, Arra
 
 
 def _host_indices(rows: Any, count: int) -> npt.NDArray[np.int64]:
-    indices = np.asarray(rows)
+    try:
+        indices = np.asarray(rows)
+    except ValueError:
+        raise ValueError("rows must be a slice or an array of integers, found ragged lists") from None
     if indices.size:
         are_huge = indices.dtype == object and all(isinstance(index, int) for index in indices.flat)
         if indices.dtype.kind not in "iu" and not are_huge:

@@ -157,7 +157,7 @@ class Int(_Integer):
         return self.code.compute(Int, "mad.hi.u32", f"{self}, {1 << 32 - count:#x}, {addend:#x}")
 
     def sign_extend(self, bits: int) -> Int:
-        return self if bits == 32 else self.code.compute(Int, "bfe.s32", f"{self}, 0, {bits}")
+        return self.code.compute(Int, "bfe.s32", f"{self}, 0, {bits}")
 
     def popcount(self) -> Int:
         return self.code.compute(Int, "popc.b32", self.name)

@@ -2,15 +2,16 @@
 
 import copy
 import dataclasses
+import pickle
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from qdequant import CacheFullError, KVCache, NoDeviceError
+from qdequant import CacheFullError, KVCache, NoDeviceError, SequenceHandle
 from tests.kvcache.model import Mirror
-from tests.kvcache.variants import USUAL
-from tests.support import poisoned
+from tests.kvcache.variants import UNPAGED, USUAL, cases
+from tests.support import poisoned, to_device, to_host
 
 ARGUMENTS = {
     "num_layers": 2,
@@ -95,7 +96,7 @@ def attend(cache, **options):
         (lambda c, s: c.fork(s, 4), ValueError, "length must be from 0 to 3, found 4"),
         (lambda c, s: c.truncate(s, -1), ValueError, "length must be from 0 to 3, found -1"),
         (lambda c, s: c.read(s, 1), IndexError, "layer must be from 0 to 0, found 1"),
-        (lambda c, s: c.read(s, 0, np.float64), TypeError, "found float64"),
+        (lambda c, s: c.read(s, 0, np.float64), TypeError, "found .*float64"),
         (lambda c, s: c.append(-1, array(3, 2, 64), array(3, 2, 64)), IndexError, "found -1"),
         (lambda c, s: c.append(0, array(3, 2, 64), array(2, 2, 64)), ValueError, r"v must have shape \(3, 2, 64\)"),
         (lambda c, s: c.append(0, array(3, 2, 64, dtype="i4"), array(3, 2, 64)), TypeError, "k must be .* found int32"),
@@ -175,25 +176,59 @@ def test_the_constant_bank_holds_7_million_positions_and_then_asks_for_larger_pa
     cache.plan(dict.fromkeys(forks[: 7_000_000 // length + 1], 1))
 
 
-def test_a_failed_upload_gives_the_positions_back(backend, monkeypatch):
-    mirror = Mirror(**USUAL, page_size=64, recent=10)
-    seq = mirror.new(30)
-    free_pages = mirror.cache.free_pages
+@pytest.mark.parametrize("options", cases([USUAL, UNPAGED]))
+@pytest.mark.parametrize("failing", ["copy_pages", "write_tables"])
+def test_an_interrupted_plan_gives_back_its_positions_and_its_copies(failing, options, monkeypatch):
+    mirror = Mirror(**options, page_size=64, recent=10, max_sequences=4)
+    parent = mirror.new(30)
+    counts = {mirror.fork(parent, 30): 300, parent: 1, mirror.fork(parent, 20): 1, mirror.new(): 70}
+    before = mirror.cache.free_pages, mirror.cache.pages_needed(counts)
     with monkeypatch.context() as patch:
-        patch.setattr(backend, "write_constant", Mock(side_effect=MemoryError))
-        with pytest.raises(MemoryError):
-            mirror.cache.plan({seq: 300})
-    assert mirror.cache.free_pages == free_pages
-    mirror.check_read(seq)
+        patch.setattr(mirror.cache._storage, failing, Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            mirror.cache.plan(counts)
+    assert (mirror.cache.free_pages, mirror.cache.pages_needed(counts)) == before
+    for seq in counts:
+        mirror.check_read(seq)
+    mirror.step(counts)
+    for seq in counts:
+        mirror.check_read(seq)
 
 
-@pytest.mark.parametrize("bits", [{2: 8, 3: 8}, {4, 8}, "48"])
+@pytest.mark.parametrize("bits", [{2: 8, 3: 8}, {4, 8}, "48", [4, [8]]])
 def test_widths_need_an_order(bits):
     with pytest.raises(TypeError, match="k_bits must be an integer"):
         KVCache(2, 1, 64, capacity=256, k_bits=bits)
 
 
+def test_a_cache_refuses_to_be_copied():
+    cache = KVCache(**ARGUMENTS)
+    for duplicate in copy.copy, copy.deepcopy, pickle.dumps:
+        with pytest.raises(TypeError, match="fork it"):
+            duplicate(cache)
+
+
+@pytest.mark.parametrize("rows_of_q", [slice(0, 3), slice(4, 7), slice(2, None, -1), slice(2, 7, 2), slice(0, 7, 3)])
+def test_out_that_partly_overlaps_q_is_refused(rows_of_q):
+    mirror, buffer = Mirror(**USUAL), array(7, 4, 64)
+    mirror.new(3)
+    with pytest.raises(ValueError, match="q itself or lie apart"):
+        mirror.cache.attend(0, buffer[rows_of_q], out=buffer[2:5])
+
+
+def test_out_may_touch_q_but_not_overlap_sinks():
+    mirror = Mirror(**USUAL)
+    mirror.new(3)
+    q = mirror.queries(2)
+    buffer = to_device(np.stack([np.full_like(q, np.nan), q, np.full_like(q, np.nan)]))
+    for out in buffer[0], buffer[2]:
+        mirror.check_output(q, to_host(mirror.cache.attend(0, buffer[1], out=out)))
+    with pytest.raises(ValueError, match="overlap sinks"):
+        mirror.cache.attend(0, buffer[1], sinks=buffer[0, 0, 0, :4], out=buffer[0])
+
+
 def test_a_copied_handle_is_the_same_sequence():
     mirror = Mirror(**USUAL)
     seq = mirror.new(3)
+    assert isinstance(seq, SequenceHandle)
     assert mirror.cache.length(copy.deepcopy(seq)) == mirror.cache.length(copy.copy(seq)) == 3

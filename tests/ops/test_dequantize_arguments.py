@@ -73,7 +73,10 @@ def test_big_endian_is_refused(tmp_path):
         ((DATA,), {}, TypeError, "qtype"),
         (([1, 2], "I8"), {}, TypeError, "array or bytes, found list"),
         ((TENSOR, "Q8_0"), {}, ValueError, "Q4_0, found Q8_0"),
-        ((TENSOR,), {"dtype": np.float64}, TypeError, "found float64"),
+        ((TENSOR,), {"dtype": np.float64}, TypeError, "found .*float64"),
+        ((TENSOR,), {"dtype": "f16"}, TypeError, "found 'f16'"),
+        ((TENSOR,), {"shape": {12, 64}}, TypeError, "must have an order"),
+        ((TENSOR,), {"rows": [[0], [1, 2]]}, ValueError, "rows must be .* found ragged"),
         ((TENSOR,), {"dtype": "half-ish"}, TypeError, "half-ish"),
         ((TENSOR,), {"rows": [0, 4]}, IndexError, "row 4 is out of range for a first axis of 4"),
         ((TENSOR,), {"rows": [-5]}, IndexError, "row -5"),
@@ -128,6 +131,24 @@ def test_views(key):
 def test_bad_views(key, error):
     with pytest.raises(error):
         TENSOR[key]
+
+
+def test_a_tensor_iterates_over_its_first_axis():
+    for view, expected in zip(TENSOR, VALUES, strict=True):
+        assert_exact(to_host(qdequant.dequantize(view)), expected)
+
+
+def test_a_tensor_is_neither_renamed_nor_taken_for_values():
+    with pytest.raises(AttributeError):
+        TENSOR.name = "other"
+    with pytest.raises(TypeError, match="name must be a string, found 5"):
+        qdequant.Tensor(DATA, "Q4_0", name=5)
+    with pytest.raises(TypeError, match="dequantize gives its values"):
+        np.asarray(TENSOR)
+
+
+def test_results_belong_to_the_array_module():
+    assert isinstance(qdequant.dequantize(TENSOR), qdequant.array_module().ndarray)
 
 
 def test_host_tensor_pickles():

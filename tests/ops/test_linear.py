@@ -238,5 +238,5 @@ def test_gpu_before_sm_80_takes_the_other_path(backend, monkeypatch):
     monkeypatch.delattr("qdequant.ops.linear.fused.multiply")
     x = activations((1, 32))
     check(x, *weight_of("Q4_0", (20, 32)))
-    with pytest.raises(qdequant.NoDeviceError, match=r"needs sm_80.*sm_75"):
+    with pytest.raises(qdequant.NoDeviceError, match=r"8\.0 .* found 7\.5"):
         qdequant.linear(to_device(x), weight_of("Q4_0", (2, 20, 32))[0], experts=to_device([1]))

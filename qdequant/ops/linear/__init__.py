@@ -6,15 +6,14 @@ from typing import Any
 import gguf
 import numpy as np
 
-from qdequant.device import Array, Backend, get_backend
+from qdequant.device import AMPERE, Array, Backend, get_backend
 from qdequant.dtypes import float_name
-from qdequant.errors import NoDeviceError
 from qdequant.layout import Layout
 from qdequant.ops.arguments import check_apart, device_indices
 from qdequant.ops.linear import fused, slabs
-from qdequant.ops.linear.kernel import MIN_COMPUTE_CAPABILITY
 from qdequant.tensor import Packed, Tensor, as_packed, data_of
 
+# With more rows, dequantizing for cuBLAS is faster.
 _MAX_FUSED_ROWS = 48
 _MAX_FUSED_ROWS_OF_PLAIN_TYPES = 16
 _MAX_SIZE = 2**31 - 2**16
@@ -88,15 +87,12 @@ def _multiply(backend: Backend, x: Array, weight: Packed, ids: Array | None, out
             out += backend.xp.where((ids >= 0) & (ids < weight.layout.shape[0]), 0, np.nan).astype(out.dtype)[..., None]
         return
     gpu = backend.properties()
-    can_fuse = gpu.compute_capability >= MIN_COMPUTE_CAPABILITY
     limit = _MAX_FUSED_ROWS if weight.layout.format.block_values > 1 else _MAX_FUSED_ROWS_OF_PLAIN_TYPES
-    must_fuse = ids is not None or backend.is_capturing()
-    if can_fuse and (must_fuse or out.size <= limit * out.shape[-1]):
+    has_few_rows = out.size <= limit * out.shape[-1]
+    if ids is not None or backend.is_capturing():
+        gpu.require_ampere("linear with experts or in a CUDA graph")
         fused.multiply(backend, x, weight, ids, out)
-    elif must_fuse:
-        raise NoDeviceError(
-            f"linear with experts or in a CUDA graph needs sm_{MIN_COMPUTE_CAPABILITY}, "
-            f"found {gpu.name} (sm_{gpu.compute_capability})"
-        )
+    elif has_few_rows and gpu.compute_capability >= AMPERE:
+        fused.multiply(backend, x, weight, None, out)
     else:
         slabs.multiply(backend, x, weight, out)

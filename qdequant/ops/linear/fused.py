@@ -13,6 +13,7 @@ from qdequant.layout import Layout
 from qdequant.ops.linear import kernel
 from qdequant.ops.linear.tiling import GROUP_ROWS, TILE_ROWS, blocks_per_group, choose_tiling
 from qdequant.ptx import VECTOR_BYTES
+from qdequant.sizes import ceil_div
 from qdequant.tensor import Packed
 
 
@@ -59,8 +60,9 @@ def _walk(backend: Backend, array: Array, own: tuple[int, ...], full: tuple[int,
 
 @functools.lru_cache(maxsize=4096)
 def _plan(backend: Backend, device: int, layout: Layout, skew: int, dtype: np.dtype[Any], rows: int, k: int) -> _Launch:
+    """`device` is only a key: each GPU has its own modules."""
     gpu, n, with_experts = backend.properties(), layout.shape[-2], len(layout.shape) == 3
-    groups, tiles = rows if with_experts else -(-rows // GROUP_ROWS), -(-n // TILE_ROWS)
+    groups, tiles = rows if with_experts else ceil_div(rows, GROUP_ROWS), ceil_div(n, TILE_ROWS)
     one_row = groups == rows and isinstance(layout.format, BlockFormat)
     tiling = choose_tiling(layout.format, k, math.gcd(skew, layout.row_bytes, VECTOR_BYTES), one_row)
     blocks = blocks_per_group(tiling, tiles, groups, gpu)

@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+from qdequant.device import AMPERE
 from qdequant.dtypes import FLOAT_BYTES
 from qdequant.formats import QUAD
 from qdequant.ops import code_book
@@ -27,7 +28,6 @@ from qdequant.ptx import (
 )
 
 KERNEL = "linear"
-MIN_COMPUTE_CAPABILITY = 80
 
 _PARAMETERS = ("weights", "x", "out", "n", "k", "row_bytes", "rows", "groups", "fewest_tiles", "blocks_with_one_more")
 _EXPERT_PARAMETERS = ("ids", "id_bytes", "experts", "x_repeat", "x_count", "id_repeat", "id_count")
@@ -52,7 +52,7 @@ def write_module(tiling: Tiling, dtype: str, with_experts: bool) -> str:
     directives = f".maxntid {tiling.threads}", f".minnctapersm {tiling.blocks_by_registers}"
     shared = f".extern .shared .align {VECTOR_BYTES} .b8 {_SHARED}[];"
     parts = [*code_book.declarations(tiling.format), shared, code.as_kernel(KERNEL, parameters, directives)]
-    return module_text(f"qdequant: {dtype} times {tiling.format.name}", f"sm_{MIN_COMPUTE_CAPABILITY}", parts)
+    return module_text(f"qdequant: {dtype} times {tiling.format.name}", f"sm_{AMPERE}", parts)
 
 
 def _write_kernel(code: Code, tiling: Tiling, dtype: str, with_experts: bool) -> None:
@@ -102,7 +102,8 @@ def _number(code: Code, name: str) -> Int:
     return code.parameter(name).low()
 
 
-def _quad(code: Code) -> Int:
+def _lane_row(code: Code) -> Int:
+    """Which of an `mma` operand's eight rows this lane has a share in."""
     return code.special("tid.x") % LANES // LANES_PER_ROW
 
 
@@ -123,10 +124,10 @@ def _expert_group(code: Code, number: Int) -> _Group:
 def _load_activations(
     group: _Group, dtype: str, first_column: Int, positions: list[Index], is_holder: Predicate | None
 ) -> list[Int]:
-    """Zeros past the last column. A quad without a row of its own repeats the last one."""
+    """Zeros past the last column. Lanes without a row of their own repeat the last one."""
     code, size = first_column.code, FLOAT_BYTES[dtype]
     k = _number(code, "k")
-    row = group.first_x_row + _quad(code).min(group.rows - 1)
+    row = group.first_x_row + _lane_row(code).min(group.rows - 1)
     lane_column = first_column + positions[0].value
     address = code.pointer("x") + (row.times(k) + lane_column.widen()) * size
     end = k if is_holder is None else is_holder.select(k, 0)
@@ -141,7 +142,7 @@ def _load_activations(
 def _staged_rows(tiling: Tiling, shared: Int, weights: Long, first_row: Int, pass_number: Int) -> list[Int]:
     """Where this lane's two rows begin in the first stage. Tiles are whole vectors apart, so all have one skew."""
     code, starts = shared.code, []
-    for row in _quad(code), _quad(code) + TILE_ROWS // 2:
+    for row in _lane_row(code), _lane_row(code) + TILE_ROWS // 2:
         start = shared + row * tiling.row_pitch
         if tiling.alignment < VECTOR_BYTES:
             source = weights.low() + (first_row + row) * _number(code, "row_bytes") + pass_number * tiling.pass_bytes

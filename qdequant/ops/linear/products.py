@@ -1,6 +1,6 @@
 """The two ways in which a warp multiplies a tile's weights with its activations on tensor cores.
 
-In an `mma`, the four lanes of a quad share two weight rows and hold different columns of them. Which columns is free,
+In an `mma`, four neighbouring lanes share two weight rows and hold different columns of them. Which columns is free,
 as long as weights and activations agree, so each lane takes those that are cheapest to decode together.
 """
 
@@ -38,7 +38,7 @@ class Product(Protocol):
 
     @staticmethod
     def conclude(partial: Float, lane: Int, number: Int) -> tuple[Float, Int, Int]:
-        """From one such number: a result, its activation row, and 1 if it is of the quad's lower weight row."""
+        """From one such number: a result, its activation row, and 1 if it is of the lane's lower weight row."""
 
 
 class EightRows:
@@ -125,7 +125,7 @@ class OneRow:
 
     @staticmethod
     def conclude(partial: Float, lane: Int, number: Int) -> tuple[Float, Int, Int]:
-        # The quad's lanes have two numbers each. All get its total, and all but the first a row that does not exist.
+        # A row's four lanes have two numbers each. All get its total, and all but the first a row that does not exist.
         for distance in 2, 4:
             partial += _shuffle("bfly", partial, distance)
         return partial, lane % LANES_PER_ROW, number
@@ -155,7 +155,7 @@ def _as_float16(codes: Codes) -> Sequence[Int]:
 
 
 def _holder(code: Code) -> Int:
-    """The lane that holds column 2t of the second operand, for lane t of any quad."""
+    """The lane that holds column 2t of the second operand, for lane t of any four."""
     return code.special("tid.x") % LANES_PER_ROW * (2 * LANES_PER_ROW + 1)
 
 

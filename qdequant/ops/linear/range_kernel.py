@@ -14,8 +14,7 @@ _HEADROOM = 13
 """A term ends below 2^14, and a value, which has at most two, below 2^15."""
 
 
-def block_values(format: Format) -> int:
-    """How many values one block of threads covers."""
+def values_per_thread_block(format: Format) -> int:
     return THREADS * _PROBES_PER_THREAD * _probe_values(format)
 
 
@@ -26,16 +25,15 @@ def _probe_values(format: Format) -> int:
 @functools.cache
 def write_module(format: Format, alignment: int) -> str:
     """The kernel raises the float32 at `divisor`, which starts as zero. `alignment` divides every block's address."""
-    code, probe = Code(), _probe_values(format)
+    code, probe, covered = Code(), _probe_values(format), values_per_thread_block(format)
     thread, block = code.special("tid.x"), code.special("ctaid.x")
-    block_bytes = format.bytes_of(block_values(format))
-    source = code.pointer("source") + block.times(block_bytes)
-    left = (code.parameter("count") - block.times(block_values(format))).min(block_values(format)).low()
+    source = code.pointer("source") + block.times(format.bytes_of(covered))
+    left = (code.parameter("count") - block.times(covered)).min(covered).low()
 
     largest = code.value(Int, (_HEADROOM + 1) * EXPONENT_UNIT)  # the divisor stays a normal number
     for i in range(_PROBES_PER_THREAD):
         start = (thread * probe + i * THREADS * probe).min(left - probe)  # probes past the end repeat the last one
-        for term in _terms(format, Memory("global.nc", source, alignment), Index(start, block_values(format) - probe)):
+        for term in _terms(format, Memory("global.nc", source, alignment), Index(start, covered - probe)):
             exponent = term.as_int() & EXPONENT_BITS
             # Inf and NaN spoil their own rows at any scale, and must not spoil the others.
             largest = largest.max((exponent < EXPONENT_BITS).select(exponent, 0))

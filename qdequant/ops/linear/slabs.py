@@ -5,23 +5,24 @@ import math
 import numpy as np
 
 from qdequant.device import Array, Backend
-from qdequant.dtypes import FLOAT16, float_name
+from qdequant.dtypes import FLOAT16, FLOAT_QTYPES, float_name
 from qdequant.ops.dequantize import launch
 from qdequant.ops.linear import range_kernel
 from qdequant.ptx import VECTOR_BYTES
+from qdequant.sizes import ceil_div
 from qdequant.tensor import Packed
 
 _SLAB_BYTES = 240_000_000
+"""Keeps the scratch under 256 MB, yet takes a 14336 x 4096 weight whole even in float32."""
 _GEMM_ALIGNMENT = 16
 _SLAB_ROW_MULTIPLE = 256
 """Keeps each slab's part of the result aligned for cuBLAS's fastest kernels."""
-_SAME_TYPE = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 def multiply(backend: Backend, x: Array, weight: Packed, out: Array) -> None:
     n, k = weight.layout.shape
     x, out = backend.contiguous(x, _GEMM_ALIGNMENT).reshape(-1, k), out.reshape(-1, n)
-    is_ready = _SAME_TYPE.get(weight.layout.format.name) == float_name(x.dtype)
+    is_ready = weight.layout.format.name == FLOAT_QTYPES[float_name(x.dtype)]
     if is_ready and backend.address(weight.data) % _GEMM_ALIGNMENT == 0:
         backend.multiply_transposed(x, weight.flat_bytes().view(x.dtype).reshape(n, k), out)
         return
@@ -41,7 +42,8 @@ def _find_divisor(backend: Backend, weight: Packed) -> Array:
     format = weight.layout.format
     count = weight.layout.nbytes // format.block_bytes * format.block_values
     alignment = math.gcd(backend.address(weight.data), format.block_bytes, VECTOR_BYTES)
-    divisor = backend.xp.zeros(2, np.float32)
+    divisor = backend.xp.zeros(2, np.float32)  # the second stays zero, as `multiply_transposed` needs
     kernel = backend.load_ptx(range_kernel.write_module(format, alignment)).kernel(range_kernel.KERNEL)
-    kernel((-(-count // range_kernel.block_values(format)),), (range_kernel.THREADS,), (weight.data, divisor, count))
+    grid = (ceil_div(count, range_kernel.values_per_thread_block(format)),)
+    kernel(grid, (range_kernel.THREADS,), (weight.data, divisor, count))
     return divisor

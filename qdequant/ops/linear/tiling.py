@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from qdequant.device import Properties
 from qdequant.formats import QUAD, BlockFormat, Format
 from qdequant.ptx import LANES, VECTOR_BYTES, WORD_BYTES, Code, Index, Int, UnalignedSharedMemory
+from qdequant.sizes import ceil_div
 
 LANES_PER_ROW = 4
 TILE_ROWS = 16
@@ -24,7 +25,6 @@ _RESIDENT_WARPS = 16
 """What a multiprocessor's registers hold, at 128 for each thread."""
 _SUMS_PER_LANE = 16
 """Bounds a block's tiles, so that the largest tiling fits the 99 KB of the smallest GPUs."""
-_SHARED_BYTES_RESERVED_PER_BLOCK = 1024
 
 # Pairs of position bits that cut 256 values in four, and how many cache lines a row of 16-bit activations then
 # takes to load. Which is cheapest to decode depends on the bytes and scales that a format's values share.
@@ -66,7 +66,7 @@ class Tiling:
 
     @property
     def row_vectors(self) -> int:
-        return -(-(self.pass_bytes + VECTOR_BYTES - self.alignment) // VECTOR_BYTES)
+        return ceil_div(self.pass_bytes + VECTOR_BYTES - self.alignment, VECTOR_BYTES)
 
     @property
     def row_pitch(self) -> int:
@@ -115,10 +115,9 @@ def choose_tiling(format: Format, k: int, row_alignment: int, one_row: bool) -> 
 
 def blocks_per_group(tiling: Tiling, tiles: int, groups: int, gpu: Properties) -> int:
     """Enough to fill the GPU a whole number of times."""
-    fit = gpu.shared_bytes_per_multiprocessor // (tiling.shared_bytes + _SHARED_BYTES_RESERVED_PER_BLOCK)
-    slots = gpu.multiprocessors * min(fit, tiling.blocks_by_registers)
-    fewest = -(-tiles // tiling.max_tiles)
-    waves = -(-fewest * groups // slots)
+    slots = gpu.multiprocessors * min(gpu.blocks_that_fit(tiling.shared_bytes), tiling.blocks_by_registers)
+    fewest = ceil_div(tiles, tiling.max_tiles)
+    waves = ceil_div(fewest * groups, slots)
     return min(tiles, slots * waves // groups)
 
 
@@ -132,7 +131,7 @@ def _positions(code: Code, tiling: Tiling, quartering: tuple[int, int]) -> list[
     lane, warp = Index(thread % LANES_PER_ROW, LANES_PER_ROW - 1), Index(thread // LANES, tiling.warps - 1)
     quarter, span = lane, warp
     if tiling.one_row and format.block_values == tiling.warp_values and format.block_bytes % VECTOR_BYTES:
-        # Quarters of one block would lie in the same banks, so a quad's lanes take one quarter of four blocks.
+        # Quarters of one block would lie in the same banks, so a row's lanes take one quarter of four blocks.
         quarter, span = warp % LANES_PER_ROW, warp // LANES_PER_ROW * LANES_PER_ROW + lane
     low, high = quartering
     first = quarter % 2 * low + quarter // 2 * high + span * tiling.warp_values
