@@ -67,15 +67,15 @@ class Module:
         except EmulatorError as error:
             raise EmulatorError(f"kernel {name}: {error}") from None
 
-    def write_symbol(self, name: str, data: NDArray[Any], offset: int = 0) -> None:
-        """Copies the bytes of `data`, in C order, to `offset` bytes into a `.const` or `.global` variable."""
+    def write_symbol(self, name: str, data: NDArray[Any]) -> None:
+        """Copies the bytes of `data`, in C order, to the start of a `.const` or `.global` variable."""
         regions = {region.name: region for regions in self._variables.values() for region in regions}
         if name not in regions:
             raise EmulatorError(f"no variable {name}; the module has {', '.join(regions) or 'none'}")
         target = regions[name].data
-        if not 0 <= offset <= len(target) - data.nbytes:
-            raise EmulatorError(f"{data.nbytes} bytes at offset {offset} do not fit the {len(target)} bytes of {name}")
-        target[offset : offset + data.nbytes] = np.frombuffer(data.tobytes(), np.uint8)
+        if data.nbytes > len(target):
+            raise EmulatorError(f"{data.nbytes} bytes do not fit the {len(target)} bytes of {name}")
+        target[: data.nbytes] = np.frombuffer(data.tobytes(), np.uint8)
 
     def _prepare(
         self, kernel: Kernel, grid: Sequence[int], block: Sequence[int], args: Sequence[object], shared_bytes: int

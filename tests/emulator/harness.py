@@ -5,15 +5,15 @@ from cuda.pathfinder import find_nvidia_header_directory
 
 from qdequant.device.nvrtc import compile_to_ptx
 from qdequant.emulator import Module
+from tests.support import POISON
 
 HEADER = ".version 7.5\n.target sm_80\n.address_size 64\n"
-UNWRITTEN = 0xA5
 UNIFORM_SAMPLES = 6
 
 
 def poisoned(shape, dtype):
     array = np.empty(shape, dtype)
-    array.view(np.uint8).fill(UNWRITTEN)
+    array.view(np.uint8).fill(POISON)
     return array
 
 

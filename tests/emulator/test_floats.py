@@ -66,8 +66,6 @@ def test_division_is_correctly_rounded(rounding):
     [
         ("ex2.approx.ftz.f32 d, a", lambda a: 2**a),
         ("lg2.approx.f32 d, a", math.log2),
-        ("sin.approx.f32 d, a", math.sin),
-        ("cos.approx.f32 d, a", math.cos),
         ("tanh.approx.f32 d, a", math.tanh),
         ("sqrt.rn.f32 d, a", math.sqrt),
         ("rsqrt.approx.f32 d, a", lambda a: a**-0.5),

@@ -126,15 +126,6 @@ def test_every_truth_table_reproduces_itself():
     assert_exact(f"mov.b32 d, 0; {checks} not.b32 d, d", "u4", lambda *_: -1, *rows)
 
 
-@pytest.mark.parametrize(("left", "right"), [("u", "u"), ("s", "u"), ("u", "s"), ("s", "s")])
-def test_dot_product_of_bytes(left, right):
-    def oracle(a, b, c):
-        a, b = (np.array([w], np.uint32).view(DTYPES[f"{sign}8"]).tolist() for w, sign in ((a, left), (b, right)))
-        return c + sum(map(operator.mul, a, b))
-
-    assert_exact(f"dp4a.{left}32.{right}32 d, a, b, c", "u4", oracle, *operands("u32", 3))
-
-
 @every_type
 def test_comparisons(name):
     a, b = operands(name, 2)

@@ -19,7 +19,7 @@ def test_narrow_loads_extend_and_narrow_stores_chop():
     out, tails = poisoned((32, 4), np.int32), poisoned(32, np.int8)
     module = ptx_module(
         """mad.wide.u32 in, tid, 4, in; mad.wide.u32 out, tid, 16, out; mad.wide.u32 tails, tid, 1, tails;
-        ld.global.cs.v2.s8 {%r0, %r1}, [in]; ld.global.L1::no_allocate.L2::128B.u8 %r2, [in+2]; ld.s16 %r3, [in+2];
+        ld.global.cs.v2.s8 {%r0, %r1}, [in]; ld.global.L2::128B.u8 %r2, [in+2]; ld.s16 %r3, [in+2];
         st.global.wt.v4.b32 [out], {%r0, %r1, %r2, %r3}; st.u8 [tails], %r3;""",
         ["in", "out", "tails"],
     )
@@ -118,7 +118,6 @@ def test_atomics_serialize():
             atomicMin(totals + 4, key);
             atomicInc((unsigned*)totals + 5, 49);
             for (int seen = 0, old; (old = atomicCAS(totals + 6, seen, seen + 3)) != seen;) seen = old;
-            __threadfence();
             atomicAdd(sum, key);
         }""")
     keys = np.random.default_rng(0).integers(-99, 99, (2, 32), np.int32)
@@ -166,14 +165,3 @@ def test_asynchronous_copies_keep_only_their_source_size_and_fill_with_zeros():
     np.testing.assert_array_equal(found, data * (np.arange(16) < 20 - np.arange(32)[:, None]))
     with pytest.raises(EmulatorError):
         copy_asynchronously(body, data.ravel()[: 19 * 16 + 1])
-
-
-def test_cache_policies_change_nothing():
-    data = np.random.default_rng(0).integers(0, 256, (32, 16), np.uint8)
-    found = copy_asynchronously(
-        """createpolicy.fractional.L2::evict_first.b64 %rd2, 1.0;
-        cp.async.ca.shared.global.L2::cache_hint [%r0], [in], 8, %rd2; cp.async.wait_all;
-        ld.global.L2::cache_hint.b64 %rd3, [in+8], %rd2; st.shared.b64 [%r0+8], %rd3;""",
-        data,
-    )
-    np.testing.assert_array_equal(found, data)

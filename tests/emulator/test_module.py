@@ -76,12 +76,11 @@ def test_each_copy_of_a_module_owns_its_variables(space):
         return out.tolist()
 
     first, second = load(), load()
-    first.write_symbol("table", np.array([8, 0, 9], np.int32)[::2], offset=8)
-    assert read(first) == [1, 32, 8, 9]
+    first.write_symbol("table", np.array([8, 0, 9], np.int32)[::2])
+    assert read(first) == [8, 9, -3, 0]
     assert read(second) == read(load()) == [1, 32, -3, 0]
-    for offset in (-4, 13):
-        with pytest.raises(EmulatorError, match="do not fit the 16 bytes of table"):
-            first.write_symbol("table", np.zeros(1, np.int32), offset)
+    with pytest.raises(EmulatorError, match="do not fit the 16 bytes of table"):
+        first.write_symbol("table", np.ones(17, np.uint8))
     with pytest.raises(EmulatorError, match="no variable chair"):
         first.write_symbol("chair", np.zeros(1, np.int32))
 
@@ -106,9 +105,8 @@ def test_malformed_instructions_are_errors_even_if_never_reached(statement, mess
         run_per_thread(f"ret; {statement};")
 
 
-def test_hints_change_nothing():
-    hints = "griddepcontrol.wait; prefetch.global.L2 [out+4096]; fence.acq_rel.gpu; membar.gl;"
-    assert run_per_thread(f'mov.u32 %r0, 010; /* {{ */ .pragma "nounroll"; {hints} // ;\n', 1)[0] == 8
+def test_comments_and_pragmas_change_nothing():
+    assert run_per_thread('mov.u32 %r0, 010; /* { */ .pragma "nounroll"; // ;\n', 1)[0] == 8
 
 
 def test_an_entry_is_parsed_only_when_it_is_launched():

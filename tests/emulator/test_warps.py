@@ -1,6 +1,3 @@
-import functools
-import operator
-
 import numpy as np
 import pytest
 
@@ -49,31 +46,29 @@ def test_a_thread_must_be_in_its_own_mask():
         run_per_thread("shfl.sync.idx.b32 %r0, tid, 0, 31, 0xffff;")
 
 
-def test_votes_and_reductions_in_teams_of_four_while_others_are_elsewhere():
+def test_votes_in_teams_of_four_while_others_are_elsewhere():
     module = cuda_module("""
-        KERNEL test(const int* in, int (*out)[8]) {
+        KERNEL test(const int* in, int (*out)[5]) {
             const int x = in[threadIdx.x];
             const unsigned team = 15u << (threadIdx.x & 28);
             if (threadIdx.x / 4 % 3) {
                 const int results[] = {
                     int(__ballot_sync(team, x > 0) >> (threadIdx.x & 28)), __all_sync(team, x > 0),
-                    __any_sync(team, x > 0), __uni_sync(team, x > 0), __reduce_add_sync(team, x),
-                    __reduce_min_sync(team, x), int(__reduce_xor_sync(team, x)), __shfl_sync(team, x, 2, 4)};
-                for (int i = 0; i < 8; ++i) out[threadIdx.x / 4][i] = results[i];
+                    __any_sync(team, x > 0), __uni_sync(team, x > 0), __shfl_sync(team, x, 2, 4)};
+                for (int i = 0; i < 5; ++i) out[threadIdx.x / 4][i] = results[i];
             }
             __syncthreads();
             if (threadIdx.x == 0) out[0][0] = __activemask();
         }""")
     values = np.random.default_rng(0).integers(-999, 999, (64, 4), np.int32)
-    out = poisoned((64, 8), np.int32)
+    out = poisoned((64, 5), np.int32)
     module.launch("test", (1,), (256,), (values, out))
     assert out[0, 0] == 1
     for index, team in enumerate(values.tolist()):
         votes = [x > 0 for x in team]
         ballot = sum(vote << lane for lane, vote in enumerate(votes))
-        reductions = [sum(team), min(team), functools.reduce(operator.xor, team), team[2]]
         if index % 3:
-            assert out[index].tolist() == [ballot, all(votes), any(votes), len(set(votes)) == 1, *reductions]
+            assert out[index].tolist() == [ballot, all(votes), any(votes), len(set(votes)) == 1, team[2]]
 
 
 def test_lane_registers():

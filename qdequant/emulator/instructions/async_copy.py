@@ -32,10 +32,7 @@ def _issue(instruction: Instruction, sizes: tuple[int, ...]) -> Step:
     instruction.require("shared", "shared::cta")
     instruction.require("global")
     instruction.take(*PREFETCH_HINTS)
-    if instruction.take("L2::cache_hint"):
-        operands = instruction.operands(4, optional=1)[:-1]
-    else:
-        operands = instruction.operands(3, optional=1)
+    operands = instruction.operands(3, optional=1)
     size = parse_integer(operands[2])
     if size not in sizes:
         raise EmulatorError(f"expected a size among {sizes}, found {size}")

@@ -1,11 +1,10 @@
-"""Barriers, traps, and hints that change nothing here. Branches belong to `kernel`, which builds the graph."""
+"""Barriers and traps. Branches belong to `kernel`, which builds the graph."""
 
 import numpy as np
 
-from ..datatypes import U32, U64
-from ..instruction import BlockGate, Instruction, WarpGate, assign, decodes
+from ..datatypes import U32
+from ..instruction import BlockGate, Instruction, WarpGate, decodes
 from ..threads import Registers, Step, Threads
-from .transfer import take_space
 
 
 @decodes("bar", "barrier")
@@ -47,32 +46,3 @@ def trap(instruction: Instruction) -> Step:
         raise threads.fault(True, "trap")
 
     return run
-
-
-@decodes("membar", "fence")
-def fence(instruction: Instruction) -> None:
-    instruction.take("sc", "acq_rel")
-    instruction.require("cta", "gl", "gpu", "sys")
-    instruction.operands(0)
-
-
-@decodes("griddepcontrol")
-def order_grids(instruction: Instruction) -> None:
-    instruction.require("launch_dependents", "wait")
-    instruction.operands(0)
-
-
-@decodes("prefetch", "prefetchu")
-def prefetch(instruction: Instruction) -> None:
-    space = take_space(instruction, "global", "local")
-    instruction.require("L1", "L2", "L2::evict_last", "L2::evict_normal")
-    instruction.address(instruction.operands(1)[0], space)
-
-
-@decodes("createpolicy")
-def create_cache_policy(instruction: Instruction) -> Step:
-    instruction.require("fractional")
-    instruction.require("L2::evict_last", "L2::evict_normal", "L2::evict_first", "L2::evict_unchanged")
-    instruction.take("L2::evict_first", "L2::evict_unchanged")
-    instruction.require("b64")
-    return assign(instruction.destination(instruction.operands(1, optional=1)[0], U64), lambda: U64.poison)

@@ -15,8 +15,6 @@ _SMALLEST_NORMAL_F32 = 2.0**F32.min_exponent
 _APPROXIMATIONS: dict[str, Function] = {
     "ex2": np.exp2,
     "lg2": np.log2,
-    "sin": np.sin,
-    "cos": np.cos,
     "tanh": np.tanh,
     "rsqrt": lambda a: 1 / np.sqrt(a),
 }

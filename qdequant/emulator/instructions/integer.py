@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..datatypes import INTEGERS, S32, TYPES, U32, Type, Value
+from ..datatypes import INTEGERS, S32, TYPES, Type, Value
 from ..instruction import Function, Instruction, decodes
 from ..threads import Step
 
@@ -87,17 +87,3 @@ def extremum(instruction: Instruction) -> Step:
 def change_sign(instruction: Instruction) -> Step:
     kind = instruction.type("s16", "s32", "s64")
     return instruction.compute(np.abs if instruction.opcode == "abs" else np.negative, kind, kind)
-
-
-@decodes("dp4a")
-def dot_product_of_bytes(instruction: Instruction) -> Step:
-    a_byte, b_byte = (np.int8 if instruction.type("u32", "s32").signed else np.uint8 for _ in range(2))
-
-    def accumulate(a: Value, b: Value, total: Value) -> Value:
-        for shift in (0, 8, 16, 24):
-            total = total + (a >> shift).astype(a_byte).astype(np.uint32) * (b >> shift).astype(b_byte).astype(
-                np.uint32
-            )
-        return total
-
-    return instruction.compute(accumulate, U32, U32, U32, U32)

@@ -2,17 +2,16 @@
 
 import numpy as np
 
-from ..datatypes import BITS, BYTES, INTEGERS, PRED, TYPES, U64, Type, Value
+from ..datatypes import BITS, BYTES, INTEGERS, TYPES, U64, Type, Value
 from ..errors import EmulatorError
 from ..instruction import Instruction, assign, decodes
-from ..layout import WINDOW_SHIFT, WINDOWS
+from ..layout import WINDOWS
 from ..memory import ITEMS
 from ..threads import Registers, Step, Threads
 
 _MOVABLE = (*BITS, *INTEGERS, "f32", "f64")
 _ORDERINGS = ("weak", "volatile", "relaxed", "acquire", "release", "acq_rel")
 _SCOPES = ("cta", "gpu", "sys")
-_EVICTION_HINTS = tuple(f"L1::{hint}" for hint in ("evict_normal", "evict_unchanged", "evict_first", "evict_last"))
 PREFETCH_HINTS = ("L2::64B", "L2::128B", "L2::256B")
 
 
@@ -80,16 +79,15 @@ def move(instruction: Instruction) -> Step:
 def _access_shape(instruction: Instruction) -> tuple[Type, int, list[str]]:
     """The type and the number of the elements that a load or store moves, and its first two operands."""
     take_ordering(instruction)
-    instruction.take("L1::no_allocate", *_EVICTION_HINTS)
-    operands = instruction.operands(3 if instruction.take("L2::cache_hint") else 2)
+    operands = instruction.operands(2)
     count = {"v2": 2, "v4": 4, None: 1}[instruction.take("v2", "v4")]
     kind = instruction.type(*BYTES, *_MOVABLE)
     if count * kind.size not in ITEMS:
         raise EmulatorError(f"an access moves at most {max(ITEMS)} bytes")
-    return kind, count, operands[:2]
+    return kind, count, operands
 
 
-@decodes("ld", "ldu")
+@decodes("ld")
 def load(instruction: Instruction) -> Step:
     space = take_space(instruction, *WINDOWS)
     instruction.take("ca", "cg", "cs", "lu", "cv")
@@ -136,9 +134,3 @@ def convert_address(instruction: Instruction) -> Step:
     if not window:
         return instruction.compute(lambda address: address, U64, U64)
     return instruction.compute(lambda address: address - window if from_generic else address + window, U64, U64)
-
-
-@decodes("isspacep")
-def is_in_space(instruction: Instruction) -> Step:
-    tag = WINDOWS[instruction.require(*WINDOWS)] >> WINDOW_SHIFT
-    return instruction.compute(lambda address: address >> WINDOW_SHIFT == tag, PRED, U64)

@@ -7,14 +7,6 @@ from ..instruction import Function, Instruction, WarpGate, decodes
 from ..threads import WARP_SIZE, Registers, Step, Threads
 
 _ALL_LANES = 0xFFFFFFFF
-_REDUCTIONS: dict[str, np.ufunc] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
 
 
 def _wait_for_members(instruction: Instruction, operand: str) -> Function:
@@ -94,25 +86,6 @@ def vote(instruction: Instruction) -> Step:
         mask, holds = members(registers, threads), condition(registers)
         ayes, noes = (threads.lanes_by_warp(side)[threads.warp] & mask for side in (holds, ~holds))
         registers[destination] = tallies[mode](ayes, noes)
-
-    return run
-
-
-@decodes("redux")
-def reduce_across_lanes(instruction: Instruction) -> Step:
-    reduction = _REDUCTIONS[instruction.require(*_REDUCTIONS)]
-    kind = instruction.type("u32", "s32", "b32")
-    result, operand, mask = instruction.operands(3)
-    members, source = _wait_for_members(instruction, mask), instruction.source(operand, kind)
-    destination = instruction.destination(result, kind)
-
-    def run(registers: Registers, threads: Threads) -> None:
-        teams = threads.warp << WARP_SIZE | members(registers, threads)
-        order = np.argsort(teams, kind="stable")
-        distinct, starts = np.unique(teams[order], return_index=True)
-        values = threads.spread(registers[source]).view(kind.dtype)
-        totals = reduction.reduceat(values[order], starts, dtype=kind.dtype)
-        registers[destination] = totals[np.searchsorted(distinct, teams)].view(kind.storage)
 
     return run
 
