@@ -1,5 +1,7 @@
 """What tests need to treat the GPU and the emulator alike."""
 
+import hashlib
+import json
 import os
 from pathlib import Path
 
@@ -10,10 +12,20 @@ from qdequant.device import DEVICE_VARIABLE, get_backend
 
 ON_GPU = os.environ[DEVICE_VARIABLE] == "cuda"
 ROOT = Path(__file__).parent.parent
-VECTORS = Path(os.environ.get("QDEQUANT_VECTORS", ROOT.parent / "shared" / "vectors"))
 POISON = 0xA5
 
-needs_vectors = pytest.mark.skipif(not VECTORS.is_dir(), reason="no folder of real weights: set QDEQUANT_VECTORS")
+RARE_TYPES = ROOT / "tests" / "data" / "rare-types.gguf"
+ALL_TYPES = Path(os.environ.get("QDEQUANT_VECTORS", ""), "all-types.gguf")
+needs_all_types = pytest.mark.skipif("QDEQUANT_VECTORS" not in os.environ, reason="QDEQUANT_VECTORS is not set")
+each_real_file = pytest.mark.parametrize(
+    "real_file", [RARE_TYPES, pytest.param(ALL_TYPES, marks=needs_all_types)], ids=lambda path: path.stem
+)
+
+
+def assert_recorded_hashes(real_file, values_by_name):
+    recorded = json.loads(real_file.with_suffix(".json").read_text())["tensors"]
+    found = {name: (list(values.shape), hashlib.sha256(values).hexdigest()) for name, values in values_by_name.items()}
+    assert found == {name: (facts["shape"], facts["sha256"]) for name, facts in recorded.items()}
 
 
 def to_device(array):

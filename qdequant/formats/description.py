@@ -120,5 +120,7 @@ def plain_format(nbytes: int) -> Callable[[Callable[[Field], Float]], Callable[[
 
 def _identify(function_name: str) -> tuple[str, int, GGMLQuantizationType | NewerType]:
     name = function_name.upper()
-    qtype = GGMLQuantizationType[name] if name in GGMLQuantizationType.__members__ else NewerType[name]
+    qtype = GGMLQuantizationType.__members__.get(name, NewerType.__members__.get(name))
+    if qtype is None:
+        raise LookupError(f"gguf has no type {name}: add its id to NewerType")
     return name, qtype.value, qtype

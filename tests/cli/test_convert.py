@@ -1,6 +1,4 @@
 import errno
-import hashlib
-import json
 import os
 import signal
 import sys
@@ -21,7 +19,7 @@ from tests.files.builders import (
     with_unknown_type,
     write,
 )
-from tests.support import VECTORS, assert_same_bits, needs_vectors
+from tests.support import ALL_TYPES, assert_recorded_hashes, assert_same_bits, needs_all_types
 
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
@@ -64,12 +62,10 @@ def test_integers_lose_nothing_and_doubles_only_on_request(run, tmp_path, target
         assert content.index(values.tobytes()) % values.itemsize == 0
 
 
-@needs_vectors
+@needs_all_types
 def test_real_weights_give_the_recorded_hashes(run, target):
-    assert run("convert", VECTORS / "all-types.gguf", target).status == 0
-    recorded = json.loads((VECTORS / "all-types.json").read_text())["tensors"]
-    found = {name: hashlib.sha256(values).hexdigest() for name, values in load_file(target).items()}
-    assert found == {name: facts["sha256"] for name, facts in recorded.items()}
+    assert run("convert", ALL_TYPES, target).status == 0
+    assert_recorded_hashes(ALL_TYPES, load_file(target))
 
 
 def test_memory_does_not_grow_with_the_model(run, tmp_path, target, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 import qdequant
 from qdequant.formats import FORMATS
 from tests.files.builders import with_unknown_type
-from tests.support import ROOT, VECTORS, needs_vectors
+from tests.support import ROOT, each_real_file
 
 
 def test_without_a_file_every_type_is_sampled(run, backend):
@@ -20,12 +20,11 @@ def test_without_a_file_every_type_is_sampled(run, backend):
     assert passed == [format.name for format in FORMATS]
 
 
-@needs_vectors
-@pytest.mark.parametrize("name", ["all-types.gguf", "rare-types.gguf"])
-def test_real_weights(run, name):
-    status, out, _ = run("verify", VECTORS / name)
+@each_real_file
+def test_real_weights(run, real_file):
+    status, out, _ = run("verify", real_file)
     assert status == 0
-    assert out.count(" ok\n") == len(qdequant.open(VECTORS / name))
+    assert out.count(" ok\n") == len(qdequant.open(real_file))
 
 
 def test_one_wrong_bit_in_each_slice_is_counted(run, model, monkeypatch):

@@ -1,5 +1,3 @@
-import hashlib
-import json
 import os
 
 import pytest
@@ -16,7 +14,7 @@ from tests.files.builders import (
     with_unknown_type,
     write,
 )
-from tests.support import VECTORS, assert_same_bits, needs_vectors, to_host
+from tests.support import assert_same_bits, to_host
 
 
 @pytest.fixture
@@ -39,15 +37,15 @@ def test_weights_arrive_packed_and_no_longer_need_the_file(tmp_path, backend, te
         assert_same_bits(to_host(qdequant.dequantize(tensor)), expected_values(data, qtype), any_nan=True)
 
 
-@needs_vectors
-@pytest.mark.parametrize("stem", ["all-types", "rare-types"])
-def test_real_weights_give_the_recorded_hashes(stem):
-    recorded = json.loads((VECTORS / f"{stem}.json").read_text())["tensors"]
-    found = {
-        name: hashlib.sha256(to_host(qdequant.dequantize(tensor))).hexdigest()
-        for name, tensor in qdequant.load(VECTORS / f"{stem}.gguf").items()
-    }
-    assert found == {name: facts["sha256"] for name, facts in recorded.items()}
+def test_an_open_file_is_loaded_without_reading_its_path_again(path, backend):
+    with qdequant.open(path) as file:
+        path.unlink()
+        (tensor,) = qdequant.load(file, ["Q4_K.weight"]).values()
+    assert isinstance(as_packed(tensor).data, backend.xp.ndarray)
+    expected = expected_values(*small_model()["Q4_K.weight"])
+    assert_same_bits(to_host(qdequant.dequantize(tensor)), expected, any_nan=True)
+    with pytest.raises(ValueError, match="has been closed"):
+        qdequant.load(file)
 
 
 def test_names_choose_tensors_and_their_order(path):

@@ -1,8 +1,5 @@
 """The values of `dequantize`, bit for bit."""
 
-import hashlib
-import json
-
 import gguf
 import numpy as np
 import pytest
@@ -13,7 +10,16 @@ import qdequant
 from qdequant.dtypes import FLOAT_NAMES, float_type
 from qdequant.formats import FORMATS, find_format, reference
 from tests.oracle import GRID_FORMATS, FencedOutput, assert_exact, at_offset, dtypes, random_weights, seeds
-from tests.support import ON_GPU, VECTORS, Foreign, needs_vectors, to_device, to_host
+from tests.support import (
+    ALL_TYPES,
+    ON_GPU,
+    Foreign,
+    assert_recorded_hashes,
+    each_real_file,
+    needs_all_types,
+    to_device,
+    to_host,
+)
 
 EXAMPLES = 25 if ON_GPU else 12
 offsets = st.sampled_from([0, 0, 0, 1, 2, 4, 8])
@@ -135,21 +141,16 @@ def test_rounding_of_ties_and_edges(dtype):
     check(find_format("F32"), (upper | lower).reshape(-1).view(np.uint8), dtype)
 
 
-@needs_vectors
-@pytest.mark.parametrize("name", ["all-types", "rare-types"])
-def test_hashes_of_real_weights(name):
-    expected = json.loads((VECTORS / f"{name}.json").read_text())["tensors"]
-    with qdequant.open(VECTORS / f"{name}.gguf") as file:
-        assert set(file) == set(expected)
-        for key, tensor in file.items():
-            values = to_host(qdequant.dequantize(tensor))
-            assert list(values.shape) == expected[key]["shape"]
-            assert hashlib.sha256(values.tobytes()).hexdigest() == expected[key]["sha256"], key
+@each_real_file
+@pytest.mark.parametrize("read", [qdequant.open, qdequant.load])
+def test_hashes_of_real_weights(read, real_file):
+    values = {name: to_host(qdequant.dequantize(tensor)) for name, tensor in read(real_file).items()}
+    assert_recorded_hashes(real_file, values)
 
 
-@needs_vectors
+@needs_all_types
 def test_real_weights_from_gguf_reader():
-    for tensor in gguf.GGUFReader(VECTORS / "all-types.gguf").tensors:
+    for tensor in gguf.GGUFReader(ALL_TYPES).tensors:
         expected = reference.dequantize(tensor.data, find_format(tensor.tensor_type)).reshape(tensor.shape[::-1])
         assert_exact(to_host(qdequant.dequantize(tensor, dtype="float16")), expected)
 

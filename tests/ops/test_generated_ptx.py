@@ -1,14 +1,10 @@
 """What every generated module must hold to."""
 
-import functools
 import re
-import subprocess
-from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
-from cuda.pathfinder import find_nvidia_binary_utility
 
 import qdequant
 from qdequant.device import get_backend
@@ -17,40 +13,17 @@ from qdequant.ops.dequantize_kernel import PTX, write_dividing_module
 from qdequant.ops.linear import kernel, range_kernel
 from qdequant.ops.linear.tiling import choose_tiling
 from tests.oracle import random_weights
+from tests.ptxas import assemble, assert_no_spills
+from tests.support import ROOT
 
 ARCHITECTURES = ("sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
 each_format = pytest.mark.parametrize("format", FORMATS, ids=str)
 
 
-@functools.cache
-def find_ptxas():
-    """Its path and help text. The `dev` extra has CUDA 12's, the last to know sm_70."""
-    path = find_nvidia_binary_utility("ptxas")
-    assert path, "ptxas comes with the dev extra"
-    return path, subprocess.check_output([path, "--help"], text=True)
-
-
-def assemble(text, architecture, folder):
-    """ptxas's report."""
-    ptxas, help_text = find_ptxas()
-    if architecture not in help_text:
-        pytest.skip(f"this ptxas does not know {architecture}")
-    source = Path(folder, "module.ptx")
-    source.write_text(text)
-    command = [ptxas, "-v", "-arch", architecture, source, "-o", source.with_suffix(".cubin")]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stderr
-
-
-def assert_no_spills(report):
-    figures = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)
-    assert figures
-    assert set(figures) == {"0"}, report
-
-
-def test_there_are_36_types():
-    assert len(PTX) == 36
+def test_the_manual_lists_every_type():
+    cells = re.findall(r"^\| ([\w, ]+) \| ([\d, ]+) \|", (ROOT / "docs" / "types.md").read_text("utf-8"), re.MULTILINE)
+    listed = {pair for names, ids in cells for pair in zip(names.split(", "), map(int, ids.split(", ")), strict=True)}
+    assert listed == {(format.name, format.id) for format in FORMATS}
 
 
 @each_format
@@ -91,7 +64,9 @@ def test_no_shape_is_baked_in(format, monkeypatch):
     assert loaded == {PTX[format.name]}
 
 
-@pytest.mark.parametrize("format", [format for format in FORMATS if format.code_book is not None], ids=str)
+@pytest.mark.parametrize(
+    "format", [f for f in FORMATS if f.code_book is not None and hasattr(gguf.quants, f.name)], ids=str
+)
 def test_code_book_is_ggufs(format):
     words = re.findall(r"0x\w{8}", PTX[format.name].split(".entry")[0])
     table = np.array([int(word, 16) for word in words], "<u4").view(np.uint8).astype(float)

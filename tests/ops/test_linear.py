@@ -15,7 +15,7 @@ from tests.oracle import FencedOutput, at_offset, dtypes, seeds, tame_weights
 from tests.support import ON_GPU, Foreign, poisoned, relative_error, to_device, to_host
 
 FEW, MANY = 3, 150
-each_path = pytest.mark.parametrize("rows", [1, FEW, MANY], ids=["one row", "eight rows", "slabs"])
+each_path = pytest.mark.parametrize("rows", [1, FEW, MANY], ids=["one row", "few rows", "slabs"])
 
 
 def tolerance(dtype):
