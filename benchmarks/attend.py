@@ -8,10 +8,11 @@ from gguf import GGMLQuantizationType
 
 from benchmarks import floor
 from benchmarks.ggml import open_ggml
-from benchmarks.kvcache import WIDTHS, packed_bytes, random_rows
+from benchmarks.kvcache import layer_bytes, random_rows
 from benchmarks.report import Cell, Options, Table, ratio
 from benchmarks.timing import copies_past_l2, graph_us, stream_us
 from qdequant import KVCache
+from qdequant.kvcache.layout import WIDTHS
 
 _GGML_TYPES = {16: GGMLQuantizationType.F16, 8: GGMLQuantizationType.Q8_0, 4: GGMLQuantizationType.Q4_0}
 _PROMPT_COPIES = 4  # a prompt is bound by arithmetic, so it need not rotate past the L2
@@ -30,7 +31,7 @@ class Case(NamedTuple):
         return copies_past_l2(self.cache_bytes(bits)) if self.rows == 1 else _PROMPT_COPIES
 
     def cache_bytes(self, bits: int) -> int:
-        return packed_bytes(self.batch * self.length, bits, self.kv_heads, self.dim)
+        return layer_bytes(self.batch * self.length, bits, self.kv_heads, self.dim)
 
     def cells(self) -> dict[str, Cell]:
         return {
@@ -57,7 +58,7 @@ def run(options: Options) -> list[Table]:
     for case in SHAPES:
         shapes.rows += _decode_rows(case, (8, 4), options)
     for case in (Case(1, 4096), Case(16, 8192)):
-        widths.rows += _decode_rows(case, tuple(bits for bits in WIDTHS if bits not in (8, 4)), options)
+        widths.rows += _decode_rows(case, tuple(bits for bits in reversed(WIDTHS) if bits not in (8, 4)), options)
     return [sizes, shapes, widths, _prompt()]
 
 

@@ -48,16 +48,16 @@ def run(options: Options) -> list[Table]:
     ggml = open_ggml(options.ggml)
     blocks = [format for format in FORMATS if isinstance(format, BlockFormat)]
     plain = [format for format in FORMATS if not isinstance(format, BlockFormat)]
-    whole = [whole_tensors(blocks + plain, dtype, ggml) for dtype in FLOAT_NAMES]
+    whole = [_whole_tensors(blocks + plain, dtype, ggml) for dtype in FLOAT_NAMES]
     for row in whole[0].rows:
         row["gguf-py"] = _gguf_py_us(find_format(row["type"]))
     summary = Table(
         "summary", "Speed over the block types, as geometric means", [_summarize(t, len(blocks)) for t in whole]
     )
-    return [*whole, summary, look_ups(blocks), _general_kernel(), _overheads()]
+    return [*whole, summary, _look_ups(blocks), _general_kernel(), _overheads()]
 
 
-def whole_tensors(formats: Iterable[Format], dtype: str, ggml: Ggml | None) -> Table:
+def _whole_tensors(formats: Iterable[Format], dtype: str, ggml: Ggml | None) -> Table:
     outs = _outputs(SHAPE, dtype)
     rows = [_whole_tensor(format, outs, ggml) for format in formats]
     return Table(dtype, f"{SHAPE[0]} x {SHAPE[1]} to {dtype}, in µs", rows)
@@ -105,7 +105,7 @@ def _gguf_py_us(format: Format) -> float | None:
     return (time.perf_counter() - start) * 1e6 * SHAPE[0] / _CPU_ROWS
 
 
-def look_ups(formats: Iterable[Format]) -> Table:
+def _look_ups(formats: Iterable[Format]) -> Table:
     outs = _outputs((TOKENS, SHAPE[1]), "float16")
     caption = f"{TOKENS} random rows of {VOCABULARY} x {SHAPE[1]} to float16, in µs"
     return Table("rows", caption, [_look_up(format, outs) for format in formats])

@@ -12,7 +12,8 @@ from typing import Any
 
 import cupy
 
-from benchmarks.timing import copies_past_l2, random_bytes
+from benchmarks.timing import copies_past_l2, random_bytes, random_floats
+from qdequant.dtypes import FLOAT_BYTES
 
 F32, F16 = 0, 1
 _LOG_LEVEL_ERROR = 4
@@ -140,8 +141,8 @@ class _Graph:
             if zeros:
                 data = cupy.zeros(size, cupy.uint8)
             elif qtype in (F32, F16):
-                dtype = cupy.dtype(cupy.float32 if qtype == F32 else cupy.float16)
-                data = cupy.random.randn(size // dtype.itemsize, dtype=cupy.float32).astype(dtype)
+                dtype = "float32" if qtype == F32 else "float16"
+                data = random_floats(size // FLOAT_BYTES[dtype], dtype=dtype)
             else:
                 data = random_bytes(size)
             runtime = cupy.cuda.runtime

@@ -4,22 +4,22 @@ import cupy
 
 from benchmarks import floor
 from benchmarks.report import Options, Table, ratio
-from benchmarks.timing import copies_past_l2, graph_us, host_us, random_bytes, stream_us
+from benchmarks.timing import copies_past_l2, graph_us, host_us, random_bytes, random_floats, stream_us
 from qdequant import KVCache
+from qdequant.kvcache.layout import WIDTHS
 
 KV_HEADS = 8
 HEAD_DIM = 128
 LAYERS = 32
-WIDTHS = (16, 8, 7, 6, 5, 4, 3, 2)
 APPENDED_ROWS = 8192
 READ_ROWS = 32768
 
 
 def random_rows(rows: int, heads: int = KV_HEADS, dim: int = HEAD_DIM, dtype: str = "float16") -> cupy.ndarray:
-    return cupy.random.standard_normal((rows, heads, dim), dtype=cupy.float32).astype(dtype)
+    return random_floats(rows, heads, dim, dtype=dtype)
 
 
-def packed_bytes(positions: int, bits: int, kv_heads: int = KV_HEADS, dim: int = HEAD_DIM) -> int:
+def layer_bytes(positions: int, bits: int, kv_heads: int = KV_HEADS, dim: int = HEAD_DIM) -> int:
     """Keys and values of one layer: their codes, and a float16 scale for every 32."""
     values = 2 * positions * kv_heads * dim
     return values * bits // 8 + (values // 16 if bits < 16 else 0)
@@ -36,11 +36,11 @@ def _cache(layers: int, capacity: int, bits: int, max_sequences: int = 1) -> KVC
 def _memory() -> Table:
     table = Table("memory", f"Device memory for one sequence of {READ_ROWS:,} positions in {LAYERS} layers.")
     pool = cupy.get_default_memory_pool()
-    for bits in WIDTHS:
+    for bits in reversed(WIDTHS):
         before = pool.used_bytes()
         cache = _cache(LAYERS, READ_ROWS, bits)
         used = pool.used_bytes() - before
-        ideal = LAYERS * (packed_bytes(READ_ROWS, bits) + (packed_bytes(cache.recent, 8) if bits < 8 else 0))
+        ideal = LAYERS * (layer_bytes(READ_ROWS, bits) + (layer_bytes(cache.recent, 8) if bits < 8 else 0))
         table.rows.append({"bits": bits, "MB": used / 1e6, "% over codes, scales and ring": 100 * (used / ideal - 1)})
         del cache
     return table
@@ -58,23 +58,23 @@ def _transfers() -> Table:
 
 
 def _append_us(rows: int, bits: int, dtype: str) -> tuple[float, float]:
-    layers = copies_past_l2(packed_bytes(rows, bits))
+    layers = copies_past_l2(layer_bytes(rows, bits))
     cache = _cache(layers, rows, bits)
     cache.plan({cache.new_sequence(): rows})
     inputs = [random_rows(2 * rows, dtype=dtype) for _ in range(layers)]
     ours = graph_us(lambda i: cache.append(i, inputs[i][:rows], inputs[i][rows:]), layers)
-    return ours, floor.move_us(inputs, [random_bytes(packed_bytes(rows, bits)) for _ in range(layers)])
+    return ours, floor.move_us(inputs, [random_bytes(layer_bytes(rows, bits)) for _ in range(layers)])
 
 
 def _read_us(rows: int, bits: int, dtype: str) -> tuple[float, float]:
-    layers = copies_past_l2(packed_bytes(rows, bits))
+    layers = copies_past_l2(layer_bytes(rows, bits))
     cache = _cache(layers, rows, bits)
     seq = cache.new_sequence()
     cache.plan({seq: rows})
     for layer in range(layers):
         cache.append(layer, random_rows(rows), random_rows(rows))
     ours = stream_us(lambda i: cache.read(seq, i % layers, dtype))
-    sources = [random_bytes(packed_bytes(rows, bits)) for _ in range(layers)]
+    sources = [random_bytes(layer_bytes(rows, bits)) for _ in range(layers)]
     return ours, floor.move_us(sources, [random_rows(2 * rows, dtype=dtype)])
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import statistics
-from collections.abc import Iterable
 
 import cupy
 
@@ -10,7 +9,7 @@ import qdequant
 from benchmarks import floor
 from benchmarks.ggml import Ggml, open_ggml
 from benchmarks.report import Cell, Options, Table, ratio
-from benchmarks.timing import copies_past_l2, graph_us, host_us, random_bytes, stream_us
+from benchmarks.timing import copies_past_l2, graph_us, host_us, random_bytes, random_floats, stream_us
 from benchmarks.weights import as_tensors, packed_bytes, rotated_bytes
 from qdequant.formats import Format, find_format
 
@@ -25,16 +24,12 @@ EXPERTS, PICKED_EXPERTS, EXPERT_SHAPE = 128, 8, (768, 2048)
 def run(options: Options) -> list[Table]:
     ggml = open_ggml(options.ggml)
     products = [_products(shape, ggml) for shape in SHAPES]
-    return [*products, _summary(products), _cublas(), _row_counts(), experts(TYPES), _host_time()]
-
-
-def _activations(*shape: int) -> cupy.ndarray:
-    return cupy.random.randn(*shape, dtype=cupy.float32).astype(cupy.float16)
+    return [*products, _summary(products), _cublas(), _row_counts(ggml), _all_experts(), _host_time()]
 
 
 def linear_us(weights: list[qdequant.Tensor], rows: int, in_graph: bool) -> float:
     n, k = weights[0].shape
-    x, out = _activations(rows, k), cupy.empty((rows, n), cupy.float16)
+    x, out = random_floats(rows, k), cupy.empty((rows, n), cupy.float16)
 
     def call(i: int) -> None:
         qdequant.linear(x, weights[i % len(weights)], out=out)
@@ -44,8 +39,8 @@ def linear_us(weights: list[qdequant.Tensor], rows: int, in_graph: bool) -> floa
 
 @functools.cache
 def _cublas_us(shape: tuple[int, int], rows: int) -> float:
-    weights = [_activations(*shape) for _ in range(copies_past_l2(2 * shape[0] * shape[1]))]
-    x, out = _activations(rows, shape[1]), cupy.empty((rows, shape[0]), cupy.float16)
+    weights = [random_floats(*shape) for _ in range(copies_past_l2(2 * shape[0] * shape[1]))]
+    x, out = random_floats(rows, shape[1]), cupy.empty((rows, shape[0]), cupy.float16)
     return stream_us(lambda i: cupy.matmul(x, weights[i % len(weights)].T, out=out))
 
 
@@ -89,7 +84,7 @@ def _summary(products: list[Table]) -> Table:
     return table
 
 
-def _row_counts() -> Table:
+def _row_counts(ggml: Ggml | None) -> Table:
     """Under capture every row count takes the fused kernel, which shows where cuBLAS should take over."""
     format, shape = find_format("Q4_K"), SHAPES[0]
     weights = as_tensors(rotated_bytes(format, shape), format, shape)
@@ -102,22 +97,23 @@ def _row_counts() -> Table:
                 "rows": rows,
                 "in a graph": graphed,
                 "called directly": direct,
+                "ggml": ggml.linear_us(format.id, *shape, rows) if ggml else None,
                 "cuBLAS on float16": _cublas_us(shape, rows),
             }
         )
     return table
 
 
-def experts(formats: Iterable[Format]) -> Table:
+def _all_experts() -> Table:
     caption = f"One token through {PICKED_EXPERTS} of {EXPERTS} experts of {EXPERT_SHAPE[0]} x {EXPERT_SHAPE[1]}"
-    return Table("experts", f"{caption}, in µs", [_experts(format) for format in formats])
+    return Table("experts", f"{caption}, in µs", [_experts(format) for format in TYPES])
 
 
 def _experts(format: Format) -> dict[str, Cell]:
     n, k = EXPERT_SHAPE
     layers = as_tensors(rotated_bytes(format, (EXPERTS, n, k)), format, (EXPERTS, n, k))
     choices = cupy.random.permutation(EXPERTS).reshape(-1, PICKED_EXPERTS)
-    x, out = _activations(k), cupy.empty((PICKED_EXPERTS, n), cupy.float16)
+    x, out = random_floats(k), cupy.empty((PICKED_EXPERTS, n), cupy.float16)
     calls = [(layer, ids) for layer in layers for ids in choices]
     sparse = graph_us(lambda i: qdequant.linear(x, calls[i][0], experts=calls[i][1], out=out), len(calls))
     dense_shape = (PICKED_EXPERTS * n, k)
@@ -130,7 +126,7 @@ def _host_time() -> Table:
     weight = qdequant.Tensor(random_bytes(packed_bytes(format, shape)), format.qtype, shape)
 
     def row(rows: int) -> dict[str, Cell]:
-        x, out = _activations(rows, shape[1]), cupy.empty((rows, shape[0]), cupy.float16)
+        x, out = random_floats(rows, shape[1]), cupy.empty((rows, shape[0]), cupy.float16)
         return {"rows": rows, "host time": host_us(lambda: qdequant.linear(x, weight, out=out))}
 
     return Table("host", "Host time of a call, in µs", [row(1), row(MANY_ROWS)])

@@ -7,18 +7,21 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "docs" / "examples"))
 
+import qdequant
 from benchmarks.report import Options, Table
+from generate import Tokenizer
 from llama import Array, Graph, Llama, generate, plan, xp
-from qdequant import KVCache
+from qdequant import GGUFFile, KVCache
 
 STEP = 32
 """Positions that a sequence gains in a step. They share the ring's boundary, which makes the KL a little high."""
 DECODED_TOKENS = 128
 PAGE_SIZE = 256
+TEXT_CHUNKS, TEXT_CHUNK_LENGTH = 2, 2048
 
 
 class Setting(NamedTuple):
@@ -49,20 +52,20 @@ SETTINGS = (
 
 
 def run(options: Options) -> list[Table]:
-    if options.model is None or options.tokens is None:
-        raise ValueError("the model suite needs a model and tokens")
-    text = json.loads(options.tokens.read_text(encoding="utf-8"))
+    assert options.model is not None
+    file = qdequant.open(options.model)
+    text = _read_tokens(options, file)
     chunks: list[list[int]] = text["chunks"]
     lengths = {len(chunk) for chunk in chunks}
     if len(lengths) != 1 or (length := min(lengths)) % STEP or not length:
         raise ValueError(f"chunks must have one length, a multiple of {STEP}, found {sorted(lengths)}")
-    model = Llama(options.model)
+    model = Llama(file)
     with ThreadPoolExecutor(len(SETTINGS)) as threads:
         list(threads.map(_compile, itertools.repeat(model), SETTINGS))
 
-    reference = _log_probabilities(model, REFERENCE, chunks)
-    ours, theirs = _perplexity(reference, chunks), text.get("perplexity_f16_cache")
-    perplexity = Table(
+    reference = log_probabilities(model, REFERENCE, chunks)
+    ours, theirs = perplexity(reference, chunks), text.get("perplexity_f16_cache")
+    comparison = Table(
         "perplexity",
         f"Perplexity of {options.model.name} with a 16-bit cache, over the second halves of {len(chunks)} chunks of "
         f"{length:,} tokens.",
@@ -81,20 +84,32 @@ def run(options: Options) -> list[Table]:
     )
     their_kl = text.get("mean_kl_against_f16_cache", {})
     for setting in SETTINGS:
-        found = reference if setting == REFERENCE else _log_probabilities(model, setting, chunks)
+        found = reference if setting == REFERENCE else log_probabilities(model, setting, chunks)
         position_bytes, ring_bytes = _sizes(model, setting)
         settings.rows.append(
             {
                 **setting._asdict(),
                 "bytes per position": position_bytes,
                 "ring KB per sequence": ring_bytes / 1e3,
-                "perplexity": _perplexity(found, chunks),
-                "KL": _mean_kl(reference, found),
+                "perplexity": perplexity(found, chunks),
+                "KL": mean_kl(reference, found),
                 "llama.cpp KL": their_kl.get(f"q{setting.k_bits}_0") if setting.k_bits == setting.v_bits else None,
                 "tokens/s": _tokens_per_second(model, setting, chunks[0][: length // 2]),
             }
         )
-    return [perplexity, settings]
+    return [comparison, settings]
+
+
+def _read_tokens(options: Options, file: GGUFFile) -> dict[str, Any]:
+    if options.tokens is not None:
+        return dict(json.loads(options.tokens.read_text(encoding="utf-8")))
+    assert options.text is not None
+    tokenizer = Tokenizer(file.metadata)
+    ids = tokenizer.encode(options.text.read_text(encoding="utf-8"))[len(tokenizer.start) :]
+    length = TEXT_CHUNK_LENGTH - len(tokenizer.start)
+    if len(ids) < TEXT_CHUNKS * length:
+        raise ValueError(f"the text must have at least {TEXT_CHUNKS * length} tokens, found {len(ids)}")
+    return {"chunks": [tokenizer.start + ids[i * length : (i + 1) * length] for i in range(TEXT_CHUNKS)]}
 
 
 def _compile(model: Llama, setting: Setting) -> None:
@@ -106,7 +121,7 @@ def _compile(model: Llama, setting: Setting) -> None:
     cache.attend(0, q)
 
 
-def _log_probabilities(model: Llama, setting: Setting, chunks: list[list[int]]) -> Array:
+def log_probabilities(model: Llama, setting: Setting, chunks: list[list[int]]) -> Array:
     """(chunks, scored, vocabulary). As in llama-perplexity, the first half of a chunk is only context."""
     length = len(chunks[0])
     cache = setting.cache(model, length, len(chunks))
@@ -121,12 +136,12 @@ def _log_probabilities(model: Llama, setting: Setting, chunks: list[list[int]]) 
     return scored - xp.log(xp.exp(scored).sum(axis=-1, keepdims=True))
 
 
-def _perplexity(log_probabilities: Array, chunks: list[list[int]]) -> float:
-    following = xp.asarray(chunks)[:, -log_probabilities.shape[1] :, None]
-    return math.exp(-float(xp.take_along_axis(log_probabilities, following, axis=-1).mean()))
+def perplexity(predictions: Array, chunks: list[list[int]]) -> float:
+    following = xp.asarray(chunks)[:, -predictions.shape[1] :, None]
+    return math.exp(-float(xp.take_along_axis(predictions, following, axis=-1).mean()))
 
 
-def _mean_kl(reference: Array, found: Array) -> float:
+def mean_kl(reference: Array, found: Array) -> float:
     return float((xp.exp(reference) * (reference - found)).sum(axis=-1).mean())
 
 
@@ -138,7 +153,7 @@ def _sizes(model: Llama, setting: Setting) -> tuple[int, int]:
 
 def _tokens_per_second(model: Llama, setting: Setting, prompt: list[int]) -> float:
     """By the host's clock, with each step's plan, upload and choice of a token."""
-    tokens = generate(model, setting.cache(model, len(prompt) + DECODED_TOKENS), prompt)
+    tokens = generate(Graph(model, setting.cache(model, len(prompt) + DECODED_TOKENS)), prompt)
     next(tokens)  # reads the prompt and captures the graph
     start = time.perf_counter()
     for _ in range(DECODED_TOKENS):

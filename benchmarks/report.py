@@ -13,6 +13,7 @@ class Options:
     """The folder of ggml's CUDA libraries."""
     model: Path | None = None
     tokens: Path | None = None
+    text: Path | None = None
 
 
 @dataclass

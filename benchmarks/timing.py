@@ -28,6 +28,10 @@ def random_bytes(count: int, finite: bool = True) -> cupy.ndarray:
     return words.astype(cupy.uint16).view(cupy.uint8)[:count] & (0xBF if finite else 0xFF)
 
 
+def random_floats(*shape: int, dtype: str = "float16") -> cupy.ndarray:
+    return cupy.random.standard_normal(shape, dtype=cupy.float32).astype(dtype)
+
+
 def stream_us(call: Callable[[int], object], calls: int = 12, rounds: int = 5) -> float:
     """Median device microseconds per `call(i)`, launched one by one. `i` counts up, to rotate buffers."""
     times = []

@@ -10,7 +10,10 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import llama
+import qdequant
+from benchmarks import model as benchmark
 from generate import Tokenizer, main
+from tests.files.builders import expected_values, write
 from tests.support import ROOT, relative_error, to_host
 
 WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_DIM, LAYERS = 64, 96, 4, 2, 32, 2
@@ -61,21 +64,16 @@ LLAMA3_SHAPES = {**SHAPES, "output.weight": (len(TOKENS), WIDTH), "rope_freqs.we
 
 def write_model(path, shapes=LLAMA3_SHAPES, metadata=None, architecture="llama"):
     """Returns the values that the file's tensors stand for."""
-    rng, writer, values = np.random.default_rng(0), gguf.GGUFWriter(path, architecture), {}
-    for key, value in (METADATA | (metadata or {})).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    rng, tensors = np.random.default_rng(0), {}
     for name, shape in shapes.items():
         is_vector = len(shape) == 1
         drawn = rng.uniform(0.5, 1.5, shape) if is_vector else rng.normal(0, shape[-1] ** -0.5, shape)
         qtype = Type.F32 if is_vector else Type.Q4_0
-        packed = gguf.quants.quantize(drawn.astype(np.float32), qtype)
-        writer.add_tensor(name, packed, raw_dtype=qtype)
-        values[name.removesuffix(".weight")] = gguf.quants.dequantize(packed, qtype).astype(np.float64)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return values
+        tensors[name] = gguf.quants.quantize(drawn.astype(np.float32), qtype), qtype
+    stated = {key: value for key, value in (METADATA | (metadata or {})).items() if value is not None}
+    keys = [(key, value, gguf.GGUFValueType.get_type(value)) for key, value in stated.items()]
+    write(path, tensors, keys, architecture=architecture)
+    return {name.removesuffix(".weight"): expected_values(*packed).astype(float) for name, packed in tensors.items()}
 
 
 def expected_logits(weights, tokens):
@@ -128,7 +126,7 @@ def path(tmp_path):
 
 @pytest.mark.parametrize("shapes", [SHAPES, LLAMA3_SHAPES], ids=["tied output", "own output and RoPE factors"])
 def test_prompts_then_decode_steps_match_numpy(path, shapes):
-    weights, model = write_model(path, shapes), llama.Llama(path)
+    weights, model = write_model(path, shapes), llama.Llama(qdequant.open(path))
     cache = model.new_cache(capacity=512, k_bits=16, v_bits=16)
     long, short = cache.new_sequence(), cache.new_sequence()
     texts = {long: random_tokens(14), short: random_tokens(5, seed=1)}
@@ -144,19 +142,46 @@ def test_prompts_then_decode_steps_match_numpy(path, shapes):
 
 def test_generate_is_greedy_and_frees_its_sequence(path, monkeypatch):
     monkeypatch.setattr(llama, "PROMPT_STEP", 4)
-    weights, model, prompt = write_model(path), llama.Llama(path), random_tokens(7)
+    weights, model, prompt = write_model(path), llama.Llama(qdequant.open(path)), random_tokens(7)
     cache = model.new_cache(capacity=256, k_bits=16, v_bits=16)
-    tokens = llama.generate(model, cache, prompt)
-    assert list(itertools.islice(tokens, 3)) == expected_continuation(weights, prompt, 3)
-    tokens.close()
-    assert cache.free_pages == 1
+    graph = llama.Graph(model, cache)
+    for text in prompt, prompt[:2]:
+        tokens = llama.generate(graph, text)
+        assert list(itertools.islice(tokens, 3)) == expected_continuation(weights, text, 3)
+        tokens.close()
+        assert cache.free_pages == 1
+
+
+def test_a_4_bit_cache_whose_ring_holds_the_text_stays_close_to_numpy(path):
+    weights, model, tokens = write_model(path), llama.Llama(qdequant.open(path)), random_tokens(20)
+
+    def error(recent):
+        cache = model.new_cache(capacity=256, k_bits=4, v_bits=4, recent=recent)
+        logits = model.forward(cache, llama.plan(cache, {cache.new_sequence(): tokens}))
+        return relative_error(to_host(logits), expected_logits(weights, tokens))
+
+    assert error(recent=32) < 0.02 < error(recent=0) < 0.25
+
+
+def test_the_benchmark_scores_the_second_half_of_each_chunk(path):
+    weights, model = write_model(path), llama.Llama(qdequant.open(path))
+    chunks = [random_tokens(32), random_tokens(32, seed=1)]
+    odds = np.exp([expected_logits(weights, chunk)[16:31] for chunk in chunks])
+    chances = odds / odds.sum(axis=-1, keepdims=True)
+    of_the_text = [chances[i, at, token] for i, chunk in enumerate(chunks) for at, token in enumerate(chunk[17:])]
+
+    found = benchmark.log_probabilities(model, benchmark.REFERENCE, chunks)
+    assert benchmark.perplexity(found, chunks) == pytest.approx(np.prod(of_the_text) ** (-1 / 30), rel=2e-3)
+    from_uniform = np.log(len(TOKENS)) + (chances * np.log(chances)).sum(axis=-1).mean()
+    uniform = llama.xp.full_like(found, -np.log(len(TOKENS)))
+    assert benchmark.mean_kl(found, uniform) == pytest.approx(from_uniform, rel=5e-3)
 
 
 @pytest.mark.gpu
 def test_a_replay_leaves_later_arrays_alone(path):
     write_model(path)
-    model = llama.Llama(path)
-    tokens = llama.generate(model, model.new_cache(capacity=256, k_bits=16, v_bits=16), [1])
+    model = llama.Llama(qdequant.open(path))
+    tokens = llama.generate(llama.Graph(model, model.new_cache(capacity=256, k_bits=16, v_bits=16)), [1])
     next(tokens)
     llama.xp.get_default_memory_pool().free_all_blocks()
     later = [llama.xp.zeros(WIDTH, np.float32) for _ in range(200)]
@@ -212,8 +237,8 @@ def test_the_script_prints_the_continuation_up_to_the_end_of_the_context(path):
 def test_options_reach_the_cache_and_limit_the_text(path, monkeypatch, capsys):
     caches = []
 
-    def repeat(model, cache, prompt):
-        caches.append(cache)
+    def repeat(graph, prompt):
+        caches.append(graph.cache)
         return itertools.cycle(prompt)
 
     monkeypatch.setattr("generate.generate", repeat)
@@ -234,6 +259,7 @@ def test_options_reach_the_cache_and_limit_the_text(path, monkeypatch, capsys):
         ({"metadata": {"llama.rope.dimension_count": 16}}, ["a"], "RoPE .* must be 32, found 16"),
         ({"shapes": SHAPES | {"blk.0.attn_q.bias": (WIDTH,)}}, ["a"], "has no blk.0.attn_q.bias"),
         ({"metadata": {"llama.block_count": 3}}, ["a"], "lacks blk.2"),
+        ({"metadata": {"llama.block_count": None}}, ["a"], "metadata lacks 'block_count'"),
         ({}, [""], "1 to 63 tokens, found 0"),
         ({}, ["a" * 64], "1 to 63 tokens, found 64"),
         ({}, ["a", "--k-bits", "9"], "k_bits must be from 2 to 8"),

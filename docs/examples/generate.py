@@ -12,7 +12,7 @@ import tokenizers
 from gguf import TokenType
 
 import qdequant
-from llama import Llama, generate
+from llama import Graph, Llama, check_architecture, generate
 
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 LLAMA3_WORDS = (
@@ -82,15 +82,16 @@ def describe_bpe(metadata: Mapping[str, Any], pre: str) -> dict[str, Any]:
 
 
 def continue_prompt(path: Path, prompt: str, max_tokens: int, **cache_options: Any) -> Iterator[str]:
-    model = Llama(path)
     with qdequant.open(path) as file:
+        check_architecture(file)  # both checks come before the weights are uploaded
         tokenizer = Tokenizer(file.metadata)
+        model = Llama(file)
     ids = tokenizer.encode(prompt)
     if not 0 < len(ids) < model.context_length:
         raise ValueError(f"the prompt must have 1 to {model.context_length - 1} tokens, found {len(ids)}")
     count = min(max_tokens, model.context_length - len(ids))
     cache = model.new_cache(capacity=len(ids) + count, max_sequences=1, **cache_options)
-    return tokenizer.stream(itertools.islice(generate(model, cache, ids), count))
+    return tokenizer.stream(itertools.islice(generate(Graph(model, cache), ids), count))
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -108,6 +109,8 @@ def main(argv: list[str] | None = None) -> None:
     try:
         for text in continue_prompt(**vars(arguments)):
             print(text, end="", flush=True)
+    except KeyError as key:
+        sys.exit(f"{parser.prog}: the model's metadata lacks {key}")
     except (qdequant.Error, NotImplementedError, OSError, ValueError) as error:
         sys.exit(f"{parser.prog}: {error}")
     print()

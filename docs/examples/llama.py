@@ -1,23 +1,19 @@
 """A Llama-architecture model on qdequant: packed weights, a low-bit K/V cache, and decoding in a CUDA graph."""
 
-import importlib
-import os
 from collections.abc import Callable, Generator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import qdequant
-from qdequant import KVCache, dequantize, linear
+from qdequant import GGUFFile, KVCache, SequenceHandle, dequantize, linear
 
-ON_GPU = os.environ.get("QDEQUANT_DEVICE") != "emulator"
-xp = importlib.import_module("cupy" if ON_GPU else "numpy")
+xp = qdequant.array_module()
+ON_GPU = xp is not np
 Array = Any
 
 LAYER_PARTS = ("attn_norm", "attn_q", "attn_k", "attn_v", "attn_output", "ffn_norm", "ffn_gate", "ffn_up", "ffn_down")
-PROMPT_STEP = 64
-"""Well under the cache's `recent`, so that every row of a prompt finds its neighbours at 8 bits."""
+PROMPT_STEP = 512
 
 
 def fused(function: Callable[..., Array]) -> Any:
@@ -43,25 +39,22 @@ def rotate(x: Array, turns: Array) -> Array:
 class Llama:
     """Activations are float32. Raises `NotImplementedError` for a file that it would compute wrongly."""
 
-    def __init__(self, path: Path) -> None:
-        with qdequant.open(path) as file:
-            if (architecture := file.metadata.get("general.architecture")) != "llama":
-                raise NotImplementedError(f"the architecture must be 'llama', found {architecture!r}")
-            keys = [key for key in file.metadata if key.startswith("llama.")]
-            config = {key.removeprefix("llama."): file.metadata[key] for key in keys}
-            self.num_layers: int = config["block_count"]
-            self.num_heads: int = config["attention.head_count"]
-            self.num_kv_heads: int = config.get("attention.head_count_kv", self.num_heads)
-            self.head_dim: int = config.get("attention.key_length", config["embedding_length"] // self.num_heads)
-            self.context_length: int = config["context_length"]
-            self.epsilon = np.float32(config["attention.layer_norm_rms_epsilon"])
-            check_rope(config, self.head_dim)
-            check_tensors(set(file), self.num_layers)
+    def __init__(self, file: GGUFFile) -> None:
+        check_architecture(file)
+        config = {key.removeprefix("llama."): file.metadata[key] for key in file.metadata if key.startswith("llama.")}
+        self.num_layers: int = config["block_count"]
+        self.num_heads: int = config["attention.head_count"]
+        self.num_kv_heads: int = config.get("attention.head_count_kv", self.num_heads)
+        self.head_dim: int = config.get("attention.key_length", config["embedding_length"] // self.num_heads)
+        self.context_length: int = config["context_length"]
+        self.epsilon = np.float32(config["attention.layer_norm_rms_epsilon"])
+        check_rope(config, self.head_dim)
+        check_tensors(set(file), self.num_layers)
 
         # Matrices stay packed. Vectors are small, and CuPy needs their values.
         weights = {
             name.removesuffix(".weight"): dequantize(tensor) if len(tensor.shape) == 1 else tensor
-            for name, tensor in qdequant.load(path).items()
+            for name, tensor in qdequant.load(file).items()
         }
         self.embedding = weights["token_embd"]
         self.layers = [{part: weights[f"blk.{i}.{part}"] for part in LAYER_PARTS} for i in range(self.num_layers)]
@@ -75,6 +68,9 @@ class Llama:
 
     def forward(self, cache: KVCache, inputs: Array) -> Array:
         """The logits, (rows, vocabulary), of the step that `plan` gave `inputs` for."""
+        return linear(self.rms_norm(self.run_layers(cache, inputs), self.output_norm), self.output)
+
+    def run_layers(self, cache: KVCache, inputs: Array) -> Array:
         tokens, positions = xp.asarray(inputs)
         turns = xp.exp(1j * positions[:, None, None] * self.frequencies).astype(xp.complex64)
         by_head = (len(tokens), -1, self.head_dim)
@@ -89,10 +85,15 @@ class Llama:
 
             h = self.rms_norm(x, layer["ffn_norm"])
             x += linear(swiglu(linear(h, layer["ffn_gate"]), linear(h, layer["ffn_up"])), layer["ffn_down"])
-        return linear(self.rms_norm(x, self.output_norm), self.output)
+        return x
 
     def rms_norm(self, x: Array, weight: Array) -> Array:
         return normalize(x, (x * x).sum(axis=-1, keepdims=True), np.float32(len(weight)), self.epsilon, weight)
+
+
+def check_architecture(file: GGUFFile) -> None:
+    if (architecture := file.metadata.get("general.architecture")) != "llama":
+        raise NotImplementedError(f"the architecture must be 'llama', found {architecture!r}")
 
 
 def check_rope(config: Mapping[str, Any], head_dim: int) -> None:
@@ -113,7 +114,7 @@ def check_tensors(names: set[str], num_layers: int) -> None:
         raise ValueError(f"the model lacks {min(missing)}")
 
 
-def plan(cache: KVCache, batch: Mapping[Any, list[int]]) -> Array:
+def plan(cache: KVCache, batch: Mapping[SequenceHandle, list[int]]) -> Array:
     """Starts a step in which each sequence gains its tokens. Gives their ids and positions, (2, rows), on the host."""
     cache.plan({seq: len(new) for seq, new in batch.items()})
     return np.array([[token for new in batch.values() for token in new], cache.positions()], np.int32)
@@ -147,13 +148,16 @@ class Graph:
             self.graph = stream.end_capture()
 
 
-def generate(model: Llama, cache: KVCache, prompt: list[int]) -> Generator[int, None, None]:
+def generate(graph: Graph, prompt: list[int]) -> Generator[int, None, None]:
     """The likeliest token after `prompt`, then the likeliest after that, for as long as they are taken."""
+    model, cache = graph.model, graph.cache
+    has_ring = cache.recent and min(np.min(cache.k_bits), np.min(cache.v_bits)) < 8
+    step = max(cache.recent // 2, 1) if has_ring else PROMPT_STEP  # so that every row has its neighbours at 8 bits
     *context, token = prompt
-    seq, graph = cache.new_sequence(), Graph(model, cache)
+    seq = cache.new_sequence()
     try:
-        for start in range(0, len(context), PROMPT_STEP):
-            model.forward(cache, plan(cache, {seq: context[start : start + PROMPT_STEP]}))
+        for start in range(0, len(context), step):
+            model.run_layers(cache, plan(cache, {seq: context[start : start + step]}))
         while True:
             token = int(graph.forward(plan(cache, {seq: [token]})).argmax())
             yield token

@@ -19,9 +19,9 @@ def small_model():
     return {f"{qtype.name}.weight": random_tensor(qtype, shape, qtype) for qtype, shape in shapes.items()}
 
 
-def write(path, tensors, metadata=(), alignment=None, **options):
+def write(path, tensors, metadata=(), alignment=None, architecture="test", **options):
     """`metadata` holds the arguments of `add_key_value`. Returns the files written, which may be shards."""
-    writer = gguf.GGUFWriter(path, "test", **options)
+    writer = gguf.GGUFWriter(path, architecture, **options)
     if alignment:
         writer.add_custom_alignment(alignment)
     for arguments in metadata:
