@@ -36,6 +36,8 @@ def main() -> None:
 
     options = Options(arguments.ggml, arguments.model, arguments.tokens, arguments.text)
     cupy = array_module()
+    if cupy.__name__ != "cupy":
+        parser.error("the benchmarks need a GPU, and the emulator is selected")
     machine = {
         "gpu": get_backend().properties().name,
         "cpu": _cpu_name(),

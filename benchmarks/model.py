@@ -60,6 +60,8 @@ def run(options: Options) -> list[Table]:
     if len(lengths) != 1 or (length := min(lengths)) % STEP or not length:
         raise ValueError(f"chunks must have one length, a multiple of {STEP}, found {sorted(lengths)}")
     model = Llama(file)
+    if length > model.context_length:
+        raise ValueError(f"chunks must fit the model's context of {model.context_length}, found {length}")
     with ThreadPoolExecutor(len(SETTINGS)) as threads:
         list(threads.map(_compile, itertools.repeat(model), SETTINGS))
 
@@ -104,12 +106,15 @@ def _read_tokens(options: Options, file: GGUFFile) -> dict[str, Any]:
     if options.tokens is not None:
         return dict(json.loads(options.tokens.read_text(encoding="utf-8")))
     assert options.text is not None
-    tokenizer = Tokenizer(file.metadata)
-    ids = tokenizer.encode(options.text.read_text(encoding="utf-8"))[len(tokenizer.start) :]
-    length = TEXT_CHUNK_LENGTH - len(tokenizer.start)
+    return {"chunks": cut_text(Tokenizer(file.metadata), options.text.read_text(encoding="utf-8"))}
+
+
+def cut_text(tokenizer: Tokenizer, text: str, length: int = TEXT_CHUNK_LENGTH) -> list[list[int]]:
+    """The first chunks. Where the model has a start token, it takes the place of each one's first."""
+    ids, start = tokenizer.encode(text), tokenizer.start
     if len(ids) < TEXT_CHUNKS * length:
         raise ValueError(f"the text must have at least {TEXT_CHUNKS * length} tokens, found {len(ids)}")
-    return {"chunks": [tokenizer.start + ids[i * length : (i + 1) * length] for i in range(TEXT_CHUNKS)]}
+    return [start + ids[i * length + len(start) : (i + 1) * length] for i in range(TEXT_CHUNKS)]
 
 
 def _compile(model: Llama, setting: Setting) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import gguf
 import numpy as np
@@ -163,6 +164,24 @@ def test_a_4_bit_cache_whose_ring_holds_the_text_stays_close_to_numpy(path):
     assert error(recent=32) < 0.02 < error(recent=0) < 0.25
 
 
+@pytest.mark.parametrize(("bits", "steps"), [(8, [7, 1]), (4, [3, 3, 1, 1])])
+def test_a_prompt_goes_in_steps_of_half_the_ring(path, monkeypatch, bits, steps):
+    write_model(path)
+    model, planner = llama.Llama(qdequant.open(path)), Mock(wraps=llama.plan)
+    monkeypatch.setattr(llama, "plan", planner)
+    cache = model.new_cache(capacity=256, k_bits=bits, v_bits=bits, recent=6)
+    next(llama.generate(llama.Graph(model, cache), random_tokens(8)))
+    assert [len(new) for call in planner.call_args_list for new in call.args[1].values()] == steps
+
+
+def test_the_benchmark_cuts_a_text_into_chunks():
+    plain, with_start = (Tokenizer(METADATA | {"tokenizer.ggml.add_bos_token": adds}) for adds in (False, True))
+    assert benchmark.cut_text(plain, "abcdefg", 3) == [ids(*"abc"), ids(*"def")]
+    assert benchmark.cut_text(with_start, "abcdefg", 3) == [ids("<s>", *"ab"), ids("<s>", *"de")]
+    with pytest.raises(ValueError, match="at least 8 tokens, found 7"):
+        benchmark.cut_text(plain, "abcdefg", 4)
+
+
 def test_the_benchmark_scores_the_second_half_of_each_chunk(path):
     weights, model = write_model(path), llama.Llama(qdequant.open(path))
     chunks = [random_tokens(32), random_tokens(32, seed=1)]
@@ -241,7 +260,7 @@ def test_options_reach_the_cache_and_limit_the_text(path, monkeypatch, capsys):
         caches.append(graph.cache)
         return itertools.cycle(prompt)
 
-    monkeypatch.setattr("generate.generate", repeat)
+    monkeypatch.setattr("llama.generate", repeat)
     write_model(path)
     main([str(path), "ab", "-n", "5", "--k-bits", "6", "--v-bits", "3", "--recent", "7", "--no-rotate"])
     assert capsys.readouterr().out == "ababa\n"
@@ -259,7 +278,7 @@ def test_options_reach_the_cache_and_limit_the_text(path, monkeypatch, capsys):
         ({"metadata": {"llama.rope.dimension_count": 16}}, ["a"], "RoPE .* must be 32, found 16"),
         ({"shapes": SHAPES | {"blk.0.attn_q.bias": (WIDTH,)}}, ["a"], "has no blk.0.attn_q.bias"),
         ({"metadata": {"llama.block_count": 3}}, ["a"], "lacks blk.2"),
-        ({"metadata": {"llama.block_count": None}}, ["a"], "metadata lacks 'block_count'"),
+        ({"metadata": {"llama.block_count": None}}, ["a"], "metadata lacks 'llama.block_count'"),
         ({}, [""], "1 to 63 tokens, found 0"),
         ({}, ["a" * 64], "1 to 63 tokens, found 64"),
         ({}, ["a", "--k-bits", "9"], "k_bits must be from 2 to 8"),

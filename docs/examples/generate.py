@@ -12,7 +12,6 @@ import tokenizers
 from gguf import TokenType
 
 import qdequant
-from llama import Graph, Llama, check_architecture, generate
 
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 LLAMA3_WORDS = (
@@ -82,6 +81,8 @@ def describe_bpe(metadata: Mapping[str, Any], pre: str) -> dict[str, Any]:
 
 
 def continue_prompt(path: Path, prompt: str, max_tokens: int, **cache_options: Any) -> Iterator[str]:
+    from llama import Graph, Llama, check_architecture, generate  # needs a GPU, unlike --help
+
     with qdequant.open(path) as file:
         check_architecture(file)  # both checks come before the weights are uploaded
         tokenizer = Tokenizer(file.metadata)

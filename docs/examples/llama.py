@@ -41,13 +41,14 @@ class Llama:
 
     def __init__(self, file: GGUFFile) -> None:
         check_architecture(file)
-        config = {key.removeprefix("llama."): file.metadata[key] for key in file.metadata if key.startswith("llama.")}
-        self.num_layers: int = config["block_count"]
-        self.num_heads: int = config["attention.head_count"]
-        self.num_kv_heads: int = config.get("attention.head_count_kv", self.num_heads)
-        self.head_dim: int = config.get("attention.key_length", config["embedding_length"] // self.num_heads)
-        self.context_length: int = config["context_length"]
-        self.epsilon = np.float32(config["attention.layer_norm_rms_epsilon"])
+        config = file.metadata
+        self.num_layers: int = config["llama.block_count"]
+        self.num_heads: int = config["llama.attention.head_count"]
+        self.num_kv_heads: int = config.get("llama.attention.head_count_kv", self.num_heads)
+        width = config["llama.embedding_length"]
+        self.head_dim: int = config.get("llama.attention.key_length", width // self.num_heads)
+        self.context_length: int = config["llama.context_length"]
+        self.epsilon = np.float32(config["llama.attention.layer_norm_rms_epsilon"])
         check_rope(config, self.head_dim)
         check_tensors(set(file), self.num_layers)
 
@@ -60,7 +61,8 @@ class Llama:
         self.layers = [{part: weights[f"blk.{i}.{part}"] for part in LAYER_PARTS} for i in range(self.num_layers)]
         self.output_norm = weights["output_norm"]
         self.output = weights.get("output", self.embedding)
-        frequencies = config.get("rope.freq_base", 10000.0) ** (-np.arange(0, self.head_dim, 2) / self.head_dim)
+        base = config.get("llama.rope.freq_base", 10000.0)
+        frequencies = base ** (-np.arange(0, self.head_dim, 2) / self.head_dim)
         self.frequencies = xp.asarray(frequencies) / weights.get("rope_freqs", 1)
 
     def new_cache(self, **options: Any) -> KVCache:
@@ -100,7 +102,7 @@ def check_rope(config: Mapping[str, Any], head_dim: int) -> None:
     plain = {"rope.dimension_count": head_dim, "rope.scaling.type": "none"}
     plain |= dict.fromkeys(("rope.scaling.factor", "rope.scaling.attn_factor", "rope.scale_linear"), 1)
     for key, expected in plain.items():
-        if (found := config.get(key, expected)) != expected:
+        if (found := config.get(f"llama.{key}", expected)) != expected:
             raise NotImplementedError(f"only plain RoPE is implemented: {key} must be {expected!r}, found {found!r}")
 
 

@@ -3,8 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 
 from qdequant.errors import CacheFullError
@@ -85,23 +84,22 @@ class Allocator(ABC):
         self.states[sequence] = State(self._free_slots.pop())
         return sequence
 
-    @contextmanager
-    def growing(self, growth: Growth) -> Iterator[list[Copy]]:
-        """Grows the sequences, and takes that back if the caller then fails."""
-        before = [(state, state.length, state.recent_start) for state, _ in growth]
-        copies = self._reserve(growth)
-        ring_rows = self.layout.ring_rows
-        for state, count in growth:
-            state.length = length = state.length + count
-            if length - ring_rows > state.recent_start:
-                state.recent_start = length - ring_rows
+    def grow(self, growth: Growth, carry_out: Callable[[list[Copy]], None]) -> None:
+        """Grows the sequences and has the caller make the copies. If either is cut short, takes it all back."""
+        before = [(state, state.length, state.recent_start, state.pages[:]) for state, _ in growth]
         try:
-            yield copies
+            copies, ring_rows = self._reserve(growth), self.layout.ring_rows
+            for state, count in growth:
+                state.length = length = state.length + count
+                if length - ring_rows > state.recent_start:
+                    state.recent_start = length - ring_rows
+            carry_out(copies)
+        except CacheFullError:  # comes before any change, and a scheduler may meet it often
+            raise
         except BaseException:
-            for state, length, recent_start in before:
-                self.truncate(state, length)
-                state.recent_start = recent_start
-            self._share_again(growth, copies)
+            for state, length, recent_start, pages in before:
+                state.length, state.recent_start, state.pages = length, recent_start, pages
+            self._recount()
             raise
 
     def fork(self, parent: State, length: int) -> tuple[SequenceHandle, list[Copy]]:
@@ -135,7 +133,7 @@ class Allocator(ABC):
     def _reserve(self, growth: Growth) -> list[Copy]: ...
 
     @abstractmethod
-    def _share_again(self, growth: Growth, copies: list[Copy]) -> None: ...
+    def _recount(self) -> None: ...
 
     @abstractmethod
     def _inherit(self, parent: State, child: State) -> list[Copy]: ...
@@ -192,13 +190,13 @@ class PagedAllocator(Allocator):
                 state.pages.append(self._take())
         return copies
 
-    def _share_again(self, growth: Growth, copies: list[Copy]) -> None:
-        originals = {copy.target: copy.source for copy in copies}
-        for state, _ in growth:
-            if state.pages and (page := state.pages[-1]) in originals:
-                self._release(page)
-                state.pages[-1] = originals[page]
-                self._owners[originals[page]] += 1
+    def _recount(self) -> None:
+        """Works out the owners and the free pages from the sequences."""
+        self._owners = [0] * self.layout.stored_pages
+        for state in self.states.values():
+            for page in state.pages:
+                self._owners[page] += 1
+        self._free = [page for page in reversed(range(self.layout.stored_pages)) if not self._owners[page]]
 
     def _inherit(self, parent: State, child: State) -> list[Copy]:
         child.pages = parent.pages[: self.pages_for(child.length)]
@@ -243,8 +241,8 @@ class ContiguousAllocator(Allocator):
         self.check_room(growth)
         return []
 
-    def _share_again(self, growth: Growth, copies: list[Copy]) -> None:
-        """Nothing is ever shared."""
+    def _recount(self) -> None:
+        """There are no counts."""
 
     def _inherit(self, parent: State, child: State) -> list[Copy]:
         share = self.layout.pages_per_slot

@@ -1,5 +1,6 @@
 """The `KVCache` class: checks every call, then leaves it to the allocator and the storage."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -8,7 +9,7 @@ import numpy.typing as npt
 
 from qdequant.device import Array, get_backend
 from qdequant.dtypes import float_type
-from qdequant.kvcache.allocator import ContiguousAllocator, Growth, PagedAllocator, SequenceHandle
+from qdequant.kvcache.allocator import ContiguousAllocator, Copy, Growth, PagedAllocator, SequenceHandle
 from qdequant.kvcache.arguments import flag, float_array, integer, overlaps, real
 from qdequant.kvcache.layout import MAX_PAGES, MAX_SEQUENCES, Layout, Variant, widths_per_layer
 from qdequant.kvcache.storage import Scoring, Storage
@@ -210,11 +211,8 @@ class KVCache:
             except ValueError:
                 self._allocator.check_room(growth)  # a larger page_size is no cure for a full pool
                 raise
-            with self._allocator.growing(growth) as copies:
-                self._step = None  # after a failure here, the banks may hold either step
-                self._storage.copy_pages(copies)
-                self._storage.write_tables(growth)
-        self._step, self._growth = step, growth
+            self._allocator.grow(growth, functools.partial(self._write_step, growth))
+        self._growth, self._step = growth, step
 
     def positions(self) -> npt.NDArray[np.int32]:
         """Each row's position in its sequence, as RoPE needs it: (rows,), on the host. Padding gets 0."""
@@ -288,6 +286,11 @@ class KVCache:
                 self._storage.read(layer, state, k, v)
         return k, v
 
+    def _write_step(self, growth: Growth, copies: list[Copy]) -> None:
+        self._step = None  # after a failure here, the banks may hold either step
+        self._storage.copy_pages(copies)
+        self._storage.write_tables(growth)
+
     def _checked_layer(self, layer: int) -> int:
         return integer(layer, "layer", 0, self.num_layers - 1, IndexError)
 
@@ -313,7 +316,7 @@ class KVCache:
         array = backend.as_output(out, q.shape, q.dtype)
         is_q = q.flags.c_contiguous and backend.address(q) == backend.address(array)
         if not is_q and overlaps(backend, q, array):
-            raise ValueError("out must be q itself or lie apart from it, found them overlapping")
+            raise ValueError("out must be q itself or lie outside it, found it between the first and last bytes of q")
         if sinks is not None and overlaps(backend, sinks, array):
             raise ValueError("out must not overlap sinks")
         return array

@@ -194,3 +194,8 @@ def test_a_pipe_is_refused_without_waiting(path):
     os.mkfifo(path)
     with pytest.raises(qdequant.FormatError, match="not a regular file"):
         qdequant.open(path)
+
+
+def test_metadata_shows_only_what_a_mapping_has(tmp_path):
+    metadata = qdequant.open(write(tmp_path / "model.gguf", small_model())[0]).metadata
+    assert {name for name in dir(metadata) if not name.startswith("_")} == {"get", "items", "keys", "values"}

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import pickle
-from unittest.mock import Mock
+from unittest.mock import DEFAULT, Mock
 
 import numpy as np
 import pytest
@@ -201,6 +201,20 @@ def test_widths_need_an_order(bits):
         KVCache(2, 1, 64, capacity=256, k_bits=bits)
 
 
+def test_a_plan_interrupted_between_pages_leaves_forks_their_values(monkeypatch):
+    mirror = Mirror(**USUAL, page_size=64, recent=0)
+    parent = mirror.new(3)
+    counts, allocator = {mirror.fork(parent, 3): 1, mirror.fork(parent, 3): 1}, mirror.cache._allocator
+    free_pages = mirror.cache.free_pages
+    with monkeypatch.context() as patch:
+        patch.setattr(allocator, "_take", Mock(wraps=allocator._take, side_effect=[DEFAULT, KeyboardInterrupt]))
+        with pytest.raises(KeyboardInterrupt):
+            mirror.cache.plan(counts)
+    assert (mirror.cache.free_pages, mirror.cache.pages_needed(counts)) == (free_pages, 2)
+    for seq in counts:
+        mirror.check_read(seq)
+
+
 def test_a_cache_refuses_to_be_copied():
     cache = KVCache(**ARGUMENTS)
     for duplicate in copy.copy, copy.deepcopy, pickle.dumps:
@@ -212,7 +226,7 @@ def test_a_cache_refuses_to_be_copied():
 def test_out_that_partly_overlaps_q_is_refused(rows_of_q):
     mirror, buffer = Mirror(**USUAL), array(7, 4, 64)
     mirror.new(3)
-    with pytest.raises(ValueError, match="q itself or lie apart"):
+    with pytest.raises(ValueError, match="q itself or lie outside"):
         mirror.cache.attend(0, buffer[rows_of_q], out=buffer[2:5])
 
 
