@@ -30,7 +30,7 @@ def float_name(dtype: np.dtype[Any], name: str = "dtype") -> str:
     return dtype.name
 
 
-def float_type(spec: Any, name: str = "dtype") -> np.dtype[Any]:
+def float_type(spec: Any) -> np.dtype[Any]:
     """The one of the three that a NumPy dtype, a torch dtype or a name stands for."""
     if type(spec).__module__ == "torch":
         spec = str(spec).removeprefix("torch.")
@@ -40,5 +40,5 @@ def float_type(spec: Any, name: str = "dtype") -> np.dtype[Any]:
         dtype: np.dtype[Any] = np.dtype(spec)
         float_name(dtype)
     except (TypeError, ValueError):  # the caller's own words are clearer: to NumPy, "f16" is float128
-        raise TypeError(f"{name} must be float32, float16 or bfloat16, found {spec!r}") from None
+        raise TypeError(f"dtype must be float32, float16 or bfloat16, found {spec!r}") from None
     return dtype

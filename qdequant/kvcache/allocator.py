@@ -144,8 +144,7 @@ class PagedAllocator(Allocator):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
-        self._free = list(reversed(range(layout.stored_pages)))
-        self._owners = [0] * layout.stored_pages
+        self._recount()
 
     @property
     def free_pages(self) -> int:

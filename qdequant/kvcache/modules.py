@@ -3,12 +3,16 @@
 import functools
 import re
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
 from qdequant.device import Backend, Kernel, Module
 from qdequant.kvcache.layout import Variant
+from qdequant.kvcache.shapes import Shape
+
+STORE_THREADS = 128
 
 _PACKAGE = Path(__file__).parent.parent
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
@@ -32,13 +36,21 @@ def _inlined(file: str) -> str:
     return paste(file)
 
 
-def source(file: str, variant: Variant, constants: Mapping[str, int]) -> str:
+def _source(file: str, variant: Variant, constants: Mapping[str, int]) -> str:
     """A file of kernels/, instantiated."""
     lines = [
         f"constexpr {type(value).__name__} {name.upper()} = {str(value).lower()};"
         for name, value in {**variant._asdict(), "bulk_octets": variant.bulk_octets, **constants}.items()
     ]
     return "\n".join([*lines, _inlined(file)])
+
+
+def store_source(variant: Variant) -> str:
+    return _source("store.cu", variant, {"threads": STORE_THREADS})
+
+
+def attend_source(variant: Variant, shape: Shape) -> str:
+    return _source("attend.cu", variant, {**asdict(shape), "shared_bytes": shape.shared_bytes(variant)})
 
 
 class Modules:

@@ -1,7 +1,6 @@
 """A cache's device memory, and the launches that work on it. Arguments arrive checked."""
 
 import functools
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,14 +10,13 @@ from qdequant.dtypes import FLOAT_NAMES, float_name
 from qdequant.kvcache import shapes
 from qdequant.kvcache.allocator import Copy, Growth, State
 from qdequant.kvcache.layout import OCTET, Layout, Variant
-from qdequant.kvcache.modules import Modules, source
+from qdequant.kvcache.modules import STORE_THREADS, Modules, attend_source, store_source
 from qdequant.kvcache.shapes import COLUMN_TILE, Shape
 from qdequant.kvcache.spans import MAX_PARTS, Splitter
 from qdequant.kvcache.tables import Step, Tables
 from qdequant.ptx import VECTOR_BYTES
 from qdequant.sizes import ceil_div
 
-_STORE_THREADS = 128
 _BULK_ROWS = 128  # from here on, `append` is bound by throughput and not by latency
 _TICKETS = 4096  # for each layer: the counters by which blocks find out which of them merges
 _SIDES = 2  # keys and values
@@ -113,12 +111,11 @@ class Storage:
         """Runs a kernel of store.cu. A block takes one rotation's worth of values from each of some rows."""
         variant = self._layout.layers[layer]
         if not (kernel := self._kernels.get((variant, name))):
-            text = source("store.cu", variant, {"threads": _STORE_THREADS})
-            kernel = self._kernels[variant, name] = self._modules.kernel(text, name)
-        block_rows = _STORE_THREADS * thread_octets * OCTET // variant.rotation
+            kernel = self._kernels[variant, name] = self._modules.kernel(store_source(variant), name)
+        block_rows = STORE_THREADS * thread_octets * OCTET // variant.rotation
         row_rotations = self._layout.kv_heads * variant.dim // variant.rotation
         grid = (ceil_div(rows, block_rows) * row_rotations, _SIDES)
-        kernel(grid, (_STORE_THREADS,), self._leading_arguments[layer] + arguments)
+        kernel(grid, (STORE_THREADS,), self._leading_arguments[layer] + arguments)
 
     def _attend_launches(self, variant: Variant, step: Step, group_size: int) -> list[_Launch]:
         if step != self._launches_step:
@@ -152,16 +149,14 @@ class Storage:
 
     def _attend_launch(self, variant: Variant, shape: Shape, grid: tuple[int, int, int], publishers: int) -> _Launch:
         """`publishers` is the most blocks that may have only a part of the positions."""
-        shared_bytes = shape.shared_bytes(variant)
         if not (kernel := self._kernels.get((variant, shape))):
-            text = source("attend.cu", variant, {**asdict(shape), "shared_bytes": shared_bytes})
             kernel = self._kernels[variant, shape] = self._modules.kernel(
-                text, "attend", self._device.shared_bytes_per_block
+                attend_source(variant, shape), "attend", self._device.shared_bytes_per_block
             )
         # With more blocks than tickets, the columns alone are work enough to go round.
         published_bytes = publishers * shape.partial_bytes(variant) if publishers <= _TICKETS else 0
         max_parts = np.int32(MAX_PARTS if published_bytes else 1)
-        return _Launch(kernel, grid, shape.threads, shared_bytes, max_parts, published_bytes)
+        return _Launch(kernel, grid, shape.threads, shape.shared_bytes(variant), max_parts, published_bytes)
 
 
 @functools.cache

@@ -1,13 +1,11 @@
 """The cache's kernels assemble for the GPUs that the tests do not run on."""
 
-from dataclasses import asdict
-
 import pytest
 
 from qdequant.device.nvrtc import compile_to_ptx
 from qdequant.kvcache import shapes
 from qdequant.kvcache.layout import Variant
-from qdequant.kvcache.modules import source
+from qdequant.kvcache.modules import attend_source, store_source
 from tests.ptxas import assemble, assert_no_spills
 
 pytestmark = pytest.mark.emulator
@@ -18,8 +16,8 @@ pytestmark = pytest.mark.emulator
 def test_no_spills(kernel, architecture, backend, tmp_path):
     gpu, variant = backend.properties(), Variant(head_dim=128, k_bits=8, v_bits=4, rotate=True, paged=True)
     if kernel == "store":
-        text = source("store.cu", variant, {"threads": 128})
+        text = store_source(variant)
     else:
         shape = shapes.prompt_shape(gpu, variant) if kernel == "prompt" else shapes.decode_shape(gpu, variant, 1)
-        text = source("attend.cu", variant, {**asdict(shape), "shared_bytes": shape.shared_bytes(variant)})
+        text = attend_source(variant, shape)
     assert_no_spills(assemble(compile_to_ptx(text), architecture, tmp_path))
