@@ -46,7 +46,12 @@ class EmulatedModule:
         ) -> None:
             if shared_mem > granted:
                 raise emulator.EmulatorError(f"{name} may use {granted} bytes of shared memory, not {shared_mem}")
-            self.module.launch(name, grid, block, args, shared_mem)
+            arrays = {f"argument {i}": value for i, value in enumerate(args) if isinstance(value, np.ndarray)}
+            parameters = b""
+            for value in args:
+                scalar = np.asarray(value.ctypes.data if isinstance(value, np.ndarray) else value)
+                parameters += bytes(-len(parameters) % scalar.dtype.alignment) + scalar.tobytes()
+            self.module.launch(name, grid, block, parameters, arrays, shared_mem)
 
         return launch
 

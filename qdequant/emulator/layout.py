@@ -26,7 +26,8 @@ def _spread(variables: Iterable[Variable], address: int) -> dict[Variable, int]:
     return addresses
 
 
-def _pack(variables: Iterable[Variable]) -> tuple[dict[Variable, int], int]:
+def pack(variables: Iterable[Variable]) -> tuple[dict[Variable, int], int]:
+    """Their offsets when each follows the last, aligned, and where the last one ends."""
     addresses = {}
     end = 0
     for variable in variables:
@@ -41,7 +42,7 @@ def _in_space(variables: Iterable[Variable], space: str) -> list[Variable]:
 
 def place_module_variables(variables: list[Variable]) -> dict[Variable, int]:
     constants = _in_space(variables, "const")
-    _, constant_bytes = _pack(constants)
+    _, constant_bytes = pack(constants)
     if constant_bytes > _CONSTANT_BANK_BYTES:
         raise EmulatorError(f"the constant bank holds {_CONSTANT_BANK_BYTES} bytes, found {constant_bytes}")
     return _spread(constants, _SPACING) | _spread(_in_space(variables, "global"), _ABOVE_HOST_ADDRESSES)
@@ -55,10 +56,10 @@ class Layout:
         static = [variable for variable in shared if variable.size]
         # All dynamic arrays start at one address, behind the static ones, that suits the strictest of them.
         dynamic = sorted((v for v in shared if not v.size), key=lambda variable: -variable.alignment)
-        shared_addresses, self.static_shared_bytes = _pack(static + dynamic)
+        shared_addresses, self.static_shared_bytes = pack(static + dynamic)
         if self.static_shared_bytes > _STATIC_SHARED_BYTES:
             raise EmulatorError(
                 f"static shared memory is at most {_STATIC_SHARED_BYTES} bytes, found {self.static_shared_bytes}"
             )
-        local_addresses, self.local_bytes = _pack(_in_space(entry.variables, "local"))
+        local_addresses, self.local_bytes = pack(_in_space(entry.variables, "local"))
         self.addresses = module_addresses | shared_addresses | local_addresses | _spread(entry.parameters, _SPACING)

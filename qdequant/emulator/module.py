@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from .batch import Extents, Launch
 from .errors import EmulatorError
 from .kernel import Kernel
-from .layout import place_module_variables
+from .layout import pack, place_module_variables
 from .memory import MappedSpace, Region
 from .parser import Source
 from .scheduler import Scheduler
@@ -51,16 +51,22 @@ class Module:
             self._variables[variable.space].append(Region(variable.name, address, variable.initial_bytes.copy()))
 
     def launch(
-        self, name: str, grid: Sequence[int], block: Sequence[int], args: Sequence[object], shared_bytes: int = 0
+        self,
+        name: str,
+        grid: Sequence[int],
+        block: Sequence[int],
+        parameters: bytes,
+        arrays: Mapping[str, NDArray[Any]],
+        shared_bytes: int = 0,
     ) -> None:
         """Runs a kernel to its end.
 
-        As with CuPy's `RawKernel`, an array is passed as its address, a NumPy scalar as its bytes, and a Python int
-        or float as 64 bits. The kernel may touch no global memory but those arrays and the module's variables.
+        `parameters` holds the kernel's parameters in turn, each aligned as it is declared. The kernel may touch no
+        global memory but the `arrays`, whose names are for error messages, and the module's variables.
         """
         try:
             kernel = self._program.kernel(name)
-            launch = self._prepare(kernel, grid, block, args, shared_bytes)
+            launch = self._prepare(kernel, grid, block, parameters, arrays, shared_bytes)
             with np.errstate(all="ignore"):
                 for batch in launch.batches():
                     Scheduler(kernel, batch).run()
@@ -78,7 +84,13 @@ class Module:
         target[: data.nbytes] = np.frombuffer(data.tobytes(), np.uint8)
 
     def _prepare(
-        self, kernel: Kernel, grid: Sequence[int], block: Sequence[int], args: Sequence[object], shared_bytes: int
+        self,
+        kernel: Kernel,
+        grid: Sequence[int],
+        block: Sequence[int],
+        parameters: bytes,
+        arrays: Mapping[str, NDArray[Any]],
+        shared_bytes: int,
     ) -> Launch:
         grid, block = _extents("grid", grid, _MAX_GRID), _extents("block", block, _MAX_BLOCK)
         _check_block(kernel, block)
@@ -86,15 +98,11 @@ class Module:
         available = _MAX_SHARED_BYTES - layout.static_shared_bytes
         if not 0 <= shared_bytes <= available:
             raise EmulatorError(f"expected 0 to {available} bytes of dynamic shared memory, found {shared_bytes}")
-        arrays = [
-            Region.of_array(f"argument {index}", argument)
-            for index, argument in enumerate(args)
-            if isinstance(argument, np.ndarray) and argument.size
-        ]
+        reachable = [Region.of_array(name, array) for name, array in arrays.items() if array.size]
         regions = {
-            "global": arrays + self._variables["global"],
+            "global": reachable + self._variables["global"],
             "const": self._variables["const"],
-            "param": _parameters(kernel, args),
+            "param": _parameters(kernel, parameters),
         }
         spaces = {space: MappedSpace(space, members) for space, members in regions.items()}
         return Launch(grid, block, shared_bytes, layout.static_shared_bytes + shared_bytes, layout.local_bytes, spaces)
@@ -119,23 +127,11 @@ def _check_block(kernel: Kernel, block: Extents) -> None:
         raise EmulatorError(f"expected a block of {required}, found {block}")
 
 
-def _parameters(kernel: Kernel, args: Sequence[object]) -> list[Region]:
-    if len(args) != len(kernel.parameters):
-        raise EmulatorError(f"expected {len(kernel.parameters)} arguments, found {len(args)}")
-    regions = []
-    for index, (parameter, argument) in enumerate(zip(kernel.parameters, args, strict=True)):
-        data = _argument_bytes(argument)
-        if len(data) != parameter.size:
-            raise EmulatorError(f"expected {parameter.size} bytes for argument {index}, found {len(data)}")
-        regions.append(Region(parameter.name, kernel.layout.addresses[parameter], np.frombuffer(data, np.uint8)))
-    return regions
-
-
-def _argument_bytes(argument: object) -> bytes:
-    if isinstance(argument, np.ndarray):
-        return np.uint64(argument.ctypes.data).tobytes()
-    if isinstance(argument, np.generic | bool | float):
-        return np.asarray(argument).tobytes()
-    if isinstance(argument, int) and -(2**63) <= argument < 2**64:
-        return np.uint64(argument % 2**64).tobytes()
-    raise EmulatorError(f"expected an array, a NumPy scalar, a float or a 64-bit int as argument, found {argument!r}")
+def _parameters(kernel: Kernel, data: bytes) -> list[Region]:
+    offsets, size = pack(kernel.parameters)
+    if len(data) != size:
+        raise EmulatorError(f"expected {size} bytes of parameters, found {len(data)}")
+    return [
+        Region(parameter.name, kernel.layout.addresses[parameter], np.frombuffer(data, np.uint8, parameter.size, at))
+        for parameter, at in offsets.items()
+    ]

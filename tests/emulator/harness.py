@@ -3,12 +3,23 @@
 import numpy as np
 from cuda.pathfinder import find_nvidia_header_directory
 
+from qdequant import emulator
 from qdequant.device.nvrtc import compile_to_ptx
-from qdequant.emulator import Module
 from tests.support import POISON
 
 HEADER = ".version 7.5\n.target sm_80\n.address_size 64\n"
 UNIFORM_SAMPLES = 6
+
+
+class Module(emulator.Module):
+    def launch(self, name, grid, block, args, shared_bytes=0):
+        """An array goes by its address, a NumPy scalar as it is, and a Python number as 64 bits."""
+        arrays = {f"argument {i}": argument for i, argument in enumerate(args) if isinstance(argument, np.ndarray)}
+        parameters = b""
+        for argument in args:
+            scalar = np.asarray(argument.ctypes.data if isinstance(argument, np.ndarray) else argument)
+            parameters += bytes(-len(parameters) % scalar.dtype.alignment) + scalar.tobytes()
+        super().launch(name, grid, block, parameters, arrays, shared_bytes)
 
 
 def poisoned(shape, dtype):

@@ -3,8 +3,8 @@ import re
 import numpy as np
 import pytest
 
-from qdequant.emulator import EmulatorError, Module
-from tests.emulator.harness import HEADER, cuda_module, poisoned, ptx_module, run_per_thread
+from qdequant.emulator import EmulatorError
+from tests.emulator.harness import HEADER, Module, cuda_module, poisoned, ptx_module, run_per_thread
 
 pytestmark = pytest.mark.emulator
 
@@ -38,10 +38,8 @@ def test_arguments_of_every_kind():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"args": ()}, "expected 1 arguments, found 0"),
-        ({"args": (np.int32(1),)}, "expected 8 bytes for argument 0, found 4"),
-        ({"args": ("text",)}, "found 'text'"),
-        ({"args": (2**64,)}, "64-bit int"),
+        ({"args": ()}, "expected 8 bytes of parameters, found 0"),
+        ({"args": (np.int32(1),)}, "expected 8 bytes of parameters, found 4"),
         ({"grid": (0,)}, "expected a grid"),
         ({"grid": (1, 65536)}, "expected a grid"),
         ({"grid": (1, 1, 1, 1)}, "expected a grid"),
