@@ -16,7 +16,7 @@ from cupy.cuda import function, runtime
 
 from qdequant.device import cuda_modules
 from qdequant.device.backend import Array, Backend, Module, Properties, is_on_gpu, stream_handle
-from qdequant.device.mapped_file import Bytes
+from qdequant.device.host_bytes import Bytes
 from qdequant.device.staging import SMALLEST_PIECE, Staging, Transfer
 from qdequant.sizes import round_up
 

@@ -20,7 +20,7 @@ from qdequant.device.backend import (
     is_on_gpu,
     stream_handle,
 )
-from qdequant.device.mapped_file import copy_bytes
+from qdequant.device.host_bytes import check_intact, copy_bytes
 from qdequant.device.nvrtc import compile_to_ptx
 from qdequant.dtypes import bfloat16
 
@@ -98,6 +98,7 @@ class EmulatedBackend(Backend):
         return int(array.ctypes.data)
 
     def upload(self, host: npt.NDArray[Any]) -> Array:
+        check_intact(host)
         return np.array(host, order="C")
 
     def upload_all(self, hosts: Sequence[npt.NDArray[np.uint8]], advance: Callable[[int], object]) -> list[Array]:

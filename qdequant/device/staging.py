@@ -13,7 +13,7 @@ from concurrent import futures
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from qdequant.device.mapped_file import Bytes, copy_bytes
+from qdequant.device.host_bytes import Bytes, copy_bytes
 
 BUFFER_BYTES = 4 * 2**20
 SMALLEST_PIECE = 2**20

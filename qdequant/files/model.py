@@ -8,10 +8,11 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from qdequant.device.mapped_file import Bytes, MappedFile, copy_bytes
+from qdequant.device.host_bytes import Bytes, copy_bytes
 from qdequant.files import shards
 from qdequant.files.cursor import DIMENSIONS, bad_file
 from qdequant.files.header import Entry, Header, UnknownType, is_within_limit, read_header
+from qdequant.files.mapped_file import MappedFile
 from qdequant.files.metadata import Metadata
 from qdequant.tensor import Tensor
 

@@ -6,6 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from qdequant.device import Array, Backend
+from qdequant.device.host_bytes import check_intact
 from qdequant.ops.arguments import device_indices
 from qdequant.tensor import Packed
 
@@ -43,6 +44,7 @@ def _host_indices(rows: Any, count: int) -> npt.NDArray[np.int64]:
 
 
 def _gather(packed: Packed, indices: npt.NDArray[np.int64]) -> Packed:
+    check_intact(packed.data)
     layout = packed.layout
     slices = packed.flat_bytes().reshape(layout.slice_count, layout.slice_bytes)
     return Packed(slices[indices.reshape(-1)], layout.with_leading(indices.shape))

@@ -10,14 +10,12 @@ import weakref
 from typing import Self
 
 import numpy as np
-import numpy.typing as npt
 
+from qdequant.device.host_bytes import Backing, Bytes
 from qdequant.errors import FormatError
 
-Bytes = npt.NDArray[np.uint8]
 
-
-class MappedFile(mmap.mmap):
+class MappedFile(mmap.mmap, Backing):
     """A read-only map of a whole file. It is never closed, and goes with the last array that views it."""
 
     def __new__(cls, path: str, descriptor: int) -> Self:
@@ -30,22 +28,16 @@ class MappedFile(mmap.mmap):
         weakref.finalize(self, os.close, self._descriptor).atexit = False
 
     def read_view(self, view: Bytes, into: Bytes) -> None:
-        """Fills `into` with the part of the file that `view` shows."""
+        if not hasattr(os, "preadv"):
+            into[...] = view
+            return
         position = view.ctypes.data - self._address
         while into.size:
             count = os.preadv(self._descriptor, [into.data], position)
             if not count:
-                missing = len(self) - self.size()
-                raise FormatError(f"{self._path}: truncated since it was opened: {missing} bytes are missing")
+                self.check_intact()
             into, position = into[count:], position + count
 
-
-def copy_bytes(source: Bytes, into: Bytes) -> None:
-    """Copies flat, contiguous bytes by the best way there is. Other threads run meanwhile."""
-    owner: object = source
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, MappedFile) and hasattr(os, "preadv"):
-        owner.read_view(source, into)
-    else:
-        into[...] = source
+    def check_intact(self) -> None:
+        if (missing := len(self) - self.size()) > 0:
+            raise FormatError(f"{self._path}: truncated since it was opened: {missing} bytes are missing")

@@ -1,0 +1,42 @@
+"""Reads host bytes through their owner, if it knows a better way than the memory that they show."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Bytes = npt.NDArray[np.uint8]
+
+
+class Backing(ABC):
+    """The buffer under some arrays, whose content lives elsewhere and may be lost: a file, say."""
+
+    @abstractmethod
+    def read_view(self, view: Bytes, into: Bytes) -> None:
+        """Fills `into` with what `view` stands for, or raises if that is lost."""
+
+    @abstractmethod
+    def check_intact(self) -> None:
+        """Raises if the views no longer show what they stand for."""
+
+
+def copy_bytes(source: Bytes, into: Bytes) -> None:
+    """Copies flat, contiguous bytes by the best way there is. Other threads run meanwhile."""
+    if backing := _backing_of(source):
+        backing.read_view(source, into)
+    else:
+        into[...] = source
+
+
+def check_intact(array: npt.NDArray[Any]) -> None:
+    """Call this before reading a caller's array in any other way than `copy_bytes`."""
+    if backing := _backing_of(array):
+        backing.check_intact()
+
+
+def _backing_of(array: npt.NDArray[Any]) -> Backing | None:
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner if isinstance(owner, Backing) else None
