@@ -15,6 +15,9 @@ _ACCESS_TYPES = {1: "u8", 2: "u16", 4: "u32", 8: "v2.u32", 16: "v4.u32"}
 _KINDS = (Predicate, Half, Int, Long)
 _TABLE_WORDS_PER_LINE = 8
 _UNBOUND = "#"
+_READ_ONLY_SPACE = "global.nc"
+_LEAVE_MEMORY_ALONE = ("bra ", "ld.", "mma.", "mov.", "ret", "shfl.")
+"""Any other instruction may write memory, or let this thread see what others wrote."""
 
 
 class Code:
@@ -25,6 +28,7 @@ class Code:
         self._lines: list[str] = []
         self._counts = dict.fromkeys((kind.prefix for kind in _KINDS), 0)
         self._known: dict[tuple[str, str], Any] = {}
+        self._known_until_write: dict[tuple[str, str], Any] = {}
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -35,6 +39,8 @@ class Code:
         return kind(self, f"{kind.prefix}{self._namespace}{number}")
 
     def emit(self, instruction: str, when: Predicate | None = None) -> None:
+        if not instruction.startswith(_LEAVE_MEMORY_ALONE):
+            self._known_until_write.clear()
         self._lines.append(f"    {instruction};" if when is None else f"    @{when} {instruction};")
 
     def compute(self, kind: type[R], opcode: str, operands: str) -> R:
@@ -61,12 +67,14 @@ class Code:
     def load(
         self, space: str, address: Int | Long, offset: int, size: int, when: Predicate | None = None
     ) -> tuple[Int, ...]:
-        """The words of 1 to 16 aligned bytes, which must not have changed since an earlier load of them."""
-        key = f"ld.{space}.{_ACCESS_TYPES[size]}", f"[{address}+{offset}]"
-        if key not in self._known:
-            self._known[key] = words = tuple(self.register(Int) for _ in range(max(1, size // 4)))
-            self.emit(f"{key[0]} {vector(words)}, {key[1]}", when)
-        return self._known[key]  # type: ignore[no-any-return]
+        """The words of 1 to 16 aligned bytes. An earlier load serves again, if they cannot have changed since."""
+        known = self._known if space == _READ_ONLY_SPACE else self._known_until_write
+        opcode, source = f"ld.{space}.{_ACCESS_TYPES[size]}", f"[{address}+{offset}]"
+        key = opcode, source if when is None else f"{source} if {when}"
+        if key not in known:
+            known[key] = words = tuple(self.register(Int) for _ in range(max(1, size // 4)))
+            self.emit(f"{opcode} {vector(words)}, {source}", when)
+        return known[key]  # type: ignore[no-any-return]
 
     def load_or_zero(self, space: str, address: Int | Long, offset: int, size: int, when: Predicate) -> list[Int]:
         """Whole words, read anew."""
@@ -107,6 +115,7 @@ class Code:
         """Runs the body `count` times, at least once, and yields the number of the turn."""
         counter = Variable(self.value(Int, 0))
         start = self._label("loop")
+        self._known_until_write.clear()  # an earlier turn may have written
         self._lines += [f"{start}:", '    .pragma "nounroll";']
         with self._scope():
             turn = counter.get()
@@ -120,6 +129,7 @@ class Code:
         outer = dict(self._known)
         yield
         self._known = outer
+        self._known_until_write.clear()
 
     def _label(self, stem: str) -> str:
         return f"${stem}_{self._namespace}{len(self._lines)}"
@@ -140,6 +150,7 @@ class Code:
     def paste(self, text: str) -> str:
         """Appends a routine's body under a namespace of its own, which it returns."""
         namespace = f"{len(self._lines)}_"
+        self._known_until_write.clear()
         self._lines.append(text.replace(_UNBOUND, namespace))
         return namespace
 

@@ -11,7 +11,7 @@ class Index:
     """`register + constant`, where `mask` has every bit that the register may have set.
 
     The same arithmetic then serves any kernel: what it knows beforehand folds into immediates and address offsets,
-    and the rest becomes instructions that neighbouring indices share. Divisors are powers of two.
+    and the rest becomes instructions that neighbouring indices share. Only powers of two divide for free.
     """
 
     __slots__ = ("constant", "mask", "register")
@@ -52,12 +52,16 @@ class Index:
         return Index(self.register * factor, mask, self.constant * factor)
 
     def __floordiv__(self, divisor: int) -> Index:
+        if self.register is not None and divisor.bit_count() != 1:
+            return Index((self.register + self.constant) // divisor, _span((self.mask + self.constant) // divisor, 1))
         this = self._without_carries()
         mask = this.mask // divisor
         register = this.register // divisor if mask and this.register is not None else None
         return Index(register, mask, this.constant // divisor)
 
     def __mod__(self, divisor: int) -> Index:
+        if self.register is not None and divisor.bit_count() != 1:
+            return Index((self.register + self.constant) % divisor, _span(divisor - 1, 1))
         this = self._without_carries()
         mask, register = this.mask % divisor, this.register
         if register is not None and 0 != mask != this.mask:

@@ -2,18 +2,18 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from qdequant.device import get_backend
-from qdequant.ptx import Code, Index, Int, Memory, Variable, module_text
+from qdequant.ptx import Code, Index, Int, Memory, Routine, Variable, module_text
 from tests.support import POISON, to_device, to_host
 
 THREADS = 64
-powers_of_two = st.sampled_from([1, 2, 4, 8, 32])
+divisors = st.sampled_from([1, 2, 3, 4, 6, 7, 8, 32, 256, 300])
 operations = st.one_of(
     st.tuples(st.sampled_from(["__add__", "__mul__"]), st.integers(1, 20)),
-    st.tuples(st.sampled_from(["__floordiv__", "__mod__"]), powers_of_two),
+    st.tuples(st.sampled_from(["__floordiv__", "__mod__"]), divisors),
     st.just(("__add__", None)),
 )
 
@@ -23,7 +23,9 @@ def run(write, source=(1,)):
     code = Code()
     thread = code.special("tid.x")
     code.store("global", code.pointer("out") + thread.times(4), [code.value(Int, str(write(code, thread)))], 4)
-    text = module_text("test", "sm_70", [code.as_kernel("test", ("source", "out"))])
+    text = module_text(
+        "test", "sm_70", [f".shared .align 4 .b32 cells[{THREADS}];", code.as_kernel("test", ("source", "out"))]
+    )
     out = to_device(np.full(THREADS, POISON * 0x01010101, np.uint32))
     get_backend().load_ptx(text).kernel("test")((1,), (THREADS,), (to_device(source), out))
     return to_host(out).tolist()
@@ -31,6 +33,10 @@ def run(write, source=(1,)):
 
 @settings(max_examples=60)
 @given(st.lists(operations, max_size=5))
+@example([("__add__", None), ("__floordiv__", 256)])  # only the carry reaches that bit
+@example([("__add__", None), ("__mod__", 256)])
+@example([("__add__", 2), ("__floordiv__", 3), ("__floordiv__", 32)])
+@example([("__add__", 1), ("__mod__", 3), ("__mod__", 2)])
 def test_index_arithmetic(steps):
     def apply(start):
         value = start
@@ -66,3 +72,81 @@ def test_values_of_a_skipped_branch_or_an_earlier_turn_are_not_reused():
 
     expected = [(3 * t if t < 5 else t) + sum(turn + 3 * t for turn in range(t % 4 + 1)) for t in range(THREADS)]
     assert run(write) == expected
+
+
+def own_cell(code, thread):
+    """A word of shared memory that holds the thread's number."""
+    cell = code.value(Int, "cells") + thread * 4
+    code.store("shared", cell, [thread], 4)
+    return cell
+
+
+def read(cell):
+    return cell.code.load("shared", cell, 0, 4)[0]
+
+
+def increment(code, cell):
+    code.store("shared", cell, [read(cell) + 1], 4)
+    return []
+
+
+def increment_in_a_branch(code, cell):
+    with code.when(cell.equals(cell)):
+        increment(code, cell)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        increment,
+        increment_in_a_branch,
+        Routine(increment, Int),
+        lambda code, cell: code.emit(f"red.shared.max.u32 [{cell}], {read(cell) + 1}"),
+    ],
+    ids=["store", "branch", "routine", "atomic"],
+)
+def test_a_load_is_not_reused_across_a_write(change):
+    def write(code, thread):
+        cell = own_cell(code, thread)
+        before = read(cell)
+        change(code, cell)
+        return before * 100 + read(cell)
+
+    assert run(write) == [thread * 100 + thread + 1 for thread in range(THREADS)]
+
+
+def test_a_load_is_not_reused_across_a_barrier():
+    def write(code, thread):
+        first_cell = own_cell(code, thread) - thread * 4
+        code.barrier()
+        before = read(first_cell)
+        code.barrier()
+        code.store("shared", first_cell, [thread + 7], 4, thread.equals(0))
+        code.barrier()
+        return before + read(first_cell)
+
+    assert run(write) == [7] * THREADS
+    code = Code()
+    before = read(code.value(Int, "cells"))
+    assert read(code.value(Int, "cells")) is before
+    code.barrier()
+    assert read(code.value(Int, "cells")) is not before
+
+
+def test_a_loop_reads_what_its_last_turn_wrote():
+    def write(code, thread):
+        cell = own_cell(code, thread)
+        read(cell)
+        with code.repeat(code.value(Int, 3)):
+            increment(code, cell)
+        return read(cell)
+
+    assert run(write) == [thread + 3 for thread in range(THREADS)]
+
+
+def test_a_guarded_load_does_not_stand_for_an_unguarded_one():
+    def write(code, thread):
+        code.load("global.nc", code.pointer("source"), 0, 4, thread < 5)
+        return code.load("global.nc", code.pointer("source"), 0, 4)[0]
+
+    assert run(write, np.array([1234], np.uint32)) == [1234] * THREADS
