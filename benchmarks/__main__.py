@@ -39,7 +39,7 @@ def main() -> None:
     if cupy.__name__ != "cupy":
         parser.error("the benchmarks need a GPU, and the emulator is selected")
     machine = {
-        "gpu": get_backend().properties().name,
+        "gpu": get_backend().driver.properties().name,
         "cpu": _cpu_name(),
         "cupy": cupy.__version__,
         "cuda": cupy.cuda.runtime.runtimeGetVersion(),

@@ -31,7 +31,7 @@ def pytest_configure(config):
 
 
 def pytest_report_header():
-    return f"qdequant device: {get_backend().properties().name}"
+    return f"qdequant device: {get_backend().driver.properties().name}"
 
 
 def pytest_runtest_setup(item):

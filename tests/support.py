@@ -1,14 +1,19 @@
 """What tests need to treat the GPU and the emulator alike."""
 
+import contextlib
+import dataclasses
 import hashlib
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from qdequant.device import DEVICE_VARIABLE, get_backend
+from qdequant.ops import linear
+from qdequant.ops.dequantize import launch
 
 ON_GPU = os.environ[DEVICE_VARIABLE] == "cuda"
 ROOT = Path(__file__).parent.parent
@@ -29,11 +34,11 @@ def assert_recorded_hashes(real_file, values_by_name):
 
 
 def to_device(array):
-    return get_backend().upload(np.asarray(array))
+    return get_backend().memory.upload(np.asarray(array))
 
 
 def to_host(array):
-    return get_backend().download(array)
+    return get_backend().memory.download(array)
 
 
 def poisoned(shape, dtype):
@@ -54,6 +59,28 @@ def assert_same_bits(found, expected, any_nan=False):
         compared = ~(np.isnan(found) & np.isnan(expected) & any_nan)
     bits = f"u{found.itemsize}"
     np.testing.assert_array_equal(found.view(bits)[compared], expected.view(bits)[compared])
+
+
+@contextlib.contextmanager
+def planning_anew():
+    """For a test that changes what plans depend on."""
+    caches = linear._product, launch._loaded, launch._entry
+    for cache in caches:
+        cache.cache_clear()
+    try:
+        yield
+    finally:
+        for cache in caches:
+            cache.cache_clear()
+
+
+@contextlib.contextmanager
+def pretending(**properties):
+    """Plans as for another GPU."""
+    driver = get_backend().driver
+    other = dataclasses.replace(driver.properties(), **properties)
+    with planning_anew(), mock.patch.object(driver, "properties", lambda: other):
+        yield
 
 
 def stall():

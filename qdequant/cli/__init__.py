@@ -15,7 +15,7 @@ from qdequant.cli.verify import verify
 from qdequant.dtypes import FLOAT_NAMES
 from qdequant.errors import Error, UnsupportedTypeError
 from qdequant.formats import Format, find_format
-from qdequant.ops.dequantize_kernel import PTX
+from qdequant.ops.dequantize.kernel import PTX
 
 __all__ = ["main"]
 

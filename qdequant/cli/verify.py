@@ -37,7 +37,7 @@ def verify(path: str | None) -> None:
 def _gpu_or_emulator() -> Iterator[str]:
     """Falls back only where the user has not chosen a device. Gives what to say about it."""
     try:
-        name = get_backend().properties().name
+        name = get_backend().driver.properties().name
     except NoDeviceError as error:
         if os.environ.get(DEVICE_VARIABLE):
             raise
@@ -84,6 +84,6 @@ def _count_mismatches(stored: Stored, dtypes: Sequence[str]) -> list[int]:
     for data in stored.slices():
         expected = reference.dequantize(data, format)
         for column, dtype in enumerate(dtypes):
-            found = get_backend().download(dequantize(data, format.qtype, dtype=dtype))
+            found = get_backend().memory.download(dequantize(data, format.qtype, dtype=dtype))
             counts[column] += reference.count_mismatches(found, expected)
     return counts

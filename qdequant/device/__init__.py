@@ -4,10 +4,23 @@ import functools
 import os
 from types import ModuleType
 
-from qdequant.device.backend import AMPERE, Array, Backend, Kernel, Module, Properties, is_on_gpu
+from qdequant.device.backend import Backend
+from qdequant.device.driver import AMPERE, PASCAL, Geometry, Kernel, Module, Properties
+from qdequant.device.memory import Array
 from qdequant.errors import NoDeviceError
 
-__all__ = ["AMPERE", "Array", "Backend", "Kernel", "Module", "Properties", "array_module", "get_backend", "is_on_gpu"]
+__all__ = [
+    "AMPERE",
+    "PASCAL",
+    "Array",
+    "Backend",
+    "Geometry",
+    "Kernel",
+    "Module",
+    "Properties",
+    "array_module",
+    "get_backend",
+]
 
 DEVICE_VARIABLE = "QDEQUANT_DEVICE"
 
@@ -25,17 +38,17 @@ def array_module() -> ModuleType:
 @functools.cache
 def _open_backend(name: str) -> Backend:
     if name == "emulator":
-        from qdequant.device.emulated import EmulatedBackend
+        from qdequant.device import emulated
 
-        return EmulatedBackend()
+        return emulated.open_backend()
     if name != "cuda":
         raise ValueError(f"{DEVICE_VARIABLE} must be 'cuda' or 'emulator', found {name!r}")
     try:
-        from qdequant.device.cuda import CudaBackend
+        from qdequant.device import cuda
     except ImportError as error:
         raise _no_device(f"CuPy cannot be imported ({_first_line(error)})") from error
     try:
-        return CudaBackend()
+        return cuda.open_backend()
     except RuntimeError as error:
         raise _no_device(f"CUDA finds no usable GPU ({_first_line(error)})") from error
 

@@ -2,27 +2,23 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from qdequant import emulator
-from qdequant.device.backend import (
-    AMPERE,
-    DEFAULT_SHARED_BYTES,
-    Array,
-    Backend,
-    Kernel,
-    Module,
-    Properties,
-    is_on_gpu,
-    stream_handle,
-)
-from qdequant.device.host_bytes import check_intact, copy_bytes
-from qdequant.device.nvrtc import compile_to_ptx
+from qdequant.device.backend import Backend
+from qdequant.device.compiler import compile_to_ptx
+from qdequant.device.driver import AMPERE, DEFAULT_SHARED_BYTES, HOPPER, Driver, Geometry, Kernel, Module, Properties
+from qdequant.device.host_bytes import Bytes, check_intact, copy_bytes
+from qdequant.device.interop import Interop, is_on_gpu, is_torch_tensor, stream_handle
+from qdequant.device.memory import Array, DeviceMemory
 from qdequant.dtypes import bfloat16
+from qdequant.structs import Struct
 
 # The oldest GPU that runs every kernel, with few multiprocessors so that small inputs still split and loop.
 _PROPERTIES = Properties(
@@ -34,35 +30,44 @@ _PROPERTIES = Properties(
 )
 
 
-class EmulatedModule:
-    def __init__(self, text: str) -> None:
-        self.module = emulator.Module(text)
+def open_backend() -> Backend:
+    memory = _EmulatedMemory()
+    return Backend(np, _EmulatedDriver(), memory, _EmulatedInterop(memory, np.negative), _multiply_transposed)
 
-    def kernel(self, name: str, max_shared_bytes: int = 0) -> Kernel:
+
+@dataclass(frozen=True)
+class _EmulatedKernel:
+    module: emulator.Module
+    name: str
+    struct: Struct
+    granted_bytes: int
+
+    def launch(self, geometry: Geometry, parameters: Mapping[str, Any]) -> None:
+        grid, block, shared_bytes, cluster, dependent = geometry
+        if cluster or dependent:
+            _PROPERTIES.require(HOPPER, "a cluster or a dependent launch")
+        if shared_bytes > self.granted_bytes:
+            raise emulator.EmulatorError(
+                f"{self.name} may use {self.granted_bytes} bytes of shared memory, not {shared_bytes}"
+            )
+        values = self.struct.flatten(parameters)
+        arrays = {name: values[at] for at, name in self.struct.pointers if values[at] is not None}
+        for at, name in self.struct.pointers:
+            values[at] = arrays[name].ctypes.data if name in arrays else 0
+        self.module.launch(self.name, grid, block, self.struct.packer.pack(*values), arrays, shared_bytes)
+
+
+class _EmulatedModule(emulator.Module):
+    def entry(self, name: str, parameters: Struct, max_shared_bytes: int = 0) -> Kernel:
         granted = min(max(max_shared_bytes, DEFAULT_SHARED_BYTES), _PROPERTIES.shared_bytes_per_block)
-
-        def launch(
-            grid: tuple[int, ...], block: tuple[int, ...], args: tuple[Any, ...], *, shared_mem: int = 0
-        ) -> None:
-            if shared_mem > granted:
-                raise emulator.EmulatorError(f"{name} may use {granted} bytes of shared memory, not {shared_mem}")
-            arrays = {f"argument {i}": value for i, value in enumerate(args) if isinstance(value, np.ndarray)}
-            parameters = b""
-            for value in args:
-                scalar = np.asarray(value.ctypes.data if isinstance(value, np.ndarray) else value)
-                parameters += bytes(-len(parameters) % scalar.dtype.alignment) + scalar.tobytes()
-            self.module.launch(name, grid, block, parameters, arrays, shared_mem)
-
-        return launch
+        return _EmulatedKernel(self, name, parameters, granted)
 
 
-_load_ptx = functools.cache(EmulatedModule)
+_load_ptx = functools.cache(_EmulatedModule)
 
 
-class EmulatedBackend(Backend):
-    xp = np
-
-    def scope(self, stream: object, *arrays: Array) -> contextlib.AbstractContextManager[object]:
+class _EmulatedDriver(Driver):
+    def scope(self, stream: object, *arrays: Any) -> contextlib.AbstractContextManager[object]:
         if stream is not None:
             stream_handle(stream)
         return contextlib.nullcontext()
@@ -76,32 +81,29 @@ class EmulatedBackend(Backend):
     def is_capturing(self) -> bool:
         return False
 
-    def is_device_data(self, value: object) -> bool:
-        return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+    def load_ptx(self, text: str) -> Module:
+        return _load_ptx(text)
 
-    def as_array(self, value: Any, name: str, writable: bool = False) -> Array:
-        array = value if isinstance(value, np.ndarray) else self._from_dlpack(value, name)
-        if writable and not array.flags.writeable:
-            raise ValueError(f"{name} must be writable, found a read-only array")
-        return array
+    def load_cuda(self, source: str) -> Module:
+        return _EmulatedModule(compile_to_ptx(source, _PROPERTIES.compute_capability))
 
-    def _from_dlpack(self, value: Any, name: str) -> Array:
-        if is_on_gpu(value) or not self.is_device_data(value):
-            raise TypeError(f"under the emulator {name} must be an array on the CPU, found {type(value).__name__}")
-        if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # which NumPy's DLPack import refuses
-            import torch
 
-            return np.from_dlpack(value.view(torch.int16)).view(bfloat16())
-        return np.from_dlpack(value)
+class _EmulatedMemory(DeviceMemory):
+    address = operator.attrgetter("ctypes.data")
 
-    def address(self, array: Array) -> int:
-        return int(array.ctypes.data)
+    def allocate(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+        return np.empty(shape, dtype)
 
-    def upload(self, host: npt.NDArray[Any]) -> Array:
+    def write(self, array: Array, host: npt.NDArray[Any]) -> None:
         check_intact(host)
-        return np.array(host, order="C")
+        array[...] = host
 
-    def upload_all(self, hosts: Sequence[npt.NDArray[np.uint8]], advance: Callable[[int], object]) -> list[Array]:
+    def write_constant(self, modules: Sequence[Module], symbol: str, data: npt.NDArray[Any]) -> None:
+        for module in modules:
+            assert isinstance(module, _EmulatedModule)
+            module.write_symbol(symbol, data)
+
+    def upload_all(self, hosts: Sequence[Bytes], advance: Callable[[int], object]) -> list[Array]:
         try:
             arrays = [np.empty(host.size, np.uint8) for host in hosts]
         except MemoryError:
@@ -114,17 +116,30 @@ class EmulatedBackend(Backend):
     def download(self, array: Array) -> npt.NDArray[Any]:
         return np.array(array)
 
-    def load_ptx(self, text: str) -> Module:
-        return _load_ptx(text)
 
-    def load_cuda(self, source: str) -> Module:
-        return EmulatedModule(compile_to_ptx(source))
+class _EmulatedInterop(Interop):
+    def is_device_data(self, value: object) -> bool:
+        return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
 
-    def write_constant(self, modules: Sequence[Module], symbol: str, data: npt.NDArray[Any]) -> None:
-        for module in modules:
-            assert isinstance(module, EmulatedModule)
-            module.module.write_symbol(symbol, data)
+    def adopt(self, value: Any, name: str, writable: bool = False) -> Array:
+        if isinstance(value, np.ndarray):
+            array = value
+        elif is_on_gpu(value) or not self.is_device_data(value):
+            raise TypeError(f"under the emulator {name} must be an array on the CPU, found {type(value).__name__}")
+        else:
+            array = self._adopt_torch(value, name, writable) if is_torch_tensor(value) else self._from_dlpack(value)
+        if writable and not array.flags.writeable:
+            raise ValueError(f"{name} must be writable, found a read-only array")
+        return array
 
-    def multiply_transposed(self, x: Array, w: Array, out: Array, scales: Array | None = None) -> None:
-        with np.errstate(all="ignore"):
-            out[...] = x.astype(np.float32) @ w.astype(np.float32).T * (1 if scales is None else scales[0])
+    def _from_dlpack(self, value: Any) -> Array:
+        if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # which NumPy's DLPack import refuses
+            import torch
+
+            return np.from_dlpack(value.view(torch.int16)).view(bfloat16())
+        return np.from_dlpack(value)
+
+
+def _multiply_transposed(x: Array, w: Array, out: Array, scales: Array | None = None) -> None:
+    with np.errstate(all="ignore"):
+        out[...] = x.astype(np.float32) @ w.astype(np.float32).T * (1 if scales is None else scales[0])

@@ -53,7 +53,7 @@ def export(model: Model, target: Path, dtype: str | None, *, progress: bool) -> 
             for data in output.stored.slices():
                 if output.dtype is not None:
                     values = dequantize(data, output.stored.entry.format.qtype, dtype=output.dtype)
-                    data = backend.download(values).view(np.uint8)
+                    data = backend.memory.download(values).view(np.uint8)
                 advance(file.write(data.data))
 
 

@@ -31,7 +31,8 @@ def load(
     backend = get_backend()
     with progress_bar("load", sum(source.size for source in sources), shown=progress) as advance:
         try:
-            arrays = backend.upload_all(sources, advance)
+            with backend.driver.scope(None):
+                arrays = backend.memory.upload_all(sources, advance)
         except MemoryError as error:
             raise MemoryError(f"{model.path}: {error}") from None
     return {

@@ -3,12 +3,12 @@
 import itertools
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Self
 
+from qdequant.arguments import integer
 from qdequant.errors import CacheFullError
-from qdequant.kvcache.arguments import integer
-from qdequant.kvcache.layout import Layout
+from qdequant.kvcache.layout import CacheLayout
 from qdequant.sizes import ceil_div
 
 
@@ -52,14 +52,19 @@ Growth = list[tuple[State, int]]
 
 
 class Allocator(ABC):
-    """Sequences, their lengths and their rings. A method that raises has changed nothing."""
+    """Sequences, their lengths and their rings. A method that refuses has changed nothing.
 
-    def __init__(self, layout: Layout) -> None:
+    `states` is the truth, and what is free follows from it. Ctrl-C can stop a change at any point, so each is made with
+    `_is_torn` set, and the next call that finds it so counts again.
+    """
+
+    def __init__(self, layout: CacheLayout) -> None:
         self.layout = layout
         self.states: dict[SequenceHandle, State] = {}
-        self._free_slots = list(reversed(range(layout.max_sequences)))
+        self._recount()
 
     def state(self, sequence: SequenceHandle) -> State:
+        self._mend()
         if not isinstance(sequence, SequenceHandle):
             raise TypeError(f"expected a sequence from new_sequence or fork, found {sequence!r}")
         if sequence not in self.states:
@@ -69,20 +74,18 @@ class Allocator(ABC):
     def growth(self, counts: Mapping[SequenceHandle, int]) -> Growth:
         if not isinstance(counts, Mapping):
             raise TypeError(f"counts must map sequences to numbers of rows, found {type(counts).__name__}")
+        self._mend()
         find = self.states.get  # a step has many sequences, so the full checks run only on what looks wrong
         return [
             (find(sequence) or self.state(sequence), n if type(n) is int and n > 0 else integer(n, "a row count", 1))
             for sequence, n in counts.items()
         ]
 
-    def create(self) -> SequenceHandle:
-        if not self._free_slots:
-            raise CacheFullError(
-                f"all {self.layout.max_sequences} sequences are in use: free one or raise max_sequences"
-            )
-        sequence = SequenceHandle()
+    def add(self, sequence: SequenceHandle) -> None:
+        self._check_free_slot()
+        self._is_torn = True
         self.states[sequence] = State(self._free_slots.pop())
-        return sequence
+        self._is_torn = False
 
     def grow(self, growth: Growth, carry_out: Callable[[list[Copy]], None]) -> None:
         """Grows the sequences and has the caller make the copies. If either is cut short, takes it all back."""
@@ -102,26 +105,70 @@ class Allocator(ABC):
             self._recount()
             raise
 
-    def fork(self, parent: State, length: int) -> tuple[SequenceHandle, list[Copy]]:
-        sequence = self.create()
-        child = self.states[sequence]
+    def fork(self, sequence: SequenceHandle, parent: State, length: int) -> list[Copy]:
+        self._check_free_slot()
+        self._is_torn = True
+        child = State(self._free_slots.pop())
         child.length, child.recent_start = length, min(parent.recent_start, length)
-        return sequence, self._inherit(parent, child)
+        copies = self._inherit(parent, child)
+        self.states[sequence] = child
+        self._is_torn = False
+        return copies
 
     def truncate(self, state: State, length: int) -> None:
-        # `recent_start` never moves back over rows that the ring has overwritten.
-        state.length, state.recent_start = length, min(state.recent_start, length)
+        self._is_torn = True
+        state.length = length
+        self._release(self._trim(state))
+        self._is_torn = False
 
     def free(self, sequence: SequenceHandle) -> None:
-        self.truncate(self.state(sequence), 0)
-        self._free_slots.append(self.states.pop(sequence).slot)
+        """Does nothing if the sequence is not live."""
+        if sequence in self.states:
+            self._mend()
+            self._is_torn = True
+            state = self.states.pop(sequence)
+            self._free_slots.append(state.slot)
+            self._release(state.pages)
+            self._is_torn = False
 
     def pages_for(self, length: int) -> int:
         return ceil_div(length, self.layout.page_size)
 
     @property
+    def free_pages(self) -> int:
+        self._mend()
+        return self._count_free_pages()
+
+    def _check_free_slot(self) -> None:
+        self._mend()
+        if not self._free_slots:
+            raise CacheFullError(
+                f"all {self.layout.max_sequences} sequences are in use: free one or raise max_sequences"
+            )
+
+    def _trim(self, state: State) -> Sequence[int]:
+        """Fits the rest of `state` to its length, and returns the pages that it loses."""
+        # `recent_start` never moves back over rows that the ring has overwritten.
+        state.recent_start = min(state.recent_start, state.length)
+        kept = self.pages_for(state.length)
+        state.pages, lost = state.pages[:kept], state.pages[kept:]
+        return lost
+
+    def _mend(self) -> None:
+        if self._is_torn:
+            self._recount()
+
+    def _recount(self) -> None:
+        self._is_torn = True
+        for state in self.states.values():
+            self._trim(state)
+        taken = {state.slot for state in self.states.values()}
+        self._free_slots = [slot for slot in reversed(range(self.layout.max_sequences)) if slot not in taken]
+        self._recount_pages()
+        self._is_torn = False
+
     @abstractmethod
-    def free_pages(self) -> int: ...
+    def _count_free_pages(self) -> int: ...
 
     @abstractmethod
     def pages_needed(self, growth: Growth) -> int: ...
@@ -133,7 +180,10 @@ class Allocator(ABC):
     def _reserve(self, growth: Growth) -> list[Copy]: ...
 
     @abstractmethod
-    def _recount(self) -> None: ...
+    def _release(self, pages: Sequence[int]) -> None: ...
+
+    @abstractmethod
+    def _recount_pages(self) -> None: ...
 
     @abstractmethod
     def _inherit(self, parent: State, child: State) -> list[Copy]: ...
@@ -142,12 +192,7 @@ class Allocator(ABC):
 class PagedAllocator(Allocator):
     """Pages from one pool, shared by reference count and copied before a write."""
 
-    def __init__(self, layout: Layout) -> None:
-        super().__init__(layout)
-        self._recount()
-
-    @property
-    def free_pages(self) -> int:
+    def _count_free_pages(self) -> int:
         return len(self._free)
 
     def pages_needed(self, growth: Growth) -> int:
@@ -155,11 +200,6 @@ class PagedAllocator(Allocator):
 
     def check_room(self, growth: Growth) -> None:
         self._check_free(self.pages_needed(growth))
-
-    def truncate(self, state: State, length: int) -> None:
-        super().truncate(state, length)
-        while len(state.pages) > self.pages_for(length):
-            self._release(state.pages.pop())
 
     def _demand(self, growth: Growth) -> tuple[int, list[State], Growth]:
         """The pages needed; the sequences that must copy their last page; and those that need new ones, how many."""
@@ -182,15 +222,14 @@ class PagedAllocator(Allocator):
         copies = []
         for state in copying:
             shared, state.pages[-1] = state.pages[-1], self._take()
-            self._release(shared)
+            self._release([shared])
             copies.append(Copy(shared, state.pages[-1]))
         for state, pages in extending:
             for _ in range(pages):
                 state.pages.append(self._take())
         return copies
 
-    def _recount(self) -> None:
-        """Works out the owners and the free pages from the sequences."""
+    def _recount_pages(self) -> None:
         self._owners = [0] * self.layout.stored_pages
         for state in self.states.values():
             for page in state.pages:
@@ -212,17 +251,17 @@ class PagedAllocator(Allocator):
         self._owners[page] = 1
         return page
 
-    def _release(self, page: int) -> None:
-        self._owners[page] -= 1
-        if not self._owners[page]:
-            self._free.append(page)
+    def _release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):
+            self._owners[page] -= 1
+            if not self._owners[page]:
+                self._free.append(page)
 
 
 class ContiguousAllocator(Allocator):
     """A fixed share of the pool for each sequence. Pages are only a unit of account."""
 
-    @property
-    def free_pages(self) -> int:
+    def _count_free_pages(self) -> int:
         total = self.layout.max_sequences * self.pages_for(self.layout.max_length)
         return total - sum(self.pages_for(state.length) for state in self.states.values())
 
@@ -240,7 +279,10 @@ class ContiguousAllocator(Allocator):
         self.check_room(growth)
         return []
 
-    def _recount(self) -> None:
+    def _release(self, pages: Sequence[int]) -> None:
+        """A sequence has no list of pages."""
+
+    def _recount_pages(self) -> None:
         """There are no counts."""
 
     def _inherit(self, parent: State, child: State) -> list[Copy]:

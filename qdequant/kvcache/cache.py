@@ -1,4 +1,4 @@
-"""The `KVCache` class: checks every call, then leaves it to the allocator and the storage."""
+"""The `KVCache` class: checks every call, then leaves it to the allocator and the launcher."""
 
 import functools
 from collections.abc import Mapping
@@ -7,13 +7,16 @@ from typing import Any, NoReturn
 import numpy as np
 import numpy.typing as npt
 
-from qdequant.device import Array, get_backend
+from qdequant.arguments import flag, float_array, integer, output_array, overlaps, real
+from qdequant.device import AMPERE, Array, get_backend
 from qdequant.dtypes import float_type
 from qdequant.kvcache.allocator import ContiguousAllocator, Copy, Growth, PagedAllocator, SequenceHandle
-from qdequant.kvcache.arguments import flag, float_array, integer, overlaps, real
-from qdequant.kvcache.layout import MAX_PAGES, MAX_SEQUENCES, Layout, Variant, widths_per_layer
-from qdequant.kvcache.storage import Scoring, Storage
-from qdequant.kvcache.tables import Step
+from qdequant.kvcache.launcher import Launcher, Scoring
+from qdequant.kvcache.layout import MAX_PAGES, MAX_SEQUENCES, CacheLayout, Variant, widths_per_layer
+from qdequant.kvcache.modules import Modules
+from qdequant.kvcache.spans import Splitter
+from qdequant.kvcache.storage import Storage
+from qdequant.kvcache.tables import Step, Tables
 from qdequant.ptx import VECTOR_BYTES
 from qdequant.sizes import round_up
 
@@ -74,7 +77,7 @@ class KVCache:
         v_widths = widths_per_layer(v_bits, "v_bits", num_layers)
         self._k_bits = k_widths if np.ndim(k_bits) else k_widths[0]
         self._v_bits = v_widths if np.ndim(v_bits) else v_widths[0]
-        self._layout = Layout(
+        self._layout = CacheLayout(
             layers=tuple(Variant(head_dim, k, v, rotate, paged) for k, v in zip(k_widths, v_widths, strict=True)),
             kv_heads=integer(num_kv_heads, "num_kv_heads", 1),
             capacity=capacity,
@@ -84,10 +87,14 @@ class KVCache:
             paged=paged,
         )
 
-        self._backend = get_backend()
-        self._backend.properties().require_ampere("KVCache")
+        self._backend = backend = get_backend()
+        gpu = backend.driver.properties()
+        gpu.require(AMPERE, "KVCache")
         self._allocator = PagedAllocator(self._layout) if paged else ContiguousAllocator(self._layout)
-        self._storage = Storage(self._backend, self._layout)
+        self._storage = Storage(backend, self._layout)
+        self._tables = Tables(self._layout, Splitter(gpu.multiprocessors, self._layout.kv_heads))
+        self._modules = Modules(backend, self._tables.encode([]))
+        self._launcher = Launcher(backend, self._layout, self._storage, self._modules)
         self._step: Step | None = None
         self._growth: Growth = []
 
@@ -163,35 +170,44 @@ class KVCache:
 
     def new_sequence(self) -> SequenceHandle:
         """An empty sequence. Raises `CacheFullError` if `max_sequences` are live."""
-        return self._allocator.create()
+        sequence = SequenceHandle()
+        try:
+            self._allocator.add(sequence)
+            return sequence
+        except BaseException:  # the caller has no handle to free
+            self._allocator.free(sequence)
+            raise
 
     def fork(self, seq: SequenceHandle, length: int | None = None, *, stream: object = None) -> SequenceHandle:
         """A new sequence that starts with the first `length` positions of `seq`, by default all. Ends the step."""
         parent = self._allocator.state(seq)
         length = parent.length if length is None else integer(length, "length", 0, parent.length)
-        with self._backend.scope(stream, self._storage.pool):
-            self._refuse_capture("fork")
-            sequence, copies = self._allocator.fork(parent, length)
-            self._step = None
-            try:
+        sequence = SequenceHandle()
+        try:
+            with self._backend.driver.scope(stream, self._storage.pool):
+                self._refuse_capture("fork")
+                copies = self._allocator.fork(sequence, parent, length)
+                self._step = None
                 self._storage.copy_pages(copies)
                 if parent.recent_start < length:
                     self._storage.copy_ring(parent, self._allocator.state(sequence))
-            except BaseException:
-                self._allocator.free(sequence)
-                raise
-        return sequence
+            return sequence
+        except BaseException:  # the caller has no handle to free
+            self._allocator.free(sequence)
+            raise
 
     def truncate(self, seq: SequenceHandle, length: int) -> None:
         """Keeps the first `length` positions. Ends the step."""
         state = self._allocator.state(seq)
-        self._allocator.truncate(state, integer(length, "length", 0, state.length))
+        length = integer(length, "length", 0, state.length)
         self._step = None
+        self._allocator.truncate(state, length)
 
     def free(self, seq: SequenceHandle) -> None:
         """Gives back the sequence and the pages that only it holds. Ends the step."""
-        self._allocator.free(seq)
+        self._allocator.state(seq)
         self._step = None
+        self._allocator.free(seq)
 
     def plan(self, counts: Mapping[SequenceHandle, int], *, pad_to: int | None = None, stream: object = None) -> None:
         """Starts a step in which each sequence gains that many positions. Does all of it, or raises and does none.
@@ -204,10 +220,10 @@ class KVCache:
         rows = sum(row_counts)
         padding = 0 if pad_to is None else integer(pad_to, "pad_to", rows, rows + _MAX_PADDING) - rows
         step = Step.of(row_counts, padding)
-        with self._backend.scope(stream, self._storage.pool):
+        with self._backend.driver.scope(stream, self._storage.pool):
             self._refuse_capture("plan")
             try:
-                self._storage.tables.check_fit(growth, step)
+                self._tables.check_fit(growth, step)
             except ValueError:
                 self._allocator.check_room(growth)  # a larger page_size is no cure for a full pool
                 raise
@@ -225,13 +241,13 @@ class KVCache:
         """Stores the step's keys and values, each (rows, num_kv_heads, head_dim) in float32, float16 or bfloat16."""
         layer, step = self._checked_layer(layer), self._current_step("append")
         shape = (step.rows, self.num_kv_heads, self.head_dim)
-        with self._backend.scope(stream, self._storage.pool, k, v):
+        with self._backend.driver.scope(stream, self._storage.pool, k, v):
             k, v = float_array(self._backend, k, "k"), float_array(self._backend, v, "v")
             for name, array in (("k", k), ("v", v)):
                 if array.shape != shape:
                     raise ValueError(f"{name} must have shape {shape} in this step, found {array.shape}")
             if step.rows:
-                self._storage.append(layer, k, v)
+                self._launcher.append(layer, k, v)
 
     def attend(
         self,
@@ -255,21 +271,19 @@ class KVCache:
             sinks: (num_heads,) on the device: logits that join the softmax's denominator only.
         """
         layer, step = self._checked_layer(layer), self._current_step("attend")
-        backend = self._backend
-        with backend.scope(stream, self._storage.pool, q, sinks, out):
+        memory = self._backend.memory
+        with self._backend.driver.scope(stream, self._storage.pool, q, sinks, out):
             q = self._checked_queries(q, step)
             window = _NO_WINDOW if sliding_window is None else integer(sliding_window, "sliding_window", 1)
             scoring = Scoring(
-                scale=np.float32(self.head_dim**-0.5)
-                if scale is None
-                else real(scale, "scale", -_LARGEST_SCALE, _LARGEST_SCALE),
-                softcap=np.float32(0) if softcap is None else real(softcap, "softcap", *_SOFTCAP_RANGE),
-                window=np.int32(min(window, _NO_WINDOW)),
+                scale=self.head_dim**-0.5 if scale is None else real(scale, "scale", -_LARGEST_SCALE, _LARGEST_SCALE),
+                softcap=0.0 if softcap is None else real(softcap, "softcap", *_SOFTCAP_RANGE),
+                window=min(window, _NO_WINDOW),
                 sinks=None if sinks is None else self._checked_sinks(sinks, q.shape[1]),
             )
-            result = backend.scratch(q.shape, q.dtype) if out is None else self._checked_out(out, q, scoring.sinks)
-            aligned = backend.scratch(q.shape, q.dtype) if backend.address(result) % VECTOR_BYTES else result
-            self._storage.attend(layer, step, q, scoring, aligned)
+            result = memory.allocate(q.shape, q.dtype) if out is None else self._checked_out(out, q, scoring.sinks)
+            aligned = memory.scratch(q.shape, q.dtype) if memory.address(result) % VECTOR_BYTES else result
+            self._launcher.attend(layer, step, q, scoring, aligned)
             if aligned is not result:
                 result[...] = aligned
         return result if out is None else out
@@ -279,17 +293,18 @@ class KVCache:
     ) -> tuple[Array, Array]:
         """The keys and values that `attend` sees, each (length, num_kv_heads, head_dim). Leaves the step alone."""
         state, layer, dtype = self._allocator.state(seq), self._checked_layer(layer), float_type(dtype)
-        with self._backend.scope(stream, self._storage.pool):
+        shape = (state.length, self.num_kv_heads, self.head_dim)
+        with self._backend.driver.scope(stream, self._storage.pool):
             self._refuse_capture("read")
-            k, v = (self._backend.xp.empty((state.length, self.num_kv_heads, self.head_dim), dtype) for _ in "kv")
+            k, v = (self._backend.memory.allocate(shape, dtype) for _ in "kv")
             if state.length:
-                self._storage.read(layer, state, k, v)
+                self._launcher.read(layer, state, k, v)
         return k, v
 
     def _write_step(self, growth: Growth, copies: list[Copy]) -> None:
         self._step = None  # after a failure here, the banks may hold either step
         self._storage.copy_pages(copies)
-        self._storage.write_tables(growth)
+        self._modules.write_tables(self._tables.encode(growth))
 
     def _checked_layer(self, layer: int) -> int:
         return integer(layer, "layer", 0, self.num_layers - 1, IndexError)
@@ -313,8 +328,8 @@ class KVCache:
 
     def _checked_out(self, out: object, q: Array, sinks: Array | None) -> Array:
         backend = self._backend
-        array = backend.as_output(out, q.shape, q.dtype)
-        is_q = q.flags.c_contiguous and backend.address(q) == backend.address(array)
+        array = output_array(backend, out, q.shape, q.dtype)
+        is_q = q.flags.c_contiguous and backend.memory.address(q) == backend.memory.address(array)
         if not is_q and overlaps(backend, q, array):
             raise ValueError("out must be q itself or lie outside it, found it between the first and last bytes of q")
         if sinks is not None and overlaps(backend, sinks, array):
@@ -325,10 +340,10 @@ class KVCache:
         array = float_array(self._backend, sinks, "sinks")
         if array.shape != (heads,):
             raise ValueError(f"sinks must have shape ({heads},), found {array.shape}")
-        return self._backend.contiguous(array, array.itemsize)
+        return self._backend.memory.contiguous(array, array.itemsize)
 
     def _refuse_capture(self, call: str) -> None:
-        if self._backend.is_capturing():
+        if self._backend.driver.is_capturing():
             raise RuntimeError(
                 f"{call} cannot be captured in a CUDA graph: call it between replays, on the same stream"
             )

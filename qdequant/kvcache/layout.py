@@ -1,4 +1,4 @@
-"""The sizes of things in a cache. kernels/layout.cuh turns them into addresses."""
+"""The sizes of things in a cache. kernels/kvcache/layout.cuh turns them into addresses."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qdequant.kvcache.arguments import integer
+from qdequant.arguments import integer
 from qdequant.sizes import ceil_div, round_up
 
 GROUP = 32
@@ -81,7 +81,7 @@ class Variant(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class CacheLayout:
     layers: tuple[Variant, ...]
     kv_heads: int
     capacity: int

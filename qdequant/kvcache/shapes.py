@@ -1,4 +1,4 @@
-"""How the attention kernel is shaped for a layer and a GPU. kernels/work.cuh explains the terms."""
+"""How the kernels are shaped for a layer and a GPU. kernels/kvcache/work.cuh explains the terms."""
 
 import functools
 from collections.abc import Iterable
@@ -8,8 +8,10 @@ from qdequant.device import Properties
 from qdequant.kvcache.layout import GROUP, TILE, Variant
 from qdequant.ptx import LANES
 
+STORE_THREADS = 128
 COLUMN_TILE = 8
-_STAGES = 2  # as in kernels/pipeline.cuh
+STAGES = 2
+"""One is read while the other fills. More are no faster: a step in flight for each warp keeps memory busy."""
 _REGISTERS_PER_SM = 1 << 16
 _OTHER_REGISTERS = 96  # what a thread needs besides its sums, if it is not to spill
 _SMALL_TILE_BYTES = 3500  # up to this, fetching a tile costs enough instructions to take two at a time
@@ -42,7 +44,7 @@ class Shape:
         stage = max(self.step_tiles * variant.page_tile_bytes, variant.recent_tile_bytes)
         unpacked_tile = TILE * (2 * 2 * variant.dim + 4 * variant.dim // GROUP)  # float16 operands, float32 key scales
         unpacked = self.step_tiles * unpacked_tile if self.team_warps > 1 else 0
-        return max(queries + self.teams * _STAGES * stage + unpacked, self.teams * self.partial_bytes(variant))
+        return max(queries + self.teams * STAGES * stage + unpacked, self.teams * self.partial_bytes(variant))
 
 
 @functools.cache

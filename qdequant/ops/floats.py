@@ -59,7 +59,7 @@ def _pack_float16(low: Float, high: Float) -> Int:
 
 
 def _pack_bfloat16(low: Float, high: Float) -> Int:
-    """In integers, since sm_70 has no such conversion."""
+    """In integers, since only Ampere and later have such a conversion."""
 
     def round_upper_half(value: Float) -> Int:
         bits = value.as_int()

@@ -1,6 +1,6 @@
 """A small typed PTX builder. It knows nothing of quantization."""
 
-from qdequant.ptx.builder import LANES, Code, Routine, Variable, module_text, table_text, vector
+from qdequant.ptx.builder import LANES, Code, Routine, Variable, module_text, table_text, vector, wide_parameters
 from qdequant.ptx.index import Index
 from qdequant.ptx.memory import VECTOR_BYTES, WORD_BYTES, Memory, UnalignedSharedMemory
 from qdequant.ptx.values import EXPONENT_BITS, EXPONENT_UNIT, Float, Half, Int, Long, Predicate
@@ -25,4 +25,5 @@ __all__ = [
     "module_text",
     "table_text",
     "vector",
+    "wide_parameters",
 ]

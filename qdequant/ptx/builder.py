@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from qdequant.ptx.values import Half, Int, Long, Predicate, R, Register
+from qdequant.structs import Struct, pointer
 
 LANES = 32
 
@@ -142,9 +143,9 @@ class Code:
         ]
         return "\n".join(declarations + self._lines)
 
-    def as_kernel(self, name: str, parameters: Sequence[str], directives: Sequence[str] = ()) -> str:
-        """Every parameter has 64 bits, which is how CuPy passes arrays and Python integers."""
-        declared = ",\n".join(f"    .param .u64 {parameter}" for parameter in parameters)
+    def as_kernel(self, name: str, parameters: Struct, directives: Sequence[str] = ()) -> str:
+        """`parameters` come from `wide_parameters`."""
+        declared = ",\n".join(f"    .param .u64 {parameter}" for parameter in parameters.names)
         return "\n".join([f".visible .entry {name}(\n{declared}\n)", *directives, "{", self.body(), "    ret;", "}"])
 
     def paste(self, text: str) -> str:
@@ -188,6 +189,11 @@ class Variable(Generic[R]):
 
     def set(self, value: R) -> None:
         value.code.emit(f"mov.{value.storage} {self._register}, {value}")
+
+
+def wide_parameters(pointers: Sequence[str], numbers: Sequence[str]) -> Struct:
+    """Each has 64 bits, as `Code.pointer` and `Code.parameter` read them."""
+    return Struct("Parameters", **dict.fromkeys(pointers, pointer()), **dict.fromkeys(numbers, np.uint64))
 
 
 def vector(registers: Sequence[Register]) -> str:

@@ -6,7 +6,7 @@ import pytest
 from gguf import GGUFValueType as Kind
 
 import qdequant
-from qdequant.ops.dequantize_kernel import PTX
+from qdequant.ops.dequantize.kernel import PTX
 from tests.files.builders import write
 from tests.support import ROOT
 

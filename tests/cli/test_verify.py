@@ -15,7 +15,7 @@ from tests.support import ROOT, each_real_file
 def test_without_a_file_every_type_is_sampled(run, backend):
     status, out, err = run("verify")
     assert (status, err) == (0, "")
-    assert out.startswith(f"device: {backend.properties().name}\n")
+    assert out.startswith(f"device: {backend.driver.properties().name}\n")
     passed = [line.split()[1] for line in out.splitlines() if line.split()[-3:] == ["ok"] * 3]
     assert passed == [format.name for format in FORMATS]
 

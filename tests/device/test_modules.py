@@ -19,9 +19,9 @@ def count_banks(modules):
 
 
 def test_sources_that_give_the_same_code(backend):
-    assert count_banks([backend.load_cuda(never_compiled()) for _ in range(2)]) == 2
+    assert count_banks([backend.driver.load_cuda(never_compiled()) for _ in range(2)]) == 2
 
 
 def test_threads_that_compile_the_same_source(backend):
     with ThreadPoolExecutor(4) as threads:
-        assert count_banks(list(threads.map(backend.load_cuda, [never_compiled()] * 4))) == 4
+        assert count_banks(list(threads.map(backend.driver.load_cuda, [never_compiled()] * 4))) == 4

@@ -43,7 +43,7 @@ def test_processes_starting_at_once(writable, tmp_path):
     code = f"""{DEQUANTIZE}
 from qdequant.device import disk_cache
 for size in range(1, 40):
-    assert disk_cache.stored(b'x' * 9999 * size, '.ptx').read_bytes() == b'x' * 9999 * size
+    assert disk_cache.remembered(str(size), lambda: b'x' * 9999 * size) == b'x' * 9999 * size
 """
     processes = [start(code, XDG_CACHE_HOME=str(tmp_path / ("cache" if writable else "file"))) for _ in range(3)]
     assert [(process.communicate()[1], process.returncode) for process in processes] == [("", 0)] * 3
@@ -51,11 +51,9 @@ for size in range(1, 40):
 
 def test_damaged_files_are_written_again(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    disk_cache.stored(b"text", ".ptx")
     assert disk_cache.remembered("key", lambda: b"first") == disk_cache.remembered("key", lambda: b"second")
     for path in (tmp_path / "qdequant").iterdir():
         path.write_bytes(path.read_bytes()[:-1])
-    assert disk_cache.stored(b"text", ".ptx").read_bytes() == b"text"
     assert disk_cache.remembered("key", lambda: b"third") == b"third"
 
 
@@ -63,6 +61,8 @@ def test_folder_that_others_can_write_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (tmp_path / "qdequant").mkdir()
     (tmp_path / "qdequant").chmod(0o777)
-    path = disk_cache.stored(b"text", ".ptx")
-    assert path.read_bytes() == b"text"
-    assert not path.is_relative_to(tmp_path)
+    assert [disk_cache.remembered("key", iter([text]).__next__) for text in (b"first", b"second")] == [
+        b"first",
+        b"second",
+    ]
+    assert not list((tmp_path / "qdequant").iterdir())

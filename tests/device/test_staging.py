@@ -108,14 +108,14 @@ def test_an_interrupted_upload_does_not_spoil_the_next():
 @pytest.mark.parametrize("nbytes", [2 * SMALLEST_PIECE - 1, 2 * SMALLEST_PIECE, 3 * BUFFER_BYTES + 5])
 def test_the_source_may_change_as_soon_as_upload_returns(backend, nbytes):
     host = random_bytes(nbytes).copy()
-    array = backend.upload(host)
+    array = backend.memory.upload(host)
     host[:] = 0
     assert np.array_equal(to_host(array), random_bytes(nbytes))
 
 
 def test_a_large_strided_array_keeps_its_shape_and_dtype(backend):
     host = random_bytes(BUFFER_BYTES).view(np.int32).reshape(1024, -1).T[::-2]
-    array = backend.upload(host)
+    array = backend.memory.upload(host)
     assert array.dtype == np.int32
     assert np.array_equal(to_host(array), host)
 
@@ -127,7 +127,7 @@ def test_buffers_wait_for_a_busy_stream(backend):
     host = random_bytes(40 * BUFFER_BYTES + 3)
     with cupy.cuda.Stream(non_blocking=True):
         stall()
-        assert np.array_equal(to_host(backend.upload(host)), host)
+        assert np.array_equal(to_host(backend.memory.upload(host)), host)
 
 
 @pytest.mark.gpu
@@ -137,9 +137,9 @@ def test_a_captured_upload_replays_after_other_uploads(backend):
     host = random_bytes(BUFFER_BYTES)
     with cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
-        array = backend.upload(host)
+        array = backend.memory.upload(host)
         graph = stream.end_capture()
-        backend.upload(np.zeros(40 * BUFFER_BYTES, np.uint8))
+        backend.memory.upload(np.zeros(40 * BUFFER_BYTES, np.uint8))
         graph.launch(stream)
         assert np.array_equal(to_host(array), host)
 

@@ -1,7 +1,5 @@
 """`attend` against float64 attention over what the cache holds."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,7 +8,7 @@ from hypothesis import strategies as st
 from qdequant.emulator import EmulatorError
 from tests.kvcache.model import DTYPES, Mirror, attention
 from tests.kvcache.variants import FLOAT16, MIXED, UNPAGED, USUAL, VARIANTS, cases
-from tests.support import ON_GPU, Foreign, assert_same_bits, poisoned, relative_error, to_device, to_host
+from tests.support import ON_GPU, Foreign, assert_same_bits, poisoned, pretending, relative_error, to_device, to_host
 
 LONG = 9000 if ON_GPU else 600
 """Long enough to be cut into parts."""
@@ -199,16 +197,15 @@ def test_groups_of_very_unlike_scales(rows):
     mirror.check_attend(mirror.queries(2))
 
 
-def test_split_as_on_a_large_gpu(backend, monkeypatch):
-    large = dataclasses.replace(backend.properties(), multiprocessors=132)
-    monkeypatch.setattr(backend, "properties", lambda: large)
+@pretending(multiprocessors=132)
+def test_split_as_on_a_large_gpu():
     mirror = Mirror(**USUAL, num_kv_heads=1, capacity=16384)
     mirror.step({mirror.new(12000): 1})
     mirror.check_attend(mirror.queries(4), sinks=np.arange(4, dtype=np.float32))
 
 
 def test_more_blocks_than_tickets_do_not_split(monkeypatch):
-    monkeypatch.setattr("qdequant.kvcache.storage._TICKETS", 1)
+    monkeypatch.setattr("qdequant.kvcache.plans.TICKETS", 1)
     mirror = Mirror(**USUAL)
     mirror.step({mirror.new(1500): 2})
     mirror.check_attend(mirror.queries(4))
@@ -219,8 +216,10 @@ def test_pages_outside_the_window_are_not_read():
     mirror = Mirror(**USUAL, page_size=64)
     mirror.step({mirror.new(400): 1})
     ((state, _),) = growth = mirror.cache._growth
+    step = mirror.cache._step
     state.pages[0] = state.pages[1] = state.pages[2] = 60000  # far outside the pool
-    mirror.cache._storage.write_tables(growth)
+    mirror.cache._write_step(growth, [])
+    mirror.cache._step = step
     mirror.check_attend(mirror.queries(2), sliding_window=200)
     with pytest.raises(EmulatorError):
         mirror.attend(mirror.queries(2))

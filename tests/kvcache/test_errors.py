@@ -1,7 +1,6 @@
 """Bad calls raise, say what was expected, and change nothing."""
 
 import copy
-import dataclasses
 import pickle
 from unittest.mock import DEFAULT, Mock
 
@@ -9,9 +8,11 @@ import numpy as np
 import pytest
 
 from qdequant import CacheFullError, KVCache, NoDeviceError, SequenceHandle
+from qdequant.kvcache.modules import Modules
+from qdequant.kvcache.storage import Storage
 from tests.kvcache.model import Mirror
 from tests.kvcache.variants import UNPAGED, USUAL, cases
-from tests.support import poisoned, to_device, to_host
+from tests.support import poisoned, pretending, to_device, to_host
 
 ARGUMENTS = {
     "num_layers": 2,
@@ -71,9 +72,8 @@ def test_bad_constructor_arguments(change, error, message):
         KVCache(**{**ARGUMENTS, **change})
 
 
-def test_an_old_gpu_is_refused(backend, monkeypatch):
-    turing = dataclasses.replace(backend.properties(), name="T4", compute_capability=75)
-    monkeypatch.setattr(backend, "properties", lambda: turing)
+@pretending(name="T4", compute_capability=75)
+def test_an_old_gpu_is_refused():
     with pytest.raises(NoDeviceError, match=r"8\.0 \(Ampere\) or later, found 7\.5 \(T4\)"):
         KVCache(**ARGUMENTS)
 
@@ -177,14 +177,14 @@ def test_the_constant_bank_holds_7_million_positions_and_then_asks_for_larger_pa
 
 
 @pytest.mark.parametrize("options", cases([USUAL, UNPAGED]))
-@pytest.mark.parametrize("failing", ["copy_pages", "write_tables"])
+@pytest.mark.parametrize("failing", [(Storage, "copy_pages"), (Modules, "write_tables")], ids=["copy", "tables"])
 def test_an_interrupted_plan_gives_back_its_positions_and_its_copies(failing, options, monkeypatch):
     mirror = Mirror(**options, page_size=64, recent=10, max_sequences=4)
     parent = mirror.new(30)
     counts = {mirror.fork(parent, 30): 300, parent: 1, mirror.fork(parent, 20): 1, mirror.new(): 70}
     before = mirror.cache.free_pages, mirror.cache.pages_needed(counts)
     with monkeypatch.context() as patch:
-        patch.setattr(mirror.cache._storage, failing, Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(*failing, Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             mirror.cache.plan(counts)
     assert (mirror.cache.free_pages, mirror.cache.pages_needed(counts)) == before

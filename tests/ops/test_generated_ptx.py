@@ -9,14 +9,14 @@ import pytest
 import qdequant
 from qdequant.device import get_backend
 from qdequant.formats import FORMATS, find_format
-from qdequant.ops.dequantize_kernel import PTX, write_dividing_module
+from qdequant.ops.dequantize.kernel import PTX, write_dividing_module
 from qdequant.ops.linear import kernel, range_kernel
 from qdequant.ops.linear.tiling import choose_tiling
 from tests.oracle import random_weights
 from tests.ptxas import assemble, assert_no_spills
-from tests.support import ROOT
+from tests.support import ROOT, planning_anew
 
-ARCHITECTURES = ("sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
+ARCHITECTURES = ("sm_60", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
 each_format = pytest.mark.parametrize("format", FORMATS, ids=str)
 
 
@@ -55,10 +55,11 @@ def test_stores_are_guarded(format):
 
 
 @each_format
+@planning_anew()
 def test_no_shape_is_baked_in(format, monkeypatch):
     backend, loaded = get_backend(), set()
-    load = backend.load_ptx
-    monkeypatch.setattr(backend, "load_ptx", lambda text: loaded.add(text) or load(text))
+    load = backend.driver.load_ptx
+    monkeypatch.setattr(backend.driver, "load_ptx", lambda text: loaded.add(text) or load(text))
     for shape in (11, 256), (2, 13, 512), (17, 250):
         qdequant.dequantize(random_weights(format, shape)[0], format.name, shape=shape)
     assert loaded == {PTX[format.name]}
@@ -107,4 +108,4 @@ def test_linear_with_experts_assembles(architecture, tmp_path):
 @pytest.mark.parametrize("name", ["Q4_K", "IQ1_M", "F32"])
 def test_many_row_kernels_assemble_for_the_oldest_gpu(name, tmp_path):
     for text in write_dividing_module(find_format(name)), range_kernel.write_module(find_format(name), 2):
-        assert_no_spills(assemble(text, "sm_70", tmp_path))
+        assert_no_spills(assemble(text, "sm_60", tmp_path))

@@ -1,7 +1,5 @@
 """`linear` against float64 on the reference's weights."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,9 +8,8 @@ from hypothesis import strategies as st
 import qdequant
 from qdequant.dtypes import FLOAT_NAMES, float_type
 from qdequant.formats import FORMATS, find_format, reference
-from qdequant.ops.linear import slabs
 from tests.oracle import FencedOutput, at_offset, dtypes, seeds, tame_weights
-from tests.support import ON_GPU, Foreign, poisoned, relative_error, to_device, to_host
+from tests.support import ON_GPU, Foreign, planning_anew, poisoned, pretending, relative_error, to_device, to_host
 
 FEW, MANY = 3, 150
 each_path = pytest.mark.parametrize("rows", [1, FEW, MANY], ids=["one row", "few rows", "slabs"])
@@ -137,8 +134,9 @@ def test_nan_stays_in_its_row_and_column(rows):
 
 
 @pytest.mark.parametrize("dtype", FLOAT_NAMES)
+@planning_anew()
 def test_several_slabs(dtype, monkeypatch):
-    monkeypatch.setattr(slabs, "_SLAB_BYTES", 7 * 64 * 4)
+    monkeypatch.setattr("qdequant.ops.linear.plan._SLAB_BYTES", 7 * 64 * 4)
     check(activations((MANY, 64), dtype), *weight_of("Q5_1", (30, 64)))
 
 
@@ -232,10 +230,16 @@ def test_bad_types_and_outputs():
         qdequant.linear(x, weight, out=x)
 
 
-def test_gpu_before_sm_80_takes_the_other_path(backend, monkeypatch):
-    older = dataclasses.replace(backend.properties(), compute_capability=75)
-    monkeypatch.setattr(backend, "properties", lambda: older)
-    monkeypatch.delattr("qdequant.ops.linear.fused.multiply")
+@pytest.mark.parametrize("name", ["Q4_K", "F16"])
+@pytest.mark.parametrize(("rows", "unused"), [(1, "Slab"), (16, "Slab"), (49, "Fused")])
+def test_few_rows_take_the_fused_kernel_and_many_take_slabs(name, rows, unused, monkeypatch):
+    monkeypatch.delattr(f"qdequant.ops.linear.{unused}Product.__call__")
+    check(activations((rows, 256)), *weight_of(name, (20, 256)))
+
+
+@pretending(compute_capability=75)
+def test_gpu_before_sm_80_takes_the_other_path(monkeypatch):
+    monkeypatch.delattr("qdequant.ops.linear.FusedProduct.__call__")
     x = activations((1, 32))
     check(x, *weight_of("Q4_0", (20, 32)))
     with pytest.raises(qdequant.NoDeviceError, match=r"8\.0 .* found 7\.5"):

@@ -5,11 +5,12 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from qdequant.device import get_backend
-from qdequant.ptx import Code, Index, Int, Memory, Routine, Variable, module_text
+from qdequant.device import Geometry, get_backend
+from qdequant.ptx import Code, Index, Int, Memory, Routine, Variable, module_text, wide_parameters
 from tests.support import POISON, to_device, to_host
 
 THREADS = 64
+PARAMETERS = wide_parameters(["source", "out"], [])
 divisors = st.sampled_from([1, 2, 3, 4, 6, 7, 8, 32, 256, 300])
 operations = st.one_of(
     st.tuples(st.sampled_from(["__add__", "__mul__"]), st.integers(1, 20)),
@@ -24,10 +25,12 @@ def run(write, source=(1,)):
     thread = code.special("tid.x")
     code.store("global", code.pointer("out") + thread.times(4), [code.value(Int, str(write(code, thread)))], 4)
     text = module_text(
-        "test", "sm_70", [f".shared .align 4 .b32 cells[{THREADS}];", code.as_kernel("test", ("source", "out"))]
+        "test", "sm_70", [f".shared .align 4 .b32 cells[{THREADS}];", code.as_kernel("test", PARAMETERS)]
     )
     out = to_device(np.full(THREADS, POISON * 0x01010101, np.uint32))
-    get_backend().load_ptx(text).kernel("test")((1,), (THREADS,), (to_device(source), out))
+    get_backend().driver.load_ptx(text).entry("test", PARAMETERS).launch(
+        Geometry((1, 1, 1), (THREADS, 1, 1)), {"source": to_device(source), "out": out}
+    )
     return to_host(out).tolist()
 
 

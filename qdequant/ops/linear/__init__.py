@@ -1,21 +1,24 @@
-"""`linear`: checks the arguments, and picks between the fused kernel and cuBLAS."""
+"""`linear`: checks the arguments, and hands them to the product that the plan chooses."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import gguf
 import numpy as np
 
-from qdequant.device import AMPERE, Array, Backend, get_backend
+from qdequant.arguments import check_apart, index_array, output_array
+from qdequant.device import Array, Backend, get_backend
 from qdequant.dtypes import float_name
-from qdequant.layout import Layout
-from qdequant.ops.arguments import check_apart, device_indices
-from qdequant.ops.linear import fused, slabs
-from qdequant.tensor import Packed, Tensor, as_packed, data_of
+from qdequant.ops.linear.fused import FusedProduct
+from qdequant.ops.linear.plan import FusedPlan, Problem, plan_linear
+from qdequant.ops.linear.slabs import SlabProduct
+from qdequant.ptx import VECTOR_BYTES
+from qdequant.tensor import Tensor, as_packed, data_of
+from qdequant.tensor.layout import Layout
+from qdequant.tensor.packed import PackedData
 
-# With more rows, dequantizing for cuBLAS is faster.
-_MAX_FUSED_ROWS = 48
-_MAX_FUSED_ROWS_OF_PLAIN_TYPES = 16
 _MAX_SIZE = 2**31 - 2**16
 """Of rows, columns and a row's bytes: the kernel and cuBLAS count them in 32 bits."""
 
@@ -38,18 +41,20 @@ def linear(x: Any, weight: Any, *, experts: Any = None, out: Any = None, stream:
     backend = get_backend()
     if not isinstance(weight, Tensor | gguf.ReaderTensor):
         raise TypeError(f"weight must be a Tensor or a gguf.ReaderTensor, found {type(weight).__name__}")
-    with backend.scope(stream, x, data_of(weight), experts, out):
-        packed, x = as_packed(weight), backend.as_array(x, "x")
-        float_name(x.dtype, "x")
-        ids = None if experts is None else device_indices(backend, experts, "experts")
+    with backend.driver.scope(stream, x, data_of(weight), experts, out):
+        packed, x = as_packed(weight), backend.interop.adopt(x, "x")
+        dtype = float_name(x.dtype, "x")
+        ids = None if experts is None else index_array(backend, experts, "experts")
         shape = _result_shape(x.shape, packed.layout, ids)
         if out is None:
-            out = target = backend.scratch(shape, x.dtype)
+            out = target = backend.memory.allocate(shape, x.dtype)
         else:
-            target = backend.as_output(out, shape, x.dtype)
+            target = output_array(backend, out, shape, x.dtype)
             check_apart(backend, target, x=x if x.flags.c_contiguous else None, weight=packed.data, experts=ids)
-        if target.size:
-            _multiply(backend, x, packed.on_device(backend), ids, target)
+        if target.size and packed.layout.nbytes:
+            _multiply(backend, dtype, x, packed.on_device(backend), ids, target)
+        elif target.size:
+            _fill_empty_product(backend, ids, packed.layout.shape[0], target)
     return out
 
 
@@ -80,19 +85,29 @@ def _broadcast(x_shape: tuple[int, ...], ids_shape: tuple[int, ...]) -> tuple[in
         ) from None
 
 
-def _multiply(backend: Backend, x: Array, weight: Packed, ids: Array | None, out: Array) -> None:
-    if not weight.layout.nbytes:  # no columns, or no experts
-        out[...] = 0
-        if ids is not None:
-            out += backend.xp.where((ids >= 0) & (ids < weight.layout.shape[0]), 0, np.nan).astype(out.dtype)[..., None]
-        return
-    gpu = backend.properties()
-    limit = _MAX_FUSED_ROWS if weight.layout.format.block_values > 1 else _MAX_FUSED_ROWS_OF_PLAIN_TYPES
-    has_few_rows = out.size <= limit * out.shape[-1]
-    if ids is not None or backend.is_capturing():
-        gpu.require_ampere("linear with experts or in a CUDA graph")
-        fused.multiply(backend, x, weight, ids, out)
-    elif has_few_rows and gpu.compute_capability >= AMPERE:
-        fused.multiply(backend, x, weight, None, out)
-    else:
-        slabs.multiply(backend, x, weight, out)
+def _multiply(backend: Backend, dtype: str, x: Array, weight: PackedData, ids: Array | None, out: Array) -> None:
+    driver, skew = backend.driver, backend.memory.address(weight.data) % VECTOR_BYTES
+    rows = out.size // weight.layout.shape[-2]
+    product = _product(backend, driver.current_device(), weight.layout, skew, dtype, rows, driver.is_capturing())
+    product(x, weight, ids, out)
+
+
+@functools.lru_cache(maxsize=4096)
+def _product(
+    backend: Backend, device: int, layout: Layout, skew: int, dtype: str, rows: int, in_graph: bool
+) -> Callable[[Array, PackedData, Any, Array], None]:
+    """Remembered, since planning takes longer than launching. `device` is only a key: each GPU has its own modules."""
+    problem = Problem(layout, skew, dtype, rows, in_graph)
+    chosen = plan_linear(problem, backend.driver.properties())
+    if isinstance(chosen, FusedPlan):
+        return FusedProduct(backend, problem, chosen)
+    return SlabProduct(backend, problem, chosen)
+
+
+def _fill_empty_product(backend: Backend, ids: Array | None, experts: int, out: Array) -> None:
+    """With no columns or no experts, each sum has no terms; but an id out of range still gives NaN."""
+    out[...] = 0
+    if ids is not None:
+        is_missing = backend.memory.scratch(ids.shape, np.bool_)
+        backend.xp.greater_equal(ids.view(f"u{ids.itemsize}"), experts, out=is_missing)
+        backend.xp.copyto(out, np.nan, "unsafe", is_missing[..., None])

@@ -1,76 +1,54 @@
 """Launches the fused product."""
 
-import functools
 import math
-from typing import Any, NamedTuple
 
-import numpy as np
-
-from qdequant.device import Array, Backend, Kernel
-from qdequant.dtypes import float_name
-from qdequant.formats import BlockFormat
-from qdequant.layout import Layout
+from qdequant.device import Array, Backend
 from qdequant.ops.linear import kernel
-from qdequant.ops.linear.tiling import GROUP_ROWS, TILE_ROWS, blocks_per_group, choose_tiling
+from qdequant.ops.linear.plan import FusedPlan, Problem
 from qdequant.ptx import VECTOR_BYTES
-from qdequant.sizes import ceil_div
-from qdequant.tensor import Packed
+from qdequant.tensor.packed import PackedData
 
 
-class _Launch(NamedTuple):
-    kernel: Kernel
-    grid: tuple[int]
-    block: tuple[int]
-    shared_bytes: int
-    numbers: tuple[object, ...]
+class FusedProduct:
+    def __init__(self, backend: Backend, problem: Problem, plan: FusedPlan) -> None:
+        layout, with_experts = problem.layout, len(problem.layout.shape) == 3
+        module = backend.driver.load_ptx(kernel.write_module(plan.tiling, problem.dtype, with_experts))
+        self._kernel = module.entry(kernel.KERNEL, kernel.parameters(with_experts), plan.tiling.shared_bytes)
+        self._backend, self._plan = backend, plan
+        self._numbers = {
+            "n": layout.shape[-2],
+            "k": plan.k,
+            "row_bytes": layout.row_bytes,
+            "rows": problem.rows,
+            "groups": plan.groups,
+            "fewest_tiles": plan.fewest_tiles,
+            "blocks_with_one_more": plan.blocks_with_one_more,
+        }
 
+    def __call__(self, x: Array, weight: PackedData, ids: Array | None, out: Array) -> None:
+        x = self._as_whole_vectors(x)
+        parameters = dict(self._numbers, weights=weight.data, x=x, out=out)
+        if ids is not None:
+            x, x_repeat, x_count = self._walk(x, x.shape[:-1], out.shape[:-1])
+            ids, id_repeat, id_count = self._walk(ids, ids.shape, out.shape[:-1])
+            parameters.update(x=x, x_repeat=x_repeat, x_count=x_count, experts=weight.layout.shape[0])
+            parameters.update(ids=ids, id_repeat=id_repeat, id_count=id_count, id_bytes=ids.itemsize)
+        self._kernel.launch(self._plan.geometry, parameters)
 
-def multiply(backend: Backend, x: Array, weight: Packed, ids: Array | None, out: Array) -> None:
-    x = _as_whole_vectors(backend, x)
-    expert_arguments: tuple[Any, ...] = ()
-    if ids is not None:
-        x, x_walk = _walk(backend, x, x.shape[:-1], out.shape[:-1])
-        ids, id_walk = _walk(backend, ids, ids.shape, out.shape[:-1])
-        expert_arguments = (ids, ids.itemsize, weight.layout.shape[0], *x_walk, *id_walk)
-    skew, rows = backend.address(weight.data) % VECTOR_BYTES, out.size // out.shape[-1]
-    launch = _plan(backend, backend.current_device(), weight.layout, skew, x.dtype, rows, x.shape[-1])
-    arguments = (weight.data, x, out, *launch.numbers, *expert_arguments)
-    launch.kernel(launch.grid, launch.block, arguments, shared_mem=launch.shared_bytes)
+    def _as_whole_vectors(self, x: Array) -> Array:
+        """The kernel reads rows in aligned vectors, so an odd length is filled up with zeros."""
+        if (columns := x.shape[-1]) == self._plan.k:
+            return self._backend.memory.contiguous(x, VECTOR_BYTES)
+        padded = self._backend.memory.scratch((*x.shape[:-1], self._plan.k), x.dtype)
+        padded[..., :columns], padded[..., columns:] = x, 0
+        return padded
 
-
-def _as_whole_vectors(backend: Backend, x: Array) -> Array:
-    """The kernel reads rows in aligned vectors, so an odd length is filled up with zeros."""
-    k = x.shape[-1]
-    if not (missing := -k % (VECTOR_BYTES // x.itemsize)):
-        return backend.contiguous(x, VECTOR_BYTES)
-    padded = backend.scratch((*x.shape[:-1], k + missing), x.dtype)
-    padded[..., :k], padded[..., k:] = x, 0
-    return padded
-
-
-def _walk(backend: Backend, array: Array, own: tuple[int, ...], full: tuple[int, ...]) -> tuple[Array, tuple[int, int]]:
-    """`repeat` and `count`, so that item `i // repeat % count` of `array` is item `i` of its broadcast to `full`."""
-    padded = (1,) * (len(full) - len(own)) + own
-    varying = [axis for axis, size in enumerate(padded) if size > 1]
-    start, stop = (varying[0], varying[-1] + 1) if varying else (0, 0)
-    if padded[start:stop] == full[start:stop]:
-        return array, (math.prod(full[stop:]), math.prod(own))
-    return backend.contiguous(backend.xp.broadcast_to(array, full + array.shape[len(own) :])), (1, math.prod(full))
-
-
-@functools.lru_cache(maxsize=4096)
-def _plan(backend: Backend, device: int, layout: Layout, skew: int, dtype: np.dtype[Any], rows: int, k: int) -> _Launch:
-    """`device` is only a key: each GPU has its own modules."""
-    gpu, n, with_experts = backend.properties(), layout.shape[-2], len(layout.shape) == 3
-    groups, tiles = rows if with_experts else ceil_div(rows, GROUP_ROWS), ceil_div(n, TILE_ROWS)
-    one_row = groups == rows and isinstance(layout.format, BlockFormat)
-    tiling = choose_tiling(layout.format, k, math.gcd(skew, layout.row_bytes, VECTOR_BYTES), one_row)
-    blocks = blocks_per_group(tiling, tiles, groups, gpu)
-    module = backend.load_ptx(kernel.write_module(tiling, float_name(dtype), with_experts))
-    return _Launch(
-        module.kernel(kernel.KERNEL, tiling.shared_bytes),
-        (groups * blocks,),
-        (tiling.threads,),
-        tiling.shared_bytes,
-        backend.prepare(n, k, layout.row_bytes, rows, groups, *divmod(tiles, blocks)),
-    )
+    def _walk(self, array: Array, own: tuple[int, ...], full: tuple[int, ...]) -> tuple[Array, int, int]:
+        """An array, `repeat` and `count`, so that its item `i // repeat % count` is item `i` of the broadcast."""
+        padded = (1,) * (len(full) - len(own)) + own
+        varying = [axis for axis, size in enumerate(padded) if size > 1]
+        start, stop = (varying[0], varying[-1] + 1) if varying else (0, 0)
+        if padded[start:stop] == full[start:stop]:
+            return array, math.prod(full[stop:]), math.prod(own)
+        broadcast = self._backend.xp.broadcast_to(array, full + array.shape[len(own) :])
+        return self._backend.memory.contiguous(broadcast), 1, math.prod(full)

@@ -8,10 +8,11 @@ from qdequant.dtypes import FLOAT_BYTES
 from qdequant.formats import QUAD
 from qdequant.ops import code_book
 from qdequant.ops.floats import QUIET_NAN, rounded_words
+from qdequant.ops.linear.lanes import lane_positions
 from qdequant.ops.linear.prefetch import Prefetcher
 from qdequant.ops.linear.products import EightRows, OneRow, Product
 from qdequant.ops.linear.sums import Sums
-from qdequant.ops.linear.tiling import GROUP_ROWS, LANES_PER_ROW, TILE_ROWS, Tiling, lane_positions
+from qdequant.ops.linear.tiling import GROUP_ROWS, LANES_PER_ROW, TILE_ROWS, Tiling
 from qdequant.ptx import (
     LANES,
     VECTOR_BYTES,
@@ -25,12 +26,14 @@ from qdequant.ptx import (
     UnalignedSharedMemory,
     Variable,
     module_text,
+    wide_parameters,
 )
+from qdequant.structs import Struct
 
 KERNEL = "linear"
 
-_PARAMETERS = ("weights", "x", "out", "n", "k", "row_bytes", "rows", "groups", "fewest_tiles", "blocks_with_one_more")
-_EXPERT_PARAMETERS = ("ids", "id_bytes", "experts", "x_repeat", "x_count", "id_repeat", "id_count")
+_NUMBERS = ("n", "k", "row_bytes", "rows", "groups", "fewest_tiles", "blocks_with_one_more")
+_EXPERT_NUMBERS = ("id_bytes", "experts", "x_repeat", "x_count", "id_repeat", "id_count")
 _SHARED = "shared"
 
 
@@ -45,13 +48,23 @@ class _Group(NamedTuple):
 
 
 @functools.cache
+def parameters(with_experts: bool) -> Struct:
+    if with_experts:
+        return wide_parameters(("weights", "x", "out", "ids"), _NUMBERS + _EXPERT_NUMBERS)
+    return wide_parameters(("weights", "x", "out"), _NUMBERS)
+
+
+@functools.cache
 def write_module(tiling: Tiling, dtype: str, with_experts: bool) -> str:
     code = Code()
     _write_kernel(code, tiling, dtype, with_experts)
-    parameters = _PARAMETERS + _EXPERT_PARAMETERS if with_experts else _PARAMETERS
     directives = f".maxntid {tiling.threads}", f".minnctapersm {tiling.blocks_by_registers}"
     shared = f".extern .shared .align {VECTOR_BYTES} .b8 {_SHARED}[];"
-    parts = [*code_book.declarations(tiling.format), shared, code.as_kernel(KERNEL, parameters, directives)]
+    parts = [
+        *code_book.declarations(tiling.format),
+        shared,
+        code.as_kernel(KERNEL, parameters(with_experts), directives),
+    ]
     return module_text(f"qdequant: {dtype} times {tiling.format.name}", f"sm_{AMPERE}", parts)
 
 

@@ -2,12 +2,26 @@
 
 import functools
 
+from qdequant.device import PASCAL
 from qdequant.formats import BlockFormat, Format, PlainFormat
 from qdequant.formats.description import INT8_ZERO, SCALE_GROUP
 from qdequant.ops import code_book
-from qdequant.ptx import EXPONENT_BITS, EXPONENT_UNIT, Code, Float, Index, Int, Long, Memory, Predicate, module_text
+from qdequant.ptx import (
+    EXPONENT_BITS,
+    EXPONENT_UNIT,
+    Code,
+    Float,
+    Index,
+    Int,
+    Long,
+    Memory,
+    Predicate,
+    module_text,
+    wide_parameters,
+)
 
 KERNEL = "find_divisor"
+PARAMETERS = wide_parameters(("source", "divisor"), ("count",))
 THREADS = 256
 _PROBES_PER_THREAD = 8
 _HEADROOM = 13
@@ -39,9 +53,9 @@ def write_module(format: Format, alignment: int) -> str:
             largest = largest.max((exponent < EXPONENT_BITS).select(exponent, 0))
     _raise_to(code.pointer("divisor"), largest - _HEADROOM * EXPONENT_UNIT, thread.equals(0))
 
-    kernel = code.as_kernel(KERNEL, ("source", "divisor", "count"), (f".maxntid {THREADS}",))
+    kernel = code.as_kernel(KERNEL, PARAMETERS, (f".maxntid {THREADS}",))
     parts = [*code_book.declarations(format), ".shared .align 4 .b32 largest;", kernel]
-    return module_text(f"qdequant: the range of {format.name}", "sm_70", parts)
+    return module_text(f"qdequant: the range of {format.name}", f"sm_{PASCAL}", parts)
 
 
 def _terms(format: Format, memory: Memory, at: Index) -> list[Float]:

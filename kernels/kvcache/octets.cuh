@@ -1,10 +1,7 @@
 // The caller's rows, eight consecutive values to a thread: loads, stores and the Hadamard rotation.
-//
-// The generated part of the source defines BULK_OCTETS, what a thread holds when there are many rows.
 #pragma once
 #include "layout.cuh"
 
-constexpr int OCTET = 8;
 constexpr int OCTETS = DIM / OCTET;  // in a stored row
 constexpr int GROUP_LANES = GROUP / OCTET;
 
@@ -21,8 +18,6 @@ struct Spread {
     DEVICE int octet(int i) const { return first + i * LANES; }
 };
 
-enum FloatType : int { FLOAT32, FLOAT16, BFLOAT16 };  // the order of qdequant.dtypes.FLOAT_NAMES
-
 DEVICE float load_value(const void* array, FloatType type, int index) {
     if (type == FLOAT32) return static_cast<const float*>(array)[index];
     const u16 bits = static_cast<const u16*>(array)[index];
@@ -31,52 +26,44 @@ DEVICE float load_value(const void* array, FloatType type, int index) {
 
 DEVICE bool is_padding(int dim) { return DIM != HEAD_DIM && dim >= HEAD_DIM; }
 
-// An array of shape (rows, heads, HEAD_DIM) whose last axis is contiguous and aligned to 16 bytes.
-struct Rows {
-    const void* data;
-    FloatType type;
-    i64 row_stride, head_stride;  // in values
+template <int N, typename Convert>
+DEVICE void widen(const u32 (&pairs)[N][4], Octet (&octets)[N], Convert convert) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+#pragma unroll
+        for (int j = 0; j < OCTET; ++j) octets[i][j] = convert(pairs[i][j / 2] >> (j % 2 * 16));
+    }
+}
 
-    // Octets past HEAD_DIM are zeros.
-    template <int N>
-    DEVICE void load(u32 row, u32 head, Spread<N> spread, Octet (&octets)[N]) const {
-        const int dim = spread.first * OCTET, stride = spread.LANES * OCTET;
-        const i64 first = row * row_stride + head * head_stride + dim;
-        if (type == FLOAT32) {
+// Octets past HEAD_DIM are zeros.
+template <int N>
+DEVICE void load_octets(const Rows& rows, u32 row, u32 head, Spread<N> spread, Octet (&octets)[N]) {
+    const int dim = spread.first * OCTET, stride = spread.LANES * OCTET;
+    const i64 first = row * rows.row_stride + head * rows.head_stride + dim;
+    if (rows.type == FLOAT32) {
 #pragma unroll
-            for (int i = 0; i < N; ++i) {
-                const float* values = static_cast<const float*>(data) + first + i * stride;
-                const auto* from = reinterpret_cast<const float4*>(values);
+        for (int i = 0; i < N; ++i) {
+            const float* values = static_cast<const float*>(rows.data) + first + i * stride;
+            const auto* from = reinterpret_cast<const float4*>(values);
 #pragma unroll
-                for (int half = 0; half < 2; ++half) {
-                    const float4 four = is_padding(dim + i * stride) ? float4{} : __ldg(from + half);
-                    float* to = octets[i] + 4 * half;
-                    to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
-                }
+            for (int half = 0; half < 2; ++half) {
+                const float4 four = is_padding(dim + i * stride) ? float4{} : __ldg(from + half);
+                float* to = octets[i] + 4 * half;
+                to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
             }
-            return;
         }
-        u32 pairs[N][4];
-#pragma unroll
-        for (int i = 0; i < N; ++i) {
-            const auto* from = reinterpret_cast<const uint4*>(static_cast<const u16*>(data) + first + i * stride);
-            const uint4 four = is_padding(dim + i * stride) ? uint4{} : __ldg(from);
-            pairs[i][0] = four.x, pairs[i][1] = four.y, pairs[i][2] = four.z, pairs[i][3] = four.w;
-        }
-        if (type == FLOAT16) widen(pairs, octets, [](u16 bits) { return half_to_float(bits); });
-        else widen(pairs, octets, [](u16 bits) { return bfloat16_to_float(bits); });
+        return;
     }
-
-private:
-    template <int N, typename Convert>
-    static DEVICE void widen(const u32 (&pairs)[N][4], Octet (&octets)[N], Convert convert) {
+    u32 pairs[N][4];
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
-#pragma unroll
-            for (int j = 0; j < OCTET; ++j) octets[i][j] = convert(pairs[i][j / 2] >> (j % 2 * 16));
-        }
+    for (int i = 0; i < N; ++i) {
+        const auto* from = reinterpret_cast<const uint4*>(static_cast<const u16*>(rows.data) + first + i * stride);
+        const uint4 four = is_padding(dim + i * stride) ? uint4{} : __ldg(from);
+        pairs[i][0] = four.x, pairs[i][1] = four.y, pairs[i][2] = four.z, pairs[i][3] = four.w;
     }
-};
+    if (rows.type == FLOAT16) widen(pairs, octets, [](u16 bits) { return half_to_float(bits); });
+    else widen(pairs, octets, [](u16 bits) { return bfloat16_to_float(bits); });
+}
 
 // A C-contiguous array of shape (rows, heads, HEAD_DIM), aligned to 16 bytes.
 struct Output {

@@ -2,12 +2,10 @@
 //
 // A column is one query head of one row; an entry's columns are ordered by row. A block takes up to COLUMNS of them for
 // one K/V head. Its warps form TEAMS teams of TEAM_WARPS. Teams take turns at the positions, a step of STEP_TILES tiles
-// each, and the warps of a team share out the columns, COLUMN_TILES times 8 each. The generated part of the source
-// defines these, BLOCKS_PER_SM, SHARED_BYTES and PROMPTS.
+// each, and the warps of a team share out the columns, COLUMN_TILES times 8 each. qdequant/kvcache/shapes.py picks these.
 #pragma once
 #include "layout.cuh"
 
-constexpr int COLUMN_TILE = 8;
 constexpr int WARP_COLUMNS = COLUMN_TILES * COLUMN_TILE;
 constexpr int COLUMNS = TEAM_WARPS * WARP_COLUMNS;
 constexpr int TEAM_THREADS = TEAM_WARPS * WARP;

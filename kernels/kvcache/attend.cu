@@ -33,7 +33,7 @@ static_assert(sizeof(Shared) == SHARED_BYTES, "qdequant/kvcache/shapes.py comput
 DEVICE void stage_queries(const Rows& q, const Columns& columns, QueryFragments& queries) {
     for_each_column<ROW_OCTETS>(COLUMNS, [&](int column, Spread<ROW_OCTETS> spread, bool is_real) {
         Octet octets[ROW_OCTETS] = {};
-        if (column < columns.count) q.load(columns.row(column), columns.head(column), spread, octets);
+        if (column < columns.count) load_octets(q, columns.row(column), columns.head(column), spread, octets);
         if (Keys::ROTATED && __any_sync(ALL_LANES, column < columns.count)) rotate(octets);
         if (!is_real) return;
 #pragma unroll
@@ -96,13 +96,11 @@ DEVICE void clear_padding(u32 rows, const Output& out) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    attend(u8* pool, u8* rings, u32 layer, u32 kv_heads, u32 rows, u32 group_size, const void* q, FloatType type,
-           i64 q_row_stride, i64 q_head_stride, void* output, float scale, float softcap, int window,
-           const void* sink_logits, FloatType sink_type, u32* tickets, Partial* published, int max_parts) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attend(const AttendParameters given) {
     extern __shared__ Shared dynamic_shared[];
     Shared& shared = dynamic_shared[0];
-    const Output out = {output, type, kv_heads * group_size};
+    const u32 kv_heads = given.memory.kv_heads, group_size = given.group_size, rows = given.rows;
+    const Output out = {given.out, given.q.type, kv_heads * group_size};
 
     if (PROMPTS && header().prompts == 0) return;
     if (!PROMPTS && blockIdx.z >= header().spans) return clear_padding(rows, out);
@@ -113,22 +111,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     if (entry.first_row + entry_rows > rows || blockIdx.z - work.part + work.parts > gridDim.z) return;
 
     const Columns columns = {work.first_column, min(int(entry_rows * group_size) - work.first_column, COLUMNS),
-                             int(group_size), window, entry.first_row, work.head * group_size,
+                             int(group_size), given.window, entry.first_row, work.head * group_size,
                              int(entry.length) - entry_rows};
     if (columns.count <= 0) return;
     const View view(columns, entry.recent_start);
-    const int parts = max(min(min(work.parts, max_parts), view.recent.end_step() / MIN_PART_STEPS), 1);
+    const int parts = max(min(min(work.parts, given.max_parts), view.recent.end_step() / MIN_PART_STEPS), 1);
     if (work.part >= parts) return;
 
-    attend_to_part(Head(pool, rings, layer, work.head), entry, view, work.part, parts,
-                   {q, type, q_row_stride, q_head_stride}, columns, Scoring(scale, softcap), shared);
+    attend_to_part(Head(given.memory, work.head), entry, view, work.part, parts, given.q, columns,
+                   Scoring(given.scale, given.softcap), shared);
     int teams = TEAMS;
     if (parts > 1) {
-        published += u64(work.first_part) * COLUMNS;
+        Partial* published = static_cast<Partial*>(given.published) + u64(work.first_part) * COLUMNS;
         const bool is_last = publish(shared.partials, columns.count, published + work.part * COLUMNS,
-                                     tickets + work.first_part, parts);
+                                     given.tickets + work.first_part, parts);
         if (!is_last) return;
         teams = collect(shared.partials, columns.count, published, parts);
     }
-    write_output(shared.partials, teams, columns, {sink_logits, sink_type}, out);
+    write_output(shared.partials, teams, columns, {given.sinks, given.sink_type}, out);
 }

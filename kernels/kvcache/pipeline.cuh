@@ -2,8 +2,7 @@
 #pragma once
 #include "work.cuh"
 
-// One is read while the other fills. More are no faster: with a step for each warp in flight, memory is already busy.
-constexpr int STAGES = 2;
+static_assert(STAGES == 2, "`take` alternates between two");
 
 struct __align__(16) Stage {
     u8 tiles[OldRun::STEP_BYTES > RecentRun::STEP_BYTES ? OldRun::STEP_BYTES : RecentRun::STEP_BYTES];

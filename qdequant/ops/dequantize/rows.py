@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from qdequant.arguments import index_array
 from qdequant.device import Array, Backend
 from qdequant.device.host_bytes import check_intact
-from qdequant.ops.arguments import device_indices
-from qdequant.tensor import Packed
+from qdequant.tensor.packed import PackedData
 
 
-def pick_rows(backend: Backend, packed: Packed, rows: Any) -> tuple[Packed, Array | None]:
+def pick_rows(backend: Backend, packed: PackedData, rows: Any) -> tuple[PackedData, Array | None]:
     """The data to decode, and device indices along its first axis. None stands for all of it."""
     count = packed.layout.slice_count
     on_host = not isinstance(packed.data, backend.xp.ndarray)
@@ -21,10 +21,10 @@ def pick_rows(backend: Backend, packed: Packed, rows: Any) -> tuple[Packed, Arra
             return packed.slices(chosen.start, (len(chosen),)), None
         rows = np.arange(chosen.start, chosen.stop, chosen.step)
 
-    if not backend.is_device_data(rows):
+    if not backend.interop.is_device_data(rows):
         indices = _host_indices(rows, count)
-        return (_gather(packed, indices), None) if on_host else (packed, backend.upload(indices))
-    indices = device_indices(backend, rows, "rows")
+        return (_gather(packed, indices), None) if on_host else (packed, backend.memory.upload_to_scratch(indices))
+    indices = index_array(backend, rows, "rows")
     return _gather_by_device_indices(backend, packed, indices) if on_host else (packed, indices)
 
 
@@ -43,18 +43,18 @@ def _host_indices(rows: Any, count: int) -> npt.NDArray[np.int64]:
     return indices.astype(np.int64)
 
 
-def _gather(packed: Packed, indices: npt.NDArray[np.int64]) -> Packed:
+def _gather(packed: PackedData, indices: npt.NDArray[np.int64]) -> PackedData:
     check_intact(packed.data)
     layout = packed.layout
     slices = packed.flat_bytes().reshape(layout.slice_count, layout.slice_bytes)
-    return Packed(slices[indices.reshape(-1)], layout.with_leading(indices.shape))
+    return PackedData(slices[indices.reshape(-1)], layout.with_leading(indices.shape))
 
 
-def _gather_by_device_indices(backend: Backend, packed: Packed, indices: Array) -> tuple[Packed, Array]:
+def _gather_by_device_indices(backend: Backend, packed: PackedData, indices: Array) -> tuple[PackedData, Array]:
     """The host must see the indices to upload only their rows, so this waits for the stream."""
-    if backend.is_capturing():
+    if backend.driver.is_capturing():
         raise ValueError("device rows of a host tensor cannot be captured in a graph: call to_device() on it first")
-    wanted, count = backend.download(indices).reshape(-1).astype(np.int64), packed.layout.slice_count
+    wanted, count = backend.memory.download(indices).reshape(-1).astype(np.int64), packed.layout.slice_count
     exists = (wanted >= -count) & (wanted < count)
     places = np.where(exists, np.cumsum(exists) - 1, wanted.size)
-    return _gather(packed, wanted[exists]), backend.upload(places.reshape(indices.shape))
+    return _gather(packed, wanted[exists]), backend.memory.upload_to_scratch(places.reshape(indices.shape))

@@ -1,4 +1,4 @@
-// The kernels of `append` and `read`. The generated part of the source also defines THREADS.
+// The kernels of `append` and `read`.
 #include "codec.cuh"
 
 // A thread's share of the rows: N octets of one rotation. The grid's x is (rows, head, rotation), and its y the side.
@@ -33,17 +33,17 @@ struct Share : Spread<N> {
 };
 
 template <typename S, int N>
-DEVICE void append_side(u8* pool, u8* rings, u32 layer, u32 kv_heads, u32 row_limit, const Rows& rows) {
-    const Share<N> share(kv_heads);
+DEVICE void append_side(const LayerMemory& memory, u32 row_limit, const Rows& rows) {
+    const Share<N> share(memory.kv_heads);
     Octet octets[N];  // loaded first, so that the table look-ups overlap with the wait
-    rows.load(min(share.row, row_limit - 1), share.head, share, octets);
+    load_octets(rows, min(share.row, row_limit - 1), share.head, share, octets);
 
     const bool is_planned = share.row < min(row_limit, header().rows);
     if (!__any_sync(ALL_LANES, is_planned)) return;
     const u32 row = is_planned ? share.row : 0, entry_at = entry_of_row(row);
     const Entry& entry = record<Entry>(entry_at);
     const u32 position = entry.length - (record<Entry>(entry_at, 1).first_row - row), page = page_of(entry, position);
-    const Head head(pool, rings, layer, share.head);
+    const Head head(memory, share.head);
 
     if constexpr (S::ROTATED) rotate(octets);
     share.template write<typename S::Old, S::ROTATED>(head.page_tile<S>(page, position), position, octets, is_planned);
@@ -55,26 +55,24 @@ DEVICE void append_side(u8* pool, u8* rings, u32 layer, u32 kv_heads, u32 row_li
     }
 }
 
-#define APPEND_KERNEL(name, N)                                                                                       \
-    extern "C" __global__ void __launch_bounds__(THREADS)                                                            \
-        name(u8* pool, u8* rings, u32 layer, u32 kv_heads, u32 rows, const void* k, FloatType k_type,                \
-             i64 k_row_stride, i64 k_head_stride, const void* v, FloatType v_type, i64 v_row_stride,                 \
-             i64 v_head_stride) {                                                                                    \
-        const Rows keys = {k, k_type, k_row_stride, k_head_stride}, values = {v, v_type, v_row_stride, v_head_stride}; \
-        if (blockIdx.y == 0) append_side<Keys, N>(pool, rings, layer, kv_heads, rows, keys);                         \
-        else append_side<Values, N>(pool, rings, layer, kv_heads, rows, values);                                     \
-    }
+template <int N>
+DEVICE void append(const AppendParameters& given) {
+    if (blockIdx.y == 0) append_side<Keys, N>(given.memory, given.rows, given.k);
+    else append_side<Values, N>(given.memory, given.rows, given.v);
+}
 
-APPEND_KERNEL(append_few, 1)
-APPEND_KERNEL(append_many, BULK_OCTETS)
+extern "C" __global__ void __launch_bounds__(THREADS) append_few(const AppendParameters given) { append<1>(given); }
 
-// The sequence need not be in the step, so its pages come as an argument.
+extern "C" __global__ void __launch_bounds__(THREADS) append_many(const AppendParameters given) {
+    append<BULK_OCTETS>(given);
+}
+
 template <typename S>
-DEVICE void read_side(u8* pool, u8* rings, u32 layer, const Entry& entry, const u16* pages, const Output& out) {
+DEVICE void read_side(const LayerMemory& memory, const Entry& entry, const u16* pages, const Output& out) {
     const Share<BULK_OCTETS> share(out.heads);
     const u32 position = min(share.row, entry.length - 1);
     const u32 page = PAGED ? pages[position >> header().page_shift] : page_of(entry, position);
-    const Head head(pool, rings, layer, share.head);
+    const Head head(memory, share.head);
 
     Octet octets[BULK_OCTETS];
     if (S::HAS_RING && position >= entry.recent_start) {
@@ -89,10 +87,9 @@ DEVICE void read_side(u8* pool, u8* rings, u32 layer, const Entry& entry, const 
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    read_rows(u8* pool, u8* rings, u32 layer, u32 kv_heads, u32 length, u32 recent_start, u32 slot, const u16* pages,
-              void* k, void* v, FloatType type) {
-    const Entry entry = {0, length, recent_start, u16(slot), 0};
-    if (blockIdx.y == 0) read_side<Keys>(pool, rings, layer, entry, pages, {k, type, kv_heads});
-    else read_side<Values>(pool, rings, layer, entry, pages, {v, type, kv_heads});
+extern "C" __global__ void __launch_bounds__(THREADS) read_rows(const ReadParameters given) {
+    const Entry entry = {0, given.length, given.recent_start, u16(given.slot), 0};
+    const u32 heads = given.memory.kv_heads;
+    if (blockIdx.y == 0) read_side<Keys>(given.memory, entry, given.pages, {given.k, given.type, heads});
+    else read_side<Values>(given.memory, entry, given.pages, {given.v, given.type, heads});
 }

@@ -1,19 +1,16 @@
 // Addressing: from (sequence, layer, side, head, position) to codes, scales and width. See docs/kvcache-layout.md.
 //
-// The generated part of the source defines HEAD_DIM, K_BITS, V_BITS, ROTATE and PAGED.
+// Constants and structs that no header defines come from qdequant/kvcache/sources.py.
 #pragma once
 #include "tables.cuh"
 
-constexpr int GROUP = 32;  // values that share a scale
-constexpr int TILE = 16;   // positions that are stored together
 constexpr int GROUPS = (HEAD_DIM + GROUP - 1) / GROUP;
 constexpr int DIM = GROUPS * GROUP;  // of a stored row
 constexpr int ROTATION = DIM & -DIM;
-constexpr int RING_BITS = 8;
 
 // The bytes of a tile: each group's codes in pieces, a piece of every position in turn, and then the scales.
 template <int WIDTH>
-struct Format {
+struct TileFormat {
     static constexpr int BITS = WIDTH;
     static constexpr bool SCALED = BITS < 16;
     static constexpr bool MATRIX_ROWS = BITS % 4 == 0;  // whether a piece is 16 bytes, a row for ldmatrix
@@ -30,10 +27,10 @@ struct Format {
 };
 
 template <int BITS>
-constexpr int RING_TILE_BYTES = BITS < RING_BITS ? Format<RING_BITS>::TILE_BYTES : 0;
+constexpr int RING_TILE_BYTES = BITS < RING_BITS ? TileFormat<RING_BITS>::TILE_BYTES : 0;
 
 // A tile of values follows its tile of keys. A ring has only the sides that are under RING_BITS.
-constexpr int PAGE_PAIR_BYTES = Format<K_BITS>::TILE_BYTES + Format<V_BITS>::TILE_BYTES;
+constexpr int PAGE_PAIR_BYTES = TileFormat<K_BITS>::TILE_BYTES + TileFormat<V_BITS>::TILE_BYTES;
 constexpr int RING_PAIR_BYTES = RING_TILE_BYTES<K_BITS> + RING_TILE_BYTES<V_BITS>;
 
 // Keys or values.
@@ -41,9 +38,9 @@ template <int BITS, bool SECOND>
 struct Side {
     static constexpr bool HAS_RING = BITS < RING_BITS;
     static constexpr bool ROTATED = ROTATE && BITS < RING_BITS;
-    using Old = Format<BITS>;
-    using Recent = Format<HAS_RING ? RING_BITS : BITS>;
-    static constexpr int IN_PAGE_PAIR = SECOND ? Format<K_BITS>::TILE_BYTES : 0;
+    using Old = TileFormat<BITS>;
+    using Recent = TileFormat<HAS_RING ? RING_BITS : BITS>;
+    static constexpr int IN_PAGE_PAIR = SECOND ? TileFormat<K_BITS>::TILE_BYTES : 0;
     static constexpr int IN_RING_PAIR = SECOND ? RING_TILE_BYTES<K_BITS> : 0;
 };
 using Keys = Side<K_BITS, false>;
@@ -58,11 +55,11 @@ DEVICE u32 page_of(const Entry& entry, u32 position) {
 // One K/V head of one layer. A page and a ring are both ordered by layer, head, tile and side.
 class Head {
 public:
-    DEVICE Head(u8* pool, u8* rings, u32 layer, u32 head) {
-        const Layer& before = record<Layer>(header().layers_at, layer);
+    DEVICE Head(const LayerMemory& memory, u32 head) {
+        const Layer& before = record<Layer>(header().layers_at, memory.layer);
         const u64 heads = header().kv_heads;
-        in_first_page = pool + (before.page_bytes_before * heads + head * PAGE_PAIR_BYTES) * page_tiles();
-        in_first_ring = rings + (before.ring_bytes_before * heads + head * RING_PAIR_BYTES) * ring_tiles();
+        in_first_page = memory.pool + (before.page_bytes_before * heads + head * PAGE_PAIR_BYTES) * page_tiles();
+        in_first_ring = memory.rings + (before.ring_bytes_before * heads + head * RING_PAIR_BYTES) * ring_tiles();
     }
 
     // The tile that holds `position`, in format `S::Old`.

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from qdequant.device import PASCAL
 from qdequant.dtypes import FLOAT_BYTES, FLOAT_NAMES
 from qdequant.formats import FORMATS, QUAD, BlockFormat, Format, PlainFormat
 from qdequant.ops import code_book
@@ -26,7 +27,9 @@ from qdequant.ptx import (
     Routine,
     Variable,
     module_text,
+    wide_parameters,
 )
+from qdequant.structs import Struct
 
 WARPS = 8
 
@@ -35,9 +38,16 @@ _LANE_VALUES = VECTOR_TILE // LANES
 
 GENERAL_KERNEL = "dequantize_general"
 
-_PARAMETERS = ("source", "out", "indices", "index_bytes", "slices", "rows", "columns", "row_bytes")
-_DIVISOR = ("divisor",)
 _DIRECTIVES = (f".maxntid {LANES * WARPS}",)
+
+
+@functools.cache
+def parameters(kernel: str, divides: bool) -> Struct:
+    """A vector kernel has one output type, and its rows are whole slices."""
+    numbers = ["index_bytes", "slices", "rows", "columns", "row_bytes"]
+    if kernel == GENERAL_KERNEL:
+        numbers += ["rows_per_slice", "out_type"]
+    return wide_parameters(["source", "out", "indices"] + ["divisor"] * divides, numbers)
 
 
 def vector_kernel(dtype: str) -> str:
@@ -88,7 +98,8 @@ def _write_vector_kernel(format: Format, dtype: str, divides: bool) -> str:
         # Past the row's end the first span is decoded again: ptxas would turn guarded loads into branches.
         values += decode(code, exists.select(source + i * span_bytes, source))
     _vector_epilogue(dtype, stride)(code, target, *in_row, *(_divide(values) if divides else values))
-    return code.as_kernel(vector_kernel(dtype), _PARAMETERS + _DIVISOR * divides, _DIRECTIVES)
+    name = vector_kernel(dtype)
+    return code.as_kernel(name, parameters(name, divides), _DIRECTIVES)
 
 
 def _first_value(code: Code, run: int, stride: int) -> Index:
@@ -151,9 +162,7 @@ def _write_general_kernel(format: Format, divides: bool) -> str:
     at = Index(column.low() % unit_values, mask=unit_values - run) if unit_values > run else Index()
     values = _decode(format, Memory("global.nc", source, 1), at, run)
     _general_epilogue(run)(code, *place, *(_divide(values) if divides else values))
-    return code.as_kernel(
-        GENERAL_KERNEL, (*_PARAMETERS, "rows_per_slice", "out_type") + _DIVISOR * divides, _DIRECTIVES
-    )
+    return code.as_kernel(GENERAL_KERNEL, parameters(GENERAL_KERNEL, divides), _DIRECTIVES)
 
 
 @functools.cache
@@ -235,7 +244,9 @@ def _write_module(format: Format, dtypes: tuple[str, ...], divides: bool) -> str
         *(_write_vector_kernel(format, dtype, divides) for dtype in dtypes),
         _write_general_kernel(format, divides),
     ]
-    return module_text(f"qdequant: dequantize {format.name}", "sm_70", [*code_book.declarations(format), *kernels])
+    return module_text(
+        f"qdequant: dequantize {format.name}", f"sm_{PASCAL}", [*code_book.declarations(format), *kernels]
+    )
 
 
 @functools.cache

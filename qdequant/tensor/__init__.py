@@ -1,39 +1,19 @@
-"""Packed weights, and the forms in which callers may pass them."""
+"""The `Tensor` class, and the other forms in which operations take packed weights."""
 
+import contextlib
 import operator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import gguf
 import numpy as np
 
-from qdequant.device import Array, Backend, get_backend, is_on_gpu
-from qdequant.errors import FormatError
+from qdequant.device import get_backend
+from qdequant.device.interop import is_on_gpu
 from qdequant.formats import find_format
 from qdequant.formats.description import NewerType
-from qdequant.layout import Layout, as_shape, layout_of, layout_of_array
-
-
-class Packed(NamedTuple):
-    """`data` is a C-contiguous array of any shape and dtype: NumPy's on the host, or the back end's."""
-
-    data: Array
-    layout: Layout
-
-    def flat_bytes(self) -> Array:
-        return self.data.reshape(-1).view(np.uint8)
-
-    def slices(self, start: int, leading: tuple[int, ...]) -> "Packed":
-        """A view of consecutive slices along the first axis, arranged in the shape `leading`."""
-        layout = self.layout.with_leading(leading)
-        if layout.nbytes == self.layout.nbytes:
-            return Packed(self.data, layout)
-        first_byte = start * self.layout.slice_bytes
-        return Packed(self.flat_bytes()[first_byte : first_byte + layout.nbytes], layout)
-
-    def on_device(self, backend: Backend) -> "Packed":
-        if isinstance(self.data, backend.xp.ndarray):
-            return self
-        return Packed(backend.upload(self.flat_bytes()), self.layout)
+from qdequant.tensor.coercion import from_data, from_reader
+from qdequant.tensor.layout import as_shape, layout_of
+from qdequant.tensor.packed import PackedData
 
 
 class Tensor:
@@ -45,8 +25,9 @@ class Tensor:
     def __init__(self, data: Any, qtype: object, shape: Any = None, name: str = "") -> None:
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, found {name!r}")
-        packed = _pack(data, qtype, shape)
-        self._packed = Packed(packed.flat_bytes(), packed.layout)
+        with get_backend().driver.scope(None, data) if is_on_gpu(data) else contextlib.nullcontext():
+            packed = from_data(data, qtype, shape)
+        self._packed = PackedData(packed.flat_bytes(), packed.layout)
         self._name = name
 
     @property
@@ -70,7 +51,9 @@ class Tensor:
         data, layout = self._packed
         if not isinstance(data, np.ndarray):
             return self
-        return self._with(Packed(get_backend().upload(data), layout))
+        backend = get_backend()
+        with backend.driver.scope(None):
+            return self._with(PackedData(backend.memory.upload(data), layout))
 
     def __getitem__(self, key: int | slice) -> "Tensor":
         """A view along the first axis."""
@@ -102,7 +85,7 @@ class Tensor:
         place = "in host memory" if isinstance(self._packed.data, np.ndarray) else "on the GPU"
         return f"Tensor({self.name!r}, {self.qtype.name}, shape={self.shape}, {place})"
 
-    def _with(self, packed: Packed) -> "Tensor":
+    def _with(self, packed: PackedData) -> "Tensor":
         tensor = Tensor.__new__(Tensor)
         tensor._packed, tensor._name = packed, self._name
         return tensor
@@ -113,16 +96,16 @@ def data_of(tensor: Any) -> Any:
     return tensor._packed.data if isinstance(tensor, Tensor) else tensor
 
 
-def as_packed(tensor: Any, qtype: object = None, shape: Any = None) -> Packed:
+def as_packed(tensor: Any, qtype: object = None, shape: Any = None) -> PackedData:
     """A `Tensor`, a `gguf.ReaderTensor`, or bytes with their `qtype`; reshaped, if a `shape` is given."""
     if isinstance(tensor, Tensor):
         packed = tensor._packed
     elif isinstance(tensor, gguf.ReaderTensor):
-        packed = _from_reader(tensor)
+        packed = from_reader(tensor)
     elif qtype is None:
         raise TypeError(f"expected a Tensor, a gguf.ReaderTensor or bytes with a qtype, found {type(tensor).__name__}")
     else:
-        return _pack(tensor, qtype, shape)
+        return from_data(tensor, qtype, shape)
     format = packed.layout.format
     if qtype is not None and find_format(qtype) is not format:
         raise ValueError(f"qtype must be the tensor's own, {format.name}, found {find_format(qtype).name}")
@@ -131,54 +114,4 @@ def as_packed(tensor: Any, qtype: object = None, shape: Any = None) -> Packed:
     layout = layout_of(format, as_shape(shape), packed.layout.nbytes)
     if packed.layout.padded and layout.shape[-1:] != packed.layout.shape[-1:]:
         raise ValueError(f"shape must keep the padded rows of {packed.layout.shape}, found {layout.shape}")
-    return Packed(packed.data, layout)
-
-
-def _pack(data: Any, qtype: object, shape: Any) -> Packed:
-    format = find_format(qtype)
-    array = _contiguous_array(data)
-    if shape is None:
-        return Packed(array, layout_of_array(format, array.shape, array.itemsize))
-    return Packed(array, layout_of(format, as_shape(shape), array.nbytes))
-
-
-def _contiguous_array(data: Any) -> Array:
-    if type(data).__module__ == "cupy" and data.flags.c_contiguous:  # the common case, spared the look-ups below
-        return data
-    if is_on_gpu(data):
-        backend = get_backend()
-        array = backend.as_array(data, "the packed data")
-        if array.flags.c_contiguous:
-            return array
-        with backend.scope(None, array):
-            return backend.contiguous(array)
-    if isinstance(data, bytes | bytearray):
-        return np.frombuffer(data, np.uint8)
-    if not isinstance(data, np.ndarray):
-        data = _host_array(data)
-    if data.dtype.byteorder == ">":
-        raise FormatError(f"packed data must be little-endian, found big-endian {data.dtype}")
-    if data.dtype.hasobject or data.dtype.kind == "U":
-        raise TypeError(f"packed data must be bytes or numbers, found dtype {data.dtype}")
-    return np.asarray(data, order="C")
-
-
-def _host_array(data: Any) -> Array:
-    if hasattr(data, "__dlpack__"):
-        return np.from_dlpack(data)
-    try:
-        return np.asarray(memoryview(data))
-    except TypeError:
-        raise TypeError(f"packed data must be an array or bytes, found {type(data).__name__}") from None
-
-
-def _from_reader(tensor: gguf.ReaderTensor) -> Packed:
-    # The packed bytes have no byte order of their own, but the reader's view of the dimensions does.
-    if tensor.shape.dtype.byteorder == ">":
-        raise FormatError(f"tensor {tensor.name!r} comes from a big-endian file; only little-endian GGUF is supported")
-    format = find_format(tensor.tensor_type)
-    shape = tuple(reversed(tensor.shape.tolist()))
-    data = _contiguous_array(tensor.data)
-    if gguf.GGML_QUANT_SIZES[tensor.tensor_type][1] > format.block_bytes:  # gguf 0.19 maps too much of a Q8_1 tensor
-        data = data.reshape(-1)[: format.bytes_of(tensor.n_elements)]
-    return Packed(data, layout_of(format, shape, data.nbytes))
+    return PackedData(packed.data, layout)

@@ -1,0 +1,74 @@
+"""The driver's calls that CuPy lacks. `cuda.bindings` is imported on first use: that takes as long as a first call."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from cupy.cuda.driver import CUDADriverError
+
+from qdequant.device.driver import Geometry
+from qdequant.errors import NoDeviceError
+
+
+def launch_with_attributes(function: int, geometry: Geometry, stream: int, parameter_table: int) -> None:
+    _checked(_driver().cuLaunchKernelEx(_launch_config(geometry, stream), function, parameter_table, 0))
+
+
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Lets this thread allocate during a capture in the strict mode that torch uses."""
+    driver = _driver()
+    exchange = driver.cuThreadExchangeStreamCaptureMode
+    previous = _checked(exchange(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    try:
+        yield
+    finally:
+        _checked(exchange(previous))
+
+
+def device_of_stream(stream: int) -> int:
+    """By way of its context, since `cuStreamGetDevice` needs a driver for CUDA 12.8."""
+    driver = _driver()
+    _checked(driver.cuCtxPushCurrent(_checked(driver.cuStreamGetCtx(stream))))
+    try:
+        return int(_checked(driver.cuCtxGetDevice()))
+    finally:
+        _checked(driver.cuCtxPopCurrent())
+
+
+@functools.cache
+def _driver() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise NoDeviceError(
+            f"this call needs cuda-bindings ({error}): pip install 'qdequant[cuda13]', or [cuda12]"
+        ) from error
+    return driver
+
+
+def _checked(returned: tuple[Any, ...]) -> Any:
+    """A call's result, which comes after its status."""
+    if returned[0]:
+        raise CUDADriverError(int(returned[0]))
+    return returned[-1]
+
+
+@functools.lru_cache(maxsize=4096)
+def _launch_config(geometry: Geometry, stream: int) -> Any:
+    driver, attributes = _driver(), []
+    if geometry.cluster:
+        attributes.append(cluster := driver.CUlaunchAttribute())
+        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = geometry.cluster
+    if geometry.dependent:
+        attributes.append(dependent := driver.CUlaunchAttribute())
+        dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        dependent.value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = geometry.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = geometry.block
+    config.sharedMemBytes, config.hStream = geometry.shared_bytes, stream or driver.CU_STREAM_LEGACY
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config

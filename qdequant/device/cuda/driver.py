@@ -1,0 +1,67 @@
+"""The GPUs, and the modules on each."""
+
+import contextlib
+import functools
+from typing import Any
+
+import cupy
+from cupy.cuda import runtime
+
+from qdequant.device.compiler import compile_for_gpu
+from qdequant.device.cuda import streams
+from qdequant.device.cuda.interop import device_of
+from qdequant.device.cuda.modules import CudaModule, unload_dropped
+from qdequant.device.driver import PASCAL, Driver, Module, Properties
+
+_UNCHANGED = contextlib.nullcontext()
+
+
+class CudaDriver(Driver):
+    current_device = staticmethod(runtime.getDevice)
+    is_capturing = staticmethod(streams.is_capturing)
+
+    def scope(self, stream: object, *arrays: Any) -> contextlib.AbstractContextManager[object]:
+        device = None
+        for array in arrays:
+            if array is None:
+                continue
+            found = array.data.device_id if type(array) is cupy.ndarray else device_of(array)
+            if device is None:
+                device = found
+            elif found is not None and found != device:
+                raise ValueError(f"all arrays must be on GPU {device}, found one on GPU {found}")
+        if stream is None:
+            current = runtime.getDevice()
+            stream = streams.capture_by_torch(current if device is None else device)
+            if stream is None and (device is None or device == current):
+                return _UNCHANGED
+        return streams.switched(device, stream)
+
+    def properties(self) -> Properties:
+        return _properties(runtime.getDevice())
+
+    def load_ptx(self, text: str) -> Module:
+        self.properties().require(PASCAL, "qdequant")
+        return _shared_module(text, runtime.getDevice())
+
+    def load_cuda(self, source: str) -> Module:
+        if not self.is_capturing():
+            unload_dropped()
+        return CudaModule(compile_for_gpu(source, self.properties().compute_capability))
+
+
+@functools.cache
+def _shared_module(text: str, device: int) -> CudaModule:
+    return CudaModule(text.encode("ascii"))
+
+
+@functools.cache
+def _properties(device: int) -> Properties:
+    found = runtime.getDeviceProperties(device)
+    return Properties(
+        name=found["name"].decode(),
+        compute_capability=10 * found["major"] + found["minor"],
+        multiprocessors=found["multiProcessorCount"],
+        shared_bytes_per_block=found["sharedMemPerBlockOptin"],
+        shared_bytes_per_multiprocessor=found["sharedMemPerMultiprocessor"],
+    )

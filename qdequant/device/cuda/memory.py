@@ -1,0 +1,128 @@
+"""GPU memory from CuPy's allocator, and copies to it that never make the host wait for the stream."""
+
+import collections
+import contextlib
+import operator
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cupy
+import numpy as np
+import numpy.typing as npt
+from cupy.cuda import runtime
+
+from qdequant.device.cuda import bindings
+from qdequant.device.cuda.streams import is_capturing
+from qdequant.device.host_bytes import Bytes, check_intact
+from qdequant.device.memory import Array, DeviceMemory
+from qdequant.device.staging import SMALLEST_PIECE, Staging, Transfer
+from qdequant.sizes import round_up
+
+_POOL_UNIT = 512
+
+
+class CudaMemory(DeviceMemory):
+    address = operator.attrgetter("data.ptr")
+
+    def __init__(self) -> None:
+        self._held_by_graphs: list[object] = []
+        self._graph_pool = cupy.cuda.MemoryPool()
+        self._pending_copies: collections.deque[tuple[cupy.cuda.Event, object]] = collections.deque()
+        self._pending_lock = threading.Lock()
+        self._staging = Staging()
+
+    def allocate(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+        if not is_capturing():
+            return cupy.empty(shape, dtype)
+        # Any allocator but a plain pool may be stream-ordered: the graph would then allocate again at each replay.
+        pool = getattr(cupy.cuda.get_allocator(), "__self__", None)
+        with cupy.cuda.using_allocator((pool if isinstance(pool, cupy.cuda.MemoryPool) else self._graph_pool).malloc):
+            return self._hold_for_graph(cupy.empty, shape, dtype)
+
+    def write(self, array: Array, host: npt.NDArray[Any]) -> None:
+        # A graph reads its pinned memory again at every replay, so it cannot share the staging buffers.
+        if host.nbytes < 2 * SMALLEST_PIECE or is_capturing():
+            check_intact(host)
+            self._copy_through_pinned(host, [array.data.ptr])
+        else:
+            source = np.ascontiguousarray(host).reshape(-1).view(np.uint8)
+            self._stage([Transfer(source, array.data.ptr)], lambda nbytes: None)
+
+    def write_constant(self, modules: Sequence[Any], symbol: str, data: npt.NDArray[Any]) -> None:
+        self._copy_through_pinned(data, [module.address_of(symbol) for module in modules])
+
+    def upload_all(self, hosts: Sequence[Bytes], advance: Callable[[int], object]) -> list[Array]:
+        if is_capturing():
+            raise RuntimeError("a model cannot be loaded while the stream is capturing a CUDA graph")
+        arrays = _allocate_all([host.size for host in hosts])
+        self._stage([Transfer(host, array.data.ptr) for host, array in zip(hosts, arrays, strict=True)], advance)
+        return arrays
+
+    def download(self, array: Array) -> npt.NDArray[Any]:
+        return array.get()  # type: ignore[no-any-return]
+
+    def _hold_for_graph(self, allocate: Callable[..., Any], *arguments: object) -> Any:
+        with bindings.relaxed_capture():
+            memory = allocate(*arguments)
+        self._held_by_graphs.append(memory)
+        return memory
+
+    def _stage(self, transfers: Sequence[Transfer], advance: Callable[[int], object]) -> None:
+        current, bus = cupy.cuda.get_current_stream(), _CopyStream()
+        bus.stream.wait_event(current.record())  # queued work may still use the memory that the pool handed out
+        try:
+            self._staging.upload(transfers, bus, advance)
+        finally:
+            current.wait_event(bus.stream.record())
+
+    def _copy_through_pinned(self, host: npt.NDArray[Any], addresses: Sequence[int]) -> None:
+        if not host.nbytes or not addresses:
+            return
+        stream, capturing, pin = cupy.cuda.get_current_stream(), is_capturing(), cupy.cuda.alloc_pinned_memory
+        pinned = self._hold_for_graph(pin, host.nbytes) if capturing else pin(host.nbytes)
+        np.frombuffer(pinned, np.uint8, host.nbytes).view(host.dtype).reshape(host.shape)[...] = host
+        for address in addresses:
+            runtime.memcpyAsync(address, pinned.ptr, host.nbytes, runtime.memcpyHostToDevice, stream.ptr)
+        if capturing:
+            return
+        # Pinned memory must not return to its pool while a copy from it is pending.
+        with self._pending_lock:
+            while self._pending_copies and self._pending_copies[0][0].done:
+                self._pending_copies.popleft()
+            self._pending_copies.append((stream.record(), pinned))
+
+
+class _CopyStream:
+    """The bus of one upload. The caller's stream will not do: a per-thread one means another in each thread."""
+
+    def __init__(self) -> None:
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self._device = runtime.getDevice()
+
+    def attach(self) -> None:
+        runtime.setDevice(self._device)
+
+    def pin(self, nbytes: int) -> Bytes:
+        return np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+
+    def send(self, pinned: Bytes, address: int) -> Any:
+        runtime.memcpyAsync(address, pinned.ctypes.data, pinned.size, runtime.memcpyHostToDevice, self.stream.ptr)
+        return self.stream.record()
+
+
+def _allocate_all(sizes: Sequence[int]) -> list[Array]:
+    # The driver rounds each allocation up to 2 MiB. Out of one block left in the pool, the arrays are cut without
+    # that waste, and each can still be freed alone. If there is no such block, they may yet fit in the pool's gaps.
+    with contextlib.suppress(MemoryError):
+        cupy.cuda.alloc(sum(round_up(size, _POOL_UNIT) for size in sizes))
+    with contextlib.suppress(MemoryError):
+        return [cupy.empty(size, np.uint8) for size in sizes]
+    pool = cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    free, total = runtime.memGetInfo()
+    limit = f", and CuPy's pool is limited to {pool.get_limit():,}" if pool.get_limit() else ""
+    raise MemoryError(
+        f"out of GPU memory: {sum(sizes):,} bytes are needed, GPU {runtime.getDevice()} has {free:,} of {total:,} "
+        f"free{limit}"
+    )

@@ -1,0 +1,112 @@
+"""The one way to load a module, and the one way to launch its kernels.
+
+A plain `cupy.RawModule` looks its code up by path or source, in a table that `cupy.clear_memo` empties. So two of
+them may share a constant bank, and one may come to have two. These subclasses own their code instead.
+"""
+
+import collections
+import contextlib
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import driver, get_current_stream, runtime
+
+from qdequant.device.cuda import bindings
+from qdequant.device.driver import DEFAULT_SHARED_BYTES, Geometry
+from qdequant.structs import Struct
+
+_dropped: dict[int, collections.deque[cupy.cuda.Module]] = collections.defaultdict(collections.deque)
+
+
+class CudaModule(cupy.RawModule):  # type: ignore[misc]
+    def __init__(self, image: bytes) -> None:
+        """`image` is PTX or a cubin."""
+        super().__init__(path="<bytes>")
+        self._loaded = cupy.cuda.Module()
+        self._loaded.load(image)
+        self._addresses: dict[str, int] = {}
+        # The collector may run during a capture, or while kernels are queued, so unloading waits for a safe time.
+        weakref.finalize(self, _dropped[runtime.getDevice()].append, self._loaded)
+
+    @property
+    def module(self) -> cupy.cuda.Module:
+        return self._loaded
+
+    def compile(self, log_stream: object = None) -> None:
+        """There is nothing left to do."""
+
+    def get_function(self, name: str) -> cupy.RawKernel:
+        return _OwnedKernel(self, name)
+
+    def entry(self, name: str, parameters: Struct, max_shared_bytes: int = 0) -> "CudaKernel":
+        kernel = CudaKernel(self, name, parameters)
+        if max_shared_bytes > DEFAULT_SHARED_BYTES and max_shared_bytes > kernel.max_dynamic_shared_size_bytes:
+            kernel.max_dynamic_shared_size_bytes = max_shared_bytes
+        return kernel
+
+    def address_of(self, symbol: str) -> int:
+        if symbol not in self._addresses:
+            self._addresses[symbol] = self.get_global(symbol).ptr
+        return self._addresses[symbol]
+
+
+def unload_dropped() -> None:
+    """Unloads the current device's modules that nothing holds any more. Waits for the device, if there are any."""
+    dropped, unloading = _dropped[runtime.getDevice()], []
+    with contextlib.suppress(IndexError):
+        while True:
+            unloading.append(dropped.popleft())
+    if unloading:
+        runtime.deviceSynchronize()
+
+
+class _OwnedKernel(cupy.RawKernel):  # type: ignore[misc]
+    def __init__(self, module: CudaModule, name: str) -> None:
+        super().__init__(None, name)
+        self._owner = module
+        self._function = module.module.get_function(name)
+
+    @property
+    def kernel(self) -> cupy.cuda.Function:
+        return self._function
+
+    def compile(self, log_stream: object = None) -> None:
+        """There is nothing left to do."""
+
+
+class CudaKernel(_OwnedKernel):
+    def __init__(self, module: CudaModule, name: str, parameters: Struct) -> None:
+        super().__init__(module, name)
+        self._handle: int = self._function.ptr
+        self._struct = parameters
+        self._buffer = _ParameterBuffer(parameters)
+
+    def launch(self, geometry: Geometry, parameters: Mapping[str, Any]) -> None:
+        struct, buffer = self._struct, self._buffer
+        values = struct.flatten(parameters)
+        for at, _ in struct.pointers:
+            values[at] = 0 if (array := values[at]) is None else array.data.ptr
+        struct.packer.pack_into(buffer.bytes, 0, *values)
+        (x, y, z), (width, height, depth), shared_bytes, cluster, dependent = geometry
+        stream = get_current_stream().ptr
+        if cluster or dependent:
+            bindings.launch_with_attributes(self._handle, geometry, stream, buffer.table_address)
+        else:
+            driver.launchKernel(
+                self._handle, x, y, z, width, height, depth, shared_bytes, stream, buffer.table_address, 0
+            )
+
+
+class _ParameterBuffer(threading.local):
+    """A thread's packed parameters, and a table of their addresses. A kernel that takes one struct reads the first."""
+
+    def __init__(self, struct: Struct) -> None:
+        runtime.setDevice(runtime.getDevice())  # a new thread has no context, and the driver will not make one
+        self.bytes = bytearray(struct.size)
+        start = np.frombuffer(self.bytes, np.uint8).ctypes.data
+        self._table = np.array([start + offset for offset in struct.offsets], np.uintp)
+        self.table_address: int = self._table.ctypes.data

@@ -1,0 +1,71 @@
+"""Which stream the work goes on."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+from cupy.cuda import get_current_stream, runtime
+
+from qdequant.device.cuda import bindings
+from qdequant.device.interop import stream_handle
+
+LEGACY: int = runtime.streamLegacy
+"""The default stream, which is also handle 0. It cannot capture, and asking it while another does is an error."""
+PER_THREAD: int = runtime.streamPerThread
+_ANY_DEVICE = -1
+
+
+def is_capturing() -> bool:
+    return _captures(get_current_stream().ptr)
+
+
+def capture_by_torch(device: int) -> int | None:
+    """The stream of an open `torch.cuda.graph`, unless CuPy's captures too. Work on another would miss the graph."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return None
+    handle: int = torch._C._cuda_getCurrentRawStream(device)  # `current_stream` takes as long as a launch
+    return handle if _captures(handle) and not _captures(get_current_stream(device).ptr) else None
+
+
+@contextlib.contextmanager
+def switched(device: int | None, stream: object) -> Iterator[None]:
+    with cupy.cuda.Device(device) as gpu:
+        previous = get_current_stream()
+        wanted = previous if stream is None else as_stream(stream)
+        if (owner := _device_of(stream, wanted)) not in (_ANY_DEVICE, gpu.id):
+            raise ValueError(f"stream must be on GPU {gpu.id}, found one on GPU {owner}")
+        wanted.use()  # `with wanted` would forget a stream that the caller has set by `use`
+        try:
+            yield
+        finally:
+            previous.use()
+
+
+def as_stream(stream: Any) -> cupy.cuda.Stream:
+    if isinstance(stream, cupy.cuda.Stream):
+        return stream
+    return cupy.cuda.Stream.from_external(_StreamHandle(stream_handle(stream)))
+
+
+class _StreamHandle:
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+def _captures(handle: int) -> bool:
+    return handle > LEGACY and bool(runtime.streamIsCapturing(handle))
+
+
+def _device_of(given: object, stream: cupy.cuda.Stream) -> int:
+    """CuPy knows it only for streams that it made, and torch for all of its own."""
+    if (device := getattr(given, "device_index", stream.device_id)) != _ANY_DEVICE:
+        return int(device)
+    if stream.ptr <= PER_THREAD or runtime.getDeviceCount() == 1:
+        return _ANY_DEVICE
+    return bindings.device_of_stream(stream.ptr)

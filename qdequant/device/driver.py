@@ -1,0 +1,101 @@
+"""Devices, streams, modules and launches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from qdequant.errors import NoDeviceError
+from qdequant.structs import Struct
+
+PASCAL = 60
+"""The oldest compute capability that any kernel is written for."""
+AMPERE = 80
+"""The first with `cp.async` and `mma.m16n8k16`."""
+HOPPER = 90
+"""The first with clusters and dependent launch."""
+_GENERATIONS = {PASCAL: "Pascal", AMPERE: "Ampere", HOPPER: "Hopper"}
+
+DEFAULT_SHARED_BYTES = 48 * 1024
+"""What a block may have without asking."""
+_DRIVER_SHARED_BYTES = 1024  # in each block
+
+Dimensions = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Properties:
+    name: str
+    compute_capability: int
+    """90 for sm_90."""
+    multiprocessors: int
+    shared_bytes_per_block: int
+    """The most that `Module.entry` can grant."""
+    shared_bytes_per_multiprocessor: int
+
+    def blocks_that_fit(self, shared_bytes: int) -> int:
+        """How many blocks of that size a multiprocessor's shared memory holds."""
+        return self.shared_bytes_per_multiprocessor // (shared_bytes + _DRIVER_SHARED_BYTES)
+
+    def require(self, generation: int, what: str) -> None:
+        if self.compute_capability < generation:
+            raise NoDeviceError(
+                f"{what} needs a GPU of compute capability {generation / 10} ({_GENERATIONS[generation]}) or later, "
+                f"found {self.compute_capability / 10} ({self.name})"
+            )
+
+
+class Geometry(NamedTuple):
+    """All of a launch but its kernel and its parameters."""
+
+    grid: Dimensions
+    block: Dimensions
+    shared_bytes: int = 0
+    cluster: Dimensions | None = None
+    """In blocks. From Hopper on."""
+    dependent: bool = False
+    """Whether the kernel may start before the one ahead ends, and waits by `griddepcontrol`. From Hopper on."""
+
+
+class Kernel(Protocol):
+    def launch(self, geometry: Geometry, parameters: Mapping[str, Any]) -> None:
+        """Queues the kernel on the current stream."""
+
+
+class Module(Protocol):
+    def entry(self, name: str, parameters: Struct, max_shared_bytes: int = 0) -> Kernel:
+        """A kernel that takes that struct, or its fields one by one. It keeps the module loaded.
+
+        More shared memory than `DEFAULT_SHARED_BYTES` must be asked for here.
+        """
+
+
+class Driver(ABC):
+    @abstractmethod
+    def scope(self, stream: object, *arrays: Any) -> AbstractContextManager[object]:
+        """Makes the arrays' device and `stream` current. `None` keeps the stream, and is skipped among arrays.
+
+        The arrays may be any library's. Adopt them inside the scope, so that the stream waits for their producer.
+        """
+
+    @abstractmethod
+    def current_device(self) -> int: ...
+
+    @abstractmethod
+    def properties(self) -> Properties: ...
+
+    @abstractmethod
+    def is_capturing(self) -> bool:
+        """Whether the current stream is recording a CUDA graph."""
+
+    @abstractmethod
+    def load_ptx(self, text: str) -> Module:
+        """The current device's one module for this PTX, which stays loaded."""
+
+    @abstractmethod
+    def load_cuda(self, source: str) -> Module:
+        """A module with a constant bank of its own, which is unloaded some time after it is dropped.
+
+        The self-contained C++ `source` is compiled only once.
+        """

@@ -1,0 +1,77 @@
+"""Device memory: where it comes from, and copies to and from it."""
+
+import contextlib
+import contextvars
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy.typing as npt
+
+from qdequant.device.driver import Module
+from qdequant.device.host_bytes import Bytes
+
+Array: TypeAlias = Any
+"""A `cupy.ndarray`, or a `numpy.ndarray` under the emulator."""
+
+ScratchAllocator = Callable[[tuple[int, ...], npt.DTypeLike], Array]
+"""Gives a C-contiguous array, aligned to 16 bytes, that the current stream may use until the array is dropped."""
+
+_scratch_allocator: contextvars.ContextVar[ScratchAllocator | None] = contextvars.ContextVar("scratch", default=None)
+
+
+@contextlib.contextmanager
+def scratch_from(allocator: ScratchAllocator) -> Iterator[None]:
+    """Has this thread's calls take their scratch from `allocator`, which then answers for it in graphs too."""
+    token = _scratch_allocator.set(allocator)
+    try:
+        yield
+    finally:
+        _scratch_allocator.reset(token)
+
+
+class DeviceMemory(ABC):
+    address: Callable[[Array], int]
+
+    @abstractmethod
+    def allocate(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+        """Memory that outlives the call. During graph capture it is never freed, since replays will use it again."""
+
+    @abstractmethod
+    def write(self, array: Array, host: npt.NDArray[Any]) -> None:
+        """Fills a C-contiguous array of the same shape and dtype, in stream order. `host` may change at once."""
+
+    @abstractmethod
+    def write_constant(self, modules: Sequence[Module], symbol: str, data: npt.NDArray[Any]) -> None:
+        """Copies `data` to the start of a `__constant__` variable of each module, in stream order."""
+
+    @abstractmethod
+    def upload_all(self, hosts: Sequence[Bytes], advance: Callable[[int], object]) -> list[Array]:
+        """`upload` for many flat byte arrays, calling `advance` with each number of bytes done.
+
+        If they do not all fit, raises a `MemoryError` that says how much was needed, and keeps none of them.
+        """
+
+    @abstractmethod
+    def download(self, array: Array) -> npt.NDArray[Any]:
+        """A host copy. Waits for the current stream."""
+
+    def scratch(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+        """Memory that only this call uses."""
+        return (_scratch_allocator.get() or self.allocate)(shape, dtype)
+
+    def upload(self, host: npt.NDArray[Any]) -> Array:
+        self.write(array := self.allocate(host.shape, host.dtype), host)
+        return array
+
+    def upload_to_scratch(self, host: npt.NDArray[Any]) -> Array:
+        self.write(array := self.scratch(host.shape, host.dtype), host)
+        return array
+
+    def contiguous(self, array: Array, alignment: int = 1) -> Array:
+        """`array` if it is C-contiguous and aligned to that many bytes, else a scratch copy that is."""
+        if array.flags.c_contiguous and self.address(array) % alignment == 0:
+            return array
+        copy = self.scratch(array.shape, array.dtype)
+        copy[...] = array
+        return copy

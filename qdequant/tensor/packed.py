@@ -1,0 +1,32 @@
+"""Packed bytes with their layout: what every form of tensor comes down to."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from qdequant.device import Array, Backend
+from qdequant.tensor.layout import Layout
+
+
+class PackedData(NamedTuple):
+    """`data` is a C-contiguous array of any shape and dtype: NumPy's on the host, or the back end's."""
+
+    data: Array
+    layout: Layout
+
+    def flat_bytes(self) -> Array:
+        return self.data.reshape(-1).view(np.uint8)
+
+    def slices(self, start: int, leading: tuple[int, ...]) -> "PackedData":
+        """A view of consecutive slices along the first axis, arranged in the shape `leading`."""
+        layout = self.layout.with_leading(leading)
+        if layout.nbytes == self.layout.nbytes:
+            return PackedData(self.data, layout)
+        first_byte = start * self.layout.slice_bytes
+        return PackedData(self.flat_bytes()[first_byte : first_byte + layout.nbytes], layout)
+
+    def on_device(self, backend: Backend) -> "PackedData":
+        """Itself, or a copy for the length of one call."""
+        if isinstance(self.data, backend.xp.ndarray):
+            return self
+        return PackedData(backend.memory.upload_to_scratch(self.flat_bytes()), self.layout)
