@@ -1,4 +1,4 @@
-"""Floating-point formats: from bit patterns to numbers, and back with a single rounding."""
+"""Floating-point encodings: from bit patterns to numbers, and back with a single rounding."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -18,7 +18,7 @@ ROUNDERS: dict[str, Callable[[Value], Value]] = {
 }
 
 
-class Format(ABC):
+class FloatEncoding(ABC):
     def __init__(self, kind: Type, exponent_bits: int, precision: int) -> None:
         self.type = kind
         self.precision = precision
@@ -37,7 +37,7 @@ class Format(ABC):
     def _encode_nearest(self, numbers: Value) -> Value: ...
 
     def encode(self, numbers: Value, rounding: str = "rn") -> Value:
-        """Rounds float32 or float64 numbers to this format. Every NaN becomes the canonical one."""
+        """Rounds float32 or float64 numbers to this encoding. Every NaN becomes the canonical one."""
         patterns = self._encode_nearest(numbers if rounding == "rn" else self._round(numbers, rounding))
         nan = np.isnan(numbers)
         return np.where(nan, self.canonical_nan, patterns) if np.count_nonzero(nan) else patterns
@@ -62,7 +62,7 @@ class Format(ABC):
         return np.where(np.isinf(numbers), numbers, np.clip(rounded, lowest, highest))
 
 
-class _Native(Format):
+class _Native(FloatEncoding):
     def __init__(self, kind: Type, exponent_bits: int, precision: int) -> None:
         super().__init__(kind, exponent_bits, precision)
         self._dtype = np.dtype(f"float{kind.bits}")
@@ -84,7 +84,7 @@ class _Half(_Native):
         return self._numbers.take(patterns)
 
 
-class _BFloat(Format):
+class _BFloat(FloatEncoding):
     def decode(self, patterns: Value) -> Value:
         return (patterns.astype(np.uint32) << 16).view(np.float32)
 
@@ -95,7 +95,7 @@ class _BFloat(Format):
         return ((words + 0x7FFF + (words >> 16 & 1)) >> 16).astype(np.uint16)
 
 
-class _TensorFloat(Format):
+class _TensorFloat(FloatEncoding):
     def decode(self, patterns: Value) -> Value:
         return (patterns & 0xFFFFE000).view(np.float32)
 
@@ -109,8 +109,8 @@ TF32 = _TensorFloat(TYPES["tf32"], exponent_bits=8, precision=11)
 F32 = _Native(TYPES["f32"], exponent_bits=8, precision=24)
 F64 = _Native(TYPES["f64"], exponent_bits=11, precision=53)
 
-# By type name. A packed pair has the format of its halves.
-FORMATS: dict[str, Format] = {
+# By type name. A packed pair has the encoding of its halves.
+ENCODINGS: dict[str, FloatEncoding] = {
     "f16": F16,
     "f16x2": F16,
     "bf16": BF16,

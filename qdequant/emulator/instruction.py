@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .addresses import WINDOWS
 from .datatypes import PRED, TYPES, U32, U64, Type, Value, parse_integer, parse_literal
 from .errors import EmulatorError
-from .layout import WINDOWS
 from .parser import Statement
 from .symbols import Symbols
 from .threads import Registers, Step, Threads

@@ -3,11 +3,11 @@
 import numpy as np
 
 from . import instructions  # noqa: F401  (registers the decoders)
+from .addresses import AddressMap
 from .datatypes import PRED
 from .errors import EmulatorError
 from .flow import BasicBlock, Operation, analyse
 from .instruction import Instruction
-from .layout import Layout
 from .parser import Entry, Statement, Variable
 from .symbols import Symbols
 from .threads import Narrowing, Registers, Step, Threads
@@ -18,8 +18,8 @@ class Kernel:
         self.name = entry.name
         self.parameters = entry.parameters
         self.directives = entry.directives
-        self.layout = Layout(entry, module_addresses)
-        self.symbols = Symbols(self.layout.addresses)
+        self.address_map = AddressMap(entry, module_addresses)
+        self.symbols = Symbols(self.address_map.addresses)
         self.start = _Linker(entry.statements, self.symbols).link()
         analyse(self.start)
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from qdequant.sizes import round_up
 
+from .addresses import WINDOW_SHIFT, WINDOWS
 from .datatypes import POISON, Value
-from .layout import WINDOW_SHIFT, WINDOWS
 from .threads import Indices, Threads
 
 # What an access of each size moves. NumPy copies complex numbers bit for bit, and much faster than 16 raw bytes.

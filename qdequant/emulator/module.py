@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .addresses import pack, place_module_variables
 from .batch import Extents, Launch
 from .errors import EmulatorError
 from .kernel import Kernel
-from .layout import pack, place_module_variables
 from .memory import MappedSpace, Region
 from .parser import Source
 from .scheduler import Scheduler
@@ -94,8 +94,8 @@ class Module:
     ) -> Launch:
         grid, block = _extents("grid", grid, _MAX_GRID), _extents("block", block, _MAX_BLOCK)
         _check_block(kernel, block)
-        layout = kernel.layout
-        available = _MAX_SHARED_BYTES - layout.static_shared_bytes
+        address_map = kernel.address_map
+        available = _MAX_SHARED_BYTES - address_map.static_shared_bytes
         if not 0 <= shared_bytes <= available:
             raise EmulatorError(f"expected 0 to {available} bytes of dynamic shared memory, found {shared_bytes}")
         reachable = [Region.of_array(name, array) for name, array in arrays.items() if array.size]
@@ -105,7 +105,8 @@ class Module:
             "param": _parameters(kernel, parameters),
         }
         spaces = {space: MappedSpace(space, members) for space, members in regions.items()}
-        return Launch(grid, block, shared_bytes, layout.static_shared_bytes + shared_bytes, layout.local_bytes, spaces)
+        all_shared_bytes = address_map.static_shared_bytes + shared_bytes
+        return Launch(grid, block, shared_bytes, all_shared_bytes, address_map.local_bytes, spaces)
 
 
 def _in_three_dimensions(extents: Sequence[int]) -> Extents:
@@ -131,7 +132,8 @@ def _parameters(kernel: Kernel, data: bytes) -> list[Region]:
     offsets, size = pack(kernel.parameters)
     if len(data) != size:
         raise EmulatorError(f"expected {size} bytes of parameters, found {len(data)}")
+    addresses = kernel.address_map.addresses
     return [
-        Region(parameter.name, kernel.layout.addresses[parameter], np.frombuffer(data, np.uint8, parameter.size, at))
+        Region(parameter.name, addresses[parameter], np.frombuffer(data, np.uint8, parameter.size, at))
         for parameter, at in offsets.items()
     ]

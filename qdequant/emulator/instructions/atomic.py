@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..datatypes import ARITHMETIC_FLOATS, BITS, Type, Value
-from ..floats import F32, FORMATS, is_pair, on_halves
+from ..floats import ENCODINGS, F32, is_pair, on_halves
 from ..instruction import Function, Instruction, decodes
 from ..threads import Indices, Registers, Step, Threads
 from .transfer import take_ordering, take_space
@@ -25,13 +25,13 @@ _UPDATES: dict[str, Function] = {
 
 
 def _float_addition(kind: Type, space: str) -> Function:
-    form = FORMATS[kind.name]
+    encoding = ENCODINGS[kind.name]
 
     def add(a: Value, b: Value) -> Value:
-        return form.encode(form.decode(a) + form.decode(b))
+        return encoding.encode(encoding.decode(a) + encoding.decode(b))
 
-    if form is F32 and space != "shared":
-        return lambda a, b: form.flush(add(form.flush(a), form.flush(b)))
+    if encoding is F32 and space != "shared":
+        return lambda a, b: encoding.flush(add(encoding.flush(a), encoding.flush(b)))
     return on_halves(add) if is_pair(kind) else add
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..datatypes import ARITHMETIC_FLOATS, BITS, INTEGERS, PRED, Type, Value
-from ..floats import FORMATS, is_pair
+from ..floats import ENCODINGS, is_pair
 from ..instruction import Function, Instruction, Reader, assign, decodes
 from ..threads import Registers, Step, Threads
 
@@ -33,10 +33,10 @@ _COMPARABLE = BITS + INTEGERS + ARITHMETIC_FLOATS
 def _comparison(instruction: Instruction, kind: Type) -> Function:
     """The test, as a function of two bit patterns. For a packed pair, it tests one half."""
     if kind.is_float:
-        test, form = _FLOAT[instruction.require(*_FLOAT)], FORMATS[kind.name]
+        test, encoding = _FLOAT[instruction.require(*_FLOAT)], ENCODINGS[kind.name]
         if instruction.take("ftz"):
-            return lambda a, b: test(form.decode(form.flush(a)), form.decode(form.flush(b)))
-        return lambda a, b: test(form.decode(a), form.decode(b))
+            return lambda a, b: test(encoding.decode(encoding.flush(a)), encoding.decode(encoding.flush(b)))
+        return lambda a, b: test(encoding.decode(a), encoding.decode(b))
     tests = {"b": _EQUALITIES, "s": _SIGNED, "u": _UNSIGNED}[kind.name[0]]
     name = instruction.require(*tests)
     test = tests[name]
@@ -88,7 +88,7 @@ def set_value(instruction: Instruction) -> Step:
     destination, outcomes = _outcomes(instruction, kind)
     slot = instruction.destination(destination, result)
     if result.is_float:
-        true = FORMATS[result.name].encode(np.float32(1)).astype(result.storage)
+        true = ENCODINGS[result.name].encode(np.float32(1)).astype(result.storage)
     else:
         true = result.storage.type(0xFFFF if is_pair(kind) else 2**result.bits - 1)
 

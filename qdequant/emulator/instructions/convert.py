@@ -4,7 +4,7 @@ import numpy as np
 
 from ..datatypes import FLOATS, INTEGERS, Type, Value
 from ..errors import EmulatorError
-from ..floats import F32, F64, FORMATS, ROUNDERS, add_to_odd, is_pair, rectify, saturate
+from ..floats import ENCODINGS, F32, F64, ROUNDERS, add_to_odd, is_pair, rectify, saturate
 from ..instruction import Function, Instruction, assign, decodes
 from ..threads import Step
 
@@ -43,10 +43,10 @@ def _reader(source: Type, flush: bool) -> Function:
     """From a register, which may be wider than the type, to numbers."""
     if not source.is_float:
         return lambda pattern: pattern.astype(source.dtype, copy=False)
-    form = FORMATS[source.name]
-    if flush and form is F32:
-        return lambda pattern: form.decode(form.flush(pattern.astype(source.storage, copy=False)))
-    return lambda pattern: form.decode(pattern.astype(source.storage, copy=False))
+    encoding = ENCODINGS[source.name]
+    if flush and encoding is F32:
+        return lambda pattern: encoding.decode(encoding.flush(pattern.astype(source.storage, copy=False)))
+    return lambda pattern: encoding.decode(pattern.astype(source.storage, copy=False))
 
 
 def _integer_to_integer(instruction: Instruction, result: Type, source: Type) -> Function:
@@ -77,31 +77,31 @@ def _long_to_sticky_float(integers: Value) -> Value:
 
 
 def _to_float(instruction: Instruction, result: Type, source: Type, flush: bool) -> Function:
-    form = FORMATS[result.name]
+    encoding = ENCODINGS[result.name]
     stages: list[Function] = []
     rounding = "rn"
     if not source.is_float:
-        rounding = instruction.require("rn") if form is F64 else instruction.require("rn", "rz", "rm", "rp")
-        if source.bits == 64 and form is not F64:
+        rounding = instruction.require("rn") if encoding is F64 else instruction.require("rn", "rz", "rm", "rp")
+        if source.bits == 64 and encoding is not F64:
             stages.append(_long_to_sticky_float)
         else:
             stages.append(lambda integers: integers.astype(np.float64))
     elif result is source:
         if mode := instruction.take(*_TO_INTEGRAL):
             stages.append(_TO_INTEGRAL[mode])
-    elif form.type.bits <= source.bits:
+    elif encoding.type.bits <= source.bits:
         rounding = instruction.require("rn", "rz", "rna" if result.name == "tf32" else "rm", "rp")
     if instruction.take("sat"):
         stages.append(saturate)
     if instruction.take("relu"):
         stages.append(rectify)
     if instruction.take("satfinite"):
-        stages.append(lambda numbers: np.clip(numbers, -form.largest, form.largest))
+        stages.append(lambda numbers: np.clip(numbers, -encoding.largest, encoding.largest))
 
     def to_float(numbers: Value) -> Value:
         for stage in stages:
             numbers = stage(numbers)
-        patterns = form.encode(numbers, rounding)
-        return form.flush(patterns) if flush and form is F32 else patterns
+        patterns = encoding.encode(numbers, rounding)
+        return encoding.flush(patterns) if flush and encoding is F32 else patterns
 
     return to_float

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from ..datatypes import ARITHMETIC_FLOATS, Type, Value
-from ..floats import BF16, F16, F32, F64, FORMATS, Format, add_to_odd, is_pair, on_halves, rectify, saturate
+from ..floats import BF16, ENCODINGS, F16, F32, F64, FloatEncoding, add_to_odd, is_pair, on_halves, rectify, saturate
 from ..instruction import Function, Instruction, decodes
 from ..threads import Step
 
@@ -22,7 +22,7 @@ _APPROXIMATIONS: dict[str, Function] = {
 
 def _on_patterns(instruction: Instruction, kind: Type, function: Function, arity: int) -> Step:
     """Adds `.ftz` and packed pairs to a function of bit patterns."""
-    flush = FORMATS[kind.name].flush
+    flush = ENCODINGS[kind.name].flush
 
     def flushing(*patterns: Value) -> Value:
         return flush(function(*map(flush, patterns)))
@@ -33,12 +33,12 @@ def _on_patterns(instruction: Instruction, kind: Type, function: Function, arity
 
 def _on_numbers(instruction: Instruction, kind: Type, function: Function, arity: int, rounding: str = "rn") -> Step:
     """Decodes the operands and rounds the result, which the function must give exactly enough for that."""
-    form = FORMATS[kind.name]
+    encoding = ENCODINGS[kind.name]
     clamp = {"sat": saturate, "relu": rectify, None: None}[instruction.take("sat", "relu")]
 
     def evaluate(*patterns: Value) -> Value:
-        numbers = function(*map(form.decode, patterns))
-        return form.encode(clamp(numbers) if clamp else numbers, rounding)
+        numbers = function(*map(encoding.decode, patterns))
+        return encoding.encode(clamp(numbers) if clamp else numbers, rounding)
 
     return _on_patterns(instruction, kind, evaluate, arity)
 
@@ -61,7 +61,7 @@ def arithmetic(instruction: Instruction) -> Step:
     kind = instruction.type(*ARITHMETIC_FLOATS)
     rounding = instruction.take(*_roundings(kind)) or "rn"
     function: Function
-    if rounding == "rn" and FORMATS[kind.name] is not BF16:
+    if rounding == "rn" and ENCODINGS[kind.name] is not BF16:
         # float32 has more than twice a half's digits, so rounding twice does no harm.
         function = {"add": np.add, "sub": np.subtract, "mul": np.multiply}[instruction.opcode]
     elif instruction.opcode == "mul":
@@ -99,12 +99,12 @@ def _fused_f64(a: float, b: float, c: float) -> float:
         return math.inf if exact > 0 else -math.inf
 
 
-def _fused(form: Format, rounding: str) -> Function:
-    if form is F64:
+def _fused(encoding: FloatEncoding, rounding: str) -> Function:
+    if encoding is F64:
         return np.vectorize(_fused_f64, otypes=[np.float64])
-    if form is F16:
+    if encoding is F16:
         return _fused_f16
-    if form is F32 and rounding == "rn":
+    if encoding is F32 and rounding == "rn":
         return _fused_f32_nearest
     return _in_float64(lambda a, b, c: _sticky_sum(a * b, c, rounding))
 
@@ -113,7 +113,7 @@ def _fused(form: Format, rounding: str) -> Function:
 def fused_multiply_add(instruction: Instruction) -> Step:
     kind = instruction.type(*ARITHMETIC_FLOATS)
     rounding = instruction.require(*_roundings(kind))
-    return _on_numbers(instruction, kind, _fused(FORMATS[kind.name], rounding), 3, rounding)
+    return _on_numbers(instruction, kind, _fused(ENCODINGS[kind.name], rounding), 3, rounding)
 
 
 def _divide_approximately(a: Value, b: Value) -> Value:
@@ -147,7 +147,7 @@ def approximate(instruction: Instruction) -> Step:
 @decodes("min", "max", floats=True)
 def extremum(instruction: Instruction) -> Step:
     kind = instruction.type(*ARITHMETIC_FLOATS)
-    form = FORMATS[kind.name]
+    encoding = ENCODINGS[kind.name]
     propagates_nan = instruction.take("NaN")
     pick: Function
     merge_signs: Function
@@ -158,9 +158,9 @@ def extremum(instruction: Instruction) -> Step:
 
     def choose(a: Value, b: Value) -> Value:
         # Multiplying quiets signalling NaNs, which the C library's fmin and fmax would not ignore.
-        x, y = form.decode(a) * 1, form.decode(b) * 1
+        x, y = encoding.decode(a) * 1, encoding.decode(b) * 1
         # -0 counts as less than +0.
-        return np.where(x == y, merge_signs(a, b), form.encode(pick(x, y)))
+        return np.where(x == y, merge_signs(a, b), encoding.encode(pick(x, y)))
 
     return _on_patterns(instruction, kind, choose, 2)
 
@@ -168,14 +168,14 @@ def extremum(instruction: Instruction) -> Step:
 @decodes("abs", "neg", floats=True)
 def change_sign(instruction: Instruction) -> Step:
     kind = instruction.type(*ARITHMETIC_FLOATS)
-    form = FORMATS[kind.name]
+    encoding = ENCODINGS[kind.name]
     if instruction.opcode == "abs":
-        return _on_patterns(instruction, kind, partial(np.bitwise_and, form.magnitude_mask), 1)
-    return _on_patterns(instruction, kind, partial(np.bitwise_xor, form.sign_mask), 1)
+        return _on_patterns(instruction, kind, partial(np.bitwise_and, encoding.magnitude_mask), 1)
+    return _on_patterns(instruction, kind, partial(np.bitwise_xor, encoding.sign_mask), 1)
 
 
 @decodes("copysign")
 def copy_sign(instruction: Instruction) -> Step:
     kind = instruction.type("f32", "f64")
-    form = FORMATS[kind.name]
-    return instruction.compute(lambda a, b: a & form.sign_mask | b & form.magnitude_mask, kind, kind, kind)
+    encoding = ENCODINGS[kind.name]
+    return instruction.compute(lambda a, b: a & encoding.sign_mask | b & encoding.magnitude_mask, kind, kind, kind)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..datatypes import TYPES, U32, Type, Value
 from ..errors import EmulatorError
-from ..floats import F16, F32, FORMATS
+from ..floats import ENCODINGS, F16, F32
 from ..instruction import Instruction, WarpGate, decodes
 from ..threads import WARP_SIZE, Registers, Step, Threads
 from .transfer import take_space
@@ -45,7 +45,7 @@ def _gather_tiles(registers: Registers, slots: list[int], tile_rows: int, warps:
 def _numbers(words: Value, kind: Type) -> Value:
     """float64 holds every product exactly, and every sum of integer ones."""
     elements = words.view(kind.dtype)
-    return (FORMATS[kind.name].decode(elements) if kind.is_float else elements).astype(np.float64)
+    return (ENCODINGS[kind.name].decode(elements) if kind.is_float else elements).astype(np.float64)
 
 
 def _accumulate(product: Value, addends: list[Value], kind: Type, saturating: bool) -> list[Value]:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from ..addresses import WINDOWS
 from ..datatypes import BITS, BYTES, INTEGERS, TYPES, U64, Type, Value
 from ..errors import EmulatorError
 from ..instruction import Instruction, assign, decodes
-from ..layout import WINDOWS
 from ..memory import ITEMS
 from ..threads import Registers, Step, Threads
 

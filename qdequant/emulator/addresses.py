@@ -48,7 +48,7 @@ def place_module_variables(variables: list[Variable]) -> dict[Variable, int]:
     return _spread(constants, _SPACING) | _spread(_in_space(variables, "global"), _ABOVE_HOST_ADDRESSES)
 
 
-class Layout:
+class AddressMap:
     """The addresses of all that one kernel can name."""
 
     def __init__(self, entry: Entry, module_addresses: dict[Variable, int]) -> None:
