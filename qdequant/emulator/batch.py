@@ -11,8 +11,10 @@ import numpy as np
 from qdequant.sizes import round_up
 
 from .datatypes import Value
-from .memory import GenericSpace, MappedSpace, PrivateSpace, Space
+from .memory import GenericSpace, MappedSpace, PrivateSpace, SharedSpace, Space
+from .ordering import WarpOrder
 from .pending_copies import PendingCopies
+from .races import RaceDetector
 from .threads import WARP_SIZE, Threads
 
 Extents: TypeAlias = tuple[int, ...]
@@ -52,9 +54,13 @@ class Batch:
         self.ids_per_block = launch.ids_per_block
         self.id_count = block_count * self.ids_per_block
         self.warp_count = self.id_count // WARP_SIZE
+        self.warps_per_block = self.ids_per_block // WARP_SIZE
+        shared = SharedSpace(launch.shared_bytes, block_count)
+        self.order = WarpOrder(block_count, self.warps_per_block)
+        self.races = RaceDetector(self.order, block_count, shared.stride, self.warps_per_block)
         self.spaces: dict[str, Space] = {
             **launch.spaces,
-            "shared": PrivateSpace("shared", launch.shared_bytes, block_count, lambda threads: threads.block),
+            "shared": shared,
             "local": PrivateSpace("local", launch.local_bytes, self.id_count, lambda threads: threads.ids),
             "generic": GenericSpace(),
         }
@@ -62,6 +68,11 @@ class Batch:
     @cached_property
     def pending_copies(self) -> PendingCopies:
         return PendingCopies(self.id_count)
+
+    def pass_barrier(self, threads: Threads) -> None:
+        """In each block, those of the threads that belong to it have met."""
+        self.races.pass_barrier(threads)
+        self.order.meet(threads)
 
     def all_threads(self) -> Threads:
         first_ids = np.arange(self.block_count) * self.ids_per_block

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from qdequant.sizes import round_up
 
+from .access import Access
 from .addresses import WINDOW_SHIFT, WINDOWS
 from .datatypes import POISON, Value
 from .threads import Indices, Threads
@@ -32,11 +33,16 @@ class Space(ABC):
     """Addresses are uint64 values."""
 
     @abstractmethod
-    def locate(self, address: Value, size: int, threads: Threads, writing: bool) -> list[Target]: ...
+    def locate(self, address: Value, size: int, threads: Threads, access: Access) -> list[Target]:
+        """Takes aligned addresses."""
 
-    def load(self, address: Value, size: int, threads: Threads) -> Value:
+    def touch(self, address: Value, size: int, threads: Threads, access: Access) -> list[Target]:
+        """Checks an access, and leaves it to the caller to move the data."""
         _check_alignment(address, size, threads)
-        targets = self.locate(address, size, threads, writing=False)
+        return self.locate(address, size, threads, access)
+
+    def load(self, address: Value, size: int, threads: Threads, access: Access = Access.READ) -> Value:
+        targets = self.touch(address, size, threads, access)
         if len(targets) == 1:
             return targets[0].items.take(targets[0].index)
         values = np.empty(len(threads), ITEMS[size])
@@ -44,10 +50,9 @@ class Space(ABC):
             values[positions] = items.take(index)
         return values
 
-    def store(self, address: Value, values: Value, threads: Threads) -> None:
-        _check_alignment(address, values.itemsize, threads)
+    def store(self, address: Value, values: Value, threads: Threads, access: Access) -> None:
         address, values = threads.spread(address), threads.spread(values)
-        for positions, items, index in self.locate(address, values.itemsize, threads, writing=True):
+        for positions, items, index in self.touch(address, values.itemsize, threads, access):
             items[index] = values if positions is None else values[positions]
 
 
@@ -99,8 +104,8 @@ class MappedSpace(Space):
         self._regions = regions
         self._writable_regions = [region for region in regions if region.writable and name == "global"]
 
-    def locate(self, address: Value, size: int, threads: Threads, writing: bool) -> list[Target]:
-        regions = self._writable_regions if writing else self._regions
+    def locate(self, address: Value, size: int, threads: Threads, access: Access) -> list[Target]:
+        regions = self._writable_regions if access.writes else self._regions
         first = address.item(0)
         for region in regions:
             if region.address <= first < region.end:
@@ -138,15 +143,15 @@ class PrivateSpace(Space):
     def __init__(self, name: str, size: int, owner_count: int, owner: Callable[[Threads], Indices]) -> None:
         self._name = name
         self._size = size
-        self._stride = round_up(size, max(ITEMS))
+        self.stride = round_up(size, max(ITEMS))
         self._owner_count = owner_count
         self._owner = owner
 
     @cached_property
-    def _data(self) -> NDArray[np.uint64]:
-        return np.full(self._owner_count * self._stride // 8, POISON, np.uint64)
+    def data(self) -> NDArray[np.uint64]:
+        return np.full(self._owner_count * self.stride // 8, POISON, np.uint64)
 
-    def locate(self, address: Value, size: int, threads: Threads, writing: bool) -> list[Target]:
+    def locate(self, address: Value, size: int, threads: Threads, access: Access) -> list[Target]:
         if _highest(address) + size > self._size:
             culprits = address >= max(0, self._size - size + 1)
             raise threads.fault(
@@ -154,17 +159,29 @@ class PrivateSpace(Space):
                 f"{size}-byte {self._name} access at {_first(address, culprits):#x} is out of bounds: "
                 f"there are {self._size} bytes",
             )
-        index = (address.view(np.intp) + self._owner(threads) * self._stride) >> (size.bit_length() - 1)
-        return [Target(None, self._data.view(ITEMS[size]), index)]
+        index = (address.view(np.intp) + self._owner(threads) * self.stride) >> (size.bit_length() - 1)
+        return [Target(None, self.data.view(ITEMS[size]), index)]
+
+
+class SharedSpace(PrivateSpace):
+    """Also checks for races."""
+
+    def __init__(self, size: int, block_count: int) -> None:
+        super().__init__("shared", size, block_count, lambda threads: threads.block)
+
+    def locate(self, address: Value, size: int, threads: Threads, access: Access) -> list[Target]:
+        targets = super().locate(address, size, threads, access)
+        threads.batch.races.check(access, size, targets[0].index, threads)
+        return targets
 
 
 class GenericSpace(Space):
     """Hands each address to the space whose window it lies in."""
 
-    def locate(self, address: Value, size: int, threads: Threads, writing: bool) -> list[Target]:
+    def locate(self, address: Value, size: int, threads: Threads, access: Access) -> list[Target]:
         spaces = threads.batch.spaces
         if _highest(address) >> WINDOW_SHIFT == 0:
-            return spaces["global"].locate(address, size, threads, writing)
+            return spaces["global"].locate(address, size, threads, access)
         address = threads.spread(address)
         window = address >> WINDOW_SHIFT << WINDOW_SHIFT
         if (wild := window > max(WINDOWS.values())).any():
@@ -173,7 +190,7 @@ class GenericSpace(Space):
         for name, start in WINDOWS.items():
             members = np.flatnonzero(window == start)
             if members.size:
-                parts = spaces[name].locate(address[members] - start, size, threads.select(members), writing)
+                parts = spaces[name].locate(address[members] - start, size, threads.select(members), access)
                 targets += [
                     Target(members if positions is None else members[positions], items, index)
                     for positions, items, index in parts

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .access import Access
 from .datatypes import Value
+from .memory import Target
 from .threads import Indices, Threads
 
 
@@ -12,16 +14,15 @@ from .threads import Indices, Threads
 class _Copy:
     threads: Threads
     group: Indices
-    address: Value
+    target: Target
     values: Value
 
     def select(self, positions: Indices) -> "_Copy":
-        return _Copy(
-            self.threads.select(positions), self.group[positions], self.address[positions], self.values[positions]
-        )
+        target = self.target._replace(index=self.target.index[positions])
+        return _Copy(self.threads.select(positions), self.group[positions], target, self.values[positions])
 
     def deliver(self) -> None:
-        self.threads.batch.spaces["shared"].store(self.address, self.values, self.threads)
+        self.target.items[self.target.index] = self.values
 
 
 class PendingCopies:
@@ -31,9 +32,13 @@ class PendingCopies:
         self._open_group = np.zeros(id_count, np.intp)
         self._copies: list[_Copy] = []
 
-    def issue(self, threads: Threads, address: Value, values: Value) -> None:
-        group = self._open_group[threads.ids]
-        self._copies.append(_Copy(threads, group, threads.spread(address), threads.spread(values)))
+    def issue(self, threads: Threads, target: Target, values: Value) -> None:
+        self._copies.append(_Copy(threads, self._open_group[threads.ids], target, threads.spread(values)))
+
+    def renew_writes(self) -> None:
+        """A copy may write at any time up to its wait, so no barrier or flag before that covers it."""
+        for copy in self._copies:
+            copy.threads.batch.races.check(Access.WRITE, copy.values.itemsize, copy.target.index, copy.threads)
 
     def commit(self, threads: Threads) -> None:
         self._open_group[threads.ids] += 1

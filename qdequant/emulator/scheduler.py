@@ -70,6 +70,8 @@ class Scheduler:
                 break
             if successor.gate and not self._passes_alone(successor.gate, members, complete):
                 break
+            if isinstance(successor.gate, BlockGate):
+                self._batch.pass_barrier(threads)
             block = successor
 
         if narrowing:
@@ -133,7 +135,7 @@ class Scheduler:
 
     def _open(self, block: BasicBlock) -> Moves:
         """Lets through all threads whose wait is over, here and at the gates that meet this one."""
-        ready = self._ready_in_warps(block, block.gate) if isinstance(block.gate, WarpGate) else self._ready_in_blocks()
+        ready = self._ready_in_warps(block, block.gate) if isinstance(block.gate, WarpGate) else self._pass_barriers()
         moves: Moves = []
         for gate_block, passing in ready.items():
             members = self._groups.pop(gate_block)
@@ -156,7 +158,7 @@ class Scheduler:
         missing = self._live.lanes_by_warp(elsewhere)[self._live.warp]
         return {other: missing[self._groups[other]] & mask == 0 for other, mask in masks.items()}
 
-    def _ready_in_blocks(self) -> dict[BasicBlock, Value]:
+    def _pass_barriers(self) -> dict[BasicBlock, Value]:
         live_counts = np.bincount(self._live.block)
         barriers, quorums = {}, {}
         for block, members in self._groups.items():
@@ -165,7 +167,14 @@ class Scheduler:
                 barriers[block] = owner * _BARRIERS_PER_BLOCK + self._operand(block, gate.barrier) % _BARRIERS_PER_BLOCK
                 quorums[block] = live_counts[owner] if gate.count is None else self._operand(block, gate.count)
         arrivals = np.bincount(np.concatenate(list(barriers.values())))
-        return {block: arrivals[barrier] >= quorums[block] for block, barrier in barriers.items()}
+        ready = {block: arrivals[barrier] >= quorums[block] for block, barrier in barriers.items()}
+
+        passed = np.full(len(self._live), -1)
+        for block, passing in ready.items():
+            passed[self._groups[block][passing]] = barriers[block][passing] % _BARRIERS_PER_BLOCK
+        for name in np.unique(passed[passed >= 0]):
+            self._batch.pass_barrier(self._live.select(np.flatnonzero(passed == name)))
+        return ready
 
     def _operand(self, block: BasicBlock, slot: int) -> Value:
         value = self._registers[slot]

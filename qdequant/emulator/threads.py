@@ -42,6 +42,10 @@ class Threads:
         return self.ids // WARP_SIZE
 
     @cached_property
+    def warp_in_block(self) -> NDArray[np.int8]:
+        return (self.warp - self.block * self.batch.warps_per_block).astype(np.int8)
+
+    @cached_property
     def lane(self) -> NDArray[np.uint32]:
         return (self.ids % WARP_SIZE).astype(np.uint32)
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..access import Access
 from ..datatypes import POISON, PRED, U32, Value, parse_integer
 from ..errors import EmulatorError
 from ..instruction import Instruction, Reader, decodes
@@ -41,10 +42,10 @@ def _issue(instruction: Instruction, sizes: tuple[int, ...]) -> Step:
     poison = np.full(2, POISON, np.uint64).view(ITEMS[size])[0]
 
     def run(registers: Registers, threads: Threads) -> None:
-        address = destination(registers)
         values = _load_prefixes(source(registers), source_size(registers), size, threads)
-        threads.batch.spaces["shared"].store(address, poison, threads)
-        threads.batch.pending_copies.issue(threads, address, values)
+        (target,) = threads.batch.spaces["shared"].touch(destination(registers), size, threads, Access.WRITE)
+        target.items[target.index] = poison
+        threads.batch.pending_copies.issue(threads, target, values)
 
     return run
 

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..access import Access
 from ..datatypes import ARITHMETIC_FLOATS, BITS, Type, Value
 from ..floats import ENCODINGS, F32, is_pair, on_halves
 from ..instruction import Function, Instruction, decodes
 from ..threads import Indices, Registers, Step, Threads
-from .transfer import take_ordering, take_space
+from .transfer import as_flag_access, take_ordering, take_space
 
 _UPDATES: dict[str, Function] = {
     "add": np.add,
@@ -46,7 +47,7 @@ def _turns(locations: Value) -> Iterator[Indices]:
 
 @decodes("atom", "red")
 def atomic(instruction: Instruction) -> Step:
-    take_ordering(instruction)
+    ordering = take_ordering(instruction, default="relaxed")
     space = take_space(instruction, "global", "shared")
     kind = instruction.type(*BITS, "u32", "u64", "s32", "s64", *ARITHMETIC_FLOATS)
     name = instruction.require("add") if kind.is_float else instruction.require(*_UPDATES)
@@ -66,14 +67,14 @@ def atomic(instruction: Instruction) -> Step:
         memory = threads.batch.spaces[space]
         address = threads.spread(read_address(registers))
         arguments = [threads.spread(registers[slot]).view(kind.dtype) for slot in sources]
-        # Different blocks' shared memory never collides.
-        locations = address + (threads.block.view(np.uint64) << 32) if space == "shared" else address
         old = np.empty(len(threads), kind.storage)
-        for positions in _turns(locations):
-            actors = threads.select(positions)
-            old[positions] = found = memory.load(address[positions], kind.size, actors)
-            new = update(found.view(kind.dtype), *[argument[positions] for argument in arguments])
-            memory.store(address[positions], new.view(kind.storage), actors)
+        for members, items, index in memory.touch(address, kind.size, threads, Access.STRONG_WRITE):
+            for turn in _turns(index):
+                positions = turn if members is None else members[turn]
+                old[positions] = found = items[index[turn]]
+                new = update(found.view(kind.dtype), *[argument[positions] for argument in arguments])
+                items[index[turn]] = new.view(kind.storage)
         registers[destination] = old
 
-    return run
+    # The read in a `red` acquires nothing.
+    return as_flag_access(run, read_address, space, ordering, reads=instruction.opcode == "atom", writes=True)

@@ -1,10 +1,11 @@
-"""Barriers and traps. Branches belong to `kernel`, which builds the graph."""
+"""Barriers, fences and traps. Branches belong to `kernel`, which builds the graph."""
 
 import numpy as np
 
 from ..datatypes import U32
 from ..instruction import BlockGate, Instruction, WarpGate, decodes
 from ..threads import Registers, Step, Threads
+from .transfer import SCOPES
 
 
 @decodes("bar", "barrier")
@@ -36,6 +37,17 @@ def _reducing_barrier(instruction: Instruction) -> Step:
         registers[destination] = outcome.astype(kind.storage)[threads.block]
 
     return run
+
+
+@decodes("fence", "membar")
+def fence(instruction: Instruction) -> Step:
+    if instruction.opcode == "fence":
+        instruction.take("sc", "acq_rel")
+        instruction.require(*SCOPES)
+    else:
+        instruction.require("cta", "gl", "sys")
+    instruction.operands(0)
+    return lambda registers, threads: threads.batch.order.fence(threads)
 
 
 @decodes("trap")

@@ -2,16 +2,18 @@
 
 import numpy as np
 
+from ..access import Access
 from ..addresses import WINDOWS
 from ..datatypes import BITS, BYTES, INTEGERS, TYPES, U64, Type, Value
 from ..errors import EmulatorError
-from ..instruction import Instruction, assign, decodes
+from ..instruction import Instruction, Reader, assign, decodes
 from ..memory import ITEMS
+from ..ordering import FlagUse
 from ..threads import Registers, Step, Threads
 
 _MOVABLE = (*BITS, *INTEGERS, "f32", "f64")
 _ORDERINGS = ("weak", "volatile", "relaxed", "acquire", "release", "acq_rel")
-_SCOPES = ("cta", "gpu", "sys")
+SCOPES = ("cta", "gpu", "sys")
 PREFETCH_HINTS = ("L2::64B", "L2::128B", "L2::256B")
 
 
@@ -21,10 +23,27 @@ def take_space(instruction: Instruction, *choices: str) -> str:
     return instruction.take(*choices) or "generic"
 
 
-def take_ordering(instruction: Instruction) -> None:
-    """Every access is seen by all threads at once, which satisfies any ordering."""
-    instruction.take(*_ORDERINGS)
-    instruction.take(*_SCOPES)
+def take_ordering(instruction: Instruction, default: str = "weak") -> str:
+    """Every access is seen by all threads at once, so this matters only to races, and any scope covers a block."""
+    instruction.take(*SCOPES)
+    return instruction.take(*_ORDERINGS) or default
+
+
+def as_flag_access(step: Step, address: Reader, space: str, ordering: str, *, reads: bool, writes: bool) -> Step:
+    """Makes a strong access also pass on what its warp has synchronized with."""
+    if ordering == "weak":
+        return step
+    use = FlagUse(
+        reads, writes, acquires=ordering in ("acquire", "acq_rel"), releases=ordering in ("release", "acq_rel")
+    )
+    window = np.array(WINDOWS.get(space, 0), np.uint64)
+
+    def run(registers: Registers, threads: Threads) -> None:
+        location = address(registers) + window  # before the step overwrites its register
+        step(registers, threads)
+        threads.batch.order.use_flags(threads, location, use)
+
+    return run
 
 
 def _parts(kind: Type, vector: str) -> tuple[Type, list[str]]:
@@ -78,7 +97,6 @@ def move(instruction: Instruction) -> Step:
 
 def _access_shape(instruction: Instruction) -> tuple[Type, int, list[str]]:
     """The type and the number of the elements that a load or store moves, and its first two operands."""
-    take_ordering(instruction)
     operands = instruction.operands(2)
     count = {"v2": 2, "v4": 4, None: 1}[instruction.take("v2", "v4")]
     kind = instruction.type(*BYTES, *_MOVABLE)
@@ -93,6 +111,8 @@ def load(instruction: Instruction) -> Step:
     instruction.take("ca", "cg", "cs", "lu", "cv")
     instruction.take("nc")
     instruction.take(*PREFETCH_HINTS)
+    ordering = take_ordering(instruction)
+    access = Access.READ if ordering == "weak" else Access.STRONG_READ
     kind, count, (vector, location) = _access_shape(instruction)
     address = instruction.address(location, space)
     slots = [instruction.destination(element, kind, wider=True) for element in instruction.elements(vector, count)]
@@ -100,18 +120,20 @@ def load(instruction: Instruction) -> Step:
     size = count * kind.size
 
     def run(registers: Registers, threads: Threads) -> None:
-        items = threads.batch.spaces[space].load(address(registers), size, threads)
+        items = threads.batch.spaces[space].load(address(registers), size, threads, access)
         elements = np.asarray(items)[..., None].view(kind.dtype)
         for index, slot in enumerate(slots):
             registers[slot] = elements[..., index].astype(storages[index])
 
-    return run
+    return as_flag_access(run, address, space, ordering, reads=True, writes=False)
 
 
 @decodes("st")
 def store(instruction: Instruction) -> Step:
     space = take_space(instruction, "global", "shared", "local")
     instruction.take("wb", "cg", "cs", "wt")
+    ordering = take_ordering(instruction)
+    access = Access.WRITE if ordering == "weak" else Access.STRONG_WRITE
     kind, count, (location, vector) = _access_shape(instruction)
     address = instruction.address(location, space)
     slots = [instruction.source(element, kind, wider=True) for element in instruction.elements(vector, count)]
@@ -121,9 +143,9 @@ def store(instruction: Instruction) -> Step:
         elements = np.empty((len(threads), count), kind.storage)
         for index, slot in enumerate(slots):
             elements[:, index] = registers[slot]
-        threads.batch.spaces[space].store(address(registers), elements.view(item)[:, 0], threads)
+        threads.batch.spaces[space].store(address(registers), elements.view(item)[:, 0], threads, access)
 
-    return run
+    return as_flag_access(run, address, space, ordering, reads=False, writes=True)
 
 
 @decodes("cvta")

@@ -1,0 +1,77 @@
+"""Which warps of a block have synchronized with which: a vector clock for each warp."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .datatypes import Value
+from .threads import Indices, Threads
+
+# A row for each warp of the batch, and a column for each warp of its block.
+Clocks: TypeAlias = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class FlagUse:
+    """What a strong access does for the order of other accesses."""
+
+    reads: bool
+    writes: bool
+    acquires: bool
+    releases: bool
+
+
+class WarpOrder:
+    """Time starts at 1, and advances whenever a warp lets others know how far it has come."""
+
+    def __init__(self, block_count: int, warps_per_block: int) -> None:
+        self.now = 1
+        self._warps_per_block = warps_per_block
+        shape = (block_count * warps_per_block, warps_per_block)
+        # All that the column's warp did up to this time comes before what the row's warp does next.
+        self._known: Clocks = np.zeros(shape, np.int32)
+        self._known_at_fence: Clocks = np.zeros(shape, np.int32)  # which any later strong write releases
+        self._seen_in_flags: Clocks = np.zeros(shape, np.int32)  # which the next fence acquires
+        self._flags: dict[tuple[int, int], Clocks] = {}  # a row, by block and generic address
+
+    def precedes(self, times: Clocks, warps: Indices) -> NDArray[np.bool_]:
+        """For rows of `times`, whether what each warp of a block did then comes before what `warps` do now."""
+        is_own = np.arange(self._warps_per_block) == warps[:, None] % self._warps_per_block
+        ordered: NDArray[np.bool_] = (times <= self._known[warps]) | is_own
+        return ordered
+
+    def meet(self, threads: Threads) -> None:
+        """In each block, the warps of these threads pass one barrier together."""
+        self._advance(threads)
+        present = np.zeros(len(self._known), bool)
+        present[threads.warp] = True
+        by_block = self._known.reshape(-1, self._warps_per_block, self._warps_per_block)
+        rows = present.reshape(-1, self._warps_per_block, 1)
+        np.copyto(by_block, (by_block * rows).max(axis=1, keepdims=True), where=rows)
+
+    def fence(self, threads: Threads) -> None:
+        self._advance(threads)
+        warps = np.unique(threads.warp)
+        self._known[warps] = self._known_at_fence[warps] = np.maximum(self._known[warps], self._seen_in_flags[warps])
+
+    def use_flags(self, threads: Threads, address: Value, use: FlagUse) -> None:
+        """Follows PTX's release and acquire patterns through generic addresses, in the order of the threads."""
+        if use.releases:
+            self._advance(threads)
+        elif not self._flags and not self._known_at_fence.any():
+            return
+        released = self._known if use.releases else self._known_at_fence
+        acquired = self._known if use.acquires else self._seen_in_flags
+        for warp, location in dict.fromkeys(zip(threads.warp.tolist(), threads.spread(address).tolist(), strict=True)):
+            flag = warp // self._warps_per_block, location
+            if use.reads and flag in self._flags:
+                acquired[warp] = np.maximum(acquired[warp], self._flags[flag])
+            if use.writes:
+                self._flags[flag] = np.maximum(released[warp], self._flags.get(flag, 0))
+
+    def _advance(self, threads: Threads) -> None:
+        self._known[threads.warp, threads.warp_in_block] = self.now
+        self.now += 1
+        threads.batch.pending_copies.renew_writes()
