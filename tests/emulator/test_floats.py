@@ -52,6 +52,27 @@ def test_fma_does_not_round_twice(row):
     assert_same_bits(evaluate("fma.rn.f32 d, a, b, c", "f4", *inputs), expected)
 
 
+@pytest.mark.parametrize(("name", "storage"), [("f16", "u2"), ("f16x2", "u4")])
+def test_fma_of_halves_at_the_edges(name, storage):
+    inf, nan = np.inf, np.uint16(0x7FFF).view(np.float16)
+    rows = [
+        (inf, 0, 1, nan),
+        (2, 3, 1, 7),
+        (3, 0, -0.0, 0),
+        (-0.0, -inf, 0, nan),
+        (inf, 1, -inf, nan),
+        (-inf, 2, 1, -inf),
+        (65504, 2, -65504, 65504),
+        (65504, 1, 16, inf),
+        (-3, 0, -0.0, -0.0),
+        (2**-14, 2**-10, 2**-24, 2**-23),
+        (3, 683, 2**-24, 2050),  # a tie but for the addend, which float32 would lose
+        (1, 1, nan, nan),
+    ]
+    *inputs, expected = np.array(rows, np.float16).T.copy().view(storage)
+    assert evaluate(f"fma.rn.{name} d, a, b, c", storage, *inputs).tolist() == expected.tolist()
+
+
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 def test_division_is_correctly_rounded(rounding):
     a, b = random_floats("f32", 0), random_floats("f32", 1)
