@@ -13,6 +13,7 @@ class Operation:
     step: Step
     reads: tuple[int, ...]
     writes: tuple[int, ...]
+    uses_memory: bool
     last_uses: tuple[int, ...] = ()
 
 
@@ -24,6 +25,7 @@ class BasicBlock:
     """
 
     operations: list[Operation] = field(default_factory=list)
+    label: str = ""
     gate: Gate | None = None
     gate_text: str = ""
     condition: int | None = None

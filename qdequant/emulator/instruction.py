@@ -65,6 +65,7 @@ class Instruction:
         self.opcode, *self._modifiers = statement.opcode.split(".")
         self.reads: set[int] = set()
         self.writes: set[int] = set()
+        self.uses_memory = False  # of a space that can change
         self.gate: Gate | None = None  # what threads wait for before they execute the instruction
         self._operands = statement.operands
         self._scope = statement.scope
@@ -158,6 +159,7 @@ class Instruction:
         match = _ADDRESS.fullmatch(operand)
         if not match:
             raise EmulatorError(f"expected an address, found {operand}")
+        self.uses_memory |= space not in ("param", "const")
         base, offset = match[1], parse_integer(match[2] or "0")
         slot = self._register(base)
         if slot is None:

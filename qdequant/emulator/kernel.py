@@ -29,7 +29,7 @@ class _Linker:
         self._statements = statements
         self._symbols = symbols
         scopes = {scope for statement in statements for scope in statement.scope.outwards()}
-        self._labelled = {index: BasicBlock() for scope in scopes for index in scope.labels.values()}
+        self._labelled = {index: BasicBlock(label=name) for scope in scopes for name, index in scope.labels.items()}
         self._current = BasicBlock()
 
     def link(self) -> BasicBlock:
@@ -71,8 +71,8 @@ class _Linker:
             self._fall_into(after)
 
     def _append(self, statement: Statement, instruction: Instruction, step: Step) -> None:
-        operation = Operation(statement.text, step, tuple(instruction.reads), tuple(instruction.writes))
-        self._current.operations.append(operation)
+        reads, writes = tuple(instruction.reads), tuple(instruction.writes)
+        self._current.operations.append(Operation(statement.text, step, reads, writes, instruction.uses_memory))
 
     def _branch(self, instruction: Instruction, guard: str | None, target: BasicBlock | None) -> None:
         block, self._current = self._current, BasicBlock()

@@ -36,6 +36,9 @@ class Space(ABC):
     def locate(self, address: Value, size: int, threads: Threads, access: Access) -> list[Target]:
         """Takes aligned addresses."""
 
+    def writable_buffers(self) -> list[NDArray[Any]]:
+        return []
+
     def touch(self, address: Value, size: int, threads: Threads, access: Access) -> list[Target]:
         """Checks an access, and leaves it to the caller to move the data."""
         _check_alignment(address, size, threads)
@@ -114,6 +117,9 @@ class MappedSpace(Space):
                     return [Target(None, items, index.view(np.intp))]
         return self._locate_scattered(regions, threads.spread(address), size, threads)
 
+    def writable_buffers(self) -> list[NDArray[Any]]:
+        return [region.data for region in self._writable_regions]
+
     def _locate_scattered(self, regions: list[Region], address: Value, size: int, threads: Threads) -> list[Target]:
         targets = []
         homeless = np.ones(len(threads), bool)
@@ -148,8 +154,11 @@ class PrivateSpace(Space):
         self._owner = owner
 
     @cached_property
-    def data(self) -> NDArray[np.uint64]:
+    def _data(self) -> NDArray[np.uint64]:
         return np.full(self._owner_count * self.stride // 8, POISON, np.uint64)
+
+    def writable_buffers(self) -> list[NDArray[Any]]:
+        return [self._data]
 
     def locate(self, address: Value, size: int, threads: Threads, access: Access) -> list[Target]:
         if _highest(address) + size > self._size:
@@ -160,7 +169,7 @@ class PrivateSpace(Space):
                 f"there are {self._size} bytes",
             )
         index = (address.view(np.intp) + self._owner(threads) * self.stride) >> (size.bit_length() - 1)
-        return [Target(None, self.data.view(ITEMS[size]), index)]
+        return [Target(None, self._data.view(ITEMS[size]), index)]
 
 
 class SharedSpace(PrivateSpace):

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from .addresses import pack, place_module_variables
 from .batch import Extents, Launch
 from .errors import EmulatorError
+from .grid import run_grid
 from .kernel import Kernel
 from .memory import MappedSpace, Region
 from .parser import Source
-from .scheduler import Scheduler
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
@@ -68,8 +68,7 @@ class Module:
             kernel = self._program.kernel(name)
             launch = self._prepare(kernel, grid, block, parameters, arrays, shared_bytes)
             with np.errstate(all="ignore"):
-                for batch in launch.batches():
-                    Scheduler(kernel, batch).run()
+                run_grid(kernel, launch)
         except EmulatorError as error:
             raise EmulatorError(f"kernel {name}: {error}") from None
 

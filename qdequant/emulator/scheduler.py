@@ -2,10 +2,13 @@
 
 Threads that are about to run the same basic block form a group. The group of lowest rank that can move runs in
 lockstep, on registers narrowed to its members, until it splits, has to wait, or catches up with another.
+
+After a turn of so many trips round loops, a group whose path depends on memory may be spinning on a flag. It then
+rests until the next round, so that all others get to run.
 """
 
 import math
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,44 +18,89 @@ from .errors import EmulatorError, Fault
 from .flow import BasicBlock
 from .instruction import BlockGate, Gate, WarpGate
 from .kernel import Kernel
-from .threads import Indices, Narrowing, Threads
+from .steering import find_steering
+from .threads import Indices, Narrowing, Registers, Threads
 
 _BARRIERS_PER_BLOCK = 16
+_TRIPS_PER_TURN = 128
 
 # Where threads go next, each by its position among the live threads. None ends them.
 Moves: TypeAlias = list[tuple[BasicBlock | None, Indices]]
 
 
+class Snapshot(NamedTuple):
+    places: dict[BasicBlock, bytes]  # the ids of the threads at each
+    registers: Registers
+
+
 class Scheduler:
     def __init__(self, kernel: Kernel, batch: Batch) -> None:
-        self._batch = batch
+        self.batch = batch
         self._initial_values = kernel.symbols.initial_values
         self._registers = self._initial_values.copy()
         for name, slot in kernel.symbols.special_slots.items():
             self._registers[slot] = np.asarray(SPECIAL_REGISTERS[name](batch), np.uint32)
         self._live = batch.all_threads()
         self._groups = {kernel.start: np.arange(len(self._live))}
+        self._resting: set[BasicBlock] = set()
+        self._trips = 0  # in this turn
+        self._last_loop = kernel.start, 0  # the header at which a turn ended last, and a thread there
+        self.visited: set[BasicBlock] = set()  # in this round
+        self.instruction_count = 0
 
-    def run(self) -> None:
-        while self._groups:
-            waiting_order = sorted(self._groups, key=lambda block: block.rank)
-            for block in waiting_order:
-                if moves := self._open(block) if block.gate else self._run_group(block):
-                    self._move(moves)
+    @property
+    def has_ended(self) -> bool:
+        return not self._groups
+
+    @property
+    def is_polling(self) -> bool:
+        """Whether the last round left threads that may be waiting for a write to memory."""
+        return bool(self._resting)
+
+    def run_round(self) -> None:
+        """Runs until all threads have ended or wait, or until a loop that waits for nothing has used up its turn."""
+        self.visited.clear()
+        self._resting.clear()
+        self._trips = 0
+        turn: set[BasicBlock] = set()
+        while self._groups and self._run_next_group(turn):
+            if self._trips >= _TRIPS_PER_TURN:
+                if not find_steering(turn).uses_memory:
                     break
-            else:
-                stuck = waiting_order[0]
-                fault = Fault(
-                    "deadlock: it waits for threads that cannot arrive", self._live.ids[self._groups[stuck][0]]
-                )
-                raise self._report(stuck.gate_text, fault)
+                self._resting.add(self._last_loop[0])
+                self.visited |= turn
+                self._trips, turn = 0, set()
+        self.visited |= turn
+
+    def snapshot(self) -> Snapshot:
+        places = {block: self._live.ids[members].tobytes() for block, members in self._groups.items()}
+        return Snapshot(places, self._registers.copy())
+
+    def loop_error(self, message: str) -> EmulatorError:
+        """Blames the loop whose turn ended last."""
+        header, thread = self._last_loop
+        return self._report(f"{header.label}:", Fault(message, thread))
 
     def _report(self, text: str, fault: Fault) -> EmulatorError:
-        return EmulatorError(f"`{text}`, {self._batch.describe(int(fault.thread))}: {fault}")
+        return EmulatorError(f"`{text}`, {self.batch.describe(int(fault.thread))}: {fault}")
 
     # Running
 
-    def _run_group(self, block: BasicBlock) -> Moves:
+    def _run_next_group(self, turn: set[BasicBlock]) -> bool:
+        """False if only resting groups could move. `turn` collects the blocks that are visited."""
+        waiting_order = sorted(self._groups.keys() - self._resting, key=lambda block: block.rank)
+        for block in waiting_order:
+            turn.add(block)
+            if moves := self._open(block) if block.gate else self._run_group(block, turn):
+                self._move(moves)
+                return True
+        if self._resting:
+            return False
+        stuck = waiting_order[0]
+        fault = Fault("deadlock: it waits for threads that cannot arrive", self._live.ids[self._groups[stuck][0]])
+        raise self._report(stuck.gate_text, fault)
+
+    def _run_group(self, block: BasicBlock, turn: set[BasicBlock]) -> Moves:
         members = self._groups.pop(block)
         registers = self._registers
         threads = self._live.select(members) if self._groups else self._live
@@ -65,21 +113,35 @@ class Scheduler:
                 narrowing.admit(block.inputs, block.outputs)
             self._execute(block, threads)
             moves = self._branch(block, members)
+            turn.add(block)
+            if self._ends_turn(block, moves):
+                break
             successor = moves[0][0]
             if len(moves) > 1 or successor is None or successor.rank > horizon or successor in self._groups:
                 break
             if successor.gate and not self._passes_alone(successor.gate, members, complete):
                 break
             if isinstance(successor.gate, BlockGate):
-                self._batch.pass_barrier(threads)
+                self.batch.pass_barrier(threads)
             block = successor
 
         if narrowing:
             narrowing.restore(block.live_out)
         return moves
 
+    def _ends_turn(self, block: BasicBlock, moves: Moves) -> bool:
+        """Counts a trip for a move to the same or a lower rank, which every loop has."""
+        for successor, members in moves:
+            if successor and successor.rank <= block.rank:
+                self._trips += 1
+                if self._trips >= _TRIPS_PER_TURN:
+                    self._last_loop = successor, int(self._live.ids[members[0]])
+                    return True
+        return False
+
     def _execute(self, block: BasicBlock, threads: Threads) -> None:
         registers, initial_values = self._registers, self._initial_values
+        self.instruction_count += len(block.operations) + 1
         try:
             for operation in block.operations:
                 operation.step(registers, threads)
@@ -128,7 +190,7 @@ class Scheduler:
             return True
         if type(gate) not in complete:
             unit = self._live.warp if isinstance(gate, WarpGate) else self._live.block
-            touched = np.zeros(self._batch.warp_count, bool)
+            touched = np.zeros(self.batch.warp_count, bool)
             touched[unit[members]] = True
             complete[type(gate)] = np.count_nonzero(touched[unit]) == len(members)
         return complete[type(gate)]
@@ -173,7 +235,7 @@ class Scheduler:
         for block, passing in ready.items():
             passed[self._groups[block][passing]] = barriers[block][passing] % _BARRIERS_PER_BLOCK
         for name in np.unique(passed[passed >= 0]):
-            self._batch.pass_barrier(self._live.select(np.flatnonzero(passed == name)))
+            self.batch.pass_barrier(self._live.select(np.flatnonzero(passed == name)))
         return ready
 
     def _operand(self, block: BasicBlock, slot: int) -> Value:
