@@ -55,6 +55,7 @@ class Batch:
         self.id_count = block_count * self.ids_per_block
         self.warp_count = self.id_count // WARP_SIZE
         self.warps_per_block = self.ids_per_block // WARP_SIZE
+        self.instruction = ""  # the one that is being executed
         shared = SharedSpace(launch.shared_bytes, block_count)
         self.order = WarpOrder(block_count, self.warps_per_block)
         self.races = RaceDetector(self.order, block_count, shared.stride, self.warps_per_block)

@@ -24,10 +24,10 @@ class FlagUse:
 
 
 class WarpOrder:
-    """Time starts at 1, and advances whenever a warp lets others know how far it has come."""
+    """Time counts the accesses to shared memory, from 1, so a time also tells which access is meant."""
 
     def __init__(self, block_count: int, warps_per_block: int) -> None:
-        self.now = 1
+        self._now = 0
         self._warps_per_block = warps_per_block
         shape = (block_count * warps_per_block, warps_per_block)
         # All that the column's warp did up to this time comes before what the row's warp does next.
@@ -35,6 +35,11 @@ class WarpOrder:
         self._known_at_fence: Clocks = np.zeros(shape, np.int32)  # which any later strong write releases
         self._seen_in_flags: Clocks = np.zeros(shape, np.int32)  # which the next fence acquires
         self._flags: dict[tuple[int, int], Clocks] = {}  # a row, by block and generic address
+
+    def tick(self) -> int:
+        """The time of a new access."""
+        self._now += 1
+        return self._now
 
     def precedes(self, times: Clocks, warps: Indices) -> NDArray[np.bool_]:
         """For rows of `times`, whether what each warp of a block did then comes before what `warps` do now."""
@@ -44,7 +49,7 @@ class WarpOrder:
 
     def meet(self, threads: Threads) -> None:
         """In each block, the warps of these threads pass one barrier together."""
-        self._advance(threads)
+        self._publish(threads)
         present = np.zeros(len(self._known), bool)
         present[threads.warp] = True
         by_block = self._known.reshape(-1, self._warps_per_block, self._warps_per_block)
@@ -52,14 +57,14 @@ class WarpOrder:
         np.copyto(by_block, (by_block * rows).max(axis=1, keepdims=True), where=rows)
 
     def fence(self, threads: Threads) -> None:
-        self._advance(threads)
+        self._publish(threads)
         warps = np.unique(threads.warp)
         self._known[warps] = self._known_at_fence[warps] = np.maximum(self._known[warps], self._seen_in_flags[warps])
 
     def use_flags(self, threads: Threads, address: Value, use: FlagUse) -> None:
         """Follows PTX's release and acquire patterns through generic addresses, in the order of the threads."""
         if use.releases:
-            self._advance(threads)
+            self._publish(threads)
         elif not self._flags and not self._known_at_fence.any():
             return
         released = self._known if use.releases else self._known_at_fence
@@ -71,7 +76,7 @@ class WarpOrder:
             if use.writes:
                 self._flags[flag] = np.maximum(released[warp], self._flags.get(flag, 0))
 
-    def _advance(self, threads: Threads) -> None:
-        self._known[threads.warp, threads.warp_in_block] = self.now
-        self.now += 1
-        threads.batch.pending_copies.renew_writes()
+    def _publish(self, threads: Threads) -> None:
+        """Lets these warps pass on all that they have done, but for their copies in flight."""
+        self._known[threads.warp, threads.warp_in_block] = self._now
+        threads.batch.pending_copies.prolong_writes()

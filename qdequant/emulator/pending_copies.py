@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .access import Access
 from .datatypes import Value
 from .memory import Target
 from .threads import Indices, Threads
@@ -16,10 +15,12 @@ class _Copy:
     group: Indices
     target: Target
     values: Value
+    instruction: str
 
     def select(self, positions: Indices) -> "_Copy":
         target = self.target._replace(index=self.target.index[positions])
-        return _Copy(self.threads.select(positions), self.group[positions], target, self.values[positions])
+        threads = self.threads.select(positions)
+        return _Copy(threads, self.group[positions], target, self.values[positions], self.instruction)
 
     def deliver(self) -> None:
         self.target.items[self.target.index] = self.values
@@ -33,12 +34,15 @@ class PendingCopies:
         self._copies: list[_Copy] = []
 
     def issue(self, threads: Threads, target: Target, values: Value) -> None:
-        self._copies.append(_Copy(threads, self._open_group[threads.ids], target, threads.spread(values)))
+        group = self._open_group[threads.ids]
+        self._copies.append(_Copy(threads, group, target, threads.spread(values), threads.batch.instruction))
 
-    def renew_writes(self) -> None:
+    def prolong_writes(self) -> None:
         """A copy may write at any time up to its wait, so no barrier or flag before that covers it."""
         for copy in self._copies:
-            copy.threads.batch.races.check(Access.WRITE, copy.values.itemsize, copy.target.index, copy.threads)
+            copy.threads.batch.races.prolong_write(
+                copy.values.itemsize, copy.target.index, copy.threads, copy.instruction
+            )
 
     def commit(self, threads: Threads) -> None:
         self._open_group[threads.ids] += 1

@@ -23,12 +23,13 @@ class _History:
         self._block_count = block_count
         # The exact record: by size, when each warp last touched each item. It is seldom needed, so it is filled late.
         self._times: dict[int, Clocks] = {}
-        self._unfiled: list[tuple[int, Indices, Threads, int]] = []
+        self._unfiled: list[tuple[int, Indices, Threads, int, str]] = []
+        self.instructions: dict[int, str] = {}  # by time, of the accesses that are filed
 
-    def add(self, size: int, index: Indices, lines: Indices, threads: Threads, time: int) -> None:
+    def add(self, size: int, index: Indices, lines: Indices, threads: Threads, time: int, instruction: str) -> None:
         np.minimum.at(self._lowest_warp, lines, threads.warp_in_block)
         np.maximum.at(self._highest_warp, lines, threads.warp_in_block)
-        self._unfiled.append((size, index, threads, time))
+        self._unfiled.append((size, index, threads, time, instruction))
         if len(self._unfiled) > _MAX_UNFILED:
             self._file()
 
@@ -48,7 +49,8 @@ class _History:
         return self._times
 
     def _file(self) -> None:
-        for size, index, threads, time in self._unfiled:
+        for size, index, threads, time, instruction in self._unfiled:
+            self.instructions[time] = instruction
             if size not in self._times:
                 self._times[size] = np.zeros((self._bytes // size, self._warps_per_block), np.int32)
             self._times[size].ravel()[index * self._warps_per_block + threads.warp_in_block] = time
@@ -67,13 +69,15 @@ class RaceDetector:
         """Records first, so that warps that collide in this very instruction find each other."""
         if self._warps_per_block == 1:
             return
-        if access not in self._histories:
-            self._histories[access] = _History(self._block_count, self._bytes_per_block, self._warps_per_block)
-        lines = index // (_LINE_BYTES // size) if size < _LINE_BYTES else index
-        self._histories[access].add(size, index, lines, threads, self._order.now)
+        lines = self._record(access, size, index, threads, threads.batch.instruction)
         for earlier, history in self._histories.items():
             if access.conflicts_with(earlier) and (suspects := history.suspects(lines, threads)).size:
                 self._examine(access, size, index[suspects] * size, threads.select(suspects), earlier)
+
+    def prolong_write(self, size: int, index: Indices, threads: Threads, instruction: str) -> None:
+        """A write that has been checked is still going on."""
+        if self._warps_per_block > 1:
+            self._record(Access.WRITE, size, index, threads, instruction)
 
     def pass_barrier(self, threads: Threads) -> None:
         """Where a whole block meets, nothing that it did before can race any more."""
@@ -83,15 +87,26 @@ class RaceDetector:
         for history in self._histories.values():
             history.forget(whole_blocks)
 
+    def _record(self, access: Access, size: int, index: Indices, threads: Threads, instruction: str) -> Indices:
+        """Returns each thread's line."""
+        if access not in self._histories:
+            self._histories[access] = _History(self._block_count, self._bytes_per_block, self._warps_per_block)
+        lines = index // (_LINE_BYTES // size) if size < _LINE_BYTES else index
+        self._histories[access].add(size, index, lines, threads, self._order.tick(), instruction)
+        return lines
+
     def _examine(self, access: Access, size: int, starts: Indices, threads: Threads, earlier: Access) -> None:
-        for earlier_size, times in self._histories[earlier].times().items():
+        history = self._histories[earlier]
+        for earlier_size, all_times in history.times().items():
             for offset in range(0, size, earlier_size):
-                ordered = self._order.precedes(times[(starts + offset) // earlier_size], threads.warp)
+                times = all_times[(starts + offset) // earlier_size]
+                ordered = self._order.precedes(times, threads.warp)
                 if not ordered.all():
                     position, other_warp = np.argwhere(~ordered)[0]
                     address = (starts[position] + offset) % self._bytes_per_block
                     raise Fault(
                         f"race at shared address {address:#x}: no barrier orders this {access.description} by warp "
-                        f"{threads.warp_in_block[position]} and a {earlier.description} by warp {other_warp}",
+                        f"{threads.warp_in_block[position]} and a {earlier.description} by warp {other_warp}, "
+                        f"`{history.instructions[times[position, other_warp]]}`",
                         int(threads.ids[position]),
                     )

@@ -140,10 +140,11 @@ class Scheduler:
         return False
 
     def _execute(self, block: BasicBlock, threads: Threads) -> None:
-        registers, initial_values = self._registers, self._initial_values
+        batch, registers, initial_values = self.batch, self._registers, self._initial_values
         self.instruction_count += len(block.operations) + 1
         try:
             for operation in block.operations:
+                batch.instruction = operation.text
                 operation.step(registers, threads)
                 for slot in operation.last_uses:
                     registers[slot] = initial_values[slot]

@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -52,7 +53,7 @@ def races(*parts, **shape):
     return False
 
 
-@pytest.mark.parametrize(("first", "second"), itertools.product(ACCESSES, repeat=2))
+@pytest.mark.parametrize(("first", "second"), list(itertools.product(ACCESSES, repeat=2)))
 def test_every_pair_of_accesses(first, second):
     (first, first_writes, first_is_strong), (second, second_writes, second_is_strong) = (
         ACCESSES[first],
@@ -64,14 +65,21 @@ def test_every_pair_of_accesses(first, second):
     assert not races(by(2, first), by(2, second))
 
 
-def test_the_error_names_the_instruction_the_address_and_both_warps():
+def test_the_error_names_both_instructions_the_address_and_both_warps():
     in_last_block = "mov.u32 %r1, %ctaid.x; setp.ne.u32 %p0, %r1, 2; @%p0 ret;"
+    writes = by(3, "st.shared.u8 [tile+39], 0; st.shared.u8 [tile+43], 1; st.shared.u8 [tile+48], 2")
     with pytest.raises(EmulatorError) as caught:
-        run(in_last_block, by(3, "st.shared.u8 [tile+43], 0"), by(1, "ld.shared.u64 %rd0, [tile+40]"), blocks=3)
+        run(in_last_block, writes, by(1, "ld.shared.u64 %rd0, [tile+40]"), blocks=3)
     assert str(caught.value) == (
         "kernel test: `ld.shared.u64 %rd0, [tile+40]`, thread (32, 0, 0) of block (2, 0, 0): "
-        "race at shared address 0x2b: no barrier orders this read by warp 1 and a write by warp 3"
+        "race at shared address 0x2b: no barrier orders this read by warp 1 and a write by warp 3, "
+        "`st.shared.u8 [tile+43], 1`"
     )
+
+
+def test_the_error_names_a_copy_that_was_issued_before_a_barrier():
+    with pytest.raises(EmulatorError, match=f"a write by warp 0, `{re.escape(COPY)}`"):
+        run(by(0, COPY), "mov.u32 %r0, 0; bar.sync 0;", by(1, READ))
 
 
 @pytest.mark.parametrize("warps", [2, 32])
@@ -81,7 +89,7 @@ def test_warps_collide_within_one_instruction(warps):
     assert not races(store.format(32 * warps - 1), warps=warps)
 
 
-@pytest.mark.parametrize(("read_size", "write_size"), itertools.product([1, 2, 8], repeat=2))
+@pytest.mark.parametrize(("read_size", "write_size"), list(itertools.product([1, 2, 8], repeat=2)))
 def test_only_accesses_that_share_a_byte_conflict(read_size, write_size):
     read = by(0, f"ld.shared.u{8 * read_size} %rd0, [tile+8]")
     for at in range(0, 24, write_size):
