@@ -9,8 +9,9 @@ from .flow import BasicBlock
 from .scheduler import Scheduler, Snapshot
 from .steering import find_steering
 
-# For a loop that never repeats its state, such as one whose counter steps over its limit.
-MAX_INSTRUCTIONS = 1 << 24
+# For a loop that never repeats its state, such as one whose counter steps over its limit. The project's kernels
+# take some tens of thousands for a batch, and this many take seconds.
+MAX_INSTRUCTIONS = 1 << 22
 
 
 @dataclass
