@@ -79,7 +79,7 @@ def pretending(**properties):
     """Plans as for another GPU."""
     driver = get_backend().driver
     other = dataclasses.replace(driver.properties(), **properties)
-    with planning_anew(), mock.patch.object(driver, "properties", lambda: other):
+    with planning_anew(), mock.patch.object(driver, "properties", return_value=other):
         yield
 
 

@@ -12,6 +12,7 @@ using Half2 = u32;  // two float16 values, the first in the low bits
 
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffff;
+constexpr float LARGEST_HALF = 65504.0f;
 
 DEVICE int lane_id() { return threadIdx.x % WARP; }
 
@@ -57,6 +58,13 @@ DEVICE Half2 multiply_halves(Half2 a, Half2 b) {
     Half2 product;
     asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
     return product;
+}
+
+// Finite values stay as they are, and infinities become NaN. An infinite score would pass for a masked one.
+DEVICE Half2 finite_or_nan(Half2 pair) {
+    Half2 result;
+    asm("fma.rn.f16x2 %0, %1, %2, %1;" : "=r"(result) : "r"(pair), "r"(0));
+    return result;
 }
 
 // (word & mask) | bits. The compiler spends two instructions on it when both are constants.

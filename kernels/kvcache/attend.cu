@@ -40,8 +40,8 @@ DEVICE void stage_queries(const Rows& q, const Columns& columns, QueryFragments&
         for (int i = 0; i < ROW_OCTETS; ++i) {
             const Octet& x = octets[i];
             const int octet = spread.octet(i), lane = column % COLUMN_TILE * GROUP_LANES + octet % GROUP_LANES;
-            queries[column / COLUMN_TILE][octet / GROUP_LANES][lane] = {
-                pack_halves(x[0], x[4]), pack_halves(x[1], x[5]), pack_halves(x[2], x[6]), pack_halves(x[3], x[7])};
+            const auto pair = [&](int j) { return finite_or_nan(pack_halves(x[j], x[QUAD + j])); };
+            queries[column / COLUMN_TILE][octet / GROUP_LANES][lane] = {pair(0), pair(1), pair(2), pair(3)};
         }
     });
 }

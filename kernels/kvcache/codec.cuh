@@ -29,18 +29,26 @@ DEVICE float extreme_of_group(const Octet& x) {
     return extreme;
 }
 
+// At 8 bits, rounding the scale up would take the very largest float16 values past their range.
+template <typename F>
+DEVICE u16 stored_scale(float scale) {
+    constexpr float LARGEST_THAT_FITS = 515.5f, OF_LARGEST_HALF = (LARGEST_HALF + 16.0f) / 127.0f;
+    if (F::BITS == 8 && scale < OF_LARGEST_HALF) scale = fminf(scale, LARGEST_THAT_FITS);
+    return finite_or_nan(float_to_half(scale));
+}
+
 // ggml's rules: Q8_0's at 8 bits, Q4_0's below. Each step rounds as theirs does; an FMA would change a few codes.
 template <typename F, bool ROTATED>
 DEVICE Quantized quantize(const Octet& x) {
     Quantized result = {};
     if constexpr (!F::SCALED) {
 #pragma unroll
-        for (int j = 0; j < OCTET; ++j) result.codes[j] = float_to_half(x[j]);
+        for (int j = 0; j < OCTET; ++j) result.codes[j] = finite_or_nan(float_to_half(x[j]));
     } else {
         const float extreme = extreme_of_group<ROTATED>(x);
         const float scale = F::BITS == 8 ? __fdiv_rn(fabsf(extreme), 127.0f) : extreme * (-1.0f / F::ZERO_CODE);
         const float reciprocal = __frcp_rn(scale), inverse = scale == 0.0f ? 0.0f : reciprocal;
-        result.scale = float_to_half(scale);
+        result.scale = stored_scale<F>(scale);
 #pragma unroll
         for (int j = 0; j < OCTET; ++j) {
             const float scaled = __fmul_rn(x[j], inverse);

@@ -120,6 +120,22 @@ struct Sinks {
     DEVICE float exponent(u32 head) const { return load_value(logits, type, head) * LOG2_E; }
 };
 
+// What has overflowed becomes NaN. A mean of the largest float16 values may pass them by its rounding alone.
+template <int N>
+DEVICE void keep_in_range(Octet (&octets)[N], FloatType type) {
+    constexpr float ROUNDING = 1.0f + 0x1p-9f, FAR_BEYOND_ANY_VALUE = 1e30f;
+    const float limit = type == FLOAT16 ? LARGEST_HALF : FAR_BEYOND_ANY_VALUE, nan = __uint_as_float(0x7fffffff);
+    float largest = 0.0f;
+#pragma unroll
+    for (int i = 0; i < N * OCTET; ++i) largest = fmaxf(largest, fabsf(octets[i / OCTET][i % OCTET]));
+    if (largest <= limit) return;
+#pragma unroll
+    for (int i = 0; i < N * OCTET; ++i) {
+        float& value = octets[i / OCTET][i % OCTET];
+        if (fabsf(value) > limit) value = fabsf(value) <= limit * ROUNDING ? copysignf(limit, value) : nan;
+    }
+}
+
 DEVICE void write_output(const TeamPartials& partials, int teams, const Columns& columns, const Sinks& sinks,
                          const Output& out) {
     for_each_column<ROW_OCTETS>(columns.count, [&](int column, Spread<ROW_OCTETS> spread, bool is_real) {
@@ -138,6 +154,7 @@ DEVICE void write_output(const TeamPartials& partials, int teams, const Columns&
         }
         if constexpr (Values::ROTATED) rotate(result);
         if (!is_real) return;
+        keep_in_range(result, out.type);
 #pragma unroll
         for (int i = 0; i < ROW_OCTETS; ++i) out.store(row, head, spread.octet(i) * OCTET, result[i]);
     });

@@ -2,7 +2,8 @@
 
 import numpy as np
 from cuda.pathfinder import find_nvidia_header_directory
-from qdequant.device.nvrtc import compile_to_ptx
+from qdequant.device import AMPERE
+from qdequant.device.compiler import compile_to_ptx
 
 from qdequant import emulator
 from tests.support import POISON
@@ -30,7 +31,7 @@ def poisoned(shape, dtype):
 
 def cuda_module(source):
     headers = f"-I{find_nvidia_header_directory('cudart')}"
-    return Module(compile_to_ptx('#define KERNEL extern "C" __global__ void\n' + source, headers))
+    return Module(compile_to_ptx('#define KERNEL extern "C" __global__ void\n' + source, AMPERE, headers))
 
 
 def ptx_module(body, pointers=("out",), declarations="", directives=""):

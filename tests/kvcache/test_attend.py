@@ -223,3 +223,9 @@ def test_pages_outside_the_window_are_not_read():
     mirror.check_attend(mirror.queries(2), sliding_window=200)
     with pytest.raises(EmulatorError):
         mirror.attend(mirror.queries(2))
+
+
+def test_a_window_that_begins_with_a_step_for_one_row_only():
+    mirror = Mirror(**USUAL, recent=0)
+    mirror.step({mirror.new(95): 2})
+    mirror.check_attend(mirror.queries(2), sliding_window=64)

@@ -75,3 +75,8 @@ def test_positions_continue_each_sequence():
         cache.positions()
     cache.plan({second: 3, first: 1}, pad_to=6)
     assert cache.positions().tolist() == [7, 8, 9, 300, 0, 0]
+
+
+def test_a_fork_copies_a_ring_of_one_row():
+    mirror = Mirror(**USUAL, recent=1)
+    mirror.check_read(mirror.fork(mirror.new(5)))

@@ -1,0 +1,83 @@
+"""At the ends of float16's range, attention is right or NaN: never a plausible number or an infinity."""
+
+import numpy as np
+import pytest
+
+from tests.kvcache.model import Mirror, attention
+from tests.kvcache.variants import FLOAT16, UNROTATED, USUAL, cases, variant
+from tests.support import to_host
+
+LARGEST = 65504
+EIGHT_BITS = variant(128, 8, 8)
+each_kernel = pytest.mark.parametrize("rows", [2, 20], ids=["decode", "prompt"])
+
+
+def last_row(options, rows, change, dtype=np.float32, **scoring):
+    """The result and the unquantized truth, after `change(q, k, v)` on Gaussian rows."""
+    mirror = Mirror(**options, num_kv_heads=1, recent=0)
+    kv = mirror.random.standard_normal((rows, *mirror.row_shape), np.float32)
+    q = mirror.random.standard_normal((rows, 1, options["head_dim"]), np.float32)
+    k, v = kv[:, 0, 0], kv[:, 0, 1]
+    change(q, k, v)
+    mirror.step({mirror.new(): rows}, kv)
+    with np.errstate(invalid="ignore"):
+        return mirror.attend(q.astype(dtype), **scoring)[-1], attention(q, k, v, **scoring)[-1]
+
+
+@each_kernel
+@pytest.mark.parametrize("scoring", [{}, {"softcap": 30.0}], ids=["plain", "capped"])
+@pytest.mark.parametrize(("options", "key"), [(FLOAT16, 7e4), (EIGHT_BITS, 1e7), (UNROTATED[0], 2e6), (USUAL, 1e7)])
+def test_a_key_that_cannot_be_stored_gives_nan(options, key, rows, scoring):
+    def change(q, k, v):
+        k[1, 0, 0], q[..., 0], q[..., 1:] = key, -1e-4, 0
+
+    assert np.isnan(last_row(options, rows, change, **scoring)[0]).all()
+
+
+@each_kernel
+@pytest.mark.parametrize("scoring", [{"sinks": np.float32([0])}, {"softcap": 30.0}], ids=["sinks", "capped"])
+def test_a_query_beyond_the_range_gives_nan(rows, scoring):
+    def change(q, k, v):
+        q[..., 0], k[..., 0] = 7e4, -1e-4
+
+    assert np.isnan(last_row(FLOAT16, rows, change, **scoring)[0]).all()
+
+
+@each_kernel
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("options", cases([FLOAT16, EIGHT_BITS, UNROTATED[0]]))
+def test_a_value_beyond_the_range_gives_nan(options, dtype, rows):
+    def change(q, k, v):
+        v[1, 0, 3] = 7e4
+
+    found, _ = last_row(options, rows, change, dtype)
+    assert np.isnan(found[0, 3])
+    assert not np.isinf(found).any()
+
+
+@each_kernel
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("options", cases([FLOAT16, EIGHT_BITS, UNROTATED[0]]))
+def test_the_largest_float16_is_a_value_like_any(options, dtype, rows):
+    def change(q, k, v):
+        v[...] = -LARGEST
+
+    found, truth = last_row(options, rows, change, dtype)
+    np.testing.assert_allclose(found, truth, rtol=2e-3)
+
+
+def test_rounded_weights_do_not_take_the_largest_values_to_infinity():
+    mirror = Mirror(**FLOAT16, num_kv_heads=1)
+    kv = mirror.random.standard_normal((80, *mirror.row_shape), np.float32)
+    kv[:, :, 1] = LARGEST
+    mirror.step({mirror.new(): 80}, kv)
+    q = mirror.queries(4, np.float16) * 4
+    assert (mirror.attend(q.astype(np.float32)) >= LARGEST + 16).any()  # which float16 rounds to infinity
+    np.testing.assert_allclose(mirror.attend(q), LARGEST, rtol=1e-3)
+
+
+def test_reading_back_the_largest_float16_at_8_bits():
+    mirror = Mirror(**EIGHT_BITS)
+    mirror.step({(seq := mirror.new()): 1}, np.full((1, *mirror.row_shape), LARGEST, np.float32))
+    for side in mirror.cache.read(seq, 0, np.float16):
+        np.testing.assert_allclose(to_host(side), LARGEST, rtol=1e-3)
