@@ -26,7 +26,7 @@ class Tensor:
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, found {name!r}")
         with get_backend().driver.scope(None, data) if is_on_gpu(data) else contextlib.nullcontext():
-            packed = from_data(data, qtype, shape)
+            packed = from_data(data, qtype, shape, stacklevel=2)
         self._packed = PackedData(packed.flat_bytes(), packed.layout)
         self._name = name
 
@@ -105,7 +105,7 @@ def as_packed(tensor: Any, qtype: object = None, shape: Any = None) -> PackedDat
     elif qtype is None:
         raise TypeError(f"expected a Tensor, a gguf.ReaderTensor or bytes with a qtype, found {type(tensor).__name__}")
     else:
-        return from_data(tensor, qtype, shape)
+        return from_data(tensor, qtype, shape, stacklevel=3)
     format = packed.layout.format
     if qtype is not None and find_format(qtype) is not format:
         raise ValueError(f"qtype must be the tensor's own, {format.name}, found {find_format(qtype).name}")

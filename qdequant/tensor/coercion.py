@@ -38,12 +38,13 @@ class _Items(enum.Enum):
     OF_ANOTHER_TYPE = enum.auto()
 
 
-def from_data(data: Any, qtype: object, shape: Any) -> PackedData:
+def from_data(data: Any, qtype: object, shape: Any, stacklevel: int) -> PackedData:
+    """`stacklevel` leads from the caller of this function to the user's line, for a warning."""
     format = find_format(qtype)
     array = _contiguous_array(data)
     dtype = data.dtype if is_torch_tensor(data) else array.dtype
     if (items := _judge_items(format, dtype, array.itemsize, shape is not None)) is not _Items.FIT:
-        _object_to(items, format, dtype)
+        _object_to(items, format, dtype, stacklevel + 2)
     if shape is None:
         return PackedData(array, layout_of_array(format, array.shape, array.itemsize))
     return PackedData(array, layout_of(format, as_shape(shape), array.nbytes))
@@ -75,11 +76,12 @@ def _judge_items(format: Format, dtype: Any, itemsize: int, has_shape: bool) -> 
     return _Items.FIT if has_shape and not is_same_size else _Items.OF_ANOTHER_TYPE
 
 
-def _object_to(items: _Items, format: Format, dtype: object) -> None:
+def _object_to(items: _Items, format: Format, dtype: object, stacklevel: int) -> None:
     advice = "If its bytes are the packed data, pass its view as uint8"
     if items is _Items.OF_ANOTHER_TYPE:
         raise TypeError(f"{format.name} data must be {_OWN_DTYPES[format.name]} or bytes, found {dtype}. {advice}")
-    warnings.warn(f"an array of {dtype} is read as packed {format.name} blocks, not as values. {advice}", stacklevel=5)
+    message = f"an array of {dtype} is read as packed {format.name} blocks, not as values. {advice}"
+    warnings.warn(message, stacklevel=stacklevel)
 
 
 def _contiguous_array(data: Any) -> Array:

@@ -66,3 +66,15 @@ def test_folder_that_others_can_write_is_not_used(tmp_path, monkeypatch):
         b"second",
     ]
     assert not list((tmp_path / "qdequant").iterdir())
+
+
+def test_a_cache_folder_with_a_name_that_is_not_ascii(tmp_path):
+    code = f"""{DEQUANTIZE}
+cache = qdequant.KVCache(1, 1, 16, capacity=64, k_bits=16, v_bits=16)
+cache.plan({{(seq := cache.new_sequence()): 1}})
+cache.append(0, *qdequant.array_module().full((2, 1, 1, 16), 3, "f4"))
+assert cache.read(seq, 0)[0].sum() == 48
+"""
+    process = start(code, XDG_CACHE_HOME=str(tmp_path / "Zoë 缓存"))
+    assert (process.communicate()[1], process.returncode) == ("", 0)
+    assert list((tmp_path / "Zoë 缓存" / "qdequant").iterdir())

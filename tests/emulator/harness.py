@@ -2,10 +2,10 @@
 
 import numpy as np
 from cuda.pathfinder import find_nvidia_header_directory
-from qdequant.device import AMPERE
-from qdequant.device.compiler import compile_to_ptx
 
 from qdequant import emulator
+from qdequant.device import AMPERE
+from qdequant.device.compiler import compile_to_ptx
 from tests.support import POISON
 
 HEADER = ".version 7.5\n.target sm_80\n.address_size 64\n"

@@ -157,3 +157,12 @@ def test_torch_tensors_on_a_torch_stream():
     keys, values = map(to_host, cache.read(seq, 0, torch.float32))
     assert_same_bits(keys, stored(k, 4, 0, True))
     assert relative_error(found, attention(q, keys, values)) < 5e-3
+
+
+def test_a_kernel_fetched_after_clear_memo_reads_the_caches_tables(backend):
+    mirror = Mirror(**USUAL)
+    seq = mirror.new(3)
+    backend.xp.clear_memo()
+    mirror.step({seq: 200})  # another kernel of the module that is loaded
+    mirror.check_read(seq)
+    mirror.check_attend(mirror.queries(2))

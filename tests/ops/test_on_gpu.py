@@ -1,5 +1,7 @@
 """Streams, graphs, other libraries' arrays and sizes that only a real GPU has."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -155,3 +157,41 @@ def test_capture_by_torch_with_scratch_and_a_first_use_of_the_fused_kernel():
     torch.cuda.synchronize()
     assert relative_error(product.get(), x[:, ::2].cpu().numpy() @ values.T) < 2e-3
     assert_exact(row.get(), values[[3]].astype(np.float32))
+
+
+def test_a_graph_replays_twice_under_the_stream_ordered_pool():
+    weight, x = qdequant.Tensor(DATA, "Q4_K").to_device(), cupy.zeros((2, 1024), np.float32)
+    no_columns, ids = qdequant.Tensor(b"", "Q4_K", (2, 3, 0)), cupy.asarray([1, 2])
+
+    def step():
+        return qdequant.linear(x[:, ::2], weight), qdequant.linear(x[:, :0], no_columns, experts=ids)
+
+    step()
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.using_allocator(cupy.cuda.MemoryAsyncPool().malloc), cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        product, empty = step()
+        graph = stream.end_capture()
+        for seed in range(3):
+            x.set(rows := np.random.default_rng(seed).standard_normal(x.shape, np.float32))
+            graph.launch(stream)
+            assert relative_error(product.get(), rows[:, ::2] @ VALUES.T) < 2e-3
+            np.testing.assert_array_equal(empty.get(), [[0] * 3, [np.nan] * 3])
+
+
+def test_the_driver_knows_the_gpu_of_a_handle():
+    from qdequant.device.cuda.bindings import device_of_stream
+
+    stream = cupy.cuda.Stream()
+    assert device_of_stream(stream.ptr) == stream.device_id == cupy.cuda.runtime.getDevice()
+
+
+def test_a_stream_of_another_gpu_is_refused(monkeypatch):
+    """There may be only one, so the driver's answers are made up."""
+    weight, stream = qdequant.Tensor(DATA, "Q4_K").to_device(), cupy.cuda.Stream()
+    runtime = SimpleNamespace(getDeviceCount=lambda: 8)
+    monkeypatch.setattr("qdequant.device.cuda.streams.runtime", runtime)
+    monkeypatch.setattr("qdequant.device.cuda.bindings.device_of_stream", {stream.ptr: 7}.get)
+    for foreign in stream.ptr, SimpleNamespace(cuda_stream=stream.ptr, device_index=7):
+        with pytest.raises(ValueError, match=r"stream must be on GPU \d, found one on GPU 7"):
+            qdequant.dequantize(weight, stream=foreign)
