@@ -1,10 +1,22 @@
 # Each target sets up what it needs in .venv, with CuPy if the machine has an NVIDIA driver.
 PYTHON ?= python3
-CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda12)
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --no-compile --editable
 COMMA := ,
 
-.PHONY: demo test lint bench
+# CUDA 13 needs driver 580, and every GPU to be sm_75 or later. An old driver cannot answer the query.
+ifeq ($(origin CUDA),undefined)
+CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && \
+	nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
+	awk -F, '{ sub(/\..*/, "", $$1); sub(/\./, "", $$2) } $$1 + 0 >= 580 && $$2 + 0 >= 75 { new++ } \
+		END { print (NR && new == NR ? "cuda13" : "cuda12") }')
+endif
+
+# pip would leave the other CUDA's CuPy and NVRTC in place, where they hide the right ones.
+OTHER_SETUPS := $(if $(CUDA),$(filter-out %$(CUDA) %library,$(wildcard .venv/has-*)))
+REFUSE_MIXING = $(if $(OTHER_SETUPS),$(error .venv was not set up for $(CUDA): delete it, or set CUDA as it was))
+
+.PHONY: demo test lint bench report
 
 demo: .venv/has-library$(CUDA)
 	$(BIN)/qdequant verify
@@ -21,13 +33,18 @@ lint: .venv/has-dev$(CUDA)
 bench: .venv/has-dev$(CUDA)
 	$(BIN)/python -m benchmarks $(ARGS)
 
+report: .venv/has-dev$(CUDA)
+	$(BIN)/python -m benchmarks.publish
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/has-library$(CUDA): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.$(if $(CUDA),[$(CUDA)])'
+	$(REFUSE_MIXING)
+	$(INSTALL) '.$(if $(CUDA),[$(CUDA)])'
 	touch $@
 
 .venv/has-dev$(CUDA): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev$(if $(CUDA),$(COMMA)$(CUDA))]'
+	$(REFUSE_MIXING)
+	$(INSTALL) '.[dev$(if $(CUDA),$(COMMA)$(CUDA))]'
 	touch $@

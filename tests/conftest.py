@@ -1,6 +1,7 @@
 """The same tests run on a GPU where there is one, and on the emulator elsewhere."""
 
 import os
+import platform
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -26,6 +27,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if platform.system() == "Darwin":  # anywhere else, a missing NVRTC or ptxas is a failure
+        config.pluginmanager.import_plugin("tests.macos")
     if config.getoption("--no-memory-pool"):
         get_backend().xp.cuda.set_allocator(None)
 
