@@ -10,9 +10,9 @@ pytestmark = pytest.mark.emulator
 FOR_PASCAL = ".version 6.0\n.target sm_60\n.address_size 64\n.visible .entry empty() { ret; }\n"
 INDEXES_A_LOCAL_ARRAY = """
 extern "C" __global__ void pick(int* data) {
-    int local[64];
-    for (int i = 0; i < 64; ++i) local[i] = data[i];
-    data[0] = local[data[64]];
+    int local[1024];  // too many for registers
+    for (int i = 0; i < 1024; ++i) local[i] = data[i];
+    data[0] = local[data[1024]];
 }"""
 
 
@@ -23,7 +23,7 @@ def test_gpus_that_cuda_13_dropped(architecture, tmp_path):
 
 def test_a_stack_frame_in_nvrtcs_ptx_is_seen(tmp_path):
     report = assemble(compile_to_ptx(INDEXES_A_LOCAL_ARRAY), "sm_80", tmp_path)
-    with pytest.raises(AssertionError, match="256 bytes stack frame"):
+    with pytest.raises(AssertionError, match="4096 bytes stack frame"):
         assert_no_spills(report)
 
 
