@@ -31,7 +31,7 @@ lint: .venv/has-dev$(CUDA)
 	$(BIN)/lint-imports
 
 bench: .venv/has-dev$(CUDA)
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks --out benchmarks/results $(ARGS)
 
 report: .venv/has-dev$(CUDA)
 	$(BIN)/python -m benchmarks.publish

@@ -1,22 +1,42 @@
 """Runs benchmarks on the current GPU, prints their tables and saves them as JSON."""
 
 import argparse
-import dataclasses
+import datetime
 import importlib
-import json
-import platform
-import re
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import chart
+from benchmarks.record import SUITES, Record
 from benchmarks.report import Options
-from qdequant import array_module
-from qdequant.device import get_backend
-
-SUITES = ("dequantize", "linear", "kvcache", "attend", "files", "model")
+from qdequant import NoDeviceError, array_module
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(sorted(unknown))}")
+    has_model = arguments.model and (arguments.tokens or arguments.text)
+    if "model" in arguments.suites and not has_model:
+        parser.error("the model suite needs --model, and --text or --tokens")
+    try:
+        cupy = array_module()
+    except NoDeviceError as error:
+        parser.error(f"the benchmarks need a GPU: {error}")
+    if cupy.__name__ != "cupy":
+        parser.error("the benchmarks need a GPU, and the emulator is selected")
+
+    options = Options(arguments.ggml, arguments.model, arguments.tokens, arguments.text)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for suite in arguments.suites or [suite for suite in SUITES if suite != "model" or has_model]:
+        start = time.perf_counter()
+        _run(suite, options).save(path := arguments.out / f"{suite}.json")
+        print(f"\nWrote {path} after {time.perf_counter() - start:.0f} s\n", flush=True)
+        cupy.get_default_memory_pool().free_all_blocks()
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; default: all")
     parser.add_argument("--ggml", type=Path, help="folder of libggml-base.so and libggml-cuda.so, to time ggml too")
@@ -24,45 +44,20 @@ def main() -> None:
     scored = parser.add_mutually_exclusive_group()
     scored.add_argument("--text", type=Path, help="the text that the model suite scores")
     scored.add_argument("--tokens", type=Path, help='or its token ids: JSON whose "chunks" are lists of them')
-    parser.add_argument(
-        "--out", type=Path, default=Path("results"), help="folder for JSON and the chart; default: results"
-    )
-    arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - set(SUITES):
-        parser.error(f"no such suite: {', '.join(sorted(unknown))}")
-    has_model = arguments.model and (arguments.tokens or arguments.text)
-    if "model" in arguments.suites and not has_model:
-        parser.error("the model suite needs --model, and --text or --tokens")
-
-    options = Options(arguments.ggml, arguments.model, arguments.tokens, arguments.text)
-    cupy = array_module()
-    if cupy.__name__ != "cupy":
-        parser.error("the benchmarks need a GPU, and the emulator is selected")
-    machine = {
-        "gpu": get_backend().driver.properties().name,
-        "cpu": _cpu_name(),
-        "cupy": cupy.__version__,
-        "cuda": cupy.cuda.runtime.runtimeGetVersion(),
-    }
-    print(machine)
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    suites = arguments.suites or [suite for suite in SUITES if suite != "model" or has_model]
-    for suite in suites:
-        tables = importlib.import_module(f"benchmarks.{suite}").run(options)
-        for table in tables:
-            print(f"\n{table.markdown()}", flush=True)
-        results = {**machine, "tables": [dataclasses.asdict(table) for table in tables]}
-        (arguments.out / f"{suite}.json").write_text(json.dumps(results, indent=1) + "\n")
-        cupy.get_default_memory_pool().free_all_blocks()
-    if set(chart.SUITES) <= set(suites):
-        chart.draw(arguments.out)
+    parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the JSON; default: results")
+    return parser
 
 
-def _cpu_name() -> str:
-    """Host times depend on it."""
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return found[1] if found else platform.processor()
+def _run(suite: str, options: Options) -> Record:
+    from benchmarks import machine  # here, like the suite, since both import CuPy
+
+    today = datetime.datetime.now(datetime.UTC).date().isoformat()
+    record = Record(today, machine.hardware(), machine.versions(options), [])
+    print(f"{suite}: {record.hardware | record.versions}", flush=True)
+    for table in importlib.import_module(f"benchmarks.{suite}").run(options):
+        print(f"\n{table.markdown()}", flush=True)
+        record.tables.append(table)
+    return record
 
 
 if __name__ == "__main__":

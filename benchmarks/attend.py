@@ -1,6 +1,7 @@
 """`KVCache.attend` against PyTorch's cuDNN and flash attention on float16, ggml, and the floor."""
 
 import importlib.util
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import cupy
@@ -8,11 +9,10 @@ from gguf import GGMLQuantizationType
 
 from benchmarks import floor
 from benchmarks.ggml import open_ggml
-from benchmarks.kvcache import layer_bytes, random_rows
+from benchmarks.kvcache import WIDTHS, layer_bytes, random_rows
 from benchmarks.report import Cell, Options, Table, ratio
 from benchmarks.timing import copies_past_l2, graph_us, stream_us
 from qdequant import KVCache
-from qdequant.kvcache.layout import WIDTHS
 
 _GGML_TYPES = {16: GGMLQuantizationType.F16, 8: GGMLQuantizationType.Q8_0, 4: GGMLQuantizationType.Q4_0}
 _PROMPT_COPIES = 4  # a prompt is bound by arithmetic, so it need not rotate past the L2
@@ -49,17 +49,16 @@ SHAPES = tuple(
 PROMPT = Case(1, 4096, rows=4096)
 
 
-def run(options: Options) -> list[Table]:
-    sizes = Table("decode", "One decode step of one layer inside a CUDA graph, in µs.")
-    shapes = Table("decode_shapes", "The same for other heads.")
-    widths = Table("decode_widths", "The same for the other widths.")
-    for case in SIZES:
-        sizes.rows += _decode_rows(case, (8, 4), options)
-    for case in SHAPES:
-        shapes.rows += _decode_rows(case, (8, 4), options)
-    for case in (Case(1, 4096), Case(16, 8192)):
-        widths.rows += _decode_rows(case, tuple(bits for bits in reversed(WIDTHS) if bits not in (8, 4)), options)
-    return [sizes, shapes, widths, _prompt()]
+def run(options: Options) -> Iterator[Table]:
+    def rows(cases: Iterable[Case], widths: tuple[int, ...]) -> list[dict[str, Cell]]:
+        return [row for case in cases for row in _decode_rows(case, widths, options)]
+
+    caption = "One decode step of one layer, in µs. Heads are query heads / K/V heads x dimension."
+    other_widths = tuple(bits for bits in WIDTHS if bits not in (8, 4))
+    yield Table("decode", caption, rows(SIZES, (8, 4)))
+    yield Table("decode_shapes", "The same for other heads.", rows(SHAPES, (8, 4)))
+    yield Table("decode_widths", "The same for the other widths.", rows((Case(1, 4096), Case(16, 8192)), other_widths))
+    yield _prompt()
 
 
 def _decode_rows(case: Case, widths: tuple[int, ...], options: Options) -> list[dict[str, Cell]]:

@@ -1,52 +1,76 @@
-"""Draws the README's chart from the JSON that the benchmarks saved."""
+"""The manual's charts: what they show, taken from the results."""
 
-import json
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
+from typing import TypeVar
 
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from benchmarks.drawing import Bars, Chart, Lines, Series
+from benchmarks.record import Record, Row
 
-SUITES = ("dequantize", "linear", "attend")
+Key = TypeVar("Key")
+
 _TYPES = ("Q8_0", "Q4_0", "Q4_K", "Q6_K", "IQ2_XXS", "IQ3_S")
-_COLOURS = {"floor": "#c3c7cc", "qdequant": "#1f6fd0", "ggml": "#e8903a", "cuDNN, float16": "#4aa37a"}
-_GROUP_HEIGHT = 0.82
+_STEPS = ("1 x 32,768", "16 x 8,192")
+_GREY, _BLUE, _PALE_BLUE, _ORANGE, _GREEN = "#c3c7cc", "#1f6fd0", "#8fb8ea", "#e8903a", "#4aa37a"
+_FLOOR, _OURS, _GGML = Series("floor", _GREY), Series("qdequant", _BLUE), Series("ggml", _ORANGE)
+_CUDNN = Series("cuDNN, float16", _GREEN)
 
 
-def draw(folder: Path) -> None:
-    """Writes speed.png beside the JSON files."""
-    results = {suite: json.loads((folder / f"{suite}.json").read_text()) for suite in SUITES}
-
-    def rows(suite: str, table: str) -> list[dict[str, Any]]:
-        return list(next(found["rows"] for found in results[suite]["tables"] if found["name"] == table))
-
-    def by_type(suite: str, table: str) -> dict[str, dict[str, Any]]:
-        found = {row["type"]: row for row in rows(suite, table)}
-        return {name: found[name] for name in _TYPES}
-
-    figure = Figure(figsize=(12, 4.6), layout="constrained")
-    dequantize, linear, attend = figure.subplots(1, 3)
-    same = {name: name for name in ("floor", "qdequant", "ggml")}
-    _panel(dequantize, "dequantize 14336 x 4096 to float16", by_type("dequantize", "float16"), same)
-    one_row = {"floor": "read floor", "qdequant": "qdequant 1", "ggml": "ggml 1"}
-    _panel(linear, "linear, one row by 14336 x 4096", by_type("linear", "14336x4096"), one_row)
-    steps = {f"{row['batch x length']}\n{row['bits']} bits": row for row in rows("attend", "decode")[2:6]}
-    _panel(attend, "attend, one decode step", steps, {**same, "cuDNN, float16": "cuDNN"})
-    figure.legend(*attend.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
-    figure.suptitle(f"Microseconds on an {results['dequantize']['gpu']}; the floor only moves the bytes")
-    figure.savefig(folder / "speed.png", dpi=110)
+def all_charts(records: Mapping[str, Record]) -> dict[str, Chart]:
+    return {"speed.png": _speed(records), "scaling.png": _scaling(records)}
 
 
-def _panel(axes: Axes, title: str, cases: dict[str, dict[str, Any]], columns: dict[str, str]) -> None:
-    height = _GROUP_HEIGHT / len(columns)
-    for number, (label, column) in enumerate(columns.items()):
-        times = {place: row[column] for place, row in enumerate(cases.values()) if row[column] is not None}
-        places = [place + (number - (len(columns) - 1) / 2) * height for place in times]
-        bars = axes.barh(places, list(times.values()), height, color=_COLOURS[label], label=label)
-        axes.bar_label(bars, fmt="%.0f", padding=2, fontsize=8)
-    axes.set_yticks(range(len(cases)), list(cases))
-    axes.set_title(title, fontsize=11)
-    axes.invert_yaxis()
-    axes.margins(x=0.1, y=0.02)
-    axes.xaxis.set_visible(False)
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
+def _speed(records: Mapping[str, Record]) -> Chart:
+    dequantize = {name: records["dequantize"].row("float16", type=name) for name in _TYPES}
+    linear = {name: records["linear"].row("14336x4096", type=name) for name in _TYPES}
+    steps = {
+        f"{size}\n{row['bits']} bits": row
+        for size in _STEPS
+        for row in records["attend"].rows("decode", **{"batch x length": size})
+    }
+    columns = {_FLOOR: "floor", _OURS: "qdequant", _GGML: "ggml"}
+    one_row = {_FLOOR: "read floor", _OURS: "qdequant 1", _GGML: "ggml 1"}
+    return Chart(
+        f"Microseconds on an {records['dequantize'].hardware['gpu']}; the floor only moves the bytes",
+        [
+            Bars("dequantize 14336 x 4096 to float16", _points(dequantize, columns)),
+            Bars("linear, one row by 14336 x 4096", _points(linear, one_row)),
+            Bars("attend, one decode step", _points(steps, {**columns, _CUDNN: "cuDNN"})),
+        ],
+    )
+
+
+def _scaling(records: Mapping[str, Record]) -> Chart:
+    counts = {row["rows"]: row for row in records["linear"].rows("rows")}
+    products = {
+        _OURS: "called directly",
+        Series("qdequant in a graph", _PALE_BLUE): "in a graph",
+        _GGML: "ggml",
+        Series("cuBLAS, float16", _GREEN): "cuBLAS on float16",
+    }
+    widths = {
+        row["bits"]: row
+        for table in ("decode", "decode_widths")
+        for row in records["attend"].rows(table, **{"batch x length": _STEPS[-1]})
+    }
+    steps = {_FLOOR: "floor", _OURS: "qdequant", _CUDNN: "cuDNN"}
+    settings = {
+        row["k_bits"]: row
+        for row in records["model"].rows("settings", recent=128, rotate=True)
+        if row["k_bits"] == row["v_bits"] < 16
+    }
+    divergences = {_OURS: "KL", Series("llama.cpp", _ORANGE): "llama.cpp KL"}
+    return Chart(
+        "By number of rows, and by the cache's width; lower is better",
+        [
+            Lines("linear, 14336 x 4096 in Q4_K", _points(counts, products), "rows", "µs", log_x=True, log_y=True),
+            Lines(f"attend, one decode step of {_STEPS[-1]}", _points(widths, steps), "bits", "µs"),
+            Lines("Divergence from a 16-bit cache", _points(settings, divergences), "bits", "KL, nats", log_y=True),
+        ],
+    )
+
+
+def _points(rows: Mapping[Key, Row], columns: Mapping[Series, str]) -> dict[Series, dict[Key, float]]:
+    return {
+        series: {key: row[column] for key, row in rows.items() if row[column] is not None}
+        for series, column in columns.items()
+    }

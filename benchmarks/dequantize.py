@@ -7,10 +7,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import cupy
 import gguf
+import ml_dtypes
 import numpy as np
 
 import qdequant
@@ -19,11 +20,11 @@ from benchmarks.ggml import Ggml, open_ggml
 from benchmarks.report import Cell, Options, Table, ratio
 from benchmarks.timing import copies_past_l2, graph_us, host_us, random_bytes
 from benchmarks.weights import as_tensors, packed_bytes, rotated_bytes
-from qdequant.dtypes import FLOAT_BYTES, FLOAT_NAMES, float_type
 from qdequant.formats import FORMATS, BlockFormat, Format, find_format
 
 SHAPE = (14336, 4096)
 VOCABULARY, TOKENS = 128256, 4096
+DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 _CPU_ROWS = 448
 
 _COLD_START = """
@@ -44,29 +45,31 @@ print(json.dumps([imported, max(firsts)]))
 """
 
 
-def run(options: Options) -> list[Table]:
+def run(options: Options) -> Iterator[Table]:
     ggml = open_ggml(options.ggml)
     blocks = [format for format in FORMATS if isinstance(format, BlockFormat)]
     plain = [format for format in FORMATS if not isinstance(format, BlockFormat)]
-    whole = [_whole_tensors(blocks + plain, dtype, ggml) for dtype in FLOAT_NAMES]
+    whole = [_whole_tensors(blocks + plain, dtype, ggml) for dtype in DTYPES]
     for row in whole[0].rows:
         row["gguf-py"] = _gguf_py_us(find_format(row["type"]))
-    summary = Table(
-        "summary", "Speed over the block types, as geometric means", [_summarize(t, len(blocks)) for t in whole]
-    )
-    return [*whole, summary, _look_ups(blocks), _general_kernel(), _overheads()]
+    whole[0].caption += f" gguf-py ran on one core, on {_CPU_ROWS} of the rows, and its time is scaled up."
+    caption = f"Geometric means over the {len(blocks)} block types, and against ggml over those that it has."
+    yield Table("summary", caption, [_summarize(table, len(blocks)) for table in whole])
+    yield from whole
+    yield _look_ups(blocks)
+    yield _general_kernel()
+    yield _overheads()
 
 
 def _whole_tensors(formats: Iterable[Format], dtype: str, ggml: Ggml | None) -> Table:
     outs = _outputs(SHAPE, dtype)
     rows = [_whole_tensor(format, outs, ggml) for format in formats]
-    return Table(dtype, f"{SHAPE[0]} x {SHAPE[1]} to {dtype}, in µs", rows)
+    return Table(dtype, f"{SHAPE[0]} x {SHAPE[1]} to {dtype}, in µs.", rows)
 
 
 def _outputs(shape: tuple[int, int], dtype: str) -> list[cupy.ndarray]:
-    return [
-        cupy.empty(shape, float_type(dtype)) for _ in range(copies_past_l2(shape[0] * shape[1] * FLOAT_BYTES[dtype]))
-    ]
+    nbytes = shape[0] * shape[1] * np.dtype(DTYPES[dtype]).itemsize
+    return [cupy.empty(shape, DTYPES[dtype]) for _ in range(copies_past_l2(nbytes))]
 
 
 def _whole_tensor(format: Format, outs: list[cupy.ndarray], ggml: Ggml | None) -> dict[str, Cell]:
@@ -107,7 +110,7 @@ def _gguf_py_us(format: Format) -> float | None:
 
 def _look_ups(formats: Iterable[Format]) -> Table:
     outs = _outputs((TOKENS, SHAPE[1]), "float16")
-    caption = f"{TOKENS} random rows of {VOCABULARY} x {SHAPE[1]} to float16, in µs"
+    caption = f"{TOKENS} random rows of {VOCABULARY} x {SHAPE[1]} to float16, in µs."
     return Table("rows", caption, [_look_up(format, outs) for format in formats])
 
 
@@ -134,7 +137,7 @@ def _general_kernel() -> Table:
         return {"type": format.name, "qdequant": us}
 
     rows = [time_odd_address(find_format(name)) for name in ("Q4_0", "Q4_K", "Q6_K", "IQ2_XXS")]
-    return Table("unaligned", f"{SHAPE[0]} x {SHAPE[1]} at an odd address to float16, in µs", rows)
+    return Table("unaligned", f"The general kernel: {SHAPE[0]} x {SHAPE[1]} at an odd address to float16, in µs.", rows)
 
 
 def _overheads() -> Table:
@@ -150,4 +153,5 @@ def _overheads() -> Table:
         "import after numpy and gguf, ms": imported * 1e3,
         "slowest first call of a type, cold caches, ms": first_call * 1e3,
     }
-    return Table("host", "Host time", [{"what": what, "time": value} for what, value in figures.items()])
+    rows: list[dict[str, Cell]] = [{"what": what, "time": value} for what, value in figures.items()]
+    return Table("host", "Host time, on device data with `out=`.", rows)

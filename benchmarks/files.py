@@ -7,8 +7,9 @@ import multiprocessing
 import statistics
 import struct
 import tempfile
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from pathlib import Path
 from typing import Any
@@ -40,9 +41,10 @@ _LAYER = {
 }
 
 
-def run(options: Options) -> list[Table]:
+def run(options: Options) -> Iterator[Table]:
     with tempfile.TemporaryDirectory() as folder:
-        return [measure(Path(folder)) for measure in (_opening, _converting, _loading)]
+        for measure in _opening, _converting, _loading:
+            yield measure(Path(folder))
 
 
 def _opening(folder: Path) -> Table:
@@ -114,19 +116,30 @@ def _converting(folder: Path) -> Table:
     before = _resident_bytes()
     for layers in CONVERTED_LAYERS:
         _write_model(path, layers)
-        peak = before
-        with contextlib.redirect_stdout(io.StringIO()), futures.ThreadPoolExecutor(1) as thread:
-            start = time.perf_counter()
-            conversion = thread.submit(cli.main, ["convert", str(path), str(target), "--dtype", "float16"])
-            while futures.wait([conversion], timeout=0.005).not_done:
-                peak = max(peak, _resident_bytes())
-            seconds = time.perf_counter() - start
-        if conversion.result():
-            raise RuntimeError("qdequant convert failed")
+        done = threading.Event()
+        with futures.ThreadPoolExecutor(1) as thread:  # the command keeps the main thread, which alone gets signals
+            peak = thread.submit(_peak_resident_bytes, until=done)
+            try:
+                seconds = _seconds(lambda: _convert(path, target))
+            finally:
+                done.set()
         sizes = {"input MB": path.stat().st_size / 1e6, "output MB": target.stat().st_size / 1e6}
-        table.rows.append({**sizes, "seconds": seconds, "host memory MB": (peak - before) / 1e6})
+        table.rows.append({**sizes, "seconds": seconds, "host memory MB": (max(peak.result(), before) - before) / 1e6})
         target.unlink()
     return table
+
+
+def _convert(path: Path, target: Path) -> None:
+    with contextlib.redirect_stdout(io.StringIO()):
+        if cli.main(["convert", str(path), str(target), "--dtype", "float16"]):
+            raise RuntimeError("qdequant convert failed")
+
+
+def _peak_resident_bytes(until: threading.Event) -> int:
+    peak = _resident_bytes()
+    while not until.wait(0.005):
+        peak = max(peak, _resident_bytes())
+    return peak
 
 
 def _seconds(call: Callable[[], object]) -> float:

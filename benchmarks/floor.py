@@ -1,12 +1,12 @@
 """The limit that memory sets: kernels that move the bytes and decode nothing."""
 
+import math
 from collections.abc import Sequence
 
 import cupy
 import numpy as np
 
 from benchmarks.timing import copies_past_l2, graph_us, random_bytes
-from qdequant.sizes import ceil_div
 
 _THREADS = 256
 _VECTOR_BYTES = 16
@@ -44,8 +44,8 @@ extern "C" __global__ void read(const uint4* source, unsigned* sink, unsigned re
 def move_us(sources: Sequence[cupy.ndarray], outs: Sequence[cupy.ndarray]) -> float:
     """Time to read one of `sources` and write one of `outs`, taking each in turn, inside a graph."""
     reads, writes = sources[0].nbytes // _VECTOR_BYTES, outs[0].nbytes // _VECTOR_BYTES
-    blocks = ceil_div(writes, _BLOCK_VECTORS)
-    counts = np.uint32(reads), np.uint32(writes), np.uint32(ceil_div(reads, blocks))
+    blocks = math.ceil(writes / _BLOCK_VECTORS)
+    counts = np.uint32(reads), np.uint32(writes), np.uint32(math.ceil(reads / blocks))
     kernel = _MODULE.get_function("move")
     return graph_us(
         lambda i: kernel((blocks,), (_THREADS,), (sources[i % len(sources)], outs[i % len(outs)], *counts)),
@@ -58,5 +58,5 @@ def read_us(nbytes: int) -> float:
     sources = [random_bytes(nbytes) for _ in range(copies_past_l2(nbytes))]
     sink, reads = cupy.zeros(1, cupy.uint32), nbytes // _VECTOR_BYTES
     kernel = _MODULE.get_function("read")
-    grid = (ceil_div(reads, _BLOCK_VECTORS),)
+    grid = (math.ceil(reads / _BLOCK_VECTORS),)
     return graph_us(lambda i: kernel(grid, (_THREADS,), (sources[i], sink, np.uint32(reads))), len(sources))

@@ -6,14 +6,13 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
 import cupy
 
 from benchmarks.timing import copies_past_l2, random_bytes, random_floats
-from qdequant.dtypes import FLOAT_BYTES
 
 F32, F16 = 0, 1
 _LOG_LEVEL_ERROR = 4
@@ -26,6 +25,7 @@ class _ContextParameters(ctypes.Structure):
 
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
+    "ggml_version": (c_char_p,),
     "ggml_init": (c_void_p, _ContextParameters),
     "ggml_free": (None, c_void_p),
     "ggml_new_tensor_4d": (c_void_p, c_void_p, c_int, *[c_int64] * 4),
@@ -49,7 +49,7 @@ def _log_errors(level: int, text: bytes, _: object) -> None:
         print(text.decode(), end="", file=sys.stderr)
 
 
-_LOGGER = ctypes.CFUNCTYPE(None, c_int, ctypes.c_char_p, c_void_p)(_log_errors)
+_LOGGER = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(_log_errors)
 
 
 @functools.cache
@@ -65,7 +65,9 @@ class Ggml:
             function.restype, function.argtypes = result, arguments
         self.api.ggml_log_set(_LOGGER, None)
         self._cuda.ggml_backend_cuda_init.restype = c_void_p
-        self.backend = self._cuda.ggml_backend_cuda_init(0)
+        self.backend = self._cuda.ggml_backend_cuda_init(cupy.cuda.runtime.getDevice())
+        if not self.backend:
+            raise RuntimeError("ggml could not start its CUDA back end")
 
     def dequantizer(self, qtype: int, dtype: str) -> Callable[[cupy.ndarray, cupy.ndarray], None] | None:
         """ggml's kernel as `f(source, out)` on the current stream, if it has one."""
@@ -141,8 +143,7 @@ class _Graph:
             if zeros:
                 data = cupy.zeros(size, cupy.uint8)
             elif qtype in (F32, F16):
-                dtype = "float32" if qtype == F32 else "float16"
-                data = random_floats(size // FLOAT_BYTES[dtype], dtype=dtype)
+                data = random_floats(size // 4, dtype="float32") if qtype == F32 else random_floats(size // 2)
             else:
                 data = random_bytes(size)
             runtime = cupy.cuda.runtime

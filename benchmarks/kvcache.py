@@ -1,13 +1,15 @@
 """The K/V cache without attention: its memory, `append`, `read`, `plan` and `fork`."""
 
+from collections.abc import Iterator
+
 import cupy
 
 from benchmarks import floor
 from benchmarks.report import Options, Table, ratio
 from benchmarks.timing import copies_past_l2, graph_us, host_us, random_bytes, random_floats, stream_us
 from qdequant import KVCache
-from qdequant.kvcache.layout import WIDTHS
 
+WIDTHS = (16, 8, 7, 6, 5, 4, 3, 2)
 KV_HEADS = 8
 HEAD_DIM = 128
 LAYERS = 32
@@ -25,8 +27,8 @@ def layer_bytes(positions: int, bits: int, kv_heads: int = KV_HEADS, dim: int = 
     return values * bits // 8 + (values // 16 if bits < 16 else 0)
 
 
-def run(options: Options) -> list[Table]:
-    return [_memory(), _transfers(), _one_row(), _host_calls()]
+def run(options: Options) -> Iterator[Table]:
+    return (measure() for measure in (_memory, _transfers, _one_row, _host_calls))
 
 
 def _cache(layers: int, capacity: int, bits: int, max_sequences: int = 1) -> KVCache:
@@ -34,9 +36,10 @@ def _cache(layers: int, capacity: int, bits: int, max_sequences: int = 1) -> KVC
 
 
 def _memory() -> Table:
-    table = Table("memory", f"Device memory for one sequence of {READ_ROWS:,} positions in {LAYERS} layers.")
+    layers = f"{LAYERS} layers of {KV_HEADS} K/V heads of {HEAD_DIM}, the heads of every table here"
+    table = Table("memory", f"Device memory for one sequence of {READ_ROWS:,} positions in {layers}.")
     pool = cupy.get_default_memory_pool()
-    for bits in reversed(WIDTHS):
+    for bits in WIDTHS:
         before = pool.used_bytes()
         cache = _cache(LAYERS, READ_ROWS, bits)
         used = pool.used_bytes() - before
@@ -47,7 +50,7 @@ def _memory() -> Table:
 
 
 def _transfers() -> Table:
-    table = Table("transfers", f"`append` and `read` with {KV_HEADS} K/V heads of {HEAD_DIM}, in µs.")
+    table = Table("transfers", "`append` and `read`, in µs.")
     for call, rows, measure in [("append", APPENDED_ROWS, _append_us), ("read", READ_ROWS, _read_us)]:
         for bits in (8, 4):
             for dtype in ("float16", "float32"):

@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+from collections.abc import Iterator
 
 import cupy
 
@@ -21,10 +22,15 @@ FEW_ROWS, MANY_ROWS = (1, 8), 512
 EXPERTS, PICKED_EXPERTS, EXPERT_SHAPE = 128, 8, (768, 2048)
 
 
-def run(options: Options) -> list[Table]:
+def run(options: Options) -> Iterator[Table]:
     ggml = open_ggml(options.ggml)
     products = [_products(shape, ggml) for shape in SHAPES]
-    return [*products, _summary(products), _cublas(), _row_counts(ggml), _all_experts(), _host_time()]
+    yield _summary(products)
+    yield from products
+    yield _cublas()
+    yield _row_counts(ggml)
+    yield _all_experts()
+    yield _host_time()
 
 
 def linear_us(weights: list[qdequant.Tensor], rows: int, in_graph: bool) -> float:
@@ -45,7 +51,7 @@ def _cublas_us(shape: tuple[int, int], rows: int) -> float:
 
 
 def _products(shape: tuple[int, int], ggml: Ggml | None) -> Table:
-    table = Table(f"{shape[0]}x{shape[1]}", f"A {shape[0]} x {shape[1]} weight, in µs by number of rows")
+    table = Table(f"{shape[0]}x{shape[1]}", f"A {shape[0]} x {shape[1]} weight, in µs by number of rows.")
     row_counts = (*FEW_ROWS, MANY_ROWS)
     for format in TYPES:
         weights = as_tensors(rotated_bytes(format, shape), format, shape)
@@ -62,11 +68,11 @@ def _cublas() -> Table:
         {"weight": f"{n}x{k}", **{f"cuBLAS {rows}": _cublas_us((n, k), rows) for rows in (*FEW_ROWS, MANY_ROWS)}}
         for n, k in SHAPES
     ]
-    return Table("cublas", "The same products on float16 weights, through `cupy.matmul`", rows)
+    return Table("cublas", "The same products on float16 weights, through `cupy.matmul`.", rows)
 
 
 def _summary(products: list[Table]) -> Table:
-    table = Table("summary", "Speed over the types, as geometric means")
+    table = Table("summary", f"Geometric means over the {len(TYPES)} types, by number of rows.")
     for name, tables in [*((table.name, [table]) for table in products), ("all", products)]:
         rows: list[dict[str, float]] = [row for table in tables for row in table.rows]  # type: ignore[misc]
 
@@ -88,7 +94,7 @@ def _row_counts(ggml: Ggml | None) -> Table:
     """Under capture every row count takes the fused kernel, which shows where cuBLAS should take over."""
     format, shape = find_format("Q4_K"), SHAPES[0]
     weights = as_tensors(rotated_bytes(format, shape), format, shape)
-    table = Table("rows", f"A {shape[0]} x {shape[1]} Q4_K weight, in µs")
+    table = Table("rows", f"A {shape[0]} x {shape[1]} Q4_K weight, in µs.")
     for rows in (1, 8, 16, 32, 48, 64, 96, 128, 512, 4096):
         graphed = linear_us(weights, rows, in_graph=True) if rows <= MANY_ROWS else None
         direct = linear_us(weights, rows, in_graph=False)
@@ -106,7 +112,7 @@ def _row_counts(ggml: Ggml | None) -> Table:
 
 def _all_experts() -> Table:
     caption = f"One token through {PICKED_EXPERTS} of {EXPERTS} experts of {EXPERT_SHAPE[0]} x {EXPERT_SHAPE[1]}"
-    return Table("experts", f"{caption}, in µs", [_experts(format) for format in TYPES])
+    return Table("experts", f"{caption}, in µs.", [_experts(format) for format in TYPES])
 
 
 def _experts(format: Format) -> dict[str, Cell]:
@@ -129,4 +135,4 @@ def _host_time() -> Table:
         x, out = random_floats(rows, shape[1]), cupy.empty((rows, shape[0]), cupy.float16)
         return {"rows": rows, "host time": host_us(lambda: qdequant.linear(x, weight, out=out))}
 
-    return Table("host", "Host time of a call, in µs", [row(1), row(MANY_ROWS)])
+    return Table("host", "Host time of a call, in µs.", [row(1), row(MANY_ROWS)])

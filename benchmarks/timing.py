@@ -1,12 +1,11 @@
 """Timers, and data that defeats the L2."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
 
 import cupy
-
-from qdequant.sizes import ceil_div
 
 ROTATED_BYTES = 400_000_000
 """Eight times an H100's L2: by the time a buffer's turn comes again, none of it is cached."""
@@ -19,7 +18,7 @@ _STALL_CYCLES = 4_000_000
 
 
 def copies_past_l2(nbytes: int) -> int:
-    return max(2, ceil_div(ROTATED_BYTES, nbytes))
+    return max(2, math.ceil(ROTATED_BYTES / nbytes))
 
 
 def random_bytes(count: int, finite: bool = True) -> cupy.ndarray:
