@@ -1,5 +1,7 @@
 """A pytest plugin for macOS, which NVIDIA's packages do not serve: what fails for want of them is skipped."""
 
+import subprocess
+
 import pytest
 
 REASON = "needs NVRTC or ptxas, which macOS lacks"
@@ -18,7 +20,8 @@ def pytest_runtest_makereport(item, call):
 
 
 def _excuse(report, call, path):
-    if call.excinfo and _comes_from_missing_cuda(call.excinfo.value):
+    error = call.excinfo and call.excinfo.value
+    if _comes_from_missing_cuda(error) or _child_missed_cuda(error, report):
         report.outcome, report.longrepr = "skipped", (str(path), None, REASON)
     return report
 
@@ -31,3 +34,8 @@ def _comes_from_missing_cuda(error):
     if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] == "cuda":
         return True
     return _comes_from_missing_cuda(error.__cause__ or error.__context__)
+
+
+def _child_missed_cuda(error, report):
+    failed = isinstance(error, subprocess.CalledProcessError)
+    return failed and "No module named 'cuda'" in f"{error.stderr}{report.capstderr}"

@@ -18,6 +18,7 @@ sys.modules["cuda"] = None
 pytest.main(["-p", "tests.conftest", "-p", "no:cacheprovider", "-v", "--continue-on-collection-errors", sys.argv[2]])
 """
 CASES = """
+import subprocess, sys
 import numpy as np
 import qdequant
 from tests.ptxas import assemble
@@ -33,6 +34,12 @@ def test_ptxas(tmp_path):
 def test_neither():
     assert qdequant.dequantize(np.ones(4, np.float32), "F32").tolist() == [1] * 4
 
+def test_child():
+    subprocess.check_call([sys.executable, "-I", "-S", "-c", "import cuda"])
+
+def test_another_childs_fault():
+    subprocess.check_call([sys.executable, "-c", "import no_such_module"])
+
 def test_another_fault():
     import no_such_module
 """
@@ -46,6 +53,7 @@ def test_only_macos_skips(system, outcome, tmp_path):
     command = [sys.executable, "-c", PYTEST_WITHOUT_CUDA, system, tmp_path]
     output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
     outcomes = dict(re.findall(r"::test_(\w+) ([A-Z]+)", output))
-    assert outcomes == {"nvrtc": outcome, "ptxas": outcome, "neither": "PASSED", "another_fault": "FAILED"}
+    unaffected = {"neither": "PASSED", "another_fault": "FAILED", "another_childs_fault": "FAILED"}
+    assert outcomes == {"nvrtc": outcome, "ptxas": outcome, "child": outcome, **unaffected}
     assert (REASON in output) == (system == "Darwin")
     assert ("ERROR collecting" in output) == (system == "Linux")
