@@ -2,7 +2,8 @@
 
 import pytest
 
-from qdequant.device.nvrtc import compile_to_ptx
+from qdequant.device import AMPERE
+from qdequant.device.compiler import compile_to_ptx
 from tests.ptxas import assemble, assert_no_spills
 
 pytestmark = pytest.mark.emulator
@@ -22,14 +23,14 @@ def test_gpus_that_cuda_13_dropped(architecture, tmp_path):
 
 
 def test_a_stack_frame_in_nvrtcs_ptx_is_seen(tmp_path):
-    report = assemble(compile_to_ptx(INDEXES_A_LOCAL_ARRAY), "sm_80", tmp_path)
+    report = assemble(compile_to_ptx(INDEXES_A_LOCAL_ARRAY, AMPERE), "sm_80", tmp_path)
     with pytest.raises(AssertionError, match="4096 bytes stack frame"):
         assert_no_spills(report)
 
 
 def test_a_fault_in_nvrtcs_ptx_is_reported(tmp_path):
     with pytest.raises(AssertionError, match="nonsense"):
-        assemble(compile_to_ptx(INDEXES_A_LOCAL_ARRAY).replace("ret;", "nonsense;"), "sm_80", tmp_path)
+        assemble(compile_to_ptx(INDEXES_A_LOCAL_ARRAY, AMPERE).replace("ret;", "nonsense;"), "sm_80", tmp_path)
 
 
 def test_ci_does_not_skip_an_unknown_architecture(monkeypatch, tmp_path):
