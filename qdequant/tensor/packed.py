@@ -7,6 +7,8 @@ import numpy as np
 from qdequant.device import Array, Backend
 from qdequant.tensor.layout import Layout
 
+_BYTE = np.dtype(np.uint8)
+
 
 class PackedData(NamedTuple):
     """`data` is a C-contiguous array of any shape and dtype: NumPy's on the host, or the back end's."""
@@ -15,7 +17,8 @@ class PackedData(NamedTuple):
     layout: Layout
 
     def flat_bytes(self) -> Array:
-        return self.data.reshape(-1).view(np.uint8)
+        flat = self.data.reshape(-1)
+        return flat if flat.dtype is _BYTE else flat.view(_BYTE)
 
     def slices(self, start: int, leading: tuple[int, ...]) -> "PackedData":
         """A view of consecutive slices along the first axis, arranged in the shape `leading`."""

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from cupy.cuda.driver import CUDADriverError
+from cupy_backends.cuda.api.driver import CUDADriverError
 
 from qdequant.device.driver import Geometry
 from qdequant.errors import NoDeviceError
