@@ -11,7 +11,7 @@ from gguf import GGUFValueType
 from qdequant.cli.terminal import counted, printable, shape_text, table
 from qdequant.files.header import Entry
 from qdequant.files.metadata import Metadata
-from qdequant.files.model import Model, read_model
+from qdequant.files.model import StoredModel, read_model
 
 _PREVIEW_ITEMS = 8
 _PREVIEW_CHARACTERS = 100
@@ -53,7 +53,7 @@ def _size(entry: Entry) -> int | None:
     return entry.nbytes if entry.is_known else None
 
 
-def _as_json(model: Model, entries: Sequence[Entry]) -> str:
+def _as_json(model: StoredModel, entries: Sequence[Entry]) -> str:
     report = {
         "metadata": {key: _json_value(value) for key, value in model.metadata.items()},
         "tensors": [
@@ -72,7 +72,7 @@ def _json_value(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _as_text(model: Model, entries: Sequence[Entry]) -> str:
+def _as_text(model: StoredModel, entries: Sequence[Entry]) -> str:
     metadata = [(key, str(field), _preview(model.metadata, key)) for key, field in model.metadata.fields.items()]
     tensors = [(entry.name, entry.type_name, shape_text(entry.shape), _number(_size(entry), ",")) for entry in entries]
     types = [
@@ -88,7 +88,7 @@ def _as_text(model: Model, entries: Sequence[Entry]) -> str:
     return "\n\n".join(sections)
 
 
-def _summary(model: Model, entries: Sequence[Entry]) -> str:
+def _summary(model: StoredModel, entries: Sequence[Entry]) -> str:
     facts = [
         f"GGUF version {model.headers[0].version}",
         counted(len(model.headers), "file"),

@@ -16,7 +16,7 @@ from qdequant.device import get_backend
 from qdequant.dtypes import FLOAT_BYTES, FLOAT_QTYPES
 from qdequant.files.cursor import U64, bad_file
 from qdequant.files.header import MAGIC
-from qdequant.files.model import Model, Stored
+from qdequant.files.model import Stored, StoredModel
 from qdequant.files.progress import progress_bar
 from qdequant.ops.dequantize import dequantize
 
@@ -37,7 +37,7 @@ class _Output(NamedTuple):
         return self.stored.entry.values * self.itemsize
 
 
-def export(model: Model, target: Path, dtype: str | None, *, progress: bool) -> None:
+def export(model: StoredModel, target: Path, dtype: str | None, *, progress: bool) -> None:
     """Integers stay as they are, and so does F64 unless a `dtype` is given. The rest becomes `dtype`, or float32."""
     if _RESERVED_NAME in model.tensors:
         raise bad_file(model.path, f"safetensors reserves the name of tensor {_RESERVED_NAME!r}")

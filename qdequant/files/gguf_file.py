@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from qdequant.files.metadata import Metadata
-from qdequant.files.model import Model, read_model
+from qdequant.files.model import StoredModel, read_model
 from qdequant.tensor import Tensor
 
 
@@ -40,7 +40,7 @@ class GGUFFile(Mapping[str, Tensor]):
         model = read_model(path)
         self._path = model.path
         self._metadata = model.metadata
-        self._model: Model | None = model
+        self._model: StoredModel | None = model
         self._tensors: dict[str, Tensor] = {}
 
     @property
@@ -77,13 +77,13 @@ class GGUFFile(Mapping[str, Tensor]):
     def __repr__(self) -> str:
         return f"GGUFFile({self._path!r}, {'closed' if self._model is None else f'{len(self)} tensors'})"
 
-    def _open_model(self) -> Model:
+    def _open_model(self) -> StoredModel:
         if self._model is None:
             raise ValueError(f"{self._path} has been closed")
         return self._model
 
 
-def model_of(source: str | os.PathLike[str] | GGUFFile) -> Model:
+def model_of(source: str | os.PathLike[str] | GGUFFile) -> StoredModel:
     return source._open_model() if isinstance(source, GGUFFile) else read_model(source)
 
 

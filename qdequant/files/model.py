@@ -73,7 +73,7 @@ class Stored(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Model:
+class StoredModel:
     path: str
     headers: list[Header]
     tensors: dict[str, Stored]
@@ -88,7 +88,7 @@ class Model:
         return self.tensors[name]
 
 
-def read_model(path: str | os.PathLike[str]) -> Model:
+def read_model(path: str | os.PathLike[str]) -> StoredModel:
     path = os.fsdecode(path)
     headers = shards.gather(_read_file(path), _read_file)
     first = headers[0]
@@ -102,7 +102,7 @@ def read_model(path: str | os.PathLike[str]) -> Model:
                     header.path, f"tensor {entry.name!r} has a duplicate name: an earlier shard holds it too"
                 )
             tensors[entry.name] = Stored(_with_original_shape(entry, header, first), file_data)
-    return Model(path, headers, tensors)
+    return StoredModel(path, headers, tensors)
 
 
 def _read_file(path: str) -> Header:
