@@ -47,11 +47,20 @@ class NewerType(enum.IntEnum):
     F8_E4M3 = 43
 
 
+class ForkType(enum.IntEnum):
+    """Types under an id that ggml has retired. Only a file, with the room that it gives a tensor, vouches for the id."""
+
+    MXFP4_OLLAMA = 4
+
+
+QType = GGMLQuantizationType | NewerType | ForkType
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Format:
     name: str
     id: int
-    qtype: GGMLQuantizationType | NewerType
+    qtype: QType
     block_values: int
     block_bytes: int
     code_book: npt.NDArray[np.uint8] | None
@@ -92,6 +101,7 @@ class BlockFormat(Format):
 
 
 REGISTRY: list[Format] = []
+_QTYPES: dict[str, QType] = {**ForkType.__members__, **NewerType.__members__, **GGMLQuantizationType.__members__}
 
 
 def block_format(
@@ -118,9 +128,9 @@ def plain_format(nbytes: int) -> Callable[[Callable[[Field], Float]], Callable[[
     return register
 
 
-def _identify(function_name: str) -> tuple[str, int, GGMLQuantizationType | NewerType]:
+def _identify(function_name: str) -> tuple[str, int, QType]:
     name = function_name.upper()
-    qtype = GGMLQuantizationType.__members__.get(name, NewerType.__members__.get(name))
+    qtype = _QTYPES.get(name)
     if qtype is None:
         raise LookupError(f"gguf has no type {name}: add its id to NewerType")
     return name, qtype.value, qtype

@@ -27,10 +27,14 @@ def iq4_xs(block: Block, at: Index) -> Codes:
 
 @block_format(32, _FP4_BOOK, e=1, qs=16)
 def mxfp4(block: Block, at: Index) -> Codes:
-    """The integers are twice the e2m1 values, so the scale is 2^(e - 128): a subnormal for the two smallest."""
-    e = block.e.u8()
-    scale = (e < 2).select(e + 1 << 21, e - 1 << 23)
-    return _pick(block, at, _FP4_ZERO, scale.as_float(), span=16)
+    return _pick(block, at, _FP4_ZERO, _half_power_of_two(block.e.u8()), span=16)
+
+
+@block_format(32, _FP4_BOOK, e=1, qs=16)
+def mxfp4_ollama(block: Block, at: Index) -> Codes:
+    """A byte holds two neighbours, the first in its low nibble."""
+    codes = _look_up(block, block.qs.u16(at // 2), _FP4_ZERO, 0)
+    return Codes(codes, _half_power_of_two(block.e.u8()), _FP4_ZERO)
 
 
 @block_format(64, _FP4_BOOK, d=4, qs=32)
@@ -41,18 +45,26 @@ def nvfp4(block: Block, at: Index) -> Codes:
     return _pick(block, at, _FP4_ZERO, scale, span=8)
 
 
+def _half_power_of_two(e: Int) -> Float:
+    """The integers are twice the e2m1 values, so the scale is 2^(e - 128): a subnormal for the two smallest."""
+    return (e < 2).select(e + 1 << 21, e - 1 << 23).as_float()
+
+
 def _pick(block: Block, at: Index, zero: int, scale: Float, span: int) -> Codes:
-    """Looks up all eight nibbles of a word with byte permutes, then keeps the low or the high ones."""
+    """Looks up all eight nibbles of a word, then keeps the low or the high ones."""
     word, plane = block.qs.plane_word(at, bits=4, span=span)
+    first, second = _look_up(block, word, zero, 0), _look_up(block, word, zero, 16)
+    return Codes(first.every_other_byte(second, plane.value), scale, zero)
+
+
+def _look_up(block: Block, word: Int, zero: int, shift: int) -> Int:
+    """The codes of the four nibbles from bit `shift` on, by byte permutes."""
 
     def in_half(half: int, selectors: Int) -> Int:
         return block.code_book.u32(8 * half).permute(block.code_book.u32(8 * half + 4), selectors)
 
-    def look_up(shift: int) -> Int:
-        if zero < INT8_ZERO:  # no code has its top bit set, so a nibble of 8 or more picks a sign of zero
-            return in_half(0, word >> shift) + in_half(1, word >> shift ^ 0x8888)
-        within_half = word & 0x77777777
-        which_half = (word - within_half).shift_and_add(1 + shift, 0x32103210)
-        return in_half(0, within_half >> shift).permute(in_half(1, within_half >> shift), which_half)
-
-    return Codes(look_up(0).every_other_byte(look_up(16), plane.value), scale, zero)
+    if zero < INT8_ZERO:  # no code has its top bit set, so a nibble of 8 or more picks a sign of zero
+        return in_half(0, word >> shift) + in_half(1, word >> shift ^ 0x8888)
+    within_half = word & 0x77777777
+    which_half = (word - within_half).shift_and_add(1 + shift, 0x32103210)
+    return in_half(0, within_half >> shift).permute(in_half(1, within_half >> shift), which_half)

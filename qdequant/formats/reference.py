@@ -40,8 +40,15 @@ def _f8_e4m3(blocks: Bytes) -> npt.NDArray[Any]:
     return np.asarray(blocks.view(ml_dtypes.float8_e4m3fn))
 
 
+def _mxfp4_ollama(blocks: Bytes) -> npt.NDArray[Any]:
+    """ollama itself moves the nibbles to ggml's places as it loads them."""
+    nibbles = np.stack([blocks[:, 1:] & 15, blocks[:, 1:] >> 4], axis=-1).reshape(len(blocks), 2, 16)
+    return quants.dequantize(np.hstack([blocks[:, :1], nibbles[:, 0] | nibbles[:, 1] << 4]), GGMLQuantizationType.MXFP4)
+
+
 _BLOCKS: dict[str, Callable[[Bytes], npt.NDArray[Any]]] = {
     "F8_E4M3": _f8_e4m3,
+    "MXFP4_OLLAMA": _mxfp4_ollama,
     "Q1_0": _q1_0,
     "Q2_0": _q2_0,
     "Q8_1": lambda blocks: _leading_scale(blocks, "<f2") * blocks[:, 4:].view(np.int8),
