@@ -9,7 +9,7 @@ import numpy as np
 from qdequant.device import Array, Backend, get_backend, is_on_gpu
 from qdequant.errors import FormatError
 from qdequant.formats import find_format
-from qdequant.formats.description import NewerType
+from qdequant.formats.description import QType
 from qdequant.layout import Layout, as_shape, layout_of, layout_of_array
 
 
@@ -54,7 +54,7 @@ class Tensor:
         return self._name
 
     @property
-    def qtype(self) -> gguf.GGMLQuantizationType | NewerType:
+    def qtype(self) -> QType:
         return self._packed.layout.format.qtype
 
     @property

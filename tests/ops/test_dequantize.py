@@ -68,7 +68,7 @@ def test_any_shape_rows_and_address(format, draw, dtype, source_offset, out_offs
     data, values = random_weights(format, shape, seed)
     out = FencedOutput(values[selection].shape, dtype, out_offset)
     qdequant.dequantize(
-        data if on_host else at_offset(data, source_offset), format.id, shape=shape, rows=rows, out=out.array
+        data if on_host else at_offset(data, source_offset), format.qtype, shape=shape, rows=rows, out=out.array
     )
     assert_exact(out.read(), values[selection])
 
