@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 
 from qdequant.device import Array, Backend, get_backend, is_on_gpu
+from qdequant.device.host_bytes import check_intact
 from qdequant.errors import FormatError
 from qdequant.formats import find_format
 from qdequant.formats.description import QType
@@ -32,6 +33,8 @@ class Packed(NamedTuple):
 
     def on_device(self, backend: Backend) -> "Packed":
         if isinstance(self.data, backend.xp.ndarray):
+            if backend.xp is np:  # the emulator reads a mapped file where it lies
+                check_intact(self.data)
             return self
         return Packed(backend.upload(self.flat_bytes()), self.layout)
 
@@ -96,6 +99,7 @@ class Tensor:
         data, layout = self._packed
         if not isinstance(data, np.ndarray):
             raise TypeError(f"only a tensor on the host can be pickled, found {self!r}")
+        check_intact(data)
         return Tensor, (np.asarray(data), layout.format.name, layout.shape, self.name)
 
     def __repr__(self) -> str:

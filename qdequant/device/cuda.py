@@ -16,7 +16,7 @@ from cupy.cuda import function, runtime
 
 from qdequant.device import cuda_modules
 from qdequant.device.backend import Array, Backend, Module, Properties, is_on_gpu, stream_handle
-from qdequant.device.host_bytes import Bytes
+from qdequant.device.host_bytes import Bytes, check_intact
 from qdequant.device.staging import SMALLEST_PIECE, Staging, Transfer
 from qdequant.sizes import round_up
 
@@ -93,6 +93,7 @@ class CudaBackend(Backend):
         array = self.scratch(host.shape, host.dtype)
         # A graph reads its pinned memory again at every replay, so it cannot share the staging buffers.
         if host.nbytes < 2 * SMALLEST_PIECE or self.is_capturing():
+            check_intact(host)
             self._copy_from_host(host, [array.data.ptr])
         else:
             source = np.ascontiguousarray(host).reshape(-1).view(np.uint8)
