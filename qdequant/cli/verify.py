@@ -22,7 +22,9 @@ def verify(path: str | None) -> None:
     if path is None:
         tensors, dtypes = _samples(), FLOAT_NAMES
     else:
-        tensors, dtypes = list(read_model(path).tensors.values()), ("float32",)
+        model = read_model(path)
+        model.check_undamaged()
+        tensors, dtypes = list(model.tensors.values()), ("float32",)
     with _gpu_or_emulator() as device:
         print(f"device: {printable(device)}\n")
         failed = _print_results(tensors, dtypes)
@@ -61,7 +63,7 @@ def _samples() -> list[Stored]:
 def _print_results(tensors: Sequence[Stored], dtypes: Sequence[str]) -> list[str]:
     """Prints each line as soon as it is known. Returns what went wrong."""
     heading = ("tensor", "type", "shape", *dtypes)
-    labels = [(entry.name, entry.type_name, shape_text(entry.shape)) for entry, _ in tensors]
+    labels = [(entry.name, entry.type_name, shape_text(entry.shape)) for entry, _, _ in tensors]
     columns = Columns("<<>" + "<" * len(dtypes), [heading, *((*label, *dtypes) for label in labels)])
     print(columns.line(heading))
     failed = []
@@ -74,7 +76,7 @@ def _print_results(tensors: Sequence[Stored], dtypes: Sequence[str]) -> list[str
                 failed.append(f"{entry.name!r} ({entry.type_name}): a mismatch with the CPU reference")
         else:
             results = ["UNSUPPORTED"] * len(dtypes)
-            failed.append(f"{entry.name!r}: unknown ggml type id {entry.type_id}")
+            failed.append(f"{entry.name!r}: {entry.misfit or f'unknown ggml type id {entry.type_id}'}")
         print(columns.line((*label, *results)), flush=True)
     return failed
 

@@ -39,6 +39,7 @@ class _Output(NamedTuple):
 
 def export(model: StoredModel, target: Path, dtype: str | None, *, progress: bool) -> None:
     """Integers stay as they are, and so does F64 unless a `dtype` is given. The rest becomes `dtype`, or float32."""
+    model.check_undamaged()
     if _RESERVED_NAME in model.tensors:
         raise bad_file(model.path, f"safetensors reserves the name of tensor {_RESERVED_NAME!r}")
     # The format allows no gaps, so only going from wide types to narrow ones keeps every tensor aligned.

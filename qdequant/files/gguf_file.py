@@ -2,8 +2,11 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Self, SupportsIndex
 
+from qdequant.files.cursor import bad_file
+from qdequant.files.mapped_file import Stamp
 from qdequant.files.metadata import Metadata
 from qdequant.files.model import StoredModel, read_model
 from qdequant.tensor import Tensor
@@ -39,6 +42,7 @@ class GGUFFile(Mapping[str, Tensor]):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         model = read_model(path)
         self._path = model.path
+        self._location = Path(model.path).absolute()
         self._metadata = model.metadata
         self._model: StoredModel | None = model
         self._tensors: dict[str, Tensor] = {}
@@ -77,10 +81,27 @@ class GGUFFile(Mapping[str, Tensor]):
     def __repr__(self) -> str:
         return f"GGUFFile({self._path!r}, {'closed' if self._model is None else f'{len(self)} tensors'})"
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """An open file pickles as its path. A closed one has only its metadata left."""
+        if self._model is None:
+            return super().__reduce_ex__(protocol)
+        return _reopen, (str(self._location), _stamps(self._model))
+
     def _open_model(self) -> StoredModel:
         if self._model is None:
             raise ValueError(f"{self._path} has been closed")
         return self._model
+
+
+def _stamps(model: StoredModel) -> list[Stamp]:
+    return [header.buffer.stamp for header in model.headers]
+
+
+def _reopen(path: str, stamps: list[Stamp]) -> GGUFFile:
+    file = GGUFFile(path)
+    if _stamps(file._open_model()) != stamps:
+        raise bad_file(path, "modified or replaced since the GGUFFile that was pickled opened it")
+    return file
 
 
 def model_of(source: str | os.PathLike[str] | GGUFFile) -> StoredModel:

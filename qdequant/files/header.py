@@ -1,23 +1,24 @@
 """The header of one GGUF file: its metadata, and where each tensor lies."""
 
-import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gguf import GGUF_DEFAULT_ALIGNMENT, Keys
+from gguf import GGMLQuantizationType
 
 from qdequant.errors import UnsupportedTypeError
-from qdequant.files.cursor import DIMENSIONS, KEYS, TENSORS, U32, U64, VALUES, Buffer, Cursor, bad_file
+from qdequant.files.cursor import DIMENSIONS, KEYS, TENSORS, U32, U64, VALUES, Cursor, bad_file
+from qdequant.files.mapped_file import MappedFile
 from qdequant.files.metadata import Metadata
 from qdequant.files.signatures import SIGNATURE_BYTES, identify
 from qdequant.formats import FORMATS_BY_ID, Format
-from qdequant.sizes import round_up
+from qdequant.formats.description import ForkType
 
 MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
-_LARGEST_FILE = 2**63 - 1
+_PROBE_BYTES = 2**16
+_REDEFINED_IDS = (ForkType.MXFP4_OLLAMA, GGMLQuantizationType.Q8_1)  # gguf-py still has an older Q8_1
 
 
 class UnknownType(int):
@@ -39,10 +40,12 @@ class Entry(NamedTuple):
     """From the start of the file's tensor data."""
     nbytes: int
     """0 for an unknown type."""
+    misfit: str | None = None
+    """Why the tensor is not of the type that its id stands for, which makes its type unknown."""
 
     @property
     def is_known(self) -> bool:
-        return self.type_id in FORMATS_BY_ID
+        return self.misfit is None and self.type_id in FORMATS_BY_ID
 
     @property
     def format(self) -> Format:
@@ -59,13 +62,13 @@ class Entry(NamedTuple):
         return math.prod(self.shape)
 
     def unsupported(self) -> UnsupportedTypeError:
-        return UnsupportedTypeError(f"tensor {self.name!r} has the unknown ggml type id {self.type_id}")
+        return UnsupportedTypeError(self.misfit or f"tensor {self.name!r} has the unknown ggml type id {self.type_id}")
 
 
 @dataclass
 class Header:
     path: str
-    buffer: Buffer
+    buffer: MappedFile
     version: int
     metadata: Metadata
     entries: list[Entry]
@@ -75,50 +78,18 @@ class Header:
     def file_bytes(self) -> int:
         return len(self.buffer)
 
-    @functools.cached_property
-    def data_bytes(self) -> int:
-        return max((entry.offset + entry.nbytes for entry in self.entries), default=0)
-
-    def alignment(self, of_first_shard: int = GGUF_DEFAULT_ALIGNMENT) -> int:
-        stated = self.metadata.integer(Keys.General.ALIGNMENT)
-        if stated is None:
-            # Later shards state none. llama.cpp then pads them by default, but gguf-py as it does the first.
-            by_default = round_up(self.end, GGUF_DEFAULT_ALIGNMENT) + round_up(self.data_bytes, GGUF_DEFAULT_ALIGNMENT)
-            return GGUF_DEFAULT_ALIGNMENT if by_default == self.file_bytes else of_first_shard
-        if stated <= 0 or stated.bit_count() != 1:
-            raise bad_file(self.path, f"{Keys.General.ALIGNMENT} must be a power of two, found {stated}")
-        return stated
-
-    def locate_data(self, alignment: int) -> int:
-        """Where tensor data starts, once every tensor is known to have its own place inside the file."""
-        start = round_up(self.end, alignment)
-        for entry in self.entries:
-            if start + entry.offset + entry.nbytes > _LARGEST_FILE:
-                raise bad_file(self.path, f"tensor {entry.name!r} has offset {entry.offset}, which wraps around")
-            if entry.offset % alignment:
-                raise bad_file(
-                    self.path, f"tensor {entry.name!r} has offset {entry.offset}, which is not aligned to {alignment}"
-                )
-        self._check_overlap(entry for entry in self.entries if entry.values)
-        missing = start + self.data_bytes - self.file_bytes
-        if self.entries and missing > 0:
-            cut = next(entry for entry in self.entries if start + entry.offset + entry.nbytes > self.file_bytes)
-            raise bad_file(
-                self.path,
-                f"truncated: {missing} bytes are missing; expected {start + self.data_bytes}, found {self.file_bytes}, "
-                f"so tensor {cut.name!r} at offset {cut.offset} passes the end of the file",
-            )
-        return start
-
-    def _check_overlap(self, entries: Iterable[Entry]) -> None:
-        owner, taken = "", 0
-        for entry in sorted(entries, key=lambda entry: entry.offset):
-            if entry.offset < taken:
-                raise bad_file(self.path, f"tensors {owner!r} and {entry.name!r} overlap at offset {entry.offset}")
-            owner, taken = entry.name, entry.offset + max(entry.nbytes, 1)
+    def is_blank(self, start: int, stop: int) -> bool:
+        """Whether these bytes are zero, as padding is. Of a long run only the ends are read."""
+        ends = self.buffer[start : min(stop, start + _PROBE_BYTES)], self.buffer[max(start, stop - _PROBE_BYTES) : stop]
+        return all(end.count(0) == len(end) for end in ends)
 
 
-def read_header(path: str, buffer: Buffer) -> Header:
+def may_be_reused(type_id: int) -> bool:
+    """Forks give their own types the ids that are retired, or free at the time."""
+    return type_id > GGMLQuantizationType.BF16 or type_id in _REDEFINED_IDS
+
+
+def read_header(path: str, buffer: MappedFile) -> Header:
     if not MAGIC.startswith(buffer[: len(MAGIC)]):
         raise bad_file(path, f"not a readable GGUF file: {identify(buffer[:SIGNATURE_BYTES])}")
     cursor = Cursor(path, buffer)
@@ -154,7 +125,10 @@ def _read_entry(cursor: Cursor, name: str) -> Entry:
     if format is None:
         return Entry(name, type_id, shape, offset, 0)
     if (shape[-1] if shape else 1) % format.block_values:
-        raise cursor.error(f"has shape {shape}, whose rows are not whole {format.name} blocks of {format.block_values}")
+        cause = f"has shape {shape}, whose rows are not whole {format.name} blocks of {format.block_values}"
+        if not may_be_reused(type_id):
+            raise cursor.error(cause)
+        return Entry(name, type_id, shape, offset, 0, f"tensor {name!r} of the ggml type id {type_id} {cause}")
     return Entry(name, type_id, shape, offset, format.bytes_of(math.prod(shape)))
 
 

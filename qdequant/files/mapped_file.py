@@ -1,43 +1,126 @@
-"""Memory-mapped files whose bytes can also be copied without touching the map.
+"""Memory-mapped files that notice when they change, and whose bytes can be copied without touching the map.
 
 Going through the map leaves every page in the process's resident set, and ends the process if the file has shrunk.
 Reading the same bytes from the file is as fast, and does neither.
 """
 
-import mmap
+import contextlib
 import os
+import stat
+import sys
+import time
 import weakref
-from typing import Self
-
-import numpy as np
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, Self
 
 from qdequant.device.host_bytes import Backing, Bytes
-from qdequant.errors import FormatError
+from qdequant.files.cursor import bad_file
+from qdequant.files.memory_map import MemoryMap
+
+_CLOCK_REALTIME_COARSE = 5
+_LONGEST_TICK_NS = 10**7
 
 
-class MappedFile(mmap.mmap, Backing):
+class Stamp(NamedTuple):
+    """What a write changes, and renaming, linking or deleting does not."""
+
+    size: int
+    modified_ns: int
+
+
+class MappedFile(MemoryMap, Backing):
     """A read-only map of a whole file. It is never closed, and goes with the last array that views it."""
 
-    def __new__(cls, path: str, descriptor: int) -> Self:
-        return super().__new__(cls, descriptor, 0, access=mmap.ACCESS_READ)
+    def __new__(cls, path: str, descriptor: int, status: os.stat_result) -> Self:
+        return super().__new__(cls, descriptor, status.st_size)
 
-    def __init__(self, path: str, descriptor: int) -> None:
+    def __init__(self, path: str, descriptor: int, status: os.stat_result) -> None:
+        self.stamp = Stamp(status.st_size, status.st_mtime_ns)
         self._path = path
-        self._address = np.frombuffer(self, np.uint8).ctypes.data
-        self._descriptor = os.dup(descriptor)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._status = status
+        self._descriptor: int | None = None
+        kept = os.dup(descriptor)
+        if _can_spare(kept):
+            self._descriptor = kept
+            weakref.finalize(self, os.close, kept).atexit = False
+        else:
+            os.close(kept)
+            self._location = Path(path).absolute()
 
     def read_view(self, view: Bytes, into: Bytes) -> None:
-        if not hasattr(os, "preadv"):
-            into[...] = view
-            return
-        position = view.ctypes.data - self._address
-        while into.size:
-            count = os.preadv(self._descriptor, [into.data], position)
-            if not count:
+        with self._opened() as descriptor:
+            if descriptor is None or not hasattr(os, "preadv"):
                 self.check_intact()
-            into, position = into[count:], position + count
+                into[...] = view
+            else:
+                position = view.ctypes.data - self.address
+                while into.size:
+                    count = os.preadv(descriptor, [into.data], position)
+                    if not count:
+                        self.check_intact()
+                        raise bad_file(self._path, f"truncated since it was opened: it ends before byte {position}")
+                    into, position = into[count:], position + count
+        self.check_intact()  # afterwards, to notice a write during the read too
 
     def check_intact(self) -> None:
-        if (missing := len(self) - self.size()) > 0:
-            raise FormatError(f"{self._path}: truncated since it was opened: {missing} bytes are missing")
+        status = self._status_by_name() if self._descriptor is None else os.fstat(self._descriptor)
+        if status is None or (status.st_size, status.st_mtime_ns) == self.stamp:
+            return
+        if (missing := self.stamp.size - status.st_size) > 0:
+            raise bad_file(self._path, f"truncated since it was opened: {missing} bytes are missing")
+        raise bad_file(self._path, "modified since it was opened: open it again")
+
+    def _status_by_name(self) -> os.stat_result | None:
+        """None once the name has gone, or leads to another file."""
+        try:
+            status = self._location.stat()
+        except OSError:
+            return None
+        return status if os.path.samestat(status, self._status) else None
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[int | None]:
+        """The file's descriptor, or None if only the map leads to it."""
+        if self._descriptor is not None:
+            yield self._descriptor
+            return
+        try:
+            descriptor = _open_without_waiting(str(self._location), os.O_RDONLY)
+        except OSError:
+            yield None
+            return
+        try:
+            yield descriptor if os.path.samestat(os.fstat(descriptor), self._status) else None
+        finally:
+            os.close(descriptor)
+
+
+def map_file(path: str) -> MappedFile:
+    with open(path, "rb", buffering=0, opener=_open_without_waiting) as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode):
+            raise bad_file(path, "not a regular file: a pipe or a device cannot be memory-mapped")
+        if not status.st_size:
+            raise bad_file(path, "the file is empty")
+        try:
+            return MappedFile(path, file.fileno(), status)
+        except OSError as error:
+            raise OSError(error.errno, f"cannot be memory-mapped: {error.strerror}", path) from None
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    """Opening a named pipe would wait for a writer."""
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
+
+
+def _can_spare(descriptor: int) -> bool:
+    """A new descriptor has the lowest free number, so this leaves three quarters of them to the program."""
+    return sys.platform == "win32" or descriptor < os.sysconf("SC_OPEN_MAX") // 4
+
+
+def outlast_tick(modified_ns: int) -> None:
+    """Linux dates writes by a clock that ticks every few milliseconds. A second one in the same tick would not show."""
+    if sys.platform == "linux":
+        while 0 <= modified_ns - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) <= _LONGEST_TICK_NS:
+            time.sleep(0.0005)

@@ -1,13 +1,14 @@
 """A header's keys and values: all checked when the file opens, each decoded when first asked for."""
 
-import mmap
 import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from gguf import GGUFValueType
 
+from qdequant.errors import FormatError
 from qdequant.files.cursor import INNER_ARRAYS, METADATA_BYTES, NESTING, STRINGS, U32, U64, Buffer, Cursor, bad_file
+from qdequant.files.mapped_file import MappedFile
 
 _STRUCT_CODES = {
     GGUFValueType.UINT8: "B",
@@ -51,11 +52,13 @@ class Metadata(Mapping[str, Any]):
         self._buffer: Buffer = cursor.buffer
         self._end = cursor.position
         self._decoded: dict[str, Any] = {}
+        self._loss: str | None = None
+        """Why there were no bytes to keep when the file was closed."""
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._decoded:
             field = self.fields[key]
-            self._decoded[key] = _decode(Cursor(self._path, self._buffer, field.start), field)
+            self._decoded[key] = _decode(Cursor(self._path, self._intact_bytes(), field.start), field)
         return self._decoded[key]
 
     def __contains__(self, key: object) -> bool:
@@ -66,6 +69,10 @@ class Metadata(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.fields)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The undecoded bytes, which are smaller and quicker to pickle than their values."""
+        return {**vars(self), "_buffer": self._intact_bytes()[: self._end], "_decoded": {}}
 
     def __repr__(self) -> str:
         texts = {key: repr(self[key]) if field.length is None else f"<{field}>" for key, field in self.fields.items()}
@@ -93,8 +100,17 @@ class Metadata(Mapping[str, Any]):
 
     def detach(self) -> None:
         """Lets go of the file by copying the undecoded bytes."""
-        if isinstance(self._buffer, mmap.mmap):
-            self._buffer = self._buffer[: min(self._end, self._buffer.size())]  # the file may have shrunk
+        try:
+            self._buffer = self._intact_bytes()[: self._end]
+        except FormatError as error:
+            self._buffer, self._loss = b"", str(error)
+
+    def _intact_bytes(self) -> Buffer:
+        if self._loss:
+            raise FormatError(self._loss)
+        if isinstance(self._buffer, MappedFile):
+            self._buffer.check_intact()
+        return self._buffer
 
 
 def _read_kind(cursor: Cursor) -> GGUFValueType:

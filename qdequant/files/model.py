@@ -1,7 +1,6 @@
 """A model on disk, in one file or in shards: mapped, checked and indexed by tensor name."""
 
 import os
-import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
@@ -9,11 +8,15 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from qdequant.device.host_bytes import Bytes, copy_bytes
+from qdequant.errors import FormatError
 from qdequant.files import shards
+from qdequant.files.alignment import alignment_of
 from qdequant.files.cursor import DIMENSIONS, bad_file
+from qdequant.files.extents import Section, find_misfits
 from qdequant.files.header import Entry, Header, UnknownType, is_within_limit, read_header
-from qdequant.files.mapped_file import MappedFile
+from qdequant.files.mapped_file import map_file, outlast_tick
 from qdequant.files.metadata import Metadata
+from qdequant.formats.description import QType
 from qdequant.tensor import Tensor
 
 SLICE_VALUES = 2**22
@@ -22,20 +25,21 @@ SLICE_VALUES = 2**22
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 
 
-class UnknownTensor(Tensor):
-    """A tensor of a type that is not known. It describes itself, and any use of its bytes raises."""
+class UnreadableTensor(Tensor):
+    """A tensor of an unknown type, or in a damaged file. It describes itself, and any use of its bytes raises."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: Entry, damage: str | None) -> None:
         self._entry = entry
+        self._damage = damage
         self._name = entry.name
 
     @property
     def _packed(self) -> NoReturn:  # type: ignore[override]
-        raise self._entry.unsupported()
+        raise FormatError(self._damage) if self._damage else self._entry.unsupported()
 
     @property
-    def qtype(self) -> UnknownType:  # type: ignore[override]
-        return UnknownType(self._entry.type_id)
+    def qtype(self) -> QType | UnknownType:  # type: ignore[override]
+        return self._entry.format.qtype if self._entry.is_known else UnknownType(self._entry.type_id)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,16 +54,20 @@ class Stored(NamedTuple):
 
     entry: Entry
     file_data: Bytes
+    damage: str | None = None
+    """Why nothing in that file can be trusted to lie at its offset."""
 
     @property
     def data(self) -> Bytes:
+        if self.damage:
+            raise FormatError(self.damage)
         return self.file_data[self.entry.offset : self.entry.offset + self.entry.nbytes]
 
     def as_tensor(self) -> Tensor:
         entry = self.entry
-        return (
-            Tensor(self.data, entry.format.qtype, entry.shape, entry.name) if entry.is_known else UnknownTensor(entry)
-        )
+        if self.damage or not entry.is_known:
+            return UnreadableTensor(entry, self.damage)
+        return Tensor(self.data, entry.format.qtype, entry.shape, entry.name)
 
     def slices(self) -> Iterator[Bytes]:
         """Copies of consecutive runs of whole blocks, so that a pass over a model needs little memory."""
@@ -77,10 +85,16 @@ class StoredModel:
     path: str
     headers: list[Header]
     tensors: dict[str, Stored]
+    damages: list[str]
+    """What is wrong with each file whose tensors cannot be trusted."""
 
     @property
     def metadata(self) -> Metadata:
         return self.headers[0].metadata
+
+    def check_undamaged(self) -> None:
+        if self.damages:
+            raise FormatError(self.damages[0])
 
     def find(self, name: str) -> Stored:
         if name not in self.tensors:
@@ -92,32 +106,31 @@ def read_model(path: str | os.PathLike[str]) -> StoredModel:
     path = os.fsdecode(path)
     headers = shards.gather(_read_file(path), _read_file)
     first = headers[0]
+    alignment = alignment_of(first)
+    sections = [Section(header, alignment_of(header, alignment)) for header in headers]
+    misfits = find_misfits(sections)
     tensors: dict[str, Stored] = {}
-    for header in headers:
-        start = header.locate_data(header.alignment(first.alignment()))
-        file_data = np.frombuffer(header.buffer, np.uint8)[start:]
+    damages = []
+    for section in sections:
+        header = section.header
+        file_data = np.frombuffer(header.buffer, np.uint8)[section.start :]
+        damage = section.damage and f"{header.path}: damaged: {section.damage}"
+        if damage:
+            damages.append(damage)
         for entry in header.entries:
             if entry.name in tensors:
                 raise bad_file(
                     header.path, f"tensor {entry.name!r} has a duplicate name: an earlier shard holds it too"
                 )
-            tensors[entry.name] = Stored(_with_original_shape(entry, header, first), file_data)
-    return StoredModel(path, headers, tensors)
+            if entry.name in misfits:
+                entry = entry._replace(nbytes=0, misfit=misfits[entry.name])
+            tensors[entry.name] = Stored(_with_original_shape(entry, header, first), file_data, damage)
+    outlast_tick(max(header.buffer.stamp.modified_ns for header in headers))
+    return StoredModel(path, headers, tensors, damages)
 
 
 def _read_file(path: str) -> Header:
-    with open(path, "rb", buffering=0, opener=_open_without_waiting) as file:
-        status = os.fstat(file.fileno())
-        if not stat.S_ISREG(status.st_mode):
-            raise bad_file(path, "not a regular file: a pipe or a device cannot be memory-mapped")
-        if not status.st_size:
-            raise bad_file(path, "the file is empty")
-        return read_header(path, MappedFile(path, file.fileno()))
-
-
-def _open_without_waiting(path: str, flags: int) -> int:
-    """Opening a named pipe would wait for a writer."""
-    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
+    return read_header(path, map_file(path))
 
 
 def _with_original_shape(entry: Entry, own: Header, first: Header) -> Entry:

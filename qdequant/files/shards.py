@@ -30,7 +30,8 @@ class _Place(NamedTuple):
 def gather(given: Header, read: Callable[[str], Header]) -> list[Header]:
     """The headers of all files of the model that `given` belongs to, in order."""
     place = _place(given)
-    if place.shards == 1:
+    is_merged = place.number == 1 and place.tensors == len(given.entries)  # and has kept its first shard's keys
+    if place.shards == 1 or is_merged:
         return [given]
     name = _SHARD_NAME.fullmatch(given.path)
     if not name or (int(name["number"]), int(name["count"])) != place[:2]:

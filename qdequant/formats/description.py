@@ -48,7 +48,7 @@ class NewerType(enum.IntEnum):
 
 
 class ForkType(enum.IntEnum):
-    """Types under an id that ggml has retired. Only a file, with the room that it gives a tensor, vouches for the id."""
+    """Types under an id that ggml has retired. Only the room that a file gives a tensor vouches for the id."""
 
     MXFP4_OLLAMA = 4
 

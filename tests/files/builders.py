@@ -6,7 +6,9 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+import qdequant
 from qdequant.tensor import as_packed
+from tests.support import assert_same_bits, to_host
 
 
 def random_tensor(qtype, shape, seed=0):
@@ -57,6 +59,16 @@ def raw(keys=(), entries=(), data=b"", version=3):
     return header + bytes(-len(header) % 32) + data
 
 
+def packed(tensors, pad_last=True):
+    """A file of tensors of any size, from names to their shape, type id and bytes."""
+    entries, data = [], b""
+    for name, (shape, type_id, content) in tensors.items():
+        data += bytes(-len(data) % 32)
+        entries.append(entry(name, shape, type_id, len(data)))
+        data += bytes(content)
+    return raw(entries=entries, data=data + bytes(-len(data) % 32 * pad_last))
+
+
 def with_unknown_type():
     """A tensor of type 99 between two that hold 0 to 7."""
     values = np.arange(8, dtype="<f4").tobytes()
@@ -67,6 +79,10 @@ def with_unknown_type():
 def expected_values(data, qtype):
     with np.errstate(all="ignore"):
         return gguf.quants.dequantize(data, qtype)
+
+
+def assert_values(tensor, data, qtype):
+    assert_same_bits(to_host(qdequant.dequantize(tensor)), expected_values(data, qtype), any_nan=True)
 
 
 def packed_bytes(tensor):

@@ -67,7 +67,7 @@ def use_all_of(path, content):
         return False
     dict(file.metadata)
     for tensor in file.values():
-        with contextlib.suppress(qdequant.UnsupportedTypeError):
+        with contextlib.suppress(qdequant.UnsupportedTypeError, qdequant.FormatError):
             assert len(packed_bytes(tensor)) == tensor.nbytes
     return True
 

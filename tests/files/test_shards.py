@@ -1,11 +1,15 @@
+import os
+import resource
 import shutil
 import struct
 
+import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Kind
 
 import qdequant
-from tests.files.builders import entry, key, packed_bytes, raw, small_model, write
+from tests.files.builders import assert_values, entry, key, packed_bytes, random_tensor, raw, small_model, write
 
 
 def split_keys(number, count, tensors):
@@ -44,6 +48,53 @@ def test_later_shards_may_have_the_default_alignment(tmp_path):
     assert packed_bytes(qdequant.open(paths[0])["t"]) == bytes(range(32))
 
 
+@pytest.mark.parametrize("alignment", [1, 8, 16, 64, 256])
+@pytest.mark.parametrize("leading_zeros", [0, 64])
+def test_gguf_pys_shards_of_any_alignment_and_size(tmp_path, alignment, leading_zeros):
+    """The names move the headers' ends through every remainder."""
+    rng = np.random.default_rng(alignment)
+    names = ["t" * (i % 32) + f"{i:03}" for i in range(192)]
+    tensors = {name: random_tensor(Type.F16, (rng.integers(1, 99),), i) for i, name in enumerate(names)}
+    for data, _ in tensors.values():
+        data[:leading_zeros] = 0
+    for per_shard in (1, 3):
+        paths = write(tmp_path / f"{per_shard}.gguf", tensors, alignment=alignment, split_max_tensors=per_shard)
+        found = {name: packed_bytes(tensor) for name, tensor in qdequant.open(paths[0]).items()}
+        assert found == {name: data.tobytes() for name, (data, _) in tensors.items()}
+
+
+@pytest.mark.parametrize("alignment", [64, 256, 1024])
+def test_a_later_shard_cut_by_any_multiple_of_32(tmp_path, alignment):
+    tensors = {name: random_tensor(Type.F32, (alignment // 4,)) for name in ("first", "x" * 20)}
+    first, second = write(tmp_path / "m.gguf", tensors, alignment=alignment, split_max_tensors=1)
+    for size in range(second.stat().st_size - 32, 0, -32):
+        os.truncate(second, size)
+        with pytest.raises(qdequant.FormatError, match=f"{second.name}: truncated"):
+            qdequant.open(first)
+
+
+@pytest.mark.parametrize("alignment", [8, 64])
+@pytest.mark.parametrize("name", ["a", "a" * 9, "a" * 17, "a" * 25, "a" * 33])
+def test_later_shards_padded_as_llama_cpp_does(tmp_path, alignment, name):
+    first = raw([*split_keys(0, 2, 1), key("general.alignment", Kind.UINT32, struct.pack("<I", alignment))])
+    data, qtype = random_tensor(Type.F32, (64,))
+    paths = write_by_hand(tmp_path, first, raw(split_keys(1, 2, 1), [entry(name, (64,))], data.tobytes()))
+    assert_values(qdequant.open(paths[0])[name], data, qtype)
+
+
+def test_more_shards_than_descriptors(tmp_path):
+    rows = np.random.default_rng(0).integers(0, 256, (1148, 32), np.uint8)
+    contents = [raw(split_keys(i, 1148, 1148), [entry(f"t{i}")], row.tobytes()) for i, row in enumerate(rows)]
+    paths = write_by_hand(tmp_path, *contents)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(1024, limits[0]), limits[1]))
+    try:
+        tensors, loaded = list(qdequant.open(paths[0]).values()), qdequant.load(paths[0])
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert b"".join(map(packed_bytes, tensors)) == b"".join(map(packed_bytes, loaded.values())) == rows.tobytes()
+
+
 def test_shards_are_found_beside_a_link_not_beside_its_target(shards):
     for number, path in enumerate(shards):
         path.symlink_to(path.rename(path.with_name(f"blob{number}")))
@@ -53,6 +104,18 @@ def test_shards_are_found_beside_a_link_not_beside_its_target(shards):
 def test_a_merged_model_is_whole(tmp_path):
     (path,) = write_by_hand(tmp_path, raw(split_keys(0, 0, 1), [entry("t")], bytes(32)))
     assert list(qdequant.open(path.rename(tmp_path / "merged.gguf"))) == ["t"]
+
+
+@pytest.mark.parametrize("name", ["merged.gguf", "m-00001-of-00003.gguf"])
+def test_a_merged_model_that_kept_its_split_keys(tmp_path, name):
+    path = tmp_path / name
+    path.write_bytes(raw(split_keys(0, 3, 2), [entry("a"), entry("b", offset=32)], bytes(range(64))))
+    assert packed_bytes(qdequant.open(path)["b"]) == bytes(range(32, 64))
+
+
+def test_a_second_shard_with_every_tensor_still_needs_the_first(tmp_path):
+    paths = write(tmp_path / "m.gguf", small_model(), small_first_shard=True)
+    assert qdequant.open(paths[1]).metadata["general.architecture"] == "test"
 
 
 @pytest.mark.parametrize("missing", [0, 2])
