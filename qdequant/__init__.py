@@ -1,5 +1,6 @@
 """GGUF weights and a low-bit K/V cache for CuPy: bit-exact, at the speed of memory."""
 
+from qdequant import _interrupt  # noqa: F401 (it acts on import)
 from qdequant.device import array_module
 from qdequant.errors import CacheFullError, Error, FormatError, NoDeviceError, UnsupportedTypeError
 from qdequant.files import GGUFFile, load, open

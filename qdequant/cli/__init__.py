@@ -5,9 +5,9 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from qdequant import __version__
+from qdequant._interrupt import INTERRUPTED
 from qdequant.cli.convert import convert
 from qdequant.cli.inspect import inspect
 from qdequant.cli.terminal import printable
@@ -19,9 +19,7 @@ from qdequant.ops.dequantize_kernel import PTX
 
 __all__ = ["main"]
 
-# What a shell reports for a process that these signals end.
-_INTERRUPTED = 130
-_PIPE_CLOSED = 141
+_PIPE_CLOSED = 141  # what a shell reports for a process that SIGPIPE ends
 _FILE_HELP = "a GGUF file, or any shard of a split model"
 
 
@@ -38,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails again
         return _PIPE_CLOSED
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return INTERRUPTED
     except (Error, OSError, MemoryError, ValueError) as error:
         print(f"qdequant: {printable(_describe(error))}", file=sys.stderr)
         return 1
@@ -69,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add("convert", convert, "dequantize every tensor into one safetensors file")
     command.add_argument("path", metavar="FILE", help=_FILE_HELP)
-    command.add_argument("target", metavar="OUT.safetensors", type=Path, help="appears whole or not at all")
+    command.add_argument("target", metavar="OUT.safetensors", help="appears whole or not at all")
     command.add_argument(
         "--dtype", choices=FLOAT_NAMES, help="of all but integer tensors; default: float32, and F64 stays as it is"
     )

@@ -1,20 +1,22 @@
 """`qdequant inspect`."""
 
 import collections
-import json
-import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gguf import GGUFValueType
 
+from qdequant.cli.json_text import Members, json_pieces
 from qdequant.cli.terminal import counted, printable, shape_text, table
 from qdequant.files.header import Entry
-from qdequant.files.metadata import Metadata
+from qdequant.files.metadata import Items, Metadata
 from qdequant.files.model import StoredModel, read_model
 
 _PREVIEW_ITEMS = 8
 _PREVIEW_CHARACTERS = 100
+_PREVIEW_BYTES = 4 * _PREVIEW_CHARACTERS  # of UTF-8
+_JSON_RUN = 2**12
 
 
 class _TypeShare(NamedTuple):
@@ -30,7 +32,13 @@ class _TypeShare(NamedTuple):
 def inspect(path: str, as_json: bool) -> None:
     model = read_model(path)
     entries = [stored.entry for stored in model.tensors.values()]
-    print(_as_json(model, entries) if as_json else _as_text(model, entries))
+    if as_json:
+        _print_json(model, entries)
+    else:
+        print(_as_text(model, entries))
+    sys.stdout.flush()
+    for warning in (*model.damages, *(entry.misfit for entry in entries if entry.misfit)):
+        print(f"qdequant: warning: {printable(warning)}", file=sys.stderr)
 
 
 def _shares(entries: Sequence[Entry]) -> list[_TypeShare]:
@@ -53,23 +61,17 @@ def _size(entry: Entry) -> int | None:
     return entry.nbytes if entry.is_known else None
 
 
-def _as_json(model: StoredModel, entries: Sequence[Entry]) -> str:
+def _print_json(model: StoredModel, entries: Sequence[Entry]) -> None:
     report = {
-        "metadata": {key: _json_value(value) for key, value in model.metadata.items()},
+        "metadata": Members((key, model.metadata.stream(key, _JSON_RUN)) for key in model.metadata),
         "tensors": [
             {"name": entry.name, "type": entry.type_name, "shape": entry.shape, "nbytes": _size(entry)}
             for entry in entries
         ],
         "types": [share._asdict() for share in _shares(entries)],
     }
-    return json.dumps(report, indent=2)
-
-
-def _json_value(value: Any) -> Any:
-    """JSON has no numbers for NaN and the infinities, so their names go in strings."""
-    if isinstance(value, list):
-        return [_json_value(item) for item in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+    sys.stdout.writelines(json_pieces(Members(report.items())))
+    print()
 
 
 def _as_text(model: StoredModel, entries: Sequence[Entry]) -> str:
@@ -102,14 +104,28 @@ def _summary(model: StoredModel, entries: Sequence[Entry]) -> str:
 
 
 def _preview(metadata: Metadata, key: str) -> str:
-    field = metadata.fields[key]
-    value = metadata.preview(key, _PREVIEW_ITEMS)
-    show = "{:.7g}".format if field.kind == GGUFValueType.FLOAT32 else repr
-    if field.length is None:
-        text = show(value)
-    else:
-        text = f"[{', '.join(map(show, value))}{', ...' if field.length > len(value) else ''}]"
-    return text if len(text) <= _PREVIEW_CHARACTERS else f"{text[: _PREVIEW_CHARACTERS - 3]}..."
+    value = metadata.stream(key, run=1, string_bytes=_PREVIEW_BYTES)
+    show = "{:.7g}".format if metadata.fields[key].kind == GGUFValueType.FLOAT32 else repr
+    text = ""
+    for piece in _pieces(value, show, _PREVIEW_ITEMS):
+        text += piece
+        if len(text) > _PREVIEW_CHARACTERS:
+            return f"{text[: _PREVIEW_CHARACTERS - 3]}..."
+    return text
+
+
+def _pieces(value: Any, show: Callable[[Any], str], most_items: int | None = None) -> Iterator[str]:
+    if not isinstance(value, Items):
+        yield show(value)
+        return
+    yield "["
+    for index, (item,) in enumerate(value.runs):
+        yield ", " if index else ""
+        if index == most_items:
+            yield "..."
+            break
+        yield from _pieces(item, show)
+    yield "]"
 
 
 def _number(value: float | None, spec: str) -> str:

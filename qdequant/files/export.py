@@ -37,7 +37,7 @@ class _Output(NamedTuple):
         return self.stored.entry.values * self.itemsize
 
 
-def export(model: StoredModel, target: Path, dtype: str | None, *, progress: bool) -> None:
+def export(model: StoredModel, target: str, dtype: str | None, *, progress: bool) -> None:
     """Integers stay as they are, and so does F64 unless a `dtype` is given. The rest becomes `dtype`, or float32."""
     model.check_undamaged()
     if _RESERVED_NAME in model.tensors:
@@ -88,13 +88,21 @@ def _check_replaceable(existing: Path) -> None:
             raise FileExistsError(errno.EEXIST, "the output would replace the input or another GGUF file")
 
 
+def _check_name(target: str, final: Path) -> None:
+    if os.path.basename(target) in ("", os.curdir, os.pardir):  # noqa: PTH119 (a Path forgets a trailing slash)
+        raise IsADirectoryError(errno.EISDIR, "the output must be a file, found the name of a folder")
+    if any(name.lower().endswith(".gguf") for name in (target, final.name)):
+        raise OSError(errno.EINVAL, "convert writes safetensors, so the output's name must not end in .gguf")
+
+
 @contextlib.contextmanager
-def _whole_or_not_at_all(target: Path) -> Iterator[BinaryIO]:
+def _whole_or_not_at_all(target: str) -> Iterator[BinaryIO]:
     final = Path(os.path.realpath(target))  # a link stays, and leads to the new file
     partial = final.parent / f"qdequant-{os.urandom(8).hex()}.partial"
     try:
         if final.exists():
             _check_replaceable(final)
+        _check_name(target, final)
         with partial.open("xb") as file:
             yield file
             file.flush()
@@ -103,7 +111,7 @@ def _whole_or_not_at_all(target: Path) -> Iterator[BinaryIO]:
             shutil.copymode(final, partial)
         partial.replace(final)
     except OSError as error:
-        raise OSError(error.errno, f"not written: {error.strerror}", str(target)) from error
+        raise OSError(error.errno, f"not written: {error.strerror}", target) from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

@@ -37,6 +37,12 @@ class Field(NamedTuple):
         return self.kind.name.lower() + ("" if self.length is None else f"[{self.length}]")
 
 
+class Items(NamedTuple):
+    """An array that is decoded as it is read: once, and in the file's order. An inner array is a run by itself."""
+
+    runs: Iterator[list[Any]]
+
+
 class Metadata(Mapping[str, Any]):
     def __init__(self, cursor: Cursor, count: int) -> None:
         """Moves `cursor` past `count` keys."""
@@ -78,12 +84,10 @@ class Metadata(Mapping[str, Any]):
         texts = {key: repr(self[key]) if field.length is None else f"<{field}>" for key, field in self.fields.items()}
         return "{" + ", ".join(f"{key!r}: {text}" for key, text in texts.items()) + "}"
 
-    def preview(self, key: str, items: int) -> Any:
-        """The value, of which an array gives only its first items."""
+    def stream(self, key: str, run: int, string_bytes: int | None = None) -> Any:
+        """The value, with each array as `Items` in runs of up to `run`, and each string cut to `string_bytes`."""
         field = self.fields[key]
-        if field.length is not None:
-            field = field._replace(length=min(field.length, items))
-        return _decode(Cursor(self._path, self._buffer, field.start), field)
+        return _stream(Cursor(self._path, self._intact_bytes(), field.start), field, run, string_bytes)
 
     def integer(self, key: str) -> int | None:
         """A value that the reader itself depends on."""
@@ -151,3 +155,24 @@ def _decode(cursor: Cursor, field: Field) -> Any:
     else:
         items = list(cursor.unpack(f"<{count}{_STRUCT_CODES[field.kind]}"))
     return items[0] if field.length is None else items
+
+
+def _stream(cursor: Cursor, field: Field, run: int, string_bytes: int | None) -> Any:
+    def take(count: int) -> list[Any]:
+        if field.kind == GGUFValueType.ARRAY:
+            return [_stream(cursor, _read_field(cursor, field.kind), run, string_bytes)]
+        if field.kind == GGUFValueType.STRING and string_bytes is not None:
+            return [_start_of_string(cursor, string_bytes) for _ in range(count)]
+        items: list[Any] = _decode(cursor, field._replace(length=count))
+        return items
+
+    if field.length is None:
+        return take(1)[0]
+    length, step = field.length, 1 if field.kind == GGUFValueType.ARRAY else run
+    return Items(take(min(step, length - start)) for start in range(0, length, step))
+
+
+def _start_of_string(cursor: Cursor, most_bytes: int) -> str:
+    length = cursor.integer(U64)
+    start = cursor.skip(length)
+    return cursor.buffer[start : start + min(length, most_bytes)].decode(errors="surrogateescape")

@@ -1,8 +1,10 @@
 import errno
+import functools
 import os
 import signal
 import sys
 import tracemalloc
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -128,6 +130,50 @@ def test_tensors_that_cannot_be_written(run, tmp_path, target):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("new/", "name of a folder"), ("new/.", "name of a folder"), ("new.gguf", ".gguf"), ("NEW.GGUF", ".gguf")],
+)
+def test_a_name_that_promises_something_else(run, model, name, cause):
+    run("convert", model, f"{model.parent}/{name}").assert_failed(cause)
+    assert list(model.parent.iterdir()) == [model]
+
+
+@pytest.fixture
+def on_hangup():
+    """Sets what SIGHUP does. It starts as the default, even if the tests run under `nohup`."""
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield functools.partial(signal.signal, signal.SIGHUP)
+    signal.signal(signal.SIGHUP, previous)
+
+
+def hang_up_before(monkeypatch, owner, name):
+    def hang_up_and_call(*arguments, **options):
+        signal.raise_signal(signal.SIGHUP)
+        return function(*arguments, **options)
+
+    function = getattr(owner, name)
+    monkeypatch.setattr(owner, name, hang_up_and_call)
+
+
+def test_a_second_hangup_does_not_stop_the_cleaning(run, model, target, monkeypatch, on_hangup):
+    def survive(number, frame):
+        pass
+
+    on_hangup(survive)
+    hang_up_before(monkeypatch, export, "dequantize")
+    hang_up_before(monkeypatch, Path, "unlink")
+    assert run("convert", model, target).status == 129
+    assert list(model.parent.iterdir()) == [model]
+    assert signal.getsignal(signal.SIGHUP) is survive
+
+
+def test_nohup_holds(run, model, target, monkeypatch, on_hangup):
+    on_hangup(signal.SIG_IGN)
+    hang_up_before(monkeypatch, export, "dequantize")
+    assert run("convert", model, target).status == 0
+
+
 def fill_the_disk(model):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -139,11 +185,12 @@ def fill_the_disk(model):
         (lambda model: os.truncate(model, 100), 1, "truncated since it was opened"),
         (lambda model: signal.default_int_handler(signal.SIGINT, None), 130, ""),
         (lambda model: signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None), 143, ""),
+        (lambda model: signal.getsignal(signal.SIGHUP)(signal.SIGHUP, None), 129, ""),
     ],
-    ids=["full disk", "input truncated", "interrupted", "terminated"],
+    ids=["full disk", "input truncated", "interrupted", "terminated", "hung up"],
 )
 def test_a_failure_midway_leaves_the_old_output_and_nothing_else(
-    run, model, target, monkeypatch, mishap, status, message
+    run, model, target, monkeypatch, on_hangup, mishap, status, message
 ):
     def dequantize_with_mishap(*arguments, **options):
         mishap(model)

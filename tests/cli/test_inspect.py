@@ -1,12 +1,17 @@
 import json
 import math
+import os
+import struct
+import sys
+import tracemalloc
 
 import gguf
+import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Kind
 
-from tests.files.builders import random_tensor, raw, with_unknown_type, write
+from tests.files.builders import array, key, random_tensor, raw, small_model, string, with_unknown_type, write
 
 HOSTILE = "a\x1b[2J\x07\r\n\x7f\x9b\u202e\u2028z"
 
@@ -83,3 +88,60 @@ def test_a_file_with_nothing_in_it(run, tmp_path):
     path = tmp_path / "bare.gguf"
     path.write_bytes(raw())
     assert run("inspect", path).out.endswith("0 tensors, 0 weights\n")
+
+
+def test_json_is_laid_out_as_the_standard_library_does(run, tmp_path):
+    values = {
+        "long": np.random.default_rng(0).integers(0, 2**31, 10_000).tolist(),
+        "nested": [[["a", "é"], ["\n"]], [[0.5, 2.0]], [[True]]],
+    }
+    (path,) = write(tmp_path / "m.gguf", small_model(), [(name, value, Kind.ARRAY) for name, value in values.items()])
+    out = run("inspect", path, "--json").out
+    assert json.loads(out)["metadata"] == {"general.architecture": "test", **values}
+    assert out == json.dumps(json.loads(out), indent=2) + "\n"
+
+
+def test_nested_and_empty_arrays(run, tmp_path):
+    path, inner = tmp_path / "m.gguf", array(Kind.INT8, 9, bytes(range(9))) + array(Kind.STRING, 1, string("x"))
+    path.write_bytes(raw([key("k", Kind.ARRAY, array(Kind.ARRAY, 3, inner + array(Kind.BOOL, 0)))]))
+    expected = [list(range(9)), ["x"], []]
+    assert f"k array[3] {expected}" in words(run("inspect", path).out)
+    assert json.loads(run("inspect", path, "--json").out)["metadata"] == {"k": expected}
+
+
+def peak_memory(function, *arguments):
+    tracemalloc.start()
+    try:
+        assert function(*arguments).status == 0
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def write_ending_in_zeros(path, kind, start, count):
+    header = raw([key("k", kind, start)])
+    path.write_bytes(header)
+    os.truncate(path, len(header) + count)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("kind", "start"),
+    [
+        (Kind.ARRAY, array(Kind.UINT8, 2**24)),
+        (Kind.ARRAY, array(Kind.ARRAY, 1, array(Kind.UINT8, 2**24))),
+        (Kind.ARRAY, array(Kind.STRING, 1, struct.pack("<Q", 2**24))),
+        (Kind.STRING, struct.pack("<Q", 2**24)),
+    ],
+    ids=["array", "inner array", "string in an array", "string"],
+)
+def test_text_decodes_only_what_it_shows(run, tmp_path, kind, start):
+    assert peak_memory(run, "inspect", write_ending_in_zeros(tmp_path / "m.gguf", kind, start, 2**24)) < 2**20
+
+
+def test_json_holds_no_array_whole(run, tmp_path, monkeypatch):
+    path = write_ending_in_zeros(tmp_path / "m.gguf", Kind.ARRAY, array(Kind.UINT8, 2**18), 2**18)
+    with (tmp_path / "out.json").open("w") as out, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", out)
+        assert peak_memory(run, "inspect", path, "--json") < 2**20
+    assert json.loads((tmp_path / "out.json").read_text())["metadata"]["k"] == [0] * 2**18

@@ -1,13 +1,15 @@
 import os
+import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from gguf import GGUFValueType as Kind
 
 import qdequant
 from qdequant.ops.dequantize_kernel import PTX
-from tests.files.builders import write
+from tests.files.builders import entry, packed, raw, write
 from tests.support import ROOT
 
 
@@ -54,3 +56,50 @@ def test_python_m_with_an_ascii_terminal_and_a_reader_that_leaves(tmp_path):
         process.stdout.close()
         assert process.stderr.read() == b""
     assert process.returncode == 141
+
+
+NOISE = np.random.default_rng(0).bytes(1056)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (packed({"odd": ((4, 256), 43, NOISE), "good": ((8,), 0, NOISE[:32])}), "id 43, which as F8_E4M3 takes 1024"),
+        (raw(entries=[entry("t")], data=NOISE), "takes 32 bytes, but it has 1056"),
+        (raw(data=NOISE), "lists no tensor with values"),
+    ],
+    ids=["a fork's type", "bytes left over", "no tensors listed"],
+)
+def test_only_inspect_accepts_tensors_that_do_not_fit(run, tmp_path, content, cause):
+    path = tmp_path / "m.gguf"
+    path.write_bytes(content)
+    run("verify", path).assert_failed(cause)
+    run("convert", path, tmp_path / "out.safetensors").assert_failed(cause)
+    assert list(tmp_path.iterdir()) == [path]
+    for flags in ((), ("--json",)):
+        status, out, err = run("inspect", path, *flags)
+        assert (status, "tensors" in out) == (0, True)
+        assert cause in err
+
+
+@pytest.mark.parametrize(
+    ("command", "is_quiet"), [("-m qdequant", True), ("bin/qdequant", True), ("bin/other", False), ("-m other", False)]
+)
+def test_ctrl_c_during_the_imports_is_quiet_only_in_the_command(tmp_path, command, is_quiet):
+    for script in ("bin/qdequant", "bin/other", "other/__init__.py"):
+        (tmp_path / script).parent.mkdir(exist_ok=True)
+        (tmp_path / script).write_text("from qdequant.cli import main")
+    (tmp_path / "numpy.py").write_text(
+        "import signal, sys\nsignal.raise_signal(signal.SIGINT)\nsys.exit('the signal was lost')"
+    )
+    process = subprocess.run(
+        [sys.executable, *command.split(), "--version"],
+        capture_output=True,
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
+    )
+    if is_quiet:
+        assert (process.returncode, process.stderr) == (130, b"")
+    else:
+        assert b"KeyboardInterrupt" in process.stderr
