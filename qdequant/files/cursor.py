@@ -43,6 +43,7 @@ class Cursor:
         self.path = path
         self.buffer = buffer
         self.position = position
+        self._size = len(buffer)
         self.subject = "the header"
         """What is being read, for error messages."""
         self._spent: dict[Limit, int] = collections.defaultdict(int)
@@ -70,9 +71,11 @@ class Cursor:
 
     def skip(self, nbytes: int) -> int:
         """Returns where the skipped bytes start."""
-        self.require(nbytes)
-        self.position += nbytes
-        return self.position - nbytes
+        start = self.position
+        if start + nbytes > self._size:
+            self.require(nbytes)
+        self.position = start + nbytes
+        return start
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
         return struct.unpack_from(layout, self.buffer, self.skip(struct.calcsize(layout)))

@@ -118,7 +118,7 @@ def _read_version(cursor: Cursor) -> int:
 def _read_entry(cursor: Cursor, name: str) -> Entry:
     rank = cursor.check(DIMENSIONS, cursor.integer(U32))
     *axes, type_id, offset = cursor.unpack(f"<{rank}QIQ")
-    shape = tuple(reversed(axes))
+    shape = tuple(axes[::-1])
     if not is_within_limit(shape):
         raise cursor.error(f"has too many values: found dimensions {shape}, the limit is {VALUES.most} values")
     format = FORMATS_BY_ID.get(type_id)

@@ -4,13 +4,11 @@ Going through the map leaves every page in the process's resident set, and ends 
 Reading the same bytes from the file is as fast, and does neither.
 """
 
-import contextlib
 import os
 import stat
 import sys
 import time
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -49,18 +47,16 @@ class MappedFile(MemoryMap, Backing):
             self._location = Path(path).absolute()
 
     def read_view(self, view: Bytes, into: Bytes) -> None:
-        with self._opened() as descriptor:
-            if descriptor is None or not hasattr(os, "preadv"):
+        descriptor = self._open_by_name() if self._descriptor is None else self._descriptor
+        try:
+            if descriptor is not None and hasattr(os, "preadv"):
+                self._read(descriptor, view.ctypes.data - self.address, into)
+            else:
                 self.check_intact()
                 into[...] = view
-            else:
-                position = view.ctypes.data - self.address
-                while into.size:
-                    count = os.preadv(descriptor, [into.data], position)
-                    if not count:
-                        self.check_intact()
-                        raise bad_file(self._path, f"truncated since it was opened: it ends before byte {position}")
-                    into, position = into[count:], position + count
+        finally:
+            if descriptor is not None and self._descriptor is None:
+                os.close(descriptor)
         self.check_intact()  # afterwards, to notice a write during the read too
 
     def check_intact(self) -> None:
@@ -79,21 +75,23 @@ class MappedFile(MemoryMap, Backing):
             return None
         return status if os.path.samestat(status, self._status) else None
 
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[int | None]:
-        """The file's descriptor, or None if only the map leads to it."""
-        if self._descriptor is not None:
-            yield self._descriptor
-            return
+    def _open_by_name(self) -> int | None:
+        """None if only the map leads to the file."""
         try:
             descriptor = _open_without_waiting(str(self._location), os.O_RDONLY)
         except OSError:
-            yield None
-            return
-        try:
-            yield descriptor if os.path.samestat(os.fstat(descriptor), self._status) else None
-        finally:
-            os.close(descriptor)
+            return None
+        if os.path.samestat(os.fstat(descriptor), self._status):
+            return descriptor
+        os.close(descriptor)
+        return None
+
+    def _read(self, descriptor: int, position: int, into: Bytes) -> None:
+        while (count := os.preadv(descriptor, [into.data], position)) < into.size:
+            if not count:
+                self.check_intact()
+                raise bad_file(self._path, f"truncated since it was opened: it ends before byte {position}")
+            into, position = into[count:], position + count
 
 
 def map_file(path: str) -> MappedFile:

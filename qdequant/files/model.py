@@ -137,7 +137,7 @@ def _with_original_shape(entry: Entry, own: Header, first: Header) -> Entry:
     """ComfyUI stores a tensor whose rows are not whole blocks as other rows that are, and notes the real shape."""
     key = _ORIGINAL_SHAPE + entry.name
     for header in (own, first):
-        if key in header.metadata:
+        if key in header.metadata.fields:
             shape = tuple(header.metadata.integers(key, DIMENSIONS.most))
             restored = entry._replace(shape=shape)
             if restored.values != entry.values or min(shape, default=0) < 0 or not is_within_limit(shape):
