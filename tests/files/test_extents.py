@@ -63,6 +63,28 @@ def test_padding_does_not_hide_a_forks_small_tensor(path):
     assert_withheld(path, "small", qdequant.UnsupportedTypeError, "'small' may be of a fork's type, since .*'large'")
 
 
+def test_a_forks_tensor_that_ends_in_zeros(path):
+    path.write_bytes(packed({"odd": ((32, 32), 43, noise(1000) + bytes(56)), "good": GOOD_ENTRY}))
+    assert_withheld(path, "odd", qdequant.UnsupportedTypeError, "1024 bytes, .* 1056 ")
+
+
+def test_a_tensor_that_clearly_fits_works_beside_a_misfit_of_its_id(path):
+    data, qtype = random_tensor(Type.MXFP4, (15, 256))
+    path.write_bytes(packed({"odd": ((15, 256), qtype, noise(2400)), "good": ((15, 256), qtype, data)}))
+    assert_values(qdequant.open(path)["good"], data, qtype)
+
+
+def test_bytes_gained_are_not_blamed_on_a_fork_without_whole_blocks(path):
+    path.write_bytes(packed({"good": GOOD_ENTRY, "last": ((64, 256), Type.MXFP4, noise(8704))}) + noise(400))
+    assert_all_withheld(path)
+
+
+def test_many_zeros_after_a_small_tensor_are_no_forks_blocks(path):
+    data, qtype = random_tensor(Type.MXFP4, (1, 256))
+    path.write_bytes(packed({"last": ((1, 256), qtype, data)}) + bytes(4096))
+    assert_values(qdequant.open(path)["last"], data, qtype)
+
+
 def test_a_cut_file_is_not_taken_for_a_forks_where_other_tensors_fit_the_id(path):
     path.write_bytes(packed({"a": ((64, 128), 42, noise(64 * 36)), "b": ((64, 128), 42, noise(64 * 34))}))
     with pytest.raises(qdequant.FormatError, match="truncated: 128 bytes are missing"):

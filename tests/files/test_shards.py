@@ -82,6 +82,18 @@ def test_later_shards_padded_as_llama_cpp_does(tmp_path, alignment, name):
     assert_values(qdequant.open(paths[0])[name], data, qtype)
 
 
+@pytest.mark.parametrize(("alignment", "type_id"), [(8, Type.F16), (64, 99)])
+def test_only_its_offsets_tell_how_a_later_shard_is_padded(tmp_path, alignment, type_id):
+    first = raw([*split_keys(0, 2, 2), key("general.alignment", Kind.UINT32, struct.pack("<I", alignment))])
+    data, qtype = random_tensor(Type.F16, (8,))
+    entries = [entry("a" * 12, (8,), type_id), entry("b", (8,), qtype, offset=32)]
+    second = raw(split_keys(1, 2, 2), entries, bytes(32) + data.tobytes())
+    assert second.index(entries[1]) + len(entries[1]) in range(185, 193)  # data starts at 192 either way
+    file = qdequant.open(write_by_hand(tmp_path, first, second)[0])
+    assert file["a" * 12].qtype.name == ("F16" if type_id == Type.F16 else "unknown(99)")
+    assert_values(file["b"], data, qtype)
+
+
 def test_more_shards_than_descriptors(tmp_path):
     rows = np.random.default_rng(0).integers(0, 256, (1148, 32), np.uint8)
     contents = [raw(split_keys(i, 1148, 1148), [entry(f"t{i}")], row.tobytes()) for i, row in enumerate(rows)]
