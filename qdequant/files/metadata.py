@@ -1,13 +1,14 @@
 """A header's keys and values: all checked when the file opens, each decoded when first asked for."""
 
-import mmap
 import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from gguf import GGUFValueType
 
+from qdequant.errors import FormatError
 from qdequant.files.cursor import INNER_ARRAYS, METADATA_BYTES, NESTING, STRINGS, U32, U64, Buffer, Cursor, bad_file
+from qdequant.files.mapped_file import MappedFile
 
 _STRUCT_CODES = {
     GGUFValueType.UINT8: "B",
@@ -36,6 +37,12 @@ class Field(NamedTuple):
         return self.kind.name.lower() + ("" if self.length is None else f"[{self.length}]")
 
 
+class Items(NamedTuple):
+    """An array that is decoded as it is read: once, and in the file's order. An inner array is a run by itself."""
+
+    runs: Iterator[list[Any]]
+
+
 class Metadata(Mapping[str, Any]):
     def __init__(self, cursor: Cursor, count: int) -> None:
         """Moves `cursor` past `count` keys."""
@@ -51,11 +58,13 @@ class Metadata(Mapping[str, Any]):
         self._buffer: Buffer = cursor.buffer
         self._end = cursor.position
         self._decoded: dict[str, Any] = {}
+        self._loss: str | None = None
+        """Why there were no bytes to keep when the file was closed."""
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._decoded:
             field = self.fields[key]
-            self._decoded[key] = _decode(Cursor(self._path, self._buffer, field.start), field)
+            self._decoded[key] = _decode(Cursor(self._path, self._intact_bytes(), field.start), field)
         return self._decoded[key]
 
     def __contains__(self, key: object) -> bool:
@@ -67,16 +76,18 @@ class Metadata(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self.fields)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The undecoded bytes, which are smaller and quicker to pickle than their values."""
+        return {**vars(self), "_buffer": self._intact_bytes()[: self._end], "_decoded": {}}
+
     def __repr__(self) -> str:
         texts = {key: repr(self[key]) if field.length is None else f"<{field}>" for key, field in self.fields.items()}
         return "{" + ", ".join(f"{key!r}: {text}" for key, text in texts.items()) + "}"
 
-    def preview(self, key: str, items: int) -> Any:
-        """The value, of which an array gives only its first items."""
+    def stream(self, key: str, run: int, string_bytes: int | None = None) -> Any:
+        """The value, with each array as `Items` in runs of up to `run`, and each string cut to `string_bytes`."""
         field = self.fields[key]
-        if field.length is not None:
-            field = field._replace(length=min(field.length, items))
-        return _decode(Cursor(self._path, self._buffer, field.start), field)
+        return _stream(Cursor(self._path, self._intact_bytes(), field.start), field, run, string_bytes)
 
     def integer(self, key: str) -> int | None:
         """A value that the reader itself depends on."""
@@ -93,8 +104,17 @@ class Metadata(Mapping[str, Any]):
 
     def detach(self) -> None:
         """Lets go of the file by copying the undecoded bytes."""
-        if isinstance(self._buffer, mmap.mmap):
-            self._buffer = self._buffer[: min(self._end, self._buffer.size())]  # the file may have shrunk
+        try:
+            self._buffer = self._intact_bytes()[: self._end]
+        except FormatError as error:
+            self._buffer, self._loss = b"", str(error)
+
+    def _intact_bytes(self) -> Buffer:
+        if self._loss:
+            raise FormatError(self._loss)
+        if isinstance(self._buffer, MappedFile):
+            self._buffer.check_intact()
+        return self._buffer
 
 
 def _read_kind(cursor: Cursor) -> GGUFValueType:
@@ -135,3 +155,24 @@ def _decode(cursor: Cursor, field: Field) -> Any:
     else:
         items = list(cursor.unpack(f"<{count}{_STRUCT_CODES[field.kind]}"))
     return items[0] if field.length is None else items
+
+
+def _stream(cursor: Cursor, field: Field, run: int, string_bytes: int | None) -> Any:
+    def take(count: int) -> list[Any]:
+        if field.kind == GGUFValueType.ARRAY:
+            return [_stream(cursor, _read_field(cursor, field.kind), run, string_bytes)]
+        if field.kind == GGUFValueType.STRING and string_bytes is not None:
+            return [_start_of_string(cursor, string_bytes) for _ in range(count)]
+        items: list[Any] = _decode(cursor, field._replace(length=count))
+        return items
+
+    if field.length is None:
+        return take(1)[0]
+    length, step = field.length, 1 if field.kind == GGUFValueType.ARRAY else run
+    return Items(take(min(step, length - start)) for start in range(0, length, step))
+
+
+def _start_of_string(cursor: Cursor, most_bytes: int) -> str:
+    length = cursor.integer(U64)
+    start = cursor.skip(length)
+    return cursor.buffer[start : start + min(length, most_bytes)].decode(errors="surrogateescape")

@@ -8,9 +8,10 @@ import gguf
 import numpy as np
 
 from qdequant.device import get_backend
+from qdequant.device.host_bytes import check_intact
 from qdequant.device.interop import is_on_gpu
 from qdequant.formats import find_format
-from qdequant.formats.description import NewerType
+from qdequant.formats.description import QType
 from qdequant.tensor.coercion import from_data, from_reader
 from qdequant.tensor.layout import as_shape, layout_of
 from qdequant.tensor.packed import PackedData
@@ -35,7 +36,7 @@ class Tensor:
         return self._name
 
     @property
-    def qtype(self) -> gguf.GGMLQuantizationType | NewerType:
+    def qtype(self) -> QType:
         return self._packed.layout.format.qtype
 
     @property
@@ -79,6 +80,7 @@ class Tensor:
         data, layout = self._packed
         if not isinstance(data, np.ndarray):
             raise TypeError(f"only a tensor on the host can be pickled, found {self!r}")
+        check_intact(data)
         return Tensor, (np.asarray(data), layout.format.name, layout.shape, self.name)
 
     def __repr__(self) -> str:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qdequant.device import Array, Backend
+from qdequant.device.host_bytes import check_intact
 from qdequant.tensor.layout import Layout
 
 _BYTE = np.dtype(np.uint8)
@@ -31,5 +32,7 @@ class PackedData(NamedTuple):
     def on_device(self, backend: Backend) -> "PackedData":
         """Itself, or a copy for the length of one call."""
         if isinstance(self.data, backend.xp.ndarray):
+            if backend.xp is np:  # the emulator reads a mapped file where it lies
+                check_intact(self.data)
             return self
         return PackedData(backend.memory.upload_to_scratch(self.flat_bytes()), self.layout)
