@@ -192,6 +192,18 @@ def test_a_flag_passes_on_only_what_came_before_its_own_release():
     assert races(by(0, COPY), release, by(0, WAIT), acquire, by(1, READ))
 
 
+def test_a_barrier_does_not_stand_in_for_the_fence_before_a_flag():
+    before = by(0, f"{WRITE}; membar.cta"), by("01", "bar.sync 1, 64")
+    after = by(1, "st.volatile.u32 [tile], 1"), by(2, f"ld.acquire.cta.u32 %r1, [tile]; {READ}")
+    assert races(*before, *after)
+    assert not races(*before, by(1, "membar.cta"), *after)
+
+
+def test_a_counter_passes_on_what_every_warp_released():
+    count = "red.release.cta.add.u32 [tile], 1"
+    assert not races(by(0, f"{WRITE}; {count}"), by(1, count), by(2, f"ld.acquire.cta.u32 %r1, [tile]; {READ}"))
+
+
 def test_a_ticket_orders_a_warp_after_those_that_drew_earlier():
     draw = "atom.acq_rel.cta.shared.add.u32 %r1, [tile], 1;"
     assert not races(by(1, WRITE), draw, by(3, READ))

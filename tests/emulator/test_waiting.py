@@ -156,6 +156,20 @@ def test_a_long_loop_is_no_error(count):
     assert out[0] == 5000
 
 
+def test_a_loop_whose_only_progress_is_in_memory_is_no_error():
+    out = launch_loop("atom.global.add.u32 %r0, [out], 1; setp.lt.u32 %p0, %r0, 5000; @%p0 bra LOOP;", threads=1)
+    assert out[0] == 5001
+
+
+def test_a_batch_that_repeats_the_last_one_is_no_endless_loop():
+    module = ptx_module("""
+        mov.u32 %r0, 0; LOOP: add.u32 %r0, %r0, 1; setp.lt.u32 %p0, %r0, 200; @%p0 bra LOOP;
+        setp.eq.u32 %p0, tid, 0; @%p0 red.global.add.u32 [out], %r0;""")
+    out = np.zeros(1, np.uint32)
+    module.launch("test", (48,), (1024,), (out,))
+    assert out[0] == 48 * 200
+
+
 def test_threads_reconverge_after_a_long_loop():
     masks = run_per_thread("""
         mul.lo.u32 %r1, tid, 50;
