@@ -21,6 +21,7 @@ from benchmarks.report import Cell, Options, Table, ratio
 from benchmarks.timing import copies_past_l2, graph_us, host_us, random_bytes
 from benchmarks.weights import as_tensors, packed_bytes, rotated_bytes
 from qdequant.formats import FORMATS, BlockFormat, Format, find_format
+from qdequant.formats.description import ForkType
 
 SHAPE = (14336, 4096)
 VOCABULARY, TOKENS = 128256, 4096
@@ -47,8 +48,9 @@ print(json.dumps([imported, max(firsts)]))
 
 def run(options: Options) -> Iterator[Table]:
     ggml = open_ggml(options.ggml)
-    blocks = [format for format in FORMATS if isinstance(format, BlockFormat)]
-    plain = [format for format in FORMATS if not isinstance(format, BlockFormat)]
+    formats = [format for format in FORMATS if not isinstance(format.qtype, ForkType)]  # ggml has no such id
+    blocks = [format for format in formats if isinstance(format, BlockFormat)]
+    plain = [format for format in formats if not isinstance(format, BlockFormat)]
     whole = [_whole_tensors(blocks + plain, dtype, ggml) for dtype in DTYPES]
     for row in whole[0].rows:
         row["gguf-py"] = _gguf_py_us(find_format(row["type"]))
