@@ -67,6 +67,13 @@ DEVICE Half2 finite_or_nan(Half2 pair) {
     return result;
 }
 
+// Not by widening to a pair: ptxas 13.0 then leaves garbage in the upper half.
+DEVICE u16 finite_or_nan(u16 half) {
+    u16 result;
+    asm("fma.rn.f16 %0, %1, %2, %1;" : "=h"(result) : "h"(half), "h"(u16(0)));
+    return result;
+}
+
 // (word & mask) | bits. The compiler spends two instructions on it when both are constants.
 DEVICE u32 mask_and_set(u32 word, u32 mask, u32 bits) {
     u32 result;

@@ -1,6 +1,5 @@
 """The `Tensor` class, and the other forms in which operations take packed weights."""
 
-import contextlib
 import operator
 from typing import Any, NoReturn
 
@@ -9,10 +8,9 @@ import numpy as np
 
 from qdequant.device import get_backend
 from qdequant.device.host_bytes import check_intact
-from qdequant.device.interop import is_on_gpu
 from qdequant.formats import find_format
 from qdequant.formats.description import QType
-from qdequant.tensor.coercion import from_data, from_reader
+from qdequant.tensor.coercion import from_data, from_reader, needs_scope
 from qdequant.tensor.layout import as_shape, layout_of
 from qdequant.tensor.packed import PackedData
 
@@ -26,7 +24,10 @@ class Tensor:
     def __init__(self, data: Any, qtype: object, shape: Any = None, name: str = "") -> None:
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, found {name!r}")
-        with get_backend().driver.scope(None, data) if is_on_gpu(data) else contextlib.nullcontext():
+        if needs_scope(data):
+            with get_backend().driver.scope(None, data):
+                packed = from_data(data, qtype, shape, stacklevel=2)
+        else:
             packed = from_data(data, qtype, shape, stacklevel=2)
         self._packed = PackedData(packed.flat_bytes(), packed.layout)
         self._name = name

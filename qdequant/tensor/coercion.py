@@ -1,4 +1,4 @@
-"""From the arrays and buffers that callers pass to packed data. Call these inside the scope of any GPU array."""
+"""From the arrays and buffers that callers pass to packed data."""
 
 import enum
 import functools
@@ -13,7 +13,7 @@ from qdequant.device.interop import is_on_gpu, is_torch_tensor
 from qdequant.errors import FormatError
 from qdequant.formats import Format, find_format
 from qdequant.tensor.layout import as_shape, layout_of, layout_of_array
-from qdequant.tensor.packed import PackedData
+from qdequant.tensor.packed import BYTE, PackedData
 
 _OWN_DTYPES = {
     "F32": "float32",
@@ -38,13 +38,19 @@ class _Items(enum.Enum):
     OF_ANOTHER_TYPE = enum.auto()
 
 
+def needs_scope(data: Any) -> bool:
+    """Whether `from_data` would give a GPU's stream work, and so must run in the driver's scope."""
+    return not (_is_contiguous_cupy(data) or isinstance(data, np.ndarray)) and is_on_gpu(data)
+
+
 def from_data(data: Any, qtype: object, shape: Any, stacklevel: int) -> PackedData:
     """`stacklevel` leads from the caller of this function to the user's line, for a warning."""
     format = find_format(qtype)
     array = _contiguous_array(data)
-    dtype = data.dtype if is_torch_tensor(data) else array.dtype
-    if (items := _judge_items(format, dtype, array.itemsize, shape is not None)) is not _Items.FIT:
-        _object_to(items, format, dtype, stacklevel + 2)
+    if array.dtype is not BYTE:
+        dtype = data.dtype if is_torch_tensor(data) else array.dtype
+        if (items := _judge_items(format, dtype, array.itemsize, shape is not None)) is not _Items.FIT:
+            _object_to(items, format, dtype, stacklevel + 2)
     if shape is None:
         return PackedData(array, layout_of_array(format, array.shape, array.itemsize))
     return PackedData(array, layout_of(format, as_shape(shape), array.nbytes))
@@ -84,17 +90,20 @@ def _object_to(items: _Items, format: Format, dtype: object, stacklevel: int) ->
     warnings.warn(message, stacklevel=stacklevel)
 
 
+def _is_contiguous_cupy(data: Any) -> bool:
+    return type(data).__module__ == "cupy" and data.flags.c_contiguous
+
+
 def _contiguous_array(data: Any) -> Array:
-    if type(data).__module__ == "cupy" and data.flags.c_contiguous:  # the common case, spared the look-ups below
+    if _is_contiguous_cupy(data):  # the common case, spared the look-ups below
         return data
-    if is_torch_tensor(data):
-        data = _exportable(data)
-    if is_on_gpu(data):
-        backend = get_backend()
-        return backend.memory.contiguous(backend.interop.adopt(data, "the packed data"))
     if isinstance(data, bytes | bytearray):
         return np.frombuffer(data, np.uint8)
     if not isinstance(data, np.ndarray):
+        data = _exportable(data) if is_torch_tensor(data) else data
+        if is_on_gpu(data):
+            backend = get_backend()
+            return backend.memory.contiguous(backend.interop.adopt(data, "the packed data"))
         data = _host_array(data)
     if data.dtype.byteorder == ">":
         raise FormatError(f"packed data must be little-endian, found big-endian {data.dtype}")

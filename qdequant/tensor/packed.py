@@ -8,7 +8,7 @@ from qdequant.device import Array, Backend
 from qdequant.device.host_bytes import check_intact
 from qdequant.tensor.layout import Layout
 
-_BYTE = np.dtype(np.uint8)
+BYTE = np.dtype(np.uint8)
 
 
 class PackedData(NamedTuple):
@@ -19,7 +19,7 @@ class PackedData(NamedTuple):
 
     def flat_bytes(self) -> Array:
         flat = self.data.reshape(-1)
-        return flat if flat.dtype is _BYTE else flat.view(_BYTE)
+        return flat if flat.dtype is BYTE else flat.view(BYTE)
 
     def slices(self, start: int, leading: tuple[int, ...]) -> "PackedData":
         """A view of consecutive slices along the first axis, arranged in the shape `leading`."""

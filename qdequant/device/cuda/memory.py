@@ -20,6 +20,7 @@ from qdequant.device.staging import SMALLEST_PIECE, Staging, Transfer
 from qdequant.sizes import round_up
 
 _POOL_UNIT = 512
+_PendingCopies = collections.deque[tuple[cupy.cuda.Event, object]]
 
 
 class CudaMemory(DeviceMemory):
@@ -28,7 +29,7 @@ class CudaMemory(DeviceMemory):
     def __init__(self) -> None:
         self._held_by_graphs: list[object] = []
         self._graph_pool = cupy.cuda.MemoryPool()
-        self._pending_copies: collections.deque[tuple[cupy.cuda.Event, object]] = collections.deque()
+        self._pending_copies: dict[int, _PendingCopies] = collections.defaultdict(collections.deque)
         self._pending_lock = threading.Lock()
         self._staging = Staging()
 
@@ -84,13 +85,16 @@ class CudaMemory(DeviceMemory):
         np.frombuffer(pinned, np.uint8, host.nbytes).view(host.dtype).reshape(host.shape)[...] = host
         for address in addresses:
             runtime.memcpyAsync(address, pinned.ptr, host.nbytes, runtime.memcpyHostToDevice, stream.ptr)
-        if capturing:
-            return
-        # Pinned memory must not return to its pool while a copy from it is pending.
+        if not capturing:
+            self._hold_until_done(pinned, stream)
+
+    def _hold_until_done(self, pinned: object, stream: cupy.cuda.Stream) -> None:
+        """Pinned memory must not return to its pool while a copy from it is pending."""
         with self._pending_lock:
-            while self._pending_copies and self._pending_copies[0][0].done:
-                self._pending_copies.popleft()
-            self._pending_copies.append((stream.record(), pinned))
+            pending, spare_event = self._pending_copies[runtime.getDevice()], None
+            while pending and pending[0][0].done:
+                spare_event, _ = pending.popleft()
+            pending.append((stream.record(spare_event), pinned))
 
 
 class _CopyStream:

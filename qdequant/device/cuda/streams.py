@@ -18,7 +18,8 @@ _ANY_DEVICE = -1
 
 
 def is_capturing() -> bool:
-    return _captures(get_current_stream().ptr)
+    handle = get_current_stream().ptr
+    return handle > LEGACY and bool(runtime.streamIsCapturing(handle))
 
 
 def capture_by_torch(device: int) -> int | None:
@@ -27,7 +28,10 @@ def capture_by_torch(device: int) -> int | None:
     if torch is None or not torch.cuda.is_initialized():
         return None
     handle: int = torch._C._cuda_getCurrentRawStream(device)  # `current_stream` takes as long as a launch
-    return handle if _captures(handle) and not _captures(get_current_stream(device).ptr) else None
+    if handle <= LEGACY or not runtime.streamIsCapturing(handle):
+        return None
+    with cupy.cuda.Device(device):
+        return None if is_capturing() else handle
 
 
 @contextlib.contextmanager
@@ -56,10 +60,6 @@ class _StreamHandle:
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
-
-
-def _captures(handle: int) -> bool:
-    return handle > LEGACY and bool(runtime.streamIsCapturing(handle))
 
 
 def _device_of(given: object, stream: cupy.cuda.Stream) -> int:

@@ -40,13 +40,14 @@ def dequantize(
         indices = None
         if rows is not None:
             packed, indices = pick_rows(backend, packed, rows)
-        out_shape = packed.layout.shape if indices is None else indices.shape + packed.layout.shape[1:]
+        layout = packed.layout
+        out_shape = layout.shape if indices is None else indices.shape + layout.shape[1:]
         if out is None:
             out = target = backend.memory.allocate(out_shape, FLOAT32 if out_type is None else out_type)
         else:
             target = output_array(backend, out, out_shape, out_type)
             check_apart(backend, target, tensor=packed.data, rows=indices)
-        if packed.layout.nbytes:
+        if layout.nbytes:
             launch_dequantize(backend, packed.on_device(backend), target, indices)
         else:  # any index into nothing is out of range
             float_name(target.dtype, "out")
