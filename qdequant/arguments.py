@@ -63,7 +63,7 @@ def output_array(backend: Backend, out: object, shape: tuple[int, ...], dtype: n
         raise ValueError(f"out must have shape {shape}, found {array.shape}")
     if dtype is not None and array.dtype != dtype:
         raise TypeError(f"out must have dtype {dtype}, found {array.dtype}")
-    if not array.flags.c_contiguous:
+    if not backend.memory.is_contiguous(array):
         raise ValueError(f"out must be C-contiguous, found strides {array.strides} for shape {shape}")
     if (address := backend.memory.address(array)) % array.itemsize:
         raise ValueError(f"out must be aligned to {array.itemsize} bytes, found address {address:#x}")
@@ -72,10 +72,10 @@ def output_array(backend: Backend, out: object, shape: tuple[int, ...], dtype: n
 
 def check_apart(backend: Backend, out: Array, **inputs: Array | None) -> None:
     """Threads would read what others have already overwritten. All the arrays are contiguous."""
-    address = backend.memory.address
+    address, on_device = backend.memory.address, backend.xp.ndarray
     start = address(out)
     for name, array in inputs.items():
-        if isinstance(array, backend.xp.ndarray) and -array.nbytes < address(array) - start < out.nbytes:
+        if array is not None and isinstance(array, on_device) and -array.nbytes < address(array) - start < out.nbytes:
             raise ValueError(f"out must not overlap {name}")
 
 

@@ -90,6 +90,7 @@ class _EmulatedDriver(Driver):
 
 class _EmulatedMemory(DeviceMemory):
     address = operator.attrgetter("ctypes.data")
+    is_contiguous = operator.attrgetter("flags.c_contiguous")
 
     def allocate(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
         return np.empty(shape, dtype)

@@ -32,6 +32,7 @@ def scratch_from(allocator: ScratchAllocator) -> Iterator[None]:
 
 class DeviceMemory(ABC):
     address: Callable[[Array], int]
+    is_contiguous: Callable[[Array], bool]
 
     @abstractmethod
     def allocate(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
@@ -70,7 +71,7 @@ class DeviceMemory(ABC):
 
     def contiguous(self, array: Array, alignment: int = 1) -> Array:
         """`array` if it is C-contiguous and aligned to that many bytes, else a scratch copy that is."""
-        if array.flags.c_contiguous and self.address(array) % alignment == 0:
+        if self.is_contiguous(array) and self.address(array) % alignment == 0:
             return array
         copy = self.scratch(array.shape, array.dtype)
         copy[...] = array

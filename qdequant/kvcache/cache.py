@@ -329,7 +329,7 @@ class KVCache:
     def _checked_out(self, out: object, q: Array, sinks: Array | None) -> Array:
         backend = self._backend
         array = output_array(backend, out, q.shape, q.dtype)
-        is_q = q.flags.c_contiguous and backend.memory.address(q) == backend.memory.address(array)
+        is_q = backend.memory.is_contiguous(q) and backend.memory.address(q) == backend.memory.address(array)
         if not is_q and overlaps(backend, q, array):
             raise ValueError("out must be q itself or lie outside it, found it between the first and last bytes of q")
         if sinks is not None and overlaps(backend, sinks, array):

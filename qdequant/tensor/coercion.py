@@ -91,7 +91,7 @@ def _object_to(items: _Items, format: Format, dtype: object, stacklevel: int) ->
 
 
 def _is_contiguous_cupy(data: Any) -> bool:
-    return type(data).__module__ == "cupy" and data.flags.c_contiguous
+    return type(data).__module__ == "cupy" and data._c_contiguous
 
 
 def _contiguous_array(data: Any) -> Array:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from typing import Any
 
 import cupy
@@ -32,7 +33,8 @@ class CudaDriver(Driver):
                 raise ValueError(f"all arrays must be on GPU {device}, found one on GPU {found}")
         if stream is None:
             current = runtime.getDevice()
-            stream = streams.capture_by_torch(current if device is None else device)
+            if "torch" in sys.modules:
+                stream = streams.capture_by_torch(current if device is None else device)
             if stream is None and (device is None or device == current):
                 return _UNCHANGED
         return streams.switched(device, stream)

@@ -25,6 +25,7 @@ _PendingCopies = collections.deque[tuple[cupy.cuda.Event, object]]
 
 class CudaMemory(DeviceMemory):
     address = operator.attrgetter("data.ptr")
+    is_contiguous = operator.attrgetter("_c_contiguous")  # `flags` builds an object, which takes a microsecond
 
     def __init__(self) -> None:
         self._held_by_graphs: list[object] = []
@@ -35,11 +36,11 @@ class CudaMemory(DeviceMemory):
 
     def allocate(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
         if not is_capturing():
-            return cupy.empty(shape, dtype)
+            return cupy.ndarray(shape, dtype)
         # Any allocator but a plain pool may be stream-ordered: the graph would then allocate again at each replay.
         pool = getattr(cupy.cuda.get_allocator(), "__self__", None)
         with cupy.cuda.using_allocator((pool if isinstance(pool, cupy.cuda.MemoryPool) else self._graph_pool).malloc):
-            return self._hold_for_graph(cupy.empty, shape, dtype)
+            return self._hold_for_graph(cupy.ndarray, shape, dtype)
 
     def write(self, array: Array, host: npt.NDArray[Any]) -> None:
         # A graph reads its pinned memory again at every replay, so it cannot share the staging buffers.

@@ -82,31 +82,29 @@ class CudaKernel(_OwnedKernel):
     def __init__(self, module: CudaModule, name: str, parameters: Struct) -> None:
         super().__init__(module, name)
         self._handle: int = self._function.ptr
-        self._struct = parameters
-        self._buffer = _ParameterBuffer(parameters)
+        self._flatten, self._pack = parameters.flatten, parameters.packer.pack_into
+        self._pointers = [at for at, _ in parameters.pointers]
+        self._buffers = _ParameterBuffers(parameters)
 
     def launch(self, geometry: Geometry, parameters: Mapping[str, Any]) -> None:
-        struct, buffer = self._struct, self._buffer
-        values = struct.flatten(parameters)
-        for at, _ in struct.pointers:
+        values, (buffer, table) = self._flatten(parameters), self._buffers.own
+        for at in self._pointers:
             values[at] = 0 if (array := values[at]) is None else array.data.ptr
-        struct.packer.pack_into(buffer.bytes, 0, *values)
+        self._pack(buffer, 0, *values)
         (x, y, z), (width, height, depth), shared_bytes, cluster, dependent = geometry
         stream = get_current_stream().ptr
         if cluster or dependent:
-            bindings.launch_with_attributes(self._handle, geometry, stream, buffer.table_address)
+            bindings.launch_with_attributes(self._handle, geometry, stream, table)
         else:
-            driver.launchKernel(
-                self._handle, x, y, z, width, height, depth, shared_bytes, stream, buffer.table_address, 0
-            )
+            driver.launchKernel(self._handle, x, y, z, width, height, depth, shared_bytes, stream, table, 0)
 
 
-class _ParameterBuffer(threading.local):
-    """A thread's packed parameters, and a table of their addresses. A kernel that takes one struct reads the first."""
+class _ParameterBuffers(threading.local):
+    """Each thread's packed parameters, and a table of their addresses. A kernel that takes a struct reads the first."""
 
     def __init__(self, struct: Struct) -> None:
         runtime.setDevice(runtime.getDevice())  # a new thread has no context, and the driver will not make one
-        self.bytes = bytearray(struct.size)
-        start = np.frombuffer(self.bytes, np.uint8).ctypes.data
+        buffer = bytearray(struct.size)
+        start = np.frombuffer(buffer, np.uint8).ctypes.data
         self._table = np.array([start + offset for offset in struct.offsets], np.uintp)
-        self.table_address: int = self._table.ctypes.data
+        self.own = buffer, self._table.ctypes.data

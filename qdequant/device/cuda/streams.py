@@ -24,7 +24,7 @@ def is_capturing() -> bool:
 
 def capture_by_torch(device: int) -> int | None:
     """The stream of an open `torch.cuda.graph`, unless CuPy's captures too. Work on another would miss the graph."""
-    torch = sys.modules.get("torch")
+    torch: Any = sys.modules["torch"]
     if torch is None or not torch.cuda.is_initialized():
         return None
     handle: int = torch._C._cuda_getCurrentRawStream(device)  # `current_stream` takes as long as a launch

@@ -50,7 +50,8 @@ def linear(x: Any, weight: Any, *, experts: Any = None, out: Any = None, stream:
             out = target = backend.memory.allocate(shape, x.dtype)
         else:
             target = output_array(backend, out, shape, x.dtype)
-            check_apart(backend, target, x=x if x.flags.c_contiguous else None, weight=packed.data, experts=ids)
+            x_in_place = x if backend.memory.is_contiguous(x) else None  # any other is copied first
+            check_apart(backend, target, x=x_in_place, weight=packed.data, experts=ids)
         if target.size and packed.layout.nbytes:
             _multiply(backend, dtype, x, packed.on_device(backend), ids, target)
         elif target.size:

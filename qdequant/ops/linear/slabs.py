@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -26,23 +27,31 @@ class SlabProduct:
             return
         scratch = backend.memory.scratch((slab_rows, k), x.dtype)
         divisor = self._find_divisor(weight) if divides else None
-        for start in range(0, n, slab_rows):
-            slab = scratch[: n - start]
-            launch_dequantize(backend, weight.slices(start, (len(slab),)), slab, divisor=divisor)
-            backend.multiply_transposed(x, slab, out[:, start : start + len(slab)], divisor)
+        for packed, slab, columns in [(weight, scratch, out)] if slab_rows == n else _slabs(weight, scratch, out):
+            launch_dequantize(backend, packed, slab, divisor=divisor)
+            backend.multiply_transposed(x, slab, columns, divisor)
 
     def _find_divisor(self, weight: PackedData) -> Array:
-        format = weight.layout.format
-        count = weight.layout.nbytes // format.block_bytes * format.block_values
+        kernel, geometry, count = self._range_launch
         divisor = self._backend.memory.scratch((2,), np.float32)
         divisor.fill(0)  # the second stays zero, as `multiply_transposed` needs
-        blocks = ceil_div(count, range_kernel.values_per_thread_block(format))
-        geometry = Geometry((blocks, 1, 1), (range_kernel.THREADS, 1, 1))
-        self._range_kernel.launch(geometry, {"source": weight.data, "divisor": divisor, "count": count})
+        kernel.launch(geometry, {"source": weight.data, "divisor": divisor, "count": count})
         return divisor
 
     @functools.cached_property
-    def _range_kernel(self) -> Kernel:
-        format = self._problem.layout.format
+    def _range_launch(self) -> tuple[Kernel, Geometry, int]:
+        """With the number of values, padding included."""
+        format, nbytes = self._problem.layout.format, self._problem.layout.nbytes
         text = range_kernel.write_module(format, math.gcd(self._problem.skew, format.block_bytes, VECTOR_BYTES))
-        return self._backend.driver.load_ptx(text).entry(range_kernel.KERNEL, range_kernel.PARAMETERS)
+        kernel = self._backend.driver.load_ptx(text).entry(range_kernel.KERNEL, range_kernel.PARAMETERS)
+        count = nbytes // format.block_bytes * format.block_values
+        blocks = ceil_div(count, range_kernel.values_per_thread_block(format))
+        return kernel, Geometry((blocks, 1, 1), (range_kernel.THREADS, 1, 1)), count
+
+
+def _slabs(weight: PackedData, scratch: Array, out: Array) -> Iterator[tuple[PackedData, Array, Array]]:
+    """Some rows of the weight, where they are dequantized to, and their columns of the result."""
+    rows = weight.layout.shape[0]
+    for start in range(0, rows, len(scratch)):
+        slab = scratch[: rows - start]
+        yield weight.slices(start, (len(slab),)), slab, out[:, start : start + len(slab)]
