@@ -20,6 +20,10 @@ _LARGEST_FILE = 2**63 - 1
 _LARGEST_BLOCK = 256
 _MOST_BITS = 16
 """A quantized type has fewer for each value."""
+_KNOWN_FORK_BLOCKS = {4: (16, 10), 9: (32, 40), 42: (128, 34), 43: (32, 33)}
+"""By type id: the values and bytes of a block that has been met under it."""
+_ID_WITH_MANY_FORKS = 41
+"""Theirs all have more bits than ggml's Q1_0."""
 
 
 class _Extent(NamedTuple):
@@ -42,6 +46,12 @@ class _Extent(NamedTuple):
         values = self.entry.values
         blocks = values // math.gcd(math.prod(self.entry.shape[-1:]), _LARGEST_BLOCK)
         return 0 < 8 * self.room < _MOST_BITS * values and self.is_exactly(self.room // blocks * blocks)
+
+    def suits_a_known_fork(self) -> bool:
+        if self.entry.type_id == _ID_WITH_MANY_FORKS:
+            return self.room > self.entry.nbytes and self.suits_other_blocks()
+        values, nbytes = _KNOWN_FORK_BLOCKS.get(self.entry.type_id, (1, 0))
+        return self.entry.values % values == 0 and self.is_exactly(self.entry.values // values * nbytes)
 
     def suits_another_type(self) -> bool:
         values = self.entry.values
@@ -94,35 +104,41 @@ class Section:
             elif may_be_reused(entry.type_id):
                 self._fitting.append(_Extent(entry, room, successor, self._alignment))
 
-    def _has_another_type(self, misfit: _Extent, peers: Iterable[_Extent]) -> bool:
+    def _inner_has_another_type(self, misfit: _Extent) -> bool:
+        """If not, its room is a harmless gap, or else this raises."""
+        entry, room, reused = misfit.entry, misfit.room, may_be_reused(misfit.entry.type_id)
+        if room < entry.nbytes:
+            if not reused:
+                self._refuse_shortage(misfit)
+            return True
+        start = self.start + entry.offset
+        is_gap = self.header.is_blank(start + entry.nbytes, start + room)
+        return not is_gap or misfit.suits_another_type() or (reused and misfit.suits_other_blocks())
+
+    def _last_has_another_type(self, misfit: _Extent, peers: Iterable[_Extent], id_is_a_forks: bool) -> bool:
         """If not, its room is harmless, or else this raises or notes the damage to the whole file.
 
-        `peers` are the model's tensors that have the same id and fit it.
+        That room also changes with any byte gained or lost before it, so a fork takes more proof. `peers` are the
+        model's tensors that have the same id and fit it.
         """
-        entry, room = misfit.entry, misfit.room
-        reused, end = may_be_reused(entry.type_id), self.start + entry.offset + entry.nbytes
-        if misfit.successor:
-            if room < entry.nbytes:
-                if not reused:
-                    self._refuse_shortage(misfit)
-                return True
-            is_gap = self.header.is_blank(end, end + room - entry.nbytes)
-            return not is_gap or misfit.suits_another_type() or (reused and misfit.suits_other_blocks())
-        # The last tensor's room also changes with any byte gained or lost before it, so a fork takes more proof.
-        if (
-            reused
-            and misfit.suits_other_blocks()
-            and self.header.is_blank(self.header.end, self.start)
-            and all(other.could_be_like(misfit) for other in peers)
-        ):
+        entry, header_is_whole = misfit.entry, self.header.is_blank(self.header.end, self.start)
+        looks_known = misfit.suits_a_known_fork() and all(other.could_be_like(misfit) for other in peers)
+        if header_is_whole and (id_is_a_forks or looks_known):
             return True
-        if room < entry.nbytes:
+        if misfit.room < entry.nbytes:
             self._refuse_shortage(misfit)
-        if not (self._is_harmless_tail(end) and self.header.is_blank(self.header.end, self.start)):
-            self.damage = (
-                f"{misfit}, so any tensor may be shifted; "
-                f"if the rest was appended on purpose, use a copy of the first {end} bytes"
+        end = self.start + entry.offset + entry.nbytes
+        if header_is_whole and self._is_harmless_tail(end):
+            is_more_than_padding = misfit.room - entry.nbytes >= 2 * self._alignment
+            return (
+                is_more_than_padding
+                and misfit.suits_another_type()
+                and self.header.is_blank(end, self.header.file_bytes)
             )
+        self.damage = (
+            f"{misfit}, so any tensor may be shifted; "
+            f"if the rest was appended on purpose, use a copy of the first {end} bytes"
+        )
         return False
 
     def _is_harmless_tail(self, end: int) -> bool:
@@ -142,7 +158,8 @@ class Section:
         raise bad_file(
             header.path,
             f"truncated: {needed - header.file_bytes} bytes are missing; expected {needed}, found {header.file_bytes}, "
-            f"so tensor {entry.name!r} at offset {entry.offset} passes the end of the file",
+            f"so tensor {entry.name!r} at offset {entry.offset} passes the end of the file"
+            + (f", unless its type id {entry.type_id} is a fork's" if may_be_reused(entry.type_id) else ""),
         )
 
 
@@ -155,12 +172,13 @@ def find_misfits(sections: Sequence[Section]) -> dict[str, str]:
     for section in sections:
         for extent in section._fitting:
             peers[extent.entry.type_id].append(extent)
-    misfits = [
-        misfit
-        for section in sections
-        for misfit in section._misfits
-        if section._has_another_type(misfit, peers[misfit.entry.type_id])
-    ]
+    suspects = [(section, misfit) for section in sections for misfit in section._misfits]
+    misfits = [misfit for section, misfit in suspects if misfit.successor and section._inner_has_another_type(misfit)]
+    fork_ids = {misfit.entry.type_id for misfit in misfits if may_be_reused(misfit.entry.type_id)}
+    for section, misfit in suspects:
+        type_id = misfit.entry.type_id
+        if not misfit.successor and section._last_has_another_type(misfit, peers[type_id], type_id in fork_ids):
+            misfits.append(misfit)
     reasons = {misfit.entry.name: f"{misfit}: it is of a fork's type, or damaged" for misfit in misfits}
     largest = {misfit.entry.type_id: misfit for misfit in sorted(misfits, key=operator.attrgetter("room"))}
     for type_id, misfit in largest.items():

@@ -30,10 +30,12 @@ class _Place(NamedTuple):
 def gather(given: Header, read: Callable[[str], Header]) -> list[Header]:
     """The headers of all files of the model that `given` belongs to, in order."""
     place = _place(given)
-    is_merged = place.number == 1 and place.tensors == len(given.entries)  # and has kept its first shard's keys
+    name = _SHARD_NAME.fullmatch(given.path)
+    # A later shard may hold every tensor too, after a first that has only the metadata.
+    has_metadata = place.number == 1 or (not name and Keys.General.ARCHITECTURE in given.metadata.fields)
+    is_merged = has_metadata and place.tensors == len(given.entries)  # and has kept a shard's keys
     if place.shards == 1 or is_merged:
         return [given]
-    name = _SHARD_NAME.fullmatch(given.path)
     if not name or (int(name["number"]), int(name["count"])) != place[:2]:
         ending = f"-{place.number:05}-of-{place.shards:05}.gguf"
         raise bad_file(given.path, f"mismatched shard: the file is {place}, so its name must end in {ending}")

@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 from qdequant.arguments import integer
@@ -49,6 +49,8 @@ class Copy(NamedTuple):
 
 Growth = list[tuple[State, int]]
 """Sequences, each with the positions that it gains."""
+Snapshot = list[tuple[State, int, int, "array[int]"]]
+"""Sequences, each with its length, `recent_start` and pages."""
 
 
 class Allocator(ABC):
@@ -87,23 +89,28 @@ class Allocator(ABC):
         self.states[sequence] = State(self._free_slots.pop())
         self._is_torn = False
 
-    def grow(self, growth: Growth, carry_out: Callable[[list[Copy]], None]) -> None:
-        """Grows the sequences and has the caller make the copies. If either is cut short, takes it all back."""
-        before = [(state, state.length, state.recent_start, state.pages[:]) for state, _ in growth]
-        try:
-            copies, ring_rows = self._reserve(growth), self.layout.ring_rows
-            for state, count in growth:
-                state.length = length = state.length + count
-                if length - ring_rows > state.recent_start:
-                    state.recent_start = length - ring_rows
-            carry_out(copies)
-        except CacheFullError:  # comes before any change, and a scheduler may meet it often
-            raise
-        except BaseException:
-            for state, length, recent_start, pages in before:
-                state.length, state.recent_start, state.pages = length, recent_start, pages
-            self._recount()
-            raise
+    def grow(self, growth: Growth) -> list[Copy]:
+        """Grows the sequences, and returns the copies that the caller must make."""
+        copies, ring_rows = self._reserve(growth), self.layout.ring_rows
+        self._is_torn = True
+        for state, count in growth:
+            state.length = length = state.length + count
+            if length - ring_rows > state.recent_start:
+                state.recent_start = length - ring_rows
+        self._is_torn = False
+        return copies
+
+    def snapshot(self, growth: Growth) -> Snapshot:
+        return [(state, state.length, state.recent_start, state.pages[:]) for state, _ in growth]
+
+    def restore(self, snapshot: Snapshot) -> bool:
+        """Takes back all or part of a `grow`, and says whether there was any. A scheduler may be refused often."""
+        if not self._is_torn and all(state.length == length for state, length, _, _ in snapshot):
+            return False
+        for state, length, recent_start, pages in snapshot:
+            state.length, state.recent_start, state.pages = length, recent_start, pages
+        self._recount()
+        return True
 
     def fork(self, sequence: SequenceHandle, parent: State, length: int) -> list[Copy]:
         self._check_free_slot()
@@ -219,6 +226,7 @@ class PagedAllocator(Allocator):
     def _reserve(self, growth: Growth) -> list[Copy]:
         needed, copying, extending = self._demand(growth)
         self._check_free(needed)
+        self._is_torn = True
         copies = []
         for state in copying:
             shared, state.pages[-1] = state.pages[-1], self._take()

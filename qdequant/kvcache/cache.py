@@ -1,6 +1,5 @@
 """The `KVCache` class: checks every call, then leaves it to the allocator and the launcher."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -10,7 +9,7 @@ import numpy.typing as npt
 from qdequant.arguments import flag, float_array, integer, output_array, overlaps, real
 from qdequant.device import AMPERE, Array, get_backend
 from qdequant.dtypes import float_type
-from qdequant.kvcache.allocator import ContiguousAllocator, Copy, Growth, PagedAllocator, SequenceHandle
+from qdequant.kvcache.allocator import ContiguousAllocator, Growth, PagedAllocator, SequenceHandle
 from qdequant.kvcache.launcher import Launcher, Scoring
 from qdequant.kvcache.layout import MAX_PAGES, MAX_SEQUENCES, CacheLayout, Variant, widths_per_layer
 from qdequant.kvcache.modules import Modules
@@ -220,15 +219,20 @@ class KVCache:
         rows = sum(row_counts)
         padding = 0 if pad_to is None else integer(pad_to, "pad_to", rows, rows + _MAX_PADDING) - rows
         step = Step.of(row_counts, padding)
-        with self._backend.driver.scope(stream, self._storage.pool):
-            self._refuse_capture("plan")
-            try:
-                self._tables.check_fit(growth, step)
-            except ValueError:
-                self._allocator.check_room(growth)  # a larger page_size is no cure for a full pool
-                raise
-            self._allocator.grow(growth, functools.partial(self._write_step, growth))
-        self._growth, self._step = growth, step
+        before = self._allocator.snapshot(growth)
+        try:
+            with self._backend.driver.scope(stream, self._storage.pool):
+                self._refuse_capture("plan")
+                self._check_tables(growth, step)
+                copies = self._allocator.grow(growth)
+                self._step = None  # after a failure from here on, the banks may hold either step
+                self._storage.copy_pages(copies)
+                self._modules.write_tables(self._tables.encode(growth))
+            self._growth, self._step = growth, step
+        except BaseException:
+            if self._allocator.restore(before):
+                self._step = None
+            raise
 
     def positions(self) -> npt.NDArray[np.int32]:
         """Each row's position in its sequence, as RoPE needs it: (rows,), on the host. Padding gets 0."""
@@ -301,10 +305,12 @@ class KVCache:
                 self._launcher.read(layer, state, k, v)
         return k, v
 
-    def _write_step(self, growth: Growth, copies: list[Copy]) -> None:
-        self._step = None  # after a failure here, the banks may hold either step
-        self._storage.copy_pages(copies)
-        self._modules.write_tables(self._tables.encode(growth))
+    def _check_tables(self, growth: Growth, step: Step) -> None:
+        try:
+            self._tables.check_fit(growth, step)
+        except ValueError:
+            self._allocator.check_room(growth)  # a larger page_size is no cure for a full pool
+            raise
 
     def _checked_layer(self, layer: int) -> int:
         return integer(layer, "layer", 0, self.num_layers - 1, IndexError)

@@ -8,6 +8,7 @@ import numpy as np
 
 from qdequant.device import get_backend
 from qdequant.device.host_bytes import check_intact
+from qdequant.device.memory import scratch_from
 from qdequant.formats import find_format
 from qdequant.formats.description import QType
 from qdequant.tensor.coercion import from_data, from_reader, needs_scope
@@ -25,7 +26,8 @@ class Tensor:
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, found {name!r}")
         if needs_scope(data):
-            with get_backend().driver.scope(None, data):
+            backend = get_backend()
+            with backend.driver.scope(None, data), scratch_from(backend.memory.allocate):  # a copy lasts
                 packed = from_data(data, qtype, shape, stacklevel=2)
         else:
             packed = from_data(data, qtype, shape, stacklevel=2)

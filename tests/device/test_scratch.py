@@ -72,3 +72,11 @@ def test_results_are_never_scratch():
     with scratch_from(lambda shape, dtype: pytest.fail("asked for scratch")):
         assert np.array_equal(to_host(qdequant.dequantize(weight)), VALUES)
         assert np.array_equal(to_host(qdequant.dequantize(HOST_WEIGHT.to_device())), VALUES)
+
+
+@pytest.mark.gpu
+def test_a_tensors_copy_of_strided_data_is_not_scratch():
+    strided = to_device(np.repeat(DATA, 2))[::2]
+    with scratch_from(lambda shape, dtype: pytest.fail("asked for scratch")):
+        tensor = qdequant.Tensor(strided, "Q4_0", VALUES.shape)
+    assert np.array_equal(to_host(qdequant.dequantize(tensor)), VALUES)

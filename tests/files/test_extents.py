@@ -79,6 +79,28 @@ def test_bytes_gained_are_not_blamed_on_a_fork_without_whole_blocks(path):
     assert_all_withheld(path)
 
 
+@pytest.mark.parametrize("blocks", [-3, -1, 1, 3])
+@pytest.mark.parametrize(("type_id", "nbytes"), [(39, 136), (35, 66), (42, 72), (43, 256)])
+def test_whole_blocks_gained_or_lost_are_not_blamed_on_an_unheard_of_fork(path, type_id, nbytes, blocks):
+    content = packed({"a": ((512,), Type.F32, noise(2048)), "last": ((64, 256), type_id, noise(64 * nbytes))})
+    path.write_bytes(content[: 600 + 64 * blocks] + content[600:])
+    with pytest.raises(qdequant.FormatError, match="may be shifted" if blocks > 0 else "truncated.* unless its type"):
+        qdequant.dequantize(qdequant.open(path)["a"])
+
+
+@pytest.mark.parametrize("type_id", [39, 41, 42])
+def test_earlier_tensors_vouch_for_a_forks_last_one(path, type_id):
+    with_row_scales = (32, 1024), type_id, noise(32 * (256 + 2))
+    path.write_bytes(packed({"good": GOOD_ENTRY, "inner": with_row_scales, "last": with_row_scales}))
+    assert_withheld(path, "last", qdequant.UnsupportedTypeError, f"id {type_id},.* 8256 ")
+    assert_values(qdequant.open(path)["good"], *GOOD)
+
+
+def test_the_last_tensor_changed_to_f16_and_ending_in_zeros(path):
+    path.write_bytes(packed({"good": GOOD_ENTRY, "changed": ((256,), Type.F16, noise(512) + bytes(512))}))
+    assert_withheld(path, "changed", qdequant.UnsupportedTypeError, "512 bytes, .* 1024 ")
+
+
 def test_many_zeros_after_a_small_tensor_are_no_forks_blocks(path):
     data, qtype = random_tensor(Type.MXFP4, (1, 256))
     path.write_bytes(packed({"last": ((1, 256), qtype, data)}) + bytes(4096))

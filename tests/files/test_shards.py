@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Kind
 
 import qdequant
-from tests.files.builders import assert_values, entry, key, packed_bytes, random_tensor, raw, small_model, write
+from tests.files.builders import assert_values, entry, key, packed_bytes, random_tensor, raw, small_model, string, write
 
 
 def split_keys(number, count, tensors):
@@ -122,6 +122,15 @@ def test_a_merged_model_is_whole(tmp_path):
 def test_a_merged_model_that_kept_its_split_keys(tmp_path, name):
     path = tmp_path / name
     path.write_bytes(raw(split_keys(0, 3, 2), [entry("a"), entry("b", offset=32)], bytes(range(64))))
+    assert packed_bytes(qdequant.open(path)["b"]) == bytes(range(32, 64))
+
+
+def test_a_merged_model_that_kept_its_last_shards_keys(tmp_path):
+    path, tensors = tmp_path / "merged.gguf", ([entry("a"), entry("b", offset=32)], bytes(range(64)))
+    path.write_bytes(raw(split_keys(2, 3, 2), *tensors))
+    with pytest.raises(qdequant.FormatError, match="its name must end in"):
+        qdequant.open(path)
+    path.write_bytes(raw([*split_keys(2, 3, 2), key("general.architecture", Kind.STRING, string("test"))], *tensors))
     assert packed_bytes(qdequant.open(path)["b"]) == bytes(range(32, 64))
 
 

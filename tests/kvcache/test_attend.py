@@ -216,10 +216,8 @@ def test_pages_outside_the_window_are_not_read():
     mirror = Mirror(**USUAL, page_size=64)
     mirror.step({mirror.new(400): 1})
     ((state, _),) = growth = mirror.cache._growth
-    step = mirror.cache._step
     state.pages[0] = state.pages[1] = state.pages[2] = 60000  # far outside the pool
-    mirror.cache._write_step(growth, [])
-    mirror.cache._step = step
+    mirror.cache._modules.write_tables(mirror.cache._tables.encode(growth))
     mirror.check_attend(mirror.queries(2), sliding_window=200)
     with pytest.raises(EmulatorError):
         mirror.attend(mirror.queries(2))

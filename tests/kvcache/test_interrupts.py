@@ -72,3 +72,19 @@ def test_nothing_leaks(name, options):
             break
     assert after > 20
     mirror.check_read(parent)
+
+
+@pytest.mark.parametrize("options", cases([USUAL, UNPAGED]))
+def test_a_plan_is_whole_or_not_at_all(options):
+    cache = Mirror(**options, num_kv_heads=1, page_size=64, capacity=1024, max_sequences=SEQUENCES).cache
+    cache.plan({(parent := cache.new_sequence()): 10})
+    free_pages = cache.free_pages
+    for after in itertools.count():
+        seq = cache.fork(parent)
+        was_cut, _ = interrupted(lambda seq=seq: cache.plan({seq: 70}), after)
+        assert (cache.length(seq), cache._step is None) in [(10, True), (80, False)]
+        cache.free(seq)
+        assert cache.free_pages == free_pages
+        if not was_cut:
+            break
+    assert after > 100

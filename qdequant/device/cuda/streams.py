@@ -10,6 +10,7 @@ from cupy.cuda import get_current_stream, runtime
 
 from qdequant.device.cuda import bindings
 from qdequant.device.interop import stream_handle
+from qdequant.errors import NoDeviceError
 
 LEGACY: int = runtime.streamLegacy
 """The default stream, which is also handle 0. It cannot capture, and asking it while another does is an error."""
@@ -64,8 +65,10 @@ class _StreamHandle:
 
 def _device_of(given: object, stream: cupy.cuda.Stream) -> int:
     """CuPy knows it only for streams that it made, and torch for all of its own."""
-    if (device := getattr(given, "device_index", stream.device_id)) != _ANY_DEVICE:
-        return int(device)
-    if stream.ptr <= PER_THREAD or runtime.getDeviceCount() == 1:
+    if stream.ptr <= PER_THREAD:  # each GPU has a default stream under that handle
         return _ANY_DEVICE
-    return bindings.device_of_stream(stream.ptr)
+    device = int(getattr(given, "device_index", stream.device_id))
+    if device == _ANY_DEVICE and runtime.getDeviceCount() > 1:
+        with contextlib.suppress(NoDeviceError):  # without cuda-bindings, it is the launch that refuses the stream
+            return bindings.device_of_stream(stream.ptr)
+    return device
