@@ -22,7 +22,7 @@ demo: .venv/has-library$(CUDA)
 	$(BIN)/qdequant verify
 
 test: .venv/has-dev$(CUDA)
-	$(BIN)/pytest -n auto --maxprocesses 6
+	$(BIN)/pytest -n auto --maxprocesses 6 --dist worksteal
 
 lint: .venv/has-dev$(CUDA)
 	$(BIN)/ruff check

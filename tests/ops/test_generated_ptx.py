@@ -79,10 +79,11 @@ def test_code_book_is_ggufs(format):
 
 
 @pytest.mark.emulator
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
 @each_format
-def test_dequantize_assembles_without_spills(format, architecture, tmp_path):
-    assert_no_spills(assemble(PTX[format.name], architecture, tmp_path))
+def test_dequantize_assembles_without_spills(format, tmp_path):
+    oldest, *between, newest = ARCHITECTURES
+    for architecture in oldest, between[FORMATS.index(format) % len(between)], newest:  # all of them take too long
+        assert_no_spills(assemble(PTX[format.name], architecture, tmp_path))
 
 
 @pytest.mark.emulator
