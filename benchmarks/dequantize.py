@@ -148,7 +148,9 @@ def _overheads() -> Table:
     tensor, out = qdequant.Tensor(data, format.qtype), cupy.empty(shape, cupy.float16)
     with tempfile.TemporaryDirectory() as empty:
         cold = {**os.environ, "XDG_CACHE_HOME": empty, "CUDA_CACHE_DISABLE": "1"}
-        imported, first_call = json.loads(subprocess.check_output([sys.executable, "-c", _COLD_START], env=cold))
+        cold |= {"PYTHONPYCACHEPREFIX": empty, "PYTHONDONTWRITEBYTECODE": ""}
+        for _ in range(2):  # the first run leaves Python's bytecode, which an installed package has
+            imported, first_call = json.loads(subprocess.check_output([sys.executable, "-c", _COLD_START], env=cold))
     figures = {
         "call on a Tensor, µs": host_us(lambda: qdequant.dequantize(tensor, out=out)),
         "call on bytes and a qtype, µs": host_us(lambda: qdequant.dequantize(data, format.qtype, out=out)),
@@ -156,4 +158,4 @@ def _overheads() -> Table:
         "slowest first call of a type, cold caches, ms": first_call * 1e3,
     }
     rows: list[dict[str, Cell]] = [{"what": what, "time": value} for what, value in figures.items()]
-    return Table("host", "Host time, on device data with `out=`.", rows)
+    return Table("host", "Host time, on device data with `out=`. The import finds Python's bytecode.", rows)

@@ -105,6 +105,8 @@ def as_packed(tensor: Any, qtype: object = None, shape: Any = None) -> PackedDat
     """A `Tensor`, a `gguf.ReaderTensor`, or bytes with their `qtype`; reshaped, if a `shape` is given."""
     if isinstance(tensor, Tensor):
         packed = tensor._packed
+        if qtype is None and shape is None:
+            return packed
     elif isinstance(tensor, gguf.ReaderTensor):
         packed = from_reader(tensor)
     elif qtype is None:

@@ -81,7 +81,7 @@ class _OwnedKernel(cupy.RawKernel):  # type: ignore[misc]
 class CudaKernel(_OwnedKernel):
     def __init__(self, module: CudaModule, name: str, parameters: Struct) -> None:
         super().__init__(module, name)
-        self._handle: int = self._function.ptr
+        self._handle, self._device = self._function.ptr, runtime.getDevice()
         self._flatten, self._pack = parameters.flatten, parameters.packer.pack_into
         self._pointers = [at for at, _ in parameters.pointers]
         self._buffers = _ParameterBuffers(parameters)
@@ -92,7 +92,7 @@ class CudaKernel(_OwnedKernel):
             values[at] = 0 if (array := values[at]) is None else array.data.ptr
         self._pack(buffer, 0, *values)
         (x, y, z), (width, height, depth), shared_bytes, cluster, dependent = geometry
-        stream = get_current_stream().ptr
+        stream = get_current_stream(self._device).ptr
         if cluster or dependent:
             bindings.launch_with_attributes(self._handle, geometry, stream, table)
         else:

@@ -26,9 +26,10 @@ def is_capturing() -> bool:
 def capture_by_torch(device: int) -> int | None:
     """The stream of an open `torch.cuda.graph`, unless CuPy's captures too. Work on another would miss the graph."""
     torch: Any = sys.modules["torch"]
-    if torch is None or not torch.cuda.is_initialized():
+    # Every call comes this way, and torch's public forms of these two take as long as a launch.
+    if torch is None or not torch.cuda._initialized:
         return None
-    handle: int = torch._C._cuda_getCurrentRawStream(device)  # `current_stream` takes as long as a launch
+    handle: int = torch._C._cuda_getCurrentRawStream(device)
     if handle <= LEGACY or not runtime.streamIsCapturing(handle):
         return None
     with cupy.cuda.Device(device):
