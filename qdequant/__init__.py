@@ -1,13 +1,17 @@
 """GGUF weights and a low-bit K/V cache for CuPy: bit-exact, at the speed of memory."""
 
+import typing
+
 from qdequant import _interrupt  # noqa: F401 (it acts on import)
 from qdequant.device import array_module
 from qdequant.errors import CacheFullError, Error, FormatError, NoDeviceError, UnsupportedTypeError
 from qdequant.files import GGUFFile, load, open
-from qdequant.kvcache import KVCache, SequenceHandle
 from qdequant.ops.dequantize import dequantize
 from qdequant.ops.linear import linear
 from qdequant.tensor import Tensor
+
+if typing.TYPE_CHECKING:
+    from qdequant.kvcache import KVCache, SequenceHandle
 
 __version__ = "0.1.0"
 
@@ -27,3 +31,18 @@ __all__ = [
     "load",
     "open",
 ]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not typing.TYPE_CHECKING:  # which would take any misspelled name for valid
+
+    def __getattr__(name: str) -> object:
+        """The K/V cache would add a tenth to the import's time, and many programs never use it."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from qdequant import kvcache
+
+        return getattr(kvcache, name)

@@ -1,6 +1,6 @@
 """Lets Ctrl-C end the `qdequant` command without a traceback. A program that imports the library is left alone.
 
-Python imports the whole package before it runs the command, so this must be the package's first import.
+Python imports the whole package before it runs the command, so this must be the first of its modules.
 """
 
 import os

@@ -17,9 +17,8 @@ def start(code, **variables):
 
 
 def test_import_touches_neither_cuda_nor_slow_packages():
-    process = start(
-        "import sys, qdequant; assert not {'cupy', 'cuda.bindings', 'ml_dtypes', 'torch'} & set(sys.modules)"
-    )
+    slow = {"cupy", "cuda.bindings", "ml_dtypes", "torch", "qdequant.kvcache"}
+    process = start(f"import sys, qdequant; assert not {slow} & set(sys.modules)")
     assert process.communicate()[1] == ""
     assert process.returncode == 0
 
