@@ -1,6 +1,7 @@
 """Reads host bytes through their owner, if it knows a better way than the memory that they show."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ class Backing(ABC):
 
     @abstractmethod
     def read_view(self, view: Bytes, into: Bytes) -> None:
-        """Fills `into` with what `view` stands for, or raises if that is lost."""
+        """Fills `into` with what `view` stands for, if `check_intact` passes afterwards."""
 
     @abstractmethod
     def check_intact(self) -> None:
@@ -23,10 +24,21 @@ class Backing(ABC):
 
 def copy_bytes(source: Bytes, into: Bytes) -> None:
     """Copies flat, contiguous bytes by the best way there is. Other threads run meanwhile."""
+    copy_unchecked(source, into)
+    check_intact(source)  # afterwards, to notice a write during the read too
+
+
+def copy_unchecked(source: Bytes, into: Bytes) -> None:
+    """For many pieces, with `check_all_intact` after the last: a check for each costs an upload 6% of its speed."""
     if backing := _backing_of(source):
         backing.read_view(source, into)
     else:
         into[...] = source
+
+
+def check_all_intact(arrays: Iterable[npt.NDArray[Any]]) -> None:
+    for backing in {id(backing): backing for backing in map(_backing_of, arrays) if backing}.values():
+        backing.check_intact()
 
 
 def check_intact(array: npt.NDArray[Any]) -> None:

@@ -13,7 +13,7 @@ from concurrent import futures
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from qdequant.device.host_bytes import Bytes, copy_bytes
+from qdequant.device.host_bytes import Bytes, check_all_intact, copy_unchecked
 
 BUFFER_BYTES = 4 * 2**20
 SMALLEST_PIECE = 2**20
@@ -54,7 +54,7 @@ class _Slot:
         if self.sent is not None:
             self.sent.synchronize()
         pinned = self.buffer[: piece.source.size]
-        copy_bytes(piece.source, pinned)
+        copy_unchecked(piece.source, pinned)
         self.sent = bus.send(pinned, piece.address)
 
 
@@ -92,6 +92,7 @@ class Staging:
                 futures.wait(jobs)
         for job in jobs:
             job.result()
+        check_all_intact(transfer.source for transfer in transfers)
 
     def _pieces(self, transfers: Sequence[Transfer]) -> Iterator[Transfer]:
         total = sum(transfer.source.size for transfer in transfers)

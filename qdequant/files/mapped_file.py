@@ -57,7 +57,6 @@ class MappedFile(MemoryMap, Backing):
         finally:
             if descriptor is not None and self._descriptor is None:
                 os.close(descriptor)
-        self.check_intact()  # afterwards, to notice a write during the read too
 
     def check_intact(self) -> None:
         status = self._status_by_name() if self._descriptor is None else os.fstat(self._descriptor)

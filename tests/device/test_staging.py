@@ -12,6 +12,7 @@ import pytest
 import qdequant
 from qdequant.device import staging
 from qdequant.device.staging import BUFFER_BYTES, SMALLEST_PIECE, Staging, Transfer
+from qdequant.tensor import as_packed
 from tests.files.builders import expected_values, random_tensor, write
 from tests.support import assert_same_bits, stall, to_host
 
@@ -88,6 +89,14 @@ def test_uploads_from_several_threads_keep_apart():
         list(pool.map(lambda transfers: shared.upload(transfers, bus, ignore), parts))
     bus.run()
     assert np.array_equal(bus.memory, data)
+
+
+@pytest.mark.usefixtures("small_buffers")
+def test_a_file_written_during_an_upload_is_noticed(tmp_path):
+    write(path := tmp_path / "model.gguf", {"t": random_tensor(gguf.GGMLQuantizationType.F32, (5000,))})
+    source = as_packed(qdequant.open(path)["t"]).data
+    with path.open("r+b", buffering=0) as file, pytest.raises(qdequant.FormatError, match="modified since"):
+        Staging().upload([Transfer(source, 0)], SlowestBus(source.size), lambda nbytes: file.write(b"G"))
 
 
 @pytest.mark.usefixtures("small_buffers")
