@@ -96,8 +96,7 @@ DEVICE void clear_padding(u32 rows, const Output& out) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    attend(const __grid_constant__ AttendParameters given) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attend(const AttendParameters given) {
     extern __shared__ Shared dynamic_shared[];
     Shared& shared = dynamic_shared[0];
     const u32 kv_heads = given.memory.kv_heads, group_size = given.group_size, rows = given.rows;
