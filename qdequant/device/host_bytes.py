@@ -29,7 +29,7 @@ def copy_bytes(source: Bytes, into: Bytes) -> None:
 
 
 def copy_unchecked(source: Bytes, into: Bytes) -> None:
-    """For many pieces, with `check_all_intact` after the last: a check for each costs an upload 6% of its speed."""
+    """For many pieces, with `check_all_intact` after the last, since each check is a system call."""
     if backing := _backing_of(source):
         backing.read_view(source, into)
     else:
