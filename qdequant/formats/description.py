@@ -78,6 +78,8 @@ class Format:
 class PlainFormat(Format):
     """One number per value."""
 
+    dtype_name: str
+    """What NumPy and torch call an array of such numbers."""
     decode: Callable[[Field], Float]
 
     def value(self, memory: Memory, at: Index) -> Float:
@@ -120,9 +122,9 @@ def block_format(
     return register
 
 
-def plain_format(nbytes: int) -> Callable[[Callable[[Field], Float]], Callable[[Field], Float]]:
+def plain_format(nbytes: int, dtype_name: str) -> Callable[[Callable[[Field], Float]], Callable[[Field], Float]]:
     def register(decode: Callable[[Field], Float]) -> Callable[[Field], Float]:
-        REGISTRY.append(PlainFormat(*_identify(decode.__name__), 1, nbytes, None, decode))
+        REGISTRY.append(PlainFormat(*_identify(decode.__name__), 1, nbytes, None, dtype_name, decode))
         return decode
 
     return register

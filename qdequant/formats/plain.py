@@ -7,50 +7,50 @@ from qdequant.ptx import Float, Int, Long
 _QUIET_NAN = 0x7FC00000
 
 
-@plain_format(4)
+@plain_format(4, "float32")
 def f32(value: Field) -> Float:
     return value.u32().as_float()
 
 
-@plain_format(2)
+@plain_format(2, "float16")
 def f16(value: Field) -> Float:
     return value.f16()
 
 
-@plain_format(2)
+@plain_format(2, "bfloat16")
 def bf16(value: Field) -> Float:
     return (value.u16() << 16).as_float()
 
 
-@plain_format(8)
+@plain_format(8, "float64")
 def f64(value: Field) -> Float:
     bits = _u64(value)
     return bits.code.compute(Float, "cvt.rn.f32.f64", bits.name)
 
 
-@plain_format(1)
+@plain_format(1, "float8_e4m3fn")
 def f8_e4m3(value: Field) -> Float:
     byte = value.u8()
     signed = (e4m3_magnitude(byte).as_int() | (byte >> 7) << 31).as_float()
     return (~(byte & 0x7F).equals(0x7F)).select(signed, _QUIET_NAN)
 
 
-@plain_format(1)
+@plain_format(1, "int8")
 def i8(value: Field) -> Float:
     return value.u8().sign_extend(8).to_float()
 
 
-@plain_format(2)
+@plain_format(2, "int16")
 def i16(value: Field) -> Float:
     return value.u16().sign_extend(16).to_float()
 
 
-@plain_format(4)
+@plain_format(4, "int32")
 def i32(value: Field) -> Float:
     return value.u32().to_float()
 
 
-@plain_format(8)
+@plain_format(8, "int64")
 def i64(value: Field) -> Float:
     return _u64(value).to_float()
 

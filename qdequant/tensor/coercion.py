@@ -11,21 +11,10 @@ import numpy as np
 from qdequant.device import Array, get_backend
 from qdequant.device.interop import is_on_gpu, is_torch_tensor
 from qdequant.errors import FormatError
-from qdequant.formats import Format, find_format
+from qdequant.formats import Format, PlainFormat, find_format
 from qdequant.tensor.layout import as_shape, layout_of, layout_of_array
 from qdequant.tensor.packed import BYTE, PackedData
 
-_OWN_DTYPES = {
-    "F32": "float32",
-    "F16": "float16",
-    "BF16": "bfloat16",
-    "F64": "float64",
-    "F8_E4M3": "float8_e4m3fn",
-    "I8": "int8",
-    "I16": "int16",
-    "I32": "int32",
-    "I64": "int64",
-}
 _BYTE_DTYPES = ("uint8", "int8", "void", "bytes")
 _VALUE_DTYPES = ("float16", "float32", "float64")
 
@@ -72,10 +61,9 @@ def from_reader(tensor: gguf.ReaderTensor) -> PackedData:
 def _judge_items(format: Format, dtype: Any, itemsize: int, has_shape: bool) -> _Items:
     """A shape that fits the bytes shows that they are meant as bytes, unless it would also fit the array's values."""
     name = getattr(dtype, "name", None) or str(dtype).removeprefix("torch.")
-    own = _OWN_DTYPES.get(format.name)
-    if own is None:  # frameworks keep blocks in arrays of any dtype
+    if not isinstance(format, PlainFormat):  # frameworks keep blocks in arrays of any dtype
         return _Items.LOOK_UNPACKED if name in _VALUE_DTYPES and not has_shape else _Items.FIT
-    is_same_size = itemsize == format.block_bytes
+    own, is_same_size = format.dtype_name, itemsize == format.block_bytes
     are_raw_words = name.startswith("uint") and (is_same_size or "float" in own)
     if name == own or name.startswith(_BYTE_DTYPES) or are_raw_words or (name, own) == ("int16", "bfloat16"):
         return _Items.FIT
@@ -85,7 +73,8 @@ def _judge_items(format: Format, dtype: Any, itemsize: int, has_shape: bool) -> 
 def _object_to(items: _Items, format: Format, dtype: object, stacklevel: int) -> None:
     advice = "If its bytes are the packed data, pass its view as uint8"
     if items is _Items.OF_ANOTHER_TYPE:
-        raise TypeError(f"{format.name} data must be {_OWN_DTYPES[format.name]} or bytes, found {dtype}. {advice}")
+        assert isinstance(format, PlainFormat)
+        raise TypeError(f"{format.name} data must be {format.dtype_name} or bytes, found {dtype}. {advice}")
     message = f"an array of {dtype} is read as packed {format.name} blocks, not as values. {advice}"
     warnings.warn(message, stacklevel=stacklevel)
 

@@ -6,19 +6,29 @@ import pytest
 
 import qdequant
 from qdequant.formats import FORMATS, find_format
-from qdequant.tensor.coercion import _OWN_DTYPES
 from tests.oracle import assert_exact, tame_weights
 from tests.support import to_device, to_host
 
+OWN_DTYPES = {
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F64": "float64",
+    "F8_E4M3": "float8_e4m3fn",
+    "I8": "int8",
+    "I16": "int16",
+    "I32": "int32",
+    "I64": "int64",
+}
 VALUES = np.arange(1, 17).reshape(2, 8)
 each_place = pytest.mark.parametrize("place", [np.asarray, to_device], ids=["host", "device"])
 
 
 def test_every_type_of_single_values_has_its_dtype():
-    assert set(_OWN_DTYPES) == {format.name for format in FORMATS if format.block_values == 1}
+    assert set(OWN_DTYPES) == {format.name for format in FORMATS if format.block_values == 1}
 
 
-@pytest.mark.parametrize(("qtype", "dtype"), _OWN_DTYPES.items())
+@pytest.mark.parametrize(("qtype", "dtype"), OWN_DTYPES.items())
 def test_an_array_of_the_type_itself_or_of_raw_words(qtype, dtype):
     array = VALUES.astype(dtype)
     for view in array, array.view(np.uint8), array.view(np.int8), array.view(f"u{array.itemsize}"), array.view("V8"):
