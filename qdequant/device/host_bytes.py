@@ -37,7 +37,7 @@ def copy_unchecked(source: Bytes, into: Bytes) -> None:
 
 
 def check_all_intact(arrays: Iterable[npt.NDArray[Any]]) -> None:
-    for backing in {id(backing): backing for backing in map(_backing_of, arrays) if backing}.values():
+    for backing in {backing for backing in map(_backing_of, arrays) if backing}:
         backing.check_intact()
 
 
