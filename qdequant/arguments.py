@@ -70,13 +70,11 @@ def output_array(backend: Backend, out: object, shape: tuple[int, ...], dtype: n
     return array
 
 
-def check_apart(backend: Backend, out: Array, **inputs: Array | None) -> None:
-    """Threads would read what others have already overwritten. All the arrays are contiguous."""
-    address, on_device = backend.memory.address, backend.xp.ndarray
-    start = address(out)
-    for name, array in inputs.items():
-        if array is not None and isinstance(array, on_device) and -array.nbytes < address(array) - start < out.nbytes:
-            raise ValueError(f"out must not overlap {name}")
+def check_apart(backend: Backend, out: Array, array: Array, name: str) -> None:
+    """Threads would read what others have already overwritten. Both arrays are contiguous."""
+    address = backend.memory.address
+    if isinstance(array, backend.xp.ndarray) and -array.nbytes < address(array) - address(out) < out.nbytes:
+        raise ValueError(f"out must not overlap {name}")
 
 
 def overlaps(backend: Backend, array: Array, out: Array) -> bool:

@@ -231,7 +231,7 @@ def test_bad_types_and_outputs():
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "F16"])
-@pytest.mark.parametrize(("rows", "unused"), [(1, "Slab"), (16, "Slab"), (49, "Fused")])
+@pytest.mark.parametrize(("rows", "unused"), [(1, "slabs.Slab"), (16, "slabs.Slab"), (49, "fused.Fused")])
 def test_few_rows_take_the_fused_kernel_and_many_take_slabs(name, rows, unused, monkeypatch):
     monkeypatch.delattr(f"qdequant.ops.linear.{unused}Product.__call__")
     check(activations((rows, 256)), *weight_of(name, (20, 256)))
@@ -239,7 +239,7 @@ def test_few_rows_take_the_fused_kernel_and_many_take_slabs(name, rows, unused, 
 
 @pretending(compute_capability=75)
 def test_gpu_before_sm_80_takes_the_other_path(monkeypatch):
-    monkeypatch.delattr("qdequant.ops.linear.FusedProduct.__call__")
+    monkeypatch.delattr("qdequant.ops.linear.fused.FusedProduct.__call__")
     x = activations((1, 32))
     check(x, *weight_of("Q4_0", (20, 32)))
     with pytest.raises(qdequant.NoDeviceError, match=r"8\.0 .* found 7\.5"):

@@ -46,7 +46,9 @@ def dequantize(
             out = target = backend.memory.allocate(out_shape, FLOAT32 if out_type is None else out_type)
         else:
             target = output_array(backend, out, out_shape, out_type)
-            check_apart(backend, target, tensor=packed.data, rows=indices)
+            check_apart(backend, target, packed.data, "tensor")
+            if indices is not None:
+                check_apart(backend, target, indices, "rows")
         if layout.nbytes:
             launch_dequantize(backend, packed.on_device(backend), target, indices)
         else:  # any index into nothing is out of range

@@ -11,9 +11,6 @@ import numpy as np
 from qdequant.arguments import check_apart, index_array, output_array
 from qdequant.device import Array, Backend, get_backend
 from qdequant.dtypes import float_name
-from qdequant.ops.linear.fused import FusedProduct
-from qdequant.ops.linear.plan import FusedPlan, Problem, plan_linear
-from qdequant.ops.linear.slabs import SlabProduct
 from qdequant.ptx import VECTOR_BYTES
 from qdequant.tensor import Tensor, as_packed, data_of
 from qdequant.tensor.layout import Layout
@@ -50,8 +47,11 @@ def linear(x: Any, weight: Any, *, experts: Any = None, out: Any = None, stream:
             out = target = backend.memory.allocate(shape, x.dtype)
         else:
             target = output_array(backend, out, shape, x.dtype)
-            x_in_place = x if backend.memory.is_contiguous(x) else None  # any other is copied first
-            check_apart(backend, target, x=x_in_place, weight=packed.data, experts=ids)
+            if backend.memory.is_contiguous(x):  # any other is copied first
+                check_apart(backend, target, x, "x")
+            check_apart(backend, target, packed.data, "weight")
+            if ids is not None:
+                check_apart(backend, target, ids, "experts")
         if target.size and packed.layout.nbytes:
             _multiply(backend, dtype, x, packed.on_device(backend), ids, target)
         elif target.size:
@@ -98,6 +98,11 @@ def _product(
     backend: Backend, device: int, layout: Layout, skew: int, dtype: str, rows: int, in_graph: bool
 ) -> Callable[[Array, PackedData, Any, Array], None]:
     """Remembered, since planning takes longer than launching. `device` is only a key: each GPU has its own modules."""
+    # Imported on first use, so that a program that only dequantizes starts sooner.
+    from qdequant.ops.linear.fused import FusedProduct
+    from qdequant.ops.linear.plan import FusedPlan, Problem, plan_linear
+    from qdequant.ops.linear.slabs import SlabProduct
+
     problem = Problem(layout, skew, dtype, rows, in_graph)
     chosen = plan_linear(problem, backend.driver.properties())
     if isinstance(chosen, FusedPlan):
