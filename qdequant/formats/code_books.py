@@ -22,7 +22,7 @@ def _book(quant: Any, factor: int = 1, zero: int = 0) -> npt.NDArray[np.uint8]:
 _IQ1_BOOK = _book(quants.IQ1_S, factor=8, zero=_IQ1_ZERO + 1)
 
 
-@block_format(256, _book(quants.IQ2_XXS), d=2, qs=64)
+@block_format(256, _book(quants.IQ2_XXS), per_scale=32, d=2, qs=64)
 def iq2_xxs(block: Block, at: Index) -> Codes:
     """Per 32 values: four entry numbers, then a word of signs and a scale."""
     group = at // 32 * 8
@@ -30,14 +30,14 @@ def iq2_xxs(block: Block, at: Index) -> Codes:
     return _with_sign_word(block, at, magnitudes, block.qs.u32(group + 4), unit=1 / 8)
 
 
-@block_format(256, _book(quants.IQ2_XS), d=2, qs=64, scales=8)
+@block_format(256, _book(quants.IQ2_XS), per_scale=16, d=2, qs=64, scales=8)
 def iq2_xs(block: Block, at: Index) -> Codes:
     run = block.qs.u16(at // 8 * 2)
     scale = _odd_multiple(block.d.f16() * (1 / 8), block.scales.item(at // 16, bits=4))
     return _signed(block.look_up(run & 0x1FF, 8, at), _with_parity(run >> 9), at, scale)
 
 
-@block_format(256, _book(quants.IQ2_S), d=2, qs=32, signs=32, qh=8, scales=8)
+@block_format(256, _book(quants.IQ2_S), per_scale=16, d=2, qs=32, signs=32, qh=8, scales=8)
 def iq2_s(block: Block, at: Index) -> Codes:
     run = at // 8
     entry = block.qh.item(run, bits=2) * 256 + block.qs.u8(run)
@@ -45,13 +45,13 @@ def iq2_s(block: Block, at: Index) -> Codes:
     return _signed(block.look_up(entry, 8, at), block.signs.u8(run), at, scale)
 
 
-@block_format(256, _book(quants.IQ3_XXS), d=2, qs=64, scales_and_signs=32)
+@block_format(256, _book(quants.IQ3_XXS), per_scale=32, d=2, qs=64, scales_and_signs=32)
 def iq3_xxs(block: Block, at: Index) -> Codes:
     magnitudes = block.look_up(block.qs.u8(at // 4), 4, at)
     return _with_sign_word(block, at, magnitudes, block.scales_and_signs.u32(at // 32 * 4), unit=1 / 4)
 
 
-@block_format(256, _book(quants.IQ3_S), d=2, qs=64, qh=8, signs=32, scales=4)
+@block_format(256, _book(quants.IQ3_S), per_scale=32, d=2, qs=64, qh=8, signs=32, scales=4)
 def iq3_s(block: Block, at: Index) -> Codes:
     ninth_bits = spread_bits(block.qh.item(at // 16, bits=4))
     entry = block.qs.u32(at // 16 * 4).permute(ninth_bits, (at // 4 % 4 * 0x11 + 0xCC40).value)
@@ -59,7 +59,7 @@ def iq3_s(block: Block, at: Index) -> Codes:
     return _signed(block.look_up(entry, 4, at), block.signs.u8(at // 8), at, scale)
 
 
-@block_format(256, _IQ1_BOOK, d=2, qs=32, qh=16)
+@block_format(256, _IQ1_BOOK, per_scale=32, d=2, qs=32, qh=16)
 def iq1_s(block: Block, at: Index) -> Codes:
     """Per 32 values, `qh` has the top 3 bits of four entry numbers, a 3-bit scale and the shift's sign."""
     group = block.qh.u16(at // 32 * 2)
@@ -67,7 +67,7 @@ def iq1_s(block: Block, at: Index) -> Codes:
     return _shifted(block.look_up(entry, 8, at), group >> 15, block.d.f16(), group.bits(12, 3))
 
 
-@block_format(256, _IQ1_BOOK, qs=32, qh=16, scales=8)
+@block_format(256, _IQ1_BOOK, per_scale=16, qs=32, qh=16, scales=8)
 def iq1_m(block: Block, at: Index) -> Codes:
     """Each 16 bits of `scales` hold four 3-bit scales, and on top a nibble of `d`."""
     run = block.qh.item(at // 8, bits=4)

@@ -93,6 +93,8 @@ Decoder = Callable[[Block, Index], Codes]
 class BlockFormat(Format):
     """Blocks of small integer codes that share scales."""
 
+    scale_values: int
+    """How many neighbouring values share a scale and an offset."""
     offsets: dict[str, int]
     decode: Decoder
 
@@ -107,16 +109,20 @@ _QTYPES: dict[str, QType] = {**ForkType.__members__, **NewerType.__members__, **
 
 
 def block_format(
-    values: int, code_book: npt.NDArray[np.uint8] | None = None, **field_bytes: int
+    values: int, code_book: npt.NDArray[np.uint8] | None = None, *, per_scale: int | None = None, **field_bytes: int
 ) -> Callable[[Decoder], Decoder]:
-    """Declares the type that the decoder is named after. Its fields follow each other in the order given."""
+    """Declares the type that the decoder is named after. Its fields follow each other in the order given.
+
+    `per_scale` values share a scale: by default, the whole block.
+    """
 
     def register(decode: Decoder) -> Decoder:
         offsets, size = {}, 0
         for field, nbytes in field_bytes.items():
             offsets[field] = size
             size += nbytes
-        REGISTRY.append(BlockFormat(*_identify(decode.__name__), values, size, code_book, offsets, decode))
+        identity = _identify(decode.__name__)
+        REGISTRY.append(BlockFormat(*identity, values, size, code_book, per_scale or values, offsets, decode))
         return decode
 
     return register

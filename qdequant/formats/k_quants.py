@@ -5,13 +5,13 @@ from qdequant.formats.fields import Block
 from qdequant.ptx import Index, Int
 
 
-@block_format(256, scales=16, qs=64, d=2, dmin=2)
+@block_format(256, per_scale=16, scales=16, qs=64, d=2, dmin=2)
 def q2_k(block: Block, at: Index) -> Codes:
     group = block.scales.u8(at // 16)
     return _with_minimum(block, block.qs.planes(at, bits=2, span=32), group & 0xF, group >> 4)
 
 
-@block_format(256, hmask=32, qs=64, scales_l=8, scales_h=4, d=2)
+@block_format(256, per_scale=16, hmask=32, qs=64, scales_l=8, scales_h=4, d=2)
 def q3_k(block: Block, at: Index) -> Codes:
     group = at // 16
     low = block.scales_l.u8(group % 8).bits((group // 8 * 4).value, 4)
@@ -20,18 +20,18 @@ def q3_k(block: Block, at: Index) -> Codes:
     return Codes(codes, block.d.f16() * scale.to_float(), zero=4)
 
 
-@block_format(256, d=2, dmin=2, scales=12, qs=128)
+@block_format(256, per_scale=32, d=2, dmin=2, scales=12, qs=128)
 def q4_k(block: Block, at: Index) -> Codes:
     return _with_minimum(block, block.qs.planes(at, bits=4, span=32), *_six_bit_pair(block, at // 32))
 
 
-@block_format(256, d=2, dmin=2, scales=12, qh=32, qs=128)
+@block_format(256, per_scale=32, d=2, dmin=2, scales=12, qh=32, qs=128)
 def q5_k(block: Block, at: Index) -> Codes:
     codes = block.qs.planes(at, bits=4, span=32) | block.qh.planes(at, bits=1, span=32, to_bit=4)
     return _with_minimum(block, codes, *_six_bit_pair(block, at // 32))
 
 
-@block_format(256, ql=128, qh=64, scales=16, d=2)
+@block_format(256, per_scale=16, ql=128, qh=64, scales=16, d=2)
 def q6_k(block: Block, at: Index) -> Codes:
     codes = block.ql.planes(at, bits=4, span=64) | block.qh.planes(at, bits=2, span=32, to_bit=4)
     return Codes(codes, block.d.f16() * block.scales.u8(at // 16).sign_extend(8).to_float(), zero=32)

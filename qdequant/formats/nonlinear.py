@@ -18,7 +18,7 @@ def iq4_nl(block: Block, at: Index) -> Codes:
     return _pick(block, at, INT8_ZERO, block.d.f16(), span=16)
 
 
-@block_format(256, _IQ4_BOOK, d=2, scales_h=2, scales_l=4, qs=128)
+@block_format(256, _IQ4_BOOK, per_scale=32, d=2, scales_h=2, scales_l=4, qs=128)
 def iq4_xs(block: Block, at: Index) -> Codes:
     group = at // 32
     scale = block.scales_h.u16().bits((group * 2).value, 2) * 16 + block.scales_l.u32().bits((group * 4).value, 4) - 32
@@ -37,7 +37,7 @@ def mxfp4_ollama(block: Block, at: Index) -> Codes:
     return Codes(codes, _half_power_of_two(block.e.u8()), _FP4_ZERO)
 
 
-@block_format(64, _FP4_BOOK, d=4, qs=32)
+@block_format(64, _FP4_BOOK, per_scale=16, d=4, qs=32)
 def nvfp4(block: Block, at: Index) -> Codes:
     """Scales are unsigned e4m3, halved as in MXFP4. The pattern 0x7F stands for zero."""
     d = block.d.u8(at // 16)

@@ -1,9 +1,10 @@
 """A small typed PTX builder. It knows nothing of quantization."""
 
-from qdequant.ptx.builder import LANES, Code, Routine, Variable, module_text, table_text, vector, wide_parameters
+from qdequant.ptx.builder import Code, Routine, Variable, module_text, table_text, vector, wide_parameters
 from qdequant.ptx.index import Index
 from qdequant.ptx.memory import VECTOR_BYTES, WORD_BYTES, Memory, UnalignedSharedMemory
-from qdequant.ptx.values import EXPONENT_BITS, EXPONENT_UNIT, Float, Half, Int, Long, Predicate
+from qdequant.ptx.target import Target
+from qdequant.ptx.values import EXPONENT_BITS, EXPONENT_UNIT, LANES, Float, Half, Int, Long, Predicate
 
 __all__ = [
     "EXPONENT_BITS",
@@ -20,6 +21,7 @@ __all__ = [
     "Memory",
     "Predicate",
     "Routine",
+    "Target",
     "UnalignedSharedMemory",
     "Variable",
     "module_text",

@@ -7,10 +7,9 @@ from typing import Any, Generic
 import numpy as np
 import numpy.typing as npt
 
+from qdequant.ptx.target import Target
 from qdequant.ptx.values import Half, Int, Long, Predicate, R, Register
 from qdequant.structs import Struct, pointer
-
-LANES = 32
 
 _ACCESS_TYPES = {1: "u8", 2: "u16", 4: "u32", 8: "v2.u32", 16: "v4.u32"}
 _KINDS = (Predicate, Half, Int, Long)
@@ -62,14 +61,27 @@ class Code:
     def parameter(self, name: str) -> Long:
         return self.compute(Long, "ld.param.u64", f"[{name}]")
 
+    def number(self, name: str) -> Int:
+        """A parameter that fits 32 bits."""
+        return self.parameter(name).low()
+
     def pointer(self, name: str) -> Long:
         return self.compute(Long, "cvta.to.global.u64", self.parameter(name).name)
 
     def load(
-        self, space: str, address: Int | Long, offset: int, size: int, when: Predicate | None = None
+        self,
+        space: str,
+        address: Int | Long,
+        offset: int,
+        size: int,
+        when: Predicate | None = None,
+        is_fixed: bool = False,
     ) -> tuple[Int, ...]:
-        """The words of 1 to 16 aligned bytes. An earlier load serves again, if they cannot have changed since."""
-        known = self._known if space == _READ_ONLY_SPACE else self._known_until_write
+        """The words of 1 to 16 aligned bytes. An earlier load serves again, if they cannot have changed since.
+
+        With `is_fixed`, the caller vouches that they do not change while it has that register for their address.
+        """
+        known = self._known if is_fixed or space == _READ_ONLY_SPACE else self._known_until_write
         opcode, source = f"ld.{space}.{_ACCESS_TYPES[size]}", f"[{address}+{offset}]"
         key = opcode, source if when is None else f"{source} if {when}"
         if key not in known:
@@ -78,18 +90,18 @@ class Code:
         return known[key]  # type: ignore[no-any-return]
 
     def load_or_zero(self, space: str, address: Int | Long, offset: int, size: int, when: Predicate) -> list[Int]:
-        """Whole words, read anew."""
-        words = [self.register(Int) for _ in range(size // 4)]
+        """Read anew."""
+        words = [self.register(Int) for _ in range(max(1, size // 4))]
         for word in words:
             self.emit(f"mov.b32 {word}, 0")
         self.emit(f"ld.{space}.{_ACCESS_TYPES[size]} {vector(words)}, [{address}+{offset}]", when)
         return words
 
-    def load_index(self, array: Long, number: Long, item_bytes: Int) -> Long:
+    def load_index(self, array: Long, number: Long, item_bytes: Int, space: str = _READ_ONLY_SPACE) -> Long:
         """An item of an int32 or int64 array in global memory."""
         index, address = self.register(Long), array + number * item_bytes.widen()
-        self.emit(f"ld.global.nc.s32 {index}, [{address}]", item_bytes.equals(4))
-        self.emit(f"ld.global.nc.s64 {index}, [{address}]", ~item_bytes.equals(4))
+        self.emit(f"ld.{space}.s32 {index}, [{address}]", item_bytes.equals(4))
+        self.emit(f"ld.{space}.s64 {index}, [{address}]", ~item_bytes.equals(4))
         return index
 
     def store(
@@ -97,11 +109,20 @@ class Code:
     ) -> None:
         self.emit(f"st.{space}.{_ACCESS_TYPES[size]} [{address}], {vector(words)}", when)
 
+    def fetch_and_add(self, space: str, address: Int | Long, addend: Int | int, when: Predicate | None = None) -> Int:
+        """Atomically. `space` may begin with an ordering."""
+        before = self.register(Int)
+        self.emit(f"atom.{space}.add.u32 {before}, [{address}], {addend}", when)
+        return before
+
     def exit(self, when: Predicate | None = None) -> None:
         self.emit("ret", when)
 
     def barrier(self) -> None:
         self.emit("bar.sync 0")
+
+    def warp_barrier(self) -> None:
+        self.emit("bar.warp.sync 0xffffffff")
 
     @contextlib.contextmanager
     def when(self, condition: Predicate) -> Iterator[None]:
@@ -112,17 +133,29 @@ class Code:
         self._lines.append(f"{end}:")
 
     @contextlib.contextmanager
-    def repeat(self, count: Int) -> Iterator[Int]:
-        """Runs the body `count` times, at least once, and yields the number of the turn."""
-        counter = Variable(self.value(Int, 0))
+    def loop(self) -> Iterator[Callable[[Predicate], None]]:
+        """Yields the function that ends the body, and runs it again where a condition holds."""
         start = self._label("loop")
         self._known_until_write.clear()  # an earlier turn may have written
         self._lines += [f"{start}:", '    .pragma "nounroll";']
         with self._scope():
+            yield lambda condition: self.emit(f"bra {start}", condition)
+
+    @contextlib.contextmanager
+    def repeat(self, stop: Int | int, start: Int | int = 0, stride: Int | int = 1) -> Iterator[Int]:
+        """Like `range`, but the body runs at least once."""
+        counter = Variable(self.value(Int, str(start)))
+        with self.loop() as again_if:
             turn = counter.get()
             yield turn
-            counter.set(turn + 1)
-            self.emit(f"bra {start}", turn + 1 < count)
+            counter.set(turn + stride)
+            again_if(turn + stride < stop)
+
+    @contextlib.contextmanager
+    def count(self, start: Int, stop: Int, stride: Int | int) -> Iterator[Int]:
+        """Like `range`."""
+        with self.when(start < stop), self.repeat(stop, start, stride) as turn:
+            yield turn
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[None]:
@@ -179,16 +212,17 @@ class Variable(Generic[R]):
     """A register that may be written again. Reads are copies, so that no remembered value goes stale."""
 
     def __init__(self, initial: R) -> None:
-        self._register = initial.code.register(type(initial))
+        self.register = initial.code.register(type(initial))
+        """Only for instructions that update it in place."""
         self.set(initial)
 
     def get(self) -> R:
-        copy = self._register.code.register(type(self._register))
-        copy.code.emit(f"mov.{copy.storage} {copy}, {self._register}")
+        copy = self.register.code.register(type(self.register))
+        copy.code.emit(f"mov.{copy.storage} {copy}, {self.register}")
         return copy
 
     def set(self, value: R) -> None:
-        value.code.emit(f"mov.{value.storage} {self._register}, {value}")
+        value.code.emit(f"mov.{value.storage} {self.register}, {value}")
 
 
 def wide_parameters(pointers: Sequence[str], numbers: Sequence[str]) -> Struct:
@@ -207,5 +241,6 @@ def table_text(name: str, data: npt.NDArray[np.uint8]) -> str:
     return f".global .align 16 .b32 {name}[{len(words)}] = {{\n    " + ",\n    ".join(lines) + "\n};"
 
 
-def module_text(title: str, target: str, parts: Iterable[str]) -> str:
-    return "\n\n".join([f"// {title}\n.version 7.5\n.target {target}\n.address_size 64", *parts]) + "\n"
+def module_text(title: str, target: Target, parts: Iterable[str]) -> str:
+    header = f"// {title}\n.version {target.version}\n.target {target.name}\n.address_size 64"
+    return "\n\n".join([header, *parts]) + "\n"

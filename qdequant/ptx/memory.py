@@ -41,13 +41,14 @@ class Memory:
 
     def _word(self, address: Int | Long, offset: int, alignment: int) -> Int:
         """Loads all of the aligned vector around the word, which the reads of its neighbours then share."""
-        return self.code.load(self._space, address, offset - offset % alignment, alignment)[
-            offset % alignment // WORD_BYTES
-        ]
+        return self._load(address, offset - offset % alignment, alignment)[offset % alignment // WORD_BYTES]
+
+    def _load(self, address: Int | Long, offset: int, size: int) -> tuple[Int, ...]:
+        return self.code.load(self._space, address, offset, size, is_fixed=True)
 
     def _read_in_pieces(self, address: Int | Long, offset: int, size: int, alignment: int) -> Int:
         if size == 1 or (size == alignment and offset % size == 0):
-            return self.code.load(self._space, address, offset, size)[0]
+            return self._load(address, offset, size)[0]
         half = size // 2
         low, high = (self._read_in_pieces(address, offset + at, half, alignment) for at in (0, half))
         return high * (1 << 8 * half) + low

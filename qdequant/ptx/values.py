@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 EXPONENT_BITS = 0x7F800000
 EXPONENT_UNIT = 1 << 23
 """One step of a float32's exponent."""
+LANES = 32
 _BITS_OF_ONE = 127 * EXPONENT_UNIT
 
 
@@ -26,6 +27,10 @@ class Register:
 
     def __str__(self) -> str:
         return self.name
+
+    def shuffle(self, mode: str, lane: Int | int) -> Self:
+        """That lane's 32 bits with "idx", and with "bfly" those of the lane whose number differs in these bits."""
+        return self.code.compute(type(self), f"shfl.sync.{mode}.b32", f"{self}, {lane}, {LANES - 1}, 0xffffffff")
 
     def __bool__(self) -> bool:
         raise TypeError("a register has no value while the kernel is being written")
@@ -46,6 +51,9 @@ class Predicate(Register):
 
     def __invert__(self) -> Predicate:
         return self.code.compute(Predicate, "not.pred", self.name)
+
+    def in_any_lane(self) -> Predicate:
+        return self.code.compute(Predicate, "vote.sync.any.pred", f"{self}, 0xffffffff")
 
     def select(self, if_true: R, if_false: R | int) -> R:
         return self.code.compute(type(if_true), f"selp.{if_true.storage}", f"{if_true}, {if_false}, {self}")
@@ -242,6 +250,13 @@ class Float(Register):
 
     def __abs__(self) -> Float:
         return self.code.compute(Float, "abs.f32", self.name)
+
+    def __ge__(self, other: Float | float) -> Predicate:
+        return self.code.compute(Predicate, "setp.ge.f32", f"{self.name}, {_operand(other)}")
+
+    def max(self, other: Float) -> Float:
+        """Passes over a NaN."""
+        return self.code.compute(Float, "max.f32", f"{self}, {other}")
 
     def reciprocal_of_power_of_two(self) -> Float:
         """Mirrors the exponent around that of 1."""

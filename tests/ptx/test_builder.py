@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from qdequant.device import Geometry, get_backend
-from qdequant.ptx import Code, Index, Int, Memory, Routine, Variable, module_text, wide_parameters
+from qdequant.ptx import Code, Index, Int, Memory, Routine, Target, Variable, module_text, wide_parameters
 from tests.support import POISON, to_device, to_host
 
 THREADS = 64
@@ -25,7 +25,7 @@ def run(write, source=(1,)):
     thread = code.special("tid.x")
     code.store("global", code.pointer("out") + thread.times(4), [code.value(Int, str(write(code, thread)))], 4)
     text = module_text(
-        "test", "sm_70", [f".shared .align 4 .b32 cells[{THREADS}];", code.as_kernel("test", PARAMETERS)]
+        "test", Target(70), [f".shared .align 4 .b32 cells[{THREADS}];", code.as_kernel("test", PARAMETERS)]
     )
     out = to_device(np.full(THREADS, POISON * 0x01010101, np.uint32))
     get_backend().driver.load_ptx(text).entry("test", PARAMETERS).launch(

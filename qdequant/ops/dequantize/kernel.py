@@ -25,6 +25,7 @@ from qdequant.ptx import (
     Memory,
     Predicate,
     Routine,
+    Target,
     Variable,
     module_text,
     wide_parameters,
@@ -245,7 +246,7 @@ def _write_module(format: Format, dtypes: tuple[str, ...], divides: bool) -> str
         _write_general_kernel(format, divides),
     ]
     return module_text(
-        f"qdequant: dequantize {format.name}", f"sm_{PASCAL}", [*code_book.declarations(format), *kernels]
+        f"qdequant: dequantize {format.name}", Target(PASCAL), [*code_book.declarations(format), *kernels]
     )
 
 

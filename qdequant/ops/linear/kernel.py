@@ -23,6 +23,7 @@ from qdequant.ptx import (
     Long,
     Memory,
     Predicate,
+    Target,
     UnalignedSharedMemory,
     Variable,
     module_text,
@@ -65,7 +66,7 @@ def write_module(tiling: Tiling, dtype: str, with_experts: bool) -> str:
         shared,
         code.as_kernel(KERNEL, parameters(with_experts), directives),
     ]
-    return module_text(f"qdequant: {dtype} times {tiling.format.name}", f"sm_{AMPERE}", parts)
+    return module_text(f"qdequant: {dtype} times {tiling.format.name}", Target(AMPERE), parts)
 
 
 def _write_kernel(code: Code, tiling: Tiling, dtype: str, with_experts: bool) -> None:

@@ -16,6 +16,7 @@ from qdequant.ptx import (
     Long,
     Memory,
     Predicate,
+    Target,
     module_text,
     wide_parameters,
 )
@@ -55,7 +56,7 @@ def write_module(format: Format, alignment: int) -> str:
 
     kernel = code.as_kernel(KERNEL, PARAMETERS, (f".maxntid {THREADS}",))
     parts = [*code_book.declarations(format), ".shared .align 4 .b32 largest;", kernel]
-    return module_text(f"qdequant: the range of {format.name}", f"sm_{PASCAL}", parts)
+    return module_text(f"qdequant: the range of {format.name}", Target(PASCAL), parts)
 
 
 def _terms(format: Format, memory: Memory, at: Index) -> list[Float]:
