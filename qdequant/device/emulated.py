@@ -37,30 +37,36 @@ def open_backend() -> Backend:
 
 @dataclass(frozen=True)
 class _EmulatedKernel:
+    driver: Driver
     module: emulator.Module
     name: str
     struct: Struct
-    granted_bytes: int
+    max_shared_bytes: int
 
     def launch(self, geometry: Geometry, parameters: Mapping[str, Any]) -> None:
         grid, block, shared_bytes, cluster, dependent = geometry
+        properties = self.driver.properties()  # anew each time, since tests pretend to have other GPUs
         if cluster or dependent:
-            _PROPERTIES.require(HOPPER, "a cluster or a dependent launch")
-        if shared_bytes > self.granted_bytes:
-            raise emulator.EmulatorError(
-                f"{self.name} may use {self.granted_bytes} bytes of shared memory, not {shared_bytes}"
-            )
+            properties.require(HOPPER, "a cluster or a dependent launch")
+        if cluster:
+            raise emulator.EmulatorError("the emulator has no clusters")
+        granted = min(max(self.max_shared_bytes, DEFAULT_SHARED_BYTES), properties.shared_bytes_per_block)
+        if shared_bytes > granted:
+            raise emulator.EmulatorError(f"{self.name} may use {granted} bytes of shared memory, not {shared_bytes}")
         values = self.struct.flatten(parameters)
         arrays = {name: values[at] for at, name in self.struct.pointers if values[at] is not None}
         for at, name in self.struct.pointers:
             values[at] = arrays[name].ctypes.data if name in arrays else 0
-        self.module.launch(self.name, grid, block, self.struct.packer.pack(*values), arrays, shared_bytes)
+        self.module.launch(self.name, grid, block, self.struct.packer.pack(*values), arrays, shared_bytes, dependent)
 
 
 class _EmulatedModule(emulator.Module):
+    def __init__(self, driver: Driver, ptx_text: str) -> None:
+        super().__init__(ptx_text)
+        self._driver = driver
+
     def entry(self, name: str, parameters: Struct, max_shared_bytes: int = 0) -> Kernel:
-        granted = min(max(max_shared_bytes, DEFAULT_SHARED_BYTES), _PROPERTIES.shared_bytes_per_block)
-        return _EmulatedKernel(self, name, parameters, granted)
+        return _EmulatedKernel(self._driver, self, name, parameters, max_shared_bytes)
 
 
 _load_ptx = functools.cache(_EmulatedModule)
@@ -82,10 +88,10 @@ class _EmulatedDriver(Driver):
         return False
 
     def load_ptx(self, text: str) -> Module:
-        return _load_ptx(text)
+        return _load_ptx(self, text)
 
     def load_cuda(self, source: str) -> Module:
-        return _EmulatedModule(compile_to_ptx(source, _PROPERTIES.compute_capability))
+        return _EmulatedModule(self, compile_to_ptx(source, _PROPERTIES.compute_capability))
 
 
 class _EmulatedMemory(DeviceMemory):

@@ -10,6 +10,7 @@ class Access(Enum):
     WRITE = "write", True, False
     STRONG_READ = "volatile or atomic read", False, True
     STRONG_WRITE = "volatile or atomic write", True, True
+    PREFETCH = "prefetch", False, False
 
     def __init__(self, description: str, writes: bool, is_strong: bool) -> None:
         self.description = description

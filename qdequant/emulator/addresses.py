@@ -13,7 +13,7 @@ WINDOWS = {space: tag << WINDOW_SHIFT for tag, space in enumerate(("global", "sh
 
 _CONSTANT_BANK_BYTES = 64 * 1024
 _STATIC_SHARED_BYTES = 48 * 1024
-_ABOVE_HOST_ADDRESSES = 1 << 52
+ABOVE_HOST_ADDRESSES = 1 << 52
 _SPACING = 1 << 20
 
 
@@ -45,7 +45,7 @@ def place_module_variables(variables: list[Variable]) -> dict[Variable, int]:
     _, constant_bytes = pack(constants)
     if constant_bytes > _CONSTANT_BANK_BYTES:
         raise EmulatorError(f"the constant bank holds {_CONSTANT_BANK_BYTES} bytes, found {constant_bytes}")
-    return _spread(constants, _SPACING) | _spread(_in_space(variables, "global"), _ABOVE_HOST_ADDRESSES)
+    return _spread(constants, _SPACING) | _spread(_in_space(variables, "global"), ABOVE_HOST_ADDRESSES)
 
 
 class AddressMap:

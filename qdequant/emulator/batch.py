@@ -10,10 +10,13 @@ import numpy as np
 
 from qdequant.sizes import round_up
 
+from .async_races import AsyncRaceDetector
 from .datatypes import Value
+from .mbarriers import Mbarriers
 from .memory import GenericSpace, MappedSpace, PrivateSpace, SharedSpace, Space
 from .ordering import WarpOrder
 from .pending_copies import PendingCopies
+from .pending_products import PendingProducts
 from .races import RaceDetector
 from .threads import WARP_SIZE, Threads
 
@@ -32,6 +35,8 @@ class Launch:
     shared_bytes: int
     local_bytes: int
     spaces: dict[str, MappedSpace]
+    slot_count: int
+    is_asynchronous: bool  # whether the kernel has `mbarrier` or `wgmma`
 
     @property
     def ids_per_block(self) -> int:
@@ -56,12 +61,14 @@ class Batch:
         self.warp_count = self.id_count // WARP_SIZE
         self.warps_per_block = self.ids_per_block // WARP_SIZE
         self.instruction = ""  # the one that is being executed
-        shared = SharedSpace(launch.shared_bytes, block_count)
-        self.order = WarpOrder(block_count, self.warps_per_block)
-        self.races = RaceDetector(self.order, block_count, shared.stride, self.warps_per_block)
+        self.is_ahead_of_wait = np.ones(self.id_count, bool)  # of `griddepcontrol.wait`
+        self.shared = SharedSpace(launch.shared_bytes, block_count)
+        self.order = WarpOrder(block_count, self.warps_per_block, launch.is_asynchronous)
+        self.mbarriers = Mbarriers(self.order)
+        self.races = RaceDetector(self.order, block_count, self.shared.stride, self.warps_per_block)
         self.spaces: dict[str, Space] = {
             **launch.spaces,
-            "shared": shared,
+            "shared": self.shared,
             "local": PrivateSpace("local", launch.local_bytes, self.id_count, lambda threads: threads.ids),
             "generic": GenericSpace(),
         }
@@ -69,6 +76,14 @@ class Batch:
     @cached_property
     def pending_copies(self) -> PendingCopies:
         return PendingCopies(self.id_count)
+
+    @cached_property
+    def pending_products(self) -> PendingProducts:
+        return PendingProducts(self.order, self.launch.slot_count, self.warp_count)
+
+    @cached_property
+    def async_races(self) -> AsyncRaceDetector:
+        return AsyncRaceDetector(self.order, self.block_count, self.shared.stride, self.warps_per_block)
 
     def pass_barrier(self, threads: Threads) -> None:
         """In each block, those of the threads that belong to it have met."""

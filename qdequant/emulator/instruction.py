@@ -40,7 +40,15 @@ class BlockGate:
     count: int | None  # a slot
 
 
-Gate: TypeAlias = WarpGate | BlockGate
+@dataclass(frozen=True)
+class PhaseGate:
+    """Holds a thread while its mbarrier is in a phase of that parity."""
+
+    address: Reader
+    parity: int  # a slot
+
+
+Gate: TypeAlias = WarpGate | BlockGate | PhaseGate
 
 
 def decodes(*opcodes: str, floats: bool | None = None) -> Callable[[Decoder], Decoder]:
@@ -67,6 +75,7 @@ class Instruction:
         self.writes: set[int] = set()
         self.uses_memory = False  # of a space that can change
         self.gate: Gate | None = None  # what threads wait for before they execute the instruction
+        self.wgmma_slots: set[int] = set()  # which stay in use after the instruction
         self._operands = statement.operands
         self._scope = statement.scope
         self._symbols = symbols

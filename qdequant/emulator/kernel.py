@@ -1,5 +1,8 @@
 """Decodes an entry's statements, once, and links them into basic blocks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 
 from . import instructions  # noqa: F401  (registers the decoders)
@@ -7,7 +10,7 @@ from .addresses import AddressMap
 from .datatypes import PRED
 from .errors import EmulatorError
 from .flow import BasicBlock, Operation, analyse
-from .instruction import Instruction
+from .instruction import Instruction, PhaseGate
 from .parser import Entry, Statement, Variable
 from .symbols import Symbols
 from .threads import Narrowing, Registers, Step, Threads
@@ -20,6 +23,7 @@ class Kernel:
         self.directives = entry.directives
         self.address_map = AddressMap(entry, module_addresses)
         self.symbols = Symbols(self.address_map.addresses)
+        self.is_asynchronous = any("mbarrier" in s.opcode or "wgmma" in s.opcode for s in entry.statements)
         self.start = _Linker(entry.statements, self.symbols).link()
         analyse(self.start)
 
@@ -31,19 +35,25 @@ class _Linker:
         scopes = {scope for statement in statements for scope in statement.scope.outwards()}
         self._labelled = {index: BasicBlock(label=name) for scope in scopes for name, index in scope.labels.items()}
         self._current = BasicBlock()
+        self._wgmma_slots: set[int] = set()
 
     def link(self) -> BasicBlock:
+        # Any instruction that touches a wgmma's registers is checked, also one that comes earlier in the text.
+        for statement in self._statements:
+            if statement.opcode.startswith("wgmma"):
+                with _blaming(statement):
+                    instruction = Instruction(statement, self._symbols)
+                    instruction.decode()
+                self._wgmma_slots |= instruction.wgmma_slots
         start = self._current
         for index, statement in enumerate(self._statements):
             if index in self._labelled:
                 self._fall_into(self._labelled[index])
-            try:
-                self._add(statement)
-            except EmulatorError as error:
-                raise EmulatorError(f"`{statement.text}`: {error}") from None
+            with _blaming(statement):
+                self._add(index, statement)
         return start
 
-    def _add(self, statement: Statement) -> None:
+    def _add(self, index: int, statement: Statement) -> None:
         instruction = Instruction(statement, self._symbols)
         if instruction.opcode in ("bra", "ret", "exit"):
             instruction.take("uni")
@@ -52,12 +62,26 @@ class _Linker:
             self._branch(instruction, statement.guard, self._find_label(operands[0], statement) if operands else None)
             return
         step = instruction.decode()
+        if step and self._wgmma_slots and not instruction.wgmma_slots:
+            step = _outside_wgmma(step, instruction, self._wgmma_slots)
+        if isinstance(instruction.gate, PhaseGate) and not self._spins(index):
+            raise EmulatorError("expected a branch back to the wait, if it fails, right after it")
         if instruction.gate:
             self._add_gated(instruction, statement, step)
         elif step:
             if statement.guard:
                 step = _guarded(step, instruction, statement.guard)
             self._append(statement, instruction, step)
+
+    def _spins(self, index: int) -> bool:
+        """Only in such a loop is it the same whether a wait fails or holds its threads."""
+        wait, *following = self._statements[index : index + 2]
+        return any(
+            branch.opcode in ("bra", "bra.uni")
+            and branch.guard == f"!{wait.operands[0]}"
+            and [self._find_label(label, branch) for label in branch.operands] == [self._labelled.get(index)]
+            for branch in following
+        )
 
     def _add_gated(self, instruction: Instruction, statement: Statement, step: Step | None) -> None:
         after = BasicBlock()
@@ -92,6 +116,26 @@ class _Linker:
             if label in scope.labels:
                 return self._labelled[scope.labels[label]]
         raise EmulatorError(f"there is no label {label}")
+
+
+@contextmanager
+def _blaming(statement: Statement) -> Iterator[None]:
+    try:
+        yield
+    except EmulatorError as error:
+        raise EmulatorError(f"`{statement.text}`: {error}") from None
+
+
+def _outside_wgmma(step: Step, instruction: Instruction, slots: set[int]) -> Step:
+    if slots.isdisjoint(instruction.reads | instruction.writes):
+        return step
+    reads, writes = (np.array([*used & slots], np.intp)[:, None] for used in (instruction.reads, instruction.writes))
+
+    def run(registers: Registers, threads: Threads) -> None:
+        threads.batch.pending_products.check_ordinary(threads, reads, writes)
+        step(registers, threads)
+
+    return run
 
 
 def _guarded(step: Step, instruction: Instruction, guard: str) -> Step:

@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 from qdequant.sizes import round_up
 
 from .access import Access
-from .addresses import WINDOW_SHIFT, WINDOWS
+from .addresses import ABOVE_HOST_ADDRESSES, WINDOW_SHIFT, WINDOWS
 from .datatypes import POISON, Value
+from .races import LINE_BYTES
 from .threads import Indices, Threads
 
 # What an access of each size moves. NumPy copies complex numbers bit for bit, and much faster than 16 raw bytes.
 ITEMS: dict[int, np.dtype[Any]] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {16: np.dtype("c16")}
+POISON_ITEMS = {size: np.full(2, POISON, np.uint64).view(item)[0] for size, item in ITEMS.items()}
 
 
 class Target(NamedTuple):
@@ -143,6 +145,16 @@ class MappedSpace(Space):
         return f"{problem}: offset {address - nearest.address} of {nearest.name}, which has {len(nearest.data)} bytes"
 
 
+class DependentSpace(MappedSpace):
+    """Global memory in a dependent launch, where the kernel ahead may still be using any array."""
+
+    def locate(self, address: Value, size: int, threads: Threads, access: Access) -> list[Target]:
+        early = threads.batch.is_ahead_of_wait[threads.ids] & (address < ABOVE_HOST_ADDRESSES)
+        if access is not Access.PREFETCH and early.any():
+            raise threads.fault(early, f"{access.description} of an array before griddepcontrol.wait")
+        return super().locate(address, size, threads, access)
+
+
 class PrivateSpace(Space):
     """Memory of which each owner has a copy: shared, owned by a block, or local, owned by a thread."""
 
@@ -181,7 +193,14 @@ class SharedSpace(PrivateSpace):
     def locate(self, address: Value, size: int, threads: Threads, access: Access) -> list[Target]:
         targets = super().locate(address, size, threads, access)
         threads.batch.races.check(access, size, targets[0].index, threads)
+        if threads.batch.launch.is_asynchronous:
+            threads.batch.async_races.check_ordinary(access, size, targets[0].index, threads)
         return targets
+
+    def locate_lines(self, address: Value, threads: Threads) -> Target:
+        """For a bulk copy or a `wgmma`, which checks for races itself."""
+        _check_alignment(address, LINE_BYTES, threads)
+        return super().locate(address, LINE_BYTES, threads, Access.READ)[0]
 
 
 class GenericSpace(Space):

@@ -14,7 +14,7 @@ from .batch import Extents, Launch
 from .errors import EmulatorError
 from .grid import run_grid
 from .kernel import Kernel
-from .memory import MappedSpace, Region
+from .memory import DependentSpace, MappedSpace, Region
 from .parser import Source
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -58,15 +58,17 @@ class Module:
         parameters: bytes,
         arrays: Mapping[str, NDArray[Any]],
         shared_bytes: int = 0,
+        dependent: bool = False,
     ) -> None:
         """Runs a kernel to its end.
 
         `parameters` holds the kernel's parameters in turn, each aligned as it is declared. The kernel may touch no
-        global memory but the `arrays`, whose names are for error messages, and the module's variables.
+        global memory but the `arrays`, whose names are for error messages, and the module's variables. In a
+        `dependent` launch, a thread may touch the arrays only after its `griddepcontrol.wait`.
         """
         try:
             kernel = self._program.kernel(name)
-            launch = self._prepare(kernel, grid, block, parameters, arrays, shared_bytes)
+            launch = self._prepare(kernel, grid, block, parameters, arrays, shared_bytes, dependent)
             with np.errstate(all="ignore"):
                 run_grid(kernel, launch)
         except EmulatorError as error:
@@ -90,6 +92,7 @@ class Module:
         parameters: bytes,
         arrays: Mapping[str, NDArray[Any]],
         shared_bytes: int,
+        dependent: bool,
     ) -> Launch:
         grid, block = _extents("grid", grid, _MAX_GRID), _extents("block", block, _MAX_BLOCK)
         _check_block(kernel, block)
@@ -104,8 +107,20 @@ class Module:
             "param": _parameters(kernel, parameters),
         }
         spaces = {space: MappedSpace(space, members) for space, members in regions.items()}
+        if dependent:
+            spaces["global"] = DependentSpace("global", regions["global"])
         all_shared_bytes = address_map.static_shared_bytes + shared_bytes
-        return Launch(grid, block, shared_bytes, all_shared_bytes, address_map.local_bytes, spaces)
+        slot_count = len(kernel.symbols.initial_values)
+        return Launch(
+            grid,
+            block,
+            shared_bytes,
+            all_shared_bytes,
+            address_map.local_bytes,
+            spaces,
+            slot_count,
+            kernel.is_asynchronous,
+        )
 
 
 def _in_three_dimensions(extents: Sequence[int]) -> Extents:

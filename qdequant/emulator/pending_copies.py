@@ -4,23 +4,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .access import Access
 from .datatypes import Value
 from .memory import Target
 from .threads import Indices, Threads
 
 
 @dataclass
-class _Copy:
+class Copy:
     threads: Threads
     group: Indices
     target: Target
     values: Value
     instruction: str
 
-    def select(self, positions: Indices) -> "_Copy":
+    def select(self, positions: Indices) -> "Copy":
         target = self.target._replace(index=self.target.index[positions])
         threads = self.threads.select(positions)
-        return _Copy(threads, self.group[positions], target, self.values[positions], self.instruction)
+        return Copy(threads, self.group[positions], target, self.values[positions], self.instruction)
 
     def deliver(self) -> None:
         self.target.items[self.target.index] = self.values
@@ -31,18 +32,19 @@ class PendingCopies:
 
     def __init__(self, id_count: int) -> None:
         self._open_group = np.zeros(id_count, np.intp)
-        self._copies: list[_Copy] = []
+        self._copies: list[Copy] = []
 
     def issue(self, threads: Threads, target: Target, values: Value) -> None:
         group = self._open_group[threads.ids]
-        self._copies.append(_Copy(threads, group, target, threads.spread(values), threads.batch.instruction))
+        self._copies.append(Copy(threads, group, target, threads.spread(values), threads.batch.instruction))
 
     def prolong_writes(self) -> None:
         """A copy may write at any time up to its wait, so no barrier or flag before that covers it."""
         for copy in self._copies:
-            copy.threads.batch.races.prolong_write(
-                copy.values.itemsize, copy.target.index, copy.threads, copy.instruction
-            )
+            batch, size, index = copy.threads.batch, copy.values.itemsize, copy.target.index
+            batch.races.prolong_write(size, index, copy.threads, copy.instruction)
+            if batch.launch.is_asynchronous:
+                batch.async_races.record_ordinary(Access.WRITE, size, index, copy.threads, copy.instruction)
 
     def commit(self, threads: Threads) -> None:
         self._open_group[threads.ids] += 1
@@ -51,14 +53,25 @@ class PendingCopies:
         """Delivers all that these threads have committed, but for their newest `groups_left` groups."""
         first_group_left = np.zeros_like(self._open_group)
         first_group_left[threads.ids] = self._open_group[threads.ids] - groups_left
-        remaining = []
+        for copy in self._remove_before(first_group_left):
+            copy.deliver()
+
+    def remove(self, threads: Threads) -> list[Copy]:
+        """All copies of these threads, committed or not, for the caller to deliver."""
+        first_group_left = np.zeros_like(self._open_group)
+        first_group_left[threads.ids] = self._open_group[threads.ids] + 1
+        return self._remove_before(first_group_left)
+
+    def _remove_before(self, first_group_left: Indices) -> list[Copy]:
+        removed, remaining = [], []
         for copy in self._copies:
             due = copy.group < first_group_left[copy.threads.ids]
             if due.all():
-                copy.deliver()
+                removed.append(copy)
             elif due.any():
-                copy.select(np.flatnonzero(due)).deliver()
+                removed.append(copy.select(np.flatnonzero(due)))
                 remaining.append(copy.select(np.flatnonzero(~due)))
             else:
                 remaining.append(copy)
         self._copies = remaining
+        return removed

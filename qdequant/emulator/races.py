@@ -7,7 +7,7 @@ from .errors import Fault
 from .ordering import Clocks, WarpOrder
 from .threads import Indices, Threads
 
-_LINE_BYTES = 16  # the widest access
+LINE_BYTES = 16  # the widest access
 _MAX_UNFILED = 256
 
 
@@ -18,8 +18,8 @@ class _History:
         self._bytes = block_count * bytes_per_block
         self._warps_per_block = warps_per_block
         # A cheap filter: the range of the warps that have touched each line since its whole block last met.
-        self._lowest_warp = np.full(self._bytes // _LINE_BYTES, warps_per_block, np.int8)
-        self._highest_warp = np.full(self._bytes // _LINE_BYTES, -1, np.int8)
+        self._lowest_warp = np.full(self._bytes // LINE_BYTES, warps_per_block, np.int8)
+        self._highest_warp = np.full(self._bytes // LINE_BYTES, -1, np.int8)
         self._block_count = block_count
         # The exact record: by size, when each warp last touched each item. It is seldom needed, so it is filled late.
         self._times: dict[int, Clocks] = {}
@@ -91,7 +91,7 @@ class RaceDetector:
         """Returns each thread's line."""
         if access not in self._histories:
             self._histories[access] = _History(self._block_count, self._bytes_per_block, self._warps_per_block)
-        lines = index // (_LINE_BYTES // size) if size < _LINE_BYTES else index
+        lines = index // (LINE_BYTES // size) if size < LINE_BYTES else index
         self._histories[access].add(size, index, lines, threads, self._order.tick(), instruction)
         return lines
 

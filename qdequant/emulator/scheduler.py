@@ -16,7 +16,7 @@ from .batch import SPECIAL_REGISTERS, Batch
 from .datatypes import Value
 from .errors import EmulatorError, Fault
 from .flow import BasicBlock
-from .instruction import BlockGate, Gate, WarpGate
+from .instruction import BlockGate, Gate, PhaseGate, WarpGate
 from .kernel import Kernel
 from .steering import find_steering
 from .threads import Indices, Narrowing, Registers, Threads
@@ -89,11 +89,13 @@ class Scheduler:
     def _run_next_group(self, turn: set[BasicBlock]) -> bool:
         """False if only resting groups could move. `turn` collects the blocks that are visited."""
         waiting_order = sorted(self._groups.keys() - self._resting, key=lambda block: block.rank)
-        for block in waiting_order:
-            turn.add(block)
-            if moves := self._open(block) if block.gate else self._run_group(block, turn):
-                self._move(moves)
-                return True
+        # An mbarrier splits a group only as a last resort, since the others may yet end the wait for all of it.
+        for may_split in (False, True):
+            for block in waiting_order:
+                turn.add(block)
+                if moves := self._open(block, may_split) if block.gate else self._run_group(block, turn):
+                    self._move(moves)
+                    return True
         if self._resting:
             return False
         stuck = waiting_order[0]
@@ -119,7 +121,13 @@ class Scheduler:
             successor = moves[0][0]
             if len(moves) > 1 or successor is None or successor.rank > horizon or successor in self._groups:
                 break
-            if successor.gate and not self._passes_alone(successor.gate, members, complete):
+            if isinstance(successor.gate, PhaseGate):
+                if narrowing:
+                    narrowing.admit(successor.inputs, set())
+                address, parity = successor.gate.address(registers), registers[successor.gate.parity]
+                if not self.batch.mbarriers.have_ended(threads, address, parity).all():
+                    break
+            elif successor.gate and not self._passes_alone(successor.gate, members, complete):
                 break
             if isinstance(successor.gate, BlockGate):
                 self.batch.pass_barrier(threads)
@@ -196,9 +204,14 @@ class Scheduler:
             complete[type(gate)] = np.count_nonzero(touched[unit]) == len(members)
         return complete[type(gate)]
 
-    def _open(self, block: BasicBlock) -> Moves:
+    def _open(self, block: BasicBlock, may_split: bool) -> Moves:
         """Lets through all threads whose wait is over, here and at the gates that meet this one."""
-        ready = self._ready_in_warps(block, block.gate) if isinstance(block.gate, WarpGate) else self._pass_barriers()
+        if isinstance(block.gate, PhaseGate):
+            ready = self._ready_for_phase(block, block.gate, may_split)
+        elif isinstance(block.gate, WarpGate):
+            ready = self._ready_in_warps(block, block.gate)
+        else:
+            ready = self._pass_barriers()
         moves: Moves = []
         for gate_block, passing in ready.items():
             members = self._groups.pop(gate_block)
@@ -207,6 +220,12 @@ class Scheduler:
             if not passing.all():
                 self._groups[gate_block] = members[~passing]
         return moves
+
+    def _ready_for_phase(self, block: BasicBlock, gate: PhaseGate, may_split: bool) -> dict[BasicBlock, Value]:
+        members = self._groups[block]
+        address = self._live.spread(gate.address(self._registers))[members]
+        ready = self.batch.mbarriers.have_ended(self._live.select(members), address, self._operand(block, gate.parity))
+        return {block: ready} if may_split or ready.all() else {}
 
     def _ready_in_warps(self, block: BasicBlock, gate: WarpGate) -> dict[BasicBlock, Value]:
         masks = {

@@ -50,8 +50,18 @@ class Threads:
         return (self.ids % WARP_SIZE).astype(np.uint32)
 
     @cached_property
+    def leaders(self) -> "Threads":
+        """The first of each warp."""
+        return self.select(np.flatnonzero(np.concatenate([[True], self.warp[1:] != self.warp[:-1]])))
+
+    @property
+    def warps(self) -> Indices:
+        """Each of them once."""
+        return self.leaders.warp
+
+    @cached_property
     def in_whole_warps(self) -> bool:
-        return len(self) == WARP_SIZE * (1 + np.count_nonzero(np.diff(self.warp)))
+        return len(self) == WARP_SIZE * len(self.leaders)
 
     def select(self, positions: Indices) -> "Threads":
         return Threads(self.batch, self.ids[positions])

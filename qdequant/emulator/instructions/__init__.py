@@ -11,18 +11,36 @@ step that executes it. Most are a NumPy function and the types of the result and
 The function must accept uniform (0-D) values too, and must not change its arguments.
 """
 
-from . import async_copy, atomic, bitwise, compare, control, convert, floating, integer, matrix, transfer, warp
+from . import (
+    async_copy,
+    atomic,
+    bitwise,
+    bulk_copy,
+    compare,
+    control,
+    convert,
+    floating,
+    integer,
+    matrix,
+    mbarrier,
+    transfer,
+    warp,
+    wgmma,
+)
 
 __all__ = [
     "async_copy",
     "atomic",
     "bitwise",
+    "bulk_copy",
     "compare",
     "control",
     "convert",
     "floating",
     "integer",
     "matrix",
+    "mbarrier",
     "transfer",
     "warp",
+    "wgmma",
 ]

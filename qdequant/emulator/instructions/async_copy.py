@@ -3,17 +3,23 @@
 import numpy as np
 
 from ..access import Access
-from ..datatypes import POISON, PRED, U32, Value, parse_integer
+from ..datatypes import PRED, U32, Value, parse_integer
 from ..errors import EmulatorError
 from ..instruction import Instruction, Reader, decodes
-from ..memory import ITEMS
+from ..memory import ITEMS, POISON_ITEMS
 from ..threads import Registers, Step, Threads
+from .bulk_copy import copy_in_bulk
+from .mbarrier import arrive_after_copies
 from .transfer import PREFETCH_HINTS
 
 
 @decodes("cp")
 def copy_asynchronously(instruction: Instruction) -> Step:
     instruction.require("async")
+    if instruction.take("bulk"):
+        return copy_in_bulk(instruction)
+    if instruction.take("mbarrier"):
+        return arrive_after_copies(instruction)
     action = instruction.require("ca", "cg", "commit_group", "wait_group", "wait_all")
     if action in ("ca", "cg"):
         return _issue(instruction, sizes=(4, 8, 16) if action == "ca" else (16,))
@@ -39,12 +45,11 @@ def _issue(instruction: Instruction, sizes: tuple[int, ...]) -> Step:
         raise EmulatorError(f"expected a size among {sizes}, found {size}")
     destination, source = instruction.address(operands[0], "shared"), instruction.address(operands[1], "global")
     source_size = _source_size(instruction, operands[-1], size)
-    poison = np.full(2, POISON, np.uint64).view(ITEMS[size])[0]
 
     def run(registers: Registers, threads: Threads) -> None:
         values = _load_prefixes(source(registers), source_size(registers), size, threads)
         (target,) = threads.batch.spaces["shared"].touch(destination(registers), size, threads, Access.WRITE)
-        target.items[target.index] = poison
+        target.items[target.index] = POISON_ITEMS[size]
         threads.batch.pending_copies.issue(threads, target, values)
 
     return run

@@ -1,8 +1,9 @@
-"""Barriers, fences and traps. Branches belong to `kernel`, which builds the graph."""
+"""Barriers, fences, traps and launch control. Branches belong to `kernel`, which builds the graph."""
 
 import numpy as np
 
-from ..datatypes import U32
+from ..datatypes import U32, parse_integer
+from ..errors import EmulatorError
 from ..instruction import BlockGate, Instruction, WarpGate, decodes
 from ..threads import Registers, Step, Threads
 from .transfer import SCOPES
@@ -40,14 +41,42 @@ def _reducing_barrier(instruction: Instruction) -> Step:
 
 
 @decodes("fence", "membar")
-def fence(instruction: Instruction) -> Step:
-    if instruction.opcode == "fence":
+def fence(instruction: Instruction) -> Step | None:
+    instruction.operands(0)
+    if instruction.opcode == "membar":
+        instruction.require("cta", "gl", "sys")
+    elif instruction.take("proxy"):
+        instruction.require("async")
+        if instruction.take("shared::cta", "global") == "global":
+            return None
+        return lambda registers, threads: threads.batch.order.fence_proxy(threads)
+    elif instruction.take("mbarrier_init"):
+        instruction.require("release")
+        instruction.require("cluster")
+        return None
+    else:
         instruction.take("sc", "acq_rel")
         instruction.require(*SCOPES)
-    else:
-        instruction.require("cta", "gl", "sys")
-    instruction.operands(0)
     return lambda registers, threads: threads.batch.order.fence(threads)
+
+
+@decodes("griddepcontrol")
+def control_dependent_launch(instruction: Instruction) -> Step | None:
+    instruction.operands(0)
+
+    def wait(registers: Registers, threads: Threads) -> None:
+        threads.batch.is_ahead_of_wait[threads.ids] = False
+
+    return wait if instruction.require("wait", "launch_dependents") == "wait" else None
+
+
+@decodes("setmaxnreg")
+def set_register_limit(instruction: Instruction) -> None:
+    instruction.require("inc", "dec")
+    for modifier in ("sync", "aligned", "u32"):
+        instruction.require(modifier)
+    if (count := parse_integer(instruction.operands(1)[0])) not in range(24, 257, 8):
+        raise EmulatorError(f"expected a multiple of 8 from 24 to 256, found {count}")
 
 
 @decodes("trap")

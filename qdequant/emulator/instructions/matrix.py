@@ -18,13 +18,13 @@ _ACCUMULATORS = {"f16": ("f16", "f32"), "bf16": ("f32",), "tf32": ("f32",), "s8"
 _TILE_ROW_BYTES = 16
 
 
-def _wait_for_warp(instruction: Instruction) -> None:
+def wait_for_warp(instruction: Instruction) -> None:
     instruction.require("sync")
     instruction.require("aligned")
     instruction.gate = WarpGate(instruction.source("-1", U32))
 
 
-def _check_whole_warps(threads: Threads) -> None:
+def check_whole_warps(threads: Threads) -> None:
     if not threads.in_whole_warps:
         incomplete = np.bincount(threads.warp)[threads.warp] != WARP_SIZE
         raise threads.fault(incomplete, "the instruction needs all 32 lanes of the warp")
@@ -34,7 +34,7 @@ def _tile(value: Value) -> Value:
     return value.reshape(-1, 8, 4) if value.ndim else value
 
 
-def _gather_tiles(registers: Registers, slots: list[int], tile_rows: int, warps: int) -> Value:
+def gather_tiles(registers: Registers, slots: list[int], tile_rows: int, warps: int) -> Value:
     """(warps, 8 * tile_rows, words)"""
     words = np.empty((warps, tile_rows, 8, len(slots) // tile_rows, 4), np.uint32)
     for index, slot in enumerate(slots):
@@ -65,7 +65,7 @@ def _accumulate(product: Value, addends: list[Value], kind: Type, saturating: bo
 @decodes("mma")
 def multiply_matrices(instruction: Instruction) -> Step:
     """Sums in float64 and rounds once. Hardware keeps fewer bits and truncates, so its last bits differ."""
-    _wait_for_warp(instruction)
+    wait_for_warp(instruction)
     depth = _DEPTHS[instruction.require(*_DEPTHS)]
     if (instruction.require("row", "col"), instruction.require("row", "col")) != ("row", "col"):
         raise EmulatorError("expected .row.col")
@@ -85,10 +85,10 @@ def multiply_matrices(instruction: Instruction) -> Step:
     d_slots = [instruction.destination(element, U32) for element in instruction.elements(d, len(c_slots))]
 
     def run(registers: Registers, threads: Threads) -> None:
-        _check_whole_warps(threads)
+        check_whole_warps(threads)
         warps = len(threads) // WARP_SIZE
-        left = _numbers(_gather_tiles(registers, a_slots, 2, warps), a_type)
-        right = _numbers(_gather_tiles(registers, b_slots, 1, warps), b_type)
+        left = _numbers(gather_tiles(registers, a_slots, 2, warps), a_type)
+        right = _numbers(gather_tiles(registers, b_slots, 1, warps), b_type)
         addends = [threads.spread(registers[slot]) for slot in c_slots]
         for slot, total in zip(d_slots, _accumulate(left @ right.mT, addends, result, saturating), strict=True):
             registers[slot] = total
@@ -103,7 +103,7 @@ def _transposed(tiles: Value) -> Value:
 
 @decodes("ldmatrix")
 def load_matrices(instruction: Instruction) -> Step:
-    _wait_for_warp(instruction)
+    wait_for_warp(instruction)
     instruction.require("m8n8")
     instruction.require("b16")
     count = int(instruction.require("x1", "x2", "x4")[1])
@@ -114,7 +114,7 @@ def load_matrices(instruction: Instruction) -> Step:
     slots = [instruction.destination(element, U32) for element in instruction.elements(vector, count)]
 
     def run(registers: Registers, threads: Threads) -> None:
-        _check_whole_warps(threads)
+        check_whole_warps(threads)
         # Each of the first 8 * count lanes names one row.
         namers = np.flatnonzero(threads.lane < 8 * count)
         address = threads.spread(read_address(registers))[namers]
@@ -128,14 +128,14 @@ def load_matrices(instruction: Instruction) -> Step:
 
 @decodes("movmatrix")
 def transpose_matrix(instruction: Instruction) -> Step:
-    _wait_for_warp(instruction)
+    wait_for_warp(instruction)
     for modifier in ("m8n8", "trans", "b16"):
         instruction.require(modifier)
     result, operand = instruction.operands(2)
     source, destination = instruction.source(operand, U32), instruction.destination(result, U32)
 
     def run(registers: Registers, threads: Threads) -> None:
-        _check_whole_warps(threads)
+        check_whole_warps(threads)
         registers[destination] = _transposed(threads.spread(registers[source]))
 
     return run

@@ -90,6 +90,26 @@ def vote(instruction: Instruction) -> Step:
     return run
 
 
+@decodes("redux")
+def reduce_over_lanes(instruction: Instruction) -> Step:
+    instruction.require("max")
+    kind = instruction.type("u32")
+    result, operand, mask = instruction.operands(3)
+    members, source = _wait_for_members(instruction, mask), instruction.source(operand, kind)
+    destination = instruction.destination(result, kind)
+
+    def run(registers: Registers, threads: Threads) -> None:
+        mask, values = members(registers, threads), threads.spread(registers[source])
+        team = threads.warp
+        if not _names_all_lanes(mask):
+            team = np.unique(team << WARP_SIZE | mask, return_inverse=True)[1]
+        largest = np.zeros(team.max() + 1, kind.storage)
+        np.maximum.at(largest, team, values)
+        registers[destination] = largest[team]
+
+    return run
+
+
 @decodes("activemask")
 def active_mask(instruction: Instruction) -> Step:
     destination = instruction.destination(instruction.operands(1)[0], instruction.type("b32"))

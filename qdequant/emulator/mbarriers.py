@@ -1,0 +1,92 @@
+"""The state of `mbarrier` objects, and the copies that their phases deliver."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+
+from .datatypes import Value
+from .memory import Target
+from .ordering import Clocks, WarpOrder
+from .threads import Threads
+
+MAX_COUNT = (1 << 20) - 1  # of arrivals, and of bytes
+
+
+@dataclass
+class Mbarrier:
+    """A copy counts as complete at once, but its data shows only when a wait has seen its phase end."""
+
+    column: int  # in the clocks
+    expected_arrivals: int
+    missing_arrivals: int
+    released: Clocks  # by all arrivals so far
+    completed: Clocks  # by those of the phases that have ended
+    missing_bytes: int = 0
+    phase: int = 0
+    seen_phase: int = 0
+    copies: list[tuple[int, Target, Value]] = field(default_factory=list)  # each with its phase
+
+    def count(self, threads: Threads, arrivals: int, byte_change: int) -> None:
+        # PTX lets nobody arrive in a phase until a wait has seen the one before it end.
+        if arrivals > (self.missing_arrivals if self.seen_phase == self.phase else 0):
+            raise threads.fault(True, f"more arrivals than the {self.expected_arrivals} that the mbarrier expects")
+        self.missing_arrivals -= arrivals
+        self.missing_bytes += byte_change
+        if abs(self.missing_bytes) > MAX_COUNT:
+            raise threads.fault(True, f"an mbarrier counts at most {MAX_COUNT} bytes, found {self.missing_bytes}")
+        order = threads.batch.order
+        if arrivals:
+            self.released = np.maximum(self.released, order.known[threads.warps].max(axis=0))
+        if not self.missing_arrivals and not self.missing_bytes:
+            self.phase += 1
+            self.missing_arrivals = self.expected_arrivals
+            self.completed = self.released.copy()
+            self.completed[self.column] = order.tick()
+
+    def track(self, target: Target, values: Value) -> None:
+        self.copies.append((self.phase, target, values))
+
+    def acquire(self, threads: Threads) -> None:
+        known = threads.batch.order.known
+        known[threads.warps] = np.maximum(known[threads.warps], self.completed)
+        self.seen_phase = self.phase
+        while self.copies and self.copies[0][0] < self.phase:
+            _, target, values = self.copies.pop(0)
+            target.items[target.index] = values
+
+
+class Mbarriers:
+    def __init__(self, order: WarpOrder) -> None:
+        self._order = order
+        self._barriers: dict[int, Mbarrier] = {}
+
+    def initialize(self, threads: Threads, address: Value, count: Value) -> None:
+        nothing = np.zeros_like(self._order.known[0])
+        for key, run in _runs(threads, address):
+            arrivals, column = int(count[run.start]), self._order.mbarrier_column(int(address[run.start]))
+            self._barriers[key] = Mbarrier(column, arrivals, arrivals, nothing, nothing)
+
+    def find(self, threads: Threads, address: Value) -> Iterator[tuple[Mbarrier, Threads, slice]]:
+        """Each barrier with a run of threads that name it, and their positions."""
+        for key, run in _runs(threads, address):
+            users = Threads(threads.batch, threads.ids[run])
+            if key not in self._barriers:
+                raise users.fault(True, f"the mbarrier at {int(address[run.start]):#x} is not initialized")
+            yield self._barriers[key], users, run
+
+    def have_ended(self, threads: Threads, address: Value, parity: Value) -> Value:
+        """Whether each thread's wait is over. It is where there is no barrier, so that the instruction can fault."""
+        current = np.empty(len(threads), np.int64)
+        for key, run in _runs(threads, threads.spread(address)):
+            current[run] = self._barriers[key].phase % 2 if key in self._barriers else -1
+        return current != parity
+
+
+def _runs(threads: Threads, address: Value) -> Iterator[tuple[int, slice]]:
+    """Neighbouring threads mostly name the same barrier, whose key is its block and its address."""
+    keys = threads.block << 32 | address.view(np.intp)
+    edges = (np.flatnonzero(keys[1:] != keys[:-1]) + 1).tolist()
+    for start, stop in pairwise([0, *edges, len(keys)]):
+        yield int(keys[start]), slice(start, stop)
