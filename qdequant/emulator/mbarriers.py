@@ -7,9 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from .datatypes import Value
-from .memory import Target
 from .ordering import Clocks, WarpOrder
-from .threads import Threads
+from .threads import Indices, Threads
 
 MAX_COUNT = (1 << 20) - 1  # of arrivals, and of bytes
 
@@ -26,7 +25,7 @@ class Mbarrier:
     missing_bytes: int = 0
     phase: int = 0
     seen_phase: int = 0
-    copies: list[tuple[int, Target, Value]] = field(default_factory=list)  # each with its phase
+    copies: list[tuple[int, Value, Indices, Value]] = field(default_factory=list)  # each with its phase
 
     def count(self, threads: Threads, arrivals: int, byte_change: int) -> None:
         # PTX lets nobody arrive in a phase until a wait has seen the one before it end.
@@ -45,16 +44,16 @@ class Mbarrier:
             self.completed = self.released.copy()
             self.completed[self.column] = order.tick()
 
-    def track(self, target: Target, values: Value) -> None:
-        self.copies.append((self.phase, target, values))
+    def track(self, items: Value, index: Indices, values: Value) -> None:
+        self.copies.append((self.phase, items, index, values))
 
     def acquire(self, threads: Threads) -> None:
         known = threads.batch.order.known
         known[threads.warps] = np.maximum(known[threads.warps], self.completed)
         self.seen_phase = self.phase
         while self.copies and self.copies[0][0] < self.phase:
-            _, target, values = self.copies.pop(0)
-            target.items[target.index] = values
+            _, items, index, values = self.copies.pop(0)
+            items[index] = values
 
 
 class Mbarriers:

@@ -46,6 +46,13 @@ def ptx_module(body, pointers=("out",), declarations="", directives=""):
         }}""")
 
 
+def by(warps, statements):
+    """Statements that only some warps execute, named by their digits. `own_bit` must hold 1 << %warpid."""
+    mask = sum(1 << int(warp) for warp in str(warps))
+    end = "" if statements.rstrip().endswith((";", "}")) else ";"
+    return f"{{ and.b32 %r9, own_bit, {mask}; setp.eq.u32 %p3, %r9, 0; @%p3 bra SKIP; {statements}{end} SKIP: }}"
+
+
 def run_per_thread(body, threads=32, declarations=""):
     """What each thread of one block leaves in %r0."""
     out = poisoned(threads, np.uint32)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from qdequant.emulator import EmulatorError
-from tests.emulator.harness import ptx_module
+from tests.emulator.harness import by, ptx_module
 
 pytestmark = pytest.mark.emulator
 
@@ -27,12 +27,6 @@ ACCESSES = {
     "generic atom": ("atom.add.u32 %r0, [tile+16], 1", True, True),
     "red": ("red.shared.max.u32 [tile+16], tid", True, True),
 }
-
-
-def by(warps, statements):
-    """Statements that only some warps execute, named by their digits."""
-    mask = sum(1 << int(warp) for warp in str(warps))
-    return f"{{ and.b32 %r9, own_bit, {mask}; setp.eq.u32 %p3, %r9, 0; @%p3 bra SKIP; {statements}; SKIP: }}"
 
 
 def run(*parts, warps=4, blocks=2):

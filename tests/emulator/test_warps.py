@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from qdequant.emulator import EmulatorError
-from tests.emulator.harness import cuda_module, poisoned, run_per_thread
+from tests.emulator.harness import cuda_module, poisoned, random_integers, run_per_thread
 
 pytestmark = pytest.mark.emulator
 
@@ -75,3 +75,16 @@ def test_lane_registers():
     np.testing.assert_array_equal(run_per_thread("mov.u32 %r0, %laneid;", 40), np.arange(40) % 32)
     np.testing.assert_array_equal(run_per_thread("mov.u32 %r0, %lanemask_lt;"), 2**LANE - 1)
     np.testing.assert_array_equal(run_per_thread("mov.u32 %r0, %lanemask_ge;"), 2**32 - 2**LANE)
+
+
+@pytest.mark.parametrize("lanes", [32, 8])
+def test_the_largest_value_among_the_members(lanes):
+    values = random_integers(np.uint32, seed=lanes, count=96)
+    found = run_per_thread(
+        f"""mov.u64 %rd0, table; mad.wide.u32 %rd0, tid, 4, %rd0; ld.global.u32 %r1, [%rd0];
+        and.b32 %r2, tid, {32 - lanes}; shl.b32 %r2, {2**lanes - 1}, %r2;
+        redux.sync.max.u32 %r0, %r1, {"-1" if lanes == 32 else "%r2"};""",
+        96,
+        f".global .u32 table[] = {{{', '.join(map(str, values))}}};",
+    )
+    np.testing.assert_array_equal(found, values.reshape(-1, lanes).max(axis=1).repeat(lanes))

@@ -47,7 +47,7 @@ def copy_in_bulk(instruction: Instruction) -> Step:
         ):
             lines = slice(edges[positions.start], edges[positions.stop])
             batch.async_races.record_copy(target.index[lines], barrier.column, batch.instruction)
-            barrier.track(target._replace(index=target.index[lines]), values[lines])
+            barrier.track(target.items, target.index[lines], values[lines])
             barrier.count(users, 0, -values[lines].nbytes)
 
     return run

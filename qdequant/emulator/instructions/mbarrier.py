@@ -101,14 +101,17 @@ def arrive_after_copies(instruction: Instruction) -> Step:
     address = instruction.address(instruction.operands(1)[0], "shared")
 
     def run(registers: Registers, threads: Threads) -> None:
-        batch = threads.batch
-        for barrier, users, _ in batch.mbarriers.find(threads, use_barrier(address, registers, threads)):
-            for copy in batch.pending_copies.remove(users):
-                barrier.track(copy.target, copy.values)
-                if copy.values.itemsize == LINE_BYTES:
-                    batch.async_races.record_copy(copy.target.index, barrier.column, copy.instruction)
+        batch, location = threads.batch, use_barrier(address, registers, threads)
+        copies = batch.pending_copies.remove(threads)
         batch.order.publish(threads)
-        for barrier, users, _ in batch.mbarriers.find(threads, threads.spread(address(registers))):
+        for barrier, users, _ in batch.mbarriers.find(threads, location):
+            id_range = users.ids[[0, -1]] + [0, 1]
+            for copy in copies:
+                part = slice(*copy.threads.ids.searchsorted(id_range))
+                index = copy.target.index[part]
+                barrier.track(copy.target.items, index, copy.values[part])
+                if copy.values.itemsize == LINE_BYTES:
+                    batch.async_races.record_copy(index, barrier.column, copy.instruction)
             barrier.count(users, len(users), 0)
 
     return run
