@@ -5,12 +5,13 @@ import os
 from types import ModuleType
 
 from qdequant.device.backend import Backend
-from qdequant.device.driver import AMPERE, PASCAL, Geometry, Kernel, Module, Properties
+from qdequant.device.driver import AMPERE, HOPPER, PASCAL, Geometry, Kernel, Module, Properties
 from qdequant.device.memory import Array
 from qdequant.errors import NoDeviceError
 
 __all__ = [
     "AMPERE",
+    "HOPPER",
     "PASCAL",
     "Array",
     "Backend",

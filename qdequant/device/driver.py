@@ -1,7 +1,7 @@
 """Devices, streams, modules and launches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -71,6 +71,10 @@ class Module(Protocol):
         """
 
 
+Chain = Callable[[Sequence[Any]], None]
+"""Queues some kernels on the current stream, given an array or None for each of their pointers."""
+
+
 class Driver(ABC):
     @abstractmethod
     def scope(self, stream: object, *arrays: Any) -> AbstractContextManager[object]:
@@ -99,3 +103,15 @@ class Driver(ABC):
 
         The self-contained C++ `source` is compiled only once.
         """
+
+    def chain(
+        self, launches: Sequence[tuple[Kernel, Geometry]], parameters: Struct, numbers: Mapping[str, int]
+    ) -> Chain:
+        """For kernels that take the same parameters: pointers first, and then these numbers."""
+
+        def launch(arrays: Sequence[Any]) -> None:
+            values = dict(zip(parameters.names, arrays, strict=False), **numbers)
+            for kernel, geometry in launches:
+                kernel.launch(geometry, values)
+
+        return launch

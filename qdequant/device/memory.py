@@ -59,7 +59,10 @@ class DeviceMemory(ABC):
 
     def scratch(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
         """Memory that only this call uses."""
-        return (_scratch_allocator.get() or self.allocate)(shape, dtype)
+        return (_scratch_allocator.get() or self._own_scratch)(shape, dtype)
+
+    def _own_scratch(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+        return self.allocate(shape, dtype)
 
     def upload(self, host: npt.NDArray[Any]) -> Array:
         self.write(array := self.allocate(host.shape, host.dtype), host)

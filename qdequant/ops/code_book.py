@@ -1,7 +1,7 @@
 """A format's code book, as a table in the module of any kernel that decodes it."""
 
 from qdequant.formats import Format
-from qdequant.ptx import VECTOR_BYTES, Code, Long, Memory, table_text
+from qdequant.ptx import VECTOR_BYTES, Code, Int, Long, Memory, table_text
 
 _NAME = "code_book"
 
@@ -16,3 +16,17 @@ def address(code: Code) -> Long:
 
 def in_global_memory(code: Code, format: Format) -> Memory | None:
     return None if format.code_book is None else Memory("global.nc", address(code), VECTOR_BYTES)
+
+
+def nbytes(format: Format) -> int:
+    return 0 if format.code_book is None else format.code_book.nbytes
+
+
+def in_shared_memory(format: Format, target: Int, threads: int) -> Memory:
+    """Has the block's threads copy it there. A barrier must follow."""
+    code = target.code
+    if size := nbytes(format):
+        with code.count(code.special("tid.x") * VECTOR_BYTES, code.value(Int, size), threads * VECTOR_BYTES) as at:
+            words = code.load("global.nc", address(code) + at.widen(), 0, VECTOR_BYTES)
+            code.store("shared", target + at, words, VECTOR_BYTES)
+    return Memory("shared", target, VECTOR_BYTES)

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+from qdequant.dtypes import FLOAT_BYTES
 from qdequant.formats import QUAD, Codes
-from qdequant.formats.description import INT8_ZERO
 from qdequant.formats.fields import EACH_BYTE
-from qdequant.ptx import Float, Half, Int
+from qdequant.ptx import Float, Half, Int, Long, Predicate
 
 _SIGNED_ZERO = 64
+_BASE, _BASE_BITS = 2.0**23, 0x4B000000
+"""The lowest byte of its mantissa counts ones, so a code that is moved there is added to it."""
 
 QUIET_NAN = 0x7FFF7FFF
 """NaN as a float32, and in both halves as a float16 or bfloat16."""
@@ -24,25 +26,9 @@ def _without_signs(codes: Codes) -> Codes:
 def exact_values(codes: Codes) -> list[Float]:
     """The four values, with the reference's bits."""
     codes = _without_signs(codes)
-    base, floats = _based_codes(codes, to_byte=0)
-    signed = [value - (base + codes.zero) for value in floats]
+    base = codes.word.code.value(Int, hex(_BASE_BITS))
+    signed = [codes.word.insert_byte(i, base, 0).as_float() - (_BASE + codes.zero) for i in range(QUAD)]
     return [q * codes.scale if codes.offset is None else q.fma(codes.scale, codes.offset) for q in signed]
-
-
-def fast_values(codes: Codes) -> list[Float]:
-    """The four values in one operation each. A zero loses its sign, and an offset may cost 2^-16 of the scale."""
-    codes = _without_signs(codes)
-    base, floats = _based_codes(codes, to_byte=1 if codes.zero == INT8_ZERO else 2)
-    shift = -(base + codes.zero)
-    bias = codes.scale * shift if codes.offset is None else codes.scale.fma(shift, codes.offset)
-    return [value.fma(codes.scale, bias) for value in floats]
-
-
-def _based_codes(codes: Codes, to_byte: int) -> tuple[float, list[Float]]:
-    """`base + code` for each code, made by moving it into the mantissa byte in which `base` counts ones."""
-    exponent = 23 - 8 * to_byte
-    base_bits = codes.word.code.value(Int, hex((127 + exponent) << 23))
-    return 2.0**exponent, [codes.word.insert_byte(i, base_bits, to_byte).as_float() for i in range(QUAD)]
 
 
 def rounded_words(values: Sequence[Float], dtype: str) -> list[Int]:
@@ -69,9 +55,18 @@ def _pack_bfloat16(low: Float, high: Float) -> Int:
     return round_upper_half(low).permute(round_upper_half(high), 0x7632)
 
 
-def to_tf32(value: Float) -> Float:
-    """Rounds, where `mma` would truncate."""
-    return value.code.compute(Float, "cvt.rna.tf32.f32", value.name)
+def packed_words(values: Sequence[Float], dtype: str) -> list[Int]:
+    """`rounded_words` in fewer instructions, from Ampere on."""
+    if dtype == "float32":
+        return rounded_words(values, dtype)
+    opcode = f"cvt.rn.{'bf16' if dtype == 'bfloat16' else 'f16'}x2.f32"
+    pairs = [(values[i], values[min(i + 1, len(values) - 1)]) for i in range(0, len(values), 2)]
+    return [low.code.compute(Int, opcode, f"{high}, {low}") for low, high in pairs]
+
+
+def load_float(address: Long, dtype: str, when: Predicate | None = None) -> Float:
+    (word,) = address.code.load("global", address, 0, FLOAT_BYTES[dtype], when)
+    return unpack(word, dtype)[0]
 
 
 def unpack(word: Int, dtype: str) -> list[Float]:

@@ -124,6 +124,13 @@ class Code:
     def warp_barrier(self) -> None:
         self.emit("bar.warp.sync 0xffffffff")
 
+    def spin(self, opcode: str, operands: str) -> None:
+        """Repeats an instruction until the predicate that it gives holds."""
+        start, is_done = self._label("spin"), self.register(Predicate)
+        self._lines.append(f"{start}:")
+        self.emit(f"{opcode} {is_done}, {operands}")
+        self._lines.append(f"    @!{is_done} bra {start};")
+
     @contextlib.contextmanager
     def when(self, condition: Predicate) -> Iterator[None]:
         end = self._label("skip")

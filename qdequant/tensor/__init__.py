@@ -50,6 +50,11 @@ class Tensor:
     def nbytes(self) -> int:
         return self._packed.layout.nbytes
 
+    @property
+    def data(self) -> Any:
+        """The packed bytes in GGUF's order, as a flat uint8 view on the tensor's side. Treat it as read-only."""
+        return self._packed.data
+
     def to_device(self) -> "Tensor":
         """This tensor on the current GPU, still packed: itself, if it is on a GPU already."""
         data, layout = self._packed

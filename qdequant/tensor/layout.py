@@ -27,6 +27,11 @@ class Layout:
         return _padded_bytes(self.format, self.shape[-1:])
 
     @functools.cached_property
+    def is_flat(self) -> bool:
+        """Whether blocks cross from one row into the next."""
+        return not self.padded and math.prod(self.shape[-1:]) % self.format.block_values != 0
+
+    @functools.cached_property
     def slice_count(self) -> int:
         """The length of the first axis, if it can be cut."""
         if not self.shape:

@@ -5,13 +5,13 @@ import re
 import gguf
 import numpy as np
 import pytest
+from qdequant.ops.linear.tiling import choose_tiling
 
 import qdequant
 from qdequant.device import get_backend
 from qdequant.formats import FORMATS, find_format
 from qdequant.ops.dequantize.kernel import PTX, write_dividing_module
 from qdequant.ops.linear import kernel, range_kernel
-from qdequant.ops.linear.tiling import choose_tiling
 from tests.oracle import random_weights
 from tests.ptxas import assemble, assert_no_spills
 from tests.support import ROOT, planning_anew

@@ -6,26 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qdequant
-from qdequant.dtypes import FLOAT_NAMES, float_type
+from qdequant.dtypes import FLOAT_NAMES
 from qdequant.formats import FORMATS, find_format, reference
-from tests.oracle import FencedOutput, at_offset, dtypes, seeds, tame_weights
-from tests.support import ON_GPU, Foreign, planning_anew, poisoned, pretending, relative_error, to_device, to_host
+from tests.ops.products import activations, tolerance, weight_of
+from tests.oracle import FencedOutput, dtypes, seeds, tame_weights
+from tests.support import ON_GPU, Foreign, poisoned, pretending, relative_error, to_device, to_host
 
 FEW, MANY = 3, 150
-each_path = pytest.mark.parametrize("rows", [1, FEW, MANY], ids=["one row", "few rows", "slabs"])
-
-
-def tolerance(dtype):
-    return 2e-3 + (2**-9 if np.dtype(dtype).name == "bfloat16" else 0)
-
-
-def activations(shape, dtype="float16", seed=1, scale=2**-6):
-    return (np.random.default_rng(seed).standard_normal(shape) * scale).astype(float_type(dtype))
-
-
-def weight_of(name, shape, offset=0, **options):
-    data, values = tame_weights(find_format(name), shape, **options)
-    return qdequant.Tensor(at_offset(data, offset), name, shape), values
+each_path = pytest.mark.parametrize("rows", [1, FEW, MANY], ids=["one row", "few rows", "many rows"])
 
 
 def check(x, weight, values, out_offset=0):
@@ -134,9 +122,9 @@ def test_nan_stays_in_its_row_and_column(rows):
 
 
 @pytest.mark.parametrize("dtype", FLOAT_NAMES)
-@planning_anew()
+@pretending(compute_capability=75)
 def test_several_slabs(dtype, monkeypatch):
-    monkeypatch.setattr("qdequant.ops.linear.plan._SLAB_BYTES", 7 * 64 * 4)
+    monkeypatch.setattr("qdequant.ops.linear.plan.SCRATCH_BYTES", 7 * 64 * 4)
     check(activations((MANY, 64), dtype), *weight_of("Q5_1", (30, 64)))
 
 
@@ -206,7 +194,6 @@ def test_empty_products():
         ((2, 32), (2, 2, 32), None, r"weight \(2, 2, 32\)"),
         ((2, 32), (4, 32), (2,), r"with experts=; found x \(2, 32\) and weight \(4, 32\)"),
         ((2, 32), (2, 2, 32), (3,), r"experts \(3,\) and x \(2, 32\)"),
-        ((2, 16), (8, 16), None, "whole Q4_0 blocks"),
     ],
 )
 def test_mismatch_names_both_shapes(x_shape, weight_shape, ids_shape, message):
@@ -230,16 +217,9 @@ def test_bad_types_and_outputs():
         qdequant.linear(x, weight, out=x)
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "F16"])
-@pytest.mark.parametrize(("rows", "unused"), [(1, "slabs.Slab"), (16, "slabs.Slab"), (49, "fused.Fused")])
-def test_few_rows_take_the_fused_kernel_and_many_take_slabs(name, rows, unused, monkeypatch):
-    monkeypatch.delattr(f"qdequant.ops.linear.{unused}Product.__call__")
-    check(activations((rows, 256)), *weight_of(name, (20, 256)))
-
-
 @pretending(compute_capability=75)
 def test_gpu_before_sm_80_takes_the_other_path(monkeypatch):
-    monkeypatch.delattr("qdequant.ops.linear.fused.FusedProduct.__call__")
+    monkeypatch.delattr("qdequant.ops.linear.product.Product.__call__")
     x = activations((1, 32))
     check(x, *weight_of("Q4_0", (20, 32)))
     with pytest.raises(qdequant.NoDeviceError, match=r"8\.0 .* found 7\.5"):

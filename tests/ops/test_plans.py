@@ -5,13 +5,13 @@ import math
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from qdequant.ops.linear.tiling import TILE_ROWS
 
 from qdequant.device import Properties
 from qdequant.formats import find_format
 from qdequant.ops.dequantize.kernel import VECTOR_TILE
 from qdequant.ops.dequantize.plan import plan_dequantize
 from qdequant.ops.linear.plan import FusedPlan, Problem, SlabPlan, plan_linear
-from qdequant.ops.linear.tiling import TILE_ROWS
 from qdequant.tensor.layout import layout_of
 
 H100 = Properties("H100", 90, 132, 227 * 1024, 228 * 1024)

@@ -10,6 +10,22 @@ from cupy_backends.cuda.api.driver import CUDADriverError
 from qdequant.device.driver import Geometry
 from qdequant.errors import NoDeviceError
 
+ADVICE = "pip install 'qdequant[cuda13]', or [cuda12]"
+
+
+def are_installed() -> bool:
+    try:
+        _driver()
+    except NoDeviceError:
+        return False
+    return True
+
+
+def capture_id(stream: int) -> int:
+    """Tells the capture that the stream is in from every other of this process."""
+    status, _, number, *_ = _driver().cuStreamGetCaptureInfo(stream)
+    return int(_checked((status, number)))
+
 
 def launch_with_attributes(function: int, geometry: Geometry, stream: int, parameter_table: int) -> None:
     _checked(_driver().cuLaunchKernelEx(_launch_config(geometry, stream), function, parameter_table, 0))
@@ -42,9 +58,7 @@ def _driver() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        raise NoDeviceError(
-            f"this call needs cuda-bindings ({error}): pip install 'qdequant[cuda13]', or [cuda12]"
-        ) from error
+        raise NoDeviceError(f"this call needs cuda-bindings ({error}): {ADVICE}") from error
     return driver
 
 

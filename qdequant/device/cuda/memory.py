@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import operator
 import threading
 from collections.abc import Callable, Sequence
@@ -30,6 +31,7 @@ class CudaMemory(DeviceMemory):
     def __init__(self) -> None:
         self._held_by_graphs: list[object] = []
         self._graph_pool = cupy.cuda.MemoryPool()
+        self._scratch_pools: dict[int, cupy.cuda.MemoryPool] = {}
         self._pending_copies: dict[int, _PendingCopies] = collections.defaultdict(collections.deque)
         self._pending_lock = threading.Lock()
         self._staging = Staging()
@@ -41,6 +43,21 @@ class CudaMemory(DeviceMemory):
         pool = getattr(cupy.cuda.get_allocator(), "__self__", None)
         with cupy.cuda.using_allocator((pool if isinstance(pool, cupy.cuda.MemoryPool) else self._graph_pool).malloc):
             return self._hold_for_graph(cupy.ndarray, shape, dtype)
+
+    def _own_scratch(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+        """A graph keeps its scratch for good, so its calls take turns with it. A pool keeps each stream's apart."""
+        if not is_capturing():
+            return cupy.ndarray(shape, dtype)
+        capture = bindings.capture_id(cupy.cuda.get_current_stream().ptr)
+        if capture not in self._scratch_pools:
+            self._scratch_pools[capture] = cupy.cuda.MemoryPool(self._block_for_graph)
+        return cupy.ndarray(
+            shape, dtype, self._scratch_pools[capture].malloc(math.prod(shape) * np.dtype(dtype).itemsize)
+        )
+
+    def _block_for_graph(self, nbytes: int) -> cupy.cuda.MemoryPointer:
+        block = self.allocate((nbytes,), np.uint8)
+        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.data.ptr, nbytes, block, block.device.id), 0)
 
     def write(self, array: Array, host: npt.NDArray[Any]) -> None:
         # A graph reads its pinned memory again at every replay, so it cannot share the staging buffers.

@@ -6,9 +6,11 @@ them may share a constant bank, and one may come to have two. These subclasses o
 
 import collections
 import contextlib
+import struct
 import threading
+import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import cupy
@@ -91,20 +93,49 @@ class CudaKernel(_OwnedKernel):
         for at in self._pointers:
             values[at] = 0 if (array := values[at]) is None else array.data.ptr
         self._pack(buffer, 0, *values)
-        (x, y, z), (width, height, depth), shared_bytes, cluster, dependent = geometry
+        _launch(self._handle, geometry, get_current_stream(self._device).ptr, table)
+
+
+class CudaChain:
+    """Packs the numbers once, and the pointers once for all kernels."""
+
+    def __init__(
+        self, launches: Sequence[tuple[Any, Geometry]], parameters: Struct, numbers: Mapping[str, int]
+    ) -> None:
+        if any(geometry.dependent for _, geometry in launches) and not bindings.are_installed():
+            warnings.warn(
+                f"kernels cannot overlap without cuda-bindings: {bindings.ADVICE}", RuntimeWarning, stacklevel=1
+            )
+            launches = [(kernel, geometry._replace(dependent=False)) for kernel, geometry in launches]
+        self._launches = [(kernel.kernel.ptr, geometry) for kernel, geometry in launches]
+        self._kernels, self._device = [kernel for kernel, _ in launches], runtime.getDevice()
+        pointers = {name: 0 for _, name in parameters.pointers}
+        self._numbers = parameters.pack(**pointers, **numbers)[parameters.offsets[len(pointers)] :]
+        self._pack = struct.Struct(f"<{len(pointers)}Q{len(self._numbers)}s").pack_into
+        self._buffers = _ParameterBuffers(parameters)
+
+    def __call__(self, arrays: Sequence[Any]) -> None:
+        buffer, table = self._buffers.own
+        self._pack(buffer, 0, *[0 if array is None else array.data.ptr for array in arrays], self._numbers)
         stream = get_current_stream(self._device).ptr
-        if cluster or dependent:
-            bindings.launch_with_attributes(self._handle, geometry, stream, table)
-        else:
-            driver.launchKernel(self._handle, x, y, z, width, height, depth, shared_bytes, stream, table, 0)
+        for function, geometry in self._launches:
+            _launch(function, geometry, stream, table)
+
+
+def _launch(function: int, geometry: Geometry, stream: int, parameter_table: int) -> None:
+    (x, y, z), (width, height, depth), shared_bytes, cluster, dependent = geometry
+    if cluster or dependent:
+        bindings.launch_with_attributes(function, geometry, stream, parameter_table)
+    else:
+        driver.launchKernel(function, x, y, z, width, height, depth, shared_bytes, stream, parameter_table, 0)
 
 
 class _ParameterBuffers(threading.local):
     """Each thread's packed parameters, and a table of their addresses. A kernel that takes a struct reads the first."""
 
-    def __init__(self, struct: Struct) -> None:
+    def __init__(self, parameters: Struct) -> None:
         runtime.setDevice(runtime.getDevice())  # a new thread has no context, and the driver will not make one
-        buffer = bytearray(struct.size)
+        buffer = bytearray(parameters.size)
         start = np.frombuffer(buffer, np.uint8).ctypes.data
-        self._table = np.array([start + offset for offset in struct.offsets], np.uintp)
+        self._table = np.array([start + offset for offset in parameters.offsets], np.uintp)
         self.own = buffer, self._table.ctypes.data

@@ -5,23 +5,33 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import gguf
 import numpy as np
 
 from qdequant.arguments import check_apart, index_array, output_array
-from qdequant.device import Array, Backend, get_backend
+from qdequant.device import AMPERE, Array, Backend, get_backend
 from qdequant.dtypes import float_name
+from qdequant.ops.linear import checks, operands
+from qdequant.ops.linear.experts import broadcast
+from qdequant.ops.linear.problem import ACTIVATIONS, X_COLUMN_MULTIPLE, Arrays, Finish, Problem, Request, Routing
 from qdequant.ptx import VECTOR_BYTES
-from qdequant.tensor import Tensor, as_packed, data_of
-from qdequant.tensor.layout import Layout
+from qdequant.tensor import as_packed
 from qdequant.tensor.packed import PackedData
 
-_MAX_SIZE = 2**31 - 2**16
-"""Of rows, columns and a row's bytes: the kernel and cuBLAS count them in 32 bits."""
 
-
-def linear(x: Any, weight: Any, *, experts: Any = None, out: Any = None, stream: object = None) -> Array:
-    """`x @ weight.T`, with the weights still packed, accumulated in float32.
+def linear(
+    x: Any,
+    weight: Any,
+    *,
+    experts: Any = None,
+    bias: Any = None,
+    gate: Any = None,
+    activation: str = "silu",
+    expert_weights: Any = None,
+    add: Any = None,
+    out: Any = None,
+    stream: object = None,
+) -> Array:
+    """`x @ weight.T`, with the weights still packed. The options apply in their order, in float32.
 
     Args:
         x: (..., k) on the device, in float32, float16 or bfloat16.
@@ -29,6 +39,12 @@ def linear(x: Any, weight: Any, *, experts: Any = None, out: Any = None, stream:
             uploaded on each call.
         experts: Device integers that broadcast against `x.shape[:-1]` and pick each row's matrix. An id outside
             0 to E - 1 gives NaN.
+        bias: Device floats of shape (n,), or (E, n) with `experts`, to add to the product.
+        gate: A second weight of the same shape. The result is multiplied by `activation(x @ gate.T)`.
+        activation: "silu", "gelu" or "gelu_tanh".
+        expert_weights: Device floats of the shape of `experts`, which scale each pick. The picks' last axis is then
+            summed. A pick whose weight is 0 is skipped, whatever its id.
+        add: Device floats of the result's shape, to add at the end. It may be `out`.
         out: A C-contiguous device array to fill and return.
         stream: A CuPy or torch stream, or a handle. By default CuPy's current one.
 
@@ -36,84 +52,123 @@ def linear(x: Any, weight: Any, *, experts: Any = None, out: Any = None, stream:
         (..., n) in the dtype of `x`.
     """
     backend = get_backend()
-    if not isinstance(weight, Tensor | gguf.ReaderTensor):
-        raise TypeError(f"weight must be a Tensor or a gguf.ReaderTensor, found {type(weight).__name__}")
-    with backend.driver.scope(stream, x, data_of(weight), experts, out):
-        packed, x = as_packed(weight), backend.interop.adopt(x, "x")
-        dtype = float_name(x.dtype, "x")
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(map(repr, ACTIVATIONS))}, found {activation!r}")
+    data = checks.data_of_weight(weight, "weight"), None if gate is None else checks.data_of_weight(gate, "gate")
+    with backend.driver.scope(stream, x, *data, experts, bias, expert_weights, add, out):
+        weight, x = as_packed(weight), backend.interop.adopt(x, "x")
+        float_name(x.dtype, "x")
         ids = None if experts is None else index_array(backend, experts, "experts")
-        shape = _result_shape(x.shape, packed.layout, ids)
-        if out is None:
-            out = target = backend.memory.allocate(shape, x.dtype)
-        else:
-            target = output_array(backend, out, shape, x.dtype)
-            if backend.memory.is_contiguous(x):  # any other is copied first
-                check_apart(backend, target, x, "x")
-            check_apart(backend, target, packed.data, "weight")
-            if ids is not None:
-                check_apart(backend, target, ids, "experts")
-        if target.size and packed.layout.nbytes:
-            _multiply(backend, dtype, x, packed.on_device(backend), ids, target)
+        rows = checks.rows_shape(x.shape, weight.layout, None if ids is None else ids.shape)
+        if expert_weights is not None:
+            expert_weights = checks.pick_weights_for(backend, expert_weights, ids)
+        shape = (*(rows if expert_weights is None else rows[:-1]), weight.layout.shape[-2])
+        if bias is not None:
+            bias = checks.floats_of_shape(backend, bias, "bias", weight.layout.shape[:-1], "the")
+        if gate is not None and (gate := as_packed(gate)).layout.shape != weight.layout.shape:
+            raise ValueError(f"gate must have the weight's shape {weight.layout.shape}, found {gate.layout.shape}")
+        if add is not None:
+            add = checks.floats_of_shape(backend, add, "add", shape, "the result's")
+
+        target = backend.memory.allocate(shape, x.dtype) if out is None else output_array(backend, out, shape, x.dtype)
+        arrays = Arrays(x, weight.data, None if gate is None else gate.data, ids, expert_weights, bias, add, target)
+        if out is not None:
+            _check_overlaps(backend, arrays)
+        if target.size and weight.layout.nbytes and 0 not in rows:
+            _multiply(backend, arrays, weight, gate, activation, rows)
         elif target.size:
-            _fill_empty_product(backend, ids, packed.layout.shape[0], target)
-    return out
+            _multiply_nothing(backend, arrays, weight.layout.shape, activation, rows)
+    return target if out is None else out
 
 
-def _result_shape(x_shape: tuple[int, ...], layout: Layout, ids: Array | None) -> tuple[int, ...]:
-    shape = layout.shape
-    if len(shape) != (2 if ids is None else 3) or x_shape[-1:] != shape[-1:]:
-        wanted = "(n, k), or (E, n, k) with experts=" if ids is None else "(E, n, k) with experts="
-        raise ValueError(f"x must be (..., k) and weight {wanted}; found x {x_shape} and weight {shape}")
-    if shape[-1] % layout.format.block_values and not layout.padded and layout.nbytes:
-        raise ValueError(
-            f"a row must be whole {layout.format.name} blocks of {layout.format.block_values} values, "
-            f"found weight {shape}"
+def _check_overlaps(backend: Backend, arrays: Arrays) -> None:
+    x, weights, gate, ids, pick_weights, bias, add, out = arrays
+    if backend.memory.is_contiguous(x):  # any other is copied first
+        check_apart(backend, out, x, "x")
+    check_apart(backend, out, weights, "weight")
+    for array, name in (gate, "gate"), (ids, "experts"), (pick_weights, "expert_weights"), (bias, "bias"):
+        if array is not None:
+            check_apart(backend, out, array, name)
+    address = backend.memory.address
+    if add is not None and (address(add), add.itemsize) != (address(out), out.itemsize):
+        check_apart(backend, out, add, "add, unless it is the same array")
+
+
+def _multiply(
+    backend: Backend, arrays: Arrays, weight: PackedData, gate: PackedData | None, activation: str, rows: checks.Shape
+) -> None:
+    x, _, _, ids, pick_weights, bias, add, out = arrays
+    weight = operands.ready_weight(backend, weight, ids, pick_weights)
+    gate = None if gate is None else operands.ready_weight(backend, gate, ids, pick_weights)
+    x, address, routing = operands.ready_x(backend, x), backend.memory.address, None
+    if ids is not None:
+        if pick_weights is not None:
+            pick_weights, _ = broadcast(backend, pick_weights, ids.shape, rows)
+        (x, x_walk), (ids, id_walk) = (
+            broadcast(backend, x, x.shape[:-1], rows),
+            broadcast(backend, ids, ids.shape, rows),
         )
-    leading = x_shape[:-1] if ids is None else _broadcast(x_shape, ids.shape)
-    if max(math.prod(leading), *shape, layout.row_bytes) > _MAX_SIZE:
-        raise ValueError(
-            f"linear takes at most {_MAX_SIZE} rows or bytes in a row, found x {x_shape} and weight {shape}"
-        )
-    return (*leading, shape[-2])
+        routing = ids.itemsize, id_walk, x_walk, None if pick_weights is None else pick_weights.dtype
+    product = _product(
+        backend,
+        backend.driver.current_device(),
+        (weight.layout, address(weight.data) % VECTOR_BYTES),
+        None if gate is None else (gate.layout, address(gate.data) % VECTOR_BYTES, activation),
+        rows,
+        (x.dtype, None if bias is None else bias.dtype, None if add is None else add.dtype),
+        address(out) % (2 * out.itemsize) == 0,
+        routing,
+    )
+    product(Arrays(x, weight.data, None if gate is None else gate.data, ids, pick_weights, bias, add, out))
 
 
-def _broadcast(x_shape: tuple[int, ...], ids_shape: tuple[int, ...]) -> tuple[int, ...]:
-    try:
-        return np.broadcast_shapes(x_shape[:-1], ids_shape)
-    except ValueError:
-        raise ValueError(
-            f"experts must broadcast against all but the last axis of x, found experts {ids_shape} and x {x_shape}"
-        ) from None
-
-
-def _multiply(backend: Backend, dtype: str, x: Array, weight: PackedData, ids: Array | None, out: Array) -> None:
-    driver, skew = backend.driver, backend.memory.address(weight.data) % VECTOR_BYTES
-    rows = out.size // weight.layout.shape[-2]
-    product = _product(backend, driver.current_device(), weight.layout, skew, dtype, rows, driver.is_capturing())
-    product(x, weight, ids, out)
+def _multiply_nothing(
+    backend: Backend, arrays: Arrays, shape: checks.Shape, activation: str, rows: checks.Shape
+) -> None:
+    """With no columns, experts or picks, sums have no terms. Zeros stand in, so that the options apply as ever."""
+    *experts, n, _ = shape
+    if 0 in rows:  # no picks are as good as one that is skipped
+        rows = (*rows[:-1], 1)
+        ids, pick_weights = (operands.zeros(backend, (1,), np.dtype(dtype)) for dtype in (np.int32, np.float32))
+        arrays = arrays._replace(ids=ids, pick_weights=pick_weights)
+    if experts == [0]:  # every id is out of range
+        ids = backend.memory.scratch(arrays.ids.shape, np.int32)
+        ids.fill(-1)
+        experts, arrays = [1], arrays._replace(ids=ids, bias=None)
+    x = operands.zeros(backend, (*rows, X_COLUMN_MULTIPLE), arrays.x.dtype)
+    weight = operands.zero_weight(backend, (*experts, n))
+    _multiply(backend, arrays._replace(x=x), weight, None if arrays.gate is None else weight, activation, rows)
 
 
 @functools.lru_cache(maxsize=4096)
 def _product(
-    backend: Backend, device: int, layout: Layout, skew: int, dtype: str, rows: int, in_graph: bool
-) -> Callable[[Array, PackedData, Any, Array], None]:
+    backend: Backend,
+    device: int,
+    weight: tuple[Any, ...],
+    gate: tuple[Any, ...] | None,
+    rows: checks.Shape,
+    dtypes: tuple[Any, ...],
+    is_out_aligned: bool,
+    routing: tuple[Any, ...] | None,
+) -> Callable[[Arrays], None]:
     """Remembered, since planning takes longer than launching. `device` is only a key: each GPU has its own modules."""
     # Imported on first use, so that a program that only dequantizes starts sooner.
-    from qdequant.ops.linear.fused import FusedProduct
-    from qdequant.ops.linear.plan import FusedPlan, Problem, plan_linear
+    from qdequant.ops.linear.product import Product
     from qdequant.ops.linear.slabs import SlabProduct
 
-    problem = Problem(layout, skew, dtype, rows, in_graph)
-    chosen = plan_linear(problem, backend.driver.properties())
-    if isinstance(chosen, FusedPlan):
-        return FusedProduct(backend, problem, chosen)
-    return SlabProduct(backend, problem, chosen)
-
-
-def _fill_empty_product(backend: Backend, ids: Array | None, experts: int, out: Array) -> None:
-    """With no columns or no experts, each sum has no terms; but an id out of range still gives NaN."""
-    out[...] = 0
-    if ids is not None:
-        is_missing = backend.memory.scratch(ids.shape, np.bool_)
-        backend.xp.greater_equal(ids.view(f"u{ids.itemsize}"), experts, out=is_missing)
-        backend.xp.copyto(out, np.nan, "unsafe", is_missing[..., None])
+    dtype, bias, add = (None if each is None else float_name(each) for each in dtypes)
+    assert dtype
+    (layout, skew), finish, other_gate = weight, Finish(dtype, bias, add=add), None
+    if gate:
+        is_alike = (gate[0].format, gate[0].nbytes) == (layout.format, layout.nbytes)
+        finish = finish._replace(activation=gate[2], has_gate_weights=is_alike)
+        skew, other_gate = (skew | gate[1], None) if is_alike else (skew, gate[:2])
+    if routing:
+        routing = Routing(*routing[:3], None if routing[3] is None else float_name(routing[3]))
+    problem = Problem(layout, skew, dtype, math.prod(rows), finish, is_out_aligned, routing)
+    gpu = backend.driver.properties()
+    if routing or finish != Finish(dtype):
+        gpu.require(AMPERE, "linear with experts, bias, gate or add")
+    if gpu.compute_capability < AMPERE:
+        return SlabProduct(backend, problem)
+    return Product(backend, Request(problem, other_gate, rows[-1] if routing and routing.pick_weights else 0))

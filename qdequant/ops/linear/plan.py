@@ -1,81 +1,80 @@
 """Which way a `linear` goes, from its shapes and the GPU alone."""
 
-import math
 from typing import NamedTuple
 
-from qdequant.device import AMPERE, Geometry, Properties
-from qdequant.dtypes import FLOAT_BYTES, FLOAT_QTYPES
-from qdequant.formats import BlockFormat
-from qdequant.ops.linear.tiling import GROUP_ROWS, TILE_ROWS, Tiling, blocks_per_group, choose_tiling
-from qdequant.ptx import VECTOR_BYTES
-from qdequant.sizes import ceil_div, round_up
-from qdequant.tensor.layout import Layout
+from qdequant.device import Properties
+from qdequant.ops.linear import combine
+from qdequant.ops.linear.launches import Plan, launch_of, numbers_of, target_for
+from qdequant.ops.linear.one_row.plan import plan_one_row
+from qdequant.ops.linear.problem import Finish, Problem, Request
+from qdequant.ops.linear.tiles import route
+from qdequant.ops.linear.tiles.plan import plan_tiles
+from qdequant.ptx import WORD_BYTES
+from qdequant.sizes import ceil_div
 
-# With more rows, dequantizing for cuBLAS is faster.
-_MAX_FUSED_ROWS = 48
-_MAX_FUSED_ROWS_OF_PLAIN_TYPES = 16
-_SLAB_BYTES = 240_000_000
-"""Keeps the scratch under 256 MB, yet takes a 14336 x 4096 weight whole even in float32."""
-_SLAB_ROW_MULTIPLE = 256
-"""Keeps each slab's part of the result aligned for cuBLAS's fastest kernels."""
-
-
-class Problem(NamedTuple):
-    layout: Layout
-    """The weight's, which has three axes with experts."""
-    skew: int
-    """The weight's address, modulo `VECTOR_BYTES`."""
-    dtype: str
-    rows: int
-    """The result's."""
-    in_graph: bool
+SCRATCH_BYTES = 240_000_000
+"""Keeps a call's scratch under 256 MB."""
+_MAX_TILED_COLUMNS = 2**23
+"""Beyond this, the least group of `x` would not fit the scratch."""
+_PICKS_WORTH_GROUPING = 16
 
 
-class FusedPlan(NamedTuple):
-    """One kernel, which never writes the weights out."""
+class Part(NamedTuple):
+    """All that is done for some neighbouring rows. Between the passes, results lie in scratch as float32."""
 
-    tiling: Tiling
-    geometry: Geometry
-    k: int
-    """The columns of `x`, filled up to whole vectors."""
-    groups: int
-    fewest_tiles: int
-    blocks_with_one_more: int
+    problem: Problem
+    gate: Plan | None
+    """For a gate of another type than the weight."""
+    product: Plan
+    combine: Plan | None
+    """For `expert_weights`."""
 
-
-class SlabPlan(NamedTuple):
-    """cuBLAS, on some dequantized rows of the weight at a time."""
-
-    slab_rows: int | None
-    """None if cuBLAS can read the weight as it is."""
-    divides: bool = False
-    """Float16 alone is too narrow for weights as they come: tiny ones would lose bits, and huge ones overflow."""
+    @property
+    def scratch_bytes(self) -> int:
+        passed_on = (self.gate is not None) + (self.combine is not None)
+        workspace = max(plan.workspace_bytes for plan in (self.gate, self.product) if plan)
+        return workspace + passed_on * self.problem.rows * self.problem.layout.shape[-2] * WORD_BYTES
 
 
-def plan_linear(problem: Problem, gpu: Properties) -> FusedPlan | SlabPlan:
-    layout = problem.layout
-    if len(layout.shape) == 3 or problem.in_graph:
-        gpu.require(AMPERE, "linear with experts or in a CUDA graph")
-        return _fused(problem, gpu)
-    limit = _MAX_FUSED_ROWS if layout.format.block_values > 1 else _MAX_FUSED_ROWS_OF_PLAIN_TYPES
-    return _fused(problem, gpu) if problem.rows <= limit and gpu.compute_capability >= AMPERE else _slabs(problem)
+def plan_linear(request: Request, gpu: Properties) -> list[Part]:
+    """As few parts as keep the scratch small. A token's picks stay together."""
+    picks = request.summed_picks or 1
+    tokens = share = request.problem.rows // picks
+    while share > 1 and (nbytes := _plan_part(request, 0, share * picks, gpu).scratch_bytes) > SCRATCH_BYTES:
+        share = min(share - 1, ceil_div(tokens, ceil_div(tokens * nbytes, share * SCRATCH_BYTES)))
+    return [_plan_part(request, at * picks, min(share, tokens - at) * picks, gpu) for at in range(0, tokens, share)]
 
 
-def _fused(problem: Problem, gpu: Properties) -> FusedPlan:
-    layout, rows = problem.layout, problem.rows
-    *experts, n, columns = layout.shape
-    k = round_up(columns, VECTOR_BYTES // FLOAT_BYTES[problem.dtype])
-    groups, tiles = rows if experts else ceil_div(rows, GROUP_ROWS), ceil_div(n, TILE_ROWS)
-    one_row = groups == rows and isinstance(layout.format, BlockFormat)
-    tiling = choose_tiling(layout.format, k, math.gcd(problem.skew, layout.row_bytes, VECTOR_BYTES), one_row)
-    blocks = blocks_per_group(tiling, tiles, groups, gpu)
-    geometry = Geometry((groups * blocks, 1, 1), (tiling.threads, 1, 1), tiling.shared_bytes)
-    return FusedPlan(tiling, geometry, k, groups, *divmod(tiles, blocks))
+def _plan_part(request: Request, first_row: int, rows: int, gpu: Properties) -> Part:
+    problem = request.problem._replace(first_row=first_row, rows=rows)
+    if first_row * problem.layout.shape[-2] % 2:
+        problem = problem._replace(is_out_aligned=False)
+    into_scratch = problem._replace(finish=Finish("float32"), is_out_aligned=True)
+    gate = None
+    if request.other_gate:
+        layout, skew = request.other_gate
+        gate = _plan_product(into_scratch._replace(layout=layout, skew=skew), gpu)
+    if not request.summed_picks:
+        return Part(problem, gate, _plan_product(problem, gpu), None)
+    each_pick = into_scratch._replace(finish=problem.finish._replace(out="float32", add=None))
+    return Part(problem, gate, _plan_product(each_pick, gpu), _plan_combine(problem, request.summed_picks, gpu))
 
 
-def _slabs(problem: Problem) -> SlabPlan:
-    if problem.layout.format.name == FLOAT_QTYPES[problem.dtype] and not problem.skew:
-        return SlabPlan(None)
-    n, k = problem.layout.shape
-    rows = max(1, _SLAB_BYTES // (k * FLOAT_BYTES[problem.dtype]))
-    return SlabPlan(min(n, rows // _SLAB_ROW_MULTIPLE * _SLAB_ROW_MULTIPLE or rows), problem.dtype == "float16")
+def _plan_product(problem: Problem, gpu: Properties) -> Plan:
+    *experts, _, k = problem.layout.shape
+    if experts:
+        is_worth_grouping = problem.rows >= min(_PICKS_WORTH_GROUPING, 2 * experts[0]) and 2 * problem.rows > experts[0]
+        is_tiled = is_worth_grouping and experts[0] <= route.MAX_EXPERTS
+    else:
+        is_tiled = problem.rows > 1
+    return (plan_tiles if is_tiled and k <= _MAX_TILED_COLUMNS else plan_one_row)(problem, gpu)
+
+
+def _plan_combine(problem: Problem, picks: int, gpu: Properties) -> Plan:
+    assert problem.routing
+    assert problem.routing.pick_weights
+    target, tiles = target_for(gpu), ceil_div(problem.layout.shape[-2], combine.BLOCK_COLUMNS)
+    finish = Finish(problem.finish.out, add=problem.finish.add)
+    kernel = combine.CombineKernel(target, problem.routing.pick_weights, finish)
+    launch = launch_of(kernel, target, problem.rows // picks * tiles, combine.THREADS)
+    return Plan((launch,), numbers_of(problem, steps=picks, tiles=tiles))

@@ -1,4 +1,4 @@
-"""Launches the product with many rows: dequantizes a slab of the weights at a time, and hands it to cuBLAS."""
+"""The product for GPUs before Ampere: dequantizes a slab of the weights at a time, and hands it to cuBLAS."""
 
 import functools
 import math
@@ -6,27 +6,45 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qdequant.device import Array, Backend, Geometry, Kernel
+from qdequant.device import AMPERE, Array, Backend, Geometry, Kernel
+from qdequant.dtypes import FLOAT_BYTES, FLOAT_QTYPES
 from qdequant.ops.dequantize.launch import launch_dequantize
-from qdequant.ops.linear import range_kernel
-from qdequant.ops.linear.plan import Problem, SlabPlan
+from qdequant.ops.linear import plan, range_kernel
+from qdequant.ops.linear.problem import Arrays, Problem
 from qdequant.ptx import VECTOR_BYTES
 from qdequant.sizes import ceil_div
 from qdequant.tensor.packed import PackedData
 
+_SLAB_ROW_MULTIPLE = 256
+"""Keeps each slab's part of the result aligned for cuBLAS's fastest kernels."""
+
+
+def count_slab_rows(problem: Problem) -> int | None:
+    """None if cuBLAS can read the weight as it is."""
+    if problem.layout.format.name == FLOAT_QTYPES[problem.dtype] and not problem.skew:
+        return None
+    n, k = problem.layout.shape
+    rows = max(1, plan.SCRATCH_BYTES // (k * FLOAT_BYTES[problem.dtype]))
+    return min(n, rows // _SLAB_ROW_MULTIPLE * _SLAB_ROW_MULTIPLE or rows)
+
 
 class SlabProduct:
-    def __init__(self, backend: Backend, problem: Problem, plan: SlabPlan) -> None:
-        self._backend, self._problem, self._plan = backend, problem, plan
+    def __init__(self, backend: Backend, problem: Problem) -> None:
+        self._backend, self._problem, self._slab_rows = backend, problem, count_slab_rows(problem)
 
-    def __call__(self, x: Array, weight: PackedData, ids: None, out: Array) -> None:
-        backend, (n, k), (slab_rows, divides) = self._backend, weight.layout.shape, self._plan
-        x, out = backend.memory.contiguous(x, VECTOR_BYTES).reshape(-1, k), out.reshape(-1, n)
+    def __call__(self, arrays: Arrays) -> None:
+        backend, slab_rows, weight = self._backend, self._slab_rows, PackedData(arrays.weights, self._problem.layout)
+        if backend.driver.is_capturing():  # CuPy refuses to capture cuBLAS
+            backend.driver.properties().require(AMPERE, "linear in a CUDA graph")
+        n, k = weight.layout.shape
+        x = arrays.x if arrays.x.shape[-1] == k else backend.memory.contiguous(arrays.x[..., :k], VECTOR_BYTES)
+        x, out = x.reshape(-1, k), arrays.out.reshape(-1, n)
         if slab_rows is None:
             backend.multiply_transposed(x, weight.flat_bytes().view(x.dtype).reshape(n, k), out)
             return
         scratch = backend.memory.scratch((slab_rows, k), x.dtype)
-        divisor = self._find_divisor(weight) if divides else None
+        # Float16 alone is too narrow for weights as they come: tiny ones would lose bits, and huge ones overflow.
+        divisor = self._find_divisor(weight) if self._problem.dtype == "float16" else None
         for packed, slab, columns in [(weight, scratch, out)] if slab_rows == n else _slabs(weight, scratch, out):
             launch_dequantize(backend, packed, slab, divisor=divisor)
             backend.multiply_transposed(x, slab, columns, divisor)

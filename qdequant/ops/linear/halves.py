@@ -1,0 +1,52 @@
+"""Pairs of float16 in a word, which is what the tensor cores multiply."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from qdequant.formats import Codes
+from qdequant.ptx import EXPONENT_BITS, EXPONENT_UNIT, Code, Float, Int, vector
+
+TOP_EXPONENT = 14
+"""Numbers are scaled so that the largest has this exponent, which leaves room to round up."""
+SMALLEST = 2.0**-24
+"""A code with a zero byte above it is already a float16: so many times this subnormal."""
+
+
+def constant_pair(code: Code, value: float) -> Int:
+    return code.value(Int, hex(int(np.float16(value).view(np.uint16)) * 0x00010001))
+
+
+def code_pairs(codes: Codes) -> Sequence[Int]:
+    """Two pairs of signed codes, in units of `SMALLEST`, with their zero still in them."""
+    if codes.signs is None:
+        return codes.word.byte_pairs()
+    return [codes.word.permute(codes.signs & 0x80808080, pick) for pick in (0x5140, 0x7362)]
+
+
+def fma_pairs(a: Int, b: Int, addend: Int) -> Int:
+    return a.code.compute(Int, "fma.rn.f16x2", f"{a}, {b}, {addend}")
+
+
+def fitting_factor(largest: Float) -> Float:
+    """The power of two that gives `largest` the `TOP_EXPONENT`, or else the greatest whose reciprocal is normal."""
+    power = (largest.as_int() & EXPONENT_BITS).max((TOP_EXPONENT + 1) * EXPONENT_UNIT)
+    return (power - TOP_EXPONENT * EXPONENT_UNIT).as_float().reciprocal_of_power_of_two()
+
+
+def largest_in_warp(values: Sequence[Float]) -> Float:
+    """The greatest magnitude. Its bits order as an integer's."""
+    own = functools.reduce(Float.max, map(abs, values))
+    return own.code.compute(Float, "redux.sync.max.u32", f"{own}, 0xffffffff")
+
+
+def fragment(upper: Sequence[Int], lower: Sequence[Int]) -> list[Int]:
+    """A lane's share of a strip's 16 columns, from two pairs of each of its rows."""
+    return [upper[0], lower[0], upper[1], lower[1]]
+
+
+def mma(result: Sequence[Float], weights: Sequence[Int], x: Sequence[Int], addend: Sequence[Float]) -> None:
+    """A strip's 16 rows times 8 rows of `x`, over 16 columns."""
+    operands = ", ".join(map(vector, (result, weights, x, addend)))
+    x[0].code.emit(f"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {operands}")

@@ -1,0 +1,46 @@
+"""What a planner gives: kernels, their geometries and their parameters, with no GPU touched."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+from qdequant.device import AMPERE, HOPPER, Geometry, Properties
+from qdequant.ops.linear.problem import NUMBERS, X_COLUMN_MULTIPLE, Problem
+from qdequant.ptx import Target
+from qdequant.sizes import round_up
+
+
+class KernelSpec(Protocol):
+    def module_text(self) -> str: ...
+
+
+class Launch(NamedTuple):
+    kernel: KernelSpec
+    geometry: Geometry
+
+
+class Plan(NamedTuple):
+    launches: tuple[Launch, ...]
+    numbers: Mapping[str, int]
+    workspace_bytes: int = 0
+
+
+def target_for(gpu: Properties, wants_wgmma: bool = False) -> Target:
+    if gpu.compute_capability < HOPPER:
+        return Target(AMPERE)
+    return Target(HOPPER, wants_wgmma and gpu.compute_capability == HOPPER)
+
+
+def launch_of(kernel: KernelSpec, target: Target, blocks: int, threads: int, shared_bytes: int = 0) -> Launch:
+    return Launch(kernel, Geometry((blocks, 1, 1), (threads, 1, 1), shared_bytes, None, target.has_dependent_launch))
+
+
+def numbers_of(problem: Problem, **own: int) -> dict[str, int]:
+    """All of a launch's: the problem's, the planner's own, and zero for those that its kernels do not read."""
+    *experts, n, k = problem.layout.shape
+    numbers = dict.fromkeys(NUMBERS, 0)
+    numbers.update(n=n, k=round_up(k, X_COLUMN_MULTIPLE), row_bytes=problem.layout.row_bytes)
+    numbers.update(rows=problem.rows, first_row=problem.first_row, experts=experts[0] if experts else 1)
+    if routing := problem.routing:
+        numbers.update(id_bytes=routing.id_bytes, id_repeat=routing.ids.repeat, id_count=routing.ids.items)
+        numbers.update(x_repeat=routing.x.repeat, x_count=routing.x.items)
+    return numbers | own

@@ -1,0 +1,43 @@
+"""How a kernel finds a result row's expert, its weight and its row of `x`."""
+
+from typing import NamedTuple
+
+from qdequant.dtypes import FLOAT_BYTES
+from qdequant.ops.floats import QUIET_NAN, load_float
+from qdequant.ptx import Float, Int, Predicate
+
+
+class Expert(NamedTuple):
+    number: Int
+    """The number of experts stands for any id that is out of range."""
+
+    @property
+    def matrix(self) -> Int:
+        """One that exists."""
+        return self.number.min(self.number.code.number("experts") - 1)
+
+    def nan_if_missing(self, value: Float) -> Float:
+        return (self.number < self.number.code.number("experts")).select(value, QUIET_NAN)
+
+
+def expert_of(row: Int) -> Expert:
+    code = row.code
+    found = code.load_index(code.pointer("ids"), _item(row, "id").widen(), code.number("id_bytes"), "global")
+    return Expert(found.min(code.parameter("experts")).low())
+
+
+def pick_weight_of(row: Int, dtype: str) -> Float:
+    return load_float(row.code.pointer("pick_weights") + _item(row, "id").times(FLOAT_BYTES[dtype]), dtype)
+
+
+def is_skipped(pick_weight: Float) -> Predicate:
+    return abs(pick_weight).as_int().equals(0)
+
+
+def x_row_of(row: Int, with_experts: bool) -> Int:
+    return _item(row, "x") if with_experts else row + row.code.number("first_row")
+
+
+def _item(row: Int, array: str) -> Int:
+    code = row.code
+    return (row + code.number("first_row")) // code.number(f"{array}_repeat") % code.number(f"{array}_count")

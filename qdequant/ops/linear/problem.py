@@ -1,0 +1,99 @@
+"""What a product is asked to do, as far as plans and kernels depend on it."""
+
+import math
+from typing import NamedTuple
+
+from qdequant.device import Array
+from qdequant.ops.linear.strip import Strip
+from qdequant.ptx import VECTOR_BYTES, wide_parameters
+from qdequant.tensor.layout import Layout
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+
+X_COLUMN_MULTIPLE = VECTOR_BYTES // 2
+"""Kernels read `x` in whole vectors, so its rows are filled up with zeros to a multiple of this."""
+
+
+class Arrays(NamedTuple):
+    """What a launch is given, with None for the options that were not."""
+
+    x: Array
+    weights: Array
+    gate: Array
+    """Packed weights, or else their float32 sums in the result's shape."""
+    ids: Array
+    pick_weights: Array
+    bias: Array
+    add: Array
+    out: Array
+
+
+_SIZES = ("n", "k", "row_bytes", "rows", "steps", "tiles", "prefetch_bytes")
+_PICKS = ("experts", "first_row", "id_bytes", "id_repeat", "id_count", "x_repeat", "x_count")
+_ONE_ROW = ("blocks_per_row",)
+_TILES = ("height", "groups", "splits", "counters")
+_WORKSPACE_OFFSETS = ("chunks_at", "counters_at", "partials_at", "scales_at", "groups_at", "rows_at", "slots_at")
+NUMBERS = _SIZES + _PICKS + _ONE_ROW + _TILES + _WORKSPACE_OFFSETS
+
+PARAMETERS = wide_parameters((*Arrays._fields, "workspace"), NUMBERS)
+"""All kernels of a product take the same, so that they are packed once."""
+
+
+class Finish(NamedTuple):
+    """What becomes of the sums. The strings name dtypes, and None stands for an option that was not given."""
+
+    out: str
+    bias: str | None = None
+    activation: str | None = None
+    has_gate_weights: bool = False
+    """With an activation, whether the kernel multiplies the gate too, or reads its sums."""
+    add: str | None = None
+
+
+class Walk(NamedTuple):
+    """Broadcasting: row `i` of the result takes item `i // repeat % items` of an array."""
+
+    repeat: int
+    items: int
+
+
+class Routing(NamedTuple):
+    """How each row of the result finds its expert and its row of `x`."""
+
+    id_bytes: int
+    ids: Walk
+    x: Walk
+    pick_weights: str | None = None
+    """The dtype of the weights that go with the ids. Rows whose weight is zero are left unwritten."""
+
+
+class Problem(NamedTuple):
+    layout: Layout
+    """The weight's, which has three axes with experts."""
+    skew: int
+    """The weight's address and the gate's, or'ed, modulo `VECTOR_BYTES`."""
+    dtype: str
+    """That of `x`."""
+    rows: int
+    """The result's."""
+    finish: Finish
+    is_out_aligned: bool = True
+    """To two values."""
+    routing: Routing | None = None
+    first_row: int = 0
+    """Where these rows begin, if they are part of a larger result. `out`, `add` and a gate's sums begin with them."""
+
+    @property
+    def strip(self) -> Strip:
+        alignment = math.gcd(self.skew, self.layout.row_bytes, VECTOR_BYTES)
+        return Strip(self.layout.format, alignment, self.finish.has_gate_weights)
+
+
+class Request(NamedTuple):
+    """A whole call, which may take more than one product."""
+
+    problem: Problem
+    other_gate: tuple[Layout, int] | None = None
+    """The layout and skew of a gate that is stored otherwise than the weight."""
+    summed_picks: int = 0
+    """With `expert_weights`, how many rows make one of the final result."""

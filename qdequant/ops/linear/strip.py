@@ -1,0 +1,136 @@
+"""A strip is the 16 weight rows of one `mma`, and a step is as many of their columns as a warp decodes at once.
+
+Lane 4g + t works on a quarter of the columns of two rows, an upper and a lower one:
+
+                       upper row             lower row
+    without a gate     2g of the weight      2g + 1 of the weight      so that their results are neighbours
+    with a gate        g of the weight       g of the gate             so that they meet in one lane
+
+Which quarter is free, as long as weights and activations agree. So a lane takes those that are cheapest to decode.
+"""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+
+from qdequant.formats import QUAD, BlockFormat, Format
+from qdequant.ptx import LANES, VECTOR_BYTES, Code, Index, Int, UnalignedSharedMemory
+from qdequant.sizes import ceil_div
+
+LANES_PER_ROW = 4
+HALF_ROWS = LANES // LANES_PER_ROW
+"""The upper rows, or the lower ones."""
+
+_BLOCK_STEP, _PLAIN_STEP = 256, 64
+# Pairs of position bits that cut a step in four.
+_BLOCK_QUARTERINGS = ((64, 128), (16, 128), (32, 64), (16, 32))
+_PLAIN_QUARTERING = (16, 32)
+
+
+@dataclass(frozen=True)
+class Strip:
+    format: Format
+    row_alignment: int
+    """Divides the address of every weight row."""
+    has_gate: bool
+
+    @property
+    def outputs(self) -> int:
+        """How many columns of the result it makes."""
+        return HALF_ROWS * self.lane_outputs
+
+    @property
+    def lane_outputs(self) -> int:
+        return 1 if self.has_gate else 2
+
+    @property
+    def step_values(self) -> int:
+        return _BLOCK_STEP if isinstance(self.format, BlockFormat) else _PLAIN_STEP
+
+    @property
+    def step_bytes(self) -> int:
+        return self.format.bytes_of(self.step_values)
+
+    @property
+    def alignment(self) -> int:
+        """Divides the address of every step. Copies start at the aligned vector before it, so rows land skewed."""
+        return math.gcd(self.row_alignment, self.step_bytes)
+
+    @property
+    def is_skewed(self) -> bool:
+        return self.alignment < VECTOR_BYTES
+
+    @property
+    def row_vectors(self) -> int:
+        return ceil_div(self.step_bytes + VECTOR_BYTES - self.alignment, VECTOR_BYTES)
+
+    @property
+    def pitch(self) -> int:
+        """Between rows in shared memory. An odd number of vectors puts eight rows in different banks."""
+        return (self.row_vectors | 1) * VECTOR_BYTES
+
+    @property
+    def half_bytes(self) -> int:
+        return HALF_ROWS * self.pitch
+
+    def stage_bytes(self, strips: int) -> int:
+        """One step of that many strips, with room for reads past the end."""
+        return strips * 2 * self.half_bytes + VECTOR_BYTES
+
+    @property
+    def quartering(self) -> tuple[int, int]:
+        """The bits of a column's number that say which of a row's lanes decodes it."""
+        return _cheapest_quartering(self.format, self.alignment)
+
+    def positions(self, code: Code) -> list[Index]:
+        """The first column, within a step, of each run of four that this lane decodes."""
+        return _positions(code, self.step_values, self.quartering)
+
+    def scale_groups(self, code: Code) -> list[list[Index]]:
+        """The positions, in runs that share a scale."""
+        assert isinstance(self.format, BlockFormat)
+        span = self.format.scale_values
+        return [list(run) for _, run in itertools.groupby(self.positions(code), lambda at: at.constant // span)]
+
+
+def lane(code: Code) -> Int:
+    return code.special("tid.x") % LANES
+
+
+def lane_row(code: Code) -> Int:
+    """The g of lane 4g + t."""
+    return lane(code) // LANES_PER_ROW
+
+
+def lane_quarter(code: Code) -> Int:
+    """The t of lane 4g + t."""
+    return code.special("tid.x") % LANES_PER_ROW
+
+
+def warp(code: Code) -> Int:
+    """By way of a shuffle, from which ptxas learns that all lanes agree on it."""
+    return (code.special("tid.x") // LANES).shuffle("idx", 0)
+
+
+def _positions(code: Code, step_values: int, quartering: tuple[int, int]) -> list[Index]:
+    quarter, (low, high) = Index(lane_quarter(code), LANES_PER_ROW - 1), quartering
+    first = quarter % 2 * low + quarter // 2 * high
+    return [first + at for at in range(0, step_values, QUAD) if not at & (low | high)]
+
+
+@functools.cache
+def _cheapest_quartering(format: Format, alignment: int) -> tuple[int, int]:
+    if not isinstance(format, BlockFormat):
+        return _PLAIN_QUARTERING
+
+    def instructions(quartering: tuple[int, int]) -> int:
+        code = Code()
+        positions = _positions(code, _BLOCK_STEP, quartering)
+        for _ in range(2):  # the second row reuses what depends on the positions alone, as every step does
+            before, memory = len(code), UnalignedSharedMemory(code.register(Int), alignment)
+            for at in positions:
+                format.codes(memory, memory, at)
+        return len(code) - before
+
+    return min(_BLOCK_QUARTERINGS, key=instructions)

@@ -1,0 +1,1 @@
+"""The product with several rows, which decodes each weight once for a whole group of them."""

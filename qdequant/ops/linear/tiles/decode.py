@@ -1,0 +1,90 @@
+"""Weights as float16, which alone is too narrow for them.
+
+So each weight row has a factor, a power of two, that keeps its largest scale so far near the top of float16's range.
+When a larger scale comes, the factor shrinks, and the row's sums with it.
+"""
+
+import functools
+from collections.abc import Sequence
+
+from qdequant.formats import QUAD, BlockFormat, Codes, PlainFormat
+from qdequant.ops.floats import packed_words
+from qdequant.ops.linear import halves
+from qdequant.ops.linear.strip import Strip
+from qdequant.ptx import WORD_BYTES, Float, Index, Int, Memory, Predicate, Variable
+
+_LIMIT = 60000.0
+"""A little under float16's largest."""
+_RAISE_CODES = 2.0**15
+"""Float16's largest power of two."""
+_CODE_UNIT = halves.SMALLEST * _RAISE_CODES
+"""Codes count in this, so even one of 255 is less than its scale."""
+_OFFSET_WEIGHT = 2 * _CODE_UNIT
+"""Leaves half of the range to the code that is added."""
+
+
+class RowDecoder:
+    """For one of a lane's weight rows."""
+
+    def __init__(self, strip: Strip, book: Memory) -> None:
+        self._strip, self._format, self._book, self._code = strip, strip.format, book, book.code
+        self.needs_factor = not (isinstance(self._format, PlainFormat) and self._format.dtype_name == "float16")
+        self._factor = Variable(halves.fitting_factor(self._code.value(Float, 0)))
+
+    def largest(self, row: Memory) -> Float:
+        """Of what this lane's share of a step must fit into float16."""
+        if isinstance(self._format, PlainFormat):
+            sizes = [value for at in self._strip.positions(self._code) for value in self._values(row, at)]
+        else:
+            firsts = [self._codes(row, group[0]) for group in self._strip.scale_groups(self._code)]
+            offsets = [codes.offset for codes in firsts if codes.offset is not None]
+            sizes = [codes.scale for codes in firsts] + ([_largest(offsets) * _OFFSET_WEIGHT] if offsets else [])
+        return _largest(sizes)
+
+    def overflows(self, largest: Float) -> Predicate:
+        return largest * self._factor.get() >= _LIMIT
+
+    def make_room(self, largest: Float) -> Float:
+        """Gives what the row's sums must be multiplied by."""
+        for distance in 1, 2:
+            largest = largest.max(largest.shuffle("bfly", distance))
+        old = self._factor.get()
+        new = halves.fitting_factor(largest).as_int().min(old.as_int()).as_float()
+        self._factor.set(new)
+        return new * old.reciprocal_of_power_of_two()
+
+    def factor(self) -> Float:
+        return self._factor.get()
+
+    def pairs(self, row: Memory, at: Index, factor: Float) -> Sequence[Int]:
+        """Values `at` to `at + 3`."""
+        if not self.needs_factor:
+            return [row.read(Index(), (at + i) * self._format.block_bytes, WORD_BYTES) for i in (0, 2)]
+        if isinstance(self._format, PlainFormat):
+            return packed_words([value * factor for value in self._values(row, at)], "float16")
+        code, codes = self._code, self._codes(row, at)
+        raising, zero = (halves.constant_pair(code, value) for value in (_RAISE_CODES, -codes.zero * _CODE_UNIT))
+        (scale,) = packed_words([codes.scale * factor], "float16")
+        offset = halves.constant_pair(code, 0)
+        if codes.offset is not None:
+            (offset,) = packed_words([codes.offset * (factor * _CODE_UNIT)], "float16")
+        centred = [halves.fma_pairs(pair, raising, zero) for pair in halves.code_pairs(codes)]
+        return [halves.fma_pairs(pair, scale, offset) for pair in centred]
+
+    def restoring_factor(self, x_unit: float) -> Float:
+        """What turns the row's sums into true ones, if `x` counts in that unit."""
+        unit = x_unit / _CODE_UNIT if isinstance(self._format, BlockFormat) else x_unit
+        factor = self._factor.get() if self.needs_factor else self._code.value(Float, 0) + 1.0
+        return factor.reciprocal_of_power_of_two() * unit
+
+    def _codes(self, row: Memory, at: Index) -> Codes:
+        assert isinstance(self._format, BlockFormat)
+        return self._format.codes(row, self._book, at)
+
+    def _values(self, row: Memory, at: Index) -> list[Float]:
+        assert isinstance(self._format, PlainFormat)
+        return [self._format.value(row, at + i) for i in range(QUAD)]
+
+
+def _largest(values: Sequence[Float]) -> Float:
+    return functools.reduce(Float.max, map(abs, values))

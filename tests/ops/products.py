@@ -1,0 +1,82 @@
+"""What the tests of `linear` share: data, the promised accuracy, and the GPUs that it plans for."""
+
+import contextlib
+import math
+
+import numpy as np
+import pytest
+
+import qdequant
+from qdequant.device import HOPPER, get_backend
+from qdequant.dtypes import float_type
+from qdequant.formats import find_format
+from tests.oracle import at_offset, tame_weights
+from tests.support import ON_GPU, pretending
+
+GPUS = {  # which loop they run, and how `x` reaches it
+    "wgmma": {"compute_capability": 90, "shared_bytes_per_block": 232448, "shared_bytes_per_multiprocessor": 233472},
+    "mma": {"compute_capability": 89, "shared_bytes_per_block": 101376, "shared_bytes_per_multiprocessor": 102400},
+    "bulk mma": {
+        "compute_capability": 120,
+        "shared_bytes_per_block": 101376,
+        "shared_bytes_per_multiprocessor": 102400,
+    },
+}
+each_gpu = pytest.mark.parametrize("gpu", GPUS)
+
+
+def runs_here(gpu):
+    found = get_backend().driver.properties().compute_capability
+    return not ON_GPU or gpu == "mma" or found == HOPPER or (gpu == "bulk mma" and found > HOPPER)
+
+
+@contextlib.contextmanager
+def planned_for(gpu, multiprocessors=None):
+    """Few multiprocessors make each block take several items."""
+    if not runs_here(gpu):
+        pytest.skip(f"this GPU cannot run the {gpu} loop")
+    with pretending(**GPUS[gpu], **({"multiprocessors": multiprocessors} if multiprocessors else {})):
+        yield
+
+
+def tolerance(dtype):
+    return 2e-3 + (2**-9 if np.dtype(dtype).name == "bfloat16" else 0)
+
+
+def activations(shape, dtype="float16", seed=1, scale=2**-6):
+    return (np.random.default_rng(seed).standard_normal(shape) * scale).astype(float_type(dtype))
+
+
+def weight_of(name, shape, offset=0, **options):
+    data, values = tame_weights(find_format(name), shape, **options)
+    return qdequant.Tensor(at_offset(data, offset), name, shape), values
+
+
+ACTIVATIONS = {
+    "silu": lambda g: g * (1 + np.tanh(g / 2)) / 2,
+    "gelu": lambda g: g * (1 + np.vectorize(math.erf)(g / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda g: g * (1 + np.tanh(math.sqrt(2 / math.pi) * (g + 0.044715 * g**3))) / 2,
+}
+
+
+def in_float64(x, weight, experts=None, bias=None, gate=None, activation="silu", expert_weights=None, add=None):
+    """`linear` on host arrays, with the weights as values. The ids are in range."""
+    x = x.astype(np.float64)
+
+    def product(values):
+        if experts is None:
+            return x @ values.T
+        ids = np.broadcast_to(experts, np.broadcast_shapes(x.shape[:-1], experts.shape))
+        rows, result = np.broadcast_to(x, (*ids.shape, x.shape[-1])), np.empty((*ids.shape, values.shape[1]))
+        for expert in np.unique(ids):
+            result[ids == expert] = rows[ids == expert] @ values[expert].T
+        return result
+
+    result = product(weight)
+    if bias is not None:
+        result += (bias if experts is None else bias[experts]).astype(np.float64)
+    if gate is not None:
+        result *= ACTIVATIONS[activation](product(gate))
+    if expert_weights is not None:
+        result = (result * expert_weights.astype(np.float64)[..., None]).sum(-2)
+    return result if add is None else result + add.astype(np.float64)
