@@ -57,8 +57,13 @@ class Memory:
 class UnalignedSharedMemory(Memory):
     """Shifts whole words into place, for readers that want many neighbours. May read 7 bytes past the end."""
 
-    def __init__(self, base: Int, alignment: int) -> None:
+    def __init__(self, base: Int, alignment: int, start: int = 0) -> None:
+        """The bytes begin `start` past `base`. That is whole vectors, so readers of one `base` share their addresses."""
         super().__init__("shared", base, alignment)
+        self._start = start
+
+    def _load(self, address: Int | Long, offset: int, size: int) -> tuple[Int, ...]:
+        return super()._load(address, self._start + offset, size)
 
     def read(self, start: Index, offset: Index, size: int) -> Int:
         at = start + offset

@@ -6,19 +6,18 @@ from typing import NamedTuple
 from qdequant.ops.linear.strip import Strip, lane, lane_row
 from qdequant.ptx import LANES, VECTOR_BYTES, Code, Int, Long, Memory, Predicate, UnalignedSharedMemory, Variable
 from qdequant.ptx.pipeline import commit_copies, copy_vector, wait_for_copies
+from qdequant.sizes import ceil_div
 
 _MAX_NEAR_ROW_BYTES = 2**28
 """Below this, the offsets within a strip fit 32 bits."""
-_OVERFETCH_BYTES = 2 * VECTOR_BYTES
-"""The copies of a skewed step end less than this past it."""
-_NEVER = 0xFFFFFFFF
 
 
 class Place(NamedTuple):
     """One step of a warp's strips."""
 
-    expert: Int
     first_output: Int
+    first_byte: Long
+    """Of that row, in the weight's array."""
     step: Int
 
 
@@ -30,18 +29,36 @@ class _Half(NamedTuple):
     """The upper or the lower rows of a strip."""
 
     array: Long
-    first_row: Int
+    start: Long
+    """Of its first row, if the place began at the array's start."""
+    first_row: int
     target: int
     """Within a stage."""
 
 
 class WeightStream:
-    """A ring of stages that belongs to one warp, which therefore waits for no other."""
+    """A ring of stages that belongs to one warp, which therefore waits for no other.
+
+    All that the steps have in common is computed here, since ptxas moves nothing out of a branch in a loop.
+    """
 
     def __init__(self, strip: Strip, strips: int, stages: int, ring: Int) -> None:
-        self._code, self._strip, self._strips, self._stages, self._ring = ring.code, strip, strips, stages, ring
-        self._stage_bytes = strip.stage_bytes(strips)
+        self._code, self._strip, self._stages, self._ring = ring.code, strip, stages, ring
+        code, row_bytes = self._code, self._code.number("row_bytes")
+        self._stage_bytes, self._items = strip.stage_bytes(strips), strip.half_bytes // VECTOR_BYTES
         self._ready, self._free = Variable(ring), Variable(ring)
+        self._halves = list(_halves(code, strip, strips))
+        self._own_target = lane(code) * VECTOR_BYTES
+        places = (self._row_and_offset(lane(code) + first) for first in range(0, self._items, LANES))
+        self._own_sources = [row * row_bytes + offset for row, offset in places]
+        self._own_row = lane_row(code) * strip.pitch
+
+        # A place lies inside if its copies, as they are, stay within the array and its rows fill the step.
+        self._nbytes = row_offset(code.number("experts"), code.value(Int, 0))
+        self._margin = VECTOR_BYTES * strip.is_skewed
+        extent = row_bytes.times(strips * strip.outputs - 1) + (strip.row_vectors * VECTOR_BYTES + self._margin - 1)
+        self._inner_bytes = self._nbytes.max(extent) - extent
+        self._full_steps = (row_bytes < _MAX_NEAR_ROW_BYTES).select(row_bytes // strip.step_bytes, 0)
 
     def start(self, upcoming: Upcoming) -> None:
         """Fills all stages but one. Nothing may be on its way."""
@@ -53,7 +70,7 @@ class WeightStream:
         self._free.set(self._ring + last)
 
     def advance(self, place: Place, upcoming: Upcoming) -> list[Memory]:
-        """Waits for `place`, which is the oldest on its way, and gives this lane's upper and lower row of each strip."""
+        """Waits for `place`, the oldest on its way, and gives this lane's upper and lower row of each strip."""
         wait_for_copies(self._code, self._stages - 2)
         self._code.warp_barrier()  # after which no lane still reads the free stage
         ready = self._ready.get()
@@ -61,88 +78,71 @@ class WeightStream:
         following = ready + self._stage_bytes
         self._free.set(ready)
         self._ready.set((following < self._ring + self._stages * self._stage_bytes).select(following, self._ring))
-        return [self._own_row(ready, place, half) for half in self._halves(place)]
+        starts = (ready + self._own_row + self._skew(place, half) for half in self._halves)
+        return [
+            UnalignedSharedMemory(start, self._strip.alignment, half.target)
+            for start, half in zip(starts, self._halves, strict=True)
+        ]
 
-    def _own_row(self, stage: Int, place: Place, half: _Half) -> Memory:
-        strip, row = self._strip, lane_row(self._code)
-        start = stage + (row * strip.pitch + half.target)
-        if strip.is_skewed:
-            own_offset = row * strip.lane_outputs * self._code.number("row_bytes")
-            start += (self._source(place, half).low() + own_offset) % VECTOR_BYTES
-        return UnalignedSharedMemory(start, strip.alignment)
-
-    def _halves(self, place: Place) -> Iterator[_Half]:
+    def _skew(self, place: Place, half: _Half) -> Int | int:
         code, strip = self._code, self._strip
-        for number in range(self._strips):
-            first, target = place.first_output + number * strip.outputs, 2 * number * strip.half_bytes
-            yield _Half(code.pointer("weights"), first, target)
-            if strip.has_gate:
-                yield _Half(code.pointer("gate"), first, target + strip.half_bytes)
-            else:
-                yield _Half(code.pointer("weights"), first + 1, target + strip.half_bytes)
-
-    def _source(self, place: Place, half: _Half) -> Long:
-        start = row_address(half.array, place.expert, half.first_row)
-        return start + place.step.times(self._strip.step_bytes)
+        if not strip.is_skewed:
+            return 0
+        start = place.step * strip.step_bytes
+        if strip.row_alignment < VECTOR_BYTES:
+            own_row = lane_row(code) * strip.lane_outputs * code.number("row_bytes")
+            start += half.start.low() + own_row + place.first_byte.low()
+        return start % VECTOR_BYTES
 
     def _fetch(self, stage: Int, place: Place, exists: Predicate) -> None:
-        code, is_inside = self._code, self._is_inside(place)
-        with code.when(exists & is_inside):
-            for half in self._halves(place):
-                self._copy_inside(stage + lane(code) * VECTOR_BYTES + half.target, self._source(place, half))
-        with code.when(exists & ~is_inside):
-            for half in self._halves(place):
-                self._copy_at_edge(stage + half.target, place, half)
+        code, offset = self._code, place.first_byte + place.step.times(self._strip.step_bytes)
+        is_inside = (place.step < self._full_steps) & (offset - self._margin < self._inner_bytes)
+        with code.when(exists):
+            with code.when(is_inside):
+                for half in self._halves:
+                    self._copy_inside(stage + self._own_target + half.target, half.start + offset)
+            with code.when(~is_inside):
+                self._copy_at_edge(stage, place, offset)
         commit_copies(code)
-
-    def _is_inside(self, place: Place) -> Predicate:
-        """Whether all rows exist and fill the step, and all vectors lie within the matrix."""
-        code, strip = self._code, self._strip
-        n, row_bytes = code.number("n"), code.number("row_bytes")
-        end = place.first_output + self._strips * strip.outputs
-        last_rows_need = code.value(Int, strip.step_bytes + _OVERFETCH_BYTES * strip.is_skewed)
-        needed = (end < n).select(code.value(Int, strip.step_bytes), end.equals(n).select(last_rows_need, _NEVER))
-        is_inside = (row_bytes - place.step * strip.step_bytes >= needed) & (row_bytes < _MAX_NEAR_ROW_BYTES)
-        return is_inside & ((place.first_output | place.step) >= 1) if strip.is_skewed else is_inside
 
     def _row_and_offset(self, item: Int) -> tuple[Int, Int]:
         """Neighbouring lanes copy neighbouring vectors, and the next row follows. The pitch's spare one is a repeat."""
         vectors = self._strip.pitch // VECTOR_BYTES
-        row, vector = item // vectors, (item % vectors).min(self._strip.row_vectors - 1)
+        row = item * ceil_div(1 << 16, vectors) >> 16  # ptxas would really divide
+        vector = (item - row * vectors).min(self._strip.row_vectors - 1)
         return row * self._strip.lane_outputs, vector * VECTOR_BYTES
 
     def _copy_inside(self, own_target: Int, source: Long) -> None:
-        code, items = self._code, self._strip.half_bytes // VECTOR_BYTES
-        for first in range(0, items, LANES):
-            row, offset = self._row_and_offset(lane(code) + first)
-            address = source + (row * code.number("row_bytes") + offset).widen()
-            aligned = address & -VECTOR_BYTES % 2**64 if self._strip.is_skewed else address
-            wanted = lane(code) < items - first if first + LANES > items else None
-            copy_vector(own_target + first * VECTOR_BYTES, aligned, wanted)
+        has_one_skew = self._strip.row_alignment == VECTOR_BYTES
+        if self._strip.is_skewed and has_one_skew:
+            source = _aligned(source)
+        for first, offset in zip(range(0, self._items, LANES), self._own_sources, strict=True):
+            address = source + offset.widen()
+            wanted = lane(self._code) < self._items - first if first + LANES > self._items else None
+            copy_vector(own_target + first * VECTOR_BYTES, address if has_one_skew else _aligned(address), wanted)
 
-    def _copy_at_edge(self, target: Int, place: Place, half: _Half) -> None:
+    def _copy_at_edge(self, stage: Int, place: Place, place_offset: Long) -> None:
         """What does not exist arrives as zeros, which decode to finite values in every format."""
-        code, strip = self._code, self._strip
-        row_bytes = code.number("row_bytes")
+        code, strip, row_bytes = self._code, self._strip, self._code.number("row_bytes")
         bytes_left = (row_bytes - place.step * strip.step_bytes).min(strip.step_bytes)
-        with code.count(lane(code), code.value(Int, strip.half_bytes // VECTOR_BYTES), LANES) as item:
+        with code.count(lane(code), code.value(Int, self._items), LANES) as item:
             row, offset = self._row_and_offset(item)
-            start = self._source(place, half) + row.times(row_bytes)
-            skew = start.low() % VECTOR_BYTES
-            size = (bytes_left + skew - offset).clamp_signed(0, VECTOR_BYTES)
-            size = (half.first_row + row < code.number("n")).select(size, 0)
-            source = start - skew.widen() + offset.widen()
-            self._copy_part(target + item * VECTOR_BYTES, source, size, half.array)
+            for half in self._halves:
+                start = half.start + (place_offset + row.times(row_bytes))
+                skew = start.low() % VECTOR_BYTES if strip.is_skewed else 0
+                size = (bytes_left - offset + skew).clamp_signed(0, VECTOR_BYTES)
+                size = (place.first_output + row + half.first_row < code.number("n")).select(size, 0)
+                target, source = stage + item * VECTOR_BYTES + half.target, start + offset.widen()
+                if strip.is_skewed:
+                    self._copy_part(target, _aligned(source), size, half.array)
+                else:
+                    copy_vector(target, source, size=size)
         code.warp_barrier()
 
     def _copy_part(self, target: Int, source: Long, size: Int, array: Long) -> None:
         """A vector that sticks out of the array must not be read, even in part, so it goes byte by byte."""
         code = self._code
-        if not self._strip.is_skewed:
-            copy_vector(target, source, size=size)
-            return
-        end = row_address(array, code.number("experts"), code.value(Int, 0))
-        is_cut = ((source < array) | (end < source + VECTOR_BYTES)) & (size >= 1)
+        is_cut = ((source < array) | (array + self._nbytes < source + VECTOR_BYTES)) & (size >= 1)
         copy_vector(target, source, ~is_cut, size)
         with code.when(is_cut), code.repeat(VECTOR_BYTES) as at:
             address = source + at.widen()
@@ -150,10 +150,21 @@ class WeightStream:
             code.store("shared", target + at, byte, 1)
 
 
-def row_address(array: Long, expert: Int, row: Int) -> Long:
-    code = array.code
-    matrix_bytes = code.number("n").times(code.number("row_bytes"))
-    return array + expert.widen() * matrix_bytes + row.times(code.number("row_bytes"))
+def _halves(code: Code, strip: Strip, strips: int) -> Iterator[_Half]:
+    arrays = weight_arrays(code, strip)
+    for number in range(2 * strips):
+        array, is_lower = arrays[number % len(arrays)], number % 2
+        first_row = number // 2 * strip.outputs + (0 if strip.has_gate else is_lower)
+        yield _Half(array, array + code.number("row_bytes").times(first_row), first_row, number * strip.half_bytes)
+
+
+def _aligned(address: Long) -> Long:
+    return address & -VECTOR_BYTES % 2**64
+
+
+def row_offset(expert: Int, row: Int) -> Long:
+    code = row.code
+    return (expert.times(code.number("n")) + row.widen()) * code.parameter("row_bytes")
 
 
 def weight_arrays(code: Code, strip: Strip) -> list[Long]:

@@ -13,7 +13,7 @@ from qdequant.ops.linear.one_row.products import LANE_VALUES, CodeProduct, Plain
 from qdequant.ops.linear.one_row.tiling import STRIP_SUMS_BYTES, RowTiling
 from qdequant.ops.linear.problem import Finish
 from qdequant.ops.linear.strip import HALF_ROWS, lane, lane_quarter, lane_row, warp
-from qdequant.ops.linear.weights import Place, WeightStream, row_address, weight_arrays
+from qdequant.ops.linear.weights import Place, WeightStream, row_offset, weight_arrays
 from qdequant.ptx import LANES, VECTOR_BYTES, WORD_BYTES, Code, Float, Int, Long, Predicate, Target, Variable
 from qdequant.ptx.pipeline import let_next_kernel_start, prefetch_to_l2, wait_for_previous_kernel
 
@@ -79,6 +79,7 @@ class _Writer:
             code.store("shared", self._own_shared + lane(code) * VECTOR_BYTES + start, zeros, VECTOR_BYTES)
         first, count = warp(code).share_of(self._strips * code.number("steps"), tiling.warps)
         fetching, decoding = (_Cursor(first, count, self._strips) for _ in range(2))
+        stream = WeightStream(self._strip, 1, tiling.stages, self._own_shared + tiling.ring_offset)
         x_row = picks.x_row_of(self._row, kernel.with_experts)
         self._x = code.pointer("x") + x_row.times(code.number("k")) * FLOAT_BYTES[kernel.dtype]
         code.barrier()
@@ -88,7 +89,7 @@ class _Writer:
         if kernel.pick_weights:
             code.exit(picks.is_skipped(picks.pick_weight_of(self._row, kernel.pick_weights)))
         with code.when(count >= 1):
-            self._multiply(fetching, decoding)
+            self._multiply(stream, fetching, decoding)
         code.barrier()
         self._write_results()
 
@@ -100,19 +101,24 @@ class _Writer:
         first, count = warp(code).share_of(nbytes // VECTOR_BYTES, self._tiling.warps)
         with code.when(lane(code).equals(0)):
             for array in arrays:
-                start = row_address(array, code.value(Int, 0), self._first_output)
+                start = array + row_offset(code.value(Int, 0), self._first_output)
                 prefetch_to_l2(start + first.times(VECTOR_BYTES), count * VECTOR_BYTES)
 
-    def _multiply(self, fetching: _Cursor, decoding: _Cursor) -> None:
+    def _multiply(self, stream: WeightStream, fetching: _Cursor, decoding: _Cursor) -> None:
         code, tiling, strip = self._code, self._tiling, self._strip
+
+        first_byte = row_offset(self._expert.matrix, self._first_output)
+
+        def place(strip_number: Int, step: Int) -> Place:
+            rows = strip_number * strip.outputs
+            return Place(self._first_output + rows, first_byte + rows.times(code.number("row_bytes")), step)
 
         def upcoming() -> tuple[Place, Predicate]:
             number, step, exists = fetching.take()
-            return self._place(number, step), exists
+            return place(number, step), exists
 
         # Loads return in order, so the first activations go ahead of the weights.
         x = [Variable(word) for word in self._load_x(decoding.step.get())]
-        stream = WeightStream(strip, 1, tiling.stages, self._own_shared + tiling.ring_offset)
         stream.start(upcoming)
         product_type: type[Product] = CodeProduct if isinstance(strip.format, BlockFormat) else PlainProduct
         with code.loop() as next_step_if:
@@ -121,13 +127,10 @@ class _Writer:
                 variable.set(word)
             with code.loop() as next_strip_if:
                 number, step, _ = decoding.take()
-                rows = stream.advance(self._place(number, step), upcoming)
+                rows = stream.advance(place(number, step), upcoming)
                 self._accumulate(number, *product.multiply(rows, self._book))
                 next_strip_if(decoding.strip.get().min(decoding.left.get()) >= 1)
             next_step_if(decoding.left.get() >= 1)
-
-    def _place(self, strip_number: Int, step: Int) -> Place:
-        return Place(self._expert.matrix, self._first_output + strip_number * self._strip.outputs, step)
 
     def _load_x(self, step: Int) -> list[Int]:
         """Zeros past the last column."""

@@ -16,7 +16,7 @@ from qdequant.ops.linear.tiles.items import Group, Item, count_items, find_group
 from qdequant.ops.linear.tiles.loops import multiply_by_mma, multiply_by_wgmma
 from qdequant.ops.linear.tiles.results import Slots, merge_splits
 from qdequant.ops.linear.tiles.tiling import PRODUCER_REGISTERS, Tiling
-from qdequant.ops.linear.weights import Place, WeightStream, row_address, weight_arrays
+from qdequant.ops.linear.weights import Place, WeightStream, row_offset, weight_arrays
 from qdequant.ptx import Code, Float, Int, Memory, Predicate, Target, Variable
 from qdequant.ptx.pipeline import let_next_kernel_start, prefetch_to_l2, wait_for_previous_kernel
 
@@ -74,7 +74,7 @@ class _Writer:
         nbytes = (item.steps * step_bytes).min(code.number("row_bytes") - start).min(code.number("prefetch_bytes"))
         with code.when((lane(code) < self._tiling.warp_outputs) & (row < code.number("n"))):
             for array in weight_arrays(code, self._strip):
-                prefetch_to_l2(row_address(array, code.value(Int, 0), row) + start.widen(), nbytes)
+                prefetch_to_l2(array + row_offset(code.value(Int, 0), row) + start.widen(), nbytes)
 
     def _fetch_x(self, ring: XRing, items: Int) -> None:
         code, tiling = self._code, self._tiling
@@ -95,9 +95,10 @@ class _Writer:
             item, group = self._find(number)
             decoders = [RowDecoder(self._strip, book) for _ in range(2 * tiling.strips)]
             sums = [[Variable(code.value(Float, 0)) for _ in range(tiling.height // 2)] for _ in range(tiling.strips)]
+            first = _first_place(item, group)
             with code.repeat(item.steps) as turn:
-                ahead = functools.partial(_upcoming, item, group, turn + (tiling.weight_stages - 1))
-                rows = stream.advance(_upcoming(item, group, turn)[0], ahead)
+                ahead = functools.partial(_later, first, turn + (tiling.weight_stages - 1), item.steps)
+                rows = stream.advance(_later(first, turn, item.steps)[0], ahead)
                 self._multiply_step(ring, decoders, rows, sums)
             with code.when(number + blocks < items):  # its weights then arrive while these results are written
                 self._start_item(stream, number + blocks)
@@ -109,11 +110,12 @@ class _Writer:
 
     def _start_item(self, stream: WeightStream, number: Int) -> None:
         (item, group), turns = self._find(number), Variable(self._code.value(Int, 0))
+        first = _first_place(item, group)
 
         def upcoming() -> tuple[Place, Predicate]:
             turn = turns.get()
             turns.set(turn + 1)
-            return _upcoming(item, group, turn)
+            return _later(first, turn, item.steps)
 
         stream.start(upcoming)
 
@@ -152,8 +154,12 @@ class _Writer:
             slots.write(epilogues, [[total.get() for total in strip_sums] for strip_sums in sums])
 
 
-def _upcoming(item: Item, group: Group, turn: Int) -> tuple[Place, Predicate]:
-    return Place(group.expert.matrix, item.first_output, item.first_step + turn), turn < item.steps
+def _first_place(item: Item, group: Group) -> Place:
+    return Place(item.first_output, row_offset(group.expert.matrix, item.first_output), item.first_step)
+
+
+def _later(first: Place, turn: Int, turns: Int) -> tuple[Place, Predicate]:
+    return first._replace(step=first.step + turn), turn < turns
 
 
 def _scale_rows(sums: Sequence[Sequence[Variable[Float]]], factors: Sequence[Float]) -> None:

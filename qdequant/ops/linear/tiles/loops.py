@@ -20,7 +20,7 @@ StripSums = Sequence[Sequence[Float]]
 _SLAB_BYTES = CHUNK_ROW_BYTES // CHUNK_SLABS
 _PATTERN_BYTES = SWIZZLE_ROWS * CHUNK_ROW_BYTES
 # A descriptor counts in vectors. Its fields here are the swizzle, the stride between patterns, and an unused stride.
-_DESCRIPTOR = 1 << 62 | _PATTERN_BYTES // VECTOR_BYTES << 32 | 1 << 16
+_DESCRIPTOR_HIGH, _DESCRIPTOR_LOW = 1 << 30 | _PATTERN_BYTES // VECTOR_BYTES, 1 << 16
 _FRAGMENTS_PER_BATCH = 4
 _SLABS_PER_LOAD = 2
 
@@ -61,7 +61,7 @@ def multiply_by_wgmma(tiling: Tiling, ring: XRing, decode: Decode, sums: StripSu
             code.emit("wgmma.fence.sync.aligned")
             for slab, fragments in batch.items():
                 offset = slab // CHUNK_SLABS * tiling.chunk_bytes + slab % CHUNK_SLABS * _SLAB_BYTES
-                descriptor = (ring.address(stage) // VECTOR_BYTES + offset // VECTOR_BYTES).widen() | _DESCRIPTOR
+                descriptor = _descriptor(ring.address(stage), offset)
                 for fragment, strip_sums in zip(fragments, sums, strict=True):
                     _wgmma(tiling.height, strip_sums, fragment, descriptor)
             code.emit("wgmma.commit_group.sync.aligned")
@@ -71,6 +71,11 @@ def multiply_by_wgmma(tiling: Tiling, ring: XRing, decode: Decode, sums: StripSu
         previous_stage = stage
     code.emit("wgmma.wait_group.sync.aligned 0")
     ring.release(stage)
+
+
+def _descriptor(stage: Int, offset: int) -> Long:
+    low = stage // VECTOR_BYTES + (offset // VECTOR_BYTES + _DESCRIPTOR_LOW)
+    return stage.code.compute(Long, "mov.b64", vector([low, stage.code.value(Int, _DESCRIPTOR_HIGH)]))
 
 
 def _wgmma(height: int, sums: Sequence[Float], weights: Sequence[Int], x_descriptor: Long) -> None:
