@@ -149,6 +149,7 @@ class Long(_Integer):
 class Int(_Integer):
     __slots__ = ()
     prefix, storage, width = "%r", "b32", 32
+    paired_bytes: ClassVar[tuple[int, ...]] = (0, 2, 1, 3)
 
     def widen(self) -> Long:
         return self.code.compute(Long, "cvt.u64.u32", self.name)
@@ -189,8 +190,9 @@ class Int(_Integer):
         return self.permute(into, 0x7654 & ~(0xF << 4 * place) | number << 4 * place)
 
     def byte_pairs(self) -> tuple[Int, Int]:
-        """Bytes 0 and 1, and bytes 2 and 3, each at the bottom of a half."""
-        return self.permute(0, 0x4140), self.permute(0, 0x4342)
+        """The bytes in the order of `paired_bytes`, each at the bottom of a half."""
+        odd = self.permute(0, 0x4341)
+        return odd * -256 + self, odd  # a multiply-add, which spares the busier logic unit
 
     def every_other_byte(self, high: Int, first: Int | int) -> Int:
         """The even bytes of `high:self`, or the odd ones if `first` is 1."""
@@ -218,6 +220,7 @@ class _EveryOtherByte(Int):
     """Takes bytes straight from the words that they came from, where it can, which leaves its own `prmt` unused."""
 
     __slots__ = ("_first", "_sources")
+    paired_bytes = (0, 1, 2, 3)
 
     def __init__(self, low: Int, high: Int, first: int) -> None:
         super().__init__(low.code, low.permute(high, first * 0x1111 + 0x6420).name)
@@ -227,12 +230,8 @@ class _EveryOtherByte(Int):
         return self._sources[number // 2].insert_byte(number % 2 * 2 + self._first, into, place)
 
     def byte_pairs(self) -> tuple[Int, Int]:
-        low, high = (self._pair(source) for source in self._sources)
+        low, high = (source.byte_pairs()[self._first] for source in self._sources)
         return low, high
-
-    def _pair(self, source: Int) -> Int:
-        odd = source.permute(0, 0x4341)
-        return odd if self._first else odd * -256 + source  # a multiply-add, which spares the busier logic unit
 
 
 class Float(Register):

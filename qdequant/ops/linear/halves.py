@@ -22,7 +22,13 @@ def code_pairs(codes: Codes) -> Sequence[Int]:
     """Two pairs of signed codes, in units of `SMALLEST`, with their zero still in them."""
     if codes.signs is None:
         return codes.word.byte_pairs()
-    return [codes.word.permute(codes.signs & 0x80808080, pick) for pick in (0x5140, 0x7362)]
+    signs, (a, b, c, d) = codes.signs & 0x80808080, codes.word.paired_bytes
+    return [codes.word.permute(signs, 0x4040 + 0x11 * low + 0x1100 * high) for low, high in ((a, b), (c, d))]
+
+
+def pair_selectors(pairing: Sequence[int]) -> list[int]:
+    """For `permute`, to make the first and the second pair from the two words of four float16."""
+    return [0x1010 + 0x22 * low + 0x2200 * high for low, high in (pairing[:2], pairing[2:])]
 
 
 def fma_pairs(a: Int, b: Int, addend: Int) -> Int:

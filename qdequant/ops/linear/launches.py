@@ -30,8 +30,12 @@ def target_for(gpu: Properties, wants_wgmma: bool = False) -> Target:
     return Target(HOPPER, wants_wgmma and gpu.compute_capability == HOPPER)
 
 
-def launch_of(kernel: KernelSpec, target: Target, blocks: int, threads: int, shared_bytes: int = 0) -> Launch:
-    return Launch(kernel, Geometry((blocks, 1, 1), (threads, 1, 1), shared_bytes, None, target.has_dependent_launch))
+def launch_of(
+    kernel: KernelSpec, target: Target, blocks: int, threads: int, shared_bytes: int = 0, grid_y: int = 1
+) -> Launch:
+    return Launch(
+        kernel, Geometry((blocks, grid_y, 1), (threads, 1, 1), shared_bytes, None, target.has_dependent_launch)
+    )
 
 
 def numbers_of(problem: Problem, **own: int) -> dict[str, int]:

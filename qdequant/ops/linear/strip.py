@@ -74,9 +74,15 @@ class Strip:
     def half_bytes(self) -> int:
         return HALF_ROWS * self.pitch
 
-    def stage_bytes(self, strips: int) -> int:
-        """One step of that many strips, with room for reads past the end."""
-        return strips * 2 * self.half_bytes + VECTOR_BYTES
+    @property
+    def stage_bytes(self) -> int:
+        """One step, with room for reads past the end."""
+        return 2 * self.half_bytes + VECTOR_BYTES
+
+    @property
+    def pairing(self) -> tuple[int, ...]:
+        """The order in which a run's four values are paired up for the tensor cores."""
+        return _pairing(self.format, self.alignment)
 
     @property
     def quartering(self) -> tuple[int, int]:
@@ -134,3 +140,13 @@ def _cheapest_quartering(format: Format, alignment: int) -> tuple[int, int]:
         return len(code) - before
 
     return min(_BLOCK_QUARTERINGS, key=instructions)
+
+
+@functools.cache
+def _pairing(format: Format, alignment: int) -> tuple[int, ...]:
+    if not isinstance(format, BlockFormat):
+        return tuple(range(QUAD))
+    code = Code()
+    memory = UnalignedSharedMemory(code.register(Int), alignment)
+    first = _positions(code, _BLOCK_STEP, _cheapest_quartering(format, alignment))[0]
+    return format.codes(memory, memory, first).word.paired_bytes

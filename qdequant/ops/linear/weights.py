@@ -1,11 +1,10 @@
-"""A warp's weights on their way to shared memory, as aligned vectors in GGUF's order, some steps ahead of their use."""
+"""A strip's way through shared memory. It gets there as aligned vectors in GGUF's order, and is read in place."""
 
-from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from qdequant.ops.linear.strip import Strip, lane, lane_row
-from qdequant.ptx import LANES, VECTOR_BYTES, Code, Int, Long, Memory, Predicate, UnalignedSharedMemory, Variable
-from qdequant.ptx.pipeline import commit_copies, copy_vector, wait_for_copies
+from qdequant.ptx import LANES, VECTOR_BYTES, Code, Int, Long, Memory, UnalignedSharedMemory
+from qdequant.ptx.pipeline import copy_vector
 from qdequant.sizes import ceil_div
 
 _MAX_NEAR_ROW_BYTES = 2**28
@@ -13,16 +12,15 @@ _MAX_NEAR_ROW_BYTES = 2**28
 
 
 class Place(NamedTuple):
-    """One step of a warp's strips."""
+    """One step of a strip."""
 
     first_output: Int
     first_byte: Long
     """Of that row, in the weight's array."""
     step: Int
 
-
-Upcoming = Callable[[], tuple[Place, Predicate]]
-"""Gives the next place each time that it is called, and whether there is one."""
+    def rows_on(self, rows: Int) -> "Place":
+        return Place(self.first_output + rows, self.first_byte + rows.times(rows.code.number("row_bytes")), self.step)
 
 
 class _Half(NamedTuple):
@@ -30,80 +28,52 @@ class _Half(NamedTuple):
 
     array: Long
     start: Long
-    """Of its first row, if the place began at the array's start."""
+    """Of its first row, if the strip began at the array's start."""
     first_row: int
     target: int
     """Within a stage."""
 
 
-class WeightStream:
-    """A ring of stages that belongs to one warp, which therefore waits for no other.
+def own_rows(strip: Strip, stage: Int, place: Place) -> list[Memory]:
+    """This lane's upper and lower row."""
+    code = stage.code
 
-    All that the steps have in common is computed here, since ptxas moves nothing out of a branch in a loop.
-    """
-
-    def __init__(self, strip: Strip, strips: int, stages: int, ring: Int) -> None:
-        self._code, self._strip, self._stages, self._ring = ring.code, strip, stages, ring
-        code, row_bytes = self._code, self._code.number("row_bytes")
-        self._stage_bytes, self._items = strip.stage_bytes(strips), strip.half_bytes // VECTOR_BYTES
-        self._ready, self._free = Variable(ring), Variable(ring)
-        self._halves = list(_halves(code, strip, strips))
-        self._own_target = lane(code) * VECTOR_BYTES
-        places = (self._row_and_offset(lane(code) + first) for first in range(0, self._items, LANES))
-        self._own_sources = [row * row_bytes + offset for row, offset in places]
-        self._own_row = lane_row(code) * strip.pitch
-
-        # A place lies inside if its copies, as they are, stay within the array and its rows fill the step.
-        self._nbytes = row_offset(code.number("experts"), code.value(Int, 0))
-        self._margin = VECTOR_BYTES * strip.is_skewed
-        extent = row_bytes.times(strips * strip.outputs - 1) + (strip.row_vectors * VECTOR_BYTES + self._margin - 1)
-        self._inner_bytes = self._nbytes.max(extent) - extent
-        self._full_steps = (row_bytes < _MAX_NEAR_ROW_BYTES).select(row_bytes // strip.step_bytes, 0)
-
-    def start(self, upcoming: Upcoming) -> None:
-        """Fills all stages but one. Nothing may be on its way."""
-        last = (self._stages - 1) * self._stage_bytes
-        self._code.warp_barrier()
-        with self._code.repeat(last, stride=self._stage_bytes) as offset:
-            self._fetch(self._ring + offset, *upcoming())
-        self._ready.set(self._ring)
-        self._free.set(self._ring + last)
-
-    def advance(self, place: Place, upcoming: Upcoming) -> list[Memory]:
-        """Waits for `place`, the oldest on its way, and gives this lane's upper and lower row of each strip."""
-        wait_for_copies(self._code, self._stages - 2)
-        self._code.warp_barrier()  # after which no lane still reads the free stage
-        ready = self._ready.get()
-        self._fetch(self._free.get(), *upcoming())
-        following = ready + self._stage_bytes
-        self._free.set(ready)
-        self._ready.set((following < self._ring + self._stages * self._stage_bytes).select(following, self._ring))
-        starts = (ready + self._own_row + self._skew(place, half) for half in self._halves)
-        return [
-            UnalignedSharedMemory(start, self._strip.alignment, half.target)
-            for start, half in zip(starts, self._halves, strict=True)
-        ]
-
-    def _skew(self, place: Place, half: _Half) -> Int | int:
-        code, strip = self._code, self._strip
-        if not strip.is_skewed:
-            return 0
+    def skew(half: _Half) -> Int | int:
         start = place.step * strip.step_bytes
         if strip.row_alignment < VECTOR_BYTES:
             own_row = lane_row(code) * strip.lane_outputs * code.number("row_bytes")
             start += half.start.low() + own_row + place.first_byte.low()
-        return start % VECTOR_BYTES
+        return start % VECTOR_BYTES if strip.is_skewed else 0
 
-    def _fetch(self, stage: Int, place: Place, exists: Predicate) -> None:
+    own = stage + lane_row(code) * strip.pitch
+    return [UnalignedSharedMemory(own + skew(half), strip.alignment, half.target) for half in _halves(code, strip)]
+
+
+class StripCopier:
+    """For a whole warp. It computes once what all copies have in common, as ptxas moves nothing out of a branch."""
+
+    def __init__(self, code: Code, strip: Strip) -> None:
+        self._code, self._strip, self._halves = code, strip, _halves(code, strip)
+        self._items, row_bytes = strip.half_bytes // VECTOR_BYTES, code.number("row_bytes")
+        self._own_target = lane(code) * VECTOR_BYTES
+        places = (self._row_and_offset(lane(code) + first) for first in range(0, self._items, LANES))
+        self._own_sources = [row * row_bytes + offset for row, offset in places]
+
+        # A place lies inside if its copies, as they are, stay within the array and its rows fill the step.
+        self._nbytes = row_offset(code.number("experts"), code.value(Int, 0))
+        self._margin = VECTOR_BYTES * strip.is_skewed
+        extent = row_bytes.times(strip.outputs - 1) + (strip.row_vectors * VECTOR_BYTES + self._margin - 1)
+        self._inner_bytes = self._nbytes.max(extent) - extent
+        self._full_steps = (row_bytes < _MAX_NEAR_ROW_BYTES).select(row_bytes // strip.step_bytes, 0)
+
+    def copy(self, stage: Int, place: Place) -> None:
+        """Only starts the copies."""
         code, offset = self._code, place.first_byte + place.step.times(self._strip.step_bytes)
         is_inside = (place.step < self._full_steps) & (offset - self._margin < self._inner_bytes)
-        with code.when(exists):
-            with code.when(is_inside):
-                for half in self._halves:
-                    self._copy_inside(stage + self._own_target + half.target, half.start + offset)
-            with code.when(~is_inside):
-                self._copy_at_edge(stage, place, offset)
-        commit_copies(code)
+        with code.when(is_inside):
+            self._copy_inside(stage + self._own_target, offset)
+        with code.when(~is_inside):
+            self._copy_at_edge(stage, place, offset)
 
     def _row_and_offset(self, item: Int) -> tuple[Int, Int]:
         """Neighbouring lanes copy neighbouring vectors, and the next row follows. The pitch's spare one is a repeat."""
@@ -112,14 +82,16 @@ class WeightStream:
         vector = (item - row * vectors).min(self._strip.row_vectors - 1)
         return row * self._strip.lane_outputs, vector * VECTOR_BYTES
 
-    def _copy_inside(self, own_target: Int, source: Long) -> None:
+    def _copy_inside(self, own_target: Int, place_offset: Long) -> None:
         has_one_skew = self._strip.row_alignment == VECTOR_BYTES
+        sources = [half.start + place_offset for half in self._halves]
         if self._strip.is_skewed and has_one_skew:
-            source = _aligned(source)
+            sources = [_aligned(source) for source in sources]
         for first, offset in zip(range(0, self._items, LANES), self._own_sources, strict=True):
-            address = source + offset.widen()
             wanted = lane(self._code) < self._items - first if first + LANES > self._items else None
-            copy_vector(own_target + first * VECTOR_BYTES, address if has_one_skew else _aligned(address), wanted)
+            for half, source in zip(self._halves, sources, strict=True):
+                address = source + offset.widen() if has_one_skew else _aligned(source + offset.widen())
+                copy_vector(own_target + (half.target + first * VECTOR_BYTES), address, wanted)
 
     def _copy_at_edge(self, stage: Int, place: Place, place_offset: Long) -> None:
         """What does not exist arrives as zeros, which decode to finite values in every format."""
@@ -148,14 +120,15 @@ class WeightStream:
             address = source + at.widen()
             byte = code.load_or_zero("global", address, 0, 1, (address >= array) & (at < size))
             code.store("shared", target + at, byte, 1)
+            code.emit("fence.acq_rel.cta")  # whoever waits for the copies waits for no store
 
 
-def _halves(code: Code, strip: Strip, strips: int) -> Iterator[_Half]:
+def _halves(code: Code, strip: Strip) -> list[_Half]:
     arrays = weight_arrays(code, strip)
-    for number in range(2 * strips):
-        array, is_lower = arrays[number % len(arrays)], number % 2
-        first_row = number // 2 * strip.outputs + (0 if strip.has_gate else is_lower)
-        yield _Half(array, array + code.number("row_bytes").times(first_row), first_row, number * strip.half_bytes)
+    upper = _Half(arrays[0], arrays[0], 0, 0)
+    if strip.has_gate:
+        return [upper, _Half(arrays[1], arrays[1], 0, strip.half_bytes)]
+    return [upper, _Half(arrays[0], arrays[0] + code.parameter("row_bytes"), 1, strip.half_bytes)]
 
 
 def _aligned(address: Long) -> Long:

@@ -10,10 +10,11 @@ from qdequant.ops.linear import picks
 from qdequant.ops.linear.epilogue import Epilogue, Sums
 from qdequant.ops.linear.module import SHARED, product_module
 from qdequant.ops.linear.one_row.products import LANE_VALUES, CodeProduct, PlainProduct, Product
+from qdequant.ops.linear.one_row.stream import WeightStream
 from qdequant.ops.linear.one_row.tiling import STRIP_SUMS_BYTES, RowTiling
 from qdequant.ops.linear.problem import Finish
 from qdequant.ops.linear.strip import HALF_ROWS, lane, lane_quarter, lane_row, warp
-from qdequant.ops.linear.weights import Place, WeightStream, row_offset, weight_arrays
+from qdequant.ops.linear.weights import Place, row_offset, weight_arrays
 from qdequant.ptx import LANES, VECTOR_BYTES, WORD_BYTES, Code, Float, Int, Long, Predicate, Target, Variable
 from qdequant.ptx.pipeline import let_next_kernel_start, prefetch_to_l2, wait_for_previous_kernel
 
@@ -79,7 +80,7 @@ class _Writer:
             code.store("shared", self._own_shared + lane(code) * VECTOR_BYTES + start, zeros, VECTOR_BYTES)
         first, count = warp(code).share_of(self._strips * code.number("steps"), tiling.warps)
         fetching, decoding = (_Cursor(first, count, self._strips) for _ in range(2))
-        stream = WeightStream(self._strip, 1, tiling.stages, self._own_shared + tiling.ring_offset)
+        stream = WeightStream(self._strip, tiling.stages, self._own_shared + tiling.ring_offset, tiling.late)
         x_row = picks.x_row_of(self._row, kernel.with_experts)
         self._x = code.pointer("x") + x_row.times(code.number("k")) * FLOAT_BYTES[kernel.dtype]
         code.barrier()
@@ -110,8 +111,7 @@ class _Writer:
         first_byte = row_offset(self._expert.matrix, self._first_output)
 
         def place(strip_number: Int, step: Int) -> Place:
-            rows = strip_number * strip.outputs
-            return Place(self._first_output + rows, first_byte + rows.times(code.number("row_bytes")), step)
+            return Place(self._first_output, first_byte, step).rows_on(strip_number * strip.outputs)
 
         def upcoming() -> tuple[Place, Predicate]:
             number, step, exists = fetching.take()
@@ -129,6 +129,7 @@ class _Writer:
                 number, step, _ = decoding.take()
                 rows = stream.advance(place(number, step), upcoming)
                 self._accumulate(number, *product.multiply(rows, self._book))
+                stream.after(upcoming)
                 next_strip_if(decoding.strip.get().min(decoding.left.get()) >= 1)
             next_step_if(decoding.left.get() >= 1)
 

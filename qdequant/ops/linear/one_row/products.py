@@ -37,6 +37,8 @@ class CodeProduct:
         if dtype != "float16":
             words = self._fit_float16([value for word in words for value in unpack(word, dtype)])
         code, positions = self._code, strip.positions(self._code)
+        selectors = halves.pair_selectors(strip.pairing)
+        words = [low.permute(high, s) for low, high in zip(words[::2], words[1::2], strict=True) for s in selectors]
         code.store("shared", staging + lane(code) * VECTOR_BYTES, words, VECTOR_BYTES)
         code.warp_barrier()
 

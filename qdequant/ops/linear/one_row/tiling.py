@@ -28,6 +28,7 @@ class RowTiling:
     stages: int
     resident_blocks: int
     """How many share a multiprocessor's registers."""
+    late: int = 0
 
     @property
     def threads(self) -> int:
@@ -44,7 +45,7 @@ class RowTiling:
 
     @property
     def warp_bytes(self) -> int:
-        return self.ring_offset + self.stages * self.strip.stage_bytes(1)
+        return self.ring_offset + self.stages * self.strip.stage_bytes
 
     @property
     def code_book_offset(self) -> int:

@@ -5,7 +5,7 @@ When a larger scale comes, the factor shrinks, and the row's sums with it.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from qdequant.formats import QUAD, BlockFormat, Codes, PlainFormat
 from qdequant.ops.floats import packed_words
@@ -53,10 +53,11 @@ class RowDecoder:
         self._factor.set(new)
         return new * old.reciprocal_of_power_of_two()
 
-    def factor(self) -> Float:
-        return self._factor.get()
+    def pairs_of(self, row: Memory) -> Callable[[Index], Sequence[Int]]:
+        """For one step."""
+        return functools.partial(self._pairs, row, self._factor.get())
 
-    def pairs(self, row: Memory, at: Index, factor: Float) -> Sequence[Int]:
+    def _pairs(self, row: Memory, factor: Float, at: Index) -> Sequence[Int]:
         """Values `at` to `at + 3`."""
         if not self.needs_factor:
             return [row.read(Index(), (at + i) * self._format.block_bytes, WORD_BYTES) for i in (0, 2)]

@@ -1,20 +1,30 @@
-"""Finds what an item stands for. Its number counts the splits first, then the tiles, then the groups."""
+"""Deals out the work, which is every step of every tile of every group, counted in that order from the inside out.
 
+It is cut into runs of equal length, and a block takes every so-many-th run. An item is what a run has of one tile.
+Either a run is one whole tile, or each block has one run, and the tiles that several share are merged afterwards:
+
+    tiles    |    0    |    1    |    2    |
+    runs     |  0  |  1  |  2  |  3  |  4  |
+"""
+
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from qdequant.ops.linear.picks import Expert
-from qdequant.ops.linear.strip import warp
 from qdequant.ops.linear.tiles import workspace
 from qdequant.ops.linear.tiles.tiling import Tiling
-from qdequant.ptx import WORD_BYTES, Code, Int
+from qdequant.ptx import WORD_BYTES, Code, Int, Target, Variable
+from qdequant.ptx.pipeline import wait_for_previous_kernel
 
 
 class Item(NamedTuple):
     group: Int
     first_output: Int
-    """This warp's."""
     first_step: Int
     steps: Int
+    share: Int
+    """Its number among the items of its tile."""
 
 
 class Group(NamedTuple):
@@ -22,19 +32,49 @@ class Group(NamedTuple):
     rows: Int
 
 
-def count_items(code: Code, with_experts: bool) -> Int:
+def _count_steps(code: Code, with_experts: bool) -> Int:
+    """Of all the work."""
     groups = code.number("groups")
     if with_experts:
         (groups,) = code.load("global", workspace.start_of(code, "groups"), 0, WORD_BYTES)
         groups = groups.shuffle("idx", 0)
-    return groups * code.number("tiles") * code.number("splits")
+    return groups * code.number("tiles") * code.number("steps")
 
 
-def find_item(tiling: Tiling, number: Int) -> Item:
-    code = number.code
-    splits, tiles = code.number("splits"), code.number("tiles")
-    first_output = number // splits % tiles * tiling.outputs + warp(code) * tiling.warp_outputs
-    return Item(number // splits // tiles, first_output, *(number % splits).share_of(code.number("steps"), splits))
+def first_position(code: Code) -> Int:
+    return code.special("ctaid.x") * code.number("run_steps")
+
+
+def item_at(tiling: Tiling, position: Int) -> Item:
+    code = position.code
+    steps, tiles, run_steps = map(code.number, ("steps", "tiles", "run_steps"))
+    tile, first_step = position // steps, position % steps
+    count = (steps - first_step).min(run_steps - position % run_steps)
+    share = position // run_steps - (position - first_step) // run_steps
+    return Item(tile // tiles, tile % tiles * tiling.outputs, first_step, count, share)
+
+
+@contextlib.contextmanager
+def each_item(tiling: Tiling, target: Target, with_experts: bool, code: Code) -> Iterator[Item]:
+    """A loop over this block's items. It waits for the previous kernel, but only after the first item's divisions."""
+    run_steps, cursor = code.number("run_steps"), Variable(first_position(code))
+    with code.loop() as again_if:
+        position = cursor.get()
+        item = item_at(tiling, position)
+        end = position + item.steps
+        cursor.set((end % run_steps).equals(0).select(end + (code.special("nctaid.x") - 1) * run_steps, end))
+        wait_for_previous_kernel(code, target)
+        all_steps = _count_steps(code, with_experts)
+        if with_experts:
+            code.exit(position >= all_steps)
+        yield item
+        again_if(cursor.get() < all_steps)
+
+
+def count_shares(tile: Int) -> Int:
+    """How many items a tile has. Its number counts through the groups."""
+    steps, run_steps = tile.code.number("steps"), tile.code.number("run_steps")
+    return (tile * steps + steps - 1) // run_steps - tile * steps // run_steps + 1
 
 
 def find_group(tiling: Tiling, group: Int, with_experts: bool) -> Group:

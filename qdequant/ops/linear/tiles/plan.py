@@ -3,9 +3,10 @@
 from qdequant.device import Properties
 from qdequant.ops.linear.launches import Plan, launch_of, numbers_of, target_for
 from qdequant.ops.linear.problem import Problem
-from qdequant.ops.linear.tiles import prepare, route
+from qdequant.ops.linear.strip import HALF_ROWS
+from qdequant.ops.linear.tiles import merge, prepare, route
 from qdequant.ops.linear.tiles.kernel import TileKernel
-from qdequant.ops.linear.tiles.tiling import SLAB_COLUMNS, Tiling
+from qdequant.ops.linear.tiles.tiling import Tiling
 from qdequant.ops.linear.tiles.workspace import Workspace
 from qdequant.ptx import LANES, WORD_BYTES
 from qdequant.sizes import ceil_div, round_up
@@ -15,9 +16,9 @@ _PREFETCH_BYTES = 8 << 20
 
 def plan_tiles(problem: Problem, gpu: Properties) -> Plan:
     height = min(64, 1 << (max(problem.rows, 8) - 1).bit_length())
-    tiling = Tiling(problem.strip, height, 4, 1, 2, 2, 1, 1)
+    tiling = Tiling(problem.strip, height, 4, 3, 2, 2, 1)
     steps = ceil_div(problem.layout.shape[-1], problem.strip.step_values)
-    return plan_with(problem, gpu, tiling, min(steps, 3), 1, True, _PREFETCH_BYTES)
+    return plan_with(problem, gpu, tiling, steps if problem.routing or steps < 3 else 2, True, _PREFETCH_BYTES)
 
 
 def count_groups(problem: Problem, height: int) -> int:
@@ -29,40 +30,44 @@ def count_groups(problem: Problem, height: int) -> int:
 
 
 def plan_with(
-    problem: Problem, gpu: Properties, tiling: Tiling, splits: int, per_multiprocessor: int, wgmma: bool, prefetch: int
+    problem: Problem, gpu: Properties, tiling: Tiling, run_steps: int, wgmma: bool, prefetch: int, pt: int = 256
 ) -> Plan:
     (n, k), strip, routing, rows = problem.layout.shape[-2:], tiling.strip, problem.routing, problem.rows
-    groups, tiles, steps = (
-        count_groups(problem, tiling.height),
-        ceil_div(n, tiling.outputs),
-        ceil_div(k, strip.step_values),
-    )
-    blocks = min(groups * tiles * splits, gpu.multiprocessors * per_multiprocessor)
-    counters = groups * tiles * tiling.warps if splits > 1 else 0
+    groups, tiles = count_groups(problem, tiling.height), ceil_div(n, tiling.outputs)
+    steps, tile_pairs = ceil_div(k, strip.step_values), tiling.warps * HALF_ROWS
+    blocks = min(ceil_div(groups * tiles * steps, run_steps), gpu.multiprocessors * tiling.resident_blocks)
+    shares = ceil_div(steps - 1, run_steps) + 1 if run_steps % steps else 0
     offsets = Workspace(
         chunks=groups * steps * tiling.step_chunks * tiling.chunk_bytes // WORD_BYTES,
         scales=groups * tiling.height,
-        counters=counters,
-        partials=counters * splits * tiling.lane_sums * LANES,
+        partials=shares * rows * tiles * tile_pairs * 2,
         groups=2 * (groups + 1) if routing else 0,
         rows=groups * tiling.height if routing else 0,
         slots=rows if routing else 0,
     ).offsets()
     nbytes = offsets.pop("end")
-    numbers = numbers_of(problem, steps=steps, tiles=tiles, groups=groups, splits=splits, counters=counters, **offsets)
-    numbers.update(height=tiling.height, prefetch_bytes=prefetch // (blocks * tiling.warps * tiling.strips * 16))
+    numbers = numbers_of(problem, steps=steps, tiles=tiles, groups=groups, run_steps=run_steps, **offsets)
+    numbers.update(height=tiling.height, tile_pairs=tile_pairs, prefetch_bytes=prefetch // (blocks * tile_pairs * 2))
 
     target, launches = target_for(gpu), []
     if routing:
         threads = min(round_up(max(rows, numbers["experts"]), LANES), route.MAX_THREADS)
         router = route.RouteKernel(target, routing.pick_weights)
         launches.append(launch_of(router, target, 1, threads, route.shared_bytes(numbers["experts"])))
-    preparer = prepare.PrepareKernel(target, problem.dtype, strip.step_values, strip.quartering, bool(routing))
-    threads = min(round_up(steps * strip.step_values // SLAB_COLUMNS, LANES), prepare.MAX_THREADS)
-    launches.append(launch_of(preparer, target, rows, threads, prepare.SHARED_BYTES))
-    stores_pairs = problem.is_out_aligned and n % 2 == 0
-    kernel = TileKernel(
-        target_for(gpu, wgmma), tiling, problem.dtype != "float16", problem.finish, stores_pairs, bool(routing)
+    preparer = prepare.PrepareKernel(
+        target, problem.dtype, strip.step_values, strip.quartering, strip.pairing, bool(routing)
     )
-    launches.append(launch_of(kernel, target, blocks, tiling.threads, tiling.shared_bytes))
+    vectors = 2 * steps * tiling.step_slabs
+    threads = min(round_up(vectors, LANES), pt)
+    pieces = max(1, min(ceil_div(vectors, threads), 4 * gpu.multiprocessors // rows))
+    launches.append(launch_of(preparer, target, rows, threads, prepare.SHARED_BYTES, pieces))
+    stores_pairs = problem.is_out_aligned and n % 2 == 0
+    is_scaled, finish = problem.dtype != "float16", None if shares else problem.finish
+    kernel = TileKernel(target_for(gpu, wgmma), tiling, is_scaled, bool(routing), finish, stores_pairs)
+    crowding = gpu.shared_bytes_per_multiprocessor // (tiling.resident_blocks + 1)
+    launches.append(launch_of(kernel, target, blocks, tiling.threads, max(tiling.shared_bytes, crowding)))
+    if shares:
+        merger = merge.MergeKernel(target, problem.finish, stores_pairs)
+        blocks = ceil_div(rows * tiles * tile_pairs, merge.THREADS * merge.THREAD_PAIRS)
+        launches.append(launch_of(merger, target, blocks, merge.THREADS))
     return Plan(tuple(launches), numbers, nbytes)

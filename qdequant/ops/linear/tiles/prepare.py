@@ -1,4 +1,4 @@
-"""The kernel that rewrites `x` as chunks, a row to a block. Wider types are divided by a power of two to fit float16."""
+"""The kernel that rewrites `x` as chunks, a vector to a thread. Wider types are scaled to fit float16, row by row."""
 
 import functools
 from typing import NamedTuple
@@ -14,7 +14,9 @@ from qdequant.ops.linear.tiles.tiling import CHUNK_ROW_BYTES, CHUNK_SLABS, SLAB_
 from qdequant.ptx import LANES, VECTOR_BYTES, WORD_BYTES, Code, Float, Int, Long, Target, Variable
 from qdequant.ptx.pipeline import let_next_kernel_start, wait_for_previous_kernel
 
-MAX_THREADS = 1024
+MAX_THREADS = 512
+_VECTORS_AT_ONCE = 4
+"""Of each thread, so that their loads overlap."""
 SHARED_BYTES = MAX_THREADS // LANES * WORD_BYTES
 
 
@@ -23,6 +25,7 @@ class PrepareKernel(NamedTuple):
     dtype: str
     step_values: int
     quartering: tuple[int, int]
+    pairing: tuple[int, ...]
     with_experts: bool
 
     def module_text(self) -> str:
@@ -37,28 +40,24 @@ def _write_module(kernel: PrepareKernel) -> str:
 
 
 def _write_kernel(code: Code, kernel: PrepareKernel) -> None:
-    row, thread, threads = code.special("ctaid.x"), code.special("tid.x"), code.special("ntid.x")
+    let_next_kernel_start(code, kernel.target)
+    row, threads = code.special("ctaid.x"), code.special("ntid.x")
     x_row = picks.x_row_of(row, kernel.with_experts)
     x = code.pointer("x") + x_row.times(code.number("k")) * FLOAT_BYTES[kernel.dtype]
     slabs = code.number("steps") * (kernel.step_values // SLAB_COLUMNS)
-    let_next_kernel_start(code, kernel.target)
     wait_for_previous_kernel(code, kernel.target)
 
-    _clear_counters(row.times(threads) + thread.widen(), code.special("nctaid.x").times(threads))
     slot = _claim_slot(row) if kernel.with_experts else row
-    factor = None if kernel.dtype == "float16" else _find_factor(kernel, x, slabs, slot)
-    with code.count(thread, slabs, threads) as slab:
-        quads = _load_slab(kernel, x, slab)
+    factor = None if kernel.dtype == "float16" else _find_factor(kernel.dtype, x, slot)
+    first = code.special("ctaid.y") * threads + code.special("tid.x")
+    with code.count(first, slabs * 2, threads * code.special("nctaid.y")) as number:
+        quads = _load_slab(kernel, x, number // 2)
         if factor is not None:
             quads = [packed_words([value * factor for value in _values(q, kernel.dtype)], "float16") for q in quads]
-        for pair in range(2):
-            code.store("global", _vector_address(slot, slab, slabs, pair), [q[pair] for q in quads], VECTOR_BYTES)
-
-
-def _clear_counters(thread: Long, threads: Long) -> None:
-    code, counters = thread.code, thread.code.parameter("counters")
-    with code.count(thread.min(counters).low(), counters.low(), threads.min(counters).low()) as number:
-        code.store("global", workspace.word_address("counters", number), [code.value(Int, 0)], WORD_BYTES)
+        of_first, of_second = halves.pair_selectors(kernel.pairing)
+        selector = (number % 2).equals(0).select(code.value(Int, of_first), of_second)
+        words = [low.permute(high, selector) for low, high in quads]
+        code.store("global", _vector_address(slot, number, slabs), words, VECTOR_BYTES)
 
 
 def _claim_slot(row: Int) -> Int:
@@ -69,13 +68,15 @@ def _claim_slot(row: Int) -> Int:
     return slot
 
 
-def _find_factor(kernel: PrepareKernel, x: Long, slabs: Int, slot: Int) -> Float:
-    code = x.code
+def _find_factor(dtype: str, x: Long, slot: Int) -> Float:
+    """From the whole row, in each of its blocks."""
+    code, size = x.code, FLOAT_BYTES[dtype]
     thread, threads, shared = code.special("tid.x"), code.special("ntid.x"), code.value(Int, SHARED)
-    own = Variable(code.value(Float, 0))
-    with code.count(thread, slabs, threads) as slab:
-        values = [value for quad in _load_slab(kernel, x, slab) for value in _values(quad, kernel.dtype)]
-        own.set(functools.reduce(Float.max, map(abs, values), own.get()))
+    own, vectors = Variable(code.value(Float, 0)), code.number("k") // (VECTOR_BYTES // size)
+    with code.count(thread, vectors, threads * _VECTORS_AT_ONCE) as first:
+        numbers = [first + threads * i for i in range(_VECTORS_AT_ONCE)]
+        loaded = [code.load_or_zero("global", x + i.times(VECTOR_BYTES), 0, VECTOR_BYTES, i < vectors) for i in numbers]
+        own.set(functools.reduce(Float.max, (abs(v) for words in loaded for v in _values(words, dtype)), own.get()))
     in_warp = halves.largest_in_warp([own.get()])
     code.store("shared", shared + warp(code) * WORD_BYTES, [in_warp], WORD_BYTES, lane(code).equals(0))
     code.barrier()
@@ -105,8 +106,9 @@ def _values(words: list[Int], dtype: str) -> list[Float]:
     return [value for word in words for value in unpack(word, dtype)]
 
 
-def _vector_address(slot: Int, slab: Int, slabs: Int, pair: int) -> Long:
-    code, height = slot.code, slot.code.number("height")
-    chunk = (slot // height).times(slabs // CHUNK_SLABS) + (slab // CHUNK_SLABS).widen()
+def _vector_address(slot: Int, number: Int, slabs: Int) -> Long:
+    """Of the row's vector with that number."""
+    code, height, chunk_vectors = slot.code, slot.code.number("height"), CHUNK_ROW_BYTES // VECTOR_BYTES
+    chunk = (slot // height).times(slabs // CHUNK_SLABS) + (number // chunk_vectors).widen()
     row = workspace.start_of(code, "chunks") + (chunk * height.widen() + (slot % height).widen()) * CHUNK_ROW_BYTES
-    return row + (slab % CHUNK_SLABS * 2 + pair ^ slot % SWIZZLE_ROWS).times(VECTOR_BYTES)
+    return row + (number % chunk_vectors ^ slot % SWIZZLE_ROWS).times(VECTOR_BYTES)

@@ -1,15 +1,14 @@
 """How the tiled product divides its work and its shared memory.
 
-A group is up to `height` rows of `x` that have the same weights, and a tile is the strips of one block's warps. An item
-is a group times a tile, over one of some equal splits of the steps. Blocks stay, and take every so-many-th item.
+A group is up to `height` rows of `x` that have the same weights, and a tile is the strips of one block, one to a warp.
 
 `x` is first rewritten as float16 chunks, which is how it then lies in shared memory. A chunk has 64 columns of each
 of a group's rows, in the order in which the lanes decode them, with the 128-byte swizzle that `wgmma` reads:
 
-               vector 0   1   2   3   4   5   6   7        Vectors 2s and 2s + 1 are slab s, the 16 columns of one `mma`.
-    row 0             0   1   2   3   4   5   6   7        Word t of the first has the first pair of lane 4g + t, and
-    row 1             1   0   3   2   5   4   7   6        word t of the second its second pair.
-    row 2             2   3   0   1   6   7   4   5
+            vector 0   1   2   3   4   5   6   7      Vectors 2s and 2s + 1 are slab s, the 16 columns of one `mma`.
+    row 0          0   1   2   3   4   5   6   7      Word t of the first goes with the first pair of lanes 4g + t,
+    row 1          1   0   3   2   5   4   7   6      and word t of the second with their second pair.
+    row 2          2   3   0   1   6   7   4   5
 """
 
 from dataclasses import dataclass
@@ -31,7 +30,7 @@ WARPGROUP_WARPS = 4
 _REGISTERS_PER_SCHEDULER_LANE = 512
 _REGISTER_UNIT = 8
 _MAX_REGISTERS = 248
-PRODUCER_REGISTERS = 24
+FETCHER_REGISTERS = 56
 
 
 @dataclass(frozen=True)
@@ -39,21 +38,24 @@ class Tiling:
     strip: Strip
     height: int
     warps: int
-    """Those that multiply. One more fetches `x`."""
-    strips: int
-    """Of each warp."""
+    """Those that multiply. Next comes the one that fetches `x`, and then those that fetch the weights."""
+    weight_fetchers: int
     weight_stages: int
     x_stages: int
     stage_chunks: int
     """In each stage of `x`."""
-    resident_blocks: int
-    """How many share a multiprocessor's registers."""
+    resident_blocks: int = 1
+    """How many share a multiprocessor."""
     moves_registers: bool = False
-    """Whether the fetching warp has a warpgroup to itself, which gives its registers to the others. Needs Hopper."""
+    """Whether the fetching warps, which must be one warpgroup, give registers to the others. Needs Hopper."""
+
+    @property
+    def first_weight_fetcher(self) -> int:
+        return self.warps + 1
 
     @property
     def threads(self) -> int:
-        return (self.warps + (WARPGROUP_WARPS if self.moves_registers else 1)) * LANES
+        return (self.first_weight_fetcher + self.weight_fetchers) * LANES
 
     @property
     def registers(self) -> int:
@@ -61,24 +63,28 @@ class Tiling:
         per_scheduler = ceil_div(self.threads // LANES * self.resident_blocks, WARPGROUP_WARPS)
         registers = _REGISTERS_PER_SCHEDULER_LANE // per_scheduler // _REGISTER_UNIT * _REGISTER_UNIT
         if self.moves_registers:
-            registers += (registers - PRODUCER_REGISTERS) * WARPGROUP_WARPS // self.warps
+            registers += (registers - FETCHER_REGISTERS) * WARPGROUP_WARPS // self.warps
         return min(registers // _REGISTER_UNIT * _REGISTER_UNIT, _MAX_REGISTERS)
 
     @property
-    def warp_outputs(self) -> int:
-        return self.strips * self.strip.outputs
-
-    @property
     def outputs(self) -> int:
-        return self.warps * self.warp_outputs
+        return self.warps * self.strip.outputs
 
     @property
     def lane_sums(self) -> int:
-        return self.strips * self.height // 2
+        return self.height // 2
 
     @property
     def step_chunks(self) -> int:
         return self.strip.step_values // CHUNK_COLUMNS
+
+    @property
+    def step_slabs(self) -> int:
+        return self.step_chunks * CHUNK_SLABS
+
+    @property
+    def stage_slabs(self) -> int:
+        return self.stage_chunks * CHUNK_SLABS
 
     @property
     def chunk_bytes(self) -> int:
@@ -88,23 +94,27 @@ class Tiling:
     def x_stage_bytes(self) -> int:
         return self.stage_chunks * self.chunk_bytes
 
-    # Shared memory holds the stages of `x`, each warp's ring of weights, the code book, and two barriers to a stage.
     @property
-    def rings_offset(self) -> int:
+    def weight_stage_bytes(self) -> int:
+        return self.warps * self.strip.stage_bytes
+
+    # Shared memory holds the stages of `x`, those of the weights, the code book, and two barriers to a stage.
+    @property
+    def weights_offset(self) -> int:
         return self.x_stages * self.x_stage_bytes
 
     @property
-    def ring_bytes(self) -> int:
-        return self.weight_stages * self.strip.stage_bytes(self.strips)
-
-    @property
     def code_book_offset(self) -> int:
-        return self.rings_offset + self.warps * self.ring_bytes
+        return self.weights_offset + self.weight_stages * self.weight_stage_bytes
 
     @property
-    def barriers_offset(self) -> int:
+    def x_barriers_offset(self) -> int:
         return self.code_book_offset + code_book.nbytes(self.strip.format)
 
     @property
+    def weight_barriers_offset(self) -> int:
+        return self.x_barriers_offset + 2 * self.x_stages * BARRIER_BYTES
+
+    @property
     def shared_bytes(self) -> int:
-        return self.barriers_offset + 2 * self.x_stages * BARRIER_BYTES
+        return self.weight_barriers_offset + 2 * self.weight_stages * BARRIER_BYTES

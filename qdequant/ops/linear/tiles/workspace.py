@@ -17,10 +17,8 @@ class Workspace(NamedTuple):
     """Those of `x`, by group and then by column."""
     scales: int
     """For each slot, the power of two by which its row was divided."""
-    counters: int
-    """For each warp of each tile and group, how many splits are done."""
     partials: int
-    """Each item's sums, if the steps are split."""
+    """The sums that are to be merged."""
     groups: int
     """With experts: the number of groups, a spare word, and then each one's expert and number of rows."""
     rows: int
