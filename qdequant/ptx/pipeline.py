@@ -3,23 +3,15 @@
 from qdequant.ptx.builder import Code, Variable
 from qdequant.ptx.memory import VECTOR_BYTES
 from qdequant.ptx.target import Target
-from qdequant.ptx.values import Int, Long, Predicate
+from qdequant.ptx.values import LANES, Int, Long, Predicate
 
-BARRIER_BYTES = 8
+_BARRIER_BYTES = 8
 
 
 def copy_vector(target: Int, source: Long, when: Predicate | None = None, size: Int | None = None) -> None:
     """Starts a copy to shared memory: of one vector, or of its first `size` bytes and then zeros."""
     operands = f"[{target}], [{source}], {VECTOR_BYTES}" + ("" if size is None else f", {size}")
     target.code.emit(f"cp.async.cg.shared.global.L2::128B {operands}", when)
-
-
-def commit_copies(code: Code) -> None:
-    code.emit("cp.async.commit_group")
-
-
-def wait_for_copies(code: Code, groups_left: int) -> None:
-    code.emit(f"cp.async.wait_group {groups_left}")
 
 
 def prefetch_to_l2(start: Long, nbytes: Int) -> None:
@@ -40,11 +32,6 @@ def wait_for_previous_kernel(code: Code, target: Target) -> None:
         code.emit("griddepcontrol.wait")
 
 
-def fence_bulk_copies(code: Code) -> None:
-    """Orders this thread's earlier use of shared memory before any later bulk copy."""
-    code.emit("fence.proxy.async.shared::cta")
-
-
 class Barrier:
     """An `mbarrier` in shared memory. A phase ends when all its arrivals, and all the bytes it expects, have come."""
 
@@ -61,8 +48,10 @@ class Barrier:
         """Once all that this thread began by `copy_vector` is done."""
         self._code.emit(f"cp.async.mbarrier.arrive.noinc.shared.b64 [{self._address}]")
 
-    def arrive_with_bulk_copy(self, target: Int, source: Long, nbytes: int, when: Predicate) -> None:
+    def arrive_expecting(self, nbytes: Int | int, when: Predicate) -> None:
         self._code.emit(f"mbarrier.arrive.expect_tx.shared.b64 _, [{self._address}], {nbytes}", when)
+
+    def copy_in_bulk(self, target: Int, source: Long, nbytes: Int | int, when: Predicate) -> None:
         operands = f"[{target}], [{source}], {nbytes}, [{self._address}]"
         self._code.emit(f"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes {operands}", when)
 
@@ -72,7 +61,7 @@ class Barrier:
         self._code.spin(f"mbarrier.{action}.parity.shared.b64", f"[{self._address}], {parity}")
 
 
-class RingCursor:
+class _Cursor:
     """Goes round a ring of stages, and keeps the parity of its laps."""
 
     def __init__(self, code: Code, stages: int, parity: int) -> None:
@@ -86,3 +75,50 @@ class RingCursor:
         self._stage.set((~is_last).select(stage + 1, 0))
         self._parity.set(is_last.select(parity ^ 1, parity))
         return stage, parity
+
+
+class Ring:
+    """Stages that some threads fill and some warps read. Each has a barrier for being full and one for being empty."""
+
+    STAGE_BYTES = 2 * _BARRIER_BYTES
+
+    def __init__(self, target: Target, barriers: Int, stages: int, fillers: int, readers: int, fences: bool) -> None:
+        """With `fences`, bulk copies follow ordinary reads. A barrier of the whole block must come next."""
+        self._code, self._target, self._barriers, self._fences = barriers.code, target, barriers, fences
+        stage = self._code.special("tid.x")
+        self._full(stage).initialize(fillers, stage < stages)
+        self._empty(stage).initialize(readers, stage < stages)
+        if target.has_bulk_copies:
+            self._fence_bulk_copies()
+        self._filling = _Cursor(self._code, stages, parity=1)  # all begin empty
+        self._reading = _Cursor(self._code, stages, parity=0)
+
+    def next_empty(self) -> tuple[Int, Barrier]:
+        """Waits for it, and gives the barrier at which its fillers arrive."""
+        stage, parity = self._filling.take()
+        self._empty(stage).wait(parity, self._target)
+        return stage, self._full(stage)
+
+    def acquire(self) -> Int:
+        """Waits for the next stage to be full."""
+        stage, parity = self._reading.take()
+        self._full(stage).wait(parity, self._target)
+        return stage
+
+    def release(self, stage: Int, when: Predicate | None = None) -> None:
+        """For the whole warp."""
+        is_first_lane = (self._code.special("tid.x") % LANES).equals(0)
+        if self._fences:
+            self._fence_bulk_copies()
+        self._code.warp_barrier()
+        self._empty(stage).arrive(is_first_lane if when is None else is_first_lane & when)
+
+    def _fence_bulk_copies(self) -> None:
+        """Orders this thread's earlier use of shared memory before any later bulk copy."""
+        self._code.emit("fence.proxy.async.shared::cta")
+
+    def _full(self, stage: Int) -> Barrier:
+        return Barrier(self._barriers + stage * self.STAGE_BYTES)
+
+    def _empty(self, stage: Int) -> Barrier:
+        return Barrier(self._barriers + stage * self.STAGE_BYTES + _BARRIER_BYTES)

@@ -158,11 +158,6 @@ class Int(_Integer):
         """The whole 64-bit product."""
         return self.code.compute(Long, "mul.wide.u32", f"{self}, {other}")
 
-    def share_of(self, total: Int, parts: Int | int) -> tuple[Int, Int]:
-        """The start and the length of part number `self`, when `total` is cut into runs as even as can be."""
-        fewest, longer = total // parts, total % parts
-        return self * fewest + self.min(longer), (self < longer).select(fewest + 1, fewest)
-
     def bits(self, start: Int | int, count: int) -> Int:
         return (self >> start) & ((1 << count) - 1)
 

@@ -28,9 +28,9 @@ class Arrays(NamedTuple):
     out: Array
 
 
-_SIZES = ("n", "k", "row_bytes", "rows", "steps", "tiles", "prefetch_bytes")
+_SIZES = ("n", "k", "row_bytes", "rows", "steps", "tiles", "prefetched")
 _PICKS = ("experts", "first_row", "id_bytes", "id_repeat", "id_count", "x_repeat", "x_count")
-_ONE_ROW = ("blocks_per_row",)
+_ONE_ROW = ("fewest_strips", "longer_blocks")
 _TILES = ("height", "groups", "run_steps", "tile_pairs")
 _WORKSPACE_OFFSETS = ("chunks_at", "partials_at", "scales_at", "groups_at", "rows_at", "slots_at")
 NUMBERS = _SIZES + _PICKS + _ONE_ROW + _TILES + _WORKSPACE_OFFSETS

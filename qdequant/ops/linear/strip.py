@@ -34,6 +34,8 @@ class Strip:
     row_alignment: int
     """Divides the address of every weight row."""
     has_gate: bool
+    stage_steps: int = 1
+    """How many steps lie together in shared memory."""
 
     @property
     def outputs(self) -> int:
@@ -54,16 +56,21 @@ class Strip:
 
     @property
     def alignment(self) -> int:
-        """Divides the address of every step. Copies start at the aligned vector before it, so rows land skewed."""
+        """Divides the address of every step."""
         return math.gcd(self.row_alignment, self.step_bytes)
 
     @property
+    def max_skew(self) -> int:
+        """A row's copy starts at the aligned vector before its stage, so it lands up to so many bytes late."""
+        return VECTOR_BYTES - math.gcd(self.row_alignment, self.stage_steps * self.step_bytes)
+
+    @property
     def is_skewed(self) -> bool:
-        return self.alignment < VECTOR_BYTES
+        return self.max_skew > 0
 
     @property
     def row_vectors(self) -> int:
-        return ceil_div(self.step_bytes + VECTOR_BYTES - self.alignment, VECTOR_BYTES)
+        return ceil_div(self.stage_steps * self.step_bytes + self.max_skew, VECTOR_BYTES)
 
     @property
     def pitch(self) -> int:
@@ -76,7 +83,7 @@ class Strip:
 
     @property
     def stage_bytes(self) -> int:
-        """One step, with room for reads past the end."""
+        """With room for reads past the end."""
         return 2 * self.half_bytes + VECTOR_BYTES
 
     @property

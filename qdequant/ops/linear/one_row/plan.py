@@ -1,34 +1,31 @@
 """Chooses the one-row product's tiling and grid."""
 
+import dataclasses
+
 from qdequant.device import Properties
 from qdequant.ops.linear.launches import Plan, launch_of, numbers_of, target_for
 from qdequant.ops.linear.one_row.kernel import RowKernel
-from qdequant.ops.linear.one_row.tiling import MAX_STRIPS, RowTiling
+from qdequant.ops.linear.one_row.tiling import RowTiling
 from qdequant.ops.linear.problem import Problem
 from qdequant.sizes import ceil_div
 
-_PREFETCH_BYTES = 8 << 20
-
 
 def plan_one_row(problem: Problem, gpu: Properties) -> Plan:
-    candidates = (RowTiling(problem.strip, warps, stages, 2) for warps in (8, 4, 2) for stages in (3, 2))
-    tiling = next(tiling for tiling in candidates if gpu.blocks_that_fit(tiling.shared_bytes) >= 2)
-    return plan_with(problem, gpu, tiling, 1, _PREFETCH_BYTES)
+    steps = ceil_div(problem.layout.shape[-1], problem.strip.step_values)
+    return plan_with(problem, gpu, min(steps, 3), 2, 1, 1)
 
 
-def plan_with(problem: Problem, gpu: Properties, tiling: RowTiling, per_multiprocessor: int, prefetch: int) -> Plan:
-    (n, k), strip, routing = problem.layout.shape[-2:], tiling.strip, problem.routing
-    strips = ceil_div(n, strip.outputs)
-    slots = gpu.multiprocessors * per_multiprocessor
-    waves = ceil_div(ceil_div(strips, MAX_STRIPS) * problem.rows, slots)
-    blocks_per_row = min(strips, slots * waves // problem.rows)
-    blocks, target = blocks_per_row * problem.rows, target_for(gpu)
+def plan_with(problem: Problem, gpu: Properties, warps: int, stages: int, resident: int, prefetched: int) -> Plan:
+    (n, k), routing = problem.layout.shape[-2:], problem.routing
+    strip = dataclasses.replace(problem.strip, stage_steps=warps)
+    tiling, strips = RowTiling(strip, stages, resident), ceil_div(n, strip.outputs)
+    slots = gpu.multiprocessors * resident
+    blocks = max(1, min(strips, slots // problem.rows))
+    target = target_for(gpu)
     kernel = RowKernel(target, tiling, problem.dtype, problem.finish, bool(routing), routing and routing.pick_weights)
+    fewest, longer = divmod(strips, blocks)
     numbers = numbers_of(
-        problem,
-        steps=ceil_div(k, strip.step_values),
-        tiles=strips,
-        blocks_per_row=blocks_per_row,
-        prefetch_bytes=prefetch // min(blocks, slots),
+        problem, steps=ceil_div(k, strip.step_values), fewest_strips=fewest, longer_blocks=longer, prefetched=prefetched
     )
-    return Plan((launch_of(kernel, target, blocks, tiling.threads, tiling.shared_bytes),), numbers)
+    shared = max(tiling.shared_bytes(ceil_div(strips, blocks)), gpu.shared_bytes_per_multiprocessor // (resident + 1))
+    return Plan((launch_of(kernel, target, blocks, tiling.threads, shared, problem.rows),), numbers)

@@ -1,12 +1,12 @@
 """How the one-row product divides its work and its shared memory.
 
-A block has some neighbouring strips. Their steps, taken column by column, are dealt to its warps in equal runs, so a
-warp keeps one step of `x` in registers for several strips:
+A block has some neighbouring strips. A pass is as many steps as it has warps, and a stage is one pass of one strip. The
+block goes down its strips before the next pass, so each warp keeps its step of `x` in registers meanwhile:
 
-              step 0   step 1   step 2   step 3
-    strip 0   warp 0   warp 0   warp 1   warp 2
-    strip 1   warp 0   warp 1   warp 1   warp 2
-    strip 2   warp 0   warp 1   warp 2   warp 2
+                 pass 0                    pass 1
+              warp 0   warp 1   ...     warp 0   warp 1   ...
+    strip 0   [      stage 0      ]     [      stage 2      ]
+    strip 1   [      stage 1      ]     [      stage 3      ]
 """
 
 from dataclasses import dataclass
@@ -14,43 +14,48 @@ from dataclasses import dataclass
 from qdequant.ops import code_book
 from qdequant.ops.linear.strip import HALF_ROWS, Strip
 from qdequant.ptx import LANES, WORD_BYTES
+from qdequant.ptx.pipeline import Ring
 
-MAX_STRIPS = 16
-"""Of a block."""
-STRIP_SUMS_BYTES = 2 * HALF_ROWS * WORD_BYTES
+WARP_SUMS_BYTES = 2 * HALF_ROWS * WORD_BYTES
 X_BYTES = 512
 
 
 @dataclass(frozen=True)
 class RowTiling:
     strip: Strip
-    warps: int
     stages: int
     resident_blocks: int
-    """How many share a multiprocessor's registers."""
-    late: int = 0
+    """How many share a multiprocessor."""
+
+    @property
+    def warps(self) -> int:
+        """Those that multiply. One more fetches the weights."""
+        return self.strip.stage_steps
 
     @property
     def threads(self) -> int:
-        return self.warps * LANES
+        return (self.warps + 1) * LANES
 
-    # Each warp has its sums, a step of `x` and its ring of weights. The code book follows the last warp's.
-    @property
-    def x_offset(self) -> int:
-        return MAX_STRIPS * STRIP_SUMS_BYTES
-
-    @property
-    def ring_offset(self) -> int:
-        return self.x_offset + X_BYTES
-
-    @property
-    def warp_bytes(self) -> int:
-        return self.ring_offset + self.stages * self.strip.stage_bytes
-
+    # Shared memory holds the stages, the code book, each warp's step of `x`, the barriers, and each strip's sums.
     @property
     def code_book_offset(self) -> int:
-        return self.warps * self.warp_bytes
+        return self.stages * self.strip.stage_bytes
 
     @property
-    def shared_bytes(self) -> int:
+    def x_offset(self) -> int:
         return self.code_book_offset + code_book.nbytes(self.strip.format)
+
+    @property
+    def barriers_offset(self) -> int:
+        return self.x_offset + self.warps * X_BYTES
+
+    @property
+    def sums_offset(self) -> int:
+        return self.barriers_offset + self.stages * Ring.STAGE_BYTES
+
+    @property
+    def strip_sums_bytes(self) -> int:
+        return self.warps * WARP_SUMS_BYTES
+
+    def shared_bytes(self, strips: int) -> int:
+        return self.sums_offset + strips * self.strip_sums_bytes

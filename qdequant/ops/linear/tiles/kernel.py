@@ -12,13 +12,14 @@ from qdequant.ops.linear.module import SHARED, product_module
 from qdequant.ops.linear.problem import Finish
 from qdequant.ops.linear.strip import lane, lane_row, warp
 from qdequant.ops.linear.tiles import items, merge
+from qdequant.ops.linear.tiles.copier import StripCopier
 from qdequant.ops.linear.tiles.decode import RowDecoder
 from qdequant.ops.linear.tiles.items import Group, Item
 from qdequant.ops.linear.tiles.loops import Loop, MmaLoop, WgmmaLoop
 from qdequant.ops.linear.tiles.rings import WeightRing, XRing
 from qdequant.ops.linear.tiles.slots import Slots
 from qdequant.ops.linear.tiles.tiling import FETCHER_REGISTERS, Tiling
-from qdequant.ops.linear.weights import Place, StripCopier, own_rows, row_offset, weight_arrays
+from qdequant.ops.linear.weights import Place, own_rows, row_offset, weight_arrays
 from qdequant.ptx import Code, Float, Int, Memory, Target, Variable
 from qdequant.ptx.pipeline import let_next_kernel_start, prefetch_to_l2
 
@@ -83,7 +84,7 @@ class _Writer:
         """Each lane asks for the beginning of one of its warp's rows."""
         code, strip, step_bytes = self._code, self._strip, self._strip.step_bytes
         row, start = item.first_output + warp(code) * strip.outputs + lane(code), item.first_step * step_bytes
-        nbytes = (item.steps * step_bytes).min(code.number("row_bytes") - start).min(code.number("prefetch_bytes"))
+        nbytes = (item.steps * step_bytes).min(code.number("row_bytes") - start).min(code.number("prefetched"))
         with code.when((warp(code) < self._tiling.warps) & (lane(code) < strip.outputs) & (row < code.number("n"))):
             for array in weight_arrays(code, self._strip):
                 prefetch_to_l2(array + row_offset(code.value(Int, 0), row) + start.widen(), nbytes)

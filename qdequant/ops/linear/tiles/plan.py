@@ -47,7 +47,7 @@ def plan_with(
     ).offsets()
     nbytes = offsets.pop("end")
     numbers = numbers_of(problem, steps=steps, tiles=tiles, groups=groups, run_steps=run_steps, **offsets)
-    numbers.update(height=tiling.height, tile_pairs=tile_pairs, prefetch_bytes=prefetch // (blocks * tile_pairs * 2))
+    numbers.update(height=tiling.height, tile_pairs=tile_pairs, prefetched=prefetch // (blocks * tile_pairs * 2))
 
     target, launches = target_for(gpu), []
     if routing:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from qdequant.ops import code_book
 from qdequant.ops.linear.strip import Strip
 from qdequant.ptx import LANES
-from qdequant.ptx.pipeline import BARRIER_BYTES
+from qdequant.ptx.pipeline import Ring
 from qdequant.sizes import ceil_div
 
 SLAB_COLUMNS = 16
@@ -113,8 +113,8 @@ class Tiling:
 
     @property
     def weight_barriers_offset(self) -> int:
-        return self.x_barriers_offset + 2 * self.x_stages * BARRIER_BYTES
+        return self.x_barriers_offset + self.x_stages * Ring.STAGE_BYTES
 
     @property
     def shared_bytes(self) -> int:
-        return self.weight_barriers_offset + 2 * self.weight_stages * BARRIER_BYTES
+        return self.weight_barriers_offset + self.weight_stages * Ring.STAGE_BYTES
