@@ -3,6 +3,7 @@
 import argparse
 import datetime
 import importlib
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     has_model = arguments.model and (arguments.tokens or arguments.text)
     if "model" in arguments.suites and not has_model:
         parser.error("the model suite needs --model, and --text or --tokens")
+    # The driver reads this when it starts. Its cache must hold every kernel that a suite compiles ahead.
+    os.environ.setdefault("CUDA_CACHE_MAXSIZE", str(2**32 - 1))
     try:
         cupy = array_module()
     except NoDeviceError as error:

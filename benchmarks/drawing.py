@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 _GROUP_HEIGHT = 0.82
 
@@ -55,6 +55,8 @@ class Lines:
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if self.log_y:
             axes.set_yscale("log")
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axes.yaxis.set_minor_formatter(NullFormatter())
         else:
             axes.set_ylim(bottom=0)
         for axis, label in (axes.xaxis, self.x_label), (axes.yaxis, self.y_label):

@@ -4,7 +4,9 @@ import re
 import statistics
 from collections.abc import Iterator, Mapping
 
+from benchmarks.cases import ROWS
 from benchmarks.record import Record
+from benchmarks.report import TARGETS
 
 MARKED = re.compile(r"(?:\w(?:[\w.,]*\w)?)?<!--([\w.]+)-->")
 
@@ -46,23 +48,37 @@ def _dequantize(record: Record) -> _Figures:
 
 
 def _linear(record: Record) -> _Figures:
-    summary = record.row("summary", weight="all")
-    for rows in 1, 8, 512:
-        yield f"ggml_{rows}", f"{summary[f'times ggml, {rows}']:.1f}"
-    yield "least_ggml", f"{summary['least times ggml, 1']:.2f}"
-    yield "floor", f"{summary['% of read floor, 1']:.0f}"
-    yield "eight_rows", f"{summary['time of 8 over 1']:.1f}"
-    q8_0 = record.row("14336x4096", type="Q8_0")
-    yield "q8_0_gap", f"{q8_0['qdequant 1'] - q8_0['read floor']:.1f}"
-    one_row = record.row("rows", rows=1)
-    yield "no_graph", f"{one_row['called directly'] - one_row['in a graph']:.1f}"
-    losses = {row["rows"]: loss for row in record.rows("rows") if (loss := row["called directly"] / row["ggml"]) > 1}
-    yield "loses_from", str(min(losses))
-    yield "loses_to", str(max(losses))
-    yield "loses_by", f"{max(losses.values()):.1f}"
-    yield "experts", f"{statistics.geometric_mean(row['ratio'] for row in record.rows('experts')):.2f}"
-    for rows in 1, 512:
-        yield f"host_{rows}", f"{record.row('host', rows=rows)['host time']:.0f}"
+    for rows in ROWS:
+        for peer in "ggml", "cuBLAS":
+            yield f"{peer.lower()}_{rows}", f"{_measured(record, f'times {peer}', rows=rows)[0]:.2f}"
+            yield f"least_{peer.lower()}_{rows}", f"{_measured(record, f'times {peer}, worst case', rows=rows)[0]:.2f}"
+    yield "floor", f"{_measured(record, '% of read floor')[0]:.0f}"
+    yield "bfloat16", format(max(_measured(record, "bfloat16's time over float16's, worst case")), ".2f")
+    yield "graph", f"{record.row('14336x4096', type='Q4_K', rows=1)['qdequant']:.1f}"
+    yield "no_graph", f"{record.row('direct', rows=1)['device']:.1f}"
+    for row in record.rows("direct"):
+        yield f"host_{row['rows']}", f"{row['host']:.0f}"
+
+
+def _mma(record: Record) -> _Figures:
+    yield "ggml", f"{statistics.geometric_mean(_measured(record, 'times ggml')):.2f}"
+    yield "least", f"{min(_measured(record, 'times ggml, worst case')):.2f}"
+
+
+def _shapes(record: Record) -> _Figures:
+    for table in "models", "narrow":
+        yield table, f"{statistics.geometric_mean(_measured(record, f'{table}: times ggml')):.2f}"
+        yield f"least_{table}", f"{min(_measured(record, f'{table}: times ggml, worst case')):.2f}"
+
+
+def _experts(record: Record) -> _Figures:
+    speeds = [float(row["x ggml"]) for row in record.rows("products")]
+    yield "ggml", f"{statistics.geometric_mean(speeds):.2f}"
+    yield "least", f"{min(speeds):.2f}"
+
+
+def _measured(record: Record, figure: str, **cells: int) -> list[float]:
+    return [float(row["measured"]) for row in record.rows(TARGETS, figure=figure, **cells)]
 
 
 def _attend(record: Record) -> _Figures:
@@ -109,6 +125,9 @@ def _model(record: Record) -> _Figures:
 _READERS = {
     "dequantize": _dequantize,
     "linear": _linear,
+    "mma": _mma,
+    "shapes": _shapes,
+    "experts": _experts,
     "attend": _attend,
     "kvcache": _kvcache,
     "files": _files,

@@ -1,20 +1,22 @@
 """ggml's CUDA back end as a timed peer, through the shared libraries in a given folder."""
 
+import contextlib
 import ctypes
 import functools
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
 import cupy
 
-from benchmarks.timing import copies_past_l2, random_bytes, random_floats
+from benchmarks.timing import copies_past_l2, random_bytes, random_floats, repeats
 
-F32, F16 = 0, 1
+F32, F16, I32 = 0, 1, 26
+_USAGE_WEIGHTS = 1
 _LOG_LEVEL_ERROR = 4
 _CONTEXT_BYTES = 64 << 20
 _CONVERTER_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
@@ -30,10 +32,12 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "ggml_free": (None, c_void_p),
     "ggml_new_tensor_4d": (c_void_p, c_void_p, c_int, *[c_int64] * 4),
     "ggml_mul_mat": (c_void_p,) * 4,
+    "ggml_mul_mat_id": (c_void_p,) * 5,
     "ggml_flash_attn_ext": (*[c_void_p] * 6, *[c_float] * 3),
-    "ggml_new_graph": (c_void_p, c_void_p),
+    "ggml_new_graph_custom": (c_void_p, c_void_p, c_size_t, c_bool),
     "ggml_build_forward_expand": (None, c_void_p, c_void_p),
     "ggml_backend_alloc_ctx_tensors": (c_void_p,) * 3,
+    "ggml_backend_buffer_set_usage": (None, c_void_p, c_int),
     "ggml_backend_buffer_free": (None, c_void_p),
     "ggml_backend_graph_compute_async": (c_int, c_void_p, c_void_p),
     "ggml_backend_synchronize": (None, c_void_p),
@@ -78,77 +82,104 @@ class Ggml:
         launch = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64, c_void_p)(address)
         return lambda source, out: launch(source.data.ptr, out.data.ptr, out.size, cupy.cuda.get_current_stream().ptr)
 
-    def linear_us(self, qtype: int, n: int, k: int, rows: int) -> float | None:
-        """One product of an (n, k) weight with `rows` rows, which ggml takes in float32."""
-        with _Graph(self) as graph:
-            x = graph.input(F32, k, rows)
-            for _ in range(copies_past_l2(n * self.api.ggml_row_size(qtype, k))):
-                graph.results.append(self.api.ggml_mul_mat(graph.context, graph.input(qtype, k, n), x))
-            return graph.time_us()
+    @contextlib.contextmanager
+    def weights(self, qtype: int, shape: tuple[int, ...], sources: Sequence[cupy.ndarray]) -> Iterator[list[int]]:
+        """A tensor with each source's bytes, in a buffer that is marked as llama.cpp marks a model's."""
+        with _Context(self) as context:
+            tensors = [context.input(qtype, shape, source) for source in sources]
+            self.api.ggml_backend_buffer_set_usage(context.allocate(), _USAGE_WEIGHTS)
+            yield tensors
+
+    def linear_us(self, weights: Sequence[int], x: cupy.ndarray) -> float | None:
+        """One product with `x`, which ggml takes in float32."""
+        with _Context(self) as context:
+            rows = context.input(F32, x.shape, x)
+            return context.time_us([self.api.ggml_mul_mat(context.handle, weight, rows) for weight in weights])
+
+    def experts_us(self, weights: Sequence[int], x: cupy.ndarray, picks: Sequence[cupy.ndarray]) -> float | None:
+        """The same for `x` of shape (tokens, 1, k), with int32 ids of shape (tokens, picks) for each weight."""
+        with _Context(self) as context:
+            rows = context.input(F32, x.shape, x)
+            results = [
+                self.api.ggml_mul_mat_id(context.handle, weight, rows, context.input(I32, ids.shape, ids))
+                for weight, ids in zip(weights, picks, strict=True)
+            ]
+            return context.time_us(results)
 
     def attention_us(self, qtype: int, batch: int, length: int, heads: int, kv_heads: int, dim: int) -> float | None:
         """One decode step over a contiguous cache."""
-        with _Graph(self) as graph:
-            q = graph.input(F32, dim, 1, heads, batch)
-            mask = graph.input(F16, length, 1, 1, batch, zeros=True)
-            for _ in range(copies_past_l2(2 * batch * length * kv_heads * self.api.ggml_row_size(qtype, dim))):
-                k, v = (graph.input(qtype, dim, length, kv_heads, batch) for _ in range(2))
-                graph.results.append(self.api.ggml_flash_attn_ext(graph.context, q, k, v, mask, dim**-0.5, 0, 0))
-            return graph.time_us()
+        nbytes = batch * length * kv_heads * self.api.ggml_row_size(qtype, dim)
+        with _Context(self) as context:
+            q = context.input(F32, (batch, heads, 1, dim), random_floats(batch * heads * dim, dtype="float32"))
+            mask = context.input(F16, (batch, 1, 1, length), cupy.zeros(batch * length, cupy.float16))
+
+            def side() -> int:
+                data = random_floats(nbytes // 2) if qtype == F16 else random_bytes(nbytes)
+                return context.input(qtype, (batch, kv_heads, length, dim), data)
+
+            results = [
+                self.api.ggml_flash_attn_ext(context.handle, q, side(), side(), mask, dim**-0.5, 0, 0)
+                for _ in range(copies_past_l2(2 * nbytes))
+            ]
+            return context.time_us(results)
 
 
-class _Graph:
-    """Copies of one operation on different data. ggml replays them as a CUDA graph after its warm-up."""
+class _Context:
+    """Tensors in one buffer on the device."""
 
     def __init__(self, ggml: Ggml) -> None:
         self._api, self._backend = ggml.api, ggml.backend
-        self.context = self._api.ggml_init(_ContextParameters(_CONTEXT_BYTES, None, True))
-        self.results: list[int] = []
-        self._inputs: list[tuple[int, int, bool]] = []
+        self.handle = self._api.ggml_init(_ContextParameters(_CONTEXT_BYTES, None, True))
+        self._inputs: dict[int, cupy.ndarray] = {}
         self._buffer = None
 
-    def __enter__(self) -> "_Graph":
+    def __enter__(self) -> "_Context":
         return self
 
     def __exit__(self, *_: object) -> None:
         self._api.ggml_backend_buffer_free(self._buffer)
-        self._api.ggml_free(self.context)
+        self._api.ggml_free(self.handle)
 
-    def input(self, qtype: int, *shape: int, zeros: bool = False) -> int:
-        tensor: int = self._api.ggml_new_tensor_4d(self.context, qtype, *(*shape, 1, 1, 1)[:4])
-        self._inputs.append((tensor, qtype, zeros))
+    def input(self, qtype: int, shape: tuple[int, ...], data: cupy.ndarray) -> int:
+        """`shape` is in NumPy's order, the reverse of ggml's."""
+        tensor: int = self._api.ggml_new_tensor_4d(self.handle, qtype, *(*reversed(shape), 1, 1, 1)[:4])
+        if (nbytes := self._api.ggml_nbytes(tensor)) != data.nbytes:
+            raise ValueError(f"ggml's tensor of shape {shape} takes {nbytes} bytes, found {data.nbytes}")
+        self._inputs[tensor] = data
         return tensor
 
-    def time_us(self, replays: int = 5, warm_rounds: int = 2, rounds: int = 5) -> float | None:
-        if not self._api.ggml_backend_supports_op(self._backend, self.results[0]):
-            return None
-        graph = self._api.ggml_new_graph(self.context)
-        for result in self.results:
-            self._api.ggml_build_forward_expand(graph, result)
-        self._fill_inputs()
-        times = []
-        for _ in range(warm_rounds + rounds):
-            start = time.perf_counter()
-            for _ in range(replays):
-                if status := self._api.ggml_backend_graph_compute_async(self._backend, graph):
-                    raise RuntimeError(f"ggml failed with status {status}")
-            self._api.ggml_backend_synchronize(self._backend)
-            times.append((time.perf_counter() - start) * 1e6 / replays / len(self.results))
-        return statistics.median(times[warm_rounds:])
-
-    def _fill_inputs(self) -> None:
-        self._buffer = self._api.ggml_backend_alloc_ctx_tensors(self.context, self._backend)
-        for tensor, qtype, zeros in self._inputs:
-            size = self._api.ggml_nbytes(tensor)
-            if zeros:
-                data = cupy.zeros(size, cupy.uint8)
-            elif qtype in (F32, F16):
-                data = random_floats(size // 4, dtype="float32") if qtype == F32 else random_floats(size // 2)
-            else:
-                data = random_bytes(size)
-            runtime = cupy.cuda.runtime
-            runtime.memcpy(self._api.ggml_get_data(tensor), data.data.ptr, size, runtime.memcpyDeviceToDevice)
+    def allocate(self) -> int:
+        """Makes the buffer, and fills in the inputs."""
+        self._buffer = buffer = self._api.ggml_backend_alloc_ctx_tensors(self.handle, self._backend)
+        if not buffer:
+            raise MemoryError("ggml could not allocate its tensors")
+        runtime = cupy.cuda.runtime
+        for tensor, data in self._inputs.items():
+            runtime.memcpy(self._api.ggml_get_data(tensor), data.data.ptr, data.nbytes, runtime.memcpyDeviceToDevice)
         cupy.cuda.Device().synchronize()
+        return int(buffer)
+
+    def time_us(self, results: list[int]) -> float | None:
+        """For one of `results`, which are copies of an operation on different data."""
+        if not self._api.ggml_backend_supports_op(self._backend, results[0]):
+            return None
+        graph = self._api.ggml_new_graph_custom(self.handle, 2 * len(results) + len(self._inputs), False)
+        for result in results:
+            self._api.ggml_build_forward_expand(graph, result)
+        self.allocate()
+        self._compute_us(graph, 2)  # ggml captures a CUDA graph on the second run, and replays it from then on
+        replays, rounds = repeats(self._compute_us(graph, 1))
+        # The difference leaves out the host's time to start and to wait, as our own timers do.
+        times = [self._compute_us(graph, 1 + replays) - self._compute_us(graph, 1) for _ in range(rounds)]
+        return statistics.median(times) / replays / len(results)
+
+    def _compute_us(self, graph: int, times: int) -> float:
+        start = time.perf_counter()
+        for _ in range(times):
+            if status := self._api.ggml_backend_graph_compute_async(self._backend, graph):
+                raise RuntimeError(f"ggml failed with status {status}")
+        self._api.ggml_backend_synchronize(self._backend)
+        return (time.perf_counter() - start) * 1e6
 
 
 def _library(folder: Path, stem: str) -> ctypes.CDLL:

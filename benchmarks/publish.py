@@ -7,6 +7,7 @@ from pathlib import Path
 from benchmarks.chart import all_charts
 from benchmarks.figures import all_figures, fill_in
 from benchmarks.record import Record, load_suites
+from benchmarks.report import TARGETS
 
 ROOT = Path(__file__).parent.parent
 RESULTS = Path("benchmarks", "results")
@@ -42,7 +43,7 @@ def _tables(records: Mapping[str, Record]) -> str:
         hardware = " and ".join(record.hardware.values())
         versions = ", ".join(f"{name} {version}" for name, version in record.versions.items())
         parts += [f"## {suite}", f"Measured on {record.date}, on {hardware}, with {versions}."]
-        parts += [table.markdown() for table in record.tables]
+        parts += [table.markdown() for table in sorted(record.tables, key=lambda table: table.name != TARGETS)]
     return "\n\n".join(parts) + "\n"
 
 

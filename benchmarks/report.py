@@ -6,6 +6,9 @@ from pathlib import Path
 Cell = str | int | float | None
 """None stands for a peer that was absent, or that cannot do the case."""
 
+TARGETS = "targets"
+"""The name of the table that sums a suite up against its targets."""
+
 
 @dataclass(frozen=True)
 class Options:

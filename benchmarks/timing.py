@@ -17,8 +17,13 @@ _STALL = cupy.RawKernel(
 _STALL_CYCLES = 4_000_000
 
 
-def copies_past_l2(nbytes: int) -> int:
-    return max(2, math.ceil(ROTATED_BYTES / nbytes))
+def copies_past_l2(nbytes: int, rotated_bytes: int = ROTATED_BYTES) -> int:
+    return max(2, math.ceil(rotated_bytes / nbytes))
+
+
+def repeats(replay_us: float) -> tuple[int, int]:
+    """For a graph that takes so long: the replays in a round, which lasts a millisecond or more, and the rounds."""
+    return math.ceil(1000 / replay_us), 5 if replay_us < 2000 else 3
 
 
 def random_bytes(count: int, finite: bool = True) -> cupy.ndarray:
@@ -58,7 +63,11 @@ def graph_us(call: Callable[[int], object], calls: int) -> float:
         for i in range(calls):
             call(i)
         graph = stream.end_capture()
-        return stream_us(lambda _: graph.launch(stream), calls=3) / calls
+
+        def replay(_: int) -> None:
+            graph.launch(stream)
+
+        return stream_us(replay, *repeats(stream_us(replay, calls=1, rounds=1))) / calls
 
 
 def host_us(call: Callable[[], object], calls: int = 200, rounds: int = 7) -> float:

@@ -11,14 +11,14 @@ from benchmarks.record import Record, load_suites
 from tests.support import ROOT
 
 README, PAGE = QUOTING_PAGES
-SPEED, SCALING = Path("docs", "speed.png"), Path("docs", "scaling.png")
+LINEAR, SPEED, SCALING = (Path("docs", f"{name}.png") for name in ("linear", "speed", "scaling"))
 
 
 @pytest.fixture
 def clone(tmp_path):
     shutil.copytree(ROOT / RESULTS, tmp_path / RESULTS)
     (tmp_path / "docs").mkdir()
-    for path in README, PAGE, SPEED, SCALING:
+    for path in README, PAGE, LINEAR, SPEED, SCALING:
         shutil.copy(ROOT / path, tmp_path / path)
     return tmp_path
 
@@ -46,8 +46,10 @@ def test_the_page_quotes_each_figure_once_and_no_other_page_is_forgotten():
     [
         ("dequantize", "float32", {"type": "Q5_1"}, {"qdequant": 1.0}, [TABLES]),
         ("dequantize", "float16", {"type": "Q8_0"}, {"ggml": 1.0}, [TABLES, SPEED]),
-        ("linear", "rows", {"rows": 8}, {"in a graph": 1.0}, [TABLES, SCALING]),
-        ("linear", "summary", {"weight": "all"}, {"times ggml, 8": 77.0}, [TABLES, README, PAGE]),
+        ("linear", "14336x4096", {"type": "Q4_K", "rows": 8}, {"qdequant": 1.0}, [TABLES, LINEAR]),
+        ("linear", "targets", {"figure": "times ggml", "rows": 16}, {"measured": 77.0}, [TABLES, README, PAGE, LINEAR]),
+        ("mma", "targets", {"figure": "times ggml", "rows": 16}, {"measured": 77.0}, [TABLES, PAGE]),
+        ("experts", "products", {"type": "Q4_K", "rows": 1}, {"x ggml": 77.0}, [TABLES, README, PAGE]),
     ],
 )
 def test_a_new_result_makes_stale_what_shows_it(suite, table, where, cells, stale, clone):

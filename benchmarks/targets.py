@@ -1,0 +1,104 @@
+"""Sets the figures of `linear` beside what they must reach, and what they aim for."""
+
+import operator
+import statistics
+from collections.abc import Callable, Iterable
+
+from benchmarks.cases import ROWS
+from benchmarks.record import Row
+from benchmarks.report import TARGETS, Cell, Table, ratio
+
+_BATCHES = (16, 32, 64)
+_TIMES_CUBLAS = {128: (1.1, 1.5), 512: (0.75, 0.9), 4096: (0.85, 1.0)}  # the must and the aim
+
+
+def of_linear(products: list[Row], calls: list[Row]) -> Table:
+    one_row = {(row["weight"], row["type"]): row["qdequant"] for row in _having(products, 1)}
+    targets = []
+    for count in ROWS:
+        rows = _having(products, count)
+        ggml, cublas = _speeds(rows, "ggml"), _speeds(rows, "cuBLAS")
+        targets += [
+            _at_least(count, "times ggml", _mean(ggml), 1.4 if count == 1 else None),
+            _at_least(count, "times ggml, worst case", _least(ggml)),
+            _at_least(count, "times cuBLAS", _mean(cublas), *_TIMES_CUBLAS.get(count, ())),
+            _at_least(count, "times cuBLAS, worst case", _least(cublas)),
+        ]
+        if count == 1:
+            types = {row["type"] for row in rows}
+            by_type = [_mean(_speeds((row for row in rows if row["type"] == type), "ggml")) for type in types]
+            floor = _mean([100 * speed for speed in _speeds(rows, "read floor")])
+            targets += [
+                _at_least(count, "times ggml, worst type", _least(list(filter(None, by_type))), 1.0),
+                _at_least(count, "% of read floor", floor, aim=80.0),
+            ]
+        if count in _BATCHES:
+            faster = [min(row["ggml"], row["cuBLAS"]) / row["qdequant"] for row in rows if row["ggml"]]
+            growth = [row["qdequant"] / one_row[row["weight"], row["type"]] for row in rows]
+            targets += [
+                _at_least(count, "times the faster peer", _mean(faster), 1.5),
+                _at_least(count, "times the faster peer, worst case", _least(faster), 1.0),
+                _at_most(count, "time over one row's", _mean(growth), aim=1.3),
+            ]
+        bfloat16 = max(_speeds(rows, "with bfloat16"))
+        targets.append(_at_most(count, "bfloat16's time over float16's, worst case", bfloat16, 1.15))
+    targets += [_at_most(row["rows"], "host time, µs", row["host"], 20.0) for row in calls]
+    return _table(targets)
+
+
+def of_mma(products: list[Row]) -> Table:
+    return _table(_beside_ggml(products, "times ggml", 1.0))
+
+
+def of_shapes(models: list[Row], narrow: list[Row]) -> Table:
+    return _table(_beside_ggml(models, "models: times ggml", 0.95) + _beside_ggml(narrow, "narrow: times ggml", 1.0))
+
+
+def of_experts(products: list[Row]) -> Table:
+    return _table([_at_least(row["rows"], f"{row['type']}: times ggml", row["x ggml"], 1.3, 2.5) for row in products])
+
+
+def _beside_ggml(products: list[Row], figure: str, must: float) -> list[Row]:
+    targets = []
+    for count in sorted({row["rows"] for row in products}):
+        speeds = _speeds(_having(products, count), "ggml")
+        targets += [
+            _at_least(count, figure, _mean(speeds)),
+            _at_least(count, f"{figure}, worst case", _least(speeds), must),
+        ]
+    return targets
+
+
+def _having(products: list[Row], count: int) -> list[Row]:
+    return [row for row in products if row["rows"] == count]
+
+
+def _speeds(rows: Iterable[Row], column: str) -> list[float]:
+    return [speed for row in rows if (speed := ratio(row.get(column), row["qdequant"]))]
+
+
+def _mean(values: list[float]) -> float | None:
+    return statistics.geometric_mean(values) if values else None
+
+
+def _least(values: list[float]) -> float | None:
+    return min(values, default=None)
+
+
+def _bound(sign: str, meets: Callable[[float, float], bool]) -> Callable[..., Row]:
+    def target(rows: int, figure: str, value: float | None, must: float | None = None, aim: float | None = None) -> Row:
+        row: dict[str, Cell] = {"rows": rows, "figure": figure, "measured": value}
+        for name, limit in ("must", must), ("aim", aim):
+            row[name] = None if limit is None else f"{sign} {limit:g}"
+            row[f"{name} met"] = None if limit is None or value is None else "yes" if meets(value, limit) else "no"
+        return row
+
+    return target
+
+
+_at_least, _at_most = _bound("≥", operator.ge), _bound("≤", operator.le)
+
+
+def _table(rows: list[Row]) -> Table:
+    caption = 'Figures beside their targets. "Times" compares speeds, as a geometric mean where there are many cases.'
+    return Table(TARGETS, caption, rows)
