@@ -38,6 +38,13 @@ def launch_of(
     )
 
 
+def filling_bytes(gpu: Properties, needed: int, resident_blocks: int) -> int:
+    """Enough shared memory that no more blocks fit. Those that start early would pile onto the first free places."""
+    if gpu.compute_capability < HOPPER:
+        return needed
+    return max(needed, gpu.shared_bytes_per_multiprocessor // (resident_blocks + 1))
+
+
 def numbers_of(problem: Problem, **own: int) -> dict[str, int]:
     """All of a launch's: the problem's, the planner's own, and zero for those that its kernels do not read."""
     *experts, n, k = problem.layout.shape

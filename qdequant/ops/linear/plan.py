@@ -67,7 +67,9 @@ def _plan_product(problem: Problem, gpu: Properties) -> Plan:
         is_tiled = is_worth_grouping and experts[0] <= route.MAX_EXPERTS
     else:
         is_tiled = problem.rows > 1
-    return (plan_tiles if is_tiled and k <= _MAX_TILED_COLUMNS else plan_one_row)(problem, gpu)
+    if is_tiled and k <= _MAX_TILED_COLUMNS:
+        return plan_tiles(problem, gpu, SCRATCH_BYTES)
+    return plan_one_row(problem, gpu)
 
 
 def _plan_combine(problem: Problem, picks: int, gpu: Properties) -> Plan:

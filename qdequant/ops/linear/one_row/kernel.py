@@ -50,8 +50,7 @@ class _Writer:
         self._first_output = (number * fewest + number.min(longer)) * self._strip.outputs
         self._strips = (number < longer).select(fewest + 1, fewest)
         if target.has_dependent_launch and not kernel.with_experts:
-            with code.when(warp(code) < self._strips.min(code.number("prefetched"))):
-                fetch.prefetch(self._strip, self._place(code.value(Int, 0), warp(code), code.value(Int, 0)))
+            self._prefetch()
         self._book = code_book.in_shared_memory(self._strip.format, shared + tiling.code_book_offset, tiling.threads)
         barriers, arrivals = shared + tiling.barriers_offset, fetch.count_arrivals(target)
         self._ring = Ring(target, barriers, tiling.stages, arrivals, tiling.warps, target.has_bulk_copies)
@@ -75,6 +74,14 @@ class _Writer:
     def _place(self, expert: Int, strip_number: Int, step: Int) -> Place:
         first = Place(self._first_output, row_offset(expert, self._first_output), step)
         return first.rows_on(strip_number * self._strip.outputs)
+
+    def _prefetch(self) -> None:
+        """The first stages, one to a warp."""
+        code = self._code
+        with code.count(warp(code), code.number("prefetched"), self._tiling.warps + 1) as stage:
+            step = stage // self._strips * self._strip.stage_steps
+            with code.when(step < code.number("steps")):
+                fetch.prefetch(self._strip, self._place(code.value(Int, 0), stage % self._strips, step))
 
     def _fetch(self, expert: Int) -> None:
         code, strip = self._code, self._strip

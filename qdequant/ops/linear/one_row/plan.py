@@ -15,11 +15,13 @@ def plan_one_row(problem: Problem, gpu: Properties) -> Plan:
     return plan_with(problem, gpu, min(steps, 3), 2, 1, 1)
 
 
-def plan_with(problem: Problem, gpu: Properties, warps: int, stages: int, resident: int, prefetched: int) -> Plan:
+def plan_with(
+    problem: Problem, gpu: Properties, warps: int, stages: int, resident: int, prefetched: int, per: int = 0
+) -> Plan:
     (n, k), routing = problem.layout.shape[-2:], problem.routing
     strip = dataclasses.replace(problem.strip, stage_steps=warps)
     tiling, strips = RowTiling(strip, stages, resident), ceil_div(n, strip.outputs)
-    slots = gpu.multiprocessors * resident
+    slots = gpu.multiprocessors * (per or resident)
     blocks = max(1, min(strips, slots // problem.rows))
     target = target_for(gpu)
     kernel = RowKernel(target, tiling, problem.dtype, problem.finish, bool(routing), routing and routing.pick_weights)

@@ -1,73 +1,94 @@
-"""Chooses the tiled product's tiling and splits, and lays out its kernels."""
+"""Lays out the tiled product's kernels and their workspace."""
 
 from qdequant.device import Properties
-from qdequant.ops.linear.launches import Plan, launch_of, numbers_of, target_for
+from qdequant.ops.linear.launches import Launch, Plan, filling_bytes, launch_of, numbers_of, target_for
 from qdequant.ops.linear.problem import Problem
 from qdequant.ops.linear.strip import HALF_ROWS
 from qdequant.ops.linear.tiles import merge, prepare, route
+from qdequant.ops.linear.tiles.choice import Choice, ranked_choices
 from qdequant.ops.linear.tiles.kernel import TileKernel
 from qdequant.ops.linear.tiles.tiling import Tiling
 from qdequant.ops.linear.tiles.workspace import Workspace
 from qdequant.ptx import LANES, WORD_BYTES
 from qdequant.sizes import ceil_div, round_up
 
-_PREFETCH_BYTES = 8 << 20
+_PREFETCH_BYTES = 4 << 20
+"""About what memory delivers while the kernels ahead end. More would delay what is needed first."""
+_PREPARING_THREADS = 256
+_PREPARING_BLOCKS_PER_MULTIPROCESSOR = 4
+_CHOICES_TRIED = 3
 
 
-def plan_tiles(problem: Problem, gpu: Properties) -> Plan:
-    height = min(64, 1 << (max(problem.rows, 8) - 1).bit_length())
-    tiling = Tiling(problem.strip, height, 4, 3, 2, 2, 1)
-    steps = ceil_div(problem.layout.shape[-1], problem.strip.step_values)
-    return plan_with(problem, gpu, tiling, steps if problem.routing or steps < 3 else 2, True, _PREFETCH_BYTES)
+def plan_tiles(problem: Problem, gpu: Properties, workspace_bytes: int) -> Plan:
+    """One of the quickest plans whose workspace is within that size, or else the quickest."""
+    plans = [plan_with(problem, gpu, choice) for choice in ranked_choices(problem, gpu)[:_CHOICES_TRIED]]
+    return next((plan for plan in plans if plan.workspace_bytes <= workspace_bytes), plans[0])
 
 
-def count_groups(problem: Problem, height: int) -> int:
-    """With experts, the most that any ids can make: each expert, and the ids out of range, may leave one unfilled."""
+def plan_with(problem: Problem, gpu: Properties, choice: Choice) -> Plan:
+    (n, k), (tiling, uses_wgmma, run_steps) = problem.layout.shape[-2:], choice
+    groups, tiles = _most_groups(problem, tiling.height), ceil_div(n, tiling.outputs)
+    steps, tile_pairs = ceil_div(k, tiling.strip.step_values), tiling.warps * HALF_ROWS
+    blocks = min(ceil_div(groups * tiles * steps, run_steps), gpu.multiprocessors * tiling.resident_blocks)
+    shares = ceil_div(steps - 1, run_steps) + 1 if run_steps % steps else 0
+    offsets = _workspace(problem, tiling, groups, steps, shares * problem.rows * tiles * tile_pairs).offsets()
+    workspace_bytes = offsets.pop("end")
+    numbers = numbers_of(problem, steps=steps, tiles=tiles, groups=groups, run_steps=run_steps, **offsets)
+    numbers.update(height=tiling.height, tile_pairs=tile_pairs, prefetched=_PREFETCH_BYTES // (blocks * tile_pairs * 2))
+
+    target, stores_pairs = target_for(gpu, uses_wgmma), problem.is_out_aligned and n % 2 == 0
+    finish = None if shares else problem.finish
+    kernel = TileKernel(target, tiling, problem.dtype != "float16", bool(problem.routing), finish, stores_pairs)
+    shared_bytes = filling_bytes(gpu, tiling.shared_bytes, tiling.resident_blocks)
+    launches = [
+        *([_routing(problem, gpu)] if problem.routing else []),
+        _preparing(problem, gpu, 2 * steps * tiling.step_slabs),
+        launch_of(kernel, target, blocks, tiling.threads, shared_bytes),
+        *([_merging(problem, gpu, tiles * tile_pairs, stores_pairs)] if shares else []),
+    ]
+    return Plan(tuple(launches), numbers, workspace_bytes)
+
+
+def _most_groups(problem: Problem, height: int) -> int:
+    """With experts, for any ids: each expert, and the ids out of range, may leave one nearly empty."""
     if not problem.routing:
         return ceil_div(problem.rows, height)
     buckets = min(problem.layout.shape[0] + 1, problem.rows)
     return buckets + (problem.rows - buckets) // height
 
 
-def plan_with(
-    problem: Problem, gpu: Properties, tiling: Tiling, run_steps: int, wgmma: bool, prefetch: int, pt: int = 256
-) -> Plan:
-    (n, k), strip, routing, rows = problem.layout.shape[-2:], tiling.strip, problem.routing, problem.rows
-    groups, tiles = count_groups(problem, tiling.height), ceil_div(n, tiling.outputs)
-    steps, tile_pairs = ceil_div(k, strip.step_values), tiling.warps * HALF_ROWS
-    blocks = min(ceil_div(groups * tiles * steps, run_steps), gpu.multiprocessors * tiling.resident_blocks)
-    shares = ceil_div(steps - 1, run_steps) + 1 if run_steps % steps else 0
-    offsets = Workspace(
+def _workspace(problem: Problem, tiling: Tiling, groups: int, steps: int, merged_pairs: int) -> Workspace:
+    is_routed = problem.routing is not None
+    return Workspace(
         chunks=groups * steps * tiling.step_chunks * tiling.chunk_bytes // WORD_BYTES,
         scales=groups * tiling.height,
-        partials=shares * rows * tiles * tile_pairs * 2,
-        groups=2 * (groups + 1) if routing else 0,
-        rows=groups * tiling.height if routing else 0,
-        slots=rows if routing else 0,
-    ).offsets()
-    nbytes = offsets.pop("end")
-    numbers = numbers_of(problem, steps=steps, tiles=tiles, groups=groups, run_steps=run_steps, **offsets)
-    numbers.update(height=tiling.height, tile_pairs=tile_pairs, prefetched=prefetch // (blocks * tile_pairs * 2))
-
-    target, launches = target_for(gpu), []
-    if routing:
-        threads = min(round_up(max(rows, numbers["experts"]), LANES), route.MAX_THREADS)
-        router = route.RouteKernel(target, routing.pick_weights)
-        launches.append(launch_of(router, target, 1, threads, route.shared_bytes(numbers["experts"])))
-    preparer = prepare.PrepareKernel(
-        target, problem.dtype, strip.step_values, strip.quartering, strip.pairing, bool(routing)
+        partials=2 * merged_pairs,
+        groups=2 * (groups + 1) * is_routed,
+        rows=groups * tiling.height * is_routed,
+        slots=problem.rows * is_routed,
     )
-    vectors = 2 * steps * tiling.step_slabs
-    threads = min(round_up(vectors, LANES), pt)
-    pieces = max(1, min(ceil_div(vectors, threads), 4 * gpu.multiprocessors // rows))
-    launches.append(launch_of(preparer, target, rows, threads, prepare.SHARED_BYTES, pieces))
-    stores_pairs = problem.is_out_aligned and n % 2 == 0
-    is_scaled, finish = problem.dtype != "float16", None if shares else problem.finish
-    kernel = TileKernel(target_for(gpu, wgmma), tiling, is_scaled, bool(routing), finish, stores_pairs)
-    crowding = gpu.shared_bytes_per_multiprocessor // (tiling.resident_blocks + 1)
-    launches.append(launch_of(kernel, target, blocks, tiling.threads, max(tiling.shared_bytes, crowding)))
-    if shares:
-        merger = merge.MergeKernel(target, problem.finish, stores_pairs)
-        blocks = ceil_div(rows * tiles * tile_pairs, merge.THREADS * merge.THREAD_PAIRS)
-        launches.append(launch_of(merger, target, blocks, merge.THREADS))
-    return Plan(tuple(launches), numbers, nbytes)
+
+
+def _routing(problem: Problem, gpu: Properties) -> Launch:
+    assert problem.routing
+    target, experts = target_for(gpu), problem.layout.shape[0]
+    threads = min(round_up(max(problem.rows, experts), LANES), route.MAX_THREADS)
+    kernel = route.RouteKernel(target, problem.routing.pick_weights)
+    return launch_of(kernel, target, 1, threads, route.shared_bytes(experts))
+
+
+def _preparing(problem: Problem, gpu: Properties, row_vectors: int) -> Launch:
+    """Few rows are each shared by several blocks."""
+    target, strip = target_for(gpu), problem.strip
+    threads = min(round_up(row_vectors, LANES), _PREPARING_THREADS)
+    wanted = ceil_div(_PREPARING_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors, problem.rows)
+    kernel = prepare.PrepareKernel(
+        target, problem.dtype, strip.step_values, strip.quartering, strip.pairing, bool(problem.routing)
+    )
+    pieces = min(ceil_div(row_vectors, threads), wanted)
+    return launch_of(kernel, target, problem.rows, threads, prepare.SHARED_BYTES, pieces)
+
+
+def _merging(problem: Problem, gpu: Properties, row_pairs: int, stores_pairs: bool) -> Launch:
+    target, blocks = target_for(gpu), ceil_div(problem.rows * row_pairs, merge.THREADS * merge.THREAD_PAIRS)
+    return launch_of(merge.MergeKernel(target, problem.finish, stores_pairs), target, blocks, merge.THREADS)

@@ -1,0 +1,100 @@
+"""Chooses the tiled product's tiling and runs: those that a simple model of its time finds the quickest."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from qdequant.device import HOPPER, Properties
+from qdequant.ops.linear.problem import Problem
+from qdequant.ops.linear.strip import HALF_ROWS, Strip
+from qdequant.ops.linear.tiles.merge import PAIR_BYTES
+from qdequant.ops.linear.tiles.tiling import CHUNK_COLUMNS, Tiling
+from qdequant.sizes import ceil_div
+
+_HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
+_MAX_MMA_HEIGHT = 128
+_MIN_WGMMA_HEIGHT = 32
+_SPARE_REGISTERS = 88
+"""What a thread needs beside its sums."""
+_STAGES = ((3, 3, 4), (3, 2, 4), (3, 3, 2), (3, 4, 1), (2, 4, 1), (2, 3, 1), (2, 2, 1))
+"""Those of weights, those of `x` and the chunks in each of the latter, the best first."""
+
+# In nanoseconds, as measured on an H100 with Q4_K. Only their proportions matter.
+_DECODE_TIME = 135
+"""For a multiprocessor, of a strip's 256 columns."""
+_WGMMA_ROW_TIME, _MMA_ROW_TIME = 1.42, 2.6
+"""Of multiplying those with one row. It partly overlaps the decoding."""
+_FULL_WARPS, _FEW_WARPS_FACTOR = 8, 1.3
+_ITEM_TIME, _ITEM_ROW_TIME = 300, 6
+_MERGE_TIME, _MERGED_BYTES_PER_NANOSECOND = 1200, 2200
+
+
+class Choice(NamedTuple):
+    tiling: Tiling
+    uses_wgmma: bool
+    run_steps: int
+
+
+def ranked_choices(problem: Problem, gpu: Properties) -> list[Choice]:
+    """The quickest first."""
+    return sorted(_choices(problem, gpu), key=lambda choice: _estimate_time(problem, gpu, choice))
+
+
+def _choices(problem: Problem, gpu: Properties) -> Iterator[Choice]:
+    (n, k), is_hopper = problem.layout.shape[-2:], gpu.compute_capability == HOPPER
+    steps = ceil_div(k, problem.strip.step_values)
+    for tiling in _tilings(problem.strip, gpu):
+        uses_wgmma = is_hopper and tiling.height >= _MIN_WGMMA_HEIGHT
+        yield Choice(tiling, uses_wgmma, steps)
+        tiles, slots = ceil_div(problem.rows, tiling.height) * ceil_div(n, tiling.outputs), _slots(tiling, gpu)
+        if not problem.routing:  # the number of their groups is known only to the GPU
+            yield Choice(tiling, uses_wgmma, ceil_div(tiles * steps, slots))
+            if tiles < slots:
+                yield Choice(tiling, uses_wgmma, ceil_div(steps, slots // tiles))
+
+
+def _tilings(strip: Strip, gpu: Properties) -> Iterator[Tiling]:
+    is_hopper, step_chunks = gpu.compute_capability == HOPPER, strip.step_values // CHUNK_COLUMNS
+    # Warps that multiply, warps that fetch weights, and resident blocks.
+    blocks = [(8, 3, 1), (4, 3, 1)] if is_hopper else [(4, 1, 2), (8, 3, 1), (4, 3, 1)]
+    for height in (height for height in _HEIGHTS if is_hopper or height <= _MAX_MMA_HEIGHT):
+        for warps, fetchers, resident in blocks:
+            for weight_stages, x_stages, chunks in _STAGES:
+                tiling = Tiling(strip, height, warps, fetchers, weight_stages, x_stages, chunks, resident)
+                if chunks <= step_chunks and gpu.blocks_that_fit(tiling.shared_bytes) >= resident:
+                    is_short = tiling.registers < tiling.lane_sums + _SPARE_REGISTERS
+                    yield dataclasses.replace(tiling, moves_registers=is_short)
+                    break
+
+
+def _slots(tiling: Tiling, gpu: Properties) -> int:
+    return gpu.multiprocessors * tiling.resident_blocks
+
+
+def _estimate_time(problem: Problem, gpu: Properties, choice: Choice) -> float:
+    (tiling, uses_wgmma, run_steps), (n, k) = choice, problem.layout.shape[-2:]
+    steps = ceil_div(k, tiling.strip.step_values)
+    tiles = _estimate_groups(problem, tiling.height) * ceil_div(n, tiling.outputs)
+    runs = ceil_div(tiles * steps, run_steps)
+    warps = tiling.warps * min(tiling.resident_blocks, ceil_div(runs, gpu.multiprocessors))
+    strip_time = math.hypot(_DECODE_TIME, tiling.height * (_WGMMA_ROW_TIME if uses_wgmma else _MMA_ROW_TIME))
+    step_time = strip_time * tiling.strip.step_values / 256 * warps * (_FEW_WARPS_FACTOR if warps < _FULL_WARPS else 1)
+    straddles = run_steps % steps != 0 and steps % run_steps != 0
+    items = ceil_div(run_steps, steps) + straddles
+    time = ceil_div(runs, _slots(tiling, gpu)) * (
+        run_steps * step_time + items * (_ITEM_TIME + _ITEM_ROW_TIME * tiling.height)
+    )
+    if run_steps % steps == 0:
+        return time
+    item_bytes = min(tiling.height, problem.rows) * tiling.warps * HALF_ROWS * PAIR_BYTES
+    return time + _MERGE_TIME + max(tiles, runs + straddles * tiles) * item_bytes / _MERGED_BYTES_PER_NANOSECOND
+
+
+def _estimate_groups(problem: Problem, height: int) -> int:
+    """With experts, for ids drawn at random: each expert that is picked leaves half a group empty."""
+    if not problem.routing:
+        return ceil_div(problem.rows, height)
+    experts = problem.layout.shape[0]
+    picked = experts * (1 - (1 - 1 / experts) ** problem.rows)
+    return math.ceil(max(picked, problem.rows / height + picked / 2))
