@@ -38,6 +38,10 @@ class Properties:
         """How many blocks of that size a multiprocessor's shared memory holds."""
         return self.shared_bytes_per_multiprocessor // (shared_bytes + _DRIVER_SHARED_BYTES)
 
+    def shared_bytes_for(self, blocks: int) -> int:
+        """The most that each may have, if that many are to share a multiprocessor."""
+        return min(self.shared_bytes_per_block, self.shared_bytes_per_multiprocessor // blocks - _DRIVER_SHARED_BYTES)
+
     def require(self, generation: int, what: str) -> None:
         if self.compute_capability < generation:
             raise NoDeviceError(

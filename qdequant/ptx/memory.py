@@ -58,7 +58,7 @@ class UnalignedSharedMemory(Memory):
     """Shifts whole words into place, for readers that want many neighbours. May read 7 bytes past the end."""
 
     def __init__(self, base: Int, alignment: int, start: int = 0) -> None:
-        """The bytes begin `start` past `base`. That is whole vectors, so readers of one `base` share their addresses."""
+        """The bytes begin `start` past `base`. That is whole vectors, so readers of one `base` share addresses."""
         super().__init__("shared", base, alignment)
         self._start = start
 

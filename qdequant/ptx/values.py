@@ -245,7 +245,7 @@ class Float(Register):
         return self.code.compute(Float, "mul.rn.f32", f"{self.name}, {_operand(other)}")
 
     def __neg__(self) -> Float:
-        return self * -1.0
+        return self.code.compute(Float, "neg.f32", self.name)
 
     def __abs__(self) -> Float:
         return self.code.compute(Float, "abs.f32", self.name)

@@ -1,7 +1,6 @@
 """`linear`: checks the arguments, and hands them to the product that the plan chooses."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +11,13 @@ from qdequant.device import AMPERE, Array, Backend, get_backend
 from qdequant.dtypes import float_name
 from qdequant.ops.linear import checks, operands
 from qdequant.ops.linear.experts import broadcast
-from qdequant.ops.linear.problem import ACTIVATIONS, X_COLUMN_MULTIPLE, Arrays, Finish, Problem, Request, Routing
+from qdequant.ops.linear.problem import ACTIVATIONS, X_COLUMN_MULTIPLE, Arrays, Options, Routing, Stored, request_of
 from qdequant.ptx import VECTOR_BYTES
 from qdequant.tensor import as_packed
+from qdequant.tensor.layout import Layout
 from qdequant.tensor.packed import PackedData
+
+_NO_OPTIONS = Options()
 
 
 def linear(
@@ -98,28 +100,27 @@ def _multiply(
     backend: Backend, arrays: Arrays, weight: PackedData, gate: PackedData | None, activation: str, rows: checks.Shape
 ) -> None:
     x, _, _, ids, pick_weights, bias, add, out = arrays
-    weight = operands.ready_weight(backend, weight, ids, pick_weights)
-    gate = None if gate is None else operands.ready_weight(backend, gate, ids, pick_weights)
-    x, address, routing = operands.ready_x(backend, x), backend.memory.address, None
+    x, weight = operands.ready_x(backend, x), operands.ready_weight(backend, weight, ids, pick_weights)
+    address, options = backend.memory.address, _NO_OPTIONS
+    if bias is not None or add is not None:
+        options = options._replace(bias=_dtype_name(bias), add=_dtype_name(add))
+    if gate is not None:
+        gate = operands.ready_weight(backend, gate, ids, pick_weights)
+        options = options._replace(gate=Stored(gate.layout, address(gate.data) % VECTOR_BYTES), activation=activation)
     if ids is not None:
         if pick_weights is not None:
             pick_weights, _ = broadcast(backend, pick_weights, ids.shape, rows)
-        (x, x_walk), (ids, id_walk) = (
-            broadcast(backend, x, x.shape[:-1], rows),
-            broadcast(backend, ids, ids.shape, rows),
-        )
-        routing = ids.itemsize, id_walk, x_walk, None if pick_weights is None else pick_weights.dtype
-    product = _product(
-        backend,
-        backend.driver.current_device(),
-        (weight.layout, address(weight.data) % VECTOR_BYTES),
-        None if gate is None else (gate.layout, address(gate.data) % VECTOR_BYTES, activation),
-        rows,
-        (x.dtype, None if bias is None else bias.dtype, None if add is None else add.dtype),
-        address(out) % (2 * out.itemsize) == 0,
-        routing,
-    )
+        x, x_walk = broadcast(backend, x, x.shape[:-1], rows)
+        ids, id_walk = broadcast(backend, ids, ids.shape, rows)
+        options = options._replace(routing=Routing(ids.itemsize, id_walk, x_walk, _dtype_name(pick_weights)))
+    device, skew = backend.driver.current_device(), address(weight.data) % VECTOR_BYTES
+    is_out_aligned = address(out) % (2 * out.itemsize) == 0
+    product = _product(backend, device, weight.layout, skew, x.dtype, rows, is_out_aligned, options)
     product(Arrays(x, weight.data, None if gate is None else gate.data, ids, pick_weights, bias, add, out))
+
+
+def _dtype_name(array: Array | None) -> str | None:
+    return None if array is None else float_name(array.dtype)
 
 
 def _multiply_nothing(
@@ -144,31 +145,20 @@ def _multiply_nothing(
 def _product(
     backend: Backend,
     device: int,
-    weight: tuple[Any, ...],
-    gate: tuple[Any, ...] | None,
+    layout: Layout,
+    skew: int,
+    dtype: np.dtype[Any],
     rows: checks.Shape,
-    dtypes: tuple[Any, ...],
     is_out_aligned: bool,
-    routing: tuple[Any, ...] | None,
+    options: Options,
 ) -> Callable[[Arrays], None]:
     """Remembered, since planning takes longer than launching. `device` is only a key: each GPU has its own modules."""
     # Imported on first use, so that a program that only dequantizes starts sooner.
     from qdequant.ops.linear.product import Product
     from qdequant.ops.linear.slabs import SlabProduct
 
-    dtype, bias, add = (None if each is None else float_name(each) for each in dtypes)
-    assert dtype
-    (layout, skew), finish, other_gate = weight, Finish(dtype, bias, add=add), None
-    if gate:
-        is_alike = (gate[0].format, gate[0].nbytes) == (layout.format, layout.nbytes)
-        finish = finish._replace(activation=gate[2], has_gate_weights=is_alike)
-        skew, other_gate = (skew | gate[1], None) if is_alike else (skew, gate[:2])
-    if routing:
-        routing = Routing(*routing[:3], None if routing[3] is None else float_name(routing[3]))
-    problem = Problem(layout, skew, dtype, math.prod(rows), finish, is_out_aligned, routing)
     gpu = backend.driver.properties()
-    if routing or finish != Finish(dtype):
+    request = request_of(Stored(layout, skew), float_name(dtype), rows, is_out_aligned, options)
+    if options != _NO_OPTIONS:
         gpu.require(AMPERE, "linear with experts, bias, gate or add")
-    if gpu.compute_capability < AMPERE:
-        return SlabProduct(backend, problem)
-    return Product(backend, Request(problem, other_gate, rows[-1] if routing and routing.pick_weights else 0))
+    return Product(backend, request) if gpu.compute_capability >= AMPERE else SlabProduct(backend, request.problem)

@@ -16,7 +16,7 @@ SCRATCH_BYTES = 240_000_000
 """Keeps a call's scratch under 256 MB."""
 _MAX_TILED_COLUMNS = 2**23
 """Beyond this, the least group of `x` would not fit the scratch."""
-_PICKS_WORTH_GROUPING = 16
+_MAX_UNGROUPED_PICKS = 8
 
 
 class Part(NamedTuple):
@@ -61,15 +61,15 @@ def _plan_part(request: Request, first_row: int, rows: int, gpu: Properties) -> 
 
 
 def _plan_product(problem: Problem, gpu: Properties) -> Plan:
+    return plan_tiles(problem, gpu, SCRATCH_BYTES) if _is_tiled(problem, gpu) else plan_one_row(problem, gpu)
+
+
+def _is_tiled(problem: Problem, gpu: Properties) -> bool:
+    """Picks that seldom share an expert are not worth grouping. Those that do then run together, and share the L2."""
     *experts, _, k = problem.layout.shape
-    if experts:
-        is_worth_grouping = problem.rows >= min(_PICKS_WORTH_GROUPING, 2 * experts[0]) and 2 * problem.rows > experts[0]
-        is_tiled = is_worth_grouping and experts[0] <= route.MAX_EXPERTS
-    else:
-        is_tiled = problem.rows > 1
-    if is_tiled and k <= _MAX_TILED_COLUMNS:
-        return plan_tiles(problem, gpu, SCRATCH_BYTES)
-    return plan_one_row(problem, gpu)
+    if k > _MAX_TILED_COLUMNS or (experts and experts[0] > route.MAX_EXPERTS):
+        return False
+    return problem.rows > (max(_MAX_UNGROUPED_PICKS, min(experts[0], gpu.multiprocessors)) if experts else 1)
 
 
 def _plan_combine(problem: Problem, picks: int, gpu: Properties) -> Plan:

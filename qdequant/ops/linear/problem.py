@@ -28,11 +28,11 @@ class Arrays(NamedTuple):
     out: Array
 
 
-_SIZES = ("n", "k", "row_bytes", "rows", "steps", "tiles", "prefetched")
-_PICKS = ("experts", "first_row", "id_bytes", "id_repeat", "id_count", "x_repeat", "x_count")
+_SIZES = ("n", "k", "row_bytes", "rows", "first_row", "experts", "steps", "prefetched")
+_PICKS = ("id_bytes", "id_repeat", "id_count", "x_repeat", "x_count")
 _ONE_ROW = ("fewest_strips", "longer_blocks")
-_TILES = ("height", "groups", "run_steps", "tile_pairs")
-_WORKSPACE_OFFSETS = ("chunks_at", "partials_at", "scales_at", "groups_at", "rows_at", "slots_at")
+_TILES = ("height", "groups", "tiles", "tile_pairs", "run_steps")
+_WORKSPACE_OFFSETS = ("chunks_at", "scales_at", "partials_at", "groups_at", "rows_at", "slots_at")
 NUMBERS = _SIZES + _PICKS + _ONE_ROW + _TILES + _WORKSPACE_OFFSETS
 
 PARAMETERS = wide_parameters((*Arrays._fields, "workspace"), NUMBERS)
@@ -89,11 +89,36 @@ class Problem(NamedTuple):
         return Strip(self.layout.format, alignment, self.finish.has_gate_weights)
 
 
+class Stored(NamedTuple):
+    layout: Layout
+    skew: int
+    """The address, modulo `VECTOR_BYTES`."""
+
+
+class Options(NamedTuple):
+    """Those of a call, with None for what was not given."""
+
+    routing: Routing | None = None
+    bias: str | None = None
+    gate: Stored | None = None
+    activation: str | None = None
+    add: str | None = None
+
+
 class Request(NamedTuple):
     """A whole call, which may take more than one product."""
 
     problem: Problem
-    other_gate: tuple[Layout, int] | None = None
-    """The layout and skew of a gate that is stored otherwise than the weight."""
+    other_gate: Stored | None = None
+    """A gate that is stored otherwise than the weight, and so needs a product of its own."""
     summed_picks: int = 0
     """With `expert_weights`, how many rows make one of the final result."""
+
+
+def request_of(weight: Stored, dtype: str, rows: tuple[int, ...], is_out_aligned: bool, options: Options) -> Request:
+    (layout, skew), (routing, bias, gate, activation, add) = weight, options
+    finish = Finish(dtype, bias, activation, add=add)
+    if gate and (gate.layout.format, gate.layout.nbytes) == (layout.format, layout.nbytes):
+        finish, skew, gate = finish._replace(has_gate_weights=True), skew | gate.skew, None
+    problem = Problem(layout, skew, dtype, math.prod(rows), finish, is_out_aligned, routing)
+    return Request(problem, gate, rows[-1] if routing and routing.pick_weights else 0)

@@ -3,31 +3,69 @@
 import dataclasses
 
 from qdequant.device import Properties
-from qdequant.ops.linear.launches import Plan, launch_of, numbers_of, target_for
+from qdequant.ops.linear.launches import Plan, filling_bytes, launch_of, numbers_of, target_for
 from qdequant.ops.linear.one_row.kernel import RowKernel
 from qdequant.ops.linear.one_row.tiling import RowTiling
 from qdequant.ops.linear.problem import Problem
+from qdequant.ops.linear.strip import Strip
 from qdequant.sizes import ceil_div
+
+_WARPS = (16, 12, 8, 4, 2, 1)
+"""Multiples of four load a multiprocessor's schedulers evenly."""
+_RESIDENT_WARPS = 20
+"""What its registers hold, at 96 for each thread."""
+_ENOUGH_WARPS = 12
+_STAGES = (3, 2)
+_FEWEST_STRIPS = 8
+"""Whose sums a block must have room for."""
+_START_STAGES = 2
+"""A block's start and end take about as long as so many stages."""
+_PREFETCH_BYTES = 6 << 20
+"""About what memory delivers while the kernel ahead ends. More would delay what is needed first."""
 
 
 def plan_one_row(problem: Problem, gpu: Properties) -> Plan:
     steps = ceil_div(problem.layout.shape[-1], problem.strip.step_values)
-    return plan_with(problem, gpu, min(steps, 3), 2, 1, 1)
+    tiling = _choose_tiling(problem.strip, steps, gpu)
+    return plan_with(problem, gpu, tiling, tiling.resident_blocks, 0)
 
 
-def plan_with(
-    problem: Problem, gpu: Properties, warps: int, stages: int, resident: int, prefetched: int, per: int = 0
-) -> Plan:
-    (n, k), routing = problem.layout.shape[-2:], problem.routing
-    strip = dataclasses.replace(problem.strip, stage_steps=warps)
-    tiling, strips = RowTiling(strip, stages, resident), ceil_div(n, strip.outputs)
-    slots = gpu.multiprocessors * (per or resident)
-    blocks = max(1, min(strips, slots // problem.rows))
-    target = target_for(gpu)
-    kernel = RowKernel(target, tiling, problem.dtype, problem.finish, bool(routing), routing and routing.pick_weights)
+def plan_with(problem: Problem, gpu: Properties, tiling: RowTiling, per: int, prefetched: int) -> Plan:
+    (n, k), routing, target, strip = problem.layout.shape[-2:], problem.routing, target_for(gpu), tiling.strip
+    steps, strips, slots = ceil_div(k, strip.step_values), ceil_div(n, strip.outputs), gpu.multiprocessors * per
+    room = (gpu.shared_bytes_for(tiling.resident_blocks) - tiling.sums_offset) // tiling.strip_sums_bytes
+    blocks = _blocks_per_row(strips, room, problem.rows, slots, ceil_div(steps, tiling.warps))
     fewest, longer = divmod(strips, blocks)
-    numbers = numbers_of(
-        problem, steps=ceil_div(k, strip.step_values), fewest_strips=fewest, longer_blocks=longer, prefetched=prefetched
+    prefetched = prefetched or max(1, round(_PREFETCH_BYTES / (min(blocks, slots) * strip.stage_bytes)))
+    numbers = numbers_of(problem, steps=steps, fewest_strips=fewest, longer_blocks=longer, prefetched=prefetched)
+    kernel = RowKernel(target, tiling, problem.dtype, problem.finish, bool(routing), routing and routing.pick_weights)
+    shared_bytes = filling_bytes(gpu, tiling.shared_bytes(ceil_div(strips, blocks)), tiling.resident_blocks)
+    return Plan((launch_of(kernel, target, problem.rows * blocks, tiling.threads, shared_bytes),), numbers)
+
+
+def _choose_tiling(strip: Strip, steps: int, gpu: Properties) -> RowTiling:
+    """The one that keeps enough warps busy, with the most stages and the fewest passes."""
+    candidates = [
+        RowTiling(dataclasses.replace(strip, stage_steps=warps), stages, resident)
+        for warps in {min(steps, warps) for warps in _WARPS}
+        for stages in _STAGES
+        for resident in range(1, _RESIDENT_WARPS // (warps + 1) + 1)
+    ]
+
+    def merit(tiling: RowTiling) -> tuple[float, int, int, int]:
+        share_at_work = steps / (ceil_div(steps, tiling.warps) * tiling.warps)
+        busy = min(tiling.warps * tiling.resident_blocks, _ENOUGH_WARPS) * share_at_work
+        return busy / (1 + 1 / tiling.warps) ** 0.5, tiling.stages, tiling.warps, tiling.resident_blocks
+
+    fitting = (t for t in candidates if t.shared_bytes(_FEWEST_STRIPS) <= gpu.shared_bytes_for(t.resident_blocks))
+    return max(fitting, key=merit)
+
+
+def _blocks_per_row(strips: int, most_strips: int, rows: int, slots: int, passes: int) -> int:
+    """As many as fill the GPU a whole number of times, in the way that ends soonest."""
+    fewest = ceil_div(strips, most_strips)
+    first = ceil_div(fewest * rows, slots)
+    counts = [min(strips, slots * waves // rows) for waves in range(first, first + 8)]
+    return min(
+        counts, key=lambda count: ceil_div(count * rows, slots) * (ceil_div(strips, count) * passes + _START_STAGES)
     )
-    shared = max(tiling.shared_bytes(ceil_div(strips, blocks)), gpu.shared_bytes_per_multiprocessor // (resident + 1))
-    return Plan((launch_of(kernel, target, blocks, tiling.threads, shared, problem.rows),), numbers)

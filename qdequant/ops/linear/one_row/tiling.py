@@ -26,6 +26,7 @@ class RowTiling:
     stages: int
     resident_blocks: int
     """How many share a multiprocessor."""
+    late: int = 0
 
     @property
     def warps(self) -> int:

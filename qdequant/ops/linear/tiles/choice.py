@@ -9,7 +9,7 @@ from qdequant.device import HOPPER, Properties
 from qdequant.ops.linear.problem import Problem
 from qdequant.ops.linear.strip import HALF_ROWS, Strip
 from qdequant.ops.linear.tiles.merge import PAIR_BYTES
-from qdequant.ops.linear.tiles.tiling import CHUNK_COLUMNS, Tiling
+from qdequant.ops.linear.tiles.tiling import CHUNK_COLUMNS, WARPGROUP_WARPS, Tiling
 from qdequant.sizes import ceil_div
 
 _HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
@@ -21,13 +21,12 @@ _STAGES = ((3, 3, 4), (3, 2, 4), (3, 3, 2), (3, 4, 1), (2, 4, 1), (2, 3, 1), (2,
 """Those of weights, those of `x` and the chunks in each of the latter, the best first."""
 
 # In nanoseconds, as measured on an H100 with Q4_K. Only their proportions matter.
-_DECODE_TIME = 135
+_DECODE_TIME, _DECODE_TIME_OF_FEW_WARPS = 135, 185
 """For a multiprocessor, of a strip's 256 columns."""
-_WGMMA_ROW_TIME, _MMA_ROW_TIME = 1.42, 2.6
+_WGMMA_ROW_TIME, _MMA_ROW_TIME = 1.42, 3.6
 """Of multiplying those with one row. It partly overlaps the decoding."""
-_FULL_WARPS, _FEW_WARPS_FACTOR = 8, 1.3
 _ITEM_TIME, _ITEM_ROW_TIME = 300, 6
-_MERGE_TIME, _MERGED_BYTES_PER_NANOSECOND = 1200, 2200
+_MERGE_TIME, _SHARE_TIME, _MERGED_BYTES_PER_NANOSECOND = 1200, 60, 1900
 
 
 class Choice(NamedTuple):
@@ -73,22 +72,25 @@ def _slots(tiling: Tiling, gpu: Properties) -> int:
 
 
 def _estimate_time(problem: Problem, gpu: Properties, choice: Choice) -> float:
-    (tiling, uses_wgmma, run_steps), (n, k) = choice, problem.layout.shape[-2:]
+    (tiling, _, run_steps), (n, k) = choice, problem.layout.shape[-2:]
     steps = ceil_div(k, tiling.strip.step_values)
     tiles = _estimate_groups(problem, tiling.height) * ceil_div(n, tiling.outputs)
-    runs = ceil_div(tiles * steps, run_steps)
-    warps = tiling.warps * min(tiling.resident_blocks, ceil_div(runs, gpu.multiprocessors))
-    strip_time = math.hypot(_DECODE_TIME, tiling.height * (_WGMMA_ROW_TIME if uses_wgmma else _MMA_ROW_TIME))
-    step_time = strip_time * tiling.strip.step_values / 256 * warps * (_FEW_WARPS_FACTOR if warps < _FULL_WARPS else 1)
-    straddles = run_steps % steps != 0 and steps % run_steps != 0
-    items = ceil_div(run_steps, steps) + straddles
-    time = ceil_div(runs, _slots(tiling, gpu)) * (
-        run_steps * step_time + items * (_ITEM_TIME + _ITEM_ROW_TIME * tiling.height)
-    )
+    runs, straddles = ceil_div(tiles * steps, run_steps), run_steps % steps != 0 and steps % run_steps != 0
+    blocks_together = min(tiling.resident_blocks, ceil_div(runs, gpu.multiprocessors))
+    item_times = (ceil_div(run_steps, steps) + straddles) * (_ITEM_TIME + _ITEM_ROW_TIME * tiling.height)
+    time = ceil_div(runs, _slots(tiling, gpu)) * (run_steps * _step_time(choice, blocks_together) + item_times)
     if run_steps % steps == 0:
         return time
     item_bytes = min(tiling.height, problem.rows) * tiling.warps * HALF_ROWS * PAIR_BYTES
-    return time + _MERGE_TIME + max(tiles, runs + straddles * tiles) * item_bytes / _MERGED_BYTES_PER_NANOSECOND
+    moving = max(tiles, runs + straddles * tiles) * item_bytes / _MERGED_BYTES_PER_NANOSECOND
+    return time + _MERGE_TIME + ceil_div(steps, run_steps) * _SHARE_TIME + moving
+
+
+def _step_time(choice: Choice, blocks_together: int) -> float:
+    tiling, warps = choice.tiling, choice.tiling.warps * blocks_together
+    decoding = _DECODE_TIME if warps > WARPGROUP_WARPS else _DECODE_TIME_OF_FEW_WARPS
+    multiplying = tiling.height * (_WGMMA_ROW_TIME if choice.uses_wgmma else _MMA_ROW_TIME)
+    return math.hypot(decoding, multiplying) * warps * tiling.strip.step_values / 256
 
 
 def _estimate_groups(problem: Problem, height: int) -> int:
