@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from qdequant.device import Properties
 from qdequant.ops.linear import combine
+from qdequant.ops.linear.few_rows.plan import plan_few_rows
 from qdequant.ops.linear.launches import Plan, launch_of, numbers_of, target_for
-from qdequant.ops.linear.one_row.plan import plan_one_row
 from qdequant.ops.linear.problem import Finish, Problem, Request
 from qdequant.ops.linear.tiles import route
 from qdequant.ops.linear.tiles.plan import plan_tiles
@@ -61,7 +61,9 @@ def _plan_part(request: Request, first_row: int, rows: int, gpu: Properties) -> 
 
 
 def _plan_product(problem: Problem, gpu: Properties) -> Plan:
-    return plan_tiles(problem, gpu, SCRATCH_BYTES) if _is_tiled(problem, gpu) else plan_one_row(problem, gpu)
+    if 1 < problem.rows < 25 and not problem.routing and problem.layout.format.block_values > 1:
+        return plan_few_rows(problem, gpu, 8 if problem.rows <= 8 else 16)
+    return plan_tiles(problem, gpu, SCRATCH_BYTES) if _is_tiled(problem, gpu) else plan_few_rows(problem, gpu, 1)
 
 
 def _is_tiled(problem: Problem, gpu: Properties) -> bool:

@@ -28,12 +28,12 @@ class Arrays(NamedTuple):
     out: Array
 
 
-_SIZES = ("n", "k", "row_bytes", "rows", "first_row", "experts", "steps", "prefetched")
+_SIZES = ("n", "k", "row_bytes", "rows", "first_row", "experts", "steps", "groups", "prefetched")
 _PICKS = ("id_bytes", "id_repeat", "id_count", "x_repeat", "x_count")
-_ONE_ROW = ("fewest_strips", "longer_blocks")
-_TILES = ("height", "groups", "tiles", "tile_pairs", "run_steps")
+_FEW_ROWS = ("fewest_strips", "longer_blocks")
+_TILES = ("height", "tiles", "tile_pairs", "run_steps")
 _WORKSPACE_OFFSETS = ("chunks_at", "scales_at", "partials_at", "groups_at", "rows_at", "slots_at")
-NUMBERS = _SIZES + _PICKS + _ONE_ROW + _TILES + _WORKSPACE_OFFSETS
+NUMBERS = _SIZES + _PICKS + _FEW_ROWS + _TILES + _WORKSPACE_OFFSETS
 
 PARAMETERS = wide_parameters((*Arrays._fields, "workspace"), NUMBERS)
 """All kernels of a product take the same, so that they are packed once."""

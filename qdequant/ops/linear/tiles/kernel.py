@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from qdequant.ops import code_book
 from qdequant.ops.linear import halves
+from qdequant.ops.linear.decode import RowDecoder
 from qdequant.ops.linear.epilogue import Epilogue, Sums
 from qdequant.ops.linear.module import SHARED, product_module
 from qdequant.ops.linear.problem import Finish
 from qdequant.ops.linear.strip import lane, lane_row, warp
 from qdequant.ops.linear.tiles import items, merge
 from qdequant.ops.linear.tiles.copier import StripCopier
-from qdequant.ops.linear.tiles.decode import RowDecoder
 from qdequant.ops.linear.tiles.items import Group, Item
 from qdequant.ops.linear.tiles.loops import Loop, MmaLoop, WgmmaLoop
 from qdequant.ops.linear.tiles.rings import WeightRing, XRing

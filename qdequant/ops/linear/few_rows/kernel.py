@@ -1,4 +1,4 @@
-"""The skeleton that turns any format into a product with one row, which never writes the weights out."""
+"""The skeleton that turns any format into a product with a few rows, which never writes the weights out."""
 
 import functools
 from typing import NamedTuple
@@ -8,14 +8,16 @@ from qdequant.formats import BlockFormat
 from qdequant.ops import code_book
 from qdequant.ops.linear import picks
 from qdequant.ops.linear.epilogue import Epilogue, Sums
+from qdequant.ops.linear.few_rows import fetch
+from qdequant.ops.linear.few_rows.one_row import CodeProduct, PlainProduct
+from qdequant.ops.linear.few_rows.several_rows import DecodedProduct
+from qdequant.ops.linear.few_rows.step import Product, Rows
+from qdequant.ops.linear.few_rows.tiling import PAIR_BYTES, RowTiling
 from qdequant.ops.linear.module import SHARED, product_module
-from qdequant.ops.linear.one_row import fetch
-from qdequant.ops.linear.one_row.products import LANE_VALUES, CodeProduct, PlainProduct, Product
-from qdequant.ops.linear.one_row.tiling import WARP_SUMS_BYTES, X_BYTES, RowTiling
 from qdequant.ops.linear.problem import Finish
-from qdequant.ops.linear.strip import HALF_ROWS, lane, lane_quarter, lane_row, warp
+from qdequant.ops.linear.strip import warp
 from qdequant.ops.linear.weights import Place, own_rows, row_offset
-from qdequant.ptx import VECTOR_BYTES, WORD_BYTES, Code, Float, Int, Predicate, Target, Variable
+from qdequant.ptx import Code, Float, Int, Target
 from qdequant.ptx.pipeline import Ring, let_next_kernel_start, wait_for_previous_kernel
 
 
@@ -35,7 +37,7 @@ class RowKernel(NamedTuple):
 def _write_module(kernel: RowKernel) -> str:
     code, tiling = Code(), kernel.tiling
     _Writer(code, kernel).write()
-    title = f"one row of {kernel.dtype} times {tiling.strip.format.name}"
+    title = f"{tiling.height} rows of {kernel.dtype} times {tiling.strip.format.name}"
     return product_module(title, kernel.target, code, tiling.threads, tiling.resident_blocks, tiling.strip.format)
 
 
@@ -47,8 +49,8 @@ class _Writer:
         if not tiling.late:
             let_next_kernel_start(code, target)
         # Neighbouring blocks have the same strips, which share their way through the L2 if the experts are the same.
-        block, rows = code.special("ctaid.x"), code.number("rows")
-        self._row, number = block % rows, block // rows
+        block, groups = code.special("ctaid.x"), code.number("groups")
+        self._row, number = block % groups * tiling.height, block // groups
         fewest, longer = code.number("fewest_strips"), code.number("longer_blocks")
         self._first_output = (number * fewest + number.min(longer)) * self._strip.outputs
         self._strips = (number < longer).select(fewest + 1, fewest)
@@ -58,7 +60,8 @@ class _Writer:
         barriers, arrivals = shared + tiling.barriers_offset, fetch.count_arrivals(target)
         self._ring = Ring(target, barriers, tiling.stages, arrivals, tiling.warps, target.has_bulk_copies)
         self._shared, x_row = shared, picks.x_row_of(self._row, kernel.with_experts)
-        self._x = code.pointer("x") + x_row.times(code.number("k")) * FLOAT_BYTES[kernel.dtype]
+        x = code.pointer("x") + x_row.times(code.number("k")) * FLOAT_BYTES[kernel.dtype]
+        self._x = Rows(x, code.number("rows") - self._row, kernel.dtype)
         code.barrier()
 
     def write(self) -> None:
@@ -100,54 +103,40 @@ class _Writer:
     def _multiply(self, expert: Int) -> None:
         """A warp that has no step in the last pass only lets the stages go by."""
         code, strip, tiling, own = self._code, self._strip, self._tiling, warp(self._code)
-        product_type: type[Product] = CodeProduct if isinstance(strip.format, BlockFormat) else PlainProduct
-        staging, own_start = self._shared + tiling.x_offset + own * X_BYTES, self._shared + own * strip.step_bytes
-        x = [Variable(word) for word in self._load_x(own)]
+        staging = self._shared + tiling.x_offset + own * tiling.staging_bytes
+        product = _product_type(tiling)(strip, tiling.height, self._x, own, staging, self._book)
+        own_start = self._shared + own * strip.step_bytes
+        own_sums = self._shared + tiling.sums_offset + own * (tiling.strip_pairs * PAIR_BYTES)
         with code.repeat(code.number("steps"), stride=strip.stage_steps) as first_step:
             step = first_step + own
             with code.when(step >= code.number("steps")), code.repeat(self._strips):
                 self._ring.release(self._ring.acquire())
             with code.when(step < code.number("steps")):
-                product = product_type(strip, self._kernel.dtype, [word.get() for word in x], staging, step)
-                for variable, word in zip(x, self._load_x(step + strip.stage_steps), strict=True):
-                    variable.set(word)
+                product.take_up(step)
                 with code.repeat(self._strips) as number:
                     stage = self._ring.acquire()
                     place = self._place(expert, number, first_step)
-                    sums = product.multiply(own_rows(strip, own_start + stage * strip.stage_bytes, place), self._book)
+                    sums = product.multiply(own_rows(strip, own_start + stage * strip.stage_bytes, place))
                     self._ring.release(stage)
-                    self._accumulate(number, first_step >= 1, *sums)
-
-    def _load_x(self, step: Int) -> list[Int]:
-        """Zeros past the last column."""
-        code, size = self._code, FLOAT_BYTES[self._kernel.dtype]
-        column = step * self._strip.step_values + lane(code) * LANE_VALUES % self._strip.step_values
-        address, exists = self._x + column.times(size), column < code.number("k")
-        offsets = range(0, LANE_VALUES * size, VECTOR_BYTES)
-        return [word for at in offsets for word in code.load_or_zero("global", address, at, VECTOR_BYTES, exists)]
-
-    def _accumulate(self, strip_number: Int, is_later_pass: Predicate, upper: Float, lower: Float) -> None:
-        """Sums over a row's four lanes. Lane 4g then adds to the warp's upper sum g, and lane 4g + 1 to the lower."""
-        code, quarter, tiling = self._code, lane_quarter(self._code), self._tiling
-        own = warp(code) * WARP_SUMS_BYTES + (lane_row(code) * 2 + quarter % 2) * WORD_BYTES
-        address = self._shared + tiling.sums_offset + own + strip_number * tiling.strip_sums_bytes
-        (earlier,) = code.load_or_zero("shared", address, 0, WORD_BYTES, is_later_pass & (quarter < 2))
-        keeps_upper = (quarter % 2).equals(0)
-        total = keeps_upper.select(upper, lower) + keeps_upper.select(lower, upper).shuffle("bfly", 1)
-        total += total.shuffle("bfly", 2)
-        code.store("shared", address, [total + earlier.as_float()], WORD_BYTES, quarter < 2)
+                    product.accumulate(sums, own_sums + number * tiling.strip_sums_bytes, first_step >= 1)
 
     def _write_results(self, expert: picks.Expert) -> None:
         """A thread adds up the warps' sums of one upper and lower row, in a fixed order."""
-        code, tiling, pair_bytes = self._code, self._tiling, 2 * WORD_BYTES
-        with code.count(code.special("tid.x"), self._strips * HALF_ROWS, tiling.threads) as pair:
-            own = pair // HALF_ROWS * tiling.strip_sums_bytes + pair % HALF_ROWS * pair_bytes
+        code, tiling, pairs = self._code, self._tiling, self._tiling.strip_pairs
+        with code.count(code.special("tid.x"), self._strips * pairs, tiling.threads) as pair:
+            own = pair // pairs * tiling.strip_sums_bytes + pair % pairs * PAIR_BYTES
             address = self._shared + tiling.sums_offset + own
-            shares = [code.load("shared", address, i * WARP_SUMS_BYTES, pair_bytes) for i in range(tiling.warps)]
+            shares = [code.load("shared", address, i * pairs * PAIR_BYTES, PAIR_BYTES) for i in range(tiling.warps)]
             upper, lower = (
                 expert.nan_if_missing(functools.reduce(Float.__add__, (word.as_float() for word in words)))
                 for words in zip(*shares, strict=True)
             )
-            column = self._first_output + pair * self._strip.lane_outputs
+            row, column = pair % tiling.height, self._first_output + pair // tiling.height * self._strip.lane_outputs
             epilogue = Epilogue(self._kernel.finish, expert.matrix, column, stores_pairs=False)
-            epilogue.write([Sums(self._row, column < code.number("n"), upper, lower)])
+            epilogue.write([Sums(self._row + row, row < self._x.number, upper, lower)])
+
+
+def _product_type(tiling: RowTiling) -> type[Product]:
+    if tiling.height > 1:
+        return DecodedProduct
+    return CodeProduct if isinstance(tiling.strip.format, BlockFormat) else PlainProduct

@@ -1,7 +1,7 @@
-"""How the one-row product divides its work and its shared memory.
+"""How the few-row product divides its work and its shared memory.
 
-A block has some neighbouring strips. A pass is as many steps as it has warps, and a stage is one pass of one strip. The
-block goes down its strips before the next pass, so each warp keeps its step of `x` in registers meanwhile:
+A block has one group of rows and some neighbouring strips. A pass is as many steps as it has warps, and a stage is one
+pass of one strip. The block goes down its strips before the next pass, while each warp keeps its step of `x`:
 
                  pass 0                    pass 1
               warp 0   warp 1   ...     warp 0   warp 1   ...
@@ -12,17 +12,20 @@ block goes down its strips before the next pass, so each warp keeps its step of 
 from dataclasses import dataclass
 
 from qdequant.ops import code_book
+from qdequant.ops.linear.few_rows import several_rows
 from qdequant.ops.linear.strip import HALF_ROWS, Strip
 from qdequant.ptx import LANES, WORD_BYTES
 from qdequant.ptx.pipeline import Ring
 
-WARP_SUMS_BYTES = 2 * HALF_ROWS * WORD_BYTES
-X_BYTES = 512
+PAIR_BYTES = 2 * WORD_BYTES
+_ONE_ROW_STAGING_BYTES = 512
 
 
 @dataclass(frozen=True)
 class RowTiling:
     strip: Strip
+    height: int
+    """The rows of a group."""
     stages: int
     resident_blocks: int
     """How many share a multiprocessor."""
@@ -37,6 +40,15 @@ class RowTiling:
     def threads(self) -> int:
         return (self.warps + 1) * LANES
 
+    @property
+    def staging_bytes(self) -> int:
+        return _ONE_ROW_STAGING_BYTES if self.height == 1 else several_rows.STAGING_BYTES
+
+    @property
+    def strip_pairs(self) -> int:
+        """Of an upper and a lower sum."""
+        return HALF_ROWS * self.height
+
     # Shared memory holds the stages, the code book, each warp's step of `x`, the barriers, and each strip's sums.
     @property
     def code_book_offset(self) -> int:
@@ -48,7 +60,7 @@ class RowTiling:
 
     @property
     def barriers_offset(self) -> int:
-        return self.x_offset + self.warps * X_BYTES
+        return self.x_offset + self.warps * self.staging_bytes
 
     @property
     def sums_offset(self) -> int:
@@ -56,7 +68,7 @@ class RowTiling:
 
     @property
     def strip_sums_bytes(self) -> int:
-        return self.warps * WARP_SUMS_BYTES
+        return self.warps * self.strip_pairs * PAIR_BYTES
 
     def shared_bytes(self, strips: int) -> int:
         return self.sums_offset + strips * self.strip_sums_bytes

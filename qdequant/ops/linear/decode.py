@@ -26,7 +26,11 @@ _OFFSET_WEIGHT = 2 * _CODE_UNIT
 class RowDecoder:
     """For one of a lane's weight rows."""
 
-    def __init__(self, strip: Strip, book: Memory) -> None:
+    def __init__(
+        self, strip: Strip, book: Memory, exists: Callable[[Index], Predicate | None] = lambda at: None
+    ) -> None:
+        """Where `exists` fails, codes get a scale of zero."""
+        self._exists = exists
         self._strip, self._format, self._book, self._code = strip, strip.format, book, book.code
         self.needs_factor = not (isinstance(self._format, PlainFormat) and self._format.dtype_name == "float16")
         self._factor = Variable(halves.fitting_factor(self._code.value(Float, 0)))
@@ -80,7 +84,11 @@ class RowDecoder:
 
     def _codes(self, row: Memory, at: Index) -> Codes:
         assert isinstance(self._format, BlockFormat)
-        return self._format.codes(row, self._book, at)
+        codes = self._format.codes(row, self._book, at)
+        if (exists := self._exists(at)) is None:
+            return codes
+        offset = None if codes.offset is None else exists.select(codes.offset, 0)
+        return codes._replace(scale=exists.select(codes.scale, 0), offset=offset)
 
     def _values(self, row: Memory, at: Index) -> list[Float]:
         assert isinstance(self._format, PlainFormat)

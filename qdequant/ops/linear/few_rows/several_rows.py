@@ -1,0 +1,96 @@
+"""How a warp multiplies a step of a strip with 8 or 16 rows of `x`: it decodes the weights to float16.
+
+Eight rows at a time pass through shared memory. There each has the quarters of its four lanes, and the gaps put the
+lanes that read together in different banks:
+
+    row g    | 8 vectors for lane 4g | gap | 8 vectors for lane 4g + 1 | gap | ... lane 4g + 3 | gap |
+"""
+
+import functools
+from collections.abc import Sequence
+
+from qdequant.ops.linear import halves
+from qdequant.ops.linear.decode import RowDecoder
+from qdequant.ops.linear.few_rows.step import LANE_VALUES, Rows, as_float16, is_in_row
+from qdequant.ops.linear.strip import LANES_PER_ROW, Strip, lane, lane_quarter, lane_row
+from qdequant.ptx import VECTOR_BYTES, WORD_BYTES, Float, Int, Memory, Predicate
+
+MMA_ROWS = 8
+_LANE_VECTORS = 8
+_QUARTER_BYTES = (_LANE_VECTORS + 1) * VECTOR_BYTES
+_ROW_BYTES = LANES_PER_ROW * _QUARTER_BYTES
+STAGING_BYTES = MMA_ROWS * _ROW_BYTES
+_PAIR_BYTES = 2 * WORD_BYTES
+_CHAINS = 2
+"""Independent chains of `mma`, so that one's latency hides behind the other."""
+
+
+class DecodedProduct:
+    def __init__(self, strip: Strip, height: int, x: Rows, first_step: Int, staging: Int, book: Memory) -> None:
+        self._code, self._strip, self._height, self._rows, self._book = book.code, strip, height, x, book
+        self._own_source = staging + lane_row(self._code) * _ROW_BYTES + lane_quarter(self._code) * _QUARTER_BYTES
+        self._own_target = staging + _staged_offset(lane(self._code) * LANE_VALUES, strip.quartering)
+
+    def take_up(self, step: Int) -> None:
+        loaded = [self._rows.load(self._strip, step, row) for row in range(self._height)]
+        self._x = [self._deal_out(loaded[first : first + MMA_ROWS]) for first in range(0, self._height, MMA_ROWS)]
+        self._is_in_row = functools.partial(is_in_row, self._strip, step)
+
+    def _deal_out(self, loaded: Sequence[Sequence[Int]]) -> tuple[list[Int], list[Float]]:
+        """This lane's words of the second operand, and the divisors of rows 2t and 2t + 1 if there are any."""
+        code, divisors = self._code, []
+        code.warp_barrier()
+        for row, raw in enumerate(loaded):
+            words, divisor = as_float16(self._strip, self._rows.dtype, raw)
+            code.store("shared", self._own_target + row * _ROW_BYTES, words, VECTOR_BYTES)
+            divisors += [] if divisor is None else [divisor]
+        code.warp_barrier()
+        offsets = range(0, _LANE_VECTORS * VECTOR_BYTES, VECTOR_BYTES)
+        x = [word for at in offsets for word in code.load("shared", self._own_source, at, VECTOR_BYTES)]
+        return x, [_of_own_quarter(divisors[i::2]) for i in range(2) if divisors]
+
+    def multiply(self, rows: Sequence[Memory]) -> list[Float]:
+        code, decoders = self._code, [RowDecoder(self._strip, self._book, self._is_in_row) for _ in rows]
+        for decoder, row in zip(decoders, rows, strict=True):
+            decoder.make_room(decoder.largest(row))
+        pairs = [decoder.pairs_of(row) for decoder, row in zip(decoders, rows, strict=True)]
+        chains = [[[code.value(Float, 0)] * 4] * (_CHAINS // len(self._x)) for _ in self._x]
+        for slab, at in enumerate(self._strip.positions(code)):
+            fragment = halves.fragment(*(decode(at) for decode in pairs))
+            for (x, _), own in zip(self._x, chains, strict=True):
+                own.append([code.register(Float) for _ in range(4)])
+                halves.mma(own[-1], fragment, x[2 * slab : 2 * slab + 2], own.pop(0))
+        return [total for x, own in zip(self._x, chains, strict=True) for total in _restored(own, decoders, x[1])]
+
+    def accumulate(self, sums: Sequence[Float], address: Int, is_later_pass: Predicate) -> None:
+        code = self._code
+        own = address + (lane_row(code) * self._height + lane_quarter(code) * 2) * _PAIR_BYTES
+        for i in range(len(self._x)):
+            offset = i * MMA_ROWS * _PAIR_BYTES
+            earlier = code.load_or_zero("shared", own, offset, VECTOR_BYTES, is_later_pass)
+            totals = [total + word.as_float() for total, word in zip(sums[4 * i : 4 * i + 4], earlier, strict=True)]
+            code.store("shared", own + offset, totals, VECTOR_BYTES)
+
+
+def _restored(chains: list[list[Float]], decoders: list[RowDecoder], divisors: list[Float]) -> list[Float]:
+    """The true sums of the upper and the lower row, with row 2t of `x` and then with row 2t + 1."""
+    sums = [functools.reduce(Float.__add__, parts) for parts in zip(*chains, strict=True)]
+    unit = 2.0**-halves.TOP_EXPONENT if divisors else 1.0
+    totals = [sums[2 * half + i] * decoders[half].restoring_factor(unit) for i in range(2) for half in range(2)]
+    return [total * (divisors[i // 2] * (1 / unit)) for i, total in enumerate(totals)] if divisors else totals
+
+
+def _of_own_quarter(values: Sequence[Float]) -> Float:
+    quarter, own = lane_quarter(values[0].code), values[0]
+    for number, value in enumerate(values[1:], 1):
+        own = quarter.equals(number).select(value, own)
+    return own
+
+
+def _staged_offset(column: Int, quartering: tuple[int, int]) -> Int:
+    """Within a row. The two bits that name the quarter are taken out of the column's number."""
+    low, high = quartering
+    quarter = column // low % 2 + column // high % 2 * 2
+    for bit in high, low:
+        column = column // (2 * bit) * bit + column % bit
+    return quarter * _QUARTER_BYTES + column // LANE_VALUES * VECTOR_BYTES

@@ -1,0 +1,64 @@
+"""What the ways of multiplying a step have in common. A step of `x` is loaded evenly, and dealt out in shared memory."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from qdequant.dtypes import FLOAT_BYTES
+from qdequant.ops.floats import packed_words, unpack
+from qdequant.ops.linear import halves
+from qdequant.ops.linear.strip import Strip, lane
+from qdequant.ptx import VECTOR_BYTES, Float, Index, Int, Long, Memory, Predicate
+
+LANE_VALUES = 8
+"""Of a step of a row, each lane loads so many."""
+
+
+class Rows(NamedTuple):
+    """A block's rows of `x`."""
+
+    start: Long
+    number: Int
+    dtype: str
+
+    def load(self, strip: Strip, step: Int, row: int = 0) -> list[Int]:
+        """This lane's `LANE_VALUES`. Zeros past the last row or column."""
+        code, size, k = step.code, FLOAT_BYTES[self.dtype], step.code.number("k")
+        column = step * strip.step_values + lane(code) * LANE_VALUES % strip.step_values
+        address, exists = self.start + column.times(size) + k.times(row * size), column < k
+        exists = exists & (self.number >= row + 1) if row else exists
+        offsets = range(0, LANE_VALUES * size, VECTOR_BYTES)
+        return [word for at in offsets for word in code.load_or_zero("global", address, at, VECTOR_BYTES, exists)]
+
+
+class Product(Protocol):
+    def __init__(self, strip: Strip, height: int, x: Rows, first_step: Int, staging: Int, book: Memory) -> None:
+        """For one warp, which has the shared memory at `staging` to itself."""
+
+    def take_up(self, step: Int) -> None:
+        """Brings that step of `x` into registers."""
+
+    def multiply(self, rows: Sequence[Memory]) -> list[Float]:
+        """This lane's sums of the step, for a strip's upper and lower row."""
+
+    def accumulate(self, sums: Sequence[Float], address: Int, is_later_pass: Predicate) -> None:
+        """Into the warp's pairs of an upper and a lower sum, which lie by the strip's row and then by row of `x`."""
+
+
+def as_float16(strip: Strip, dtype: str, words: Sequence[Int]) -> tuple[list[Int], Float | None]:
+    """A lane's values, paired up as the weights are. Wider types are divided by a power of two that suits the step."""
+    if dtype != "float16":
+        values = [value for word in words for value in unpack(word, dtype)]
+        factor = halves.fitting_factor(halves.largest_in_warp(values))
+        ordered = [values[first + i] * factor for first in (0, len(strip.pairing)) for i in strip.pairing]
+        return packed_words(ordered, "float16"), factor.reciprocal_of_power_of_two()
+    selectors = halves.pair_selectors(strip.pairing)
+    return [low.permute(high, s) for low, high in zip(words[::2], words[1::2], strict=True) for s in selectors], None
+
+
+def is_in_row(strip: Strip, step: Int, at: Index) -> Predicate | None:
+    """None if rows are whole steps. Past a row's end `x` is zero, but a stale weight may be NaN."""
+    format = strip.format
+    if format.block_values == strip.step_values:
+        return None
+    start = step * strip.step_bytes + (at // format.block_values * format.block_bytes).value
+    return start < step.code.number("row_bytes")
