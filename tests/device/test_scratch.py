@@ -37,7 +37,7 @@ def borrowing(backend, monkeypatch):
     return context
 
 
-@pytest.mark.parametrize(("rows", "arrays"), [(2, 1), (60, 3)], ids=["fused", "slabs"])
+@pytest.mark.parametrize(("rows", "arrays"), [(1, 1), (60, 2)], ids=["one row", "tiles"])
 def test_linear(rows, arrays, borrowing):
     x = (np.random.default_rng(0).standard_normal((rows, 128)) / 64).astype(np.float16)
     strided, out = to_device(x)[:, ::2], poisoned((rows, 20), np.float16)

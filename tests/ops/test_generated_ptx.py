@@ -1,17 +1,20 @@
 """What every generated module must hold to."""
 
+import itertools
+import os
 import re
 
 import gguf
 import numpy as np
 import pytest
-from qdequant.ops.linear.tiling import choose_tiling
 
 import qdequant
 from qdequant.device import get_backend
 from qdequant.formats import FORMATS, find_format
 from qdequant.ops.dequantize.kernel import PTX, write_dividing_module
-from qdequant.ops.linear import kernel, range_kernel
+from qdequant.ops.linear import range_kernel
+from qdequant.ops.linear.problem import Stored
+from tests.ops.planning import MACHINES, layout, main_launch, parts_of
 from tests.oracle import random_weights
 from tests.ptxas import assemble, assert_no_spills
 from tests.support import ROOT, planning_anew
@@ -86,23 +89,34 @@ def test_dequantize_assembles_without_spills(format, tmp_path):
         assert_no_spills(assemble(PTX[format.name], architecture, tmp_path))
 
 
+def assert_assembles_well(kernel, machine, folder):
+    report = assemble(kernel.module_text(), kernel.target.name if kernel.target.has_wgmma else machine, folder)
+    assert_no_spills(report)
+    assert "Performance Loss" not in report  # as when ptxas makes each `wgmma` wait for the one before
+
+
 @pytest.mark.emulator
 @each_format
 def test_linear_assembles_without_spills(format, tmp_path):
-    assert_no_spills(
-        assemble(
-            kernel.write_module(choose_tiling(format, 4096, 16, format.block_values > 1), "float16", False),
-            "sm_90",
-            tmp_path,
-        )
-    )
+    """All cases take too long, so each type gets two, unless QDEQUANT_ALL_PLANS is set."""
+    cases = list(itertools.product((1, 8, 16, 64, 128, 4096), MACHINES, ((4096, "float16"), (2816, "float32"))))
+    if "QDEQUANT_ALL_PLANS" not in os.environ:
+        cases = [cases[(FORMATS.index(format) + shift) % len(cases)] for shift in (0, len(FORMATS))]
+    for rows, machine, (k, dtype) in cases:
+        (part, *_) = parts_of(MACHINES[machine], layout(format.name, 14336, k), rows, dtype)
+        assert_assembles_well(main_launch(part.product).kernel, machine, tmp_path)
 
 
 @pytest.mark.emulator
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_120"])
-def test_linear_with_experts_assembles(architecture, tmp_path):
-    tiling = choose_tiling(find_format("IQ3_S"), 768, 1, True)
-    assert "linear" in assemble(kernel.write_module(tiling, "bfloat16", True), architecture, tmp_path)
+@pytest.mark.parametrize("machine", ["sm_80", "sm_90", "sm_120"])
+def test_linear_with_every_option_assembles(machine, tmp_path):
+    stack, matrix = layout("IQ3_S", 8, 768, 2048), layout("Q4_0", 768, 2048)
+    options = {"bias": "bfloat16", "activation": "gelu", "add": "float32"}
+    (routed,) = parts_of(MACHINES[machine], stack, 100, "bfloat16", picks=2, gate=Stored(stack, 2), **options)
+    (merged,) = parts_of(MACHINES[machine], matrix, 40, gate=Stored(layout("Q8_0", 768, 2048), 0), **options)
+    for plan in routed.product, routed.combine, merged.product:
+        for kernel, _ in plan.launches:
+            assert_assembles_well(kernel, machine, tmp_path)
 
 
 @pytest.mark.emulator

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import qdequant
+from qdequant.device import get_backend
 from qdequant.dtypes import FLOAT_NAMES
 from qdequant.formats import find_format
+from tests.ops.products import activations, in_float64, weight_of
 from tests.oracle import assert_exact, at_offset, random_weights, tame_weights
-from tests.support import poisoned, relative_error, stall
+from tests.support import assert_same_bits, poisoned, relative_error, stall
 
 pytestmark = pytest.mark.gpu
 cupy = pytest.importorskip("cupy")
@@ -40,7 +42,7 @@ def test_linear_over_four_gibibytes():
     data, values = tame_weights(find_format("Q8_0"), (1009, 4096))
     repeats = 2**32 // data.size + 2
     weight = qdequant.Tensor(cupy.tile(cupy.asarray(data), repeats), "Q8_0", (repeats * 1009, 4096))
-    for rows in 2, 150:
+    for rows in 1, 2, 150:
         x = np.random.default_rng(0).standard_normal((rows, 4096)).astype(np.float16) / 64
         found = qdequant.linear(cupy.asarray(x), weight)
         assert relative_error(found[:, -1009:].get(), x @ values.T) < 2e-3
@@ -102,6 +104,96 @@ def test_graph_replays_on_new_inputs_and_keeps_its_scratch(rows):
         assert all((array.get() == -7).all() for array in bystanders)
 
 
+def captured(stream, work):
+    stream.begin_capture()
+    result = work()
+    return stream.end_capture(), result
+
+
+@pytest.mark.parametrize("rows", [1, 12, 40, 600])
+def test_a_graph_gives_the_bits_of_a_direct_call(rows):
+    weight, x = weight_of("Q5_K", (700, 2048))[0], cupy.asarray(activations((rows, 2048), "float32"))
+    direct = qdequant.linear(x, weight).get()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        graph, replayed = captured(stream, lambda: qdequant.linear(x, weight))
+        graph.launch(stream)
+        assert_same_bits(replayed.get(), direct)
+
+
+def test_a_graphs_calls_share_their_scratch():
+    weight, x = weight_of("Q4_0", (64, 4096))[0], cupy.asarray(activations((512, 4096)))
+    out, pool = qdequant.linear(x, weight), cupy.cuda.MemoryPool()
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.using_allocator(pool.malloc), cupy.cuda.Stream(non_blocking=True) as stream:
+        captured(stream, lambda: [qdequant.linear(x, weight, out=out) for _ in range(20)])
+    assert x.nbytes <= pool.used_bytes() < 3 * x.nbytes
+
+
+@pytest.mark.parametrize("tokens", [2, 300])
+def test_a_graph_follows_new_picks(tokens):
+    (weight, values), x = weight_of("Q4_K", (6, 40, 512)), activations((tokens, 1, 512))
+    rows, ids, shares = cupy.asarray(x), cupy.zeros((tokens, 2), np.int32), cupy.ones((tokens, 2), np.float32)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        graph, found = captured(stream, lambda: qdequant.linear(rows, weight, experts=ids, expert_weights=shares))
+        for experts in 6, 1, 3:
+            ids.set(picks := np.random.default_rng(experts).integers(0, experts, ids.shape, np.int32))
+            graph.launch(stream)
+            assert relative_error(found.get(), in_float64(x, values, picks, expert_weights=shares.get())) < 2e-3
+
+
+LATE_WRITER = """
+extern "C" __global__ void write_late(unsigned* target, const unsigned* source, int words) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+    for (auto start = clock64(); clock64() - start < 200000;) {}
+    for (int i = threadIdx.x; i < words; i += blockDim.x) target[i] = source[i];
+}"""
+
+
+@pytest.mark.parametrize("rows", [1, 8, 100])
+@pytest.mark.parametrize("written", ["weight", "x"])
+def test_it_sees_what_the_kernel_ahead_writes_after_letting_it_start(written, rows):
+    write_late = cupy.RawKernel(LATE_WRITER, "write_late")
+    (weight, values), x = weight_of("Q4_K", (256, 1024)), activations((rows, 1024))
+    on_device, out = cupy.asarray(x), poisoned((rows, 256), x.dtype)
+    target = weight.data if written == "weight" else on_device
+    source = target.copy()
+    for _ in range(5):
+        target.view(np.uint8).fill(1)
+        qdequant.linear(on_device, weight, out=out)  # which leaves the stale bytes in the caches
+        write_late((1,), (256,), (target, source, np.int32(target.nbytes // 4)))
+        qdequant.linear(on_device, weight, out=out)
+        assert relative_error(out.get(), in_float64(x, values)) < 2e-3
+
+
+@pytest.mark.parametrize("rows", [1, 16, 48])
+def test_a_chain_in_a_graph_feeds_each_product_to_the_next(rows):
+    weight, x = weight_of("Q4_0", (2048, 2048), smallest=2**-6, largest=2**-4)[0], activations((rows, 2048), scale=1)
+    one_by_one, pair = cupy.asarray(x), [cupy.asarray(x), poisoned(x.shape, x.dtype)]
+    for _ in range(12):
+        one_by_one = qdequant.linear(one_by_one, weight)
+        cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        graph, _ = captured(stream, lambda: [qdequant.linear(pair[i % 2], weight, out=pair[~i % 2]) for i in range(12)])
+        graph.launch(stream)
+        assert np.isfinite(one_by_one.get()).all()
+        assert_same_bits(pair[0].get(), one_by_one.get())
+
+
+def test_a_host_weight_uploads_only_the_experts_that_count(monkeypatch):
+    data, values = tame_weights(find_format("Q4_0"), (9, 20, 96))
+    x, memory, written = activations((2, 1, 96)), get_backend().memory, []
+    ids, shares = np.array([[1, 2, 7], [5, 2, 0]]), np.array([[1, 2, 0], [3, 4, 0]], np.float32)
+    write = memory.write
+    monkeypatch.setattr(memory, "write", lambda array, host: written.append(host.nbytes) or write(array, host))
+    weight, options = qdequant.Tensor(data, "Q4_0", values.shape), {"experts": ids, "expert_weights": shares}
+    found = qdequant.linear(cupy.asarray(x), weight, **{name: cupy.asarray(array) for name, array in options.items()})
+    assert sum(written) == 3 * data.nbytes // 9
+    assert relative_error(found.get(), in_float64(x, values, **options)) < 2e-3
+
+
 def test_cuda_array_interface():
     out = ArrayInterfaceOnly(poisoned(VALUES.shape, np.float16))
     assert qdequant.dequantize(ArrayInterfaceOnly(cupy.asarray(DATA)), "Q4_K", out=out) is out
@@ -139,7 +231,7 @@ def test_callers_current_stream_survives():
         cupy.cuda.Stream.null.use()
 
 
-def test_capture_by_torch_with_scratch_and_a_first_use_of_the_fused_kernel():
+def test_capture_by_torch_with_scratch_and_strided_rows():
     torch = pytest.importorskip("torch")
     data, values = tame_weights(find_format("Q5_0"), (24, 32 * 7))
     weight = qdequant.Tensor(at_offset(data, 6), "Q5_0", values.shape)

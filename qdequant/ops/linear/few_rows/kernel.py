@@ -1,6 +1,7 @@
 """The skeleton that turns any format into a product with a few rows, which never writes the weights out."""
 
 import functools
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from qdequant.dtypes import FLOAT_BYTES
@@ -85,6 +86,12 @@ class _Writer:
         first = Place(self._first_output, row_offset(expert, self._first_output), step)
         return first.rows_on(strip_number * self._strip.outputs)
 
+    def _each_pass(self) -> AbstractContextManager[Int]:
+        """Gives its first step."""
+        if self._tiling.has_one_pass:
+            return nullcontext(self._code.value(Int, 0))
+        return self._code.repeat(self._code.number("steps"), stride=self._tiling.warps)
+
     def _prefetch(self) -> None:
         """The first stages, one to a warp."""
         code = self._code
@@ -95,7 +102,7 @@ class _Writer:
 
     def _fetch(self, expert: Int) -> None:
         code, strip = self._code, self._strip
-        with code.repeat(code.number("steps"), stride=strip.stage_steps) as step, code.repeat(self._strips) as number:
+        with self._each_pass() as step, code.repeat(self._strips) as number:
             stage, full = self._ring.next_empty()
             address = self._shared + stage * strip.stage_bytes
             fetch.fill(strip, self._kernel.target, address, self._place(expert, number, step), full)
@@ -107,7 +114,7 @@ class _Writer:
         product = _product_type(tiling)(strip, tiling.height, self._x, own, staging, self._book)
         own_start = self._shared + own * strip.step_bytes
         own_sums = self._shared + tiling.sums_offset + own * (tiling.strip_pairs * PAIR_BYTES)
-        with code.repeat(code.number("steps"), stride=strip.stage_steps) as first_step:
+        with self._each_pass() as first_step:
             step = first_step + own
             with code.when(step >= code.number("steps")), code.repeat(self._strips):
                 self._ring.release(self._ring.acquire())

@@ -12,8 +12,8 @@ from qdequant.sizes import ceil_div
 
 _WARPS = (16, 12, 8, 4, 2, 1)
 """Multiples of four load a multiprocessor's schedulers evenly."""
-_RESIDENT_WARPS = {1: 20, 8: 16, 16: 12}
-"""What its registers hold, for each height."""
+_RESIDENT_WARPS = {(1, True): 20, (1, False): 16, (8, True): 20, (8, False): 16, (16, True): 12, (16, False): 12}
+"""What its registers hold, for each height with one pass and with more."""
 _ENOUGH_WARPS = 12
 _STAGES = (3, 2)
 _FEWEST_STRIPS = 4
@@ -49,10 +49,10 @@ def plan_with(problem: Problem, gpu: Properties, tiling: RowTiling, per: int, pr
 def _choose_tiling(strip: Strip, height: int, steps: int, gpu: Properties) -> RowTiling:
     """The one that keeps enough warps busy, with the most stages and the fewest passes."""
     candidates = [
-        RowTiling(dataclasses.replace(strip, stage_steps=warps), height, stages, resident)
+        RowTiling(dataclasses.replace(strip, stage_steps=warps), height, stages, resident, warps == steps)
         for warps in {min(steps, warps) for warps in _WARPS}
         for stages in _STAGES
-        for resident in range(1, _RESIDENT_WARPS[height] // (warps + 1) + 1)
+        for resident in range(1, _RESIDENT_WARPS[height, warps == steps] // (warps + 1) + 1)
     ]
 
     def merit(tiling: RowTiling) -> tuple[float, int, int, int]:

@@ -1,4 +1,4 @@
-"""What the ways of multiplying a step have in common. A step of `x` is loaded evenly, and dealt out in shared memory."""
+"""What the ways of multiplying a step share. A step of `x` is loaded evenly, and dealt out in shared memory."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol

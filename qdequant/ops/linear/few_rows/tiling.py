@@ -29,6 +29,8 @@ class RowTiling:
     stages: int
     resident_blocks: int
     """How many share a multiprocessor."""
+    has_one_pass: bool
+    """Which spares registers."""
     late: int = 0
 
     @property

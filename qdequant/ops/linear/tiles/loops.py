@@ -18,7 +18,7 @@ Decode = Callable[[int], list[Int]]
 
 _SLAB_BYTES = CHUNK_ROW_BYTES // CHUNK_SLABS
 _PATTERN_BYTES = SWIZZLE_ROWS * CHUNK_ROW_BYTES
-_SLABS_PER_LOAD = 2
+_PATTERNS_PER_LOAD = 2
 # A descriptor counts in vectors. Its fields here are the swizzle, the stride between patterns, and an unused stride.
 _DESCRIPTOR_HIGH, _DESCRIPTOR_LOW = 1 << 30 | _PATTERN_BYTES // VECTOR_BYTES, 1 << 16
 _NO_STAGE = 0xFFFFFFFF
@@ -42,15 +42,16 @@ class MmaLoop:
         self._code, self._tiling, self._ring, self._sums = sums[0].code, tiling, ring, sums
 
     def multiply(self, decode: Decode) -> None:
-        tiling = self._tiling
+        tiling, patterns = self._tiling, self._tiling.height // SWIZZLE_ROWS
         for first in range(0, tiling.step_slabs, tiling.stage_slabs):
             stage = self._ring.acquire()
-            for slab in range(0, tiling.stage_slabs, _SLABS_PER_LOAD):
-                fragments = [decode(first + slab + i) for i in range(_SLABS_PER_LOAD)]
-                for pattern in range(tiling.height // SWIZZLE_ROWS):
-                    x, sums = self._load_x(stage, slab, pattern), self._sums[4 * pattern : 4 * pattern + 4]
-                    for i, fragment in enumerate(fragments):
-                        halves.mma(sums, fragment, x[2 * i : 2 * i + 2], sums)
+            for slab in range(tiling.stage_slabs):
+                fragment = decode(first + slab)
+                for pattern in range(0, patterns, _PATTERNS_PER_LOAD):
+                    for i, x in enumerate(
+                        self._load_x(stage, slab, pattern, min(patterns, _PATTERNS_PER_LOAD)), pattern
+                    ):
+                        halves.mma(self._sums[4 * i : 4 * i + 4], fragment, x, self._sums[4 * i : 4 * i + 4])
             self._ring.release(stage)
 
     def pause(self) -> None:
@@ -58,15 +59,15 @@ class MmaLoop:
 
     end = pause
 
-    def _load_x(self, stage: Int, slab: int, pattern: int) -> list[Int]:
-        """Eight lanes at a time give `ldmatrix` the rows of one vector, from that slab's first on."""
-        code, row = self._code, lane(self._code) % SWIZZLE_ROWS
-        own_vector = lane(code) // SWIZZLE_ROWS + slab % CHUNK_SLABS * 2 ^ row
-        address = self._ring.address(stage) + (row * CHUNK_ROW_BYTES + own_vector * VECTOR_BYTES)
+    def _load_x(self, stage: Int, slab: int, pattern: int, count: int) -> list[list[Int]]:
+        """The slab of some patterns. Eight lanes at a time give `ldmatrix` the rows of one vector."""
+        code, row, number = self._code, lane(self._code) % SWIZZLE_ROWS, lane(self._code) // SWIZZLE_ROWS
+        own_row, own_vector = number // 2 % count * SWIZZLE_ROWS + row, number % 2 + slab % CHUNK_SLABS * 2 ^ row
+        address = self._ring.address(stage) + (own_row * CHUNK_ROW_BYTES + own_vector * VECTOR_BYTES)
         offset = slab // CHUNK_SLABS * self._tiling.chunk_bytes + pattern * _PATTERN_BYTES
-        x = [code.register(Int) for _ in range(2 * _SLABS_PER_LOAD)]
-        code.emit(f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {vector(x)}, [{address}+{offset}]")
-        return x
+        x = [code.register(Int) for _ in range(2 * count)]
+        code.emit(f"ldmatrix.sync.aligned.m8n8.x{len(x)}.shared.b16 {vector(x)}, [{address}+{offset}]")
+        return [x[i : i + 2] for i in range(0, len(x), 2)]
 
 
 class WgmmaLoop:
