@@ -99,12 +99,13 @@ def _activations(case: Case) -> cupy.ndarray:
 
 @contextlib.contextmanager
 def _own_scratch() -> Iterator[None]:
-    """Each call gets new scratch, as in any capture. The library would keep it for good, and a suite has many calls."""
-    kept = []
+    """The calls take turns with it, as in any capture. The library would keep it for good, and a suite has many."""
+    pool = cupy.cuda.MemoryPool()
 
     def allocate(shape: tuple[int, ...], dtype: npt.DTypeLike) -> cupy.ndarray:
-        kept.append(cupy.empty(shape, dtype))
-        return kept[-1]
+        with cupy.cuda.using_allocator(pool.malloc):
+            return cupy.empty(shape, dtype)
 
     with scratch_from(allocate):
         yield
+    pool.free_all_blocks()

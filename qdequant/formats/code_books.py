@@ -34,7 +34,7 @@ def iq2_xxs(block: Block, at: Index) -> Codes:
 def iq2_xs(block: Block, at: Index) -> Codes:
     run = block.qs.u16(at // 8 * 2)
     scale = _odd_multiple(block.d.f16() * (1 / 8), block.scales.item(at // 16, bits=4))
-    return _signed(block.look_up(run & 0x1FF, 8, at), _with_parity(run >> 9), at, scale)
+    return _with_seven_signs(block.look_up(run & 0x1FF, 8, at), run >> 9, at, scale)
 
 
 @block_format(256, _book(quants.IQ2_S), per_scale=16, d=2, qs=32, signs=32, qh=8, scales=8)
@@ -42,7 +42,7 @@ def iq2_s(block: Block, at: Index) -> Codes:
     run = at // 8
     entry = block.qh.item(run, bits=2) * 256 + block.qs.u8(run)
     scale = _odd_multiple(block.d.f16() * (1 / 8), block.scales.item(at // 16, bits=4))
-    return _signed(block.look_up(entry, 8, at), block.signs.u8(run), at, scale)
+    return _with_eight_signs(block.look_up(entry, 8, at), block.signs.u8(run), at, scale)
 
 
 @block_format(256, _book(quants.IQ3_XXS), per_scale=32, d=2, qs=64, scales_and_signs=32)
@@ -56,7 +56,7 @@ def iq3_s(block: Block, at: Index) -> Codes:
     ninth_bits = spread_bits(block.qh.item(at // 16, bits=4))
     entry = block.qs.u32(at // 16 * 4).permute(ninth_bits, (at // 4 % 4 * 0x11 + 0xCC40).value)
     scale = _odd_multiple(block.d.f16(), block.scales.item(at // 32, bits=4))
-    return _signed(block.look_up(entry, 4, at), block.signs.u8(at // 8), at, scale)
+    return _with_eight_signs(block.look_up(entry, 4, at), block.signs.u8(at // 8), at, scale)
 
 
 @block_format(256, _IQ1_BOOK, per_scale=32, d=2, qs=32, qh=16)
@@ -83,19 +83,24 @@ def _odd_multiple(d: Float, scale: Int) -> Float:
     return d * (scale * 2 + 1).to_float()
 
 
-def _with_parity(seven_signs: Int) -> Int:
-    """Adds the eighth sign, which makes the count of minuses even. Leaves junk above it."""
-    return seven_signs.popcount() * 128 + seven_signs
-
-
 def _with_sign_word(block: Block, at: Index, magnitudes: Int, word: Int, unit: float) -> Codes:
     """`word` serves 32 values: four times seven signs, then a 4-bit scale."""
-    signs = _with_parity(word.bits((at // 8 % 4 * 7).value, 7))
-    return _signed(magnitudes, signs, at, _odd_multiple(block.d.f16() * unit, word >> 28))
+    scale = _odd_multiple(block.d.f16() * unit, word >> 28)
+    return _with_seven_signs(magnitudes, word.bits((at // 8 % 4 * 7).value, 7), at, scale)
 
 
-def _signed(magnitudes: Int, eight_signs: Int, at: Index, scale: Float) -> Codes:
-    return Codes(magnitudes, scale, signs=eight_signs.bits((at % 8).value, 4) * _NIBBLE_TO_TOP_BITS)
+def _with_seven_signs(magnitudes: Int, signs: Int, at: Index, scale: Float) -> Codes:
+    """The eighth makes the count of minuses even."""
+    return _signed(magnitudes, (at % 8).choose(signs, signs.popcount() * 128 + signs >> 4), scale)
+
+
+def _with_eight_signs(magnitudes: Int, signs: Int, at: Index, scale: Float) -> Codes:
+    return _signed(magnitudes, (at % 8).choose(signs & 0xF, signs >> 4), scale)
+
+
+def _signed(magnitudes: Int, four_signs: Int, scale: Float) -> Codes:
+    """Up to three more bits above the signs do no harm."""
+    return Codes(magnitudes, scale, signs=four_signs * _NIBBLE_TO_TOP_BITS)
 
 
 def _shifted(entry: Int, is_downward: Int, d: Float, scale: Int) -> Codes:

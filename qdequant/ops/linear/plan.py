@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 from qdequant.device import Properties
 from qdequant.ops.linear import combine
+from qdequant.ops.linear.few_rows.choice import choose
 from qdequant.ops.linear.few_rows.plan import plan_few_rows
 from qdequant.ops.linear.launches import Plan, launch_of, numbers_of, target_for
 from qdequant.ops.linear.problem import Finish, Problem, Request
 from qdequant.ops.linear.tiles import route
+from qdequant.ops.linear.tiles.choice import ranked_choices
 from qdequant.ops.linear.tiles.plan import plan_tiles
 from qdequant.ptx import WORD_BYTES
 from qdequant.sizes import ceil_div
@@ -17,6 +19,8 @@ SCRATCH_BYTES = 240_000_000
 _MAX_TILED_COLUMNS = 2**23
 """Beyond this, the least group of `x` would not fit the scratch."""
 _MAX_UNGROUPED_PICKS = 8
+_MAX_FEW_ROWS = 32
+_CHOICES_TRIED = 3
 
 
 class Part(NamedTuple):
@@ -40,9 +44,10 @@ def plan_linear(request: Request, gpu: Properties) -> list[Part]:
     """As few parts as keep the scratch small. A token's picks stay together."""
     picks = request.summed_picks or 1
     tokens = share = request.problem.rows // picks
-    while share > 1 and (nbytes := _plan_part(request, 0, share * picks, gpu).scratch_bytes) > SCRATCH_BYTES:
-        share = min(share - 1, ceil_div(tokens, ceil_div(tokens * nbytes, share * SCRATCH_BYTES)))
-    return [_plan_part(request, at * picks, min(share, tokens - at) * picks, gpu) for at in range(0, tokens, share)]
+    while (first := _plan_part(request, 0, share * picks, gpu)).scratch_bytes > SCRATCH_BYTES and share > 1:
+        share = min(share - 1, ceil_div(tokens, ceil_div(tokens * first.scratch_bytes, share * SCRATCH_BYTES)))
+    starts = range(share, tokens, share)
+    return [first, *(_plan_part(request, at * picks, min(share, tokens - at) * picks, gpu) for at in starts)]
 
 
 def _plan_part(request: Request, first_row: int, rows: int, gpu: Properties) -> Part:
@@ -61,12 +66,19 @@ def _plan_part(request: Request, first_row: int, rows: int, gpu: Properties) -> 
 
 
 def _plan_product(problem: Problem, gpu: Properties) -> Plan:
-    if 1 < problem.rows < 25 and not problem.routing and problem.layout.format.block_values > 1:
-        return plan_few_rows(problem, gpu, 8 if problem.rows <= 8 else 16)
-    return plan_tiles(problem, gpu, SCRATCH_BYTES) if _is_tiled(problem, gpu) else plan_few_rows(problem, gpu, 1)
+    tiled = ranked_choices(problem, gpu)[:_CHOICES_TRIED] if _may_be_tiled(problem, gpu) else []
+    if not tiled or (problem.rows <= _MAX_FEW_ROWS and not problem.routing):
+        few_rows = choose(problem, gpu)
+        if not tiled or few_rows.nanoseconds < tiled[0].nanoseconds:
+            return plan_few_rows(problem, gpu, few_rows)
+    # A slightly slower plan whose workspace fits is better than reading the weights once more.
+    plans = (plan_tiles(problem, gpu, choice) for choice in tiled)
+    return next((plan for plan in plans if plan.workspace_bytes <= SCRATCH_BYTES), None) or plan_tiles(
+        problem, gpu, tiled[0]
+    )
 
 
-def _is_tiled(problem: Problem, gpu: Properties) -> bool:
+def _may_be_tiled(problem: Problem, gpu: Properties) -> bool:
     """Picks that seldom share an expert are not worth grouping. Those that do then run together, and share the L2."""
     *experts, _, k = problem.layout.shape
     if k > _MAX_TILED_COLUMNS or (experts and experts[0] > route.MAX_EXPERTS):

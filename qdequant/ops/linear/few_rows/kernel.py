@@ -47,8 +47,7 @@ class _Writer:
         """Writes all that needs no array, which may thus run while the previous kernel does."""
         self._code, self._kernel, self._tiling, self._strip = code, kernel, kernel.tiling, kernel.tiling.strip
         target, tiling, shared = kernel.target, kernel.tiling, code.value(Int, SHARED)
-        if not tiling.late:
-            let_next_kernel_start(code, target)
+        let_next_kernel_start(code, target)
         # Neighbouring blocks have the same strips, which share their way through the L2 if the experts are the same.
         block, groups = code.special("ctaid.x"), code.number("groups")
         self._row, number = block % groups * tiling.height, block // groups
@@ -73,11 +72,7 @@ class _Writer:
             code.exit(picks.is_skipped(picks.pick_weight_of(self._row, kernel.pick_weights)))
         with code.when(warp(code) >= self._tiling.warps):
             self._fetch(expert.matrix)
-            if self._tiling.late:
-                let_next_kernel_start(code, kernel.target)
         with code.when(warp(code) < self._tiling.warps):
-            if self._tiling.late == 2:
-                let_next_kernel_start(code, kernel.target)
             self._multiply(expert.matrix)
         code.barrier()
         self._write_results(expert)

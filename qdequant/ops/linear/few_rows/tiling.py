@@ -31,7 +31,6 @@ class RowTiling:
     """How many share a multiprocessor."""
     has_one_pass: bool
     """Which spares registers."""
-    late: int = 0
 
     @property
     def warps(self) -> int:

@@ -1,6 +1,7 @@
 """Chooses the tiled product's tiling and runs: those that a simple model of its time finds the quickest."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -20,16 +21,17 @@ _SPARE_REGISTERS = 88
 _STAGES = ((3, 3, 4), (3, 2, 4), (3, 3, 2), (3, 4, 1), (2, 4, 1), (2, 3, 1), (2, 2, 1))
 """Those of weights, those of `x` and the chunks in each of the latter, the best first."""
 
-# In nanoseconds, as measured on an H100 with Q4_K. Only their proportions matter.
+# In nanoseconds, as measured on an H100 with Q4_K.
 _DECODE_TIME, _DECODE_TIME_OF_FEW_WARPS = 135, 185
-"""For a multiprocessor, of a strip's 256 columns."""
-_WGMMA_ROW_TIME, _MMA_ROW_TIME = 1.42, 3.6
-"""Of multiplying those with one row. It partly overlaps the decoding."""
-_ITEM_TIME, _ITEM_ROW_TIME = 300, 6
+"""For a multiprocessor, of one step of a strip."""
+_WGMMA_ROW_TIME, _MMA_ROW_TIME = 0.355, 0.875
+"""Of multiplying a strip's chunk with one row. It partly overlaps the decoding."""
+_START_TIME, _ITEM_TIME, _ITEM_ROW_TIME = 2700, 300, 6
 _MERGE_TIME, _SHARE_TIME, _MERGED_BYTES_PER_NANOSECOND = 1200, 60, 1900
 
 
 class Choice(NamedTuple):
+    nanoseconds: float
     tiling: Tiling
     uses_wgmma: bool
     run_steps: int
@@ -37,23 +39,27 @@ class Choice(NamedTuple):
 
 def ranked_choices(problem: Problem, gpu: Properties) -> list[Choice]:
     """The quickest first."""
-    return sorted(_choices(problem, gpu), key=lambda choice: _estimate_time(problem, gpu, choice))
+    return sorted(_choices(problem, gpu), key=lambda choice: choice.nanoseconds)
 
 
 def _choices(problem: Problem, gpu: Properties) -> Iterator[Choice]:
-    (n, k), is_hopper = problem.layout.shape[-2:], gpu.compute_capability == HOPPER
-    steps = ceil_div(k, problem.strip.step_values)
-    for tiling in _tilings(problem.strip, gpu):
-        uses_wgmma = is_hopper and tiling.height >= _MIN_WGMMA_HEIGHT
-        yield Choice(tiling, uses_wgmma, steps)
-        tiles, slots = ceil_div(problem.rows, tiling.height) * ceil_div(n, tiling.outputs), _slots(tiling, gpu)
+    (n, k), strip = problem.layout.shape[-2:], problem.strip
+    steps = ceil_div(k, strip.step_values)
+    tallest = next((height for height in _HEIGHTS if height >= problem.rows), _HEIGHTS[-1])
+    for tiling in (tiling for tiling in _tilings(strip, gpu) if tiling.height <= tallest):
+        uses_wgmma = gpu.compute_capability == HOPPER and tiling.height >= _MIN_WGMMA_HEIGHT
+        tiles, slots = _estimate_groups(problem, tiling.height) * ceil_div(n, tiling.outputs), _slots(tiling, gpu)
+        runs = [steps]
         if not problem.routing:  # the number of their groups is known only to the GPU
-            yield Choice(tiling, uses_wgmma, ceil_div(tiles * steps, slots))
-            if tiles < slots:
-                yield Choice(tiling, uses_wgmma, ceil_div(steps, slots // tiles))
+            runs += [ceil_div(tiles * steps, slots), ceil_div(steps, max(1, slots // tiles))]
+        for run_steps in dict.fromkeys(runs):
+            choice = Choice(0, tiling, uses_wgmma, run_steps)
+            yield Choice(_estimate_time(choice, gpu, problem.rows, tiles, steps), tiling, uses_wgmma, run_steps)
 
 
-def _tilings(strip: Strip, gpu: Properties) -> Iterator[Tiling]:
+@functools.lru_cache(maxsize=256)
+def _tilings(strip: Strip, gpu: Properties) -> list[Tiling]:
+    found = []
     is_hopper, step_chunks = gpu.compute_capability == HOPPER, strip.step_values // CHUNK_COLUMNS
     # Warps that multiply, warps that fetch weights, and resident blocks.
     blocks = [(8, 3, 1), (4, 3, 1)] if is_hopper else [(4, 1, 2), (8, 3, 1), (4, 3, 1)]
@@ -63,25 +69,26 @@ def _tilings(strip: Strip, gpu: Properties) -> Iterator[Tiling]:
                 tiling = Tiling(strip, height, warps, fetchers, weight_stages, x_stages, chunks, resident)
                 if chunks <= step_chunks and gpu.blocks_that_fit(tiling.shared_bytes) >= resident:
                     is_short = tiling.registers < tiling.lane_sums + _SPARE_REGISTERS
-                    yield dataclasses.replace(tiling, moves_registers=is_short)
+                    found.append(dataclasses.replace(tiling, moves_registers=is_short))
                     break
+    return found
 
 
 def _slots(tiling: Tiling, gpu: Properties) -> int:
     return gpu.multiprocessors * tiling.resident_blocks
 
 
-def _estimate_time(problem: Problem, gpu: Properties, choice: Choice) -> float:
-    (tiling, _, run_steps), (n, k) = choice, problem.layout.shape[-2:]
-    steps = ceil_div(k, tiling.strip.step_values)
-    tiles = _estimate_groups(problem, tiling.height) * ceil_div(n, tiling.outputs)
+def _estimate_time(choice: Choice, gpu: Properties, rows: int, tiles: int, steps: int) -> float:
+    _, tiling, _, run_steps = choice
     runs, straddles = ceil_div(tiles * steps, run_steps), run_steps % steps != 0 and steps % run_steps != 0
     blocks_together = min(tiling.resident_blocks, ceil_div(runs, gpu.multiprocessors))
     item_times = (ceil_div(run_steps, steps) + straddles) * (_ITEM_TIME + _ITEM_ROW_TIME * tiling.height)
-    time = ceil_div(runs, _slots(tiling, gpu)) * (run_steps * _step_time(choice, blocks_together) + item_times)
+    time = _START_TIME + ceil_div(runs, _slots(tiling, gpu)) * (
+        run_steps * _step_time(choice, blocks_together) + item_times
+    )
     if run_steps % steps == 0:
         return time
-    item_bytes = min(tiling.height, problem.rows) * tiling.warps * HALF_ROWS * PAIR_BYTES
+    item_bytes = min(tiling.height, rows) * tiling.warps * HALF_ROWS * PAIR_BYTES
     moving = max(tiles, runs + straddles * tiles) * item_bytes / _MERGED_BYTES_PER_NANOSECOND
     return time + _MERGE_TIME + ceil_div(steps, run_steps) * _SHARE_TIME + moving
 
@@ -89,8 +96,8 @@ def _estimate_time(problem: Problem, gpu: Properties, choice: Choice) -> float:
 def _step_time(choice: Choice, blocks_together: int) -> float:
     tiling, warps = choice.tiling, choice.tiling.warps * blocks_together
     decoding = _DECODE_TIME if warps > WARPGROUP_WARPS else _DECODE_TIME_OF_FEW_WARPS
-    multiplying = tiling.height * (_WGMMA_ROW_TIME if choice.uses_wgmma else _MMA_ROW_TIME)
-    return math.hypot(decoding, multiplying) * warps * tiling.strip.step_values / 256
+    multiplying = tiling.height * tiling.step_chunks * (_WGMMA_ROW_TIME if choice.uses_wgmma else _MMA_ROW_TIME)
+    return math.hypot(decoding, multiplying) * warps
 
 
 def _estimate_groups(problem: Problem, height: int) -> int:

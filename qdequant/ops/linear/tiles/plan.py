@@ -5,7 +5,7 @@ from qdequant.ops.linear.launches import Launch, Plan, filling_bytes, launch_of,
 from qdequant.ops.linear.problem import Problem
 from qdequant.ops.linear.strip import HALF_ROWS
 from qdequant.ops.linear.tiles import merge, prepare, route
-from qdequant.ops.linear.tiles.choice import Choice, ranked_choices
+from qdequant.ops.linear.tiles.choice import Choice
 from qdequant.ops.linear.tiles.kernel import TileKernel
 from qdequant.ops.linear.tiles.tiling import Tiling
 from qdequant.ops.linear.tiles.workspace import Workspace
@@ -13,20 +13,13 @@ from qdequant.ptx import LANES, WORD_BYTES
 from qdequant.sizes import ceil_div, round_up
 
 _PREFETCH_BYTES = 4 << 20
-"""About what memory delivers while the kernels ahead end. More would delay what is needed first."""
+"""About what memory delivers while the kernels ahead end. More would delay their end."""
 _PREPARING_THREADS = 256
 _PREPARING_BLOCKS_PER_MULTIPROCESSOR = 4
-_CHOICES_TRIED = 3
 
 
-def plan_tiles(problem: Problem, gpu: Properties, workspace_bytes: int) -> Plan:
-    """One of the quickest plans whose workspace is within that size, or else the quickest."""
-    plans = [plan_with(problem, gpu, choice) for choice in ranked_choices(problem, gpu)[:_CHOICES_TRIED]]
-    return next((plan for plan in plans if plan.workspace_bytes <= workspace_bytes), plans[0])
-
-
-def plan_with(problem: Problem, gpu: Properties, choice: Choice) -> Plan:
-    (n, k), (tiling, uses_wgmma, run_steps) = problem.layout.shape[-2:], choice
+def plan_tiles(problem: Problem, gpu: Properties, choice: Choice) -> Plan:
+    (n, k), (_, tiling, uses_wgmma, run_steps) = problem.layout.shape[-2:], choice
     groups, tiles = _most_groups(problem, tiling.height), ceil_div(n, tiling.outputs)
     steps, tile_pairs = ceil_div(k, tiling.strip.step_values), tiling.warps * HALF_ROWS
     blocks = min(ceil_div(groups * tiles * steps, run_steps), gpu.multiprocessors * tiling.resident_blocks)
