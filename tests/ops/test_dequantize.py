@@ -1,5 +1,7 @@
 """The values of `dequantize`, bit for bit."""
 
+import itertools
+
 import gguf
 import numpy as np
 import pytest
@@ -8,7 +10,8 @@ from hypothesis import strategies as st
 
 import qdequant
 from qdequant.dtypes import FLOAT_NAMES, float_type
-from qdequant.formats import FORMATS, find_format, reference
+from qdequant.formats import FORMATS, QUAD, find_format, reference
+from qdequant.ptx import Code, Index, Int, Memory
 from tests.oracle import GRID_FORMATS, FencedOutput, assert_exact, at_offset, dtypes, random_weights, seeds
 from tests.support import (
     ALL_TYPES,
@@ -219,3 +222,12 @@ def test_row_past_four_gibibytes(backend):
     table = backend.xp.empty((count, data.size), np.uint8)
     table[-1] = to_device(data)
     assert_exact(to_host(qdequant.dequantize(table, "Q8_0", rows=[count - 1]))[0], values)
+
+
+@pytest.mark.parametrize("format", [format for format in FORMATS if format.block_values > 1], ids=str)
+def test_a_format_declares_how_many_values_share_a_scale(format):
+    """The builder gives equal expressions the same register."""
+    memory = Memory("shared", Code().register(Int), 1)
+    runs = [format.codes(memory, memory, Index(constant=at)) for at in range(0, format.block_values, QUAD)]
+    scales = [(codes.scale.name, str(codes.offset)) for codes in runs]
+    assert {QUAD * len(list(run)) for _, run in itertools.groupby(scales)} == {format.scale_values}

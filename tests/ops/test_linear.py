@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import qdequant
 from qdequant.dtypes import FLOAT_NAMES
 from qdequant.formats import FORMATS, find_format, reference
-from tests.ops.products import activations, tolerance, weight_of
-from tests.oracle import FencedOutput, dtypes, seeds, tame_weights
+from tests.ops.products import activations, each_gpu, planned_for, tolerance, weight_of
+from tests.oracle import FencedOutput, at_offset, dtypes, seeds, tame_weights
 from tests.support import ON_GPU, Foreign, poisoned, pretending, relative_error, to_device, to_host
 
 FEW, MANY = 3, 150
@@ -224,3 +224,44 @@ def test_gpu_before_sm_80_takes_the_other_path(monkeypatch):
     check(x, *weight_of("Q4_0", (20, 32)))
     with pytest.raises(qdequant.NoDeviceError, match=r"8\.0 .* found 7\.5"):
         qdequant.linear(to_device(x), weight_of("Q4_0", (2, 20, 32))[0], experts=to_device([1]))
+
+
+@each_gpu
+@pytest.mark.parametrize("rows", [1, 7, 16, 40])
+@pytest.mark.parametrize("name", ["Q4_1", "Q6_K", "BF16"])
+def test_scales_that_grow_along_a_row_and_differ_between_rows(name, rows, gpu):
+    """Each step outgrows float16 under the last one's factor, while `x` shrinks so that all count alike."""
+    format, sizes = find_format(name), 2.0 ** np.arange(-6, 10, 3)
+    pieces = [tame_weights(format, (18, 256), i, size, 2 * size)[0].reshape(18, -1) for i, size in enumerate(sizes)]
+    data = np.concatenate([np.hstack(pieces), np.hstack(pieces[:1] * len(sizes))])
+    values = reference.dequantize(data, format).reshape(36, -1)
+    x = (activations((rows, values.shape[1]), "float32") / np.repeat(sizes, 256)).astype(np.float32)
+    x *= 2.0 ** (20 * (np.arange(rows)[:, None] % 3 - 1))
+    with planned_for(gpu, multiprocessors=1):
+        found = to_host(qdequant.linear(to_device(x), qdequant.Tensor(to_device(data), name)))
+    expected, row_sizes = x.astype(np.float64) @ values.T, np.abs(x).max(axis=1, keepdims=True)
+    for half in slice(0, 18), slice(18, 36):
+        assert relative_error(found[:, half] / row_sizes, expected[:, half] / row_sizes) < tolerance(x.dtype)
+
+
+@each_gpu
+@pytest.mark.parametrize("rows", [1, 5, 40])
+@pytest.mark.parametrize("name", ["Q4_1", "F16"])
+def test_nan_in_the_next_row_stays_out_of_an_unfilled_step(name, rows, gpu):
+    data, values = tame_weights(find_format(name), (40, 608))
+    data.reshape(40, -1)[1::2], values[1::2] = 0xFF, np.nan
+    x = activations((rows, 608))
+    with planned_for(gpu, multiprocessors=1):
+        found = to_host(qdequant.linear(to_device(x), qdequant.Tensor(at_offset(data, 2), name, (40, 608))))
+    assert np.isnan(found[:, 1::2]).all()
+    assert relative_error(found[:, ::2], x @ values[::2].T) < tolerance(x.dtype)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_tensors_data_is_a_flat_view_of_its_bytes(on_device):
+    data = tame_weights(find_format("F16"), (3, 4, 8))[0]
+    source = (to_device if on_device else np.array)(data.view(np.float16).reshape(3, 4, 8))
+    tensor = qdequant.Tensor(source, "F16")
+    assert (type(tensor.data), tensor.data.dtype, tensor.data.shape) == (type(source), np.uint8, data.shape)
+    source[1, 0, 0], data[64:66] = 1, (0x00, 0x3C)
+    assert tensor[1].data.tolist() == data[64:128].tolist()
