@@ -32,6 +32,10 @@ class Register:
         """That lane's 32 bits with "idx", and with "bfly" those of the lane whose number differs in these bits."""
         return self.code.compute(type(self), f"shfl.sync.{mode}.b32", f"{self}, {lane}, {LANES - 1}, 0xffffffff")
 
+    def uniform(self) -> Self:
+        """Itself, if all lanes agree on it. From the shuffle ptxas learns that, and keeps one copy for the warp."""
+        return self.shuffle("idx", 0)
+
     def __bool__(self) -> bool:
         raise TypeError("a register has no value while the kernel is being written")
 

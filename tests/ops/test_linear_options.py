@@ -195,5 +195,7 @@ def test_bad_options_are_named():
     ]:
         with pytest.raises(error, match=message):
             qdequant.linear(x, weight, **options)
+    with pytest.raises(ValueError, match="at most 65535 picks, found 65536"):
+        qdequant.linear(x[0], stack, experts=to_device(np.zeros(2**16, np.int32)), expert_weights=floats)
     with pytest.raises(ValueError, match=r"expert_weights must have the experts' shape \(2,\), found \(3, 4\)"):
         qdequant.linear(x, stack, experts=ids, expert_weights=floats)

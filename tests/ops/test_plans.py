@@ -50,7 +50,7 @@ def test_any_product_fits_the_gpu_and_covers_its_work(gpu, format, shape, tokens
         assert gpu.blocks_that_fit(geometry.shared_bytes) >= kernel.tiling.resident_blocks
         assert numbers["groups"] * kernel.tiling.height >= part.problem.rows
         if isinstance(kernel, RowKernel):
-            strips = geometry.grid[0] // numbers["groups"] * numbers["fewest_strips"] + numbers["longer_blocks"]
+            strips = geometry.grid[0] * numbers["fewest_strips"] + numbers["longer_blocks"]
             assert strips == math.ceil(shape[0] / 16)
             assert (
                 kernel.tiling.shared_bytes(numbers["fewest_strips"] + bool(numbers["longer_blocks"]))

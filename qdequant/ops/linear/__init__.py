@@ -63,7 +63,7 @@ def linear(
         ids = None if experts is None else index_array(backend, experts, "experts")
         rows = checks.rows_shape(x.shape, weight.layout, None if ids is None else ids.shape)
         if expert_weights is not None:
-            expert_weights = checks.pick_weights_for(backend, expert_weights, ids)
+            expert_weights = checks.pick_weights_for(backend, expert_weights, ids, rows)
         shape = (*(rows if expert_weights is None else rows[:-1]), weight.layout.shape[-2])
         if bias is not None:
             bias = checks.floats_of_shape(backend, bias, "bias", weight.layout.shape[:-1], "the")

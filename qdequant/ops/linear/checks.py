@@ -16,6 +16,8 @@ Shape = tuple[int, ...]
 
 _MAX_SIZE = 2**31 - 2**16
 """Of rows, columns and a row's bytes: the kernels and cuBLAS count them in 32 bits."""
+_MAX_PICKS = 2**16 - 1
+"""Those of one token go in one grid."""
 _WEIGHT_TYPES = Tensor, gguf.ReaderTensor
 
 
@@ -57,8 +59,10 @@ def floats_of_shape(backend: Backend, value: object, name: str, shape: Shape, wh
     return backend.memory.contiguous(array, array.itemsize)
 
 
-def pick_weights_for(backend: Backend, expert_weights: object, ids: Array | None) -> Array:
+def pick_weights_for(backend: Backend, expert_weights: object, ids: Array | None, rows: Shape) -> Array:
     if ids is None or not ids.ndim:
         found = "no experts" if ids is None else "experts of shape ()"
         raise ValueError(f"expert_weights needs experts with an axis of picks, found {found}")
+    if (picks := rows[-1]) > _MAX_PICKS:
+        raise ValueError(f"expert_weights sums at most {_MAX_PICKS} picks, found {picks}")
     return floats_of_shape(backend, expert_weights, "expert_weights", ids.shape, "the experts'")

@@ -20,6 +20,7 @@ _MAX_TILED_COLUMNS = 2**23
 """Beyond this, the least group of `x` would not fit the scratch."""
 _MAX_UNGROUPED_PICKS = 8
 _MAX_FEW_ROWS = 32
+_MAX_GRID_HEIGHT = 2**16 - 1
 _CHOICES_TRIED = 3
 
 
@@ -43,7 +44,8 @@ class Part(NamedTuple):
 def plan_linear(request: Request, gpu: Properties) -> list[Part]:
     """As few parts as keep the scratch small. A token's picks stay together."""
     picks = request.summed_picks or 1
-    tokens = share = request.problem.rows // picks
+    tokens = request.problem.rows // picks
+    share = tokens if _may_be_tiled(request.problem, gpu) else min(tokens, _MAX_GRID_HEIGHT // picks)
     while (first := _plan_part(request, 0, share * picks, gpu)).scratch_bytes > SCRATCH_BYTES and share > 1:
         share = min(share - 1, ceil_div(tokens, ceil_div(tokens * first.scratch_bytes, share * SCRATCH_BYTES)))
     starts = range(share, tokens, share)

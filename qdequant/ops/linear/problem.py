@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from qdequant.device import Array
-from qdequant.ops.linear.strip import Strip
+from qdequant.ops.linear.strip import Strip, step_values_of
 from qdequant.ptx import VECTOR_BYTES, wide_parameters
 from qdequant.tensor.layout import Layout
 
@@ -86,7 +86,9 @@ class Problem(NamedTuple):
     @property
     def strip(self) -> Strip:
         alignment = math.gcd(self.skew, self.layout.row_bytes, VECTOR_BYTES)
-        return Strip(self.layout.format, alignment, self.finish.has_gate_weights)
+        format, row_bytes = self.layout.format, self.layout.row_bytes
+        has_whole_steps = row_bytes % format.bytes_of(step_values_of(format)) == 0
+        return Strip(format, alignment, self.finish.has_gate_weights, has_whole_steps)
 
 
 class Stored(NamedTuple):

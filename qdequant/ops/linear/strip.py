@@ -34,6 +34,8 @@ class Strip:
     row_alignment: int
     """Divides the address of every weight row."""
     has_gate: bool
+    has_whole_steps: bool
+    """Whether no row ends within a step."""
     stage_steps: int = 1
     """How many steps lie together in shared memory."""
 
@@ -48,7 +50,7 @@ class Strip:
 
     @property
     def step_values(self) -> int:
-        return _BLOCK_STEP if isinstance(self.format, BlockFormat) else _PLAIN_STEP
+        return step_values_of(self.format)
 
     @property
     def step_bytes(self) -> int:
@@ -107,6 +109,10 @@ class Strip:
         return [list(run) for _, run in itertools.groupby(self.positions(code), lambda at: at.constant // span)]
 
 
+def step_values_of(format: Format) -> int:
+    return _BLOCK_STEP if isinstance(format, BlockFormat) else _PLAIN_STEP
+
+
 def lane(code: Code) -> Int:
     return code.special("tid.x") % LANES
 
@@ -122,8 +128,7 @@ def lane_quarter(code: Code) -> Int:
 
 
 def warp(code: Code) -> Int:
-    """By way of a shuffle, from which ptxas learns that all lanes agree on it."""
-    return (code.special("tid.x") // LANES).shuffle("idx", 0)
+    return (code.special("tid.x") // LANES).uniform()
 
 
 def _positions(code: Code, step_values: int, quartering: tuple[int, int]) -> list[Index]:

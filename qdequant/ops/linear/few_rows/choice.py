@@ -57,7 +57,9 @@ def _tilings(strip: Strip, height: int, steps: int, gpu: Properties) -> list[tup
         staged, has_one_pass = dataclasses.replace(strip, stage_steps=warps), warps == steps
         for stages in _STAGES:
             fitting = []
-            for resident in range(_resident_warps(height, has_one_pass, gpu) // (warps + 1), 0, -1):
+            for resident in range(
+                _resident_warps(height, has_one_pass and strip.has_whole_steps, gpu) // (warps + 1), 0, -1
+            ):
                 tiling = RowTiling(staged, height, stages, resident, has_one_pass)
                 fitting.append(
                     (tiling, (gpu.shared_bytes_for(resident) - tiling.sums_offset) // tiling.strip_sums_bytes)
@@ -66,11 +68,11 @@ def _tilings(strip: Strip, height: int, steps: int, gpu: Properties) -> list[tup
     return found
 
 
-def _resident_warps(height: int, has_one_pass: bool, gpu: Properties) -> int:
+def _resident_warps(height: int, is_one_whole_pass: bool, gpu: Properties) -> int:
     """What a multiprocessor's registers hold with no spills: at 168, 96 or 128 for each thread."""
     if height > 8:
         return 12
-    return 20 if has_one_pass and gpu.compute_capability == HOPPER else 16
+    return 20 if is_one_whole_pass and gpu.compute_capability == HOPPER else 16
 
 
 def _block_counts(tiling: RowTiling, gpu: Properties, fewest: int, strips: int, groups: int) -> Iterator[int]:

@@ -48,9 +48,7 @@ class _Writer:
         self._code, self._kernel, self._tiling, self._strip = code, kernel, kernel.tiling, kernel.tiling.strip
         target, tiling, shared = kernel.target, kernel.tiling, code.value(Int, SHARED)
         let_next_kernel_start(code, target)
-        # Neighbouring blocks have the same strips, which share their way through the L2 if the experts are the same.
-        block, groups = code.special("ctaid.x"), code.number("groups")
-        self._row, number = block % groups * tiling.height, block // groups
+        number, self._row = code.special("ctaid.x"), code.special("ctaid.y") * tiling.height
         fewest, longer = code.number("fewest_strips"), code.number("longer_blocks")
         self._first_output = (number * fewest + number.min(longer)) * self._strip.outputs
         self._strips = (number < longer).select(fewest + 1, fewest)

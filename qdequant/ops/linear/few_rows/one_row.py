@@ -105,8 +105,8 @@ class PlainProduct(_OneRow):
         format, totals = self._strip.format, [self._code.value(Float, 0)] * len(rows)
         assert isinstance(format, PlainFormat)
         for (at, x, exists), (i, row) in itertools.product(self._x, enumerate(rows)):
-            assert exists is not None
-            totals[i] = exists.select(format.value(row, at).fma(x, totals[i]), totals[i])
+            total = format.value(row, at).fma(x, totals[i])
+            totals[i] = total if exists is None else exists.select(total, totals[i])
         return totals
 
 

@@ -21,4 +21,4 @@ def plan_few_rows(problem: Problem, gpu: Properties, choice: Choice) -> Plan:
     numbers.update(fewest_strips=fewest, longer_blocks=longer, prefetched=prefetched)
     kernel = RowKernel(target, tiling, problem.dtype, problem.finish, bool(routing), routing and routing.pick_weights)
     shared_bytes = filling_bytes(gpu, tiling.shared_bytes(ceil_div(strips, blocks)), tiling.resident_blocks)
-    return Plan((launch_of(kernel, target, groups * blocks, tiling.threads, shared_bytes),), numbers)
+    return Plan((launch_of(kernel, target, blocks, tiling.threads, shared_bytes, groups),), numbers)

@@ -7,7 +7,7 @@ lanes that read together in different banks:
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from qdequant.ops.linear import halves
 from qdequant.ops.linear.decode import RowDecoder
@@ -32,8 +32,12 @@ class DecodedProduct:
         self._own_target = staging + _staged_offset(lane(self._code) * LANE_VALUES, strip.quartering)
 
     def take_up(self, step: Int) -> None:
-        loaded = [self._rows.load(self._strip, step, row) for row in range(self._height)]
-        self._x = [self._deal_out(loaded[first : first + MMA_ROWS]) for first in range(0, self._height, MMA_ROWS)]
+        """All loads go ahead of their use, unless they are float32, for which there are not enough registers."""
+        batches: Iterable[list[list[Int]]] = (
+            [self._rows.load(self._strip, step, first + i) for i in range(MMA_ROWS)]
+            for first in range(0, self._height, MMA_ROWS)
+        )
+        self._x = [self._deal_out(batch) for batch in (batches if self._rows.dtype == "float32" else list(batches))]
         self._is_in_row = functools.partial(is_in_row, self._strip, step)
 
     def _deal_out(self, loaded: Sequence[Sequence[Int]]) -> tuple[list[Int], list[Float]]:

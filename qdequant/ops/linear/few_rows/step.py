@@ -58,7 +58,7 @@ def as_float16(strip: Strip, dtype: str, words: Sequence[Int]) -> tuple[list[Int
 def is_in_row(strip: Strip, step: Int, at: Index) -> Predicate | None:
     """None if rows are whole steps. Past a row's end `x` is zero, but a stale weight may be NaN."""
     format = strip.format
-    if format.block_values == strip.step_values:
+    if strip.has_whole_steps:
         return None
     start = step * strip.step_bytes + (at // format.block_values * format.block_bytes).value
     return start < step.code.number("row_bytes")

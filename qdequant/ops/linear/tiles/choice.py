@@ -14,7 +14,8 @@ from qdequant.ops.linear.tiles.tiling import CHUNK_COLUMNS, WARPGROUP_WARPS, Til
 from qdequant.sizes import ceil_div
 
 _HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
-_MAX_MMA_HEIGHT = 128
+_MAX_MMA_HEIGHT, _MAX_MMA_HEIGHT_WITH_CODE_BOOK = 128, 96
+"""What the registers hold."""
 _MIN_WGMMA_HEIGHT = 32
 _SPARE_REGISTERS = 88
 """What a thread needs beside its sums."""
@@ -63,7 +64,8 @@ def _tilings(strip: Strip, gpu: Properties) -> list[Tiling]:
     is_hopper, step_chunks = gpu.compute_capability == HOPPER, strip.step_values // CHUNK_COLUMNS
     # Warps that multiply, warps that fetch weights, and resident blocks.
     blocks = [(8, 3, 1), (4, 3, 1)] if is_hopper else [(4, 1, 2), (8, 3, 1), (4, 3, 1)]
-    for height in (height for height in _HEIGHTS if is_hopper or height <= _MAX_MMA_HEIGHT):
+    max_mma_height = _MAX_MMA_HEIGHT if strip.format.code_book is None else _MAX_MMA_HEIGHT_WITH_CODE_BOOK
+    for height in (height for height in _HEIGHTS if is_hopper or height <= max_mma_height):
         for warps, fetchers, resident in blocks:
             for weight_stages, x_stages, chunks in _STAGES:
                 tiling = Tiling(strip, height, warps, fetchers, weight_stages, x_stages, chunks, resident)

@@ -37,7 +37,7 @@ def _count_steps(code: Code, with_experts: bool) -> Int:
     groups = code.number("groups")
     if with_experts:
         (groups,) = code.load("global", workspace.start_of(code, "groups"), 0, WORD_BYTES)
-        groups = groups.shuffle("idx", 0)
+        groups = groups.uniform()
     return groups * code.number("tiles") * code.number("steps")
 
 
@@ -81,5 +81,5 @@ def find_group(tiling: Tiling, group: Int, with_experts: bool) -> Group:
     code = group.code
     if with_experts:
         expert, rows = code.load("global", workspace.group_address(group), 0, 2 * WORD_BYTES)
-        return Group(Expert(expert.shuffle("idx", 0)), rows.shuffle("idx", 0))
+        return Group(Expert(expert.uniform()), rows.uniform())
     return Group(Expert(code.value(Int, 0)), (code.number("rows") - group * tiling.height).min(tiling.height))
