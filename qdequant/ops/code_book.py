@@ -23,10 +23,11 @@ def nbytes(format: Format) -> int:
 
 
 def in_shared_memory(format: Format, target: Int, threads: int) -> Memory:
-    """Has the block's threads copy it there. A barrier must follow."""
+    """Has the block's first `threads` copy it there, and wait for each other."""
     code = target.code
     if size := nbytes(format):
         with code.count(code.special("tid.x") * VECTOR_BYTES, code.value(Int, size), threads * VECTOR_BYTES) as at:
             words = code.load("global.nc", address(code) + at.widen(), 0, VECTOR_BYTES)
             code.store("shared", target + at, words, VECTOR_BYTES)
+        code.emit(f"bar.sync 1, {threads}")
     return Memory("shared", target, VECTOR_BYTES)

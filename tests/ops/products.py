@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,8 +11,13 @@ import qdequant
 from qdequant.device import HOPPER, get_backend
 from qdequant.dtypes import float_type
 from qdequant.formats import find_format
+from qdequant.ops.linear import plan
+from qdequant.ops.linear.few_rows import choice as few_rows_choice
+from qdequant.ops.linear.few_rows.plan import plan_few_rows
+from qdequant.ops.linear.tiles import choice as tile_choice
+from qdequant.ops.linear.tiles.plan import plan_tiles
 from tests.oracle import at_offset, tame_weights
-from tests.support import ON_GPU, pretending
+from tests.support import ON_GPU, planning_anew, pretending
 
 GPUS = {  # which loop they run, and how `x` reaches it
     "wgmma": {"compute_capability": 90, "shared_bytes_per_block": 232448, "shared_bytes_per_multiprocessor": 233472},
@@ -22,6 +28,7 @@ GPUS = {  # which loop they run, and how `x` reaches it
         "shared_bytes_per_multiprocessor": 102400,
     },
 }
+PATHS = ("few rows, whole", "few rows, shared", "tiles, whole", "tiles, shared")
 each_gpu = pytest.mark.parametrize("gpu", GPUS)
 
 
@@ -37,6 +44,24 @@ def planned_for(gpu, multiprocessors=None):
         pytest.skip(f"this GPU cannot run the {gpu} loop")
     with pretending(**GPUS[gpu], **({"multiprocessors": multiprocessors} if multiprocessors else {})):
         yield
+
+
+@contextlib.contextmanager
+def forced(path, pick=0):
+    """Takes plan number `pick` of that path, counting round from the quickest, if the product can go that way."""
+    usual = plan._plan_product
+
+    def plan_product(problem, gpu):
+        kernel, runs = path.split(", ")
+        chooser, planner = (tile_choice, plan_tiles) if kernel == "tiles" else (few_rows_choice, plan_few_rows)
+        steps = -(-problem.layout.shape[-1] // problem.strip.step_values)
+        choices = [c for c in chooser.ranked_choices(problem, gpu) if (c.run_steps % steps != 0) == (runs == "shared")]
+        taken.append(choices[pick % len(choices)] if choices else None)
+        return planner(problem, gpu, taken[-1]) if choices else usual(problem, gpu)
+
+    taken = []
+    with planning_anew(), mock.patch.object(plan, "_plan_product", plan_product):
+        yield taken
 
 
 def tolerance(dtype):

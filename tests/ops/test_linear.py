@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import qdequant
 from qdequant.dtypes import FLOAT_NAMES
 from qdequant.formats import FORMATS, find_format, reference
-from tests.ops.products import activations, each_gpu, planned_for, tolerance, weight_of
+from tests.ops.products import activations, each_gpu, forced, planned_for, tolerance, weight_of
 from tests.oracle import FencedOutput, at_offset, dtypes, seeds, tame_weights
 from tests.support import ON_GPU, Foreign, poisoned, pretending, relative_error, to_device, to_host
 
@@ -99,6 +99,19 @@ def test_outlier_activation_that_meets_zero_weights(rows):
     x = activations((rows, 64))
     x[:, 5] = 60000
     check(x, qdequant.Tensor(data, "Q8_0"), reference.dequantize(data, format).reshape(20, 64))
+
+
+@each_path
+def test_the_limits_of_the_range_within_a_row(rows):
+    """The largest weights and the largest activation meet zeros, so that only the smallest count."""
+    format = find_format("Q4_0")
+    large, small = (tame_weights(format, (20, k), 0, size, 2 * size)[0] for k, size in ((32, 2**10), (224, 2**-10)))
+    data = np.hstack([large.reshape(20, -1), small.reshape(20, -1)])
+    data[:, format.block_bytes + format.offsets["qs"]] = 0x88
+    values = reference.dequantize(data, format).reshape(20, 256)
+    x = activations((rows, 256), "float32", scale=1)
+    x[:, :32], x[:, 32] = 0, 2**28
+    check(x, qdequant.Tensor(to_device(data), "Q4_0"), values)
 
 
 @each_path
@@ -222,7 +235,9 @@ def test_gpu_before_sm_80_takes_the_other_path(monkeypatch):
     monkeypatch.delattr("qdequant.ops.linear.product.Product.__call__")
     x = activations((1, 32))
     check(x, *weight_of("Q4_0", (20, 32)))
-    with pytest.raises(qdequant.NoDeviceError, match=r"8\.0 .* found 7\.5"):
+    empty = qdequant.linear(to_device(x[:, :0]), qdequant.Tensor(b"", "Q4_0", (2, 3, 0)), experts=to_device([1]))
+    assert to_host(empty).tolist() == [[0, 0, 0]]
+    with pytest.raises(qdequant.NoDeviceError, match=r"experts needs .* 8\.0 .* found 7\.5"):
         qdequant.linear(to_device(x), weight_of("Q4_0", (2, 20, 32))[0], experts=to_device([1]))
 
 
@@ -237,7 +252,7 @@ def test_scales_that_grow_along_a_row_and_differ_between_rows(name, rows, gpu):
     values = reference.dequantize(data, format).reshape(36, -1)
     x = (activations((rows, values.shape[1]), "float32") / np.repeat(sizes, 256)).astype(np.float32)
     x *= 2.0 ** (20 * (np.arange(rows)[:, None] % 3 - 1))
-    with planned_for(gpu, multiprocessors=1):
+    with planned_for(gpu, multiprocessors=1), forced("tiles, whole" if rows > 16 else "few rows, whole"):
         found = to_host(qdequant.linear(to_device(x), qdequant.Tensor(to_device(data), name)))
     expected, row_sizes = x.astype(np.float64) @ values.T, np.abs(x).max(axis=1, keepdims=True)
     for half in slice(0, 18), slice(18, 36):

@@ -11,8 +11,10 @@ from qdequant.formats import FORMATS, find_format
 from qdequant.ops.linear import plan
 from tests.ops.products import (
     ACTIVATIONS,
+    PATHS,
     activations,
     each_gpu,
+    forced,
     in_float64,
     planned_for,
     runs_here,
@@ -22,7 +24,7 @@ from tests.ops.products import (
 from tests.oracle import FencedOutput, dtypes, seeds, tame_weights
 from tests.support import ON_GPU, assert_same_bits, planning_anew, poisoned, relative_error, to_device, to_host
 
-each_path = pytest.mark.parametrize("rows", [1, 20], ids=["one row", "tiles"])
+each_path = pytest.mark.parametrize("rows", [1, 7, 70], ids=["one row", "few rows", "tiles"])
 SMALL = {"smallest": 2**-6, "largest": 4}
 
 
@@ -64,8 +66,27 @@ def test_any_type_shape_rows_and_options(gpu, data, format, dtype, seed):
         gate = weight_of(gate_type, shape, data.draw(offsets), seed=seed + 1, **SMALL)
         options["activation"] = data.draw(st.sampled_from(list(ACTIVATIONS)))
     weight = weight_of(format.name, shape, data.draw(offsets), seed=seed, smallest=2**-6, largest=2**7)
-    with planned_for(gpu, data.draw(st.sampled_from([None, 1, 3]), label="multiprocessors")):
+    multiprocessors, path = data.draw(st.sampled_from([None, 1, 3])), data.draw(st.sampled_from(PATHS))
+    with planned_for(gpu, multiprocessors), forced(path, data.draw(st.integers(0, 30), label="plan")):
         check(activations((*leading, k), dtype, seed), weight, gate, data.draw(st.integers(0, 1)), **options)
+
+
+@each_gpu
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_each_path_finishes_its_sums(is_gated, path, gpu):
+    rows, shape = 5 if path.startswith("few") else 35, (70, 4384 if path == "few rows, shared" else 800)
+    weight, gate = weight_of("Q5_0", shape), weight_of("Q5_0", shape, 6, seed=1, **SMALL) if is_gated else None
+    options = {"bias": activations(70, scale=30), "add": activations((rows, 70), "bfloat16", scale=30)}
+    with planned_for(gpu, multiprocessors=3), forced(path) as taken:
+        check(activations((rows, shape[1]), "float32"), weight, gate, **options)
+    assert all(taken)
+
+
+def test_the_tallest_tiles():
+    with planned_for("wgmma", multiprocessors=1), forced("tiles, whole") as taken:
+        check(activations((500, 512)), weight_of("Q4_K", (120, 512)))
+    assert taken[0].tiling.moves_registers
 
 
 @each_path
@@ -148,7 +169,9 @@ def test_rows_in_parts_when_the_scratch_would_be_too_large(with_experts, monkeyp
     if with_experts:
         options |= {"experts": picks_of((67, 2), 2), "expert_weights": activations((67, 2), scale=1)}
     x = activations((67, 1, 256) if with_experts else (67, 256))
-    check(x, weight_of("Q4_0", shape), weight_of("Q8_0", shape, **SMALL), **options)
+    with forced("tiles, whole") as taken:
+        check(x, weight_of("Q4_0", shape), weight_of("Q8_0", shape, **SMALL), **options)
+    assert len(taken) > 4
 
 
 @each_path

@@ -48,7 +48,7 @@ def test_any_product_fits_the_gpu_and_covers_its_work(gpu, format, shape, tokens
             assert geometry.shared_bytes <= gpu.shared_bytes_per_block
         (kernel, geometry), numbers = main_launch(part.product), part.product.numbers
         assert gpu.blocks_that_fit(geometry.shared_bytes) >= kernel.tiling.resident_blocks
-        assert numbers["groups"] * kernel.tiling.height >= part.problem.rows
+        assert (numbers["groups"] or geometry.grid[1]) * kernel.tiling.height >= part.problem.rows
         if isinstance(kernel, RowKernel):
             strips = geometry.grid[0] * numbers["fewest_strips"] + numbers["longer_blocks"]
             assert strips == math.ceil(shape[0] / 16)

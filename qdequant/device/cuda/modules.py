@@ -8,9 +8,8 @@ import collections
 import contextlib
 import struct
 import threading
-import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cupy
@@ -93,7 +92,12 @@ class CudaKernel(_OwnedKernel):
         for at in self._pointers:
             values[at] = 0 if (array := values[at]) is None else array.data.ptr
         self._pack(buffer, 0, *values)
-        _launch(self._handle, geometry, get_current_stream(self._device).ptr, table)
+        (x, y, z), (width, height, depth), shared_bytes, cluster, dependent = geometry
+        stream = get_current_stream(self._device).ptr
+        if cluster or dependent:
+            bindings.check(bindings.prepared_launch(self._handle, geometry, stream, table)())
+        else:
+            driver.launchKernel(self._handle, x, y, z, width, height, depth, shared_bytes, stream, table, 0)
 
 
 class CudaChain:
@@ -102,32 +106,24 @@ class CudaChain:
     def __init__(
         self, launches: Sequence[tuple[Any, Geometry]], parameters: Struct, numbers: Mapping[str, int]
     ) -> None:
-        if any(geometry.dependent for _, geometry in launches) and not bindings.are_installed():
-            warnings.warn(
-                f"kernels cannot overlap without cuda-bindings: {bindings.ADVICE}", RuntimeWarning, stacklevel=1
-            )
-            launches = [(kernel, geometry._replace(dependent=False)) for kernel, geometry in launches]
-        self._launches = [(kernel.kernel.ptr, geometry) for kernel, geometry in launches]
-        self._kernels, self._device = [kernel for kernel, _ in launches], runtime.getDevice()
+        self._launches, self._device = launches, runtime.getDevice()
         pointers = {name: 0 for _, name in parameters.pointers}
         self._numbers = parameters.pack(**pointers, **numbers)[parameters.offsets[len(pointers)] :]
         self._pack = struct.Struct(f"<{len(pointers)}Q{len(self._numbers)}s").pack_into
         self._buffers = _ParameterBuffers(parameters)
+        self._prepared: tuple[tuple[int, int] | None, list[Callable[[], int]]] = None, []
+        """For the last stream and thread."""
 
     def __call__(self, arrays: Sequence[Any]) -> None:
         buffer, table = self._buffers.own
         self._pack(buffer, 0, *[0 if array is None else array.data.ptr for array in arrays], self._numbers)
-        stream = get_current_stream(self._device).ptr
-        for function, geometry in self._launches:
-            _launch(function, geometry, stream, table)
-
-
-def _launch(function: int, geometry: Geometry, stream: int, parameter_table: int) -> None:
-    (x, y, z), (width, height, depth), shared_bytes, cluster, dependent = geometry
-    if cluster or dependent:
-        bindings.launch_with_attributes(function, geometry, stream, parameter_table)
-    else:
-        driver.launchKernel(function, x, y, z, width, height, depth, shared_bytes, stream, parameter_table, 0)
+        key, launches = self._prepared
+        if key != (wanted := (get_current_stream(self._device).ptr, table)):
+            launches = [bindings.prepared_launch(kernel.kernel.ptr, shape, *wanted) for kernel, shape in self._launches]
+            self._prepared = wanted, launches
+        for launch in launches:
+            if status := launch():
+                bindings.check(status)
 
 
 class _ParameterBuffers(threading.local):

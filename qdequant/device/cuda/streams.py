@@ -10,7 +10,6 @@ from cupy.cuda import get_current_stream, runtime
 
 from qdequant.device.cuda import bindings
 from qdequant.device.interop import stream_handle
-from qdequant.errors import NoDeviceError
 
 LEGACY: int = runtime.streamLegacy
 """The default stream, which is also handle 0. It cannot capture, and asking it while another does is an error."""
@@ -70,6 +69,5 @@ def _device_of(given: object, stream: cupy.cuda.Stream) -> int:
         return _ANY_DEVICE
     device = int(getattr(given, "device_index", stream.device_id))
     if device == _ANY_DEVICE and runtime.getDeviceCount() > 1:
-        with contextlib.suppress(NoDeviceError):  # without cuda-bindings, it is the launch that refuses the stream
-            return bindings.device_of_stream(stream.ptr)
+        return bindings.device_of_stream(stream.ptr)
     return device

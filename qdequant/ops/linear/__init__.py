@@ -128,6 +128,9 @@ def _multiply_nothing(
 ) -> None:
     """With no columns, experts or picks, sums have no terms. Zeros stand in, so that the options apply as ever."""
     *experts, n, _ = shape
+    if all(option is None for option in (arrays.bias, arrays.gate, arrays.pick_weights, arrays.add)):
+        operands.fill_empty_product(backend, arrays.ids, shape[0], arrays.out)  # which any GPU can do
+        return
     if 0 in rows:  # no picks are as good as one that is skipped
         rows = (*rows[:-1], 1)
         ids, pick_weights = (operands.zeros(backend, (1,), np.dtype(dtype)) for dtype in (np.int32, np.float32))
@@ -160,5 +163,6 @@ def _product(
     gpu = backend.driver.properties()
     request = request_of(Stored(layout, skew), float_name(dtype), rows, is_out_aligned, options)
     if options != _NO_OPTIONS:
-        gpu.require(AMPERE, "linear with experts, bias, gate or add")
+        given = {"experts": options.routing, "bias": options.bias, "gate": options.gate, "add": options.add}
+        gpu.require(AMPERE, f"linear with {' and '.join(name for name, value in given.items() if value)}")
     return Product(backend, request) if gpu.compute_capability >= AMPERE else SlabProduct(backend, request.problem)

@@ -48,12 +48,14 @@ class RowDecoder:
     def overflows(self, largest: Float) -> Predicate:
         return largest * self._factor.get() >= _LIMIT
 
+    def fit(self, largest: Float) -> None:
+        """For a row that has no sums yet."""
+        self._factor.set(halves.fitting_factor(_in_row(largest)))
+
     def make_room(self, largest: Float) -> Float:
         """Gives what the row's sums must be multiplied by."""
-        for distance in 1, 2:
-            largest = largest.max(largest.shuffle("bfly", distance))
-        old = self._factor.get()
-        new = halves.fitting_factor(largest).as_int().min(old.as_int()).as_float()
+        largest, old = _in_row(largest), self._factor.get()
+        new = self.overflows(largest).select(halves.fitting_factor(largest), old)
         self._factor.set(new)
         return new * old.reciprocal_of_power_of_two()
 
@@ -93,6 +95,13 @@ class RowDecoder:
     def _values(self, row: Memory, at: Index) -> list[Float]:
         assert isinstance(self._format, PlainFormat)
         return [self._format.value(row, at + i) for i in range(QUAD)]
+
+
+def _in_row(largest: Float) -> Float:
+    """Over the row's four lanes."""
+    for distance in 1, 2:
+        largest = largest.max(largest.shuffle("bfly", distance))
+    return largest
 
 
 def _largest(values: Sequence[Float]) -> Float:

@@ -7,7 +7,10 @@ from typing import NamedTuple
 from qdequant.dtypes import FLOAT_BYTES
 from qdequant.ops.floats import load_float, packed_words
 from qdequant.ops.linear.problem import Finish
-from qdequant.ptx import Float, Int, Long, Predicate
+from qdequant.ptx import WORD_BYTES, Float, Int, Long, Predicate
+
+PAIR_BYTES = 2 * WORD_BYTES
+"""Of an upper and a lower sum."""
 
 # Abramowitz and Stegun's 7.1.26, which gives erfc to within 1.5e-7.
 _ERFC_STRETCH = 0.3275911

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 from qdequant.device import AMPERE, HOPPER, Geometry, Properties
+from qdequant.device.driver import Dimensions
 from qdequant.ops.linear.problem import NUMBERS, X_COLUMN_MULTIPLE, Problem
 from qdequant.ptx import Target
 from qdequant.sizes import round_up
@@ -31,11 +32,10 @@ def target_for(gpu: Properties, wants_wgmma: bool = False) -> Target:
 
 
 def launch_of(
-    kernel: KernelSpec, target: Target, blocks: int, threads: int, shared_bytes: int = 0, grid_y: int = 1
+    kernel: KernelSpec, target: Target, grid: int | Dimensions, threads: int, shared_bytes: int = 0
 ) -> Launch:
-    return Launch(
-        kernel, Geometry((blocks, grid_y, 1), (threads, 1, 1), shared_bytes, None, target.has_dependent_launch)
-    )
+    blocks = (grid, 1, 1) if isinstance(grid, int) else grid
+    return Launch(kernel, Geometry(blocks, (threads, 1, 1), shared_bytes, None, target.has_dependent_launch))
 
 
 def filling_bytes(gpu: Properties, needed: int, resident_blocks: int) -> int:

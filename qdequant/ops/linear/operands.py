@@ -38,6 +38,15 @@ def ready_weight(backend: Backend, weight: PackedData, ids: Array | None, pick_w
     return experts.upload_experts(backend, weight, experts.picked_experts(backend, ids, pick_weights, layout.shape[0]))
 
 
+def fill_empty_product(backend: Backend, ids: Array | None, experts: int, out: Array) -> None:
+    """Each sum has no terms; but an id out of range still gives NaN."""
+    out[...] = 0
+    if ids is not None:
+        is_missing = backend.memory.scratch(ids.shape, np.bool_)
+        backend.xp.greater_equal(ids.view(f"u{ids.itemsize}"), experts, out=is_missing)
+        backend.xp.copyto(out, np.nan, "unsafe", is_missing[..., None])
+
+
 def zeros(backend: Backend, shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
     array = backend.memory.scratch(shape, dtype)
     array.view(np.uint8).fill(0)

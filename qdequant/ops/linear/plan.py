@@ -4,20 +4,20 @@ from typing import NamedTuple
 
 from qdequant.device import Properties
 from qdequant.ops.linear import combine
-from qdequant.ops.linear.few_rows.choice import choose
+from qdequant.ops.linear.few_rows import choice as few_rows_choice
 from qdequant.ops.linear.few_rows.plan import plan_few_rows
 from qdequant.ops.linear.launches import Plan, launch_of, numbers_of, target_for
 from qdequant.ops.linear.problem import Finish, Problem, Request
+from qdequant.ops.linear.tiles import choice as tile_choice
 from qdequant.ops.linear.tiles import route
-from qdequant.ops.linear.tiles.choice import ranked_choices
 from qdequant.ops.linear.tiles.plan import plan_tiles
 from qdequant.ptx import WORD_BYTES
 from qdequant.sizes import ceil_div
 
 SCRATCH_BYTES = 240_000_000
 """Keeps a call's scratch under 256 MB."""
-_MAX_TILED_COLUMNS = 2**23
-"""Beyond this, the least group of `x` would not fit the scratch."""
+_MAX_TILED_COLUMNS = 2**20
+"""Beyond this, a few groups of `x` would fill the scratch."""
 _MAX_UNGROUPED_PICKS = 8
 _MAX_FEW_ROWS = 32
 _MAX_GRID_HEIGHT = 2**16 - 1
@@ -54,8 +54,6 @@ def plan_linear(request: Request, gpu: Properties) -> list[Part]:
 
 def _plan_part(request: Request, first_row: int, rows: int, gpu: Properties) -> Part:
     problem = request.problem._replace(first_row=first_row, rows=rows)
-    if first_row * problem.layout.shape[-2] % 2:
-        problem = problem._replace(is_out_aligned=False)
     into_scratch = problem._replace(finish=Finish("float32"), is_out_aligned=True)
     gate = None
     if request.other_gate:
@@ -68,16 +66,16 @@ def _plan_part(request: Request, first_row: int, rows: int, gpu: Properties) -> 
 
 
 def _plan_product(problem: Problem, gpu: Properties) -> Plan:
-    tiled = ranked_choices(problem, gpu)[:_CHOICES_TRIED] if _may_be_tiled(problem, gpu) else []
+    tiled = tile_choice.ranked_choices(problem, gpu)[:_CHOICES_TRIED] if _may_be_tiled(problem, gpu) else []
     if not tiled or (problem.rows <= _MAX_FEW_ROWS and not problem.routing):
-        few_rows = choose(problem, gpu)
+        few_rows = few_rows_choice.ranked_choices(problem, gpu)[0]
         if not tiled or few_rows.nanoseconds < tiled[0].nanoseconds:
             return plan_few_rows(problem, gpu, few_rows)
     # A slightly slower plan whose workspace fits is better than reading the weights once more.
-    plans = (plan_tiles(problem, gpu, choice) for choice in tiled)
-    return next((plan for plan in plans if plan.workspace_bytes <= SCRATCH_BYTES), None) or plan_tiles(
-        problem, gpu, tiled[0]
-    )
+    for choice in tiled:
+        if (plan := plan_tiles(problem, gpu, choice)).workspace_bytes <= SCRATCH_BYTES:
+            return plan
+    return plan_tiles(problem, gpu, tiled[0])
 
 
 def _may_be_tiled(problem: Problem, gpu: Properties) -> bool:

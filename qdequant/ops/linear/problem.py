@@ -28,10 +28,10 @@ class Arrays(NamedTuple):
     out: Array
 
 
-_SIZES = ("n", "k", "row_bytes", "rows", "first_row", "experts", "steps", "groups", "prefetched")
+_SIZES = ("n", "k", "row_bytes", "rows", "first_row", "experts", "steps", "prefetched")
 _PICKS = ("id_bytes", "id_repeat", "id_count", "x_repeat", "x_count")
 _FEW_ROWS = ("fewest_strips", "longer_blocks")
-_TILES = ("height", "tiles", "tile_pairs", "run_steps")
+_TILES = ("height", "groups", "tiles", "tile_pairs", "run_steps")
 _WORKSPACE_OFFSETS = ("chunks_at", "scales_at", "partials_at", "groups_at", "rows_at", "slots_at")
 NUMBERS = _SIZES + _PICKS + _FEW_ROWS + _TILES + _WORKSPACE_OFFSETS
 
@@ -82,6 +82,10 @@ class Problem(NamedTuple):
     routing: Routing | None = None
     first_row: int = 0
     """Where these rows begin, if they are part of a larger result. `out`, `add` and a gate's sums begin with them."""
+
+    @property
+    def stores_pairs(self) -> bool:
+        return self.is_out_aligned and self.layout.shape[-2] % 2 == 0
 
     @property
     def strip(self) -> Strip:

@@ -64,7 +64,7 @@ class Strip:
     @property
     def max_skew(self) -> int:
         """A row's copy starts at the aligned vector before its stage, so it lands up to so many bytes late."""
-        return VECTOR_BYTES - math.gcd(self.row_alignment, self.stage_steps * self.step_bytes)
+        return VECTOR_BYTES - self.alignment
 
     @property
     def is_skewed(self) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,11 +17,16 @@ _WARPS = (16, 12, 8, 4, 2, 1)
 """Multiples of four load a multiprocessor's schedulers evenly."""
 _STAGES = (3, 2)
 _WAVES_TRIED = 4
+_RUNS = (1, 2, 3, 4, 6, 8)
+_MAX_SPLIT_STRIPS = 8
+"""For each multiprocessor. More are even enough as they are."""
 
 # In nanoseconds, as measured on an H100 with Q4_K.
-_STRIP_TIMES = {1: 100, 8: 110, 16: 125}
+_STRIP_TIMES = {1: 85, 8: 110, 16: 125}
 """For a multiprocessor, of one step of a strip, at each height."""
 _START_TIME, _OVERLAPPED_START_TIME = 1900, 1300
+_MERGE_TIME = 1100
+_BYTES_PER_NANOSECOND, _SHARE_NEVER_HIDDEN = 3000, 0.05
 _PASS_TIME, _X_ROW_TIME = 150, 5
 _ENOUGH_WARPS, _COST_OF_A_MISSING_WARP, _LATENCY_IN_WARPS = 12, 0.015, 7
 _COST_OF_TWO_STAGES, _COST_OF_SHORT_COPIES = 0.08, 0.4
@@ -30,27 +36,36 @@ class Choice(NamedTuple):
     nanoseconds: float
     tiling: RowTiling
     blocks: int
-    """For each group."""
+    """For each group and run."""
+    run_steps: int
 
 
-def choose(problem: Problem, gpu: Properties) -> Choice:
+def ranked_choices(problem: Problem, gpu: Properties) -> list[Choice]:
+    """The quickest first."""
+    return sorted(_choices(problem, gpu), key=lambda choice: choice.nanoseconds)
+
+
+def _choices(problem: Problem, gpu: Properties) -> Iterator[Choice]:
     """Picks of experts, and plain types, go a row at a time."""
     strip, (n, k) = problem.strip, problem.layout.shape[-2:]
     is_single = problem.rows == 1 or problem.routing or not isinstance(strip.format, BlockFormat)
     heights = (1,) if is_single else (8,) if problem.rows <= 8 else (8, 16)
     steps, strips = ceil_div(k, strip.step_values), ceil_div(n, strip.outputs)
-    choices = (
-        Choice(_estimate_time(tiling, gpu, steps, ceil_div(strips, blocks), blocks * groups), tiling, blocks)
-        for height in heights
-        for groups in [ceil_div(problem.rows, height)]
-        for tiling, most_strips in _tilings(strip, height, steps, gpu)
-        for blocks in _block_counts(tiling, gpu, ceil_div(strips, most_strips), strips, groups)
-    )
-    return min(choices, key=lambda choice: choice.nanoseconds)
+    may_split = not problem.routing and steps > _WARPS[0] and strips < _MAX_SPLIT_STRIPS * gpu.multiprocessors
+    reading = n * problem.layout.row_bytes * (1 + strip.has_gate) / _BYTES_PER_NANOSECOND
+    lengths = {ceil_div(steps, runs) for runs in _RUNS} if may_split else {steps}
+    for height, run_steps in itertools.product(heights, lengths):
+        runs = ceil_div(steps, run_steps)
+        copies = ceil_div(problem.rows, height) * runs
+        for tiling, most_strips in _tilings(strip, height, run_steps, runs > 1, gpu):
+            for blocks in _block_counts(tiling, gpu, ceil_div(strips, most_strips), strips, copies):
+                time = _estimate_time(tiling, gpu, run_steps, ceil_div(strips, blocks), blocks * copies)
+                time = max(time, _START_TIME + reading + time * _SHARE_NEVER_HIDDEN)
+                yield Choice(time + _MERGE_TIME * (runs > 1), tiling, blocks, run_steps)
 
 
 @functools.lru_cache(maxsize=256)
-def _tilings(strip: Strip, height: int, steps: int, gpu: Properties) -> list[tuple[RowTiling, int]]:
+def _tilings(strip: Strip, height: int, steps: int, is_split: bool, gpu: Properties) -> list[tuple[RowTiling, int]]:
     """Each with the most strips whose sums a block has room for."""
     found = []
     for warps in dict.fromkeys(min(steps, warps) for warps in _WARPS):
@@ -58,7 +73,9 @@ def _tilings(strip: Strip, height: int, steps: int, gpu: Properties) -> list[tup
         for stages in _STAGES:
             fitting = []
             for resident in range(
-                _resident_warps(height, has_one_pass and strip.has_whole_steps, gpu) // (warps + 1), 0, -1
+                _resident_warps(height, has_one_pass and strip.has_whole_steps and not is_split, gpu) // (warps + 1),
+                0,
+                -1,
             ):
                 tiling = RowTiling(staged, height, stages, resident, has_one_pass)
                 fitting.append(

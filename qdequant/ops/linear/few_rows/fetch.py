@@ -5,7 +5,7 @@ from typing import NamedTuple
 from qdequant.ops.linear.strip import HALF_ROWS, Strip, lane
 from qdequant.ops.linear.weights import Place, aligned, array_bytes, halves_of
 from qdequant.ptx import LANES, VECTOR_BYTES, Int, Long, Predicate, Target
-from qdequant.ptx.pipeline import Barrier, copy_vector, prefetch_to_l2
+from qdequant.ptx.pipeline import Barrier, copy_vector, prefetch_to_l2, wait_for_previous_kernel
 
 _ROWS = 2 * HALF_ROWS
 
@@ -25,22 +25,24 @@ def count_arrivals(target: Target) -> int:
 
 
 def prefetch(strip: Strip, place: Place) -> None:
-    piece = _piece(strip, place, lane(place.step.code))
+    piece = _piece(strip, place, place.step.code.value(Int, strip.stage_steps), lane(place.step.code))
     with place.step.code.when(piece.exists):
         prefetch_to_l2(piece.start, piece.nbytes)
 
 
-def fill(strip: Strip, target: Target, stage: Int, place: Place, full: Barrier) -> None:
-    code = stage.code
+def fill(strip: Strip, target: Target, stage: Int, place: Place, end_step: Int, full: Barrier) -> None:
+    """It waits for the previous kernel, but only once it knows what to copy."""
+    code, steps = stage.code, (end_step - place.step).min(strip.stage_steps)
     if target.has_bulk_copies:  # a row to a lane
-        row = lane(code)
-        to, source, nbytes = _whole_vectors(strip, _piece(strip, place, row), stage + row * strip.pitch)
+        row, piece = lane(code), _piece(strip, place, steps, lane(code))
+        wait_for_previous_kernel(code, target)
+        to, source, nbytes = _whole_vectors(strip, piece, stage + row * strip.pitch)
         full.arrive_expecting(nbytes, row < _ROWS)
         full.copy_in_bulk(to, source, nbytes, nbytes >= 1)
         code.warp_barrier()  # a lane that fell a lap behind would wait for the wrong phase
         return
     with code.repeat(_ROWS) as row:
-        to, source, nbytes = _whole_vectors(strip, _piece(strip, place, row), stage + row * strip.pitch)
+        to, source, nbytes = _whole_vectors(strip, _piece(strip, place, steps, row), stage + row * strip.pitch)
         to, source, own = (
             to + lane(code) * VECTOR_BYTES,
             source + lane(code).times(VECTOR_BYTES),
@@ -51,7 +53,7 @@ def fill(strip: Strip, target: Target, stage: Int, place: Place, full: Barrier) 
     full.arrive_after_copies()
 
 
-def _piece(strip: Strip, place: Place, row: Int) -> _Piece:
+def _piece(strip: Strip, place: Place, steps: Int, row: Int) -> _Piece:
     """`row` counts the upper rows first."""
     code, (upper, lower) = row.code, halves_of(row.code, strip)
     is_upper, row_bytes, skipped = row < HALF_ROWS, code.number("row_bytes"), place.step * strip.step_bytes
@@ -59,7 +61,7 @@ def _piece(strip: Strip, place: Place, row: Int) -> _Piece:
     array = is_upper.select(upper.array, lower.array)
     start = array + number.times(row_bytes) + place.first_byte + skipped.widen()
     exists = (row < _ROWS) & (place.first_output + number < code.number("n"))
-    return _Piece(array, start, (row_bytes - skipped).min(strip.stage_steps * strip.step_bytes), exists)
+    return _Piece(array, start, (row_bytes - skipped).min(steps * strip.step_bytes), exists)
 
 
 def _whole_vectors(strip: Strip, piece: _Piece, target: Int) -> tuple[Int, Long, Int]:

@@ -7,18 +7,18 @@ from typing import NamedTuple
 from qdequant.dtypes import FLOAT_BYTES
 from qdequant.formats import BlockFormat
 from qdequant.ops import code_book
-from qdequant.ops.linear import picks
-from qdequant.ops.linear.epilogue import Epilogue, Sums
+from qdequant.ops.linear import merge, picks
+from qdequant.ops.linear.epilogue import PAIR_BYTES, Epilogue, Sums
 from qdequant.ops.linear.few_rows import fetch
 from qdequant.ops.linear.few_rows.one_row import CodeProduct, PlainProduct
 from qdequant.ops.linear.few_rows.several_rows import DecodedProduct
 from qdequant.ops.linear.few_rows.step import Product, Rows
-from qdequant.ops.linear.few_rows.tiling import PAIR_BYTES, RowTiling
+from qdequant.ops.linear.few_rows.tiling import RowTiling
 from qdequant.ops.linear.module import SHARED, product_module
 from qdequant.ops.linear.problem import Finish
 from qdequant.ops.linear.strip import warp
 from qdequant.ops.linear.weights import Place, own_rows, row_offset
-from qdequant.ptx import Code, Float, Int, Target
+from qdequant.ptx import LANES, Code, Float, Int, Target
 from qdequant.ptx.pipeline import Ring, let_next_kernel_start, wait_for_previous_kernel
 
 
@@ -26,7 +26,8 @@ class RowKernel(NamedTuple):
     target: Target
     tiling: RowTiling
     dtype: str
-    finish: Finish
+    finish: Finish | None
+    """None if blocks share their strips, so that the sums are left for merging."""
     with_experts: bool
     pick_weights: str | None
 
@@ -52,9 +53,13 @@ class _Writer:
         fewest, longer = code.number("fewest_strips"), code.number("longer_blocks")
         self._first_output = (number * fewest + number.min(longer)) * self._strip.outputs
         self._strips = (number < longer).select(fewest + 1, fewest)
+        self._first_step, self._end_step = code.value(Int, 0), code.number("steps")
+        if kernel.finish is None:
+            self._first_step = code.special("ctaid.z") * code.number("run_steps")
+            self._end_step = self._end_step.min(self._first_step + code.number("run_steps"))
         if target.has_dependent_launch and not kernel.with_experts:
-            self._prefetch()
-        self._book = code_book.in_shared_memory(self._strip.format, shared + tiling.code_book_offset, tiling.threads)
+            with code.when(warp(code) < self._strips.min(code.number("prefetched"))):
+                fetch.prefetch(self._strip, self._place(code.value(Int, 0), warp(code), self._first_step))
         barriers, arrivals = shared + tiling.barriers_offset, fetch.count_arrivals(target)
         self._ring = Ring(target, barriers, tiling.stages, arrivals, tiling.warps, target.has_bulk_copies)
         self._shared, x_row = shared, picks.x_row_of(self._row, kernel.with_experts)
@@ -63,9 +68,11 @@ class _Writer:
         code.barrier()
 
     def write(self) -> None:
-        code, kernel = self._code, self._kernel
-        wait_for_previous_kernel(code, kernel.target)
-        expert = picks.expert_of(self._row) if kernel.with_experts else picks.Expert(code.value(Int, 0))
+        """Without experts, each warp waits for the previous kernel as late as it can."""
+        code, kernel, expert = self._code, self._kernel, picks.Expert(self._code.value(Int, 0))
+        if kernel.with_experts:
+            wait_for_previous_kernel(code, kernel.target)
+            expert = picks.expert_of(self._row)
         if kernel.pick_weights:
             code.exit(picks.is_skipped(picks.pick_weight_of(self._row, kernel.pick_weights)))
         with code.when(warp(code) >= self._tiling.warps):
@@ -82,58 +89,63 @@ class _Writer:
     def _each_pass(self) -> AbstractContextManager[Int]:
         """Gives its first step."""
         if self._tiling.has_one_pass:
-            return nullcontext(self._code.value(Int, 0))
-        return self._code.repeat(self._code.number("steps"), stride=self._tiling.warps)
-
-    def _prefetch(self) -> None:
-        """The first stages, one to a warp."""
-        code = self._code
-        with code.count(warp(code), code.number("prefetched"), self._tiling.warps + 1) as stage:
-            step = stage // self._strips * self._strip.stage_steps
-            with code.when(step < code.number("steps")):
-                fetch.prefetch(self._strip, self._place(code.value(Int, 0), stage % self._strips, step))
+            return nullcontext(self._first_step)
+        return self._code.repeat(self._end_step, self._first_step, self._tiling.warps)
 
     def _fetch(self, expert: Int) -> None:
         code, strip = self._code, self._strip
         with self._each_pass() as step, code.repeat(self._strips) as number:
             stage, full = self._ring.next_empty()
-            address = self._shared + stage * strip.stage_bytes
-            fetch.fill(strip, self._kernel.target, address, self._place(expert, number, step), full)
+            address, place = self._shared + stage * strip.stage_bytes, self._place(expert, number, step)
+            fetch.fill(strip, self._kernel.target, address, place, self._end_step, full)
 
     def _multiply(self, expert: Int) -> None:
         """A warp that has no step in the last pass only lets the stages go by."""
         code, strip, tiling, own = self._code, self._strip, self._tiling, warp(self._code)
+        book = code_book.in_shared_memory(strip.format, self._shared + tiling.code_book_offset, tiling.warps * LANES)
         staging = self._shared + tiling.x_offset + own * tiling.staging_bytes
-        product = _product_type(tiling)(strip, tiling.height, self._x, own, staging, self._book)
         own_start = self._shared + own * strip.step_bytes
         own_sums = self._shared + tiling.sums_offset + own * (tiling.strip_pairs * PAIR_BYTES)
+        wait_for_previous_kernel(code, self._kernel.target)
+        product = _product_type(tiling)(strip, tiling.height, self._x, self._first_step + own, staging, book)
         with self._each_pass() as first_step:
-            step = first_step + own
-            with code.when(step >= code.number("steps")), code.repeat(self._strips):
+            step, is_later_pass = first_step + own, self._first_step < first_step
+            with code.when(step >= self._end_step), code.repeat(self._strips):
                 self._ring.release(self._ring.acquire())
-            with code.when(step < code.number("steps")):
+            with code.when(step < self._end_step):
                 product.take_up(step)
                 with code.repeat(self._strips) as number:
                     stage = self._ring.acquire()
                     place = self._place(expert, number, first_step)
                     sums = product.multiply(own_rows(strip, own_start + stage * strip.stage_bytes, place))
                     self._ring.release(stage)
-                    product.accumulate(sums, own_sums + number * tiling.strip_sums_bytes, first_step >= 1)
+                    product.accumulate(sums, own_sums + number * tiling.strip_sums_bytes, is_later_pass)
 
     def _write_results(self, expert: picks.Expert) -> None:
-        """A thread adds up the warps' sums of one upper and lower row, in a fixed order."""
+        """A thread to each pair of an upper and a lower row with a row of `x`."""
+        code, tiling, strip, finish = self._code, self._tiling, self._strip, self._kernel.finish
+        with code.count(code.special("tid.x"), self._strips * tiling.strip_pairs, tiling.threads) as pair:
+            row, column = pair % tiling.height, self._first_output + pair // tiling.height * strip.lane_outputs
+            sums = Sums(self._row + row, row < self._x.number, *map(expert.nan_if_missing, self._add_up(pair)))
+            if finish is None:
+                merge.leave_sums(code.special("ctaid.z"), column // strip.lane_outputs, [sums])
+            else:
+                Epilogue(finish, expert.matrix, column, stores_pairs=False).write([sums])
+
+    def _add_up(self, pair: Int) -> list[Float]:
+        """Over the warps, in a fixed order. In a short last run, some had no step."""
         code, tiling, pairs = self._code, self._tiling, self._tiling.strip_pairs
-        with code.count(code.special("tid.x"), self._strips * pairs, tiling.threads) as pair:
-            own = pair // pairs * tiling.strip_sums_bytes + pair % pairs * PAIR_BYTES
-            address = self._shared + tiling.sums_offset + own
-            shares = [code.load("shared", address, i * pairs * PAIR_BYTES, PAIR_BYTES) for i in range(tiling.warps)]
-            upper, lower = (
-                expert.nan_if_missing(functools.reduce(Float.__add__, (word.as_float() for word in words)))
-                for words in zip(*shares, strict=True)
-            )
-            row, column = pair % tiling.height, self._first_output + pair // tiling.height * self._strip.lane_outputs
-            epilogue = Epilogue(self._kernel.finish, expert.matrix, column, stores_pairs=False)
-            epilogue.write([Sums(self._row + row, row < self._x.number, upper, lower)])
+        own = pair // pairs * tiling.strip_sums_bytes + pair % pairs * PAIR_BYTES
+        address, steps = self._shared + tiling.sums_offset + own, self._end_step - self._first_step
+        shares = [
+            code.load("shared", address, i * pairs * PAIR_BYTES, PAIR_BYTES)
+            if self._kernel.finish
+            else code.load_or_zero("shared", address, i * pairs * PAIR_BYTES, PAIR_BYTES, steps >= i + 1)
+            for i in range(tiling.warps)
+        ]
+        return [
+            functools.reduce(Float.__add__, (word.as_float() for word in words)) for words in zip(*shares, strict=True)
+        ]
 
 
 def _product_type(tiling: RowTiling) -> type[Product]:

@@ -11,16 +11,16 @@ from collections.abc import Iterable, Sequence
 
 from qdequant.ops.linear import halves
 from qdequant.ops.linear.decode import RowDecoder
+from qdequant.ops.linear.epilogue import PAIR_BYTES
 from qdequant.ops.linear.few_rows.step import LANE_VALUES, Rows, as_float16, is_in_row
 from qdequant.ops.linear.strip import LANES_PER_ROW, Strip, lane, lane_quarter, lane_row
-from qdequant.ptx import VECTOR_BYTES, WORD_BYTES, Float, Int, Memory, Predicate
+from qdequant.ptx import VECTOR_BYTES, Float, Int, Memory, Predicate
 
 MMA_ROWS = 8
 _LANE_VECTORS = 8
 _QUARTER_BYTES = (_LANE_VECTORS + 1) * VECTOR_BYTES
 _ROW_BYTES = LANES_PER_ROW * _QUARTER_BYTES
 STAGING_BYTES = MMA_ROWS * _ROW_BYTES
-_PAIR_BYTES = 2 * WORD_BYTES
 _CHAINS = 2
 """Independent chains of `mma`, so that one's latency hides behind the other."""
 
@@ -56,7 +56,7 @@ class DecodedProduct:
     def multiply(self, rows: Sequence[Memory]) -> list[Float]:
         code, decoders = self._code, [RowDecoder(self._strip, self._book, self._is_in_row) for _ in rows]
         for decoder, row in zip(decoders, rows, strict=True):
-            decoder.make_room(decoder.largest(row))
+            decoder.fit(decoder.largest(row))
         pairs = [decoder.pairs_of(row) for decoder, row in zip(decoders, rows, strict=True)]
         chains = [[[code.value(Float, 0)] * 4] * (_CHAINS // len(self._x)) for _ in self._x]
         for slab, at in enumerate(self._strip.positions(code)):
@@ -68,9 +68,9 @@ class DecodedProduct:
 
     def accumulate(self, sums: Sequence[Float], address: Int, is_later_pass: Predicate) -> None:
         code = self._code
-        own = address + (lane_row(code) * self._height + lane_quarter(code) * 2) * _PAIR_BYTES
+        own = address + (lane_row(code) * self._height + lane_quarter(code) * 2) * PAIR_BYTES
         for i in range(len(self._x)):
-            offset = i * MMA_ROWS * _PAIR_BYTES
+            offset = i * MMA_ROWS * PAIR_BYTES
             earlier = code.load_or_zero("shared", own, offset, VECTOR_BYTES, is_later_pass)
             totals = [total + word.as_float() for total, word in zip(sums[4 * i : 4 * i + 4], earlier, strict=True)]
             code.store("shared", own + offset, totals, VECTOR_BYTES)

@@ -7,17 +7,19 @@ pass of one strip. The block goes down its strips before the next pass, while ea
               warp 0   warp 1   ...     warp 0   warp 1   ...
     strip 0   [      stage 0      ]     [      stage 2      ]
     strip 1   [      stage 1      ]     [      stage 3      ]
+
+Where whole strips would load the GPU unevenly, a block has only a run of their steps, and the sums are merged later.
 """
 
 from dataclasses import dataclass
 
 from qdequant.ops import code_book
+from qdequant.ops.linear.epilogue import PAIR_BYTES
 from qdequant.ops.linear.few_rows import several_rows
 from qdequant.ops.linear.strip import HALF_ROWS, Strip
-from qdequant.ptx import LANES, WORD_BYTES
+from qdequant.ptx import LANES
 from qdequant.ptx.pipeline import Ring
 
-PAIR_BYTES = 2 * WORD_BYTES
 _ONE_ROW_STAGING_BYTES = 512
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from qdequant.device import HOPPER, Properties
+from qdequant.ops.linear.epilogue import PAIR_BYTES
 from qdequant.ops.linear.problem import Problem
 from qdequant.ops.linear.strip import HALF_ROWS, Strip
-from qdequant.ops.linear.tiles.merge import PAIR_BYTES
 from qdequant.ops.linear.tiles.tiling import CHUNK_COLUMNS, WARPGROUP_WARPS, Tiling
 from qdequant.sizes import ceil_div
 

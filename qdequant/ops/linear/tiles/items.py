@@ -71,12 +71,6 @@ def each_item(tiling: Tiling, target: Target, with_experts: bool, code: Code) ->
         again_if(cursor.get() < all_steps)
 
 
-def count_shares(tile: Int) -> Int:
-    """How many items a tile has. Its number counts through the groups."""
-    steps, run_steps = tile.code.number("steps"), tile.code.number("run_steps")
-    return (tile * steps + steps - 1) // run_steps - tile * steps // run_steps + 1
-
-
 def find_group(tiling: Tiling, group: Int, with_experts: bool) -> Group:
     code = group.code
     if with_experts:

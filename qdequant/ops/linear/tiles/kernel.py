@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from qdequant.ops import code_book
-from qdequant.ops.linear import halves
+from qdequant.ops.linear import halves, merge
 from qdequant.ops.linear.decode import RowDecoder
 from qdequant.ops.linear.epilogue import Epilogue, Sums
 from qdequant.ops.linear.module import SHARED, product_module
 from qdequant.ops.linear.problem import Finish
 from qdequant.ops.linear.strip import lane, lane_row, warp
-from qdequant.ops.linear.tiles import items, merge
+from qdequant.ops.linear.tiles import items
 from qdequant.ops.linear.tiles.copier import StripCopier
 from qdequant.ops.linear.tiles.items import Group, Item
 from qdequant.ops.linear.tiles.loops import Loop, MmaLoop, WgmmaLoop
@@ -20,7 +20,7 @@ from qdequant.ops.linear.tiles.rings import WeightRing, XRing
 from qdequant.ops.linear.tiles.slots import Slots
 from qdequant.ops.linear.tiles.tiling import FETCHER_REGISTERS, Tiling
 from qdequant.ops.linear.weights import Place, own_rows, row_offset, weight_arrays
-from qdequant.ptx import Code, Float, Int, Memory, Target, Variable
+from qdequant.ptx import LANES, Code, Float, Int, Memory, Target, Variable
 from qdequant.ptx.pipeline import let_next_kernel_start, prefetch_to_l2
 
 
@@ -52,7 +52,7 @@ class _Writer:
         let_next_kernel_start(code, target)
         if target.has_dependent_launch and not kernel.with_experts:
             self._prefetch(items.item_at(tiling, items.first_position(code)))
-        self._book = code_book.in_shared_memory(self._strip.format, shared + tiling.code_book_offset, tiling.threads)
+        self._shared = shared
         self._weights, self._x = WeightRing(tiling, target, shared), XRing(tiling, target, shared)
         code.barrier()
 
@@ -71,6 +71,8 @@ class _Writer:
             code.exit()
         if tiling.moves_registers:
             code.emit(f"setmaxnreg.inc.sync.aligned.u32 {tiling.registers}")
+        book = self._shared + tiling.code_book_offset
+        self._book = code_book.in_shared_memory(self._strip.format, book, tiling.warps * LANES)
         with self._each_item() as item:
             self._multiply(item, self._group(item))
 

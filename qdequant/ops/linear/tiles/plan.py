@@ -2,9 +2,10 @@
 
 from qdequant.device import Properties
 from qdequant.ops.linear.launches import Launch, Plan, filling_bytes, launch_of, numbers_of, target_for
+from qdequant.ops.linear.merge import plan_merge
 from qdequant.ops.linear.problem import Problem
 from qdequant.ops.linear.strip import HALF_ROWS
-from qdequant.ops.linear.tiles import merge, prepare, route
+from qdequant.ops.linear.tiles import prepare, route
 from qdequant.ops.linear.tiles.choice import Choice
 from qdequant.ops.linear.tiles.kernel import TileKernel
 from qdequant.ops.linear.tiles.tiling import Tiling
@@ -14,7 +15,6 @@ from qdequant.sizes import ceil_div, round_up
 
 _PREFETCH_BYTES = 4 << 20
 """About what memory delivers while the kernels ahead end. More would delay their end."""
-_PREPARING_THREADS = 256
 _PREPARING_BLOCKS_PER_MULTIPROCESSOR = 4
 
 
@@ -29,15 +29,18 @@ def plan_tiles(problem: Problem, gpu: Properties, choice: Choice) -> Plan:
     numbers = numbers_of(problem, steps=steps, tiles=tiles, groups=groups, run_steps=run_steps, **offsets)
     numbers.update(height=tiling.height, tile_pairs=tile_pairs, prefetched=_PREFETCH_BYTES // (blocks * tile_pairs * 2))
 
-    target, stores_pairs = target_for(gpu, uses_wgmma), problem.is_out_aligned and n % 2 == 0
-    finish = None if shares else problem.finish
-    kernel = TileKernel(target, tiling, problem.dtype != "float16", bool(problem.routing), finish, stores_pairs)
+    target, finish, is_x_scaled = (
+        target_for(gpu, uses_wgmma),
+        None if shares else problem.finish,
+        problem.dtype != "float16",
+    )
+    kernel = TileKernel(target, tiling, is_x_scaled, bool(problem.routing), finish, problem.stores_pairs)
     shared_bytes = filling_bytes(gpu, tiling.shared_bytes, tiling.resident_blocks)
     launches = [
         *([_routing(problem, gpu)] if problem.routing else []),
         _preparing(problem, gpu, 2 * steps * tiling.step_slabs),
         launch_of(kernel, target, blocks, tiling.threads, shared_bytes),
-        *([_merging(problem, gpu, tiles * tile_pairs, stores_pairs)] if shares else []),
+        *([plan_merge(problem, gpu, tiles * tile_pairs)] if shares else []),
     ]
     return Plan(tuple(launches), numbers, workspace_bytes)
 
@@ -73,15 +76,10 @@ def _routing(problem: Problem, gpu: Properties) -> Launch:
 def _preparing(problem: Problem, gpu: Properties, row_vectors: int) -> Launch:
     """Few rows are each shared by several blocks."""
     target, strip = target_for(gpu), problem.strip
-    threads = min(round_up(row_vectors, LANES), _PREPARING_THREADS)
+    threads = min(round_up(row_vectors, LANES), prepare.MAX_THREADS)
     wanted = ceil_div(_PREPARING_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors, problem.rows)
     kernel = prepare.PrepareKernel(
         target, problem.dtype, strip.step_values, strip.quartering, strip.pairing, bool(problem.routing)
     )
     pieces = min(ceil_div(row_vectors, threads), wanted)
-    return launch_of(kernel, target, problem.rows, threads, prepare.SHARED_BYTES, pieces)
-
-
-def _merging(problem: Problem, gpu: Properties, row_pairs: int, stores_pairs: bool) -> Launch:
-    target, blocks = target_for(gpu), ceil_div(problem.rows * row_pairs, merge.THREADS * merge.THREAD_PAIRS)
-    return launch_of(merge.MergeKernel(target, problem.finish, stores_pairs), target, blocks, merge.THREADS)
+    return launch_of(kernel, target, (problem.rows, pieces, 1), threads, prepare.SHARED_BYTES)

@@ -14,7 +14,7 @@ from qdequant.ops.linear.tiles.tiling import CHUNK_ROW_BYTES, CHUNK_SLABS, SLAB_
 from qdequant.ptx import LANES, VECTOR_BYTES, WORD_BYTES, Code, Float, Int, Long, Target, Variable
 from qdequant.ptx.pipeline import let_next_kernel_start, wait_for_previous_kernel
 
-MAX_THREADS = 512
+MAX_THREADS = 256
 _VECTORS_AT_ONCE = 4
 """Of each thread, so that their loads overlap."""
 SHARED_BYTES = MAX_THREADS // LANES * WORD_BYTES
@@ -36,7 +36,7 @@ class PrepareKernel(NamedTuple):
 def _write_module(kernel: PrepareKernel) -> str:
     code = Code()
     _write_kernel(code, kernel)
-    return product_module(f"rows of {kernel.dtype} as chunks", kernel.target, code, MAX_THREADS, 2)
+    return product_module(f"rows of {kernel.dtype} as chunks", kernel.target, code, MAX_THREADS)
 
 
 def _write_kernel(code: Code, kernel: PrepareKernel) -> None:

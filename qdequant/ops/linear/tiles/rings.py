@@ -56,7 +56,7 @@ class WeightRing(Ring):
         return self._start + strip * self._tiling.strip.stage_bytes + stage * self._tiling.weight_stage_bytes
 
     def fill(self, item: Item, expert: Int, copier: StripCopier) -> None:
-        """Strips past the last row are left as they are. Nothing is written of their sums."""
+        """Strips past the last row are left as they are. Their sums never reach the result."""
         code, tiling, outputs = self._code, self._tiling, self._tiling.strip.outputs
         strips = ((code.number("n") - item.first_output + (outputs - 1)) // outputs).min(tiling.warps)
         first_byte = row_offset(expert, item.first_output)
