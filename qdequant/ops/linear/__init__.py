@@ -88,11 +88,14 @@ def _check_overlaps(backend: Backend, arrays: Arrays) -> None:
     if backend.memory.is_contiguous(x):  # any other is copied first
         check_apart(backend, out, x, "x")
     check_apart(backend, out, weights, "weight")
-    for array, name in (gate, "gate"), (ids, "experts"), (pick_weights, "expert_weights"), (bias, "bias"):
-        if array is not None:
-            check_apart(backend, out, array, name)
-    address = backend.memory.address
-    if add is not None and (address(add), add.itemsize) != (address(out), out.itemsize):
+    if gate is not None:
+        check_apart(backend, out, gate, "gate")
+    if ids is not None:
+        check_apart(backend, out, ids, "experts")
+        check_apart(backend, out, pick_weights, "expert_weights")
+    if bias is not None:
+        check_apart(backend, out, bias, "bias")
+    if add is not None and (backend.memory.address(add), add.itemsize) != (backend.memory.address(out), out.itemsize):
         check_apart(backend, out, add, "add, unless it is the same array")
 
 
@@ -157,7 +160,7 @@ def _product(
 ) -> Callable[[Arrays], None]:
     """Remembered, since planning takes longer than launching. `device` is only a key: each GPU has its own modules."""
     # Imported on first use, so that a program that only dequantizes starts sooner.
-    from qdequant.ops.linear.product import Product
+    from qdequant.ops.linear.product import load_product
     from qdequant.ops.linear.slabs import SlabProduct
 
     gpu = backend.driver.properties()
@@ -165,4 +168,6 @@ def _product(
     if options != _NO_OPTIONS:
         given = {"experts": options.routing, "bias": options.bias, "gate": options.gate, "add": options.add}
         gpu.require(AMPERE, f"linear with {' and '.join(name for name, value in given.items() if value)}")
-    return Product(backend, request) if gpu.compute_capability >= AMPERE else SlabProduct(backend, request.problem)
+    if gpu.compute_capability < AMPERE:
+        return SlabProduct(backend, request.problem)
+    return load_product(backend, request)

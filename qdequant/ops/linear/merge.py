@@ -21,6 +21,7 @@ _THREADS = 256
 _THREAD_PAIRS = VECTOR_BYTES // PAIR_BYTES
 _SHARES_AT_ONCE = 5
 """So that their loads overlap."""
+_START_TIME, _SHARE_TIME, _BYTES_PER_NANOSECOND = 1000, 60, 1900
 
 
 class MergeKernel(NamedTuple):
@@ -30,6 +31,11 @@ class MergeKernel(NamedTuple):
 
     def module_text(self) -> str:
         return _write_module(self)
+
+
+def estimate_time(shares: int, nbytes: int) -> float:
+    """What merging adds to a product, in nanoseconds of an H100."""
+    return _START_TIME + shares * _SHARE_TIME + nbytes / _BYTES_PER_NANOSECOND
 
 
 def plan_merge(problem: Problem, gpu: Properties, row_pairs: int) -> Launch:

@@ -1,57 +1,59 @@
 """Carries out the plan of a `linear`."""
 
-import numpy as np
+from collections.abc import Callable
 
 from qdequant.device import Backend
+from qdequant.dtypes import FLOAT32
 from qdequant.ops.linear.launches import Plan
 from qdequant.ops.linear.module import KERNEL
 from qdequant.ops.linear.plan import Part, plan_linear
 from qdequant.ops.linear.problem import PARAMETERS, Arrays, Request
+from qdequant.tensor.packed import BYTE
+
+Product = Callable[[Arrays], None]
 
 
-class Product:
-    def __init__(self, backend: Backend, request: Request) -> None:
-        self._picks = request.summed_picks or 1
-        self._parts = [_LoadedPart(backend, part) for part in plan_linear(request, backend.driver.properties())]
+def load_product(backend: Backend, request: Request) -> Product:
+    """Most calls are one plan, and so go straight to its launch."""
+    parts = plan_linear(request, backend.driver.properties())
+    products = [_load_part(backend, part) for part in parts]
+    if len(parts) == 1:
+        return products[0]
 
-    def __call__(self, arrays: Arrays) -> None:
-        if len(self._parts) == 1:
-            self._parts[0].run(arrays)
-            return
-        for part in self._parts:
-            start, n = part.first_row // self._picks, arrays.out.shape[-1]
+    def run_parts(arrays: Arrays) -> None:
+        for part, product in zip(parts, products, strict=True):
+            start, n = part.problem.first_row // (request.summed_picks or 1), arrays.out.shape[-1]
             out, add = (None if array is None else array.reshape(-1, n)[start:] for array in (arrays.out, arrays.add))
-            part.run(arrays._replace(out=out, add=add))
+            product(arrays._replace(out=out, add=add))
+
+    return run_parts
 
 
-class _LoadedPart:
-    def __init__(self, backend: Backend, part: Part) -> None:
-        self.first_row, self._scratch = part.problem.first_row, backend.memory.scratch
-        self._shape = part.problem.rows, part.problem.layout.shape[-2]
-        self._product = LoadedPlan(backend, part.product)
-        self._gate, self._combine = (plan and LoadedPlan(backend, plan) for plan in (part.gate, part.combine))
+def _load_part(backend: Backend, part: Part) -> Product:
+    product, shape = _load_plan(backend, part.product), (part.problem.rows, part.problem.layout.shape[-2])
+    gate, combine = (plan and _load_plan(backend, plan) for plan in (part.gate, part.combine))
 
-    def run(self, arrays: Arrays) -> None:
-        if self._gate:
-            sums = self._scratch(self._shape, np.float32)
-            self._gate.run(arrays._replace(weights=arrays.gate, out=sums))
+    def run_passes(arrays: Arrays) -> None:
+        if gate:
+            sums = backend.memory.scratch(shape, FLOAT32)
+            gate(arrays._replace(weights=arrays.gate, out=sums))
             arrays = arrays._replace(gate=sums)
-        if self._combine:
-            results = self._scratch(self._shape, np.float32)
-            self._product.run(arrays._replace(out=results))
-            self._combine.run(arrays._replace(x=results))
+        if combine:
+            results = backend.memory.scratch(shape, FLOAT32)
+            product(arrays._replace(out=results))
+            combine(arrays._replace(x=results))
         else:
-            self._product.run(arrays)
+            product(arrays)
+
+    return run_passes if gate or combine else product
 
 
-class LoadedPlan:
-    def __init__(self, backend: Backend, plan: Plan) -> None:
-        launches = [
-            (backend.driver.load_ptx(kernel.module_text()).entry(KERNEL, PARAMETERS, geometry.shared_bytes), geometry)
-            for kernel, geometry in plan.launches
-        ]
-        self._launch = backend.driver.chain(launches, PARAMETERS, plan.numbers)
-        self._scratch, self._workspace = backend.memory.scratch, plan.workspace_bytes
-
-    def run(self, arrays: Arrays) -> None:
-        self._launch((*arrays, self._scratch((self._workspace,), np.uint8) if self._workspace else None))
+def _load_plan(backend: Backend, plan: Plan) -> Product:
+    launches = [
+        (backend.driver.load_ptx(kernel.module_text()).entry(KERNEL, PARAMETERS, geometry.shared_bytes), geometry)
+        for kernel, geometry in plan.launches
+    ]
+    launch, scratch = backend.driver.chain(launches, PARAMETERS, plan.numbers), backend.memory.scratch
+    if not (nbytes := plan.workspace_bytes):
+        return lambda arrays: launch((*arrays, None))
+    return lambda arrays: launch((*arrays, scratch((nbytes,), BYTE)))

@@ -11,13 +11,15 @@ from qdequant.ops.linear.strip import HALF_ROWS
 from qdequant.sizes import ceil_div
 
 
-def plan_few_rows(problem: Problem, gpu: Properties, choice: Choice, prefetched: int = 0) -> Plan:
+def plan_few_rows(problem: Problem, gpu: Properties, choice: Choice) -> Plan:
     (n, k), (_, tiling, blocks, run_steps), routing = problem.layout.shape[-2:], choice, problem.routing
     strips, steps = ceil_div(n, tiling.strip.outputs), ceil_div(k, tiling.strip.step_values)
     grid = blocks, ceil_div(problem.rows, tiling.height), ceil_div(steps, run_steps)
     fewest, longer = divmod(strips, blocks)
     # More than this would delay the end of the kernel ahead.
-    prefetched = prefetched or (tiling.stages - 1 if fewest > tiling.stages else 1)
+    prefetched = (
+        tiling.stages - 1 if ceil_div(strips, blocks) * ceil_div(run_steps, tiling.warps) > tiling.stages else 1
+    )
     numbers = numbers_of(problem, steps=steps, fewest_strips=fewest, longer_blocks=longer, prefetched=prefetched)
 
     target, finish = target_for(gpu), problem.finish if run_steps == steps else None

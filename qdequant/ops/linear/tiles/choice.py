@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from qdequant.device import HOPPER, Properties
+from qdequant.ops.linear import merge
 from qdequant.ops.linear.epilogue import PAIR_BYTES
 from qdequant.ops.linear.problem import Problem
 from qdequant.ops.linear.strip import HALF_ROWS, Strip
@@ -23,12 +24,14 @@ _STAGES = ((3, 3, 4), (3, 2, 4), (3, 3, 2), (3, 4, 1), (2, 4, 1), (2, 3, 1), (2,
 """Those of weights, those of `x` and the chunks in each of the latter, the best first."""
 
 # In nanoseconds, as measured on an H100 with Q4_K.
-_DECODE_TIME, _DECODE_TIME_OF_FEW_WARPS = 135, 185
+_DECODE_TIME = 135
 """For a multiprocessor, of one step of a strip."""
+_ROW_BYTE_TIME = 0.77
+"""Of fetching a byte of each of its rows, which is the bound for the largest types."""
+_FEW_WARPS_FACTOR = 1.37
 _WGMMA_ROW_TIME, _MMA_ROW_TIME = 0.355, 0.875
 """Of multiplying a strip's chunk with one row. It partly overlaps the decoding."""
 _START_TIME, _ITEM_TIME, _ITEM_ROW_TIME = 2700, 300, 6
-_MERGE_TIME, _SHARE_TIME, _MERGED_BYTES_PER_NANOSECOND = 1200, 60, 1900
 
 
 class Choice(NamedTuple):
@@ -55,7 +58,7 @@ def _choices(problem: Problem, gpu: Properties) -> Iterator[Choice]:
             runs += [ceil_div(tiles * steps, slots), ceil_div(steps, max(1, slots // tiles))]
         for run_steps in dict.fromkeys(runs):
             choice = Choice(0, tiling, uses_wgmma, run_steps)
-            yield Choice(_estimate_time(choice, gpu, problem.rows, tiles, steps), tiling, uses_wgmma, run_steps)
+            yield Choice(_estimate_time(choice, gpu, problem, tiles, steps), tiling, uses_wgmma, run_steps)
 
 
 @functools.lru_cache(maxsize=256)
@@ -80,7 +83,7 @@ def _slots(tiling: Tiling, gpu: Properties) -> int:
     return gpu.multiprocessors * tiling.resident_blocks
 
 
-def _estimate_time(choice: Choice, gpu: Properties, rows: int, tiles: int, steps: int) -> float:
+def _estimate_time(choice: Choice, gpu: Properties, problem: Problem, tiles: int, steps: int) -> float:
     _, tiling, _, run_steps = choice
     runs, straddles = ceil_div(tiles * steps, run_steps), run_steps % steps != 0 and steps % run_steps != 0
     blocks_together = min(tiling.resident_blocks, ceil_div(runs, gpu.multiprocessors))
@@ -90,14 +93,14 @@ def _estimate_time(choice: Choice, gpu: Properties, rows: int, tiles: int, steps
     )
     if run_steps % steps == 0:
         return time
-    item_bytes = min(tiling.height, rows) * tiling.warps * HALF_ROWS * PAIR_BYTES
-    moving = max(tiles, runs + straddles * tiles) * item_bytes / _MERGED_BYTES_PER_NANOSECOND
-    return time + _MERGE_TIME + ceil_div(steps, run_steps) * _SHARE_TIME + moving
+    item_bytes = min(tiling.height, problem.rows) * tiling.warps * HALF_ROWS * PAIR_BYTES
+    return time + merge.estimate_time(ceil_div(steps, run_steps), max(tiles, runs + straddles * tiles) * item_bytes)
 
 
 def _step_time(choice: Choice, blocks_together: int) -> float:
     tiling, warps = choice.tiling, choice.tiling.warps * blocks_together
-    decoding = _DECODE_TIME if warps > WARPGROUP_WARPS else _DECODE_TIME_OF_FEW_WARPS
+    decoding = max(_DECODE_TIME, tiling.strip.step_bytes * _ROW_BYTE_TIME)
+    decoding *= 1 if warps > WARPGROUP_WARPS else _FEW_WARPS_FACTOR
     multiplying = tiling.height * tiling.step_chunks * (_WGMMA_ROW_TIME if choice.uses_wgmma else _MMA_ROW_TIME)
     return math.hypot(decoding, multiplying) * warps
 
