@@ -149,6 +149,10 @@ class Long(_Integer):
     def low(self) -> Int:
         return self.code.compute(Int, "cvt.u32.u64", self.name)
 
+    def from_lane(self, lane: Int) -> Long:
+        low, high = (half.low().shuffle("idx", lane) for half in (self, self >> 32))
+        return self.code.compute(Long, "mov.b64", f"{{{low}, {high}}}")
+
 
 class Int(_Integer):
     __slots__ = ()

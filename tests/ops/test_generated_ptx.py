@@ -45,7 +45,7 @@ def test_no_backward_branch(format):
 @each_format
 def test_floats_round_explicitly_and_keep_subnormals(format):
     opcodes = set(re.findall(r"^ +(?:@\S+ )?(\w\S*\.f(?:16|32|64)\S*) ", PTX[format.name], re.MULTILINE))
-    exact = {"cvt.f32.f16", "setp.nan.f32"}
+    exact = {"cvt.f32.f16", "neg.f32", "setp.nan.f32"}
     assert opcodes - exact
     assert all(".rn." in opcode and "ftz" not in opcode for opcode in opcodes - exact), opcodes
 

@@ -232,7 +232,7 @@ def test_bad_types_and_outputs():
 
 @pretending(compute_capability=75)
 def test_gpu_before_sm_80_takes_the_other_path(monkeypatch):
-    monkeypatch.delattr("qdequant.ops.linear.product.load_product")
+    monkeypatch.setattr("qdequant.ops.linear.product.load_product", None)
     x = activations((1, 32))
     check(x, *weight_of("Q4_0", (20, 32)))
     empty = qdequant.linear(to_device(x[:, :0]), qdequant.Tensor(b"", "Q4_0", (2, 3, 0)), experts=to_device([1]))

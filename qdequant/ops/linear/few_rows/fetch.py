@@ -8,6 +8,7 @@ from qdequant.ptx import LANES, VECTOR_BYTES, Int, Long, Predicate, Target
 from qdequant.ptx.pipeline import Barrier, copy_vector, prefetch_to_l2, wait_for_previous_kernel
 
 _ROWS = 2 * HALF_ROWS
+_ROWS_AT_ONCE = 4
 
 
 class _Piece(NamedTuple):
@@ -31,26 +32,26 @@ def prefetch(strip: Strip, place: Place) -> None:
 
 
 def fill(strip: Strip, target: Target, stage: Int, place: Place, end_step: Int, full: Barrier) -> None:
-    """It waits for the previous kernel, but only once it knows what to copy."""
-    code, steps = stage.code, (end_step - place.step).min(strip.stage_steps)
-    if target.has_bulk_copies:  # a row to a lane
-        row, piece = lane(code), _piece(strip, place, steps, lane(code))
-        wait_for_previous_kernel(code, target)
-        to, source, nbytes = _whole_vectors(strip, piece, stage + row * strip.pitch)
+    """Each lane works out one row's copy. Only then does it wait for the previous kernel."""
+    code, row = stage.code, lane(stage.code)
+    piece = _piece(strip, place, (end_step - place.step).min(strip.stage_steps), row)
+    wait_for_previous_kernel(code, target)
+    to, source, nbytes = _whole_vectors(strip, piece, stage + row * strip.pitch)
+    if target.has_bulk_copies:
         full.arrive_expecting(nbytes, row < _ROWS)
         full.copy_in_bulk(to, source, nbytes, nbytes >= 1)
         code.warp_barrier()  # a lane that fell a lap behind would wait for the wrong phase
         return
-    with code.repeat(_ROWS) as row:
-        to, source, nbytes = _whole_vectors(strip, _piece(strip, place, steps, row), stage + row * strip.pitch)
-        to, source, own = (
-            to + lane(code) * VECTOR_BYTES,
-            source + lane(code).times(VECTOR_BYTES),
-            lane(code) * VECTOR_BYTES,
-        )
-        for at in range(0, strip.row_vectors * VECTOR_BYTES, LANES * VECTOR_BYTES):
-            copy_vector(to + at, source + at, own + at < nbytes)
+    with code.repeat(_ROWS, stride=_ROWS_AT_ONCE) as first:
+        for owner in (first + i for i in range(_ROWS_AT_ONCE)):
+            _copy_together(strip, to.shuffle("idx", owner), source.from_lane(owner), nbytes.shuffle("idx", owner))
     full.arrive_after_copies()
+
+
+def _copy_together(strip: Strip, to: Int, source: Long, nbytes: Int) -> None:
+    own = lane(to.code) * VECTOR_BYTES
+    for at in range(0, strip.row_vectors * VECTOR_BYTES, LANES * VECTOR_BYTES):
+        copy_vector(to + own + at, source + own.widen() + at, own + at < nbytes)
 
 
 def _piece(strip: Strip, place: Place, steps: Int, row: Int) -> _Piece:
