@@ -47,7 +47,7 @@ def planned_for(gpu, multiprocessors=None):
 
 
 @contextlib.contextmanager
-def forced(path, pick=0):
+def forced(path, pick=0, wanted=lambda choice: True):
     """Takes plan number `pick` of that path, counting round from the quickest, if the product can go that way."""
     usual = plan._plan_product
 
@@ -56,6 +56,7 @@ def forced(path, pick=0):
         chooser, planner = (tile_choice, plan_tiles) if kernel == "tiles" else (few_rows_choice, plan_few_rows)
         steps = -(-problem.layout.shape[-1] // problem.strip.step_values)
         choices = [c for c in chooser.ranked_choices(problem, gpu) if (c.run_steps % steps != 0) == (runs == "shared")]
+        choices = list(filter(wanted, choices))
         taken.append(choices[pick % len(choices)] if choices else None)
         return planner(problem, gpu, taken[-1]) if choices else usual(problem, gpu)
 

@@ -280,3 +280,10 @@ def test_a_tensors_data_is_a_flat_view_of_its_bytes(on_device):
     assert (type(tensor.data), tensor.data.dtype, tensor.data.shape) == (type(source), np.uint8, data.shape)
     source[1, 0, 0], data[64:66] = 1, (0x00, 0x3C)
     assert tensor[1].data.tolist() == data[64:128].tolist()
+
+
+@pytest.mark.parametrize("rows", [1, FEW])
+def test_a_last_run_with_fewer_steps_than_warps(rows):
+    with forced("few rows, shared", wanted=lambda choice: 0 < 17 % choice.run_steps < choice.tiling.warps) as taken:
+        check(activations((rows, 17 * 256)), *weight_of("Q6_K", (20, 17 * 256)))
+    assert all(taken)
