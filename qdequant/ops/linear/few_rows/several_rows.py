@@ -6,8 +6,10 @@ lanes that read together in different banks:
     row g    | 8 vectors for lane 4g | gap | 8 vectors for lane 4g + 1 | gap | ... lane 4g + 3 | gap |
 """
 
+import collections
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 from qdequant.ops.linear import halves
 from qdequant.ops.linear.decode import RowDecoder
@@ -21,6 +23,8 @@ _LANE_VECTORS = 8
 _QUARTER_BYTES = (_LANE_VECTORS + 1) * VECTOR_BYTES
 _ROW_BYTES = LANES_PER_ROW * _QUARTER_BYTES
 STAGING_BYTES = MMA_ROWS * _ROW_BYTES
+_ROWS_IN_FLIGHT = {"float16": 16, "bfloat16": 12, "float32": 8}
+"""As many loads of `x` as there are registers for."""
 _CHAINS = 2
 """Independent chains of `mma`, so that one's latency hides behind the other."""
 
@@ -32,15 +36,18 @@ class DecodedProduct:
         self._own_target = staging + _staged_offset(lane(self._code) * LANE_VALUES, strip.quartering)
 
     def take_up(self, step: Int) -> None:
-        """All loads go ahead of their use, unless they are float32, for which there are not enough registers."""
-        batches: Iterable[list[list[Int]]] = (
-            [self._rows.load(self._strip, step, first + i) for i in range(MMA_ROWS)]
-            for first in range(0, self._height, MMA_ROWS)
-        )
-        self._x = [self._deal_out(batch) for batch in (batches if self._rows.dtype == "float32" else list(batches))]
+        loaded = self._load_rows(step)
+        self._x = [self._deal_out(itertools.islice(loaded, MMA_ROWS)) for _ in range(self._height // MMA_ROWS)]
         self._is_in_row = functools.partial(is_in_row, self._strip, step)
 
-    def _deal_out(self, loaded: Sequence[Sequence[Int]]) -> tuple[list[Int], list[Float]]:
+    def _load_rows(self, step: Int) -> Iterator[list[Int]]:
+        loads = (self._rows.load(self._strip, step, row) for row in range(self._height))
+        pending = collections.deque(itertools.islice(loads, _ROWS_IN_FLIGHT[self._rows.dtype]))
+        while pending:
+            yield pending.popleft()
+            pending.extend(itertools.islice(loads, 1))
+
+    def _deal_out(self, loaded: Iterable[Sequence[Int]]) -> tuple[list[Int], list[Float]]:
         """This lane's words of the second operand, and the divisors of rows 2t and 2t + 1 if there are any."""
         code, divisors = self._code, []
         code.warp_barrier()
