@@ -37,6 +37,12 @@ class Field:
         turn = (plane * bits + -to_bit % 32).value
         return word.funnel(word, turn % 32 if isinstance(turn, int) else turn) & ((1 << bits) - 1 << to_bit) * EACH_BYTE
 
+    def plane_item(self, at: Index, bits: int, span: int) -> Int:
+        """One item of `planes`, in a field of `span` bytes."""
+        if self._memory.serves_many:
+            return self.planes(at // 4 * 4, bits, span).byte((at % 4).value)
+        return self.u8(at % span).bits((at // span * bits).value, bits)
+
     def plane_word(self, at: Index, bits: int, span: int) -> tuple[Int, Index]:
         """The word that `planes` takes its items from, and which of its planes they are."""
         planes = 8 // bits

@@ -14,8 +14,8 @@ def q2_k(block: Block, at: Index) -> Codes:
 @block_format(256, per_scale=16, hmask=32, qs=64, scales_l=8, scales_h=4, d=2)
 def q3_k(block: Block, at: Index) -> Codes:
     group = at // 16
-    low = block.scales_l.u8(group % 8).bits((group // 8 * 4).value, 4)
-    scale = block.scales_h.u8(group % 4).bits((group // 4 * 2).value, 2) * 16 + low - 32
+    low, high = block.scales_l.plane_item(group, bits=4, span=8), block.scales_h.plane_item(group, bits=2, span=4)
+    scale = high * 16 + low - 32
     codes = block.qs.planes(at, bits=2, span=32) | block.hmask.planes(at, bits=1, span=32, to_bit=2)
     return Codes(codes, block.d.f16() * scale.to_float(), zero=4)
 

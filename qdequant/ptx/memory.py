@@ -10,6 +10,9 @@ VECTOR_BYTES = 16
 class Memory:
     """Bytes that do not change, at `base`. Their start and their length are multiples of `alignment`."""
 
+    serves_many = False
+    """Whether its reader wants many neighbours, and so does best with whole words."""
+
     def __init__(self, space: str, base: Int | Long, alignment: int) -> None:
         self.code = base.code
         self._space = space
@@ -56,6 +59,8 @@ class Memory:
 
 class UnalignedSharedMemory(Memory):
     """Shifts whole words into place, for readers that want many neighbours. May read 7 bytes past the end."""
+
+    serves_many = True
 
     def __init__(self, base: Int, alignment: int, start: int = 0) -> None:
         """The bytes begin `start` past `base`. That is whole vectors, so readers of one `base` share addresses."""
