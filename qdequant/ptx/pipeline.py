@@ -41,7 +41,7 @@ class Barrier:
     def initialize(self, arrivals: int, when: Predicate) -> None:
         self._code.emit(f"mbarrier.init.shared.b64 [{self._address}], {arrivals}", when)
 
-    def arrive(self, when: Predicate) -> None:
+    def arrive(self, when: Predicate | None = None) -> None:
         self._code.emit(f"mbarrier.arrive.shared.b64 _, [{self._address}]", when)
 
     def arrive_after_copies(self) -> None:
@@ -87,7 +87,7 @@ class Ring:
         self._code, self._target, self._barriers, self._fences = barriers.code, target, barriers, fences
         stage = self._code.special("tid.x")
         self._full(stage).initialize(fillers, stage < stages)
-        self._empty(stage).initialize(readers, stage < stages)
+        self._empty(stage).initialize(readers * LANES, stage < stages)
         if target.has_bulk_copies:
             self._fence_bulk_copies()
         self._filling = _Cursor(self._code, stages, parity=1)  # all begin empty
@@ -106,12 +106,10 @@ class Ring:
         return stage
 
     def release(self, stage: Int, when: Predicate | None = None) -> None:
-        """For the whole warp."""
-        is_first_lane = (self._code.special("tid.x") % LANES).equals(0)
+        """Every lane arrives. That costs no more than one doing so for its warp, which racecheck cannot follow."""
         if self._fences:
             self._fence_bulk_copies()
-        self._code.warp_barrier()
-        self._empty(stage).arrive(is_first_lane if when is None else is_first_lane & when)
+        self._empty(stage).arrive(when)
 
     def _fence_bulk_copies(self) -> None:
         """Orders this thread's earlier use of shared memory before any later bulk copy."""

@@ -28,10 +28,11 @@ class Arrays(NamedTuple):
     out: Array
 
 
-_SIZES = ("n", "k", "row_bytes", "rows", "first_row", "experts", "steps", "prefetched")
+# `experts` is 1 without them. `prefetched` counts stages for few rows, and for tiles the bytes of each weight row.
+_SIZES = ("n", "k", "row_bytes", "rows", "first_row", "experts", "steps", "run_steps", "prefetched")
 _PICKS = ("id_bytes", "id_repeat", "id_count", "x_repeat", "x_count")
-_FEW_ROWS = ("fewest_strips", "longer_blocks")
-_TILES = ("height", "groups", "tiles", "tile_pairs", "run_steps")
+_FEW_ROWS = ("fewest_strips", "longer_blocks")  # the first so many blocks have one strip more
+_TILES = ("height", "groups", "tiles", "tile_pairs")
 _WORKSPACE_OFFSETS = ("chunks_at", "scales_at", "partials_at", "groups_at", "rows_at", "slots_at")
 NUMBERS = _SIZES + _PICKS + _FEW_ROWS + _TILES + _WORKSPACE_OFFSETS
 

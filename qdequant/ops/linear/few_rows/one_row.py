@@ -21,6 +21,7 @@ class _OneRow(ABC):
 
     def take_up(self, step: Int) -> None:
         """The next pass's step is then on its way."""
+        self._code.warp_barrier()  # after which no lane still reads the last step
         self._stage(step, [word.get() for word in self._loaded])
         following = self._rows.load(self._strip, step + self._strip.stage_steps)
         for variable, word in zip(self._loaded, following, strict=True):

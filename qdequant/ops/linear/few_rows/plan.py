@@ -16,10 +16,8 @@ def plan_few_rows(problem: Problem, gpu: Properties, choice: Choice) -> Plan:
     strips, steps = ceil_div(n, tiling.strip.outputs), ceil_div(k, tiling.strip.step_values)
     grid = blocks, ceil_div(problem.rows, tiling.height), ceil_div(steps, run_steps)
     fewest, longer = divmod(strips, blocks)
-    # More than this would delay the end of the kernel ahead.
-    prefetched = (
-        tiling.stages - 1 if ceil_div(strips, blocks) * ceil_div(run_steps, tiling.warps) > tiling.stages else 1
-    )
+    stages = ceil_div(strips, blocks) * ceil_div(run_steps, tiling.warps)
+    prefetched = tiling.stages - 1 if stages > tiling.stages else 1  # more would delay the end of the kernel ahead
     numbers = numbers_of(problem, steps=steps, fewest_strips=fewest, longer_blocks=longer, prefetched=prefetched)
 
     target, finish = target_for(gpu), problem.finish if run_steps == steps else None

@@ -11,13 +11,16 @@ from qdequant.ops.linear import merge
 from qdequant.ops.linear.epilogue import PAIR_BYTES
 from qdequant.ops.linear.problem import Problem
 from qdequant.ops.linear.strip import HALF_ROWS, Strip
-from qdequant.ops.linear.tiles.tiling import CHUNK_COLUMNS, WARPGROUP_WARPS, Tiling
+from qdequant.ops.linear.tiles.tiling import WARPGROUP_WARPS, Tiling
 from qdequant.sizes import ceil_div
 
 _HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
-_MAX_MMA_HEIGHT, _MAX_MMA_HEIGHT_WITH_CODE_BOOK = 128, 96
+_MAX_MMA_HEIGHT, _MAX_MMA_HEIGHT_WITH_BOOK = 128, 96
 """What the registers hold."""
 _MIN_WGMMA_HEIGHT = 32
+_HOPPER_BLOCKS = ((8, 3, 1), (4, 3, 1))
+"""Warps that multiply, warps that fetch weights, and blocks that share a multiprocessor."""
+_OTHER_BLOCKS = ((4, 1, 2), *_HOPPER_BLOCKS)
 _SPARE_REGISTERS = 88
 """What a thread needs beside its sums."""
 _STAGES = ((3, 3, 4), (3, 2, 4), (3, 3, 2), (3, 4, 1), (2, 4, 1), (2, 3, 1), (2, 2, 1))
@@ -63,20 +66,24 @@ def _choices(problem: Problem, gpu: Properties) -> Iterator[Choice]:
 
 @functools.lru_cache(maxsize=256)
 def _tilings(strip: Strip, gpu: Properties) -> list[Tiling]:
-    found = []
-    is_hopper, step_chunks = gpu.compute_capability == HOPPER, strip.step_values // CHUNK_COLUMNS
-    # Warps that multiply, warps that fetch weights, and resident blocks.
-    blocks = [(8, 3, 1), (4, 3, 1)] if is_hopper else [(4, 1, 2), (8, 3, 1), (4, 3, 1)]
-    max_mma_height = _MAX_MMA_HEIGHT if strip.format.code_book is None else _MAX_MMA_HEIGHT_WITH_CODE_BOOK
-    for height in (height for height in _HEIGHTS if is_hopper or height <= max_mma_height):
-        for warps, fetchers, resident in blocks:
-            for weight_stages, x_stages, chunks in _STAGES:
-                tiling = Tiling(strip, height, warps, fetchers, weight_stages, x_stages, chunks, resident)
-                if chunks <= step_chunks and gpu.blocks_that_fit(tiling.shared_bytes) >= resident:
-                    is_short = tiling.registers < tiling.lane_sums + _SPARE_REGISTERS
-                    found.append(dataclasses.replace(tiling, moves_registers=is_short))
-                    break
-    return found
+    if gpu.compute_capability == HOPPER:
+        blocks, tallest = _HOPPER_BLOCKS, _HEIGHTS[-1]
+    else:
+        blocks, tallest = (
+            _OTHER_BLOCKS,
+            _MAX_MMA_HEIGHT if strip.format.code_book is None else _MAX_MMA_HEIGHT_WITH_BOOK,
+        )
+    tilings = (_with_stages(strip, gpu, height, *block) for height in _HEIGHTS if height <= tallest for block in blocks)
+    return [tiling for tiling in tilings if tiling]
+
+
+def _with_stages(strip: Strip, gpu: Properties, height: int, warps: int, fetchers: int, resident: int) -> Tiling | None:
+    """The best that fit, if any do."""
+    for weight_stages, x_stages, chunks in _STAGES:
+        tiling = Tiling(strip, height, warps, fetchers, weight_stages, x_stages, chunks, resident)
+        if chunks <= tiling.step_chunks and gpu.blocks_that_fit(tiling.shared_bytes) >= resident:
+            return dataclasses.replace(tiling, moves_registers=tiling.registers < tiling.lane_sums + _SPARE_REGISTERS)
+    return None
 
 
 def _slots(tiling: Tiling, gpu: Properties) -> int:
@@ -88,9 +95,8 @@ def _estimate_time(choice: Choice, gpu: Properties, problem: Problem, tiles: int
     runs, straddles = ceil_div(tiles * steps, run_steps), run_steps % steps != 0 and steps % run_steps != 0
     blocks_together = min(tiling.resident_blocks, ceil_div(runs, gpu.multiprocessors))
     item_times = (ceil_div(run_steps, steps) + straddles) * (_ITEM_TIME + _ITEM_ROW_TIME * tiling.height)
-    time = _START_TIME + ceil_div(runs, _slots(tiling, gpu)) * (
-        run_steps * _step_time(choice, blocks_together) + item_times
-    )
+    run_time = run_steps * _step_time(choice, blocks_together) + item_times
+    time = _START_TIME + ceil_div(runs, _slots(tiling, gpu)) * run_time
     if run_steps % steps == 0:
         return time
     item_bytes = min(tiling.height, problem.rows) * tiling.warps * HALF_ROWS * PAIR_BYTES
