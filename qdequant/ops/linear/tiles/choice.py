@@ -18,9 +18,9 @@ _HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _MAX_MMA_HEIGHT, _MAX_MMA_HEIGHT_WITH_BOOK = 128, 96
 """What the registers hold."""
 _MIN_WGMMA_HEIGHT = 32
-_HOPPER_BLOCKS = ((8, 3, 1), (4, 3, 1))
+_HOPPER_BLOCKS = [(8, 3, 1), (4, 3, 1)]
 """Warps that multiply, warps that fetch weights, and blocks that share a multiprocessor."""
-_OTHER_BLOCKS = ((4, 1, 2), *_HOPPER_BLOCKS)
+_OTHER_BLOCKS = [(4, 1, 2), *_HOPPER_BLOCKS]
 _SPARE_REGISTERS = 88
 """What a thread needs beside its sums."""
 _STAGES = ((3, 3, 4), (3, 2, 4), (3, 3, 2), (3, 4, 1), (2, 4, 1), (2, 3, 1), (2, 2, 1))
