@@ -17,7 +17,7 @@ def plan_few_rows(problem: Problem, gpu: Properties, choice: Choice) -> Plan:
     grid = blocks, ceil_div(problem.rows, tiling.height), ceil_div(steps, run_steps)
     fewest, longer = divmod(strips, blocks)
     stages = ceil_div(strips, blocks) * ceil_div(run_steps, tiling.warps)
-    prefetched = tiling.stages - 1 if stages > tiling.stages else 1  # more would delay the end of the kernel ahead
+    prefetched = tiling.stages - 1 if stages > tiling.stages else 1  # more measures slower
     numbers = numbers_of(problem, steps=steps, fewest_strips=fewest, longer_blocks=longer, prefetched=prefetched)
 
     target, finish = target_for(gpu), problem.finish if run_steps == steps else None

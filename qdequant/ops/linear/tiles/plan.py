@@ -14,7 +14,7 @@ from qdequant.ptx import LANES, WORD_BYTES
 from qdequant.sizes import ceil_div, round_up
 
 _PREFETCH_BYTES = 4 << 20
-"""About what memory delivers while the kernels ahead end. More would delay their end."""
+"""About what memory delivers while the kernels ahead end. More measures slower."""
 _PREPARING_BLOCKS_PER_MULTIPROCESSOR = 4
 
 
