@@ -21,6 +21,8 @@ DEFAULT_SHARED_BYTES = 48 * 1024
 """What a block may have without asking."""
 _DRIVER_SHARED_BYTES = 1024  # in each block
 
+MAX_GRID_HEIGHT = 65535
+
 Dimensions = tuple[int, int, int]
 
 

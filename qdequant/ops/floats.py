@@ -36,7 +36,11 @@ def rounded_words(values: Sequence[Float], dtype: str) -> list[Int]:
     if dtype == "float32":
         return [value.as_int() for value in values]
     pack = _pack_bfloat16 if dtype == "bfloat16" else _pack_float16
-    return [pack(values[i], values[min(i + 1, len(values) - 1)]) for i in range(0, len(values), 2)]
+    return [pack(low, high) for low, high in _pairs(values)]
+
+
+def _pairs(values: Sequence[Float]) -> list[tuple[Float, Float]]:
+    return [(values[i], values[min(i + 1, len(values) - 1)]) for i in range(0, len(values), 2)]
 
 
 def _pack_float16(low: Float, high: Float) -> Int:
@@ -60,16 +64,19 @@ def packed_words(values: Sequence[Float], dtype: str) -> list[Int]:
     if dtype == "float32":
         return rounded_words(values, dtype)
     opcode = f"cvt.rn.{'bf16' if dtype == 'bfloat16' else 'f16'}x2.f32"
-    pairs = [(values[i], values[min(i + 1, len(values) - 1)]) for i in range(0, len(values), 2)]
-    return [low.code.compute(Int, opcode, f"{high}, {low}") for low, high in pairs]
+    return [low.code.compute(Int, opcode, f"{high}, {low}") for low, high in _pairs(values)]
 
 
 def load_float(address: Long, dtype: str, when: Predicate | None = None) -> Float:
     (word,) = address.code.load("global", address, 0, FLOAT_BYTES[dtype], when)
-    return unpack(word, dtype)[0]
+    return unpack([word], dtype)[0]
 
 
-def unpack(word: Int, dtype: str) -> list[Float]:
+def unpack(words: Sequence[Int], dtype: str) -> list[Float]:
+    return [value for word in words for value in _unpack_word(word, dtype)]
+
+
+def _unpack_word(word: Int, dtype: str) -> list[Float]:
     """The one or two values in a word of `dtype`."""
     if dtype == "float32":
         return [word.as_float()]

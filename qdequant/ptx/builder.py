@@ -110,7 +110,7 @@ class Code:
         self.emit(f"st.{space}.{_ACCESS_TYPES[size]} [{address}], {vector(words)}", when)
 
     def fetch_and_add(self, space: str, address: Int | Long, addend: Int | int, when: Predicate | None = None) -> Int:
-        """Atomically. `space` may begin with an ordering."""
+        """Atomically."""
         before = self.register(Int)
         self.emit(f"atom.{space}.add.u32 {before}, [{address}], {addend}", when)
         return before

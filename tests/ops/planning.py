@@ -4,8 +4,9 @@ import math
 
 from qdequant.device import Properties
 from qdequant.formats import find_format
+from qdequant.ops.linear.call import Options, Routing, Stored, Walk
 from qdequant.ops.linear.plan import plan_linear
-from qdequant.ops.linear.problem import Options, Routing, Stored, Walk, request_of
+from qdequant.ops.linear.problem import request_of
 from qdequant.tensor.layout import layout_of
 
 MACHINES = {

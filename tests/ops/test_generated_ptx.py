@@ -13,7 +13,7 @@ from qdequant.device import get_backend
 from qdequant.formats import FORMATS, find_format
 from qdequant.ops.dequantize.kernel import PTX, write_dividing_module
 from qdequant.ops.linear import range_kernel
-from qdequant.ops.linear.problem import Stored
+from qdequant.ops.linear.call import Stored
 from tests.ops.planning import MACHINES, layout, main_launch, parts_of
 from tests.oracle import random_weights
 from tests.ptxas import assemble, assert_no_spills

@@ -286,4 +286,5 @@ def test_a_tensors_data_is_a_flat_view_of_its_bytes(on_device):
 def test_a_last_run_with_fewer_steps_than_warps(rows):
     with forced("few rows, shared", wanted=lambda choice: 0 < 17 % choice.run_steps < choice.tiling.warps) as taken:
         check(activations((rows, 17 * 256)), *weight_of("Q6_K", (20, 17 * 256)))
+    assert taken
     assert all(taken)

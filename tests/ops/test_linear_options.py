@@ -80,6 +80,7 @@ def test_each_path_finishes_its_sums(is_gated, path, gpu):
     options = {"bias": activations(70, scale=30), "add": activations((rows, 70), "bfloat16", scale=30)}
     with planned_for(gpu, multiprocessors=3), forced(path) as taken:
         check(activations((rows, shape[1]), "float32"), weight, gate, **options)
+    assert taken
     assert all(taken)
 
 

@@ -215,7 +215,7 @@ def _row_address(code: Code, source_row: Long) -> Long:
 
 def _pick_slice(code: Code, out_slice: Long) -> tuple[Long, Predicate]:
     """Which slice of the source to decode, by `indices` if there are any, and whether the source has it."""
-    index_bytes, slices = code.parameter("index_bytes").low(), code.parameter("slices")
+    index_bytes, slices = code.number("index_bytes"), code.parameter("slices")
     picked = Variable(out_slice)
     with code.when(index_bytes >= 1):
         index = code.load_index(code.pointer("indices"), out_slice, index_bytes)

@@ -3,13 +3,11 @@
 import math
 from typing import NamedTuple
 
-from qdequant.device import Geometry
+from qdequant.device import MAX_GRID_HEIGHT, Geometry
 from qdequant.ops.dequantize import kernel
 from qdequant.ptx import LANES
 from qdequant.sizes import ceil_div
 from qdequant.tensor.layout import Layout
-
-_MAX_GRID_Y = 65535
 
 
 class Extent(NamedTuple):
@@ -77,5 +75,5 @@ def _geometry(extent: Extent, tile: int) -> Geometry:
     width = min(tiles, kernel.WARPS)
     height = min(extent.rows, kernel.WARPS // width)
     block_rows = ceil_div(extent.rows, height)
-    layers = ceil_div(block_rows, _MAX_GRID_Y)
+    layers = ceil_div(block_rows, MAX_GRID_HEIGHT)
     return Geometry((ceil_div(tiles, width), ceil_div(block_rows, layers), layers), (LANES, width, height))

@@ -10,8 +10,8 @@ from qdequant.arguments import check_apart, index_array, output_array
 from qdequant.device import AMPERE, Array, Backend, get_backend
 from qdequant.dtypes import float_name
 from qdequant.ops.linear import checks, operands
+from qdequant.ops.linear.call import ACTIVATIONS, X_COLUMN_MULTIPLE, Arrays, Options, Routing, Stored
 from qdequant.ops.linear.experts import broadcast
-from qdequant.ops.linear.problem import ACTIVATIONS, X_COLUMN_MULTIPLE, Arrays, Options, Routing, Stored, request_of
 from qdequant.ptx import VECTOR_BYTES
 from qdequant.tensor import as_packed
 from qdequant.tensor.layout import Layout
@@ -160,6 +160,7 @@ def _product(
 ) -> Callable[[Arrays], None]:
     """Remembered, since planning takes longer than launching. `device` is only a key: each GPU has its own modules."""
     # Imported on first use, so that a program that only dequantizes starts sooner.
+    from qdequant.ops.linear.problem import request_of
     from qdequant.ops.linear.product import load_product
     from qdequant.ops.linear.slabs import SlabProduct
 

@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 
 from qdequant.arguments import float_array
-from qdequant.device import Array, Backend
+from qdequant.device import MAX_GRID_HEIGHT, Array, Backend
 from qdequant.tensor import Tensor, data_of
 from qdequant.tensor.layout import Layout
 
@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 
 _MAX_SIZE = 2**31 - 2**16
 """Of rows, columns and a row's bytes: the kernels and cuBLAS count them in 32 bits."""
-_MAX_PICKS = 2**16 - 1
+_MAX_PICKS = MAX_GRID_HEIGHT
 """Those of one token go in one grid."""
 _WEIGHT_TYPES = Tensor, gguf.ReaderTensor
 

@@ -3,7 +3,6 @@
 It takes those results as `x`, in float32, and their number to a token as `steps`.
 """
 
-import functools
 from typing import NamedTuple
 
 from qdequant.ops.linear import picks
@@ -25,14 +24,9 @@ class CombineKernel(NamedTuple):
     finish: Finish
 
     def module_text(self) -> str:
-        return _write_module(self)
-
-
-@functools.cache
-def _write_module(kernel: CombineKernel) -> str:
-    code = Code()
-    _write_kernel(code, kernel)
-    return product_module("weighted sum of picks", kernel.target, code, THREADS)
+        code = Code()
+        _write_kernel(code, self)
+        return product_module("weighted sum of picks", self.target, code, THREADS)
 
 
 def _write_kernel(code: Code, kernel: CombineKernel) -> None:

@@ -42,19 +42,19 @@ class RowDecoder:
         else:
             firsts = [self._codes(row, group[0]) for group in self._strip.scale_groups(self._code)]
             offsets = [codes.offset for codes in firsts if codes.offset is not None]
-            sizes = [codes.scale for codes in firsts] + ([_largest(offsets) * _OFFSET_WEIGHT] if offsets else [])
-        return _largest(sizes)
+            sizes = [codes.scale for codes in firsts] + ([halves.largest(offsets) * _OFFSET_WEIGHT] if offsets else [])
+        return halves.largest(sizes)
 
     def overflows(self, largest: Float) -> Predicate:
         return largest * self._factor.get() >= _LIMIT
 
     def fit(self, largest: Float) -> None:
         """For a row that has no sums yet."""
-        self._factor.set(halves.fitting_factor(_in_row(largest)))
+        self._factor.set(halves.fitting_factor(_over_row(largest)))
 
     def make_room(self, largest: Float) -> Float:
         """Gives what the row's sums must be multiplied by."""
-        largest, old = _in_row(largest), self._factor.get()
+        largest, old = _over_row(largest), self._factor.get()
         new = self.overflows(largest).select(halves.fitting_factor(largest), old)
         self._factor.set(new)
         return new * old.reciprocal_of_power_of_two()
@@ -97,12 +97,8 @@ class RowDecoder:
         return [self._format.value(row, at + i) for i in range(QUAD)]
 
 
-def _in_row(largest: Float) -> Float:
+def _over_row(largest: Float) -> Float:
     """Over the row's four lanes."""
     for distance in 1, 2:
         largest = largest.max(largest.shuffle("bfly", distance))
     return largest
-
-
-def _largest(values: Sequence[Float]) -> Float:
-    return functools.reduce(Float.max, map(abs, values))

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from qdequant.device import Array, Backend
-from qdequant.ops.linear.problem import Walk
+from qdequant.ops.linear.call import Walk
 from qdequant.tensor.packed import PackedData
 
 

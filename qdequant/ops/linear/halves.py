@@ -41,9 +41,14 @@ def fitting_factor(largest: Float) -> Float:
     return (power - TOP_EXPONENT * EXPONENT_UNIT).as_float().reciprocal_of_power_of_two()
 
 
+def largest(values: Sequence[Float]) -> Float:
+    """The greatest magnitude."""
+    return functools.reduce(Float.max, map(abs, values))
+
+
 def largest_in_warp(values: Sequence[Float]) -> Float:
-    """The greatest magnitude. Its bits order as an integer's."""
-    own = functools.reduce(Float.max, map(abs, values))
+    """A magnitude's bits order as an integer's."""
+    own = largest(values)
     return own.code.compute(Float, "redux.sync.max.u32", f"{own}, 0xffffffff")
 
 

@@ -1,16 +1,17 @@
 """What a planner gives: kernels, their geometries and their parameters, with no GPU touched."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple, Protocol
 
 from qdequant.device import AMPERE, HOPPER, Geometry, Properties
 from qdequant.device.driver import Dimensions
-from qdequant.ops.linear.problem import NUMBERS, X_COLUMN_MULTIPLE, Problem
+from qdequant.ops.linear.call import X_COLUMN_MULTIPLE
+from qdequant.ops.linear.problem import NUMBERS, Problem
 from qdequant.ptx import Target
 from qdequant.sizes import round_up
 
 
-class KernelSpec(Protocol):
+class KernelSpec(Hashable, Protocol):
     def module_text(self) -> str: ...
 
 
@@ -25,10 +26,8 @@ class Plan(NamedTuple):
     workspace_bytes: int = 0
 
 
-def target_for(gpu: Properties, wants_wgmma: bool = False) -> Target:
-    if gpu.compute_capability < HOPPER:
-        return Target(AMPERE)
-    return Target(HOPPER, wants_wgmma and gpu.compute_capability == HOPPER)
+def target_for(gpu: Properties, uses_wgmma: bool = False) -> Target:
+    return Target(AMPERE) if gpu.compute_capability < HOPPER else Target(HOPPER, uses_wgmma)
 
 
 def launch_of(

@@ -30,7 +30,9 @@ class MergeKernel(NamedTuple):
     stores_pairs: bool
 
     def module_text(self) -> str:
-        return _write_module(self)
+        code = Code()
+        _write_kernel(code, self)
+        return product_module("sums of shared tiles", self.target, code, _THREADS)
 
 
 def estimate_time(shares: int, nbytes: int) -> float:
@@ -60,13 +62,6 @@ def _address(share: Int, row: Int, pair: Int) -> Long:
 def _count_shares(tile: Int) -> Int:
     steps, run_steps = tile.code.number("steps"), tile.code.number("run_steps")
     return (tile * steps + steps - 1) // run_steps - tile * steps // run_steps + 1
-
-
-@functools.cache
-def _write_module(kernel: MergeKernel) -> str:
-    code = Code()
-    _write_kernel(code, kernel)
-    return product_module("sums of shared tiles", kernel.target, code, _THREADS)
 
 
 def _write_kernel(code: Code, kernel: MergeKernel) -> None:

@@ -8,7 +8,7 @@ from qdequant.device import Array, Backend
 from qdequant.formats import find_format
 from qdequant.ops.dequantize.launch import launch_dequantize
 from qdequant.ops.linear import experts
-from qdequant.ops.linear.problem import X_COLUMN_MULTIPLE
+from qdequant.ops.linear.call import X_COLUMN_MULTIPLE
 from qdequant.ptx import VECTOR_BYTES
 from qdequant.sizes import round_up
 from qdequant.tensor.layout import layout_of

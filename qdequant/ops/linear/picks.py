@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from qdequant.dtypes import FLOAT_BYTES
 from qdequant.ops.floats import QUIET_NAN, load_float
-from qdequant.ptx import Float, Int, Predicate
+from qdequant.ptx import Float, Int, Long, Predicate
 
 
 class Expert(NamedTuple):
@@ -34,8 +34,10 @@ def is_skipped(pick_weight: Float) -> Predicate:
     return abs(pick_weight).as_int().equals(0)
 
 
-def x_row_of(row: Int, with_experts: bool) -> Int:
-    return _item(row, "x") if with_experts else row + row.code.number("first_row")
+def x_address_of(row: Int, with_experts: bool, dtype: str) -> Long:
+    code = row.code
+    x_row = _item(row, "x") if with_experts else row + code.number("first_row")
+    return code.pointer("x") + x_row.times(code.number("k")) * FLOAT_BYTES[dtype]
 
 
 def _item(row: Int, array: str) -> Int:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from qdequant.device import Properties
+from qdequant.device import MAX_GRID_HEIGHT, Properties
 from qdequant.ops.linear import combine
 from qdequant.ops.linear.few_rows import choice as few_rows_choice
 from qdequant.ops.linear.few_rows.plan import plan_few_rows
@@ -20,7 +20,6 @@ _MAX_TILED_COLUMNS = 2**20
 """Beyond this, a few groups of `x` would fill the scratch."""
 _MAX_UNGROUPED_PICKS = 8
 _MAX_FEW_ROWS = 32
-_MAX_GRID_HEIGHT = 2**16 - 1
 _CHOICES_TRIED = 3
 
 
@@ -45,7 +44,7 @@ def plan_linear(request: Request, gpu: Properties) -> list[Part]:
     """As few parts as keep the scratch small. A token's picks stay together."""
     picks = request.summed_picks or 1
     tokens = request.problem.rows // picks
-    share = tokens if _may_be_tiled(request.problem, gpu) else min(tokens, _MAX_GRID_HEIGHT // picks)
+    share = tokens if _may_be_tiled(request.problem, gpu) else min(tokens, MAX_GRID_HEIGHT // picks)
     while (first := _plan_part(request, 0, share * picks, gpu)).scratch_bytes > SCRATCH_BYTES and share > 1:
         share = min(share - 1, ceil_div(tokens, ceil_div(tokens * first.scratch_bytes, share * SCRATCH_BYTES)))
     starts = range(share, tokens, share)

@@ -3,30 +3,10 @@
 import math
 from typing import NamedTuple
 
-from qdequant.device import Array
+from qdequant.ops.linear.call import Arrays, Options, Routing, Stored
 from qdequant.ops.linear.strip import Strip, step_values_of
 from qdequant.ptx import VECTOR_BYTES, wide_parameters
 from qdequant.tensor.layout import Layout
-
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
-
-X_COLUMN_MULTIPLE = VECTOR_BYTES // 2
-"""Kernels read `x` in whole vectors, so its rows are filled up with zeros to a multiple of this."""
-
-
-class Arrays(NamedTuple):
-    """What a launch is given, with None for the options that were not."""
-
-    x: Array
-    weights: Array
-    gate: Array
-    """Packed weights, or else their float32 sums in the result's shape."""
-    ids: Array
-    pick_weights: Array
-    bias: Array
-    add: Array
-    out: Array
-
 
 # `experts` is 1 without them. `prefetched` counts stages for few rows, and for tiles the bytes of each weight row.
 _SIZES = ("n", "k", "row_bytes", "rows", "first_row", "experts", "steps", "run_steps", "prefetched")
@@ -49,23 +29,6 @@ class Finish(NamedTuple):
     has_gate_weights: bool = False
     """With an activation, whether the kernel multiplies the gate too, or reads its sums."""
     add: str | None = None
-
-
-class Walk(NamedTuple):
-    """Broadcasting: row `i` of the result takes item `i // repeat % items` of an array."""
-
-    repeat: int
-    items: int
-
-
-class Routing(NamedTuple):
-    """How each row of the result finds its expert and its row of `x`."""
-
-    id_bytes: int
-    ids: Walk
-    x: Walk
-    pick_weights: str | None = None
-    """The dtype of the weights that go with the ids. Rows whose weight is zero are left unwritten."""
 
 
 class Problem(NamedTuple):
@@ -94,22 +57,6 @@ class Problem(NamedTuple):
         format, row_bytes = self.layout.format, self.layout.row_bytes
         has_whole_steps = row_bytes % format.bytes_of(step_values_of(format)) == 0
         return Strip(format, alignment, self.finish.has_gate_weights, has_whole_steps)
-
-
-class Stored(NamedTuple):
-    layout: Layout
-    skew: int
-    """The address, modulo `VECTOR_BYTES`."""
-
-
-class Options(NamedTuple):
-    """Those of a call, with None for what was not given."""
-
-    routing: Routing | None = None
-    bias: str | None = None
-    gate: Stored | None = None
-    activation: str | None = None
-    add: str | None = None
 
 
 class Request(NamedTuple):

@@ -1,13 +1,15 @@
 """Carries out the plan of a `linear`."""
 
+import functools
 from collections.abc import Callable
 
 from qdequant.device import Backend
 from qdequant.dtypes import FLOAT32
-from qdequant.ops.linear.launches import Plan
+from qdequant.ops.linear.call import Arrays
+from qdequant.ops.linear.launches import KernelSpec, Plan
 from qdequant.ops.linear.module import KERNEL
 from qdequant.ops.linear.plan import Part, plan_linear
-from qdequant.ops.linear.problem import PARAMETERS, Arrays, Request
+from qdequant.ops.linear.problem import PARAMETERS, Request
 from qdequant.tensor.packed import BYTE
 
 Product = Callable[[Arrays], None]
@@ -50,10 +52,15 @@ def _load_part(backend: Backend, part: Part) -> Product:
 
 def _load_plan(backend: Backend, plan: Plan) -> Product:
     launches = [
-        (backend.driver.load_ptx(kernel.module_text()).entry(KERNEL, PARAMETERS, geometry.shared_bytes), geometry)
+        (backend.driver.load_ptx(_module_text(kernel)).entry(KERNEL, PARAMETERS, geometry.shared_bytes), geometry)
         for kernel, geometry in plan.launches
     ]
     launch, scratch = backend.driver.chain(launches, PARAMETERS, plan.numbers), backend.memory.scratch
     if not (nbytes := plan.workspace_bytes):
         return lambda arrays: launch((*arrays, None))
     return lambda arrays: launch((*arrays, scratch((nbytes,), BYTE)))
+
+
+@functools.lru_cache(maxsize=None, typed=True)  # kernels are tuples, and those of two kinds may be equal
+def _module_text(kernel: KernelSpec) -> str:
+    return kernel.module_text()

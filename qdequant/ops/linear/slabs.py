@@ -10,7 +10,8 @@ from qdequant.device import AMPERE, Array, Backend, Geometry, Kernel
 from qdequant.dtypes import FLOAT_BYTES, FLOAT_QTYPES
 from qdequant.ops.dequantize.launch import launch_dequantize
 from qdequant.ops.linear import plan, range_kernel
-from qdequant.ops.linear.problem import Arrays, Problem
+from qdequant.ops.linear.call import Arrays
+from qdequant.ops.linear.problem import Problem
 from qdequant.ptx import VECTOR_BYTES
 from qdequant.sizes import ceil_div
 from qdequant.tensor.packed import PackedData

@@ -1,1 +1,1 @@
-"""The product that is a single kernel, and keeps `x` in registers: for up to 16 rows, or a few picks of experts."""
+"""The product that keeps `x` in registers: for a few rows, or a few picks of experts."""

@@ -4,7 +4,6 @@ import functools
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
-from qdequant.dtypes import FLOAT_BYTES
 from qdequant.formats import BlockFormat
 from qdequant.ops import code_book
 from qdequant.ops.linear import merge, picks
@@ -32,15 +31,10 @@ class RowKernel(NamedTuple):
     pick_weights: str | None
 
     def module_text(self) -> str:
-        return _write_module(self)
-
-
-@functools.cache
-def _write_module(kernel: RowKernel) -> str:
-    code, tiling = Code(), kernel.tiling
-    _Writer(code, kernel).write()
-    title = f"{tiling.height} rows of {kernel.dtype} times {tiling.strip.format.name}"
-    return product_module(title, kernel.target, code, tiling.threads, tiling.resident_blocks, tiling.strip.format)
+        code, tiling = Code(), self.tiling
+        _Writer(code, self).write()
+        title = f"{tiling.height} rows of {self.dtype} times {tiling.strip.format.name}"
+        return product_module(title, self.target, code, tiling.threads, tiling.resident_blocks, tiling.strip.format)
 
 
 class _Writer:
@@ -62,8 +56,7 @@ class _Writer:
                 fetch.prefetch(self._strip, self._place(code.value(Int, 0), warp(code), self._first_step))
         barriers, arrivals = shared + tiling.barriers_offset, fetch.count_arrivals(target)
         self._ring = Ring(target, barriers, tiling.stages, arrivals, tiling.warps, target.has_bulk_copies)
-        self._shared, x_row = shared, picks.x_row_of(self._row, kernel.with_experts)
-        x = code.pointer("x") + x_row.times(code.number("k")) * FLOAT_BYTES[kernel.dtype]
+        self._shared, x = shared, picks.x_address_of(self._row, kernel.with_experts, kernel.dtype)
         self._x = Rows(x, code.number("rows") - self._row, kernel.dtype)
         code.barrier()
 

@@ -90,7 +90,7 @@ class PlainProduct(_OneRow):
 
     def _stage(self, step: Int, words: Sequence[Int]) -> None:
         code, strip = self._code, self._strip
-        values = [value for word in words for value in unpack(word, self._rows.dtype)]
+        values = unpack(words, self._rows.dtype)
         own = self._staging + lane(code) * (LANE_VALUES * WORD_BYTES)
         has_values = lane(code) < strip.step_values // LANE_VALUES
         for first in range(0, LANE_VALUES, QUAD):

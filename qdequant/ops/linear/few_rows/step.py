@@ -47,7 +47,7 @@ class Product(Protocol):
 def as_float16(strip: Strip, dtype: str, words: Sequence[Int]) -> tuple[list[Int], Float | None]:
     """A lane's values, paired up as the weights are. Wider types are divided by a power of two that suits the step."""
     if dtype != "float16":
-        values = [value for word in words for value in unpack(word, dtype)]
+        values = unpack(words, dtype)
         factor = halves.fitting_factor(halves.largest_in_warp(values))
         ordered = [values[first + i] * factor for first in (0, len(strip.pairing)) for i in strip.pairing]
         return packed_words(ordered, "float16"), factor.reciprocal_of_power_of_two()

@@ -34,15 +34,10 @@ class TileKernel(NamedTuple):
     stores_pairs: bool
 
     def module_text(self) -> str:
-        return _write_module(self)
-
-
-@functools.cache
-def _write_module(kernel: TileKernel) -> str:
-    code, tiling = Code(), kernel.tiling
-    _Writer(code, kernel).write()
-    title = f"groups of {tiling.height} rows times {tiling.strip.format.name}"
-    return product_module(title, kernel.target, code, tiling.threads, tiling.resident_blocks, tiling.strip.format)
+        code, tiling = Code(), self.tiling
+        _Writer(code, self).write()
+        title = f"groups of {tiling.height} rows times {tiling.strip.format.name}"
+        return product_module(title, self.target, code, tiling.threads, tiling.resident_blocks, tiling.strip.format)
 
 
 class _Writer:

@@ -42,22 +42,24 @@ class MmaLoop:
         self._code, self._tiling, self._ring, self._sums = sums[0].code, tiling, ring, sums
 
     def multiply(self, decode: Decode) -> None:
-        tiling, patterns = self._tiling, self._tiling.height // SWIZZLE_ROWS
+        tiling = self._tiling
         for first in range(0, tiling.step_slabs, tiling.stage_slabs):
             stage = self._ring.acquire()
             for slab in range(tiling.stage_slabs):
-                fragment = decode(first + slab)
-                for pattern in range(0, patterns, _PATTERNS_PER_LOAD):
-                    for i, x in enumerate(
-                        self._load_x(stage, slab, pattern, min(patterns, _PATTERNS_PER_LOAD)), pattern
-                    ):
-                        halves.mma(self._sums[4 * i : 4 * i + 4], fragment, x, self._sums[4 * i : 4 * i + 4])
+                self._multiply_slab(stage, slab, decode(first + slab))
             self._ring.release(stage)
 
     def pause(self) -> None:
         """Nothing runs in the background."""
 
     end = pause
+
+    def _multiply_slab(self, stage: Int, slab: int, fragment: Sequence[Int]) -> None:
+        patterns = self._tiling.height // SWIZZLE_ROWS
+        for first in range(0, patterns, _PATTERNS_PER_LOAD):
+            for pattern, x in enumerate(self._load_x(stage, slab, first, min(patterns, _PATTERNS_PER_LOAD)), first):
+                sums = self._sums[4 * pattern : 4 * pattern + 4]
+                halves.mma(sums, fragment, x, sums)
 
     def _load_x(self, stage: Int, slab: int, pattern: int, count: int) -> list[list[Int]]:
         """The slab of some patterns. Eight lanes at a time give `ldmatrix` the rows of one vector."""

@@ -29,11 +29,8 @@ def plan_tiles(problem: Problem, gpu: Properties, choice: Choice) -> Plan:
     numbers = numbers_of(problem, steps=steps, tiles=tiles, groups=groups, run_steps=run_steps, **offsets)
     numbers.update(height=tiling.height, tile_pairs=tile_pairs, prefetched=_PREFETCH_BYTES // (blocks * tile_pairs * 2))
 
-    target, finish, is_x_scaled = (
-        target_for(gpu, uses_wgmma),
-        None if shares else problem.finish,
-        problem.dtype != "float16",
-    )
+    target, is_x_scaled = target_for(gpu, uses_wgmma), problem.dtype != "float16"
+    finish = None if shares else problem.finish
     kernel = TileKernel(target, tiling, is_x_scaled, bool(problem.routing), finish, problem.stores_pairs)
     shared_bytes = filling_bytes(gpu, tiling.shared_bytes, tiling.resident_blocks)
     launches = [

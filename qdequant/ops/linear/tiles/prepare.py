@@ -29,21 +29,15 @@ class PrepareKernel(NamedTuple):
     with_experts: bool
 
     def module_text(self) -> str:
-        return _write_module(self)
-
-
-@functools.cache
-def _write_module(kernel: PrepareKernel) -> str:
-    code = Code()
-    _write_kernel(code, kernel)
-    return product_module(f"rows of {kernel.dtype} as chunks", kernel.target, code, MAX_THREADS)
+        code = Code()
+        _write_kernel(code, self)
+        return product_module(f"rows of {self.dtype} as chunks", self.target, code, MAX_THREADS)
 
 
 def _write_kernel(code: Code, kernel: PrepareKernel) -> None:
     let_next_kernel_start(code, kernel.target)
     row, threads = code.special("ctaid.x"), code.special("ntid.x")
-    x_row = picks.x_row_of(row, kernel.with_experts)
-    x = code.pointer("x") + x_row.times(code.number("k")) * FLOAT_BYTES[kernel.dtype]
+    x = picks.x_address_of(row, kernel.with_experts, kernel.dtype)
     slabs = code.number("steps") * (kernel.step_values // SLAB_COLUMNS)
     wait_for_previous_kernel(code, kernel.target)
 
@@ -53,7 +47,7 @@ def _write_kernel(code: Code, kernel: PrepareKernel) -> None:
     with code.count(first, slabs * 2, threads * code.special("nctaid.y")) as number:
         quads = _load_slab(kernel, x, number // 2)
         if factor is not None:
-            quads = [packed_words([value * factor for value in _values(q, kernel.dtype)], "float16") for q in quads]
+            quads = [packed_words([value * factor for value in unpack(q, kernel.dtype)], "float16") for q in quads]
         of_first, of_second = halves.pair_selectors(kernel.pairing)
         selector = (number % 2).equals(0).select(code.value(Int, of_first), of_second)
         words = [low.permute(high, selector) for low, high in quads]
@@ -76,7 +70,7 @@ def _find_factor(dtype: str, x: Long, slot: Int) -> Float:
     with code.count(thread, vectors, threads * _VECTORS_AT_ONCE) as first:
         numbers = [first + threads * i for i in range(_VECTORS_AT_ONCE)]
         loaded = [code.load_or_zero("global", x + i.times(VECTOR_BYTES), 0, VECTOR_BYTES, i < vectors) for i in numbers]
-        own.set(functools.reduce(Float.max, (abs(v) for words in loaded for v in _values(words, dtype)), own.get()))
+        own.set(functools.reduce(Float.max, (abs(v) for words in loaded for v in unpack(words, dtype)), own.get()))
     in_warp = halves.largest_in_warp([own.get()])
     code.store("shared", shared + warp(code) * WORD_BYTES, [in_warp], WORD_BYTES, lane(code).equals(0))
     code.barrier()
@@ -100,10 +94,6 @@ def _load_slab(kernel: PrepareKernel, x: Long, slab: Int) -> list[list[Int]]:
         code.load_or_zero("global", address, quarter * size, QUAD * size, first + quarter < code.number("k"))
         for quarter in (0, low, high, low + high)
     ]
-
-
-def _values(words: list[Int], dtype: str) -> list[Float]:
-    return [value for word in words for value in unpack(word, dtype)]
 
 
 def _vector_address(slot: Int, number: Int, slabs: Int) -> Long:

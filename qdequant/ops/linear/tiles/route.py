@@ -3,7 +3,6 @@
 The order of groups and of their rows differs from run to run, but no row's result depends on its place.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -24,19 +23,14 @@ class RouteKernel(NamedTuple):
     pick_weights: str | None
 
     def module_text(self) -> str:
-        return _write_module(self)
+        code = Code()
+        _write_kernel(code, self)
+        return product_module("rows by expert", self.target, code, MAX_THREADS)
 
 
 def shared_bytes(experts: int) -> int:
     """A word for each expert, one for the ids that are out of range, and the number of groups."""
     return (experts + 2) * WORD_BYTES
-
-
-@functools.cache
-def _write_module(kernel: RouteKernel) -> str:
-    code = Code()
-    _write_kernel(code, kernel)
-    return product_module("rows by expert", kernel.target, code, MAX_THREADS)
 
 
 def _write_kernel(code: Code, kernel: RouteKernel) -> None:

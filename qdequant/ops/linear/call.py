@@ -1,0 +1,59 @@
+"""A call of `linear`, once it is checked. Planning is imported only on first use, so this needs none of it."""
+
+from typing import NamedTuple
+
+from qdequant.device import Array
+from qdequant.ptx import VECTOR_BYTES
+from qdequant.tensor.layout import Layout
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+
+X_COLUMN_MULTIPLE = VECTOR_BYTES // 2
+"""Kernels read `x` in whole vectors, so its rows are filled up with zeros to a multiple of this."""
+
+
+class Arrays(NamedTuple):
+    """What a launch is given, with None for the options that were not."""
+
+    x: Array
+    weights: Array
+    gate: Array
+    """Packed weights, or else their float32 sums in the result's shape."""
+    ids: Array
+    pick_weights: Array
+    bias: Array
+    add: Array
+    out: Array
+
+
+class Walk(NamedTuple):
+    """Broadcasting: row `i` of the result takes item `i // repeat % items` of an array."""
+
+    repeat: int
+    items: int
+
+
+class Routing(NamedTuple):
+    """How each row of the result finds its expert and its row of `x`."""
+
+    id_bytes: int
+    ids: Walk
+    x: Walk
+    pick_weights: str | None = None
+    """The dtype of the weights that go with the ids. Rows whose weight is zero are left unwritten."""
+
+
+class Stored(NamedTuple):
+    layout: Layout
+    skew: int
+    """The address, modulo `VECTOR_BYTES`."""
+
+
+class Options(NamedTuple):
+    """Those of a call, with None for what was not given."""
+
+    routing: Routing | None = None
+    bias: str | None = None
+    gate: Stored | None = None
+    activation: str | None = None
+    add: str | None = None
