@@ -1,84 +1,83 @@
-"""The driver's calls that CuPy lacks, by `ctypes`. Importing `cuda.bindings` would take as long as a first call."""
+"""The driver's calls that CuPy lacks. `cuda.bindings` is imported on first use: that takes as long as a first call."""
 
 import contextlib
-import ctypes
 import functools
-import sys
 from collections.abc import Callable, Iterator
-from ctypes import POINTER, byref, c_int, c_uint, c_uint64, c_void_p
+from typing import Any
 
 from cupy_backends.cuda.api.driver import CUDADriverError
 
 from qdequant.device.driver import Geometry
+from qdequant.errors import NoDeviceError
 
-# These and the two structs are those of cuda.h.
-_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
-_CAPTURE_MODE_RELAXED = 2
-
-
-class _LaunchAttribute(ctypes.Structure):
-    _fields_ = (("id", c_uint), ("padding", c_uint), ("value", c_uint * 16))
+Reply = tuple[Any, ...]
+"""A status, which is 0 for success, and then any results."""
 
 
-class _LaunchConfig(ctypes.Structure):
-    _fields_ = (
-        ("grid", c_uint * 3),
-        ("block", c_uint * 3),
-        ("shared_bytes", c_uint),
-        ("stream", c_void_p),
-        ("attributes", POINTER(_LaunchAttribute)),
-        ("attribute_count", c_uint),
-    )
-
-
-def prepared_launch(function: int, geometry: Geometry, stream: int, parameter_table: int) -> Callable[[], int]:
-    """Launches with whatever the table points to by then, and gives the status for `check`."""
-    attributes = [
-        *([_LaunchAttribute(_CLUSTER_DIMENSION, 0, geometry.cluster)] if geometry.cluster else []),
-        *([_LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))] if geometry.dependent else []),
-    ]
-    array = (_LaunchAttribute * len(attributes))(*attributes)
-    config = _LaunchConfig(geometry.grid, geometry.block, geometry.shared_bytes, stream, array, len(array))
-    return functools.partial(
-        _driver().cuLaunchKernelEx, byref(config), c_void_p(function), c_void_p(parameter_table), None
-    )
+def prepared_launch(function: int, geometry: Geometry, stream: int, parameter_table: int) -> Callable[[], Reply]:
+    """Launches with whatever the table points to by then."""
+    driver = _driver()
+    config = _launch_config(geometry, stream)
+    return functools.partial(driver.cuLaunchKernelEx, config, driver.CUfunction(function), parameter_table, 0)
 
 
 def capture_id(stream: int) -> int:
     """Tells the capture that the stream is in from every other of this process."""
-    status, number = c_int(), c_uint64()
-    check(_driver().cuStreamGetCaptureInfo_v2(c_void_p(stream), byref(status), byref(number), None, None, None))
-    return number.value
+    status, _, number, *_ = _driver().cuStreamGetCaptureInfo(stream)
+    return int(checked((status, number)))
 
 
 @contextlib.contextmanager
 def relaxed_capture() -> Iterator[None]:
     """Lets this thread allocate during a capture in the strict mode that torch uses."""
-    mode = c_int(_CAPTURE_MODE_RELAXED)
-    check(_driver().cuThreadExchangeStreamCaptureMode(byref(mode)))
+    driver = _driver()
+    exchange = driver.cuThreadExchangeStreamCaptureMode
+    previous = checked(exchange(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
     try:
         yield
     finally:
-        check(_driver().cuThreadExchangeStreamCaptureMode(byref(mode)))
+        checked(exchange(previous))
 
 
 def device_of_stream(stream: int) -> int:
     """By way of its context, since `cuStreamGetDevice` needs a driver for CUDA 12.8."""
-    driver, context, device = _driver(), c_void_p(), c_int()
-    check(driver.cuStreamGetCtx(c_void_p(stream), byref(context)))
-    check(driver.cuCtxPushCurrent_v2(context))
+    driver = _driver()
+    checked(driver.cuCtxPushCurrent(checked(driver.cuStreamGetCtx(stream))))
     try:
-        check(driver.cuCtxGetDevice(byref(device)))
-        return device.value
+        return int(checked(driver.cuCtxGetDevice()))
     finally:
-        check(driver.cuCtxPopCurrent_v2(byref(context)))
+        checked(driver.cuCtxPopCurrent())
 
 
-def check(status: int) -> None:
-    if status:
-        raise CUDADriverError(status)
+def checked(reply: Reply) -> Any:
+    if reply[0]:
+        raise CUDADriverError(int(reply[0]))
+    return reply[-1]
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+def _driver() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise NoDeviceError(f"this call needs cuda-bindings ({error}): pip install cuda-bindings") from error
+    return driver
+
+
+@functools.lru_cache(maxsize=4096)
+def _launch_config(geometry: Geometry, stream: int) -> Any:
+    driver, attributes = _driver(), []
+    if geometry.cluster:
+        attributes.append(cluster := driver.CUlaunchAttribute())
+        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = geometry.cluster
+    if geometry.dependent:
+        attributes.append(dependent := driver.CUlaunchAttribute())
+        dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        dependent.value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = geometry.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = geometry.block
+    config.sharedMemBytes, config.hStream = geometry.shared_bytes, stream or driver.CU_STREAM_LEGACY
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config

@@ -95,7 +95,7 @@ class CudaKernel(_OwnedKernel):
         (x, y, z), (width, height, depth), shared_bytes, cluster, dependent = geometry
         stream = get_current_stream(self._device).ptr
         if cluster or dependent:
-            bindings.check(bindings.prepared_launch(self._handle, geometry, stream, table)())
+            bindings.checked(bindings.prepared_launch(self._handle, geometry, stream, table)())
         else:
             driver.launchKernel(self._handle, x, y, z, width, height, depth, shared_bytes, stream, table, 0)
 
@@ -111,7 +111,7 @@ class CudaChain:
         self._numbers = parameters.pack(**pointers, **numbers)[parameters.offsets[len(pointers)] :]
         self._pack = struct.Struct(f"<{len(pointers)}Q{len(self._numbers)}s").pack_into
         self._buffers = _ParameterBuffers(parameters)
-        self._prepared: tuple[tuple[int, int] | None, list[Callable[[], int]]] = None, []
+        self._prepared: tuple[tuple[int, int] | None, list[Callable[[], bindings.Reply]]] = None, []
         """For the last stream and thread."""
 
     def __call__(self, arrays: Sequence[Any]) -> None:
@@ -122,8 +122,7 @@ class CudaChain:
             launches = [bindings.prepared_launch(kernel.kernel.ptr, shape, *wanted) for kernel, shape in self._launches]
             self._prepared = wanted, launches
         for launch in launches:
-            if status := launch():
-                bindings.check(status)
+            bindings.checked(launch())
 
 
 class _ParameterBuffers(threading.local):
