@@ -26,17 +26,19 @@ class Case(NamedTuple):
     dim: int = 128
     rows: int = 1
     """Queries in each sequence, at its last positions."""
+    latent_dim: int | None = None
+    """The first channels of the keys, if those are the values."""
 
     def copies(self, bits: int) -> int:
         return copies_past_l2(self.cache_bytes(bits)) if self.rows == 1 else _PROMPT_COPIES
 
     def cache_bytes(self, bits: int) -> int:
-        return layer_bytes(self.batch * self.length, bits, self.kv_heads, self.dim)
+        return layer_bytes(self.batch * self.length, bits, self.kv_heads, self.dim, 1 if self.latent_dim else 2)
 
     def cells(self) -> dict[str, Cell]:
         return {
             "batch x length": f"{self.batch} x {self.length:,}",
-            "heads": f"{self.heads}/{self.kv_heads} x {self.dim}",
+            "heads": f"{self.heads}/{self.kv_heads} x {self.dim}{', latent' if self.latent_dim else ''}",
         }
 
 
@@ -46,7 +48,12 @@ SHAPES = tuple(
     for change in ({"heads": 28, "kv_heads": 4}, {"dim": 64}, {"dim": 256})
     for case in (Case(1, 4096), Case(16, 8192))
 )
-PROMPT = Case(1, 4096, rows=4096)
+WIDE = tuple(
+    case._replace(**change)
+    for change in ({"heads": 16, "kv_heads": 1, "dim": 576, "latent_dim": 512}, {"kv_heads": 4, "dim": 512})
+    for case in (Case(16, 8192), Case(1, 32768))
+)
+PROMPTS = (Case(1, 4096, rows=4096), Case(1, 32768 + 512, rows=512))
 
 
 def run(options: Options) -> Iterator[Table]:
@@ -58,7 +65,9 @@ def run(options: Options) -> Iterator[Table]:
     yield Table("decode", caption, rows(SIZES, (8, 4)))
     yield Table("decode_shapes", "The same for other heads.", rows(SHAPES, (8, 4)))
     yield Table("decode_widths", "The same for the other widths.", rows((Case(1, 4096), Case(16, 8192)), other_widths))
-    yield _prompt()
+    yield Table("decode_wide", "The same for wide heads.", [_wide_row(case, bits) for case in WIDE for bits in (8, 4)])
+    caption = "New rows at the end of a sequence, in one layer, in µs: from the cache alone, and with `k=, v=`."
+    yield Table("prompt", caption, [row for case in PROMPTS for row in _prompt_rows(case)])
 
 
 def _decode_rows(case: Case, widths: tuple[int, ...], options: Options) -> list[dict[str, Cell]]:
@@ -75,42 +84,47 @@ def _decode_rows(case: Case, widths: tuple[int, ...], options: Options) -> list[
     return rows
 
 
-def _prompt() -> Table:
-    table = Table("prompt", f"A causal prompt of {PROMPT.rows:,} positions in one layer, in µs.")
-    cudnn, flash = torch_us(PROMPT, "CUDNN_ATTENTION"), torch_us(PROMPT, "FLASH_ATTENTION")
+def _wide_row(case: Case, bits: int) -> dict[str, Cell]:
+    ours, limit = attend_us(case, bits), floor.read_us(case.cache_bytes(bits))
+    return {**case.cells(), "bits": bits, "qdequant": ours, "floor": limit, "% of floor": ratio(100 * limit, ours)}
+
+
+def _prompt_rows(case: Case) -> Iterator[dict[str, Cell]]:
     for bits in (16, 8, 4):
-        ours = attend_us(PROMPT, bits)
-        times = {"qdequant": ours, "cuDNN": cudnn, "flash": flash, "x flash": ratio(flash, ours)}
-        table.rows.append({**PROMPT.cells(), "bits": bits, **times})
-    return table
+        cudnn, flash = torch_us(case, "CUDNN_ATTENTION"), torch_us(case, "FLASH_ATTENTION")
+        ours, fresh = attend_us(case, bits), attend_us(case, bits, fresh=True)
+        times = {"qdequant": ours, "with k, v": fresh, "cuDNN": cudnn, "flash": flash}
+        ratios = {"x cuDNN": ratio(cudnn, ours), "x cuDNN, with k, v": ratio(cudnn, fresh)}
+        yield {**case.cells(), "rows": case.rows, "bits": bits, **times, **ratios}
 
 
-def filled_cache(case: Case, bits: int) -> KVCache:
-    """A cache with a layer for each copy of the case, in the step that adds the case's rows."""
-    capacity = case.batch * case.length
+def filled_cache(case: Case, bits: int) -> tuple[KVCache, dict[str, cupy.ndarray]]:
+    """A cache with a layer for each copy of the case, in the step that adds the case's rows; and those rows."""
     cache = KVCache(
         case.copies(bits),
         case.kv_heads,
         case.dim,
-        capacity=capacity,
+        capacity=case.batch * case.length,
         max_sequences=case.batch,
         k_bits=bits,
         v_bits=bits,
+        v_dim=case.latent_dim,
+        latent=case.latent_dim is not None,
     )
     sequences = [cache.new_sequence() for _ in range(case.batch)]
     for count in filter(None, (case.length - case.rows, case.rows)):
         cache.plan(dict.fromkeys(sequences, count))
-        k, v = (random_rows(case.batch * count, case.kv_heads, case.dim) for _ in "kv")
+        rows = {side: random_rows(case.batch * count, case.kv_heads, case.dim) for side in "k" + "v" * (not cache.latent)}
         for layer in range(cache.num_layers):
-            cache.append(layer, k, v)
-    return cache
+            cache.append(layer, **rows)
+    return cache, rows
 
 
-def attend_us(case: Case, bits: int) -> float:
-    cache = filled_cache(case, bits)
-    q = random_rows(case.batch * case.rows, case.heads, case.dim)
-    out = cupy.empty_like(q)
-    return graph_us(lambda layer: cache.attend(layer, q, out=out), cache.num_layers)
+def attend_us(case: Case, bits: int, fresh: bool = False) -> float:
+    cache, rows = filled_cache(case, bits)
+    q, own_rows = random_rows(case.batch * case.rows, case.heads, case.dim), rows if fresh else {}
+    out = cache.attend(0, q, **own_rows)
+    return graph_us(lambda layer: cache.attend(layer, q, out=out, **own_rows), cache.num_layers)
 
 
 def torch_us(case: Case, backend: str) -> float | None:
@@ -126,9 +140,11 @@ def torch_us(case: Case, backend: str) -> float | None:
     q = random(case.heads, case.rows)
     caches = [[random(case.kv_heads, case.length) for _ in "kv"] for _ in range(case.copies(16))]
 
+    is_causal = case.rows == case.length  # PyTorch's mask starts at position 0, so later rows go without one
+
     def attend_to_all() -> None:
         for k, v in caches:
-            torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=case.rows > 1, enable_gqa=True)
+            torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=True)
 
     graph = torch.cuda.CUDAGraph()
     with sdpa_kernel(getattr(SDPBackend, backend)):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import cupy
 
 from benchmarks import floor
-from benchmarks.report import Options, Table, ratio
+from benchmarks.report import Cell, Options, Table, ratio
 from benchmarks.timing import copies_past_l2, graph_us, host_us, random_bytes, random_floats, stream_us
 from qdequant import KVCache
 
@@ -21,14 +21,14 @@ def random_rows(rows: int, heads: int = KV_HEADS, dim: int = HEAD_DIM, dtype: st
     return random_floats(rows, heads, dim, dtype=dtype)
 
 
-def layer_bytes(positions: int, bits: int, kv_heads: int = KV_HEADS, dim: int = HEAD_DIM) -> int:
+def layer_bytes(positions: int, bits: int, kv_heads: int = KV_HEADS, dim: int = HEAD_DIM, sides: int = 2) -> int:
     """Keys and values of one layer: their codes, and a float16 scale for every 32."""
-    values = 2 * positions * kv_heads * dim
+    values = sides * positions * kv_heads * dim
     return values * bits // 8 + (values // 16 if bits < 16 else 0)
 
 
 def run(options: Options) -> Iterator[Table]:
-    return (measure() for measure in (_memory, _transfers, _one_row, _host_calls))
+    return (measure() for measure in (_memory, _windows, _transfers, _one_row, _host_calls))
 
 
 def _cache(layers: int, capacity: int, bits: int, max_sequences: int = 1) -> KVCache:
@@ -47,6 +47,21 @@ def _memory() -> Table:
         table.rows.append({"bits": bits, "MB": used / 1e6, "% over codes, scales and ring": 100 * (used / ideal - 1)})
         del cache
     return table
+
+
+def _windows() -> Table:
+    length, step = 131_072, 512
+    caption = f"Device memory for one sequence of {length:,} positions at 8 bits, grown in steps of {step}."
+    windows = [None if layer % 6 == 5 else 1024 for layer in range(62)]
+    pool = cupy.get_default_memory_pool()
+    before, peak = pool.used_bytes(), 0
+    cache = KVCache(len(windows), 16, HEAD_DIM, capacity=length, max_sequences=1, window=windows)
+    seq = cache.new_sequence()
+    for _ in range(length // step):
+        cache.plan({seq: step})
+        peak = max(peak, pool.used_bytes() - before)
+    row: dict[str, Cell] = {"model": "Gemma 3 27B", "peak GB": peak / 1e9}
+    return Table("windows", caption, [row | {"GB with no window": len(windows) * layer_bytes(length, 8, 16) / 1e9}])
 
 
 def _transfers() -> Table:

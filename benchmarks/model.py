@@ -29,6 +29,7 @@ class Setting(NamedTuple):
     v_bits: int
     recent: int = 128
     rotate: bool = True
+    center: bool | None = None
 
     def cache(self, model: Llama, length: int, sequences: int = 1) -> KVCache:
         return model.new_cache(
@@ -45,6 +46,7 @@ SETTINGS = (
     *(Setting(bits, bits) for bits in (8, 6, 5, 4, 3, 2)),
     Setting(8, 4),
     Setting(4, 8),
+    *(Setting(bits, bits, center=False) for bits in (4, 3, 2)),
     Setting(4, 4, recent=0),
     Setting(4, 4, rotate=False),
     Setting(4, 4, recent=0, rotate=False),
@@ -91,6 +93,7 @@ def run(options: Options) -> list[Table]:
         settings.rows.append(
             {
                 **setting._asdict(),
+                "center": setting.rotate if setting.center is None else setting.center,
                 "bytes per position": position_bytes,
                 "ring KB per sequence": ring_bytes / 1e3,
                 "perplexity": perplexity(found, chunks),

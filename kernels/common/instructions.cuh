@@ -16,6 +16,10 @@ constexpr float LARGEST_HALF = 65504.0f;
 
 DEVICE int lane_id() { return threadIdx.x % WARP; }
 
+// The PTX manual's names for a lane's row and its pair of columns in a tensor core's operands.
+DEVICE int lane_g() { return lane_id() / 4; }
+DEVICE int lane_t() { return lane_id() % 4; }
+
 template <typename T>
 DEVICE T& at(u8* bytes, int offset) { return *reinterpret_cast<T*>(bytes + offset); }
 
@@ -109,6 +113,10 @@ DEVICE u32 draw_ticket(u32* counter, u32 last) {
     return ticket;
 }
 
+// Barrier 0 is that of `__syncthreads`.
+template <int THREAD_COUNT>
+DEVICE void sync_at(u32 barrier) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREAD_COUNT) : "memory"); }
+
 constexpr int COPY_BYTES = 16;
 
 // An evict_first hint would save a little time, but ptxas turns it into an illegal instruction in some variants.
@@ -121,10 +129,10 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
 
-// Two 8 x 8 matrices of 16-bit units, from 16 consecutive rows of 16 bytes in shared memory.
+// Two 8 x 8 matrices of 16-bit units, from 16 rows of 16 bytes in shared memory. Lane i gives row i % 16.
 template <bool TRANSPOSED>
-DEVICE void load_matrices(const u8* rows, u32& first, u32& second) {
-    const u32 address = shared_address(rows + lane_id() % 16 * 16);
+DEVICE void load_matrices(const u8* row, u32& first, u32& second) {
+    const u32 address = shared_address(row);
     if constexpr (TRANSPOSED) {
         asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
                      : "=r"(first), "=r"(second) : "r"(address) : "memory");

@@ -39,7 +39,7 @@ DEVICE u16 stored_scale(float scale) {
 
 // ggml's rules: Q8_0's at 8 bits, Q4_0's below. Each step rounds as theirs does; an FMA would change a few codes.
 template <typename F, bool ROTATED>
-DEVICE Quantized quantize(const Octet& x) {
+DEVICE Quantized quantize_as_ggml(const Octet& x) {
     Quantized result = {};
     if constexpr (!F::SCALED) {
 #pragma unroll
@@ -58,6 +58,52 @@ DEVICE Quantized quantize(const Octet& x) {
         }
     }
     return result;
+}
+
+// The codes of `unit`, which lies in [-1, 1], when that range is stretched to `reach` levels either way.
+template <typename F>
+DEVICE float nearest_level(float unit, float reach) {
+    constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves no fraction
+    return fminf(fmaxf(__fadd_rn(fmaf(unit, reach, ROUNDER), -ROUNDER), -F::ZERO_CODE), F::ZERO_CODE - 1);
+}
+
+// Tries three reaches for the group's largest value, each with the scale of least squared error, and takes the best.
+template <typename F, bool ROTATED>
+DEVICE Quantized quantize_searched(const Octet& x) {
+    constexpr int TRIALS = 3;
+    constexpr float SHORTEST_REACH = F::ZERO_CODE - 0.3f, REACH_STEP = 0.5f;
+    const float size = -extreme_of_group<ROTATED>(x), inverse = size == 0.0f ? 0.0f : __frcp_rn(size);
+    Octet units;
+#pragma unroll
+    for (int j = 0; j < OCTET; ++j) units[j] = __fmul_rn(x[j], inverse);
+
+    float best_reach = 0.0f, best_cross = 0.0f, best_squares = 1.0f;
+#pragma unroll
+    for (int trial = 0; trial < TRIALS; ++trial) {
+        const float reach = SHORTEST_REACH + trial * REACH_STEP;
+        float cross = 0.0f, squares = 0.0f;
+#pragma unroll
+        for (const float unit : units) {
+            const float level = nearest_level<F>(unit, reach);
+            cross = fmaf(level, unit, cross), squares = fmaf(level, level, squares);
+        }
+        cross = sum_across<GROUP_LANES>(cross), squares = sum_across<GROUP_LANES>(squares);
+        // The error falls as cross^2 / squares rises.
+        if (cross * cross * best_squares > best_cross * best_cross * squares) {
+            best_reach = reach, best_cross = cross, best_squares = squares;
+        }
+    }
+    Quantized result;
+    result.scale = stored_scale<F>(size * __fdiv_rn(best_cross, best_squares));
+#pragma unroll
+    for (int j = 0; j < OCTET; ++j) result.codes[j] = int(nearest_level<F>(units[j], best_reach)) + F::ZERO_CODE;
+    return result;
+}
+
+template <typename S, typename F>
+DEVICE Quantized quantize(const Octet& x) {
+    if constexpr (S::SEARCHED && F::BITS == S::BITS) return quantize_searched<F, S::ROTATED>(x);
+    else return quantize_as_ggml<F, S::ROTATED>(x);
 }
 
 // Where an octet's code `j` lies, as a bit offset into its pieces laid end to end. Widths that ldmatrix loads give
@@ -119,7 +165,8 @@ DEVICE Quantized load_octet(const u8* tile, int token, int octet) {
 }
 
 template <typename F>
-DEVICE void dequantize(const Quantized& quantized, Octet& x) {
+DEVICE void read_octet(const u8* tile, int token, int octet, Octet& x) {
+    const Quantized quantized = load_octet<F>(tile, token, octet);
     constexpr u32 UNITS = 0x4b000000;  // 2^23, where a float's last bit is worth 1
     const float scale = half_to_float(quantized.scale), zero = __uint_as_float(UNITS | F::ZERO_CODE);
 #pragma unroll

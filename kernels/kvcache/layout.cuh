@@ -4,86 +4,110 @@
 #pragma once
 #include "tables.cuh"
 
-constexpr int GROUPS = (HEAD_DIM + GROUP - 1) / GROUP;
-constexpr int DIM = GROUPS * GROUP;  // of a stored row
-constexpr int ROTATION = DIM & -DIM;
-
-// The bytes of a tile: each group's codes in pieces, a piece of every position in turn, and then the scales.
-template <int WIDTH>
+// The bytes of a tile: each group's codes in pieces, a piece of every token in turn, and then the scales.
+template <int GROUPS, int WIDTH, int TOKEN_COUNT = TILE>
 struct TileFormat {
-    static constexpr int BITS = WIDTH;
+    static constexpr int BITS = WIDTH, TOKENS = TOKEN_COUNT;
     static constexpr bool SCALED = BITS < 16;
     static constexpr bool MATRIX_ROWS = BITS % 4 == 0;  // whether a piece is 16 bytes, a row for ldmatrix
     static constexpr int PIECES = MATRIX_ROWS ? BITS / 4 : 1;
     static constexpr int PIECE_BYTES = GROUP * BITS / 8 / PIECES;
-    static constexpr int CODE_BYTES = TILE * DIM * BITS / 8;
-    static constexpr int TILE_BYTES = CODE_BYTES + (SCALED ? TILE * GROUPS * sizeof(u16) : 0);
+    static constexpr int CODE_BYTES = TOKENS * GROUPS * GROUP * BITS / 8;
+    static constexpr int TILE_BYTES = CODE_BYTES + (SCALED ? TOKENS * GROUPS * sizeof(u16) : 0);
     static constexpr int ZERO_CODE = 1 << (BITS - 1);
 
     static DEVICE int piece_at(int group, int piece, int token) {
-        return ((group * PIECES + piece) * TILE + token) * PIECE_BYTES;
+        return ((group * PIECES + piece) * TOKENS + token) * PIECE_BYTES;
     }
-    static DEVICE int scale_at(int group, int token) { return CODE_BYTES + (group * TILE + token) * sizeof(u16); }
+    static DEVICE int scale_at(int group, int token) { return CODE_BYTES + (group * TOKENS + token) * sizeof(u16); }
 };
 
-template <int BITS>
-constexpr int RING_TILE_BYTES = BITS < RING_BITS ? TileFormat<RING_BITS>::TILE_BYTES : 0;
+constexpr int CENTER_TOKEN = OPENING;  // in an opening, after the sequence's first positions
 
-// A tile of values follows its tile of keys. A ring has only the sides that are under RING_BITS.
-constexpr int PAGE_PAIR_BYTES = TileFormat<K_BITS>::TILE_BYTES + TileFormat<V_BITS>::TILE_BYTES;
-constexpr int RING_PAIR_BYTES = RING_TILE_BYTES<K_BITS> + RING_TILE_BYTES<V_BITS>;
-
-// Keys or values.
-template <int BITS, bool SECOND>
+// Keys or values. Latent values are the first groups of the keys, so their formats have the keys' width.
+template <bool SECOND>
 struct Side {
-    static constexpr bool HAS_RING = BITS < RING_BITS;
-    static constexpr bool ROTATED = ROTATE && BITS < RING_BITS;
-    using Old = TileFormat<BITS>;
-    using Recent = TileFormat<HAS_RING ? RING_BITS : BITS>;
-    static constexpr int IN_PAGE_PAIR = SECOND ? TileFormat<K_BITS>::TILE_BYTES : 0;
-    static constexpr int IN_RING_PAIR = SECOND ? RING_TILE_BYTES<K_BITS> : 0;
+    static constexpr bool IS_VALUES = SECOND, IS_STORED = !(SECOND && LATENT);
+    static constexpr int WIDTH = SECOND ? V_WIDTH : K_WIDTH, BITS = SECOND ? V_BITS : K_BITS;
+    static constexpr int ROTATION = SECOND ? V_ROTATION : K_ROTATION;
+    static constexpr int BULK_OCTETS = SECOND ? V_BULK_OCTETS : K_BULK_OCTETS;
+    static constexpr bool ROTATED = SECOND ? V_ROTATED : K_ROTATED, CENTERED = SECOND ? V_CENTERED : K_CENTERED;
+    static constexpr bool HAS_RING = BITS < RING_BITS, HAS_OPENING = ROTATED || CENTERED;
+    static constexpr bool SEARCHED = HAS_OPENING && BITS <= MOST_SEARCHED_BITS;
+
+    static constexpr int GROUPS = (WIDTH + GROUP - 1) / GROUP, DIM = GROUPS * GROUP;  // of a padded row
+    static constexpr int OCTETS = DIM / OCTET, ROTATIONS = DIM / ROTATION;
+    static constexpr int STORED_GROUPS = IS_STORED ? GROUPS : (K_WIDTH + GROUP - 1) / GROUP;
+
+    // The formats of the four stretches of a sequence. A side with no opening or no ring has those in its pages.
+    using Opening = TileFormat<STORED_GROUPS, HAS_OPENING ? 16 : BITS, HAS_OPENING ? CENTER_TOKEN + 1 : TILE>;
+    using Old = TileFormat<STORED_GROUPS, BITS>;
+    using Recent = TileFormat<STORED_GROUPS, HAS_RING ? RING_BITS : BITS>;
+    using Fresh = TileFormat<STORED_GROUPS, 16>;
 };
-using Keys = Side<K_BITS, false>;
-using Values = Side<V_BITS, true>;
+using Keys = Side<false>;
+using Values = Side<true>;
 
-// Without paging, the sequence in slot `slot` owns `pages_per_slot` consecutive pages.
-DEVICE u32 page_of(const Entry& entry, u32 position) {
-    const u32 index = position >> header().page_shift;
-    return PAGED ? record<u16>(entry.pages_at, index) : entry.slot * header().pages_per_slot + index;
-}
+constexpr bool HAS_OPENING = Keys::HAS_OPENING || Values::HAS_OPENING, HAS_RING = Keys::HAS_RING || Values::HAS_RING;
 
-// One K/V head of one layer. A page and a ring are both ordered by layer, head, tile and side.
+// A tile of values follows its tile of keys.
+template <int KEY_BYTES, int VALUE_BYTES>
+struct Pair {
+    static constexpr int BYTES = KEY_BYTES + (LATENT ? 0 : VALUE_BYTES), VALUES_AT = LATENT ? 0 : KEY_BYTES;
+
+    template <typename S>
+    static constexpr int AT = S::IS_VALUES ? VALUES_AT : 0;
+};
+using OpeningPair = Pair<Keys::HAS_OPENING * Keys::Opening::TILE_BYTES, Values::HAS_OPENING * Values::Opening::TILE_BYTES>;
+using PagePair = Pair<Keys::Old::TILE_BYTES, Values::Old::TILE_BYTES>;
+using RingPair = Pair<Keys::HAS_RING * Keys::Recent::TILE_BYTES, Values::HAS_RING * Values::Recent::TILE_BYTES>;
+using FreshPair = Pair<Keys::Fresh::TILE_BYTES, Values::Fresh::TILE_BYTES>;
+
+// One K/V head of one layer of one sequence. Pages are ordered by layer, head, tile and side, and so are slots, with
+// the opening ahead of each ring.
 class Head {
 public:
-    DEVICE Head(const LayerMemory& memory, u32 head) {
-        const Layer& before = record<Layer>(header().layers_at, memory.layer);
-        const u64 heads = header().kv_heads;
-        in_first_page = memory.pool + (before.page_bytes_before * heads + head * PAGE_PAIR_BYTES) * page_tiles();
-        in_first_ring = memory.rings + (before.ring_bytes_before * heads + head * RING_PAIR_BYTES) * ring_tiles();
+    DEVICE Head(const LayerMemory& memory, u8* annex, u32 slot, u32 head) : memory(memory) {
+        const u64 in_page = memory.layer_in_page + u64(head * PagePair::BYTES) * page_tiles();
+        in_pool = memory.pool + in_page;
+        in_annex = annex + in_page - memory.pool_pages * memory.page_bytes;
+        in_slot = memory.slots + slot * memory.slot_bytes + memory.layer_in_slot +
+                  head * (OpeningPair::BYTES + u64(memory.ring_tiles) * RingPair::BYTES);
     }
 
-    // The tile that holds `position`, in format `S::Old`.
+    DEVICE u32 page_index(u32 position) const { return position >> memory.page_shift; }
+
+    // Each gives the tile that holds `position`, in the format of its name. `page` is the id of that position's page.
     template <typename S>
-    DEVICE u8* page_tile(u32 page, u32 position) const {
+    DEVICE u8* old_tile(u32 page, u32 position) const {
         const u32 tile = position / TILE & (page_tiles() - 1);
-        return in_first_page + page * header().page_bytes + u64(tile) * PAGE_PAIR_BYTES + S::IN_PAGE_PAIR;
+        u8* in_page_0 = page < memory.pool_pages ? in_pool : in_annex;
+        return in_page_0 + page * memory.page_bytes + tile * PagePair::BYTES + PagePair::AT<S>;
     }
 
-    // The tile that holds a `position` from `recent_start` on, in format `S::Recent`.
     template <typename S>
-    DEVICE u8* recent_tile(u32 page, u32 slot, u32 position) const {
-        if constexpr (S::HAS_RING) {
-            const u32 tile = position / TILE % ring_tiles();
-            return in_first_ring + slot * header().ring_bytes + u64(tile) * RING_PAIR_BYTES + S::IN_RING_PAIR;
-        } else {
-            return page_tile<S>(page, position);
-        }
+    DEVICE u8* recent_tile(u32 page, u32 position) const {
+        if constexpr (!S::HAS_RING) return old_tile<S>(page, position);
+        const u32 tile = position / TILE % memory.ring_tiles;
+        return in_slot + OpeningPair::BYTES + u64(tile) * RingPair::BYTES + RingPair::AT<S>;
+    }
+
+    template <typename S>
+    DEVICE u8* opening_tile(u32 page = 0) const {
+        return S::HAS_OPENING ? in_slot + OpeningPair::AT<S> : old_tile<S>(page, 0);
     }
 
 private:
-    static DEVICE u32 page_tiles() { return (1u << header().page_shift) / TILE; }
-    static DEVICE u32 ring_tiles() { return header().ring_size / TILE; }
+    DEVICE u32 page_tiles() const { return (1u << memory.page_shift) / TILE; }
 
-    u8* in_first_page;
-    u8* in_first_ring;
+    const LayerMemory& memory;
+    u8* in_pool;
+    u8* in_annex;  // as if it began with page 0
+    u8* in_slot;
 };
+
+// The step's own rows are ordered by head, tile and side, and a tile holds 16 rows of the step.
+template <typename S>
+DEVICE u8* fresh_tile(const FreshRows& fresh, u32 head, u32 row) {
+    return fresh.tiles + (u64(head) * fresh.head_tiles + row / TILE) * FreshPair::BYTES + FreshPair::AT<S>;
+}

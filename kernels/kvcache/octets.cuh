@@ -2,16 +2,16 @@
 #pragma once
 #include "layout.cuh"
 
-constexpr int OCTETS = DIM / OCTET;  // in a stored row
+constexpr int QUAD = 4;  // consecutive values, of which an octet has two
 constexpr int GROUP_LANES = GROUP / OCTET;
 
 using Octet = float[OCTET];
 
-// How threads share a row when each holds N octets. A rotation's lanes are neighbours, with neighbouring octets.
-template <int N>
+// How threads share a row of side S when each holds N octets. A rotation's lanes are neighbours, with neighbouring octets.
+template <typename S, int N>
 struct Spread {
-    static constexpr int LANES = ROTATION / (N * OCTET);  // in a rotation, and so from one octet of a lane to its next
-    static constexpr int ROW_LANES = OCTETS / N;
+    static constexpr int LANES = S::ROTATION / (N * OCTET);  // in a rotation, and so from one octet of a lane to its next
+    static constexpr int ROW_LANES = S::OCTETS / N;
     int first;
 
     DEVICE explicit Spread(u32 lane_in_row) : first(lane_in_row / LANES * (N * LANES) + lane_in_row % LANES) {}
@@ -24,7 +24,8 @@ DEVICE float load_value(const void* array, FloatType type, int index) {
     return type == FLOAT16 ? half_to_float(bits) : bfloat16_to_float(bits);
 }
 
-DEVICE bool is_padding(int dim) { return DIM != HEAD_DIM && dim >= HEAD_DIM; }
+template <typename S>
+DEVICE bool is_padding(int dim) { return S::DIM != S::WIDTH && dim >= S::WIDTH; }
 
 template <int N, typename Convert>
 DEVICE void widen(const u32 (&pairs)[N][4], Octet (&octets)[N], Convert convert) {
@@ -35,9 +36,9 @@ DEVICE void widen(const u32 (&pairs)[N][4], Octet (&octets)[N], Convert convert)
     }
 }
 
-// Octets past HEAD_DIM are zeros.
-template <int N>
-DEVICE void load_octets(const Rows& rows, u32 row, u32 head, Spread<N> spread, Octet (&octets)[N]) {
+// Octets past the side's width are zeros.
+template <typename S, int N>
+DEVICE void load_octets(const Rows& rows, u32 row, u32 head, Spread<S, N> spread, Octet (&octets)[N]) {
     const int dim = spread.first * OCTET, stride = spread.LANES * OCTET;
     const i64 first = row * rows.row_stride + head * rows.head_stride + dim;
     if (rows.type == FLOAT32) {
@@ -47,7 +48,7 @@ DEVICE void load_octets(const Rows& rows, u32 row, u32 head, Spread<N> spread, O
             const auto* from = reinterpret_cast<const float4*>(values);
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
-                const float4 four = is_padding(dim + i * stride) ? float4{} : __ldg(from + half);
+                const float4 four = is_padding<S>(dim + i * stride) ? float4{} : __ldg(from + half);
                 float* to = octets[i] + 4 * half;
                 to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
             }
@@ -58,21 +59,22 @@ DEVICE void load_octets(const Rows& rows, u32 row, u32 head, Spread<N> spread, O
 #pragma unroll
     for (int i = 0; i < N; ++i) {
         const auto* from = reinterpret_cast<const uint4*>(static_cast<const u16*>(rows.data) + first + i * stride);
-        const uint4 four = is_padding(dim + i * stride) ? uint4{} : __ldg(from);
+        const uint4 four = is_padding<S>(dim + i * stride) ? uint4{} : __ldg(from);
         pairs[i][0] = four.x, pairs[i][1] = four.y, pairs[i][2] = four.z, pairs[i][3] = four.w;
     }
     if (rows.type == FLOAT16) widen(pairs, octets, [](u16 bits) { return half_to_float(bits); });
     else widen(pairs, octets, [](u16 bits) { return bfloat16_to_float(bits); });
 }
 
-// A C-contiguous array of shape (rows, heads, HEAD_DIM), aligned to 16 bytes.
+// A C-contiguous array of shape (rows, heads, S::WIDTH), aligned to 16 bytes.
+template <typename S>
 struct Output {
     void* data;
     FloatType type;
     u32 heads;
 
     DEVICE void store(u32 row, u32 head, int dim, const Octet& x) const {
-        if (is_padding(dim)) return;
+        if (is_padding<S>(dim)) return;
         const u64 first = index(row, head, dim);
         if (type == FLOAT32) {
             auto* to = reinterpret_cast<float4*>(static_cast<float*>(data) + first);
@@ -101,14 +103,23 @@ struct Output {
             first[j] = is_odd ? traded : x[j];
             second[j] = is_odd ? x[4 + j] : traded;
         }
-        if (!wanted || is_padding(dim)) return;
+        if (!wanted) return;
+        const int even_dim = dim - is_odd * OCTET;
         auto* to = reinterpret_cast<float4*>(static_cast<float*>(data) + index(row, head, dim)) - is_odd;
-        to[0] = {first[0], first[1], first[2], first[3]};
-        to[2] = {second[0], second[1], second[2], second[3]};
+        if (!is_padding<S>(even_dim)) to[0] = {first[0], first[1], first[2], first[3]};
+        if (!is_padding<S>(even_dim + OCTET)) to[2] = {second[0], second[1], second[2], second[3]};
     }
 
-    DEVICE u64 index(u32 row, u32 head, int dim) const { return (u64(row) * heads + head) * HEAD_DIM + dim; }
+    DEVICE u64 index(u32 row, u32 head, int dim) const { return (u64(row) * heads + head) * S::WIDTH + dim; }
 };
+
+// Every one of LANES neighbouring lanes gets the same bits.
+template <int LANES>
+DEVICE float sum_across(float value) {
+#pragma unroll
+    for (int stride = 1; stride < LANES; stride *= 2) value = __fadd_rn(value, __shfl_xor_sync(ALL_LANES, value, stride));
+    return value;
+}
 
 DEVICE void butterfly(float& low, float& high) {
     const float sum = low + high;
@@ -120,12 +131,12 @@ __device__ constexpr float inverse_root(int power_of_two) {
     return power_of_two == 1 ? 1.0f : power_of_two == 2 ? 0.70710678f : 0.5f * inverse_root(power_of_two / 4);
 }
 
-// The orthonormal Hadamard transform of ROTATION values, which is its own inverse. The octets are spread as
-// `Spread<N>` says, and every N gives the same bits.
-template <int N>
+// The orthonormal Hadamard transform of S::ROTATION values, which is its own inverse. The octets are spread as
+// `Spread<S, N>` says, and every N gives the same bits.
+template <typename S, int N>
 DEVICE void rotate(Octet (&octets)[N]) {
-    constexpr int LANES = Spread<N>::LANES;
-    constexpr float NORM = inverse_root(ROTATION);
+    constexpr int LANES = Spread<S, N>::LANES;
+    constexpr float NORM = inverse_root(S::ROTATION);
 #pragma unroll
     for (Octet& x : octets) {
 #pragma unroll

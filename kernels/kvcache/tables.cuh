@@ -1,19 +1,33 @@
-// The cache's bank of constant memory, which `plan` fills. qdequant/kvcache/tables.py describes its records.
+// The step's tables, which `plan` writes to constant memory. qdequant/kvcache/tables.py describes their records.
 #pragma once
 #include "../common/instructions.cuh"
 
 extern "C" {
-__constant__ __align__(16) u8 bank[BANK_BYTES];
+__constant__ __align__(16) u32 bank[BANK_BYTES / sizeof(u32)];
 }
 
+DEVICE const Header& header() { return *reinterpret_cast<const Header*>(bank); }
+
+// A record that ends past the bank comes from the copy in global memory.
 template <typename Record>
-DEVICE const Record& record(u32 list_at, u32 index = 0) {
-    return reinterpret_cast<const Record*>(bank + list_at)[index];
+DEVICE Record record(u32 list_at, u32 index = 0) {
+    constexpr int WORDS = sizeof(Record) / sizeof(u32);
+    const u32 first_byte = list_at + index * u32(sizeof(Record));
+    union {
+        u32 words[WORDS];
+        Record whole;
+    } found;
+    if (first_byte <= BANK_BYTES - sizeof(Record)) {
+#pragma unroll
+        for (int i = 0; i < WORDS; ++i) found.words[i] = at<u32>(reinterpret_cast<const u8*>(bank) + first_byte, 4 * i);
+    } else {
+#pragma unroll
+        for (int i = 0; i < WORDS; ++i) found.words[i] = __ldg(reinterpret_cast<const u32*>(header().spill + first_byte) + i);
+    }
+    return found.whole;
 }
 
-DEVICE const Header& header() { return record<Header>(0); }
-
-DEVICE int row_count(u32 entry_at) { return record<Entry>(entry_at, 1).first_row - record<Entry>(entry_at).first_row; }
+DEVICE Section section_of(const LayerMemory& memory) { return record<Section>(sizeof(Header), memory.group); }
 
 // The last index below `count` whose key is at most `target`. Keys ascend from 0.
 template <typename Key>
@@ -27,9 +41,17 @@ DEVICE u32 search(u32 count, u32 target, Key key) {
     return low;
 }
 
-DEVICE u32 entry_of_row(u32 row) {
-    const u32 entries_at = header().entries_at;
-    const auto first_row = [&](u32 index) { return record<Entry>(entries_at, index).first_row; };
+DEVICE Entry entry_of_row(const Section& section, u32 row) {
+    const auto first_row = [&](u32 index) { return record<Entry>(section.entries_at, index).first_row; };
     const bool one_row_each = header().entries == header().rows;
-    return entries_at + sizeof(Entry) * (one_row_each ? row : search(header().entries, row, first_row));
+    return record<Entry>(section.entries_at, one_row_each ? row : search(header().entries, row, first_row));
+}
+
+DEVICE int first_new_position(const Entry& entry) { return entry.length - entry.rows; }
+
+// The id of a sequence's `index`th page. qdequant/kvcache/page_lists.py describes the directory.
+DEVICE u32 page_id(const Entry& entry, u32 index) {
+    const int chunk = record<int>(entry.directory_at, index / CHUNK_PAGES);
+    const bool is_run = chunk & 1;
+    return is_run ? index + (chunk >> 1) : record<u32>(chunk, index);
 }

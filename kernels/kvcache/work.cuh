@@ -1,30 +1,13 @@
-// What a block of the attention kernel does: which queries, over which positions.
+// What a block of attention does: which queries, over which positions.
 //
-// A column is one query head of one row; an entry's columns are ordered by row. A block takes up to COLUMNS of them for
-// one K/V head. Its warps form TEAMS teams of TEAM_WARPS. Teams take turns at the positions, a step of STEP_TILES tiles
-// each, and the warps of a team share out the columns, COLUMN_TILES times 8 each. qdequant/kvcache/shapes.py picks these.
+// A column is one query head of one row; an entry's columns are ordered by row. A block of THREADS takes up to COLUMNS
+// of them for one K/V head, and leaves a partial result for each of its TEAMS. qdequant/kvcache/shapes.py picks these.
 #pragma once
-#include "layout.cuh"
-
-constexpr int WARP_COLUMNS = COLUMN_TILES * COLUMN_TILE;
-constexpr int COLUMNS = TEAM_WARPS * WARP_COLUMNS;
-constexpr int TEAM_THREADS = TEAM_WARPS * WARP;
-constexpr int THREADS = TEAMS * TEAM_THREADS;
-constexpr int MIN_PART_STEPS = 256 / (STEP_TILES * TILE);  // a shorter part costs more to merge than it saves
-
-static_assert(TEAMS == 1 || TEAM_WARPS == 1, "a team is a warp or the block, which have barriers");
-
-DEVICE int team_id() { return TEAMS == 1 ? 0 : threadIdx.x / TEAM_THREADS; }
-DEVICE int team_thread() { return threadIdx.x % TEAM_THREADS; }
-DEVICE int first_warp_column() { return team_thread() / WARP * WARP_COLUMNS; }
-
-DEVICE void sync_team() {
-    if constexpr (TEAM_WARPS == 1) __syncwarp();
-    else __syncthreads();
-}
+#include "octets.cuh"
+#include "scoring.cuh"
 
 struct Work {
-    u32 entry_at;
+    u32 entry;
     u32 head;
     int first_column;  // among the entry's
     int part, parts;   // of the positions
@@ -32,10 +15,9 @@ struct Work {
 };
 
 // For entries with few rows, `plan` has listed the parts. The grid is (column blocks, heads, spans).
-DEVICE Work span_work() {
-    const Span span = record<Span>(sizeof(Header), blockIdx.z);
+DEVICE Work span_work(const Span& span) {
     const u32 first_span = blockIdx.z - span.part, block = blockIdx.y * gridDim.x + blockIdx.x;
-    return {span.entry_at, blockIdx.y, int(blockIdx.x * COLUMNS), span.part, span.parts,
+    return {span.entry, blockIdx.y, int(blockIdx.x * COLUMNS), span.part, span.parts,
             first_span * gridDim.x * gridDim.y + block * span.parts};
 }
 
@@ -46,15 +28,15 @@ DEVICE Work prompt_work(u32 kv_heads, u32 group_size) {
     };
     const u32 block = (gridDim.x - 1 - blockIdx.x) / kv_heads;  // late rows see the most, so they start first
     const u32 index = search(header().prompts, block, first_block);
-    return {record<Prompt>(header().prompts_at, index).entry_at, blockIdx.x % kv_heads,
+    return {record<Prompt>(header().prompts_at, index).entry, blockIdx.x % kv_heads,
             int((block - first_block(index)) * COLUMNS), int(blockIdx.z), int(gridDim.z), blockIdx.x * gridDim.z};
 }
 
 // A block's columns, and what each of them may see.
 struct Columns {
     int first, count;
-    int group_size;  // query heads per K/V head
-    int window;
+    int group_size;             // query heads per K/V head
+    int window, lookahead;      // a query sees fewer than `window` positions back, and up to `lookahead` ahead
     u32 first_row, first_head;  // of the entry's column 0
     int first_position;         // likewise
 
@@ -68,44 +50,52 @@ struct Columns {
     }
 };
 
-// Positions [begin, end) in formats K and V, as aligned steps of N tiles that are numbered from `first_step`.
-template <typename K, typename V, int N>
-struct Run {
-    using KeyFormat = K;
-    using ValueFormat = V;
-    static constexpr int TILES = N, STEP = N * TILE;
-    static constexpr int PAIR_BYTES = K::TILE_BYTES + V::TILE_BYTES, STEP_BYTES = N * PAIR_BYTES;
-    int begin, end, first_step;
-
-    DEVICE int end_step() const {
-        return first_step + (begin < end ? u32(end + STEP - 1) / STEP - u32(begin) / STEP : 0);
-    }
-    DEVICE int position(int step) const { return (begin & -STEP) + (step - first_step) * STEP; }
-    DEVICE bool has(int position) const { return begin <= position && position < end; }
-};
-
-using OldRun = Run<Keys::Old, Values::Old, STEP_TILES>;
-using RecentRun = Run<Keys::Recent, Values::Recent, 1>;  // its tiles are wider, and would need larger stages
-
-// The positions that a block's columns see: first in the pages, then in the ring. A tile that straddles `recent_start`
-// is taken in both.
+// The positions that a block's columns see, in four stretches of which any may be empty:
+//
+//   begin     old_begin           recent_begin    fresh_begin             end
+//     | opening |        pages         |     ring      | the step's own rows |
 struct View {
-    OldRun old;
-    RecentRun recent;
+    int begin, old_begin, recent_begin, fresh_begin, end;
     int common_begin, common_end;  // of the positions that every column sees
 
-    DEVICE View(const Columns& columns, int recent_start) {
+    DEVICE View(const Columns& columns, const Entry& entry) {
         const int earliest = columns.position(0), latest = columns.position(columns.count - 1);
-        const int begin = max(earliest + 1 - columns.window, 0), end = latest + 1;
-        const int boundary = RING_PAIR_BYTES ? min(max(recent_start, begin), end) : end;
-        old = {begin, boundary, 0};
-        recent = {boundary, end, old.end_step()};
+        begin = max(earliest + 1 - columns.window, 0);
+        end = min(latest + 1 + columns.lookahead, int(entry.length));
+        fresh_begin = FRESH ? max(columns.first_position, begin) : end;
+        old_begin = HAS_OPENING ? min(max(OPENING, begin), fresh_begin) : begin;
+        recent_begin = HAS_RING ? min(max(int(entry.recent_start), old_begin), fresh_begin) : fresh_begin;
         common_begin = latest + 1 - columns.window;
-        common_end = earliest + 1;
-    }
-
-    template <typename R>
-    DEVICE bool needs_mask(const R& run, int position) const {
-        return position < max(run.begin, common_begin) || position > min(run.end, common_end) - R::STEP;
+        common_end = earliest + 1 + columns.lookahead;
     }
 };
+
+// All that a block's main loop needs to know.
+struct Task {
+    Entry entry;
+    Head head;
+    const FreshRows& fresh;
+    u32 head_index;
+    Columns columns;
+    View view;
+    Scoring scoring;
+    int part, parts;
+
+    DEVICE u32 page_at(int position) const { return page_id(entry, head.page_index(position)); }
+    DEVICE u32 row_at(int position) const { return entry.first_row + (position - columns.first_position); }
+};
+
+// A prompt's block has many rows to load and store, and a decoding block few.
+template <typename S>
+constexpr int ROW_OCTETS = PROMPTS ? S::BULK_OCTETS : 1;
+
+// Shares `count` columns among the block, and calls `visit(column, spread, is_real)` for this thread's parts. Whole
+// warps call it, so that it may shuffle: lanes past the end repeat the last column, and must not store.
+template <typename RowSpread, typename Visit>
+DEVICE void for_each_column(int count, Visit visit) {
+    constexpr int ROW_LANES = RowSpread::ROW_LANES;
+    for (u32 index = threadIdx.x; index - lane_id() < count * ROW_LANES; index += THREADS) {
+        const int column = index / ROW_LANES;
+        visit(min(column, count - 1), RowSpread(index % ROW_LANES), column < count);
+    }
+}

@@ -4,9 +4,10 @@ import functools
 from typing import Any
 
 from qdequant.device import disk_cache
+from qdequant.device.driver import HOPPER
 from qdequant.errors import NoDeviceError
 
-_OPTIONS = ("--std=c++17", "-ftz=true")
+_OPTIONS = ("--std=c++20", "-ftz=true", "-default-device")
 
 
 @functools.cache
@@ -15,7 +16,8 @@ def compile_for_gpu(source: str, compute_capability: int) -> bytes:
     known = max(number for number in _nvrtc().nvrtcGetSupportedArchs()[1] if number <= compute_capability)
     if known < compute_capability:
         return compile_to_ptx(source, known).encode()
-    return _compile(source, "CUBIN", f"--gpu-architecture=sm_{known}")
+    suffix = "a" if known == HOPPER else ""  # for `wgmma`
+    return _compile(source, "CUBIN", f"--gpu-architecture=sm_{known}{suffix}")
 
 
 @functools.cache

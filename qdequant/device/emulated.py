@@ -38,7 +38,7 @@ def open_backend() -> Backend:
 @dataclass(frozen=True)
 class _EmulatedKernel:
     driver: Driver
-    module: emulator.Module
+    module: "_EmulatedModule"
     name: str
     struct: Struct
     max_shared_bytes: int
@@ -57,6 +57,7 @@ class _EmulatedKernel:
         arrays = {name: values[at] for at, name in self.struct.pointers if values[at] is not None}
         for at, name in self.struct.pointers:
             values[at] = arrays[name].ctypes.data if name in arrays else 0
+        arrays |= self.module.targets
         self.module.launch(self.name, grid, block, self.struct.packer.pack(*values), arrays, shared_bytes, dependent)
 
 
@@ -64,6 +65,7 @@ class _EmulatedModule(emulator.Module):
     def __init__(self, driver: Driver, ptx_text: str) -> None:
         super().__init__(ptx_text)
         self._driver = driver
+        self.targets: dict[str, Array] = {}
 
     def entry(self, name: str, parameters: Struct, max_shared_bytes: int = 0) -> Kernel:
         return _EmulatedKernel(self._driver, self, name, parameters, max_shared_bytes)
@@ -105,10 +107,16 @@ class _EmulatedMemory(DeviceMemory):
         check_intact(host)
         array[...] = host
 
-    def write_constant(self, modules: Sequence[Module], symbol: str, data: npt.NDArray[Any]) -> None:
+    def write_constant(
+        self, modules: Sequence[Module], symbol: str, data: npt.NDArray[Any], targets: Sequence[Array] = ()
+    ) -> None:
         for module in modules:
             assert isinstance(module, _EmulatedModule)
             module.write_symbol(symbol, data)
+            module.targets = {f"{symbol}'s array {i}": array for i, array in enumerate(targets)}
+
+    def hold_for_queued_work(self, array: Array) -> None:
+        """Nothing is ever queued."""
 
     def upload_all(self, hosts: Sequence[Bytes], advance: Callable[[int], object]) -> list[Array]:
         try:

@@ -43,8 +43,17 @@ class DeviceMemory(ABC):
         """Fills a C-contiguous array of the same shape and dtype, in stream order. `host` may change at once."""
 
     @abstractmethod
-    def write_constant(self, modules: Sequence[Module], symbol: str, data: npt.NDArray[Any]) -> None:
-        """Copies `data` to the start of a `__constant__` variable of each module, in stream order."""
+    def write_constant(
+        self, modules: Sequence[Module], symbol: str, data: npt.NDArray[Any], targets: Sequence[Array] = ()
+    ) -> None:
+        """Copies `data` to the start of a `__constant__` variable of each module, in stream order.
+
+        `targets` are the arrays whose addresses it holds. The emulator lets the modules' kernels touch those.
+        """
+
+    @abstractmethod
+    def hold_for_queued_work(self, array: Array) -> None:
+        """Keeps it alive until the current stream's work is done, which its own stream may know nothing of."""
 
     @abstractmethod
     def upload_all(self, hosts: Sequence[Bytes], advance: Callable[[int], object]) -> list[Array]:

@@ -1,42 +1,47 @@
 """The `KVCache` class: checks every call, then leaves it to the allocator and the launcher."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
 
-from qdequant.arguments import flag, float_array, integer, output_array, overlaps, real
+from qdequant.arguments import integer
 from qdequant.device import AMPERE, Array, get_backend
 from qdequant.dtypes import float_type
-from qdequant.kvcache.allocator import ContiguousAllocator, Growth, PagedAllocator, SequenceHandle
-from qdequant.kvcache.launcher import Launcher, Scoring
-from qdequant.kvcache.layout import MAX_PAGES, MAX_SEQUENCES, CacheLayout, Variant, widths_per_layer
+from qdequant.kvcache import checks, records, snapshot
+from qdequant.kvcache.allocator import Allocator
+from qdequant.kvcache.launcher import Launcher
+from qdequant.kvcache.layout import CacheLayout
 from qdequant.kvcache.modules import Modules
-from qdequant.kvcache.spans import Splitter
+from qdequant.kvcache.sequences import Growth, SequenceHandle
+from qdequant.kvcache.settings import Settings
 from qdequant.kvcache.storage import Storage
 from qdequant.kvcache.tables import Step, Tables
 from qdequant.ptx import VECTOR_BYTES
-from qdequant.sizes import round_up
 
-_MAX_PADDING = 1 << 15  # each row of padding takes a plane of the grid, which has fewer than 2**16
-_LARGEST_SCALE = 1e30
-_SOFTCAP_RANGE = 1e-30, 1e30  # beyond it, the kernel's float32 quotient of scale and cap degenerates
-_NO_WINDOW = 1 << 30  # longer than any sequence, and safe to add to a position
+_MAX_PADDING = 1 << 15  # each row of it costs `attend` a block for every head
 
 
 class KVCache:
-    """Keys and values of many sequences at 2 to 8 bits (or float16), and causal attention over them.
+    """Keys and values of many sequences at 2 to 8 bits (or float16), and attention over them.
 
     A step is one `plan`, then `append` and `attend` for each layer. The cache lives on the GPU that is current when it
     is made, which must have compute capability 8.0 or later. Its calls must be ordered: use one stream at a time.
 
+    `num_kv_heads`, `head_dim`, `v_dim`, `window`, `latent`, `k_bits` and `v_bits` are one value, or one per layer.
+
     Args:
-        head_dim: A multiple of 16, up to 256.
+        head_dim: A multiple of 8, up to 576.
+        v_dim: The width of the values: a multiple of 8, up to 512. By default `head_dim`.
+        window: None, or the sliding window. Pages behind it go back to the pool.
+        latent: Whether the values are the first `v_dim` channels of the keys.
         capacity: Positions in the pool, over all sequences; rounded up to whole pages.
-        k_bits, v_bits: 2 to 8, or 16 for float16. One integer, or one per layer.
+        k_bits, v_bits: 2 to 8, or 16 for float16.
         recent: For sides under 8 bits, how many of a sequence's newest positions are also kept at 8 bits.
         rotate: For sides under 8 bits, whether rows are stored in a Hadamard basis, which spreads outliers.
+        center: Whether a mean is taken off each channel before coding. By default, on the sides that are rotated.
         page_size: A power of two from 64 to 4,096.
         paged: If false, each sequence owns a contiguous `capacity // max_sequences` positions.
     """
@@ -44,8 +49,8 @@ class KVCache:
     def __init__(
         self,
         num_layers: int,
-        num_kv_heads: int,
-        head_dim: int,
+        num_kv_heads: int | Sequence[int],
+        head_dim: int | Sequence[int],
         *,
         capacity: int,
         max_sequences: int = 16,
@@ -55,45 +60,39 @@ class KVCache:
         rotate: bool = True,
         page_size: int = 256,
         paged: bool = True,
+        v_dim: int | Sequence[int | None] | None = None,
+        window: int | Sequence[int | None] | None = None,
+        latent: bool | Sequence[bool] = False,
+        center: bool | None = None,
     ) -> None:
-        num_layers = integer(num_layers, "num_layers", 1)
-        if (head_dim := integer(head_dim, "head_dim", 16, 256)) % 16:
-            raise ValueError(f"head_dim must be a multiple of 16, found {head_dim}")
-        if (page_size := integer(page_size, "page_size", 64, 4096)).bit_count() != 1:
-            raise ValueError(f"page_size must be a power of two, found {page_size}")
-        capacity = round_up(integer(capacity, "capacity", 1), page_size)
-        if capacity > MAX_PAGES * page_size:
-            raise ValueError(
-                f"capacity must be at most {MAX_PAGES} pages, found {capacity // page_size}: raise page_size"
-            )
-        max_sequences = integer(max_sequences, "max_sequences", 1, MAX_SEQUENCES)
-        rotate, paged = flag(rotate, "rotate"), flag(paged, "paged")
-        if not paged and capacity < max_sequences:
-            raise ValueError(
-                f"with paged=False, capacity must be at least {max_sequences} (max_sequences), found {capacity}"
-            )
-        k_widths = widths_per_layer(k_bits, "k_bits", num_layers)
-        v_widths = widths_per_layer(v_bits, "v_bits", num_layers)
-        self._k_bits = k_widths if np.ndim(k_bits) else k_widths[0]
-        self._v_bits = v_widths if np.ndim(v_bits) else v_widths[0]
-        self._layout = CacheLayout(
-            layers=tuple(Variant(head_dim, k, v, rotate, paged) for k, v in zip(k_widths, v_widths, strict=True)),
-            kv_heads=integer(num_kv_heads, "num_kv_heads", 1),
+        self._settings = Settings(
+            num_layers,
+            num_kv_heads=num_kv_heads,
+            head_dim=head_dim,
             capacity=capacity,
             max_sequences=max_sequences,
+            k_bits=k_bits,
+            v_bits=v_bits,
+            recent=recent,
+            rotate=rotate,
             page_size=page_size,
-            recent=integer(recent, "recent", 0),
             paged=paged,
+            v_dim=v_dim,
+            window=window,
+            latent=latent,
+            center=center,
         )
-
+        self._layout = layout = CacheLayout(self._settings)
         self._backend = backend = get_backend()
         gpu = backend.driver.properties()
         gpu.require(AMPERE, "KVCache")
-        self._allocator = PagedAllocator(self._layout) if paged else ContiguousAllocator(self._layout)
-        self._storage = Storage(backend, self._layout)
-        self._tables = Tables(self._layout, Splitter(gpu.multiprocessors, self._layout.kv_heads))
-        self._modules = Modules(backend, self._tables.encode([]))
-        self._launcher = Launcher(backend, self._layout, self._storage, self._modules)
+        self._allocator = Allocator(layout)
+        self._storage = Storage(backend, layout)
+        self._anchor = self._storage.pools[0]  # tells a call's scope the cache's GPU
+        self._tables = Tables(layout, gpu.multiprocessors)
+        self._modules = Modules(backend)
+        self._write_tables([])
+        self._launcher = Launcher(backend, layout, self._storage, self._modules)
         self._step: Step | None = None
         self._growth: Growth = []
 
@@ -106,50 +105,66 @@ class KVCache:
         return len(self._layout.layers)
 
     @property
-    def num_kv_heads(self) -> int:
-        return self._layout.kv_heads
+    def num_kv_heads(self) -> int | tuple[int, ...]:
+        return self._settings.num_kv_heads.as_given
 
     @property
-    def head_dim(self) -> int:
-        return self._layout.layers[0].head_dim
+    def head_dim(self) -> int | tuple[int, ...]:
+        return self._settings.head_dim.as_given
+
+    @property
+    def v_dim(self) -> int | tuple[int, ...]:
+        return self._settings.v_dim.as_given
+
+    @property
+    def window(self) -> int | tuple[int | None, ...] | None:
+        return self._settings.window.as_given
+
+    @property
+    def latent(self) -> bool | tuple[bool, ...]:
+        return self._settings.latent.as_given
+
+    @property
+    def k_bits(self) -> int | tuple[int, ...]:
+        return self._settings.k_bits.as_given
+
+    @property
+    def v_bits(self) -> int | tuple[int, ...]:
+        return self._settings.v_bits.as_given
 
     @property
     def capacity(self) -> int:
         """Rounded up to whole pages."""
-        return self._layout.capacity
+        return self._settings.capacity
 
     @property
     def max_sequences(self) -> int:
-        return self._layout.max_sequences
-
-    @property
-    def k_bits(self) -> int | tuple[int, ...]:
-        return self._k_bits
-
-    @property
-    def v_bits(self) -> int | tuple[int, ...]:
-        return self._v_bits
+        return self._settings.max_sequences
 
     @property
     def recent(self) -> int:
-        return self._layout.recent
+        return self._settings.recent
 
     @property
     def rotate(self) -> bool:
-        return self._layout.layers[0].rotate
+        return self._settings.rotate
+
+    @property
+    def center(self) -> bool | None:
+        return self._settings.center
 
     @property
     def page_size(self) -> int:
-        return self._layout.page_size
+        return self._settings.page_size
 
     @property
     def paged(self) -> bool:
-        return self._layout.paged
+        return self._settings.paged
 
     @property
     def nbytes(self) -> int:
-        """The device memory of the pool and the rings."""
-        return int(self._storage.pool.nbytes + self._storage.rings.nbytes)
+        """The device memory of the pages, the rings and the openings."""
+        return self._storage.nbytes
 
     @property
     def free_pages(self) -> int:
@@ -180,16 +195,15 @@ class KVCache:
     def fork(self, seq: SequenceHandle, length: int | None = None, *, stream: object = None) -> SequenceHandle:
         """A new sequence that starts with the first `length` positions of `seq`, by default all. Ends the step."""
         parent = self._allocator.state(seq)
-        length = parent.length if length is None else integer(length, "length", 0, parent.length)
+        length = parent.length if length is None else self._allocator.earlier_length(parent, length)
         sequence = SequenceHandle()
         try:
-            with self._backend.driver.scope(stream, self._storage.pool):
+            with self._backend.driver.scope(stream, self._anchor):
                 self._refuse_capture("fork")
                 copies = self._allocator.fork(sequence, parent, length)
                 self._step = None
                 self._storage.copy_pages(copies)
-                if parent.recent_start < length:
-                    self._storage.copy_ring(parent, self._allocator.state(sequence))
+                self._storage.copy_slot(parent.slot, self._allocator.state(sequence).slot)
             return sequence
         except BaseException:  # the caller has no handle to free
             self._allocator.free(sequence)
@@ -198,7 +212,7 @@ class KVCache:
     def truncate(self, seq: SequenceHandle, length: int) -> None:
         """Keeps the first `length` positions. Ends the step."""
         state = self._allocator.state(seq)
-        length = integer(length, "length", 0, state.length)
+        length = self._allocator.earlier_length(state, length)
         self._step = None
         self._allocator.truncate(state, length)
 
@@ -219,19 +233,23 @@ class KVCache:
         rows = sum(row_counts)
         padding = 0 if pad_to is None else integer(pad_to, "pad_to", rows, rows + _MAX_PADDING) - rows
         step = Step.of(row_counts, padding)
-        before = self._allocator.snapshot(growth)
+        before = None
         try:
-            with self._backend.driver.scope(stream, self._storage.pool):
+            with self._backend.driver.scope(stream, self._anchor):
                 self._refuse_capture("plan")
-                self._check_tables(growth, step)
+                self._allocator.check_room(growth)
+                self._step = None
+                self._allocator.slide_windows()
+                before = self._allocator.undo_of(growth)
                 copies = self._allocator.grow(growth)
-                self._step = None  # after a failure from here on, the banks may hold either step
+                self._fit_annexes()
                 self._storage.copy_pages(copies)
-                self._modules.write_tables(self._tables.encode(growth))
+                self._write_tables(growth)
             self._growth, self._step = growth, step
         except BaseException:
-            if self._allocator.restore(before):
+            if before is not None:
                 self._step = None
+                self._allocator.undo(before)
             raise
 
     def positions(self) -> npt.NDArray[np.int32]:
@@ -241,17 +259,16 @@ class KVCache:
         positions[: len(real_rows)] = real_rows
         return positions
 
-    def append(self, layer: int, k: Array, v: Array, *, stream: object = None) -> None:
-        """Stores the step's keys and values, each (rows, num_kv_heads, head_dim) in float32, float16 or bfloat16."""
+    def append(self, layer: int, k: Array, v: Array | None = None, *, stream: object = None) -> None:
+        """Stores the step's keys and values, in float32, float16 or bfloat16.
+
+        They are (rows, num_kv_heads, head_dim) and (rows, num_kv_heads, v_dim). A latent layer takes no `v`.
+        """
         layer, step = self._checked_layer(layer), self._current_step("append")
-        shape = (step.rows, self.num_kv_heads, self.head_dim)
-        with self._backend.driver.scope(stream, self._storage.pool, k, v):
-            k, v = float_array(self._backend, k, "k"), float_array(self._backend, v, "v")
-            for name, array in (("k", k), ("v", v)):
-                if array.shape != shape:
-                    raise ValueError(f"{name} must have shape {shape} in this step, found {array.shape}")
+        with self._backend.driver.scope(stream, self._anchor, k, v):
+            k, v = checks.keys_and_values(self._backend, self._layout.layers[layer], step.rows, k, v)
             if step.rows:
-                self._launcher.append(layer, k, v)
+                self._launcher.append(layer, step, k, v)
 
     def attend(
         self,
@@ -262,32 +279,34 @@ class KVCache:
         sliding_window: int | None = None,
         softcap: float | None = None,
         sinks: Array | None = None,
+        k: Array | None = None,
+        v: Array | None = None,
+        causal: bool = True,
         out: Array | None = None,
         stream: object = None,
     ) -> Array:
-        """Causal attention of the step's rows over their sequences, in the shape and dtype of `q`.
+        """Attention of the step's rows over their sequences: (rows, num_heads, v_dim), in the dtype of `q`.
 
         Args:
             q: (rows, num_heads, head_dim), where `num_heads` is a multiple of `num_kv_heads`.
             scale: Multiplies the scores; by default `head_dim ** -0.5`.
-            sliding_window: A query sees that many positions, its own included.
+            sliding_window: A query sees that many positions, its own included. By default, and at most, `window`.
             softcap: Scores become `softcap * tanh(score / softcap)`.
             sinks: (num_heads,) on the device: logits that join the softmax's denominator only.
+            k, v: What `append` was given. Queries then see the step's own rows unquantized.
+            causal: If false, a query also sees its sequence's later rows in the step.
         """
         layer, step = self._checked_layer(layer), self._current_step("attend")
-        memory = self._backend.memory
-        with self._backend.driver.scope(stream, self._storage.pool, q, sinks, out):
-            q = self._checked_queries(q, step)
-            window = _NO_WINDOW if sliding_window is None else integer(sliding_window, "sliding_window", 1)
-            scoring = Scoring(
-                scale=self.head_dim**-0.5 if scale is None else real(scale, "scale", -_LARGEST_SCALE, _LARGEST_SCALE),
-                softcap=0.0 if softcap is None else real(softcap, "softcap", *_SOFTCAP_RANGE),
-                window=min(window, _NO_WINDOW),
-                sinks=None if sinks is None else self._checked_sinks(sinks, q.shape[1]),
-            )
-            result = memory.allocate(q.shape, q.dtype) if out is None else self._checked_out(out, q, scoring.sinks)
-            aligned = memory.scratch(q.shape, q.dtype) if memory.address(result) % VECTOR_BYTES else result
-            self._launcher.attend(layer, step, q, scoring, aligned)
+        backend, memory, spec = self._backend, self._backend.memory, self._layout.layers[layer]
+        with backend.driver.scope(stream, self._anchor, q, sinks, out, k, v):
+            q = checks.queries(backend, spec, step.rows, q)
+            own_rows = None if k is None and v is None else checks.keys_and_values(backend, spec, step.rows, k, v)
+            sinks = None if sinks is None else checks.sinks(backend, sinks, q.shape[1])
+            scoring = checks.scoring(spec, scale, softcap, sliding_window, causal, sinks)
+            shape = step.rows, q.shape[1], spec.variant.values.width
+            result = memory.allocate(shape, q.dtype) if out is None else checks.output(backend, out, shape, q, sinks)
+            aligned = memory.scratch(shape, q.dtype) if memory.address(result) % VECTOR_BYTES else result
+            self._launcher.attend(layer, step, q, own_rows, scoring, aligned)
             if aligned is not result:
                 result[...] = aligned
         return result if out is None else out
@@ -295,22 +314,59 @@ class KVCache:
     def read(
         self, seq: SequenceHandle, layer: int, dtype: Any = np.float32, *, stream: object = None
     ) -> tuple[Array, Array]:
-        """The keys and values that `attend` sees, each (length, num_kv_heads, head_dim). Leaves the step alone."""
+        """The keys and values that `attend` sees, each (positions, num_kv_heads, width). Leaves the step alone.
+
+        With a window, they are the positions still held, which end at the sequence's length.
+        """
         state, layer, dtype = self._allocator.state(seq), self._checked_layer(layer), float_type(dtype)
-        shape = (state.length, self.num_kv_heads, self.head_dim)
-        with self._backend.driver.scope(stream, self._storage.pool):
+        (keys, values, _), heads, _ = self._layout.layers[layer]
+        held = state.length - self._layout.groups[self._layout.places[layer].group].window_start(state.floor)
+        with self._backend.driver.scope(stream, self._anchor):
             self._refuse_capture("read")
-            k, v = (self._backend.memory.allocate(shape, dtype) for _ in "kv")
-            if state.length:
+            k, v = (self._backend.memory.allocate((held, heads, side.width), dtype) for side in (keys, values))
+            if held:
                 self._launcher.read(layer, state, k, v)
         return k, v
 
-    def _check_tables(self, growth: Growth, step: Step) -> None:
+    def export(self, seq: SequenceHandle, *, stream: object = None) -> bytes:
+        """The sequence as it is stored, for `restore`. Waits for the stream, and leaves the step alone."""
+        state = self._allocator.state(seq)
+        with self._backend.driver.scope(stream, self._anchor):
+            self._refuse_capture("export")
+            fill = functools.partial(records.download, self._backend, self._layout, self._storage, state)
+            return snapshot.encode(self._layout, state, fill)
+
+    def restore(self, data: bytes, *, stream: object = None) -> SequenceHandle:
+        """A new sequence that behaves as the exported one would, bit for bit. Ends the step.
+
+        The caches may differ in `capacity`, `max_sequences`, `page_size` and `paged`. Other settings or damaged data
+        raise `FormatError`, and too little room `CacheFullError`. Neither changes anything.
+        """
+        extent, payload = snapshot.decode(self._layout, data)
+        sequence = SequenceHandle()
         try:
-            self._tables.check_fit(growth, step)
-        except ValueError:
-            self._allocator.check_room(growth)  # a larger page_size is no cure for a full pool
+            with self._backend.driver.scope(stream, self._anchor):
+                self._refuse_capture("restore")
+                self._allocator.check_room_to_add(extent.length, extent.floor)
+                self._step = None
+                self._allocator.slide_windows()
+                state = self._allocator.add(sequence, *extent)
+                self._fit_annexes()
+                self._write_tables([])  # a stale graph must not find an annex that has moved
+                records.upload(self._backend, self._layout, self._storage, state, payload)
+            return sequence
+        except BaseException:  # the caller has no handle to free
+            self._allocator.free(sequence)
             raise
+
+    def _fit_annexes(self) -> None:
+        if self._layout.narrowest_window:
+            self._storage.fit_annexes(pool.extent() for pool in self._allocator.pools)
+
+    def _write_tables(self, growth: Growth) -> None:
+        annexes = self._storage.annexes
+        tables = self._tables.encode(growth, [self._backend.memory.address(annex) for annex in annexes])
+        self._modules.write_tables(tables, annexes[:])
 
     def _checked_layer(self, layer: int) -> int:
         return integer(layer, "layer", 0, self.num_layers - 1, IndexError)
@@ -318,35 +374,9 @@ class KVCache:
     def _current_step(self, call: str) -> Step:
         if self._step is None:
             raise ValueError(
-                f"{call} needs a step, and there is none: call plan first, and after fork, truncate or free"
+                f"{call} needs a step, and there is none: call plan first, and after fork, restore, truncate or free"
             )
         return self._step
-
-    def _checked_queries(self, q: object, step: Step) -> Array:
-        array = float_array(self._backend, q, "q")
-        heads = array.shape[1] if array.ndim == 3 else 0
-        if array.shape != (step.rows, heads, self.head_dim) or not heads or heads % self.num_kv_heads:
-            raise ValueError(
-                f"q must have shape ({step.rows}, a multiple of {self.num_kv_heads}, {self.head_dim}) in this step, "
-                f"found {array.shape}"
-            )
-        return array
-
-    def _checked_out(self, out: object, q: Array, sinks: Array | None) -> Array:
-        backend = self._backend
-        array = output_array(backend, out, q.shape, q.dtype)
-        is_q = backend.memory.is_contiguous(q) and backend.memory.address(q) == backend.memory.address(array)
-        if not is_q and overlaps(backend, q, array):
-            raise ValueError("out must be q itself or lie outside it, found it between the first and last bytes of q")
-        if sinks is not None and overlaps(backend, sinks, array):
-            raise ValueError("out must not overlap sinks")
-        return array
-
-    def _checked_sinks(self, sinks: object, heads: int) -> Array:
-        array = float_array(self._backend, sinks, "sinks")
-        if array.shape != (heads,):
-            raise ValueError(f"sinks must have shape ({heads},), found {array.shape}")
-        return self._backend.memory.contiguous(array, array.itemsize)
 
     def _refuse_capture(self, call: str) -> None:
         if self._backend.driver.is_capturing():

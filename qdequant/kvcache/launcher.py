@@ -1,23 +1,31 @@
 """Carries out the plans of a cache's calls. Arguments arrive checked."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from qdequant.device import Array, Backend, Kernel
+from qdequant.device import Array, Backend, Geometry, Kernel
 from qdequant.dtypes import FLOAT_NAMES, float_name
-from qdequant.kvcache.allocator import State
-from qdequant.kvcache.layout import CacheLayout, Variant
+from qdequant.kvcache.layout import LONGEST_FETCH, CacheLayout
 from qdequant.kvcache.modules import Modules
-from qdequant.kvcache.parameters import APPEND, ATTEND, READ
-from qdequant.kvcache.plans import AttendPlan, plan_append, plan_attend, plan_read
-from qdequant.kvcache.shapes import Shape
+from qdequant.kvcache.parameters import ATTEND, READ, STORE
+from qdequant.kvcache.plans import AttendPlan, Queries, StorePlan, plan_append, plan_attend, plan_fresh, plan_read
+from qdequant.kvcache.sequences import State
+from qdequant.kvcache.settings import MAX_LENGTH, Layer
+from qdequant.kvcache.shapes import STATIC_SHARED_BYTES, Shape
 from qdequant.kvcache.sources import attend_source, store_source
 from qdequant.kvcache.storage import Storage
 from qdequant.kvcache.tables import Step
+from qdequant.kvcache.variant import TILE, Variant
 from qdequant.ptx import VECTOR_BYTES
+from qdequant.sizes import round_up
 from qdequant.structs import Struct
+
+_NO_FRESH_ROWS = None, 0
+
+_StorePlanner = Callable[[Layer, Step], list[StorePlan]]
 
 
 class Scoring(NamedTuple):
@@ -25,6 +33,7 @@ class Scoring(NamedTuple):
     softcap: float
     """0 for none."""
     window: int
+    causal: bool
     sinks: Array | None
 
 
@@ -32,38 +41,44 @@ class Launcher:
     def __init__(self, backend: Backend, layout: CacheLayout, storage: Storage, modules: Modules) -> None:
         self._memory, self._gpu = backend.memory, backend.driver.properties()
         self._layout, self._storage, self._modules = layout, storage, modules
-        self._layer_memory = [(storage.pool, storage.rings, i, layout.kv_heads) for i in range(len(layout.layers))]
+        self._layer_memory = [self._memory_of(layer) for layer in range(len(layout.layers))]
         self._kernels: dict[tuple[Variant, str | Shape], Kernel] = {}
+        self._kinds = [layout.layers.index(layer) for layer in layout.layers]  # an integer is quick to hash
         self._planned_step: Step | None = None
-        self._planned: dict[tuple[Variant, int], list[tuple[AttendPlan, Kernel]]] = {}
+        self._stores: dict[tuple[int, _StorePlanner], list[tuple[Kernel, Geometry]]] = {}
+        self._attends: dict[tuple[int, int, bool], list[tuple[AttendPlan, Kernel]]] = {}
 
-    def append(self, layer: int, k: Array, v: Array) -> None:
-        variant, rows = self._layout.layers[layer], len(k)
-        name, geometry = plan_append(variant, self._layout.kv_heads, rows)
-        parameters = {"memory": self._layer_memory[layer], "k": self._rows(k), "v": self._rows(v), "rows": rows}
-        self._store_kernel(variant, name, APPEND).launch(geometry, parameters)
+    def append(self, layer: int, step: Step, k: Array, v: Array) -> None:
+        self._store(plan_append, layer, step, k, v, _NO_FRESH_ROWS)
 
     def read(self, layer: int, state: State, k: Array, v: Array) -> None:
-        variant = self._layout.layers[layer]
-        name, geometry = plan_read(variant, self._layout.kv_heads, state.length)
+        """Fills `k` and `v` with the last positions."""
+        spec, group = self._layout.layers[layer], self._layout.places[layer].group
+        name, geometry = plan_read(spec, len(k))
         parameters = {
             "memory": self._layer_memory[layer],
-            "pages": self._memory.upload_to_scratch(np.array(state.pages, np.uint16)),
+            "annex": self._storage.annexes[group],
+            "pages": self._memory.upload_to_scratch(np.array(state.pages[group].ids, np.uint32)),
             "k": k,
             "v": v,
             "type": _type_code(k.dtype),
+            "begin": state.length - len(k),
             "length": state.length,
             "recent_start": state.recent_start,
             "slot": state.slot,
         }
-        self._store_kernel(variant, name, READ).launch(geometry, parameters)
+        self._store_kernel(spec.variant, name, READ).launch(geometry, parameters)
 
-    def attend(self, layer: int, step: Step, q: Array, scoring: Scoring, out: Array) -> None:
-        group_size = q.shape[1] // self._layout.kv_heads
-        launches = self._attend_launches(self._layout.layers[layer], group_size, step)
+    def attend(
+        self, layer: int, step: Step, q: Array, own_rows: tuple[Array, Array] | None, scoring: Scoring, out: Array
+    ) -> None:
+        spec = self._layout.layers[layer]
+        group_size, is_fresh = q.shape[1] // spec.kv_heads, own_rows is not None and not spec.variant.is_exact
+        launches = self._attend_launches(layer, step, group_size, is_fresh)
         parameters = {
             "memory": self._layer_memory[layer],
             "q": self._rows(q),
+            "fresh": self._stage_fresh(layer, step, *own_rows) if own_rows and is_fresh else _NO_FRESH_ROWS,
             "out": out,
             "sinks": scoring.sinks,
             "tickets": self._storage.tickets[layer],
@@ -73,11 +88,20 @@ class Launcher:
             "scale": scoring.scale,
             "softcap": scoring.softcap,
             "window": scoring.window,
+            "lookahead": 0 if scoring.causal else MAX_LENGTH,
         }
         for plan, kernel in launches:
             parameters["published"] = self._storage.workspace(plan.published_bytes) if plan.published_bytes else None
-            parameters["max_parts"] = plan.max_parts
+            parameters["max_parts"], parameters["first_span"] = plan.max_parts, plan.first_span
             kernel.launch(plan.geometry, parameters)
+
+    def _memory_of(self, layer: int) -> tuple[Any, ...]:
+        """The fields of `LAYER_MEMORY`."""
+        layout, (index, in_page, in_slot) = self._layout, self._layout.places[layer]
+        group = layout.groups[index]
+        arrays, sizes = (self._storage.pools[index], self._storage.slots), (group.page_bytes, layout.slot_bytes)
+        page_shift = group.page_size.bit_length() - 1
+        return *arrays, *sizes, in_page, in_slot, group.pool_pages, page_shift, layout.ring_tiles, group.kv_heads, index
 
     def _rows(self, array: Array) -> tuple[Array, int, int, int]:
         """The fields of `ROWS`. A slice of a fused projection is read in place."""
@@ -87,14 +111,38 @@ class Launcher:
             row_stride, head_stride, _ = array.strides
         return array, row_stride // size, head_stride // size, _type_code(array.dtype)
 
-    def _attend_launches(self, variant: Variant, group_size: int, step: Step) -> list[tuple[AttendPlan, Kernel]]:
-        if step != self._planned_step:
-            self._planned, self._planned_step = {}, step
-        if (launches := self._planned.get((variant, group_size))) is None:
-            plans = plan_attend(self._gpu, variant, self._layout.kv_heads, group_size, step)
-            launches = [(plan, self._attend_kernel(variant, plan.shape)) for plan in plans]
-            self._planned[variant, group_size] = launches
+    def _stage_fresh(self, layer: int, step: Step, k: Array, v: Array) -> tuple[Array, int]:
+        """The fields of `FRESH_ROWS`."""
+        spec, tiles = self._layout.layers[layer], round_up(step.rows, LONGEST_FETCH) // TILE
+        fresh = self._memory.scratch((spec.kv_heads, tiles, spec.variant.fresh_tile_bytes), np.uint8), tiles
+        if step.rows:
+            self._store(plan_fresh, layer, step, k, v, fresh)
+        return fresh
+
+    def _store(
+        self, planner: _StorePlanner, layer: int, step: Step, k: Array, v: Array, fresh: tuple[Array, int]
+    ) -> None:
+        self._follow(step)
+        if (launches := self._stores.get(key := (self._kinds[layer], planner))) is None:
+            spec = self._layout.layers[layer]
+            launches = [(self._store_kernel(spec.variant, name, STORE), shape) for name, shape in planner(spec, step)]
+            self._stores[key] = launches
+        memory = self._layer_memory[layer]
+        parameters = {"memory": memory, "k": self._rows(k), "v": self._rows(v), "fresh": fresh, "rows": step.rows}
+        for kernel, geometry in launches:
+            kernel.launch(geometry, parameters)
+
+    def _attend_launches(self, layer: int, step: Step, group_size: int, fresh: bool) -> list[tuple[AttendPlan, Kernel]]:
+        self._follow(step)
+        if (launches := self._attends.get(key := (self._kinds[layer], group_size, fresh))) is None:
+            spec = self._layout.layers[layer]
+            plans = plan_attend(self._gpu, spec, Queries(group_size, fresh), step)
+            launches = self._attends[key] = [(plan, self._attend_kernel(spec.variant, plan.shape)) for plan in plans]
         return launches
+
+    def _follow(self, step: Step) -> None:
+        if step != self._planned_step:
+            self._stores, self._attends, self._planned_step = {}, {}, step
 
     def _store_kernel(self, variant: Variant, name: str, parameters: Struct) -> Kernel:
         if not (kernel := self._kernels.get((variant, name))):
@@ -103,7 +151,7 @@ class Launcher:
 
     def _attend_kernel(self, variant: Variant, shape: Shape) -> Kernel:
         if not (kernel := self._kernels.get((variant, shape))):
-            source, shared_bytes = attend_source(variant, shape), self._gpu.shared_bytes_per_block
+            source, shared_bytes = attend_source(variant, shape), self._gpu.shared_bytes_per_block - STATIC_SHARED_BYTES
             kernel = self._kernels[variant, shape] = self._modules.entry(source, "attend", ATTEND, shared_bytes)
         return kernel
 

@@ -1,134 +1,91 @@
-"""The sizes of things in a cache. kernels/kvcache/layout.cuh turns them into addresses."""
+"""Where each layer lies in a cache's memory. kernels/kvcache/layout.cuh turns that into addresses."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from qdequant.arguments import integer
+from qdequant.kvcache.settings import MAX_LENGTH, Layer, Settings
+from qdequant.kvcache.variant import TILE
 from qdequant.sizes import ceil_div, round_up
 
-GROUP = 32
-"""Values that share a scale."""
-TILE = 16
-"""Positions that are stored together."""
 LONGEST_FETCH = 2 * TILE
 """The most positions that attention fetches at once. Pages and rings are multiples of it."""
-OCTET = 8
-"""Consecutive values that a thread loads together."""
-RING_BITS = 8
-FLOAT16_BITS = 16
-WIDTHS = (2, 3, 4, 5, 6, 7, 8, FLOAT16_BITS)
-MAX_PAGES = 1 << 16
-MAX_SEQUENCES = 1 << 16
+FEW_ROWS = 8
+"""An entry with more rows than this is a prompt."""
+WAY_BACK = 64
+"""Positions that a sequence with a window can always give up again."""
 
-_MAX_BULK_OCTETS = 4
+_USUAL_PROMPT = 512  # rows that a window's pool has room for
 
 
-def widths_per_layer(bits: Any, name: str, num_layers: int) -> tuple[int, ...]:
-    objects = np.asarray(bits, object)  # so that a ragged list reaches the checks below
-    given = objects.tolist() if objects.ndim else [objects.item()] * num_layers
-    if len(given) != num_layers:
-        raise ValueError(f"{name} must be one integer or {num_layers} of them, found {len(given)}")
-    for width in given:
-        if integer(width, name) not in WIDTHS:
-            raise ValueError(f"{name} must be from 2 to 8, or 16, found {width}")
-    return tuple(map(int, given))
+class Group(NamedTuple):
+    """The layers with one window and one number of heads. They share pages."""
 
-
-class Variant(NamedTuple):
-    """What the kernels of one layer are compiled for."""
-
-    head_dim: int
-    k_bits: int
-    v_bits: int
-    rotate: bool
-    paged: bool
-
-    @property
-    def dim(self) -> int:
-        """The values in a stored row."""
-        return round_up(self.head_dim, GROUP)
-
-    @property
-    def rotation(self) -> int:
-        return self.dim & -self.dim
-
-    @property
-    def bulk_octets(self) -> int:
-        """One octet to a thread gives the shortest wait, and this many the fewest instructions for a value."""
-        return min(self.rotation // GROUP, _MAX_BULK_OCTETS)
-
-    def tile_bytes(self, bits: int) -> int:
-        scale_bytes = 0 if bits == FLOAT16_BITS else 2 * self.dim // GROUP
-        return TILE * (self.dim * bits // 8 + scale_bytes)
-
-    @property
-    def page_tile_bytes(self) -> int:
-        """For one head, keys and values together."""
-        return self.tile_bytes(self.k_bits) + self.tile_bytes(self.v_bits)
-
-    @property
-    def ring_tile_bytes(self) -> int:
-        return sum(self.tile_bytes(RING_BITS) for bits in (self.k_bits, self.v_bits) if bits < RING_BITS)
-
-    @property
-    def recent_tile_bytes(self) -> int:
-        """What attention fetches for a tile from `recent_start` on."""
-        return sum(self.tile_bytes(max(bits, RING_BITS)) for bits in (self.k_bits, self.v_bits))
-
-
-@dataclass(frozen=True)
-class CacheLayout:
-    layers: tuple[Variant, ...]
+    window: int | None
     kv_heads: int
-    capacity: int
-    """In positions, which fill whole pages."""
-    max_sequences: int
     page_size: int
-    recent: int
-    paged: bool
+    page_bytes: int
+    pool_pages: int
+    """A group with a window may need more than these for a long step."""
+    share: int
+    """The consecutive pages that each sequence owns, or 0 if it takes them as it grows."""
 
-    @cached_property
-    def max_length(self) -> int:
-        return self.capacity if self.paged else self.capacity // self.max_sequences
+    def window_start(self, length: int) -> int:
+        """The first position that a sequence of that length must hold."""
+        return 0 if self.window is None else max(length - self.window, 0)
 
-    @cached_property
-    def stored_page_size(self) -> int:
-        """Without paging, a size that divides a sequence's share, so that no share is rounded up to `page_size`."""
-        share = round_up(self.max_length, LONGEST_FETCH)
-        return min(self.page_size, share & -share)
 
-    @cached_property
-    def pages_per_slot(self) -> int:
-        return 0 if self.paged else ceil_div(self.max_length, self.stored_page_size)
+class Place(NamedTuple):
+    """Of one layer."""
 
-    @cached_property
-    def stored_pages(self) -> int:
-        return self.capacity // self.page_size if self.paged else self.max_sequences * self.pages_per_slot
+    group: int
+    in_page: int
+    in_slot: int
 
-    @cached_property
-    def ring_rows(self) -> int:
+
+class CacheLayout:
+    """A slot is what a sequence has besides pages: the openings and rings of all layers."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.layers = settings, settings.layers
+        # The widest window comes first. It holds the most pages, so only that group can run out.
+        kinds = sorted({(layer.window, layer.kv_heads) for layer in self.layers}, key=_widest_first)
+        self.narrowest_window = kinds[-1][0]
+        has_shares = not settings.paged and kinds[0][0] is None
+        self.max_length = settings.capacity // (settings.max_sequences if has_shares else 1)
+        if kinds[0][0] is not None:
+            self.max_length = MAX_LENGTH
+        has_rings = any(layer.variant.ring_tile_bytes for layer in self.layers)
+        self.ring_rows = min(settings.recent, self.max_length) if has_rings else 0
         """How many of a sequence's newest positions are read from its ring."""
-        return min(self.recent, self.max_length) if any(layer.ring_tile_bytes for layer in self.layers) else 0
+        self.ring_tiles = round_up(self.ring_rows, LONGEST_FETCH) // TILE
 
-    @cached_property
-    def ring_size(self) -> int:
-        return round_up(self.ring_rows, LONGEST_FETCH)
+        self.groups = [self._empty_group(*kind) for kind in kinds]
+        self.places: list[Place] = []
+        self.slot_bytes = 0
+        for layer in self.layers:
+            group = self.groups[index := kinds.index((layer.window, layer.kv_heads))]
+            self.places.append(Place(index, group.page_bytes, self.slot_bytes))
+            in_page = layer.kv_heads * group.page_size // TILE * layer.variant.page_tile_bytes
+            self.groups[index] = group._replace(page_bytes=group.page_bytes + in_page)
+            self.slot_bytes += layer.kv_heads * self.head_slot_bytes(layer)
 
-    @cached_property
-    def bytes_before(self) -> list[tuple[int, int]]:
-        """For each layer and then for the end: the page and ring bytes of one head's tile in all earlier layers."""
-        in_page = accumulate((layer.page_tile_bytes for layer in self.layers), initial=0)
-        in_ring = accumulate((layer.ring_tile_bytes for layer in self.layers), initial=0)
-        return list(zip(in_page, in_ring, strict=True))
+    def head_slot_bytes(self, layer: Layer) -> int:
+        return layer.variant.opening_bytes + self.ring_tiles * layer.variant.ring_tile_bytes
 
-    @cached_property
-    def page_bytes(self) -> int:
-        return self.bytes_before[-1][0] * self.kv_heads * self.stored_page_size // TILE
+    def _empty_group(self, window: int | None, kv_heads: int) -> Group:
+        settings = self.settings
+        size, sequences = settings.page_size, settings.max_sequences
+        if window is None and not settings.paged:
+            # A size that divides a sequence's share, so that no share is rounded up to `page_size`.
+            positions = round_up(self.max_length, LONGEST_FETCH)
+            size = min(size, positions & -positions)
+            return Group(window, kv_heads, size, 0, sequences * positions // size, positions // size)
+        pages = settings.capacity // size
+        if window is not None:
+            each = ceil_div(window + WAY_BACK + FEW_ROWS, size) + 1
+            pages = min(pages, sequences * each + ceil_div(_USUAL_PROMPT, size))
+        return Group(window, kv_heads, size, 0, pages, 0)
 
-    @cached_property
-    def ring_bytes(self) -> int:
-        return self.bytes_before[-1][1] * self.kv_heads * self.ring_size // TILE
+
+def _widest_first(kind: tuple[int | None, int]) -> tuple[int, int]:
+    window, kv_heads = kind
+    return -(window or MAX_LENGTH + 1), kv_heads

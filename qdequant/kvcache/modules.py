@@ -1,8 +1,11 @@
 """A cache's compiled kernels, and the copy of its tables that each of their modules holds."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from qdequant.device import Backend, Kernel, Module
+from qdequant.device import Array, Backend, Kernel, Module
+from qdequant.kvcache.tables import BANK_BYTES, point_to_spill
 from qdequant.structs import Struct
 
 _BANK = "bank"
@@ -11,20 +14,33 @@ _BANK = "bank"
 class Modules:
     """A constant bank belongs to a module, so a cache loads its own copy of each and keeps their banks alike."""
 
-    def __init__(self, backend: Backend, tables: bytes) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend) -> None:
+        self._driver, self._memory = backend.driver, backend.memory
         self._loaded: dict[str, Module] = {}
-        self._tables = np.frombuffer(tables, np.uint8)
+        self._spill: Array | None = None
 
-    def write_tables(self, tables: bytes) -> None:
-        self._tables = np.frombuffer(tables, np.uint8)
-        self._backend.memory.write_constant(list(self._loaded.values()), _BANK, self._tables)
+    def write_tables(self, tables: bytearray, targets: Sequence[Array]) -> None:
+        """`targets` are the arrays whose addresses the tables hold."""
+        data = np.frombuffer(tables, np.uint8)
+        if len(tables) > BANK_BYTES:
+            spill = self._spill_of(len(tables))
+            self._memory.write(spill, data)
+            point_to_spill(tables, self._memory.address(spill))
+            targets = [*targets, spill]
+        self._bank, self._targets = data[:BANK_BYTES], targets
+        self._memory.write_constant(list(self._loaded.values()), _BANK, self._bank, targets)
 
     def entry(self, source: str, name: str, parameters: Struct, shared_bytes: int = 0) -> Kernel:
         if source not in self._loaded:
-            if self._backend.driver.is_capturing():  # the graph would write today's tables back on every replay
+            if self._driver.is_capturing():  # the graph would write today's tables back on every replay
                 raise RuntimeError("run a step with the same row counts on this cache once before capturing it")
-            module = self._backend.driver.load_cuda(source)
-            self._backend.memory.write_constant([module], _BANK, self._tables)
+            module = self._driver.load_cuda(source)
+            self._memory.write_constant([module], _BANK, self._bank, self._targets)
             self._loaded[source] = module
         return self._loaded[source].entry(name, parameters, shared_bytes)
+
+    def _spill_of(self, nbytes: int) -> Array:
+        if self._spill is None or self._spill.nbytes < nbytes:
+            self._memory.hold_for_queued_work(self._spill)
+            self._spill = self._memory.allocate((1 << nbytes.bit_length(),), np.uint8)
+        return self._spill[:nbytes]

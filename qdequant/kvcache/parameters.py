@@ -10,12 +10,19 @@ FLOAT_TYPE = Enumeration("FloatType", FLOAT_NAMES)
 LAYER_MEMORY = Struct(
     "LayerMemory",
     pool=pointer("unsigned char"),
-    rings=pointer("unsigned char"),
-    layer=np.uint32,
+    slots=pointer("unsigned char"),
+    page_bytes=np.uint64,
+    slot_bytes=np.uint64,
+    layer_in_page=np.uint64,  # in bytes, like the next
+    layer_in_slot=np.uint64,
+    pool_pages=np.uint32,
+    page_shift=np.uint32,  # log2 of the positions in a page
+    ring_tiles=np.uint32,
     kv_heads=np.uint32,
+    group=np.uint32,
 )
 
-# An array of shape (rows, heads, HEAD_DIM) whose last axis is contiguous and aligned to 16 bytes.
+# An array of shape (rows, heads, width) whose last axis is contiguous and aligned to 16 bytes.
 ROWS = Struct(
     "Rows",
     data=pointer("const void"),
@@ -24,15 +31,23 @@ ROWS = Struct(
     type=FLOAT_TYPE,
 )
 
-APPEND = Struct("AppendParameters", memory=LAYER_MEMORY, k=ROWS, v=ROWS, rows=np.uint32)
+# The step's own rows in float16, for `attend(k=, v=)`.
+FRESH_ROWS = Struct("FreshRows", tiles=pointer("unsigned char"), head_tiles=np.uint32)
 
+COMMON = (FLOAT_TYPE, LAYER_MEMORY, ROWS, FRESH_ROWS)
+
+STORE = Struct("StoreParameters", memory=LAYER_MEMORY, k=ROWS, v=ROWS, fresh=FRESH_ROWS, rows=np.uint32)
+
+# The sequence need not be in the step, and so in the tables.
 READ = Struct(
     "ReadParameters",
     memory=LAYER_MEMORY,
-    pages=pointer("const unsigned short"),  # the sequence need not be in the step, and so in the bank
+    annex=pointer("unsigned char"),
+    pages=pointer("const unsigned int"),  # from that of position `begin` on
     k=pointer(),
     v=pointer(),
     type=FLOAT_TYPE,
+    begin=np.uint32,
     length=np.uint32,
     recent_start=np.uint32,
     slot=np.uint32,
@@ -42,6 +57,7 @@ ATTEND = Struct(
     "AttendParameters",
     memory=LAYER_MEMORY,
     q=ROWS,
+    fresh=FRESH_ROWS,
     out=pointer(),  # of the type of q
     sinks=pointer("const void"),  # null for none
     tickets=pointer("unsigned int"),
@@ -52,5 +68,7 @@ ATTEND = Struct(
     scale=np.float32,
     softcap=np.float32,  # 0 for none
     window=np.int32,
+    lookahead=np.int32,
     max_parts=np.int32,
+    first_span=np.uint32,
 )

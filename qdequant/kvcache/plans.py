@@ -1,22 +1,24 @@
 """Which kernels a cache's calls take, and how they are launched: from the row counts and the GPU alone."""
 
 import functools
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from qdequant.device import Geometry, Properties
+from qdequant.device import MAX_GRID_HEIGHT, Geometry, Properties
 from qdequant.device.driver import Dimensions
 from qdequant.kvcache import shapes
-from qdequant.kvcache.layout import OCTET, Variant
-from qdequant.kvcache.shapes import COLUMN_TILE, STORE_THREADS, Shape
+from qdequant.kvcache.settings import Layer
+from qdequant.kvcache.shapes import COLUMN_TILE, Shape
 from qdequant.kvcache.spans import MAX_PARTS, Splitter
 from qdequant.kvcache.tables import Step
+from qdequant.kvcache.variant import OCTET, Side, Variant
 from qdequant.sizes import ceil_div
 
+STORE_THREADS = 128
 TICKETS = 4096
 """For each layer: the counters by which blocks find out which of them merges."""
 
 _BULK_ROWS = 128  # from here on, `append` is bound by throughput and not by latency
-_SIDES = 2  # keys and values
 
 
 class StorePlan(NamedTuple):
@@ -30,49 +32,73 @@ class AttendPlan(NamedTuple):
     max_parts: int
     published_bytes: int
     """Working memory for the results of parts; 0 if nothing is split."""
+    first_span: int = 0
+
+
+class Queries(NamedTuple):
+    """All that `attend`'s plan takes from its arguments."""
+
+    group_size: int
+    fresh: bool
+
+
+def plan_append(layer: Layer, step: Step) -> list[StorePlan]:
+    sides = layer.variant.stored
+    if step.rows < _BULK_ROWS:
+        return [StorePlan("append_few", _over_rows(sides, layer.kv_heads, step.rows, is_bulk=False))]
+    opening = _over_rows(sides, layer.kv_heads, step.short_entries + step.prompts, is_bulk=False)
+    return [
+        *([StorePlan("open_sequences", opening)] if layer.variant.has_opening else []),
+        StorePlan("append_many", _over_rows(sides, layer.kv_heads, step.rows)),
+    ]
+
+
+def plan_fresh(layer: Layer, step: Step) -> list[StorePlan]:
+    return [StorePlan("stage_fresh", _over_rows(layer.variant.stored, layer.kv_heads, step.rows))]
+
+
+def plan_read(layer: Layer, rows: int) -> StorePlan:
+    return StorePlan("read_rows", _over_rows((layer.variant.keys, layer.variant.values), layer.kv_heads, rows))
+
+
+def plan_attend(gpu: Properties, layer: Layer, queries: Queries, step: Step) -> list[AttendPlan]:
+    """A launch for the prompts and one for the other entries, where there are any."""
+    prompts = [_prompts(gpu, layer, queries, step)] if step.prompts else []
+    return [*prompts, *_decoding(gpu, layer, queries, step)] if step.short_entries else prompts
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_append(variant: Variant, kv_heads: int, rows: int) -> StorePlan:
-    if rows < _BULK_ROWS:
-        return StorePlan("append_few", _over_rows(variant, kv_heads, rows, thread_octets=1))
-    return StorePlan("append_many", _over_rows(variant, kv_heads, rows, variant.bulk_octets))
-
-
-def plan_read(variant: Variant, kv_heads: int, rows: int) -> StorePlan:
-    return StorePlan("read_rows", _over_rows(variant, kv_heads, rows, variant.bulk_octets))
-
-
-def plan_attend(gpu: Properties, variant: Variant, kv_heads: int, group_size: int, step: Step) -> list[AttendPlan]:
-    """A launch for the prompts and one for the other entries, where there are any."""
-    kinds = (_prompts, step.prompts), (_decoding, step.short_entries)
-    return [plan(gpu, variant, kv_heads, group_size, step) for plan, entries in kinds if entries]
-
-
-def _over_rows(variant: Variant, kv_heads: int, rows: int, thread_octets: int) -> Geometry:
+def _over_rows(sides: Iterable[Side], kv_heads: int, rows: int, is_bulk: bool = True) -> Geometry:
     """A block takes one rotation's worth of values from each of some rows."""
-    block_rows = STORE_THREADS * thread_octets * OCTET // variant.rotation
-    row_rotations = kv_heads * variant.dim // variant.rotation
-    return Geometry((ceil_div(rows, block_rows) * row_rotations, _SIDES, 1), (STORE_THREADS, 1, 1))
+
+    def blocks(side: Side) -> int:
+        block_rows = STORE_THREADS * (side.bulk_octets if is_bulk else 1) * OCTET // side.rotation
+        return ceil_div(rows, block_rows) * kv_heads * side.dim // side.rotation
+
+    by_side = [blocks(side) for side in sides]
+    return Geometry((max(by_side), len(by_side), 1), (STORE_THREADS, 1, 1))
 
 
-def _prompts(gpu: Properties, variant: Variant, kv_heads: int, group_size: int, step: Step) -> AttendPlan:
-    shape = shapes.prompt_shape(gpu, variant)
-    blocks = (step.prompt_rows * group_size // shape.columns + step.prompts) * kv_heads
+def _prompts(gpu: Properties, layer: Layer, queries: Queries, step: Step) -> AttendPlan:
+    shape = shapes.prompt_shape(gpu, layer.variant, queries.fresh)
+    blocks = (step.prompt_rows * queries.group_size // shape.columns + step.prompts) * layer.kv_heads
     parts = min(max(gpu.multiprocessors * shape.blocks_per_sm // blocks, 1), MAX_PARTS)
-    return _attend_plan(variant, shape, (blocks, 1, parts), blocks * parts if parts > 1 else 0)
+    return _attend_plan(layer.variant, shape, (blocks, 1, parts), blocks * parts if parts > 1 else 0)
 
 
-def _decoding(gpu: Properties, variant: Variant, kv_heads: int, group_size: int, step: Step) -> AttendPlan:
-    columns, splitter = step.short_rows * group_size, Splitter(gpu.multiprocessors, kv_heads)
-    shape = shapes.decode_shape(gpu, variant, 1 if columns <= COLUMN_TILE else 2)
+def _decoding(gpu: Properties, layer: Layer, queries: Queries, step: Step) -> Iterator[AttendPlan]:
+    columns, splitter = step.short_rows * queries.group_size, Splitter(gpu.multiprocessors, layer.kv_heads)
+    shape = shapes.decode_shape(gpu, layer.variant, 1 if columns <= COLUMN_TILE else 2, queries.fresh)
     column_blocks = ceil_div(columns, shape.columns)
     spans = step.short_entries + splitter.budget(step.short_entries)
     split_spans = min(spans, splitter.largest_budget)  # of any plan, since a graph may replay after any
     # Left to itself, the GPU puts two of a single wave's blocks on some multiprocessors, and all wait for those.
     is_one_wave = column_blocks == 1 and splitter.fills_one_wave(step.short_entries)
     alone = gpu.shared_bytes_per_multiprocessor // 2 if is_one_wave else 0
-    return _attend_plan(variant, shape, (column_blocks, kv_heads, spans), column_blocks * kv_heads * split_spans, alone)
+    for first in range(0, spans, MAX_GRID_HEIGHT):  # the spans that are split come first, and so in one launch
+        grid = column_blocks, layer.kv_heads, min(spans - first, MAX_GRID_HEIGHT)
+        plan = _attend_plan(layer.variant, shape, grid, column_blocks * layer.kv_heads * split_spans, alone)
+        yield plan._replace(first_span=first)
 
 
 def _attend_plan(

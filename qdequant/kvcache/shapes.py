@@ -1,71 +1,139 @@
-"""How the kernels are shaped for a layer and a GPU. kernels/kvcache/work.cuh explains the terms."""
+"""How attention is shaped for a layer and a GPU. The comments of kernels/kvcache/ explain the terms."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from qdequant.device import Properties
-from qdequant.kvcache.layout import GROUP, TILE, Variant
+from qdequant.device import HOPPER, Properties
+from qdequant.kvcache.variant import GROUP, TILE, Variant
 from qdequant.ptx import LANES
+from qdequant.sizes import round_up
 
-STORE_THREADS = 128
 COLUMN_TILE = 8
-STAGES = 2
-"""One is read while the other fills. More are no faster: a step in flight for each warp keeps memory busy."""
+STATIC_SHARED_BYTES = 128
+"""For `mbarrier`s."""
+
 _REGISTERS_PER_SM = 1 << 16
 _OTHER_REGISTERS = 96  # what a thread needs besides its sums, if it is not to spill
 _SMALL_TILE_BYTES = 3500  # up to this, fetching a tile costs enough instructions to take two at a time
-_WIDE_ROW = 128  # over this, a column's sums leave room in the registers for only half as many columns
+_NARROW_ROW = 128  # over this, a column's sums leave room in the registers for only half as many columns
+_WIDE_ROW = 256  # over this, warps share out a row
 
 
-@dataclass(frozen=True)
-class Shape:
+@dataclass(frozen=True, kw_only=True)
+class Shape(ABC):
     prompts: bool
-    teams: int
-    team_warps: int
-    column_tiles: int
-    step_tiles: int
+    fresh: bool
+    """Whether the step's own rows come from `attend`'s arguments."""
+    teams: int = 1
+    stages: int = 2
     blocks_per_sm: int = 1
 
     @property
-    def threads(self) -> int:
-        return self.teams * self.team_warps * LANES
+    @abstractmethod
+    def threads(self) -> int: ...
 
     @property
-    def columns(self) -> int:
-        return self.team_warps * self.column_tiles * COLUMN_TILE
+    @abstractmethod
+    def columns(self) -> int: ...
+
+    @abstractmethod
+    def loop_bytes(self, variant: Variant) -> int:
+        """The main loop's shared memory, without the queries."""
 
     def partial_bytes(self, variant: Variant) -> int:
         """One team's result: for each column, float32 sums and four more floats."""
-        return self.columns * 4 * (variant.dim + 4)
+        return self.columns * 4 * (variant.values.dim + 4)
 
     def shared_bytes(self, variant: Variant) -> int:
-        queries = self.columns * 2 * variant.dim
-        stage = max(self.step_tiles * variant.page_tile_bytes, variant.recent_tile_bytes)
-        unpacked_tile = TILE * (2 * 2 * variant.dim + 4 * variant.dim // GROUP)  # float16 operands, float32 key scales
-        unpacked = self.step_tiles * unpacked_tile if self.team_warps > 1 else 0
-        return max(queries + self.teams * STAGES * stage + unpacked, self.teams * self.partial_bytes(variant))
+        keys, values, _ = variant
+        loop = self.columns * 2 * keys.dim + self.loop_bytes(variant)
+        centers = round_up(2 * values.dim + 4 * self.columns * keys.dim // keys.rotation, 16)
+        return max(loop, self.teams * self.partial_bytes(variant)) + centers
+
+
+@dataclass(frozen=True, kw_only=True)
+class MmaShape(Shape):
+    """Two stages are enough: a step in flight for each team keeps memory busy."""
+
+    column_warps: int = 1
+    slices: int = 1
+    column_tiles: int
+    step_tiles: int
+
+    @property
+    def threads(self) -> int:
+        return self.teams * self.column_warps * self.slices * LANES
+
+    @property
+    def columns(self) -> int:
+        return self.column_warps * self.column_tiles * COLUMN_TILE
+
+    def stage_bytes(self, variant: Variant) -> int:
+        return max(
+            sum(side.opening.nbytes for side in variant.stored),
+            self.step_tiles * variant.page_tile_bytes,
+            sum(side.recent.nbytes for side in variant.stored),
+            self.fresh * (self.step_tiles if self.prompts else 1) * variant.fresh_tile_bytes,
+        )
+
+    def loop_bytes(self, variant: Variant) -> int:
+        keys, values, _ = variant
+        unpacked = 2 * (keys.dim + values.dim) + 4 * keys.dim // GROUP if self.column_warps > 1 else 0
+        exchanged = self.slices * 4 * self.columns if self.slices > 1 else 0
+        return self.teams * (self.stages * self.stage_bytes(variant) + self.step_tiles * TILE * (unpacked + exchanged))
+
+    def sums_per_thread(self, variant: Variant) -> int:
+        return self.column_tiles * COLUMN_TILE * variant.values.dim // (self.slices * LANES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WgmmaShape(Shape):
+    step: int
+
+    @property
+    def threads(self) -> int:
+        return 512
+
+    @property
+    def columns(self) -> int:
+        return 128
+
+    def loop_bytes(self, variant: Variant) -> int:
+        return self.stages * self.step * 2 * (variant.keys.dim + variant.values.dim)
 
 
 @functools.cache
-def decode_shape(device: Properties, variant: Variant, column_tiles: int) -> Shape:
-    """Warps that each stream their own positions, and never wait for one another."""
+def decode_shape(gpu: Properties, variant: Variant, column_tiles: int, fresh: bool) -> Shape:
+    """Teams that each stream their own positions, and never wait for one another."""
     step_tiles = 2 if variant.page_tile_bytes <= _SMALL_TILE_BYTES else 1
-    shapes = (Shape(False, teams, 1, column_tiles, step_tiles) for teams in (8, 4, 2))
-    return _first_to_fit(shapes, device, variant)
+    shape = MmaShape(prompts=False, fresh=fresh, column_tiles=column_tiles, step_tiles=step_tiles)
+    if _widest(variant) <= _WIDE_ROW:
+        return _first_to_fit((replace(shape, teams=teams) for teams in (8, 4, 2)), gpu, variant)
+    return _first_to_fit((replace(shape, teams=n, slices=2 if n > 2 else 4) for n in (4, 2, 1)), gpu, variant)
 
 
 @functools.cache
-def prompt_shape(device: Properties, variant: Variant) -> Shape:
+def prompt_shape(gpu: Properties, variant: Variant, fresh: bool) -> Shape:
     """Warps that share the positions, so that a tile is fetched and unpacked once for many queries."""
-    column_tiles = 4 if variant.dim <= _WIDE_ROW else 2
-    shapes = (Shape(True, 1, 4, column_tiles, step_tiles) for step_tiles in (2, 1))
-    return _first_to_fit(shapes, device, variant)
+    is_narrow = _widest(variant) <= _NARROW_ROW
+    shape = functools.partial(MmaShape, prompts=True, fresh=fresh)
+    if _widest(variant) > _WIDE_ROW:
+        return _first_to_fit((shape(slices=4, column_tiles=n, step_tiles=1) for n in (4, 2)), gpu, variant)
+    if gpu.compute_capability == HOPPER:
+        return WgmmaShape(prompts=True, fresh=fresh, step=128 if is_narrow else 64)
+    tiles = 4 if is_narrow else 2
+    return _first_to_fit((shape(column_warps=4, column_tiles=tiles, step_tiles=n) for n in (2, 1)), gpu, variant)
 
 
-def _first_to_fit(shapes: Iterable[Shape], device: Properties, variant: Variant) -> Shape:
-    shape = next(shape for shape in shapes if shape.shared_bytes(variant) <= device.shared_bytes_per_block)
-    by_memory = device.blocks_that_fit(shape.shared_bytes(variant))
-    sums = shape.column_tiles * COLUMN_TILE * variant.dim // LANES
-    by_registers = _REGISTERS_PER_SM // (shape.threads * (sums + _OTHER_REGISTERS))
+def _widest(variant: Variant) -> int:
+    return max(variant.keys.dim, variant.values.dim)
+
+
+def _first_to_fit(shapes: Iterable[MmaShape], gpu: Properties, variant: Variant) -> MmaShape:
+    room = gpu.shared_bytes_per_block - STATIC_SHARED_BYTES
+    shape = next(shape for shape in shapes if shape.shared_bytes(variant) <= room)
+    by_memory = gpu.blocks_that_fit(shape.shared_bytes(variant))
+    by_registers = _REGISTERS_PER_SM // (shape.threads * (shape.sums_per_thread(variant) + _OTHER_REGISTERS))
     return replace(shape, blocks_per_sm=max(min(by_memory, by_registers, 2), 1))

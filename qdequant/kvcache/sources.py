@@ -3,36 +3,51 @@
 from dataclasses import asdict
 
 from qdequant.device.sources import instantiate
-from qdequant.kvcache import layout, parameters, shapes, tables
-from qdequant.kvcache.layout import Variant
-from qdequant.kvcache.shapes import Shape
+from qdequant.device.wgmma_source import shared_product, transposed_product
+from qdequant.kvcache import parameters, tables, variant
+from qdequant.kvcache.page_lists import CHUNK_PAGES
+from qdequant.kvcache.plans import STORE_THREADS
+from qdequant.kvcache.shapes import COLUMN_TILE, MmaShape, Shape, WgmmaShape
+from qdequant.kvcache.variant import Variant
 
-_COMMON_TYPES = (parameters.FLOAT_TYPE, parameters.LAYER_MEMORY, parameters.ROWS, *tables.RECORDS)
+_COMMON_TYPES = (*parameters.COMMON, *tables.RECORDS)
+_COMMON_CONSTANTS = {
+    "GROUP": variant.GROUP,
+    "TILE": variant.TILE,
+    "OCTET": variant.OCTET,
+    "OPENING": variant.OPENING,
+    "RING_BITS": variant.RING_BITS,
+    "MOST_SEARCHED_BITS": variant.MOST_SEARCHED_BITS,
+    "BANK_BYTES": tables.BANK_BYTES,
+    "CHUNK_PAGES": CHUNK_PAGES,
+}
 
 
 def store_source(variant: Variant) -> str:
-    constants = {**_common_constants(variant), "THREADS": shapes.STORE_THREADS}
-    return instantiate("kvcache/store.cu", constants, (*_COMMON_TYPES, parameters.APPEND, parameters.READ))
+    constants = {**_constants_of(variant), "THREADS": STORE_THREADS}
+    return instantiate("kvcache/store.cu", constants, (*_COMMON_TYPES, parameters.STORE, parameters.READ))
 
 
 def attend_source(variant: Variant, shape: Shape) -> str:
     constants = {
-        **_common_constants(variant),
+        **_constants_of(variant),
         **{name.upper(): value for name, value in asdict(shape).items()},
-        "COLUMN_TILE": shapes.COLUMN_TILE,
-        "STAGES": shapes.STAGES,
+        "THREADS": shape.threads,
+        "COLUMNS": shape.columns,
         "SHARED_BYTES": shape.shared_bytes(variant),
     }
-    return instantiate("kvcache/attend.cu", constants, (*_COMMON_TYPES, parameters.ATTEND))
+    types = (*_COMMON_TYPES, parameters.ATTEND)
+    if isinstance(shape, WgmmaShape):
+        products = shared_product(shape.step) + transposed_product(variant.values.dim)
+        return products + instantiate("kvcache/wgmma/attend.cu", constants, types)
+    assert isinstance(shape, MmaShape)
+    constants |= {"COLUMN_TILE": COLUMN_TILE, "STAGE_BYTES": shape.stage_bytes(variant)}
+    return instantiate("kvcache/mma/attend.cu", constants, types)
 
 
-def _common_constants(variant: Variant) -> dict[str, int]:
-    return {
-        **{name.upper(): value for name, value in variant._asdict().items()},
-        "BULK_OCTETS": variant.bulk_octets,
-        "GROUP": layout.GROUP,
-        "TILE": layout.TILE,
-        "OCTET": layout.OCTET,
-        "RING_BITS": layout.RING_BITS,
-        "BANK_BYTES": tables.BANK_BYTES,
-    }
+def _constants_of(variant: Variant) -> dict[str, int]:
+    constants = {**_COMMON_CONSTANTS, "LATENT": variant.latent}
+    for prefix, side in (("K", variant.keys), ("V", variant.values)):
+        facts = {**side._asdict(), "bulk_octets": side.bulk_octets}
+        constants |= {f"{prefix}_{name.upper()}": value for name, value in facts.items()}
+    return constants

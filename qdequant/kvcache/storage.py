@@ -1,29 +1,58 @@
 """A cache's device memory."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from qdequant.device import Array, Backend
-from qdequant.kvcache.allocator import Copy, State
 from qdequant.kvcache.layout import CacheLayout
 from qdequant.kvcache.plans import TICKETS
+from qdequant.kvcache.pools import Copy
 
 
 class Storage:
+    """Each group has a pool, and an annex for as long as a step needs more pages than that."""
+
     def __init__(self, backend: Backend, layout: CacheLayout) -> None:
         self._memory = memory = backend.memory
         self._workspaces: list[Array] = []
-        self.pool = memory.allocate((layout.stored_pages, layout.page_bytes), np.uint8)
-        self.rings = memory.allocate((layout.max_sequences, layout.ring_bytes), np.uint8)
+        self.pools = [memory.allocate((group.pool_pages, group.page_bytes), np.uint8) for group in layout.groups]
+        self.annexes = [pool[:0] for pool in self.pools]
+        # Zeros make a harmless centre for a sequence whose first positions are never appended.
+        self.slots = backend.xp.zeros((layout.settings.max_sequences, layout.slot_bytes), np.uint8)
         tickets = backend.xp.zeros((len(layout.layers), TICKETS), np.uint32)
         memory.download(tickets[0, :1])  # waits for the zeros, since the first step may come on another stream
         self.tickets = list(tickets)
 
-    def copy_pages(self, copies: list[Copy]) -> None:
-        for first, target, pages in copies:
-            self.pool[target : target + pages] = self.pool[first : first + pages]
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (*self.pools, *self.annexes, self.slots))
 
-    def copy_ring(self, parent: State, child: State) -> None:
-        self.rings[child.slot] = self.rings[parent.slot]
+    def fit_annexes(self, extents: Iterable[int]) -> None:
+        """Makes room for that many pages in each group. Graphs find an annex through the tables, so it may move."""
+        for group, extent in enumerate(extents):
+            pool, old = self.pools[group], self.annexes[group]
+            if (pages := extent - len(pool)) > len(old):
+                annex = self._memory.allocate((pages, pool.shape[1]), np.uint8)
+                annex[: len(old)] = old
+            elif len(old) and not pages:
+                annex = pool[:0]
+            else:
+                continue
+            self._memory.hold_for_queued_work(old)
+            self.annexes[group] = annex
+
+    def pages(self, group: int, first: int, count: int = 1) -> Array:
+        pool = self.pools[group]
+        return (pool[first:] if first < len(pool) else self.annexes[group][first - len(pool) :])[:count]
+
+    def copy_pages(self, copies: list[Copy]) -> None:
+        for group, source, target, count in copies:
+            self.pages(group, target, count)[...] = self.pages(group, source, count)
+
+    def copy_slot(self, source: int, target: int) -> None:
+        if self.slots.size:
+            self.slots[target] = self.slots[source]
 
     def workspace(self, nbytes: int) -> Array:
         """Calls are ordered, so all share one. Those that it has outgrown stay, since graphs may still use them."""

@@ -1,57 +1,54 @@
 """A step as the bytes of a constant bank."""
 
-from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from qdequant.kvcache.allocator import Growth
-from qdequant.kvcache.layout import CacheLayout
+from qdequant.kvcache.layout import FEW_ROWS, CacheLayout
+from qdequant.kvcache.page_lists import Directories
+from qdequant.kvcache.sequences import Growth
 from qdequant.kvcache.spans import Splitter
-from qdequant.structs import Struct
+from qdequant.structs import Struct, pointer
 
 BANK_BYTES = 1 << 16
-FEW_ROWS = 8
-"""An entry with more rows than this is a prompt."""
 
 _HEADER = Struct(
     "Header",
-    page_bytes=np.uint64,
-    ring_bytes=np.uint64,  # of one sequence
-    page_shift=np.uint32,  # log2 of the positions in a page
-    ring_size=np.uint32,  # in positions
-    pages_per_slot=np.uint32,  # without paging
-    kv_heads=np.uint32,
+    spill=pointer("const unsigned char"),  # a copy of all the tables, if they pass the bank's end
     rows=np.uint32,  # without padding
-    spans=np.uint32,
     entries=np.uint32,
     prompts=np.uint32,
-    entries_at=np.uint32,  # like every `_at`, a byte offset in the bank; the spans follow the header
-    prompts_at=np.uint32,
-    layers_at=np.uint32,
+    prompts_at=np.uint32,  # like every `_at`, a byte offset in the tables
+)
+
+# One for each group of layers, after the header.
+_SECTION = Struct(
+    "Section",
+    annex=pointer("unsigned char"),  # the pages past the pool's
+    spans=np.uint32,
+    spans_at=np.uint32,
+    entries_at=np.uint32,
 )
 
 # One of the parts into which attention cuts the positions of an entry with few rows.
-_SPAN = Struct("Span", entry_at=np.uint16, part=np.uint8, parts=np.uint8)
+_SPAN = Struct("Span", entry=np.uint16, part=np.uint8, parts=np.uint8)
 
-# One sequence's part in the step. The list ends with an extra entry that only has a `first_row`.
+# One sequence's part in the step.
 _ENTRY = Struct(
     "Entry",
     first_row=np.uint32,
-    length=np.uint32,  # with the step's rows
+    rows=np.uint32,
+    length=np.uint32,  # with those rows
     recent_start=np.uint32,
-    slot=np.uint16,  # which ring is the sequence's
-    pages_at=np.uint16,  # without paging, unused
+    slot=np.uint32,
+    directory_at=np.int32,
 )
 
 # An entry with many rows, and the rows of all earlier ones.
-_PROMPT = Struct("Prompt", entry_at=np.uint32, rows_before=np.uint32)
+_PROMPT = Struct("Prompt", entry=np.uint32, rows_before=np.uint32)
 
-# The bytes that one tile of one head takes in all earlier layers.
-_LAYER = Struct("Layer", page_bytes_before=np.uint32, ring_bytes_before=np.uint32)
-
-RECORDS = (_HEADER, _SPAN, _ENTRY, _PROMPT, _LAYER)
-_PAGE_ID_BYTES = 2
+RECORDS = (_HEADER, _SECTION, _SPAN, _ENTRY, _PROMPT)
 
 
 class Step(NamedTuple):
@@ -76,63 +73,48 @@ class Step(NamedTuple):
 
 
 class Tables:
-    """The bank holds a header, spans, entries, prompts, layers and page ids, in that order."""
+    """A header, sections and prompts; and then for each group its spans, entries and directories."""
 
-    def __init__(self, layout: CacheLayout, splitter: Splitter) -> None:
-        self._layout = layout
-        self._splitter = splitter
-        self._layers = b"".join(_LAYER.packer.pack(*before) for before in layout.bytes_before[:-1])
+    def __init__(self, layout: CacheLayout, multiprocessors: int) -> None:
+        self._groups = layout.groups
+        self._splitters = [Splitter(multiprocessors, group.kv_heads) for group in layout.groups]
 
-    def check_fit(self, growth: Growth, step: Step) -> None:
-        """Raises if the step's tables would not fit, once its sequences have grown."""
-        size, short = self._layout.page_size, len(growth) - step.prompts
-        pages = sum([(state.length + count + size - 1) // size for state, count in growth]) if self._layout.paged else 0
-        pages_at = self._offsets(short + self._splitter.budget(short), len(growth), step.prompts)[-1]
-        if (needed := pages_at + pages * _PAGE_ID_BYTES) >= BANK_BYTES:
-            raise ValueError(
-                f"the tables of a step must fit in {BANK_BYTES} bytes of constant memory, and {len(growth)} sequences "
-                f"with {pages} pages need {needed}: raise page_size, or plan fewer sequences at a time"
-            )
-
-    def encode(self, growth: Growth) -> bytes:
-        """The bank for sequences that have just grown."""
-        layout, pack_entry, pack_span = self._layout, _ENTRY.packer.pack, _SPAN.packer.pack
-        short = {i * _ENTRY.size: state.length for i, (state, count) in enumerate(growth) if count <= FEW_ROWS}
-        spans = self._splitter.split(short)
-        entries_at, prompts_at, layers_at, pages_at = self._offsets(len(spans), len(growth), len(growth) - len(short))
-
-        entries: list[bytes] = []
-        prompts, page_ids, rows, prompt_rows = [], array("H"), 0, 0
-        for state, count in growth:
-            if count > FEW_ROWS:
-                prompts.append(_PROMPT.packer.pack(entries_at + len(entries) * _ENTRY.size, prompt_rows))
-                prompt_rows += count
-            first_page_at = pages_at + len(page_ids) * _PAGE_ID_BYTES
-            entries.append(pack_entry(rows, state.length, state.recent_start, state.slot, first_page_at))
-            page_ids += state.pages
+    def encode(self, growth: Growth, annexes: Sequence[int]) -> bytearray:
+        """For sequences that have just grown, given each annex's address. The header's `spill` is left at 0."""
+        prompts, prompt_rows, rows = [], 0, 0
+        for i, (_, count) in enumerate(growth):
             rows += count
-        entries.append(pack_entry(rows, 0, 0, 0, 0))
+            if count > FEW_ROWS:
+                prompts.append(_PROMPT.packer.pack(i, prompt_rows))
+                prompt_rows += count
+        prompts_at = _HEADER.size + len(self._groups) * _SECTION.size
+        tables = bytearray(prompts_at) + b"".join(prompts)
+        _HEADER.packer.pack_into(tables, 0, 0, rows, len(growth), len(prompts), prompts_at)
+        for group, annex in enumerate(annexes):
+            spans_at, spans = len(tables), self._spans(group, growth)
+            tables += b"".join(spans)
+            section_at = _HEADER.size + group * _SECTION.size
+            _SECTION.packer.pack_into(tables, section_at, annex, len(spans), spans_at, len(tables))
+            tables += self._entries(group, growth, len(tables))
+        return tables
 
-        header = _HEADER.pack(
-            page_bytes=layout.page_bytes,
-            ring_bytes=layout.ring_bytes,
-            page_shift=layout.stored_page_size.bit_length() - 1,
-            ring_size=layout.ring_size,
-            pages_per_slot=layout.pages_per_slot,
-            kv_heads=layout.kv_heads,
-            rows=rows,
-            spans=len(spans),
-            entries=len(growth),
-            prompts=len(prompts),
-            entries_at=entries_at,
-            prompts_at=prompts_at,
-            layers_at=layers_at,
+    def _spans(self, group: int, growth: Growth) -> list[bytes]:
+        seen, pack = (
+            {i: state.length for i, (state, count) in enumerate(growth) if count <= FEW_ROWS},
+            _SPAN.packer.pack,
         )
-        packed_spans = [pack_span(entries_at + offset, part, parts) for offset, part, parts in spans]
-        return b"".join([header, *packed_spans, *entries, *prompts, self._layers, page_ids])
+        if window := self._groups[group].window:
+            seen = {i: min(length, window) for i, length in seen.items()}
+        return [pack(*span) for span in self._splitters[group].split(seen)]
 
-    def _offsets(self, spans: int, entries: int, prompts: int) -> tuple[int, int, int, int]:
-        entries_at = _HEADER.size + spans * _SPAN.size
-        prompts_at = entries_at + (entries + 1) * _ENTRY.size
-        layers_at = prompts_at + prompts * _PROMPT.size
-        return entries_at, prompts_at, layers_at, layers_at + len(self._layers)
+    def _entries(self, group: int, growth: Growth, start: int) -> bytes:
+        directories = Directories(start + len(growth) * _ENTRY.size)
+        pack, add, entries, row = _ENTRY.packer.pack, directories.add, [], 0
+        for state, count in growth:
+            entries.append(pack(row, count, state.length, state.recent_start, state.slot, add(state.pages[group])))
+            row += count
+        return b"".join([*entries, bytes(directories)])
+
+
+def point_to_spill(tables: bytearray, address: int) -> None:
+    _HEADER.packer.pack_into(tables, 0, address, *_HEADER.packer.unpack_from(tables)[1:])

@@ -151,13 +151,14 @@ MISTAKES = {
         "add.u32 %r0, at, tid; st.shared.u8 [%r0], 0;",
         "this write by warp 0 and a wgmma",
     ),
-    "64-byte swizzle": (str(SWIZZLED), str(SWIZZLED ^ 3 << 62), "expected the 128-byte swizzle"),
+    "64-byte swizzle": (str(SWIZZLED), str(SWIZZLED ^ 3 << 62), "expected no swizzle, or K-major with the 128"),
     "other stride": (str(SWIZZLED), str(SWIZZLED + (64 << 32)), "a stride offset of 1024"),
     "start in the second row": ("descriptor, 2;", "descriptor, 8;", "expected B to start .* found 0x80"),
     "start inside a step": ("descriptor, 2;", "descriptor, 1;", "expected B to start .* found 0x10"),
     "start out of bounds": ("descriptor, 2;", "descriptor, 8192;", "out of bounds"),
     "descriptor by lane": ("shr.u32 %r0, at, 4;", "shr.u32 %r0, %r0, 4;", "different descriptors"),
-    "transposed": ("1, 1, 0;", "1, 1, 1;", "neither factor negated or transposed"),
+    "transposed": ("1, 1, 0;", "1, 1, 1;", "expected no swizzle, or K-major"),
+    "negated": ("1, 1, 0;", "-1, 1, 0;", "neither factor negated"),
     "bfloat16": ("f16.f16", "bf16.bf16", r"expected \.m64nNk16\.f32\.f16\.f16"),
 }
 

@@ -2,56 +2,20 @@
 
 import dataclasses
 
-import gguf
 import numpy as np
 
 from qdequant import KVCache
 from qdequant.dtypes import bfloat16
+from tests.kvcache.codes import stored
 from tests.support import assert_same_bits, poisoned, relative_error, to_device, to_host
 
-GGUF_TYPES = {bits: gguf.GGMLQuantizationType[f"Q{bits}_0"] for bits in (4, 5, 8)}
 DTYPES = (np.dtype(np.float32), np.dtype(np.float16), bfloat16())
 TOLERANCE = 3e-3
 BFLOAT16_ROUNDING = 2e-3
+WAY_BACK = 64
 
 
-def round_trip(rows, bits):
-    """gguf's own quantizers where it has one, and Q4_0's rule at the other widths."""
-    if bits == 16:
-        return rows.astype(np.float16).astype(np.float32)
-    if bits in GGUF_TYPES:
-        return gguf.dequantize(gguf.quantize(rows, GGUF_TYPES[bits]), GGUF_TYPES[bits])
-    groups, zero = rows.reshape(-1, 32), np.float32(2 ** (bits - 1))
-    scale = np.take_along_axis(groups, abs(groups).argmax(-1, keepdims=True), -1) / -zero
-    inverse = np.divide(1, scale, out=np.zeros_like(scale), where=scale != 0)
-    codes = np.trunc(groups * inverse + (zero + np.float32(0.5))).clip(0, 2 * zero - 1)
-    return (scale.astype(np.float16).astype(np.float32) * (codes - zero)).reshape(rows.shape)
-
-
-def hadamard(rows):
-    """Sylvester's matrix by butterflies in float32, shortest stride first."""
-    size = rows.shape[-1] & -rows.shape[-1]
-    result = rows
-    for stride in (1 << level for level in range(size.bit_length() - 1)):
-        pairs = result.reshape(-1, 2, stride)
-        result = np.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], axis=1)
-    return result.reshape(rows.shape) * np.float32(size**-0.5)
-
-
-def stored(rows, bits, recent_start, rotate):
-    """What a cache gives back for one side of one sequence."""
-    if not len(rows):
-        return rows
-    dim = rows.shape[-1]
-    turn = hadamard if rotate and bits < 8 else lambda same: same
-    rows = turn(np.pad(rows, [(0, 0), (0, 0), (0, -dim % 32)]))
-    result = round_trip(rows, bits)
-    if bits < 8 and recent_start < len(rows):
-        result[recent_start:] = round_trip(rows[recent_start:], 8)
-    return turn(result)[..., :dim]
-
-
-def attention(q, k, v, scale=None, sliding_window=None, softcap=None, sinks=None):
+def attention(q, k, v, scale=None, sliding_window=None, softcap=None, sinks=None, causal=True):
     """In float64, for queries at the last positions of `k` and `v`."""
     q, k, v = (np.asarray(array, np.float64).swapaxes(0, 1) for array in (q, k, v))
     (heads, rows, dim), (kv_heads, length, _) = q.shape, k.shape
@@ -60,29 +24,54 @@ def attention(q, k, v, scale=None, sliding_window=None, softcap=None, sinks=None
     if softcap is not None:
         scores = softcap * np.tanh(scores / softcap)
     age = np.arange(length - rows, length)[:, None] - np.arange(length)
-    scores[:, (age < 0) | (age >= (sliding_window or length))] = -np.inf
+    scores[:, ((age < 0) & causal) | (age >= (sliding_window or length))] = -np.inf
     largest = scores.max(-1, keepdims=True)
     weights = np.exp(scores - largest)
     total = weights.sum(-1, keepdims=True)
     if sinks is not None:
         total += np.exp(np.asarray(sinks, np.float64)[:, None, None] - largest)
-    return ((weights / total).reshape(kv_heads, -1, length) @ v).reshape(q.shape).swapaxes(0, 1)
+    return ((weights / total).reshape(kv_heads, -1, length) @ v).reshape(heads, rows, -1).swapaxes(0, 1)
 
 
 def fill_with_nan(cache):
     """All ones is NaN as a scale and as a float16 value."""
-    cache._storage.pool.fill(0xFF)
-    cache._storage.rings.fill(0xFF)
+    for array in (*cache._storage.pools, cache._storage.slots):
+        array.fill(0xFF)
 
 
 @dataclasses.dataclass
 class History:
     rows: np.ndarray
-    """(length, layers, side, heads, head_dim), as appended."""
+    """(length, layers, side, heads, width), as appended. A layer uses the first heads and channels."""
     recent_start: int = 0
+    floor: int = 0
 
     def cut(self, length):
-        return History(self.rows[:length], min(self.recent_start, length))
+        return History(self.rows[:length], min(self.recent_start, length), min(self.floor, length))
+
+
+@dataclasses.dataclass
+class Layer:
+    num_kv_heads: int
+    head_dim: int
+    v_dim: int
+    k_bits: int
+    v_bits: int
+    window: int | None
+    latent: bool
+
+    @classmethod
+    def of(cls, cache, layer):
+        settings = (getattr(cache, field.name) for field in dataclasses.fields(cls))
+        return cls(*(value[layer] if isinstance(value, tuple) else value for value in settings))
+
+    def sides(self, rows):
+        """The keys and values in (positions, side, heads, width)."""
+        heads = rows[:, :, : self.num_kv_heads]
+        return heads[:, 0, :, : self.head_dim], heads[:, 0 if self.latent else 1, :, : self.v_dim]
+
+    def arguments(self, rows):
+        return dict(zip("k" if self.latent else "kv", map(to_device, self.sides(rows)), strict=False))
 
 
 class Mirror:
@@ -92,10 +81,8 @@ class Mirror:
         self.cache = KVCache(num_layers, num_kv_heads, head_dim, capacity=capacity, **options)
         fill_with_nan(self.cache)
         self.random = np.random.default_rng(seed)
-        self.row_shape = (num_layers, 2, num_kv_heads, head_dim)
-        self.widths = np.stack(
-            [np.broadcast_to(bits, num_layers) for bits in (self.cache.k_bits, self.cache.v_bits)], 1
-        )
+        self.layers = [Layer.of(self.cache, layer) for layer in range(num_layers)]
+        self.row_shape = (num_layers, 2, np.max(num_kv_heads), max(np.max(head_dim), np.max(self.cache.v_dim)))
         self.histories = {}
         self.counts, self.step_rows = {}, 0
 
@@ -125,7 +112,9 @@ class Mirror:
         self.counts, self.step_rows = counts, pad_to or sum(counts.values())
         if rows is None:
             rows = self.random.standard_normal((self.step_rows, *self.row_shape), np.float32).astype(dtype)
-        recent = self.cache.recent if self.widths.min() < 8 else 0
+        has_ring = any(layer.k_bits < 8 or (layer.v_bits < 8 and not layer.latent) for layer in self.layers)
+        recent, self.rows = self.cache.recent if has_ring else 0, rows
+        self.slide_windows()
         for seq, new_rows in self._by_sequence(rows):
             history = self.histories[seq]
             history.rows = np.concatenate([history.rows, new_rows.astype(np.float32)])
@@ -134,29 +123,47 @@ class Mirror:
 
     def step(self, counts, rows=None, dtype=np.float32, pad_to=None):
         rows = self.plan(counts, rows, dtype, pad_to)
-        for layer in range(self.cache.num_layers):
-            self.cache.append(layer, to_device(rows[:, layer, 0]), to_device(rows[:, layer, 1]))
+        for i, layer in enumerate(self.layers):
+            self.cache.append(i, **layer.arguments(rows[:, i]))
+
+    def slide_windows(self):
+        if any(layer.window for layer in self.layers):
+            for history in self.histories.values():
+                history.floor = max(history.floor, len(history.rows) - WAY_BACK)
+
+    def restore(self, data, history):
+        seq = self.cache.restore(data)
+        self.slide_windows()
+        self.histories[seq] = dataclasses.replace(history)
+        return seq
 
     def expected(self, seq, layer=0):
-        history = self.histories[seq]
-        return [
-            stored(history.rows[:, layer, side], bits, history.recent_start, self.cache.rotate)
-            for side, bits in enumerate(self.widths[layer])
-        ]
+        """All the positions, also those behind a window."""
+        history, spec = self.histories[seq], self.layers[layer]
+        k, v = spec.sides(history.rows[:, layer])
+        options = history.recent_start, self.cache.rotate, self.cache.center
+        if not spec.latent:
+            return stored(k, spec.k_bits, *options), stored(v, spec.v_bits, *options)
+        padded = spec.v_dim + -spec.v_dim % 32
+        k = stored(k, spec.k_bits, *options, largest_rotation=min(padded & -padded, 256))
+        return k, k[..., : spec.v_dim]
 
     def check_read(self, seq, dtype=np.float32):
         assert self.cache.length(seq) == len(self.histories[seq].rows)
         assert self.cache.recent_start(seq) == self.histories[seq].recent_start
-        for layer in range(self.cache.num_layers):
-            for found, expected in zip(self.cache.read(seq, layer, dtype), self.expected(seq, layer), strict=True):
-                assert_same_bits(to_host(found), expected.astype(dtype))
+        for i, layer in enumerate(self.layers):
+            first = max(self.histories[seq].floor - layer.window, 0) if layer.window else 0
+            for found, expected in zip(self.cache.read(seq, i, dtype), self.expected(seq, i), strict=True):
+                assert_same_bits(to_host(found), expected[first:].astype(dtype))
 
-    def queries(self, group_size, dtype=np.float32):
-        shape = (self.step_rows, group_size * self.cache.num_kv_heads, self.cache.head_dim)
+    def queries(self, group_size, dtype=np.float32, layer=0):
+        shape = (self.step_rows, group_size * self.layers[layer].num_kv_heads, self.layers[layer].head_dim)
         return self.random.standard_normal(shape, np.float32).astype(dtype)
 
-    def attend(self, q, layer=0, sinks=None, **options):
-        out = poisoned(q.shape, q.dtype)
+    def attend(self, q, layer=0, sinks=None, fresh=False, **options):
+        out = poisoned((*q.shape[:2], self.layers[layer].v_dim), q.dtype)
+        if fresh:
+            options |= self.layers[layer].arguments(self.rows[:, layer])
         sinks = None if sinks is None else to_device(sinks)
         assert self.cache.attend(layer, to_device(q), sinks=sinks, out=out, **options) is out
         return to_host(out)
@@ -164,11 +171,15 @@ class Mirror:
     def check_attend(self, q, layer=0, tolerance=TOLERANCE, **options):
         self.check_output(q, self.attend(q, layer, **options), layer, tolerance, **options)
 
-    def check_output(self, q, found, layer=0, tolerance=TOLERANCE, **options):
+    def check_output(self, q, found, layer=0, tolerance=TOLERANCE, fresh=False, **options):
         """Row by row: the large early rows of a prompt would otherwise hide an error in the late ones."""
         tolerance += BFLOAT16_ROUNDING if q.dtype == bfloat16() else 0
         for (seq, queries), (_, rows) in zip(self._by_sequence(q), self._by_sequence(found), strict=True):
-            expected = attention(queries, *self.expected(seq, layer), **options)
+            spec, seen = self.layers[layer], self.expected(seq, layer)
+            if fresh:
+                own = spec.sides(self.histories[seq].rows[-len(rows) :, layer])
+                seen = [np.concatenate([side[: -len(rows)], exact]) for side, exact in zip(seen, own, strict=True)]
+            expected = attention(queries, *seen, **{"sliding_window": spec.window, **options})
             errors = np.array([relative_error(*pair) for pair in zip(rows, expected, strict=True)])
             assert errors.max() < tolerance, f"row {errors.argmax()} of {seq}"
         assert not found[sum(self.counts.values()) :].astype(np.float32).any()

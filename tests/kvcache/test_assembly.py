@@ -1,24 +1,53 @@
-"""The cache's kernels assemble for the GPUs that the tests do not run on."""
+"""The cache's kernels assemble for the GPUs that the tests do not run on, and every variant has a shape there."""
+
+import dataclasses
+import itertools
+import re
 
 import pytest
 
 from qdequant.device import AMPERE
 from qdequant.device.compiler import compile_to_ptx
 from qdequant.kvcache import shapes
-from qdequant.kvcache.layout import Variant
 from qdequant.kvcache.sources import attend_source, store_source
+from qdequant.kvcache.variant import Side, Variant
+from tests.kvcache.variants import GEFORCE, HOPPER
 from tests.ptxas import assemble, assert_no_spills
 
-pytestmark = pytest.mark.emulator
+USUAL = Variant(Side.of(128, 8, True, None), Side.of(128, 4, True, None))
+DEEPSEEK = Variant.of_latent(Side.of(576, 8, True, None), 512)
 
 
+@pytest.mark.emulator
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_100", "sm_120"])
-@pytest.mark.parametrize("kernel", ["store", "decode", "prompt"])
+@pytest.mark.parametrize("kernel", ["store", "decode", "prompt", "latent"])
 def test_no_spills(kernel, architecture, backend, tmp_path):
-    gpu, variant = backend.driver.properties(), Variant(head_dim=128, k_bits=8, v_bits=4, rotate=True, paged=True)
-    if kernel == "store":
-        text = store_source(variant)
-    else:
-        shape = shapes.prompt_shape(gpu, variant) if kernel == "prompt" else shapes.decode_shape(gpu, variant, 1)
-        text = attend_source(variant, shape)
+    gpu = dataclasses.replace(backend.driver.properties(), **GEFORCE)
+    text = {
+        "store": store_source(USUAL),
+        "decode": attend_source(USUAL, shapes.decode_shape(gpu, USUAL, 1, fresh=False)),
+        "prompt": attend_source(USUAL, shapes.prompt_shape(gpu, USUAL, fresh=True)),
+        "latent": attend_source(DEEPSEEK, shapes.decode_shape(gpu, DEEPSEEK, 2, fresh=False)),
+    }[kernel]
     assert_no_spills(assemble(compile_to_ptx(text, AMPERE), architecture, tmp_path))
+
+
+@pytest.mark.emulator
+def test_hoppers_products_overlap(backend, tmp_path):
+    gpu = dataclasses.replace(backend.driver.properties(), **HOPPER)
+    text = compile_to_ptx(attend_source(USUAL, shapes.prompt_shape(gpu, USUAL, fresh=True)), AMPERE)
+    # In a version that ptxas itself takes, since nvJitLink ignores `setmaxnreg`.
+    text = re.sub(r"\.version \S+\s+\.target sm_80", ".version 8.8\n.target sm_90a", text)
+    report = assemble(text, "sm_90a", tmp_path)
+    assert_no_spills(report)
+    assert "serialized" not in report
+
+
+@pytest.mark.parametrize("properties", [GEFORCE, HOPPER], ids=["geforce", "hopper"])
+def test_every_width_fits_in_shared_memory(properties, backend):
+    gpu = dataclasses.replace(backend.driver.properties(), **properties)
+    widths = (32, 128, 160, 256, 288, 512)
+    for k, v, bits, fresh in itertools.product((*widths, 544, 576), widths, (2, 4, 8, 16), (False, True)):
+        variant = Variant(Side.of(k, bits, True, True), Side.of(v, bits, True, True))
+        for shape in shapes.prompt_shape(gpu, variant, fresh), shapes.decode_shape(gpu, variant, 2, fresh):
+            assert shape.shared_bytes(variant) + shapes.STATIC_SHARED_BYTES <= gpu.shared_bytes_per_block

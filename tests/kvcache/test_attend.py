@@ -6,23 +6,50 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qdequant.emulator import EmulatorError
+from qdequant.kvcache.page_lists import PageList
 from tests.kvcache.model import DTYPES, Mirror, attention
-from tests.kvcache.variants import FLOAT16, MIXED, UNPAGED, USUAL, VARIANTS, cases
+from tests.kvcache.variants import CENTERED, DEEPSEEK, FLOAT16, LATENT, MIXED, UNPAGED, USUAL, VARIANTS, cases, each_gpu
 from tests.support import ON_GPU, Foreign, assert_same_bits, poisoned, pretending, relative_error, to_device, to_host
 
 LONG = 9000 if ON_GPU else 600
 """Long enough to be cut into parts."""
 
 
+@each_gpu
 @pytest.mark.parametrize("options", cases(VARIANTS))
-def test_every_variant_in_a_ragged_batch(options):
+def test_every_variant_in_a_ragged_batch(options, gpu):
     mirror = Mirror(**options, num_kv_heads=2 if ON_GPU else 1, recent=20, page_size=64, capacity=4096, max_sequences=4)
     decoding, speculating, prompting = mirror.new(290), mirror.new(30), mirror.new(25)
     mirror.step({decoding: 1, prompting: 45, speculating: 2})
     mirror.check_attend(mirror.queries(3))
 
 
-@pytest.mark.parametrize("length", [1, 255, 256, 257])
+@each_gpu
+@pytest.mark.parametrize("options", cases(VARIANTS if ON_GPU else [USUAL, CENTERED, LATENT]))
+def test_the_steps_own_rows_are_seen_unquantized(options, gpu):
+    mirror = Mirror(**options, num_kv_heads=2 if ON_GPU else 1, recent=20, page_size=64)
+    mirror.step({mirror.new(3): 2, mirror.new(5): 150, mirror.new(70): 1, mirror.new(41): 19}, pad_to=174)
+    mirror.check_attend(mirror.queries(2), fresh=True)
+
+
+@each_gpu
+def test_a_prompt_with_its_own_rows_is_exact_in_a_window_of_coarse_codes(gpu):
+    mirror = Mirror(**USUAL, num_kv_heads=1)
+    mirror.new(512)
+    q, truth = mirror.queries(1), mirror.layers[0].sides(mirror.rows[:, 0])
+    expected = attention(q, *truth, sliding_window=64)
+    assert relative_error(mirror.attend(q, sliding_window=64), expected) > 0.05
+    assert relative_error(mirror.attend(q, sliding_window=64, fresh=True), expected) < 1e-3
+
+
+@pytest.mark.parametrize("heads", [16, 128] if ON_GPU else [20])
+def test_latent_decoding_with_many_heads_on_one(heads):
+    mirror = Mirror(**DEEPSEEK, num_kv_heads=1, capacity=2 * LONG)
+    mirror.step({mirror.new(LONG): 1, mirror.new(9): 1})
+    mirror.check_attend(mirror.queries(heads), scale=0.07)
+
+
+@pytest.mark.parametrize("length", [1, 7, 8, 9, 255, 256, 257])
 @pytest.mark.parametrize("options", cases([USUAL, FLOAT16]))
 def test_lengths_around_a_page(options, length):
     mirror = Mirror(**options)
@@ -52,14 +79,16 @@ def scorings(draw):
     optional = {
         "scale": st.sampled_from([0.3, 0.01, -0.1, 0]),
         "sliding_window": st.integers(1, 300) | st.just(2**40),
-        "softcap": st.sampled_from([0.5, 50.0]),
+        "softcap": st.sampled_from([0.5, 50.0, 1e20]),
+        "causal": st.booleans(),
     }
     return draw(st.fixed_dictionaries({}, optional=optional))
 
 
-@settings(max_examples=60 if ON_GPU else 14)
+@each_gpu
+@settings(max_examples=60 if ON_GPU else 10)
 @given(
-    options=st.sampled_from([USUAL, MIXED]),
+    variant=st.sampled_from([(USUAL, False), (USUAL, True), (MIXED, False)]),
     recent=st.sampled_from([0, 1, 33, 128]),
     batch=st.lists(
         st.tuples(st.integers(0, 2000 if ON_GPU else 280), st.just(1) | st.integers(2, 10) | st.integers(11, 70)),
@@ -72,16 +101,26 @@ def scorings(draw):
     has_sinks=st.booleans(),
     padding=st.integers(0, 2),
 )
-def test_any_batch_and_scoring(options, recent, batch, group_size, dtype, scoring, has_sinks, padding):
+def test_any_batch_and_scoring(gpu, variant, recent, batch, group_size, dtype, scoring, has_sinks, padding):
+    options, fresh = variant
     mirror = Mirror(**options, recent=recent, capacity=8192, page_size=64)
     counts = {mirror.new(past): rows for past, rows in batch}
     mirror.step(counts, pad_to=sum(counts.values()) + padding)
     sinks = mirror.random.normal(1, 2, 2 * group_size).astype(dtype) if has_sinks else None
-    mirror.check_attend(mirror.queries(group_size, dtype), sinks=sinks, **scoring)
+    mirror.check_attend(mirror.queries(group_size, dtype), sinks=sinks, fresh=fresh, **scoring)
 
 
+@each_gpu
+@pytest.mark.parametrize("window", [None, 20])
+def test_without_causality_a_query_sees_the_rest_of_its_step(window, gpu):
+    mirror = Mirror(**USUAL, num_kv_heads=1)
+    mirror.step({mirror.new(30): 5, mirror.new(30): 200})
+    mirror.check_attend(mirror.queries(2), causal=False, sliding_window=window)
+
+
+@each_gpu
 @pytest.mark.parametrize("rows", [1, 12])
-def test_a_sink_counts_once_and_bits_repeat_however_the_work_is_split(rows):
+def test_a_sink_counts_once_and_bits_repeat_however_the_work_is_split(rows, gpu):
     mirror = Mirror(**USUAL, num_kv_heads=1, capacity=2 * LONG)
     mirror.step({mirror.new(LONG): rows})
     q, sinks = mirror.queries(3), np.float32([np.log(LONG), -np.inf, np.log(LONG) + 3])
@@ -103,8 +142,9 @@ def test_keys_with_outlier_channels(options, rows):
     mirror.check_attend(mirror.queries(4), tolerance=2e-2)
 
 
+@each_gpu
 @pytest.mark.parametrize("slope", [-1, 1])
-def test_scores_that_keep_rising_or_falling(slope):
+def test_scores_that_keep_rising_or_falling(slope, gpu):
     mirror = Mirror(**FLOAT16)
     kv = mirror.random.standard_normal((300, *mirror.row_shape), np.float32)
     kv[:, :, 0, :, 0] = slope * np.arange(300)[:, None, None]
@@ -114,9 +154,10 @@ def test_scores_that_keep_rising_or_falling(slope):
     mirror.check_attend(q)
 
 
+@each_gpu
 @pytest.mark.parametrize("rows", [1, 12])
 @pytest.mark.parametrize("options", cases([USUAL, FLOAT16]))
-def test_nothing_before_the_window_or_after_the_end_shows(options, rows):
+def test_nothing_before_the_window_or_after_the_end_shows(options, rows, gpu):
     mirror = Mirror(**options, recent=30, page_size=64)
     kv = mirror.random.standard_normal((180, *mirror.row_shape), np.float32)
     kv[:101] = kv[150:] = np.nan
@@ -216,8 +257,8 @@ def test_pages_outside_the_window_are_not_read():
     mirror = Mirror(**USUAL, page_size=64)
     mirror.step({mirror.new(400): 1})
     ((state, _),) = growth = mirror.cache._growth
-    state.pages[0] = state.pages[1] = state.pages[2] = 60000  # far outside the pool
-    mirror.cache._modules.write_tables(mirror.cache._tables.encode(growth))
+    state.pages[0] = PageList(0, (60000, 60000, 60000, *state.pages[0].ids[3:]))  # far outside the pool
+    mirror.cache._write_tables(growth)
     mirror.check_attend(mirror.queries(2), sliding_window=200)
     with pytest.raises(EmulatorError):
         mirror.attend(mirror.queries(2))

@@ -26,6 +26,10 @@ ARGUMENTS = {
     "rotate": False,
     "page_size": 128,
     "paged": False,
+    "v_dim": (40, 80),
+    "window": (None, 30),
+    "latent": (True, False),
+    "center": True,
 }
 
 
@@ -51,8 +55,14 @@ def test_capacity_is_rounded_up_and_numpy_integers_serve():
     [
         ({"num_layers": 0}, ValueError, "num_layers must be at least 1, found 0"),
         ({"num_kv_heads": 2.0}, TypeError, "num_kv_heads must be an integer, found 2.0"),
-        ({"head_dim": 72}, ValueError, "multiple of 16, found 72"),
-        ({"head_dim": 272}, ValueError, "from 16 to 256, found 272"),
+        ({"head_dim": 84}, ValueError, "head_dim must be a multiple of 8, found 84"),
+        ({"head_dim": [80, 584]}, ValueError, "from 8 to 576, found 584"),
+        ({"head_dim": 576, "v_dim": None}, ValueError, "v_dim, which defaults to head_dim, must be from 8 to 512"),
+        ({"v_dim": 520}, ValueError, "v_dim must be from 8 to 512, found 520"),
+        ({"v_dim": 88}, ValueError, r"latent layer, v_dim must be at most 80 \(head_dim\), found 88"),
+        ({"window": [None, 0]}, ValueError, "window must be from 1 to"),
+        ({"latent": [True]}, ValueError, "latent must be one flag or 2 of them, found 1"),
+        ({"center": 1}, TypeError, "center must be True or False"),
         ({"capacity": 0}, ValueError, "capacity must be at least 1"),
         ({"capacity": 65536 * 128 + 1}, ValueError, "at most 65536 pages, found 65537: raise page_size"),
         ({"max_sequences": 0}, ValueError, "max_sequences must be from 1"),
@@ -111,6 +121,13 @@ def attend(cache, **options):
         (lambda c, s: attend(c, scale=np.float16("inf")), ValueError, "scale must be from"),
         (lambda c, s: attend(c, softcap=3e38), ValueError, r"softcap must be .* to 1e\+30"),
         (lambda c, s: attend(c, sliding_window=0), ValueError, "sliding_window must be at least 1"),
+        (lambda c, s: c.append(0, array(3, 2, 64)), TypeError, "v must be an array, found None"),
+        (lambda c, s: attend(c, k=array(3, 2, 64)), TypeError, "v must be an array, found None"),
+        (lambda c, s: attend(c, v=array(3, 2, 64)), TypeError, "k must be an array"),
+        (lambda c, s: attend(c, k=array(2, 2, 64), v=array(3, 2, 64)), ValueError, "k must have shape"),
+        (lambda c, s: attend(c, causal=None), TypeError, "causal must be True or False"),
+        (lambda c, s: c.restore("text"), TypeError, "data must be the bytes that export gave, found str"),
+        (lambda c, s: c.restore(c.export(s)), CacheFullError, "all 1 sequences are in use"),
         (lambda c, s: attend(c, sinks=array(2)), ValueError, r"sinks must have shape \(4,\), found \(2,\)"),
         (lambda c, s: attend(c, out=array(3, 2, 64)), ValueError, "out must have shape"),
         (lambda c, s: attend(c, out=array(3, 4, 32, dtype="f2")), TypeError, "out must have dtype float32"),
@@ -134,6 +151,7 @@ def test_a_bad_call_leaves_the_step_as_it_was(call, error, message):
         lambda c, s: c.pages_needed({s: 1}),
         lambda c, s: c.read(s, 0),
         lambda c, s: c.truncate(s, 0),
+        KVCache.export,
         KVCache.fork,
         KVCache.free,
         KVCache.length,
@@ -161,19 +179,6 @@ def test_calls_outside_a_step(end):
         cache.append(0, array(3, 2, 64), array(3, 2, 64))
     with pytest.raises(ValueError, match="attend needs a step"):
         attend(cache)
-
-
-def test_the_constant_bank_holds_7_million_positions_and_then_asks_for_larger_pages():
-    length = 80 * 256
-    cache = KVCache(1, 1, 32, capacity=1 << 18, max_sequences=401)
-    parent = cache.new_sequence()
-    cache.plan({parent: length})
-    forks = [cache.fork(parent) for _ in range(400)]
-    free_pages = cache.free_pages
-    with pytest.raises(ValueError, match="raise page_size"):
-        cache.plan(dict.fromkeys(forks, 1))
-    assert (cache.free_pages, cache.length(forks[0])) == (free_pages, length)
-    cache.plan(dict.fromkeys(forks[: 7_000_000 // length + 1], 1))
 
 
 @pytest.mark.parametrize("options", cases([USUAL, UNPAGED]))
@@ -204,15 +209,27 @@ def test_widths_need_an_order(bits):
 def test_a_plan_interrupted_between_pages_leaves_forks_their_values(monkeypatch):
     mirror = Mirror(**USUAL, page_size=64, recent=0)
     parent = mirror.new(3)
-    counts, allocator = {mirror.fork(parent, 3): 1, mirror.fork(parent, 3): 1}, mirror.cache._allocator
+    counts, pool = {mirror.fork(parent, 3): 1, mirror.fork(parent, 3): 1}, mirror.cache._allocator.pools[0]
     free_pages = mirror.cache.free_pages
     with monkeypatch.context() as patch:
-        patch.setattr(allocator, "_take", Mock(wraps=allocator._take, side_effect=[DEFAULT, KeyboardInterrupt]))
+        patch.setattr(pool, "_take", Mock(wraps=pool._take, side_effect=[DEFAULT, KeyboardInterrupt]))
         with pytest.raises(KeyboardInterrupt):
             mirror.cache.plan(counts)
     assert (mirror.cache.free_pages, mirror.cache.pages_needed(counts)) == (free_pages, 2)
     for seq in counts:
         mirror.check_read(seq)
+
+
+def test_a_latent_layer_takes_no_values_and_a_window_no_wider_one():
+    cache = KVCache(**ARGUMENTS)
+    cache.plan({cache.new_sequence(): 1})
+    with pytest.raises(ValueError, match="a latent layer takes no v"):
+        cache.append(0, array(1, 3, 80), array(1, 3, 40))
+    with pytest.raises(ValueError, match="sliding_window must be from 1 to 30, found 31"):
+        cache.attend(1, array(1, 3, 80), sliding_window=31)
+    q = array(1, 3, 80)
+    with pytest.raises(ValueError, match="q itself or lie outside"):
+        cache.attend(0, q, out=q.reshape(2, 3, 40)[:1])
 
 
 def test_a_cache_refuses_to_be_copied():

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from qdequant import KVCache
-from tests.kvcache.model import Mirror, attention, stored
+from tests.kvcache.codes import stored
+from tests.kvcache.model import Mirror, attention
 from tests.kvcache.variants import MIXED, UNPAGED, USUAL, cases
 from tests.support import assert_same_bits, poisoned, relative_error, stall, to_device, to_host
 
@@ -20,15 +21,16 @@ def stream(backend):
 class CapturedStep:
     """`append` and `attend` of the current step, as a graph over fixed buffers."""
 
-    def __init__(self, mirror, stream, group_size=4):
-        self.mirror, self.stream, self.group_size = mirror, stream, group_size
+    def __init__(self, mirror, stream, group_size=4, fresh=False):
+        self.mirror, self.stream, self.group_size, self.fresh = mirror, stream, group_size, fresh
         q = mirror.queries(group_size)
         self.q, self.out = to_device(q), poisoned(q.shape, q.dtype)
         self.rows = to_device(np.zeros((len(q), *mirror.row_shape), np.float32))
-        mirror.attend(q)
+        own_rows = {"k": self.rows[:, 0, 0], "v": self.rows[:, 0, 1]}
+        mirror.attend(q, fresh=fresh)
         stream.begin_capture()
-        mirror.cache.append(0, self.rows[:, 0, 0], self.rows[:, 0, 1])
-        mirror.cache.attend(0, self.q, out=self.out)
+        mirror.cache.append(0, **own_rows)
+        mirror.cache.attend(0, self.q, out=self.out, **(own_rows if fresh else {}))
         self.graph = stream.end_capture()
 
     def replay_and_check(self, counts, pad_to=None):
@@ -37,7 +39,7 @@ class CapturedStep:
         self.q[...] = to_device(q)
         self.out.fill(np.nan)
         self.graph.launch(self.stream)
-        self.mirror.check_output(q, to_host(self.out))
+        self.mirror.check_output(q, to_host(self.out), fresh=self.fresh)
 
 
 @pytest.mark.parametrize("options", cases([USUAL, MIXED, UNPAGED]))
@@ -63,6 +65,35 @@ def test_a_graph_of_a_ragged_step_serves_other_sequences(stream):
     captured.replay_and_check({mirror.new(2500): 40, mirror.new(900): 3}, pad_to=44)
 
 
+def test_a_graph_follows_tables_that_begin_to_spill(stream):
+    mirror = Mirror(1, 1, **USUAL, page_size=64, capacity=1 << 18, max_sequences=2600)
+    seq = mirror.new(20)
+    mirror.step({seq: 1}, pad_to=2600)
+    captured = CapturedStep(mirror, stream, group_size=1)
+    captured.replay_and_check(dict.fromkeys([seq, *(mirror.fork(seq) for _ in range(2599))], 1))
+
+
+def test_a_graph_with_its_own_rows_follows_a_window_through_the_annex(stream):
+    mirror = Mirror(1, 1, **USUAL, window=100, page_size=64, capacity=8192, max_sequences=1)
+    seq, nbytes = mirror.new(1), mirror.cache.nbytes
+    captured = CapturedStep(mirror, stream, fresh=True)
+    mirror.step({seq: 3000})
+    sizes = []
+    for _ in range(250):
+        captured.replay_and_check({seq: 1})
+        sizes.append(mirror.cache.nbytes)
+    assert sizes[0] > sizes[-1] == nbytes
+
+
+def test_more_sequences_than_a_grid_has_planes():
+    cache = KVCache(1, 1, 32, capacity=1 << 22, page_size=64, max_sequences=1 << 16, k_bits=16, v_bits=16)
+    cache.plan({cache.new_sequence(): 1 for _ in range(1 << 16)})
+    rows = np.random.default_rng(0).standard_normal((1 << 16, 1, 32)).astype(np.float16)
+    on_device = to_device(rows)
+    cache.append(0, on_device, on_device)
+    assert relative_error(to_host(cache.attend(0, on_device, out=poisoned(rows.shape, rows.dtype))), rows) < 1e-3
+
+
 def test_capture_refuses_what_a_replay_could_not_repeat(stream):
     mirror = Mirror(**USUAL)
     seq = mirror.new(1)
@@ -75,6 +106,8 @@ def test_capture_refuses_what_a_replay_could_not_repeat(stream):
             mirror.cache.fork(seq)
         with pytest.raises(RuntimeError, match="read cannot be captured"):
             mirror.cache.read(seq, 0)
+        with pytest.raises(RuntimeError, match="export cannot be captured"):
+            mirror.cache.export(seq)
         with pytest.raises(RuntimeError, match="once before capturing"):
             mirror.cache.attend(0, q)
     finally:
@@ -139,7 +172,8 @@ def test_seven_million_positions_in_one_step():
 def test_the_shapes_of_a_real_model(counts, bits):
     mirror = Mirror(1, 4, 128, capacity=32768, k_bits=bits, v_bits=bits)
     mirror.step({mirror.new(past): rows for past, rows in counts.items()})
-    mirror.check_attend(mirror.queries(4, np.float16))
+    for fresh in False, True:
+        mirror.check_attend(mirror.queries(4, np.float16), fresh=fresh)
 
 
 def test_torch_tensors_on_a_torch_stream():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from qdequant import CacheFullError, kvcache
+from qdequant import CacheFullError, KVCache, kvcache
 from tests.kvcache.model import Mirror
 from tests.kvcache.variants import UNPAGED, USUAL, cases
 
@@ -20,6 +20,7 @@ CALLS = {
     "truncate": lambda cache, seq: cache.truncate(seq, 30),
     "free": lambda cache, seq: cache.free(seq),
 }
+WINDOWED = {**USUAL, "window": 125}
 
 
 def interrupted(call, after):
@@ -46,7 +47,7 @@ def interrupted(call, after):
         sys.settrace(previous)
 
 
-@pytest.mark.parametrize("options", cases([USUAL, UNPAGED]))
+@pytest.mark.parametrize("options", cases([USUAL, UNPAGED, WINDOWED]))
 @pytest.mark.parametrize("name", CALLS)
 def test_nothing_leaks(name, options):
     mirror = Mirror(**options, num_kv_heads=1, page_size=64, recent=20, capacity=1024, max_sequences=SEQUENCES)
@@ -74,7 +75,7 @@ def test_nothing_leaks(name, options):
     mirror.check_read(parent)
 
 
-@pytest.mark.parametrize("options", cases([USUAL, UNPAGED]))
+@pytest.mark.parametrize("options", cases([USUAL, UNPAGED, WINDOWED]))
 def test_a_plan_is_whole_or_not_at_all(options):
     cache = Mirror(**options, num_kv_heads=1, page_size=64, capacity=1024, max_sequences=SEQUENCES).cache
     cache.plan({(parent := cache.new_sequence()): 10})
@@ -85,6 +86,20 @@ def test_a_plan_is_whole_or_not_at_all(options):
         assert (cache.length(seq), cache._step is None) in [(10, True), (80, False)]
         cache.free(seq)
         assert cache.free_pages == free_pages
+        if not was_cut:
+            break
+    assert after > 100
+
+
+def test_a_plan_that_slides_a_window_loses_no_page():
+    cache = KVCache(1, 1, 32, window=10, page_size=64, capacity=512, max_sequences=1)
+    for after in itertools.count():
+        cache.plan({(seq := cache.new_sequence()): 400})
+        was_cut, _ = interrupted(lambda seq=seq: cache.plan({seq: 70}), after)
+        assert (cache.length(seq), cache.free_pages) in [(400, 6), (470, 6)]
+        cache.truncate(seq, cache.length(seq) - 64)
+        cache.free(seq)
+        assert cache.free_pages == 8
         if not was_cut:
             break
     assert after > 100

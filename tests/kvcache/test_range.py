@@ -5,11 +5,13 @@ import pytest
 
 from tests.kvcache.model import Mirror, attention
 from tests.kvcache.variants import FLOAT16, UNROTATED, USUAL, cases, variant
-from tests.support import to_host
+from tests.support import relative_error, to_host
 
 LARGEST = 65504
 EIGHT_BITS = variant(128, 8, 8)
-each_kernel = pytest.mark.parametrize("rows", [2, 20], ids=["decode", "prompt"])
+each_kernel = pytest.mark.parametrize(
+    ("rows", "gpu"), [(2, "geforce"), (20, "geforce"), (20, "hopper")], indirect=["gpu"]
+)
 
 
 def last_row(options, rows, change, dtype=np.float32, **scoring):
@@ -27,7 +29,7 @@ def last_row(options, rows, change, dtype=np.float32, **scoring):
 @each_kernel
 @pytest.mark.parametrize("scoring", [{}, {"softcap": 30.0}], ids=["plain", "capped"])
 @pytest.mark.parametrize(("options", "key"), [(FLOAT16, 7e4), (EIGHT_BITS, 1e7), (UNROTATED[0], 2e6), (USUAL, 1e7)])
-def test_a_key_that_cannot_be_stored_gives_nan(options, key, rows, scoring):
+def test_a_key_that_cannot_be_stored_gives_nan(options, key, rows, gpu, scoring):
     def change(q, k, v):
         k[1, 0, 0], q[..., 0], q[..., 1:] = key, -1e-4, 0
 
@@ -35,8 +37,18 @@ def test_a_key_that_cannot_be_stored_gives_nan(options, key, rows, scoring):
 
 
 @each_kernel
+def test_a_key_that_fits_its_codes_but_not_float16_is_right_or_nan(rows, gpu):
+    def change(q, k, v):
+        k[1, 0, :32], q[..., 0], q[..., 1:32] = 0, -1e-4, 0
+        k[1, 0, 0] = 1e5
+
+    found, truth = last_row(EIGHT_BITS, rows, change)
+    assert np.isnan(found).all() or relative_error(found, truth) < 0.02
+
+
+@each_kernel
 @pytest.mark.parametrize("scoring", [{"sinks": np.float32([0])}, {"softcap": 30.0}], ids=["sinks", "capped"])
-def test_a_query_beyond_the_range_gives_nan(rows, scoring):
+def test_a_query_beyond_the_range_gives_nan(rows, gpu, scoring):
     def change(q, k, v):
         q[..., 0], k[..., 0] = 7e4, -1e-4
 
@@ -46,7 +58,7 @@ def test_a_query_beyond_the_range_gives_nan(rows, scoring):
 @each_kernel
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("options", cases([FLOAT16, EIGHT_BITS, UNROTATED[0]]))
-def test_a_value_beyond_the_range_gives_nan(options, dtype, rows):
+def test_a_value_beyond_the_range_gives_nan(options, dtype, rows, gpu):
     def change(q, k, v):
         v[1, 0, 3] = 7e4
 
@@ -58,7 +70,7 @@ def test_a_value_beyond_the_range_gives_nan(options, dtype, rows):
 @each_kernel
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("options", cases([FLOAT16, EIGHT_BITS, UNROTATED[0]]))
-def test_the_largest_float16_is_a_value_like_any(options, dtype, rows):
+def test_the_largest_float16_is_a_value_like_any(options, dtype, rows, gpu):
     def change(q, k, v):
         v[...] = -LARGEST
 

@@ -68,8 +68,13 @@ class CudaMemory(DeviceMemory):
             source = np.ascontiguousarray(host).reshape(-1).view(np.uint8)
             self._stage([Transfer(source, array.data.ptr)], lambda nbytes: None)
 
-    def write_constant(self, modules: Sequence[Any], symbol: str, data: npt.NDArray[Any]) -> None:
+    def write_constant(
+        self, modules: Sequence[Any], symbol: str, data: npt.NDArray[Any], targets: Sequence[Array] = ()
+    ) -> None:
         self._copy_through_pinned(data, [module.address_of(symbol) for module in modules])
+
+    def hold_for_queued_work(self, array: Array) -> None:
+        self._hold_until_done(array, cupy.cuda.get_current_stream())
 
     def upload_all(self, hosts: Sequence[Bytes], advance: Callable[[int], object]) -> list[Array]:
         if is_capturing():
@@ -106,13 +111,13 @@ class CudaMemory(DeviceMemory):
         if not capturing:
             self._hold_until_done(pinned, stream)
 
-    def _hold_until_done(self, pinned: object, stream: cupy.cuda.Stream) -> None:
-        """Pinned memory must not return to its pool while a copy from it is pending."""
+    def _hold_until_done(self, memory: object, stream: cupy.cuda.Stream) -> None:
+        """It must not return to its pool while work on it is pending."""
         with self._pending_lock:
             pending, spare_event = self._pending_copies[runtime.getDevice()], None
             while pending and pending[0][0].done:
                 spare_event, _ = pending.popleft()
-            pending.append((stream.record(spare_event), pinned))
+            pending.append((stream.record(spare_event), memory))
 
 
 class _CopyStream:

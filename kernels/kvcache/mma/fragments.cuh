@@ -6,38 +6,9 @@
 //   keys     quads 2t and 2t + 1 of token g      tokens are the rows of the product
 //   values   quad g of tokens 2t and 2t + 1      tokens are summed over
 #pragma once
-#include "layout.cuh"
+#include "../quads.cuh"
 
 constexpr int HALF_TILE = TILE / 2;
-constexpr int QUAD = 4;
-
-DEVICE int lane_g() { return lane_id() / 4; }
-DEVICE int lane_t() { return lane_id() % 4; }
-
-// Two quads of codes, still packed: a word has the first quad's codes in its low half and the second's in its high.
-template <typename F>
-struct QuadPair {
-    static constexpr int WORDS = (F::BITS + 3) / 4;
-    static constexpr int CODES_PER_HALF = QUAD / WORDS;
-    u32 words[WORDS];
-
-    // Value `j` of both quads as float16, without its scale: small integers, and so exact.
-    DEVICE Half2 unpack(int j) const {
-        const u32 word = words[j / CODES_PER_HALF];
-        if constexpr (!F::SCALED) {
-            return word;
-        } else {
-            // The code stays where it is if that is inside the mantissa; the exponent makes its lowest bit worth 1.
-            constexpr int MANTISSA = 10, BIAS = 15, REACH = MANTISSA / F::BITS * F::BITS;
-            constexpr u32 BOTH = 0x00010001;
-            const int offset = j % CODES_PER_HALF * F::BITS, place = offset % REACH;
-            const u32 exponent = (BIAS + MANTISSA - place) << MANTISSA;
-            const u32 mask = ((1 << F::BITS) - 1) << place;
-            const Half2 shifted = mask_and_set(word >> (offset - place), mask * BOTH, exponent * BOTH);
-            return subtract_halves(shifted, (exponent | F::ZERO_CODE << place) * BOTH);
-        }
-    }
-};
 
 // The low bits of the result are one quad of a bit stream.
 template <typename F>
@@ -47,24 +18,17 @@ DEVICE u32 load_quad(const u8* tile, int group, int token, int quad) {
     else return __funnelshift_r(at<u32>(tile, word_at), at<u32>(tile, word_at + sizeof(u32)), bit);
 }
 
-template <typename F>
-DEVICE QuadPair<F> pair_quads(u32 first, u32 second) {
-    constexpr u32 LOW_HALVES = 0x5410;
-    QuadPair<F> pair;
-#pragma unroll
-    for (int word = 0; word < pair.WORDS; ++word) {
-        const int shift = word * pair.CODES_PER_HALF * F::BITS;
-        pair.words[word] = __byte_perm(first >> shift, second >> shift, LOW_HALVES);
-    }
-    return pair;
-}
-
 template <typename F, bool VALUES>
 DEVICE void load_group(const u8* tile, int group, QuadPair<F> (&halves)[2]) {
     if constexpr (F::MATRIX_ROWS) {
+        // An opening has only one half. In place of the other comes the centre, eight times over, to be taken off.
+        constexpr bool IS_OPENING = F::TOKENS < TILE;
+        const int token = IS_OPENING ? min(lane_id() % TILE, CENTER_TOKEN) : lane_id() % TILE;
 #pragma unroll
         for (int piece = 0; piece < F::PIECES; ++piece) {
-            load_matrices<VALUES>(tile + F::piece_at(group, piece, 0), halves[0].words[piece], halves[1].words[piece]);
+            u32 &first = halves[0].words[piece], &second = halves[1].words[piece];
+            load_matrices<VALUES>(tile + F::piece_at(group, piece, token), first, second);
+            if constexpr (IS_OPENING) first = finite_or_nan(subtract_halves(first, second));
         }
     } else {
 #pragma unroll

@@ -1,9 +1,9 @@
 // Two sources of a step's `mma` operands, which answer `keys(tile, group)` and `values(tile, group)` alike.
 #pragma once
 #include "fragments.cuh"
-#include "work.cuh"
+#include "runs.cuh"
 
-// Unpacks on demand, from a stage straight into registers: for a warp that has the step to itself.
+// Unpacks on demand, from a stage straight into registers: for a warp that is alone to need them.
 template <typename R>
 class PackedStep {
 public:
@@ -31,7 +31,7 @@ public:
     }
 
     DEVICE ValueGroup values(int tile, int group) const {
-        const u8* values = tiles + tile * R::PAIR_BYTES + R::KeyFormat::TILE_BYTES;
+        const u8* values = tiles + tile * R::PAIR_BYTES + R::VALUES_AT;
         return load_values<typename R::ValueFormat>(values, group, keep[tile]);
     }
 
@@ -40,7 +40,7 @@ private:
     u32 keep[R::TILES][2];
 };
 
-// Operands in shared memory: for the warps of a team, which then unpack only a share of the groups each.
+// Operands in shared memory: for warps that share out a team's columns, and then unpack only a share of the groups each.
 class UnpackedStep {
 public:
     // A group's key scale is divided by the next group's. Scaling the running scores by it then puts them in the next
@@ -50,49 +50,50 @@ public:
     template <typename R>
     DEVICE void fill(const PackedStep<R>& packed) {
         static_assert(R::TILES <= 2, "the four lanes of a token share out its scales");
-#pragma unroll
-        for (int first = 0; first < GROUPS; first += TEAM_WARPS) {
-            const int group = first + team_thread() / WARP;
-            if (GROUPS % TEAM_WARPS && group >= GROUPS) break;
+        for_own_groups<Keys>([&](int group) {
             const int scale_tile = lane_t() / 2, half = lane_t() % 2;
             const float scale = chained_scale(packed, min(scale_tile, R::TILES - 1), group, half);
             KeyGroup keys[R::TILES];
+#pragma unroll
+            for (int tile = 0; tile < R::TILES; ++tile) keys[tile] = packed.keys(tile, group);
+#pragma unroll
+            for (int tile = 0; tile < R::TILES; ++tile) put(keys[tile].operands, key_operands[tile][group]);
+            if (scale_tile < R::TILES) key_scales[scale_tile][group][lane_g()][half] = scale;
+        });
+        for_own_groups<Values>([&](int group) {
             ValueGroup values[R::TILES];
 #pragma unroll
-            for (int tile = 0; tile < R::TILES; ++tile) {
-                keys[tile] = packed.keys(tile, group);
-                values[tile] = packed.values(tile, group);
-            }
+            for (int tile = 0; tile < R::TILES; ++tile) values[tile] = packed.values(tile, group);
 #pragma unroll
-            for (int tile = 0; tile < R::TILES; ++tile) {
-                put(keys[tile].operands, groups[tile][group].keys);
-                put(values[tile].operands, groups[tile][group].values);
-            }
-            if (scale_tile < R::TILES) groups[scale_tile][group].key_scales[lane_g()][half] = scale;
-        }
+            for (int tile = 0; tile < R::TILES; ++tile) put(values[tile].operands, value_operands[tile][group]);
+        });
         sync_team();
     }
 
     DEVICE KeyGroup keys(int tile, int group) const {
-        const float2 scales = *reinterpret_cast<const float2*>(groups[tile][group].key_scales[lane_g()]);
+        const float2 scales = *reinterpret_cast<const float2*>(key_scales[tile][group][lane_g()]);
         KeyGroup keys = {{}, {scales.x, scales.y}};
-        get(groups[tile][group].keys, keys.operands);
+        get(key_operands[tile][group], keys.operands);
         return keys;
     }
 
     DEVICE ValueGroup values(int tile, int group) const {
         ValueGroup values;
-        get(groups[tile][group].values, values.operands);
+        get(value_operands[tile][group], values.operands);
         return values;
     }
 
 private:
     using ByLane = uint4[2][WARP];
 
-    struct Group {
-        ByLane keys, values;
-        __align__(8) float key_scales[HALF_TILE][2];
-    };
+    template <typename S, typename Visit>
+    static DEVICE void for_own_groups(Visit visit) {
+#pragma unroll
+        for (int first = 0; first < S::GROUPS; first += COLUMN_WARPS) {
+            const int group = first + team_thread() / WARP;
+            if (S::GROUPS % COLUMN_WARPS == 0 || group < S::GROUPS) visit(group);
+        }
+    }
 
     template <typename R>
     static DEVICE float chained_scale(const PackedStep<R>& packed, int tile, int group, int half) {
@@ -101,8 +102,8 @@ private:
             const float scale = packed.key_scale(tile, group, half);
             return scale == 0.0f ? NEARLY_ZERO : scale;
         };
-        const float next = nonzero(min(group + 1, GROUPS - 1));
-        return __fdividef(nonzero(group), group + 1 < GROUPS ? next : 1.0f);
+        const float next = nonzero(min(group + 1, Keys::GROUPS - 1));
+        return __fdividef(nonzero(group), group + 1 < Keys::GROUPS ? next : 1.0f);
     }
 
     static DEVICE void put(const Half2 (&operands)[2][4], ByLane& to) {
@@ -118,5 +119,6 @@ private:
         }
     }
 
-    Group groups[STEP_TILES][GROUPS];
+    ByLane key_operands[STEP_TILES][Keys::GROUPS], value_operands[STEP_TILES][Values::GROUPS];
+    float key_scales[STEP_TILES][Keys::GROUPS][HALF_TILE][2];
 };

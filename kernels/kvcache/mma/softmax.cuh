@@ -1,76 +1,70 @@
 // A warp's running attention over its columns. Both products have the cache as their A operand and the columns as B:
 // scores = keys x queries, and sums = transposed values x weights. A few columns then waste the least of a tensor core.
 #pragma once
+#include "../centers.cuh"
+#include "../merge.cuh"
 #include "fragments.cuh"
-#include "work.cuh"
+#include "teams.cuh"
 
-constexpr float LOG2_E = 1.44269504f;
-constexpr float NO_SCORE = -1e30f;  // finite, so that differences of it are not NaN
+// Queries in shared memory, as B operands: for each column tile and group, a lane has quads 2t and 2t + 1 of column g.
+struct QueryFragments {
+    uint4 by_lane[COLUMNS / COLUMN_TILE][Keys::GROUPS][WARP];
 
-// A weight is 2^(score - reference), in float16. The reference is set HEADROOM below the largest score so far, which
-// keeps small weights out of the subnormals, and moves only when a weight would pass 2^MAX_EXPONENT. That is rare, so
-// most steps need neither a maximum across lanes nor a rescaling.
-constexpr float HEADROOM = 7.0f, MAX_EXPONENT = 15.0f;
-
-// From a product of a query and a key to a base-2 exponent: `factor * (capped ? tanh(inner * product) : product)`.
-struct Scoring {
-    float factor, inner;
-    bool capped;
-
-    // `softcap` is 0 for none.
-    DEVICE Scoring(float scale, float softcap) : inner(__fdividef(scale, softcap)), capped(softcap != 0.0f) {
-        factor = (capped ? softcap : scale) * LOG2_E;
+    DEVICE void put(int column, int octet, const Half2 (&pairs)[QUAD]) {
+        const int lane = column % COLUMN_TILE * GROUP_LANES + octet % GROUP_LANES;
+        by_lane[column / COLUMN_TILE][octet / GROUP_LANES][lane] = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }
 };
 
-// Queries in shared memory, as B operands: for each column tile and group, a lane has quads 2t and 2t + 1 of column g.
-using QueryFragments = uint4[COLUMNS / COLUMN_TILE][GROUPS][WARP];
-
-// A column's attention over some of the positions.
-struct __align__(16) Partial {
-    float sums[DIM];
-    float reference, weight;
+// Where the slices of a team add up their scores.
+struct Exchange {
+    float4 scores[SLICES][STEP_TILES][COLUMN_TILES][WARP];
 };
 
 class Attention {
 public:
-    DEVICE Attention() {
+    DEVICE Attention(const QueryFragments& queries, const Columns& columns, const Scoring& scoring,
+                     const Centers& centers, Exchange* exchange)
+        : queries(queries), columns(columns), scoring(scoring), centers(centers), exchange(exchange) {
 #pragma unroll
         for (auto& pair : reference) pair[0] = pair[1] = NO_SCORE;
     }
 
     // Takes in the step of `run` at `position`, from one of the sources in operands.cuh.
     template <typename R, typename Operands>
-    DEVICE void add(const Operands& operands, const QueryFragments& queries, const Scoring& scoring,
-                    const Columns& columns, const R& run, int position, bool needs_mask) {
+    DEVICE void add(const Operands& operands, const R& run, int position, bool needs_mask) {
         Scores scores[R::TILES] = {};
-        score<R::KeyFormat::SCALED>(operands, queries, scores);
-        if (scoring.capped) for_each(scores, [&](float& score, int, int) { score = tanhf(score * scoring.inner); });
+        score<R::KeyFormat::SCALED>(operands, scores);
+        if constexpr (SLICES > 1) add_slices(scores);
+        if (scoring.capped) {
+            for_each(scores, [&](float& score, int n, int c) { score = scoring.cap(score + centers.product(column(n, c))); });
+        }
         for_each(scores, [&](float& score, int, int) { score *= scoring.factor; });
         if (needs_mask) {
 #pragma unroll
-            for (int tile = 0; tile < R::TILES; ++tile) mask(columns, run, position + tile * TILE, scores[tile]);
+            for (int tile = 0; tile < R::TILES; ++tile) mask(run, position + tile * TILE, scores[tile]);
         }
         if (__any_sync(ALL_LANES, would_overflow(scores))) move_references(scores);
 #pragma unroll
         for (int tile = 0; tile < R::TILES; ++tile) accumulate(operands, tile, scores[tile]);
     }
 
-    // Writes one partial for each of the warp's columns.
+    // Writes the warp's share of its team's partials.
     DEVICE void store(Partial* partials) const {
 #pragma unroll
         for (int n = 0; n < COLUMN_TILES; ++n) {
 #pragma unroll
             for (int c = 0; c < 2; ++c) {
-                Partial& partial = partials[n * COLUMN_TILE + 2 * lane_t() + c];
+                Partial& partial = partials[column(n, c)];
 #pragma unroll
-                for (int group = 0; group < GROUPS; ++group) {
-                    const auto& quad = sums[n][group];
-                    reinterpret_cast<float4*>(partial.sums + group * GROUP)[lane_g()] = {
+                for (int i = 0; i < SLICE_GROUPS<Values>; ++i) {
+                    if (!slice_has<Values>(i)) break;
+                    const auto& quad = sums[n][i];
+                    reinterpret_cast<float4*>(partial.sums + slice_group(i) * GROUP)[lane_g()] = {
                         quad[0][c], quad[0][2 + c], quad[1][c], quad[1][2 + c]};
                 }
                 const float total = across_tokens(weight[n][c], [](float a, float b) { return a + b; });
-                if (lane_g() == 0) partial.reference = reference[n][c], partial.weight = total;
+                if (lane_g() == 0 && slice_id() == 0) partial.reference = reference[n][c], partial.weight = total;
             }
         }
     }
@@ -78,6 +72,8 @@ public:
 private:
     // Element 2 * half + c of column tile n belongs to token 8 * half + g and column 8n + 2t + c.
     using Scores = float[COLUMN_TILES][4];
+
+    static DEVICE int column(int n, int c) { return first_warp_column() + n * COLUMN_TILE + 2 * lane_t() + c; }
 
     template <typename Combine>
     static DEVICE float across_tokens(float value, Combine combine) {
@@ -101,15 +97,17 @@ private:
     }
 
     template <bool SCALED, typename Operands, int TILES>
-    static DEVICE void score(const Operands& operands, const QueryFragments& queries, Scores (&scores)[TILES]) {
+    DEVICE void score(const Operands& operands, Scores (&scores)[TILES]) const {
 #pragma unroll
-        for (int group = 0; group < GROUPS; ++group) {
+        for (int i = 0; i < SLICE_GROUPS<Keys>; ++i) {
+            if (!slice_has<Keys>(i)) break;
+            const int group = slice_group(i);
             KeyGroup keys[TILES];
 #pragma unroll
             for (int tile = 0; tile < TILES; ++tile) keys[tile] = operands.keys(tile, group);
 #pragma unroll
             for (int n = 0; n < COLUMN_TILES; ++n) {
-                const uint4 query = queries[first_warp_column() / COLUMN_TILE + n][group][lane_id()];
+                const uint4 query = queries.by_lane[first_warp_column() / COLUMN_TILE + n][group][lane_id()];
 #pragma unroll
                 for (int tile = 0; tile < TILES; ++tile) {
                     score_group<SCALED, Operands::CHAINED_SCALES>(keys[tile], query, scores[tile][n]);
@@ -133,20 +131,40 @@ private:
         }
     }
 
+    // Every slice adds in the same order, so that all go on with the same bits.
+    template <int TILES>
+    DEVICE void add_slices(Scores (&scores)[TILES]) const {
+#pragma unroll
+        for (int i = 0; i < TILES * COLUMN_TILES; ++i) {
+            const float(&own)[4] = scores[i / COLUMN_TILES][i % COLUMN_TILES];
+            exchange->scores[slice_id()][i / COLUMN_TILES][i % COLUMN_TILES][lane_id()] = {own[0], own[1], own[2], own[3]};
+        }
+        sync_team();
+#pragma unroll
+        for (int i = 0; i < TILES * COLUMN_TILES; ++i) {
+            float(&total)[4] = scores[i / COLUMN_TILES][i % COLUMN_TILES];
+#pragma unroll
+            for (int slice = 0; slice < SLICES; ++slice) {
+                const float4 part = exchange->scores[slice][i / COLUMN_TILES][i % COLUMN_TILES][lane_id()];
+                const float parts[4] = {part.x, part.y, part.z, part.w};
+#pragma unroll
+                for (int j = 0; j < 4; ++j) total[j] = slice ? total[j] + parts[j] : parts[j];
+            }
+        }
+    }
+
     template <typename R>
-    static DEVICE void mask(const Columns& columns, const R& run, int tile_position, Scores& scores) {
-        const float minus_infinity = __uint_as_float(0xff800000);
+    DEVICE void mask(const R& run, int tile_position, Scores& scores) const {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const int position = tile_position + half * HALF_TILE + lane_g();
-            const int from = columns.first_at(position);
+            const int from = columns.first_at(position - columns.lookahead);
             const int to = run.has(position) ? columns.first_at(position + columns.window) : 0;
 #pragma unroll
             for (int n = 0; n < COLUMN_TILES; ++n) {
 #pragma unroll
                 for (int c = 0; c < 2; ++c) {
-                    const int column = first_warp_column() + n * COLUMN_TILE + 2 * lane_t() + c;
-                    if (column < from || column >= to) scores[n][2 * half + c] = minus_infinity;
+                    if (column(n, c) < from || column(n, c) >= to) scores[n][2 * half + c] = masked_score();
                 }
             }
         }
@@ -198,18 +216,25 @@ private:
             }
         }
 #pragma unroll
-        for (int group = 0; group < GROUPS; ++group) {
-            const ValueGroup values = operands.values(tile, group);
+        for (int i = 0; i < SLICE_GROUPS<Values>; ++i) {
+            if (!slice_has<Values>(i)) break;
+            const ValueGroup values = operands.values(tile, slice_group(i));
 #pragma unroll
             for (int n = 0; n < COLUMN_TILES; ++n) {
-                multiply_add(sums[n][group][0], values.operands[0], weights[n][0], weights[n][1]);
-                multiply_add(sums[n][group][1], values.operands[1], weights[n][0], weights[n][1]);
+                multiply_add(sums[n][i][0], values.operands[0], weights[n][0], weights[n][1]);
+                multiply_add(sums[n][i][1], values.operands[1], weights[n][0], weights[n][1]);
             }
         }
     }
 
+    const QueryFragments& queries;
+    const Columns& columns;
+    const Scoring& scoring;
+    const Centers& centers;
+    Exchange* const exchange;
+
     // All for columns 8n + 2t + c. Element [j / 2][j % 2 * 2 + c] of a group's sums is value j of quad g.
-    float sums[COLUMN_TILES][GROUPS][2][4] = {};
+    float sums[COLUMN_TILES][SLICE_GROUPS<Values>][2][4] = {};
     float reference[COLUMN_TILES][2];
     float weight[COLUMN_TILES][2] = {};  // of this lane's tokens only
 };

@@ -1,0 +1,67 @@
+// A sequence's first positions, which are kept in float16, and the centre that they give to all the later ones.
+#pragma once
+#include "codec.cuh"
+
+// Each channel's mean, without the first position and without the channel's extremes: any of those may be untypical.
+// So few rows also show a mean where there is none, so a group's is shrunk by how much of it may be noise.
+template <typename F>
+DEVICE void estimate_center(const u8* opening, int octet, Octet& center) {
+    constexpr int SAMPLES = OPENING - 1, KEPT = SAMPLES - 2;
+    constexpr float NOISE_PER_VARIANCE = 2.0f;  // the best of those tried on a real model
+    Octet rows[SAMPLES];
+#pragma unroll
+    for (int i = 0; i < SAMPLES; ++i) read_octet<F>(opening, 1 + i, octet, rows[i]);
+
+    float signal = 0.0f, squares = 0.0f;
+#pragma unroll
+    for (int j = 0; j < OCTET; ++j) {
+        float sum = 0.0f, low = rows[0][j], high = low, spread = 0.0f;
+#pragma unroll
+        for (const Octet& row : rows) sum += row[j], low = fminf(low, row[j]), high = fmaxf(high, row[j]);
+        const float mean = center[j] = __fmul_rn(sum - low - high, 1.0f / KEPT);
+#pragma unroll
+        for (const Octet& row : rows) spread = fmaf(row[j] - mean, row[j] - mean, spread);
+        squares += fmaf(low - mean, mean - low, fmaf(high - mean, mean - high, spread));
+        signal = fmaf(mean, mean, signal);
+    }
+    const float noise = __fmul_rn(sum_across<GROUP_LANES>(squares), NOISE_PER_VARIANCE / (KEPT - 1));
+    const float share = 1.0f - __fdiv_rn(noise, sum_across<GROUP_LANES>(signal));
+#pragma unroll
+    for (float& value : center) value = share > 0.0f ? value * fminf(share, 1.0f) : 0.0f;  // also for a NaN
+}
+
+// Writes this thread's octet of the entry's new positions in the opening, and of the centre, which is zero until the
+// opening is full. Whole warps call it. Threads that do the same octet write the same bytes, so each may read at once.
+template <typename S>
+DEVICE void write_opening(u8* opening, const Entry& entry, const Rows& rows, u32 row_limit, u32 head, Spread<S, 1> spread,
+                          bool wanted) {
+    using F = typename S::Opening;
+#pragma unroll 1
+    for (int position = 0; position < OPENING; ++position) {
+        const u32 row_in_entry = position - first_new_position(entry);
+        const bool is_new = wanted && row_in_entry < entry.rows;
+        if (!__any_sync(ALL_LANES, is_new)) continue;
+        Octet octets[1];
+        load_octets(rows, min(entry.first_row + row_in_entry, row_limit - 1), head, spread, octets);
+        if constexpr (S::ROTATED) rotate<S>(octets);
+        if (is_new) store_octet<F>(opening, position, spread.first, quantize<S, F>(octets[0]));
+    }
+    Octet center = {};
+    if constexpr (S::CENTERED) estimate_center<F>(opening, spread.first, center);
+    const Quantized stored = entry.length >= OPENING ? quantize<S, F>(center) : Quantized{};
+    if (wanted) store_octet<F>(opening, CENTER_TOKEN, spread.first, stored);
+}
+
+// `sign` is -1 to take the centre off, and 1 to put it back.
+template <typename S, int N>
+DEVICE void shift_by_center(const Head& head, Spread<S, N> spread, float sign, Octet (&octets)[N]) {
+    if constexpr (S::CENTERED) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+            Octet center;
+            read_octet<typename S::Opening>(head.opening_tile<S>(), CENTER_TOKEN, spread.octet(i), center);
+#pragma unroll
+            for (int j = 0; j < OCTET; ++j) octets[i][j] = fmaf(sign, center[j], octets[i][j]);
+        }
+    }
+}

@@ -1,0 +1,73 @@
+// Prompts on Hopper. Two warpgroups multiply, and one more for each side unpacks the cache for them.
+#include "../attend.cuh"
+#include "softmax.cuh"
+#include "unpack.cuh"
+
+// A multiprocessor's registers, by thread: evenly before and after the loop, and by need during it.
+constexpr int EVEN_REGISTERS = 128, MULTIPLYING_REGISTERS = 200, UNPACKING_REGISTERS = 56;
+static_assert(THREADS == MULTIPLYING_THREADS + 2 * WARPGROUP && TEAMS == 1);
+
+struct WgmmaLoop {
+    Queries queries;
+    Stage<Keys> keys[STAGES];
+    Stage<Values> values[STAGES];
+
+    DEVICE void run(const Task& task, const Centers& centers, TeamPartials& partials) {
+        __shared__ Gates key_gates, value_gates;  // outside this struct, which the partials overwrite
+        if (threadIdx.x == 0) key_gates.set_up(), value_gates.set_up();
+        fence_for_products();
+        __syncthreads();
+        const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);  // so that the compiler knows it uniform
+        if (warpgroup < MULTIPLYING_THREADS / WARPGROUP) {
+            raise_registers<MULTIPLYING_REGISTERS>();
+            multiply(task, warpgroup, centers, key_gates, value_gates, partials);
+            lower_registers<EVEN_REGISTERS>();
+        } else {
+            lower_registers<UNPACKING_REGISTERS>();
+            if (warpgroup % 2 == 0) Unpacker<Keys>::fill_all(task, keys, key_gates);
+            else Unpacker<Values>::fill_all(task, values, value_gates);
+            raise_registers<EVEN_REGISTERS>();
+        }
+    }
+
+private:
+    // A step's softmax runs while the tensor cores add up the step before, and serve the other warpgroup.
+    DEVICE void multiply(const Task& task, int warpgroup, const Centers& centers, Gates& key_gates, Gates& value_gates,
+                         TeamPartials& partials) {
+        const Steps steps(task);
+        Attention attention(task, centers);
+        const auto start_scores = [&](u32 turn) {
+            key_gates.wait_until_full(turn);
+            attention.start_scores(queries, warpgroup * GROUP_COLUMNS, keys[turn % STAGES]);
+        };
+        const auto start_sums = [&](u32 turn) {
+            value_gates.wait_until_full(turn);
+            attention.start_sums(values[turn % STAGES]);
+        };
+
+        start_scores(0);
+        attention.wait_for_scores<0>();
+        key_gates.mark_empty(0);
+        attention.exponentiate(steps.position(0));
+        attention.take_weights();
+#pragma unroll 1
+        for (int turn = 1; turn < steps.count; ++turn) {
+            start_scores(turn);
+            start_sums(turn - 1);
+            attention.wait_for_scores<1>();
+            key_gates.mark_empty(turn);
+            attention.exponentiate(steps.position(turn));
+            attention.wait_for_sums();
+            value_gates.mark_empty(turn - 1);
+            attention.take_weights();
+        }
+        start_sums(steps.count - 1);
+        attention.wait_for_sums();
+        sync_at<MULTIPLYING_THREADS>(1);  // the partials take the place of this struct
+        attention.store(partials[0]);
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const AttendParameters given) {
+    attend_with<WgmmaLoop>(given);
+}

@@ -1,0 +1,54 @@
+// Operands of `wgmma` in shared memory, and the ring of stages in which one side of the cache arrives.
+#pragma once
+#include "../../common/hopper.cuh"
+#include "../work.cuh"
+
+constexpr int GROUP_COLUMNS = 64;  // of a warpgroup that multiplies
+constexpr int MULTIPLYING_THREADS = COLUMNS / GROUP_COLUMNS * WARPGROUP;
+
+// ROWS rows of float16, in the order of a 16-bit tile: unit c of a group's piece p is value p of quad c. A piece of
+// eight neighbouring rows is one of the 8 x 8 matrices that `wgmma` reads.
+template <int GROUPS, int ROWS>
+struct Operand {
+    static constexpr int PIECE_STRIDE = ROWS * sizeof(uint4), MATRIX_BYTES = 8 * sizeof(uint4);
+    uint4 pieces[GROUPS][QUAD][ROWS];
+
+    // For a product that sums over channels: the `k`th 16 of them, from row `first_row` on.
+    DEVICE u64 by_channels(int k, int first_row = 0) const {
+        return describe_operand(&pieces[0][0][first_row], PIECE_STRIDE, MATRIX_BYTES) + 2 * k * ROWS;
+    }
+
+    // For a product that sums over rows: the `k`th 16 of them.
+    DEVICE u64 by_rows(int k) const { return describe_operand(pieces, MATRIX_BYTES, PIECE_STRIDE) + 16 * k; }
+};
+
+template <typename S>
+using Stage = Operand<S::GROUPS, STEP>;
+
+// A block's steps are counted by `turn`, from 0.
+struct Gates {
+    Barrier filled[STAGES], emptied[STAGES];
+
+    DEVICE void set_up() {
+#pragma unroll
+        for (int i = 0; i < STAGES; ++i) filled[i].expect(WARPGROUP / WARP), emptied[i].expect(MULTIPLYING_THREADS / WARP);
+    }
+
+    DEVICE void wait_until_empty(u32 turn) { emptied[turn % STAGES].wait((turn / STAGES + 1) % 2); }
+    DEVICE void mark_full(u32 turn) { filled[turn % STAGES].arrive_as_warp(); }
+    DEVICE void wait_until_full(u32 turn) { filled[turn % STAGES].wait(turn / STAGES % 2); }
+    DEVICE void mark_empty(u32 turn) { emptied[turn % STAGES].arrive_as_warp(); }
+};
+
+// The parts' blocks take turns at steps of STEP positions, which begin at a tile's edge.
+struct Steps {
+    int first, stride, count;
+
+    DEVICE explicit Steps(const Task& task) {
+        first = (task.view.begin & -TILE) + task.part * STEP;
+        stride = task.parts * STEP;
+        count = u32(task.view.end - first + stride - 1) / stride;
+    }
+
+    DEVICE int position(int turn) const { return first + turn * stride; }
+};

@@ -1,0 +1,190 @@
+"""Which of one group's pages are taken. Plain host code: it asks for copies, and never makes one."""
+
+import collections
+import heapq
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from qdequant.errors import CacheFullError
+from qdequant.kvcache.layout import CacheLayout
+from qdequant.kvcache.page_lists import PageList
+from qdequant.kvcache.sequences import Growth, State
+from qdequant.sizes import ceil_div
+
+
+class Copy(NamedTuple):
+    group: int
+    source: int
+    target: int
+    pages: int = 1
+
+
+class Pool(ABC):
+    def __init__(self, layout: CacheLayout, index: int) -> None:
+        self.layout, self.index, self.group = layout, index, layout.groups[index]
+
+    def indices(self, floor: int, length: int) -> tuple[int, int]:
+        """The first of the pages that such a sequence holds, and their end."""
+        return self.group.window_start(floor) // self.group.page_size, ceil_div(length, self.group.page_size)
+
+    def trim(self, state: State) -> Sequence[int]:
+        """Fits the sequence's pages to its floor and length, and returns those that it loses."""
+        state.pages[self.index], lost = state.pages[self.index].between(*self.indices(state.floor, state.length))
+        return lost
+
+    @abstractmethod
+    def free_pages(self, states: Iterable[State], leaving: Iterable[int]) -> int:
+        """Once each of `leaving` has lost an owner."""
+
+    @abstractmethod
+    def pages_needed(self, growth: Growth) -> int: ...
+
+    @abstractmethod
+    def check_room(self, growth: Growth, leaving: Iterable[int]) -> None: ...
+
+    @abstractmethod
+    def grow(self, growth: Growth) -> list[Copy]:
+        """Gives the sequences pages of their own for their next positions. Their lengths stay."""
+
+    @abstractmethod
+    def fill(self, state: State) -> None:
+        """Gives a sequence with no pages all that its floor and length need."""
+
+    @abstractmethod
+    def inherit(self, parent: State, child: State) -> list[Copy]: ...
+
+    @abstractmethod
+    def release(self, pages: Sequence[int]) -> None: ...
+
+    @abstractmethod
+    def recount(self, states: Iterable[State]) -> None: ...
+
+    @abstractmethod
+    def extent(self) -> int:
+        """How many pages must exist: `pool_pages`, or more while any beyond those is taken."""
+
+
+class SharedPool(Pool):
+    """Pages that are shared by reference count, and copied before a write. The lowest free id is taken first."""
+
+    def free_pages(self, states: Iterable[State], leaving: Iterable[int]) -> int:
+        settings, taken = self.layout.settings, len(self._owners) - len(self._free)
+        freed = sum(owners == self._owners[page] for page, owners in collections.Counter(leaving).items())
+        return settings.capacity // settings.page_size - taken + freed
+
+    def pages_needed(self, growth: Growth) -> int:
+        copying, extending = self._demand(growth)
+        return len(copying) + sum(pages for _, pages in extending)
+
+    def check_room(self, growth: Growth, leaving: Iterable[int]) -> None:
+        if (needed := self.pages_needed(growth)) and needed > (free := self.free_pages((), leaving)):
+            raise CacheFullError(f"the step needs {needed} pages, and {free} are free")
+
+    def grow(self, growth: Growth) -> list[Copy]:
+        (copying, extending), copies = self._demand(growth), []
+        for state in copying:
+            pages = state.pages[self.index]
+            copies.append(copy := Copy(self.index, pages.ids[-1], self._take()))
+            state.pages[self.index] = PageList(pages.first, (*pages.ids[:-1], copy.target))
+            self.release([copy.source])
+        for state, count in extending:
+            pages = state.pages[self.index]
+            state.pages[self.index] = PageList(pages.first, (*pages.ids, *[self._take() for _ in range(count)]))
+        return copies
+
+    def fill(self, state: State) -> None:
+        first, end = self.indices(state.floor, state.length)
+        state.pages[self.index] = PageList(first, tuple([self._take() for _ in range(first, end)]))
+
+    def inherit(self, parent: State, child: State) -> list[Copy]:
+        child.pages[self.index] = parent.pages[self.index]
+        self.trim(child)
+        for page in child.pages[self.index].ids:
+            self._owners[page] += 1
+        return []
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in pages:
+            self._owners[page] -= 1
+            if not self._owners[page]:
+                heapq.heappush(self._free, page)
+
+    def recount(self, states: Iterable[State]) -> None:
+        owners = collections.Counter(page for state in states for page in state.pages[self.index].ids)
+        self._owners = [owners[page] for page in range(max(owners, default=-1) + 1)]
+        self._free = [page for page, count in enumerate(self._owners) if not count]
+
+    def extent(self) -> int:
+        size = self.group.pool_pages
+        return len(self._owners) if any(self._owners[size:]) else size
+
+    def _demand(self, growth: Growth) -> tuple[Collection[State], Growth]:
+        """The sequences that must copy their last page; and those that need new ones, with how many."""
+        size, owners, index = self.group.page_size, self._owners, self.index
+        leaving: dict[int, int] = {}
+        copying, extending = [], []
+        for state, count in growth:
+            room = -state.length % size
+            if room and owners[last := state.pages[index].ids[-1]] > 1:
+                leaving[last] = leaving.get(last, 0) + 1
+                if leaving[last] < owners[last]:  # the last owner keeps the page
+                    copying.append(state)
+            if count > room:
+                extending.append((state, ceil_div(count - room, size)))
+        return copying, extending
+
+    def _take(self) -> int:
+        if self._free:
+            self._owners[page := heapq.heappop(self._free)] = 1
+            return page
+        self._owners.append(1)
+        return len(self._owners) - 1
+
+
+class FixedShares(Pool):
+    """The same consecutive pages for each slot. Pages of `page_size` are only a unit of account."""
+
+    def free_pages(self, states: Iterable[State], leaving: Iterable[int]) -> int:
+        total = self.layout.settings.max_sequences * self._counted(self.layout.max_length)
+        return total - sum(self._counted(state.length) for state in states)
+
+    def pages_needed(self, growth: Growth) -> int:
+        return sum(self._counted(state.length + count) - self._counted(state.length) for state, count in growth)
+
+    def check_room(self, growth: Growth, leaving: Iterable[int]) -> None:
+        longest = max((state.length + count for state, count in growth), default=0)
+        if longest > self.layout.max_length:
+            raise CacheFullError(
+                f"with paged=False a sequence holds {self.layout.max_length} positions, and the step needs {longest}"
+            )
+
+    def grow(self, growth: Growth) -> list[Copy]:
+        for state, count in growth:
+            if count > -state.length % self.group.page_size:
+                self._cover(state, state.length + count)
+        return []
+
+    def fill(self, state: State) -> None:
+        self._cover(state, state.length)
+
+    def inherit(self, parent: State, child: State) -> list[Copy]:
+        self.fill(child)
+        share = self.group.share
+        return [Copy(self.index, parent.slot * share, child.slot * share, len(child.pages[self.index].ids))]
+
+    def release(self, pages: Sequence[int]) -> None:
+        """They stay with their slot."""
+
+    def recount(self, states: Iterable[State]) -> None:
+        """There are no counts."""
+
+    def extent(self) -> int:
+        return self.group.pool_pages
+
+    def _counted(self, length: int) -> int:
+        return ceil_div(length, self.layout.settings.page_size)
+
+    def _cover(self, state: State, length: int) -> None:
+        first = state.slot * self.group.share
+        state.pages[self.index] = PageList(0, tuple(range(first, first + ceil_div(length, self.group.page_size))))

@@ -1,0 +1,146 @@
+"""A sequence's stored bytes, position by position, so that they depend on no page size, slot or capacity.
+
+A record is one position of one side: for each head, its codes and then its scales. See docs/kvcache-export.md.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import numpy.typing as npt
+
+from qdequant.device import Backend
+from qdequant.kvcache.layout import CacheLayout
+from qdequant.kvcache.sequences import State
+from qdequant.kvcache.storage import Storage
+from qdequant.kvcache.variant import OPENING, TILE, TileFormat
+
+Bytes = npt.NDArray[np.uint8]
+
+
+class Extent(Protocol):
+    """What of a sequence decides which records it has."""
+
+    @property
+    def length(self) -> int: ...
+
+    @property
+    def recent_start(self) -> int: ...
+
+    @property
+    def floor(self) -> int: ...
+
+
+class _Stretch(NamedTuple):
+    """Consecutive records, in tiles that lie in a slot or in pages."""
+
+    layer: int
+    format: TileFormat
+    tokens: range
+    """Counted from the first tile's start, and round a ring."""
+    in_slot: slice | None
+    """Of a head's bytes."""
+    pair_bytes: int
+    in_pair: int
+
+
+def records_size(layout: CacheLayout, sequence: Extent) -> int:
+    return sum(_size(layout, stretch) for stretch in _stretches(layout, sequence))
+
+
+def download(backend: Backend, layout: CacheLayout, storage: Storage, state: State, records: Bytes) -> None:
+    copy = _HostCopy(layout, state)
+    copy.slot[...] = backend.memory.download(storage.slots[state.slot])
+    for group, page, host in copy.each_page():
+        host[...] = backend.memory.download(storage.pages(group, page))
+    for stored, places, listed in copy.beside(records):
+        listed[...] = stored[places]
+
+
+def upload(backend: Backend, layout: CacheLayout, storage: Storage, state: State, records: Bytes) -> None:
+    copy = _HostCopy(layout, state)
+    for stored, places, listed in copy.beside(records):
+        stored[places] = listed
+    backend.memory.write(storage.slots[state.slot], copy.slot)
+    for group, page, host in copy.each_page():
+        backend.memory.write(storage.pages(group, page), host)
+
+
+def _stretches(layout: CacheLayout, sequence: Extent) -> Iterator[_Stretch]:
+    length = sequence.length
+    for layer, ((variant, _, _), place) in enumerate(zip(layout.layers, layout.places, strict=True)):
+        group = layout.groups[place.group]
+        begin, opening_bytes = group.window_start(sequence.floor), variant.opening_bytes
+        skipped = begin - begin % group.page_size
+        in_opening = in_page = in_ring = 0
+        for side in variant.stored:
+            first = max(begin, OPENING * side.has_opening)
+            if side.has_opening:
+                tokens = range(length if length < OPENING else side.opening.tokens)
+                yield _Stretch(layer, side.opening, tokens, slice(opening_bytes), opening_bytes, in_opening)
+                in_opening += side.opening.nbytes
+            tokens = range(first - skipped, length - skipped)
+            yield _Stretch(layer, side.old, tokens, None, variant.page_tile_bytes, in_page)
+            in_page += side.old.nbytes
+            if side.has_ring:
+                tokens = range(max(first, sequence.recent_start), length)
+                yield _Stretch(layer, side.recent, tokens, slice(opening_bytes, None), variant.ring_tile_bytes, in_ring)
+                in_ring += side.recent.nbytes
+
+
+def _size(layout: CacheLayout, stretch: _Stretch) -> int:
+    return len(stretch.tokens) * layout.layers[stretch.layer].kv_heads * stretch.format.token_bytes
+
+
+class _HostCopy:
+    """Of a sequence's slot and pages."""
+
+    def __init__(self, layout: CacheLayout, state: State) -> None:
+        self._layout, self._state = layout, state
+        self.slot = np.zeros(layout.slot_bytes, np.uint8)
+        shapes = [(len(pages.ids), group.page_bytes) for pages, group in zip(state.pages, layout.groups, strict=True)]
+        self._pages = [np.zeros(shape, np.uint8) for shape in shapes]
+
+    def each_page(self) -> Iterator[tuple[int, int, Bytes]]:
+        for group, pages in enumerate(self._state.pages):
+            for i, page in enumerate(pages.ids):
+                yield group, page, self._pages[group][i : i + 1]
+
+    def beside(self, records: Bytes) -> Iterator[tuple[npt.NDArray[Any], Any, npt.NDArray[Any]]]:
+        """Views of the same bytes here and in `records`: `stored[places]` has the shape of `listed`."""
+        for stretch in _stretches(self._layout, self._state):
+            if not (size := _size(self._layout, stretch)):
+                continue
+            tiles, form = self._tiles(stretch), stretch.format
+            pages, heads, tiles_each, _ = tiles.shape
+            tokens = np.array(stretch.tokens) % (pages * tiles_each * form.tokens)
+            places = np.unravel_index(tokens, (pages, tiles_each, form.tokens))
+            listed, records = records[:size].reshape(len(tokens), heads, -1), records[size:]
+            stored_codes, stored_scales = np.split(tiles, [form.tokens * form.code_bytes], axis=-1)
+            codes, scales = np.split(listed, [form.code_bytes], axis=-1)
+            parts = (stored_codes, codes, form.groups * form.pieces), (stored_scales, scales, form.groups)
+            for stored, part, count in parts:
+                if part.size:
+                    item = np.dtype((np.void, part.shape[-1] // count))  # so that NumPy moves whole pieces
+                    by_token = stored.view(item).reshape(pages, heads, tiles_each, count, form.tokens)
+                    yield by_token.transpose(0, 2, 4, 1, 3), places, part.view(item)
+
+    def _tiles(self, stretch: _Stretch) -> Bytes:
+        """(pages, heads, tiles, bytes), where a slot is one page."""
+        layout, layer, place = self._layout, self._layout.layers[stretch.layer], self._layout.places[stretch.layer]
+        if stretch.in_slot is None:
+            rows, head_bytes = (
+                self._pages[place.group],
+                layout.groups[place.group].page_size // TILE * stretch.pair_bytes,
+            )
+            start, within = place.in_page, slice(None)
+        else:
+            rows, head_bytes, start, within = (
+                self.slot[None],
+                layout.head_slot_bytes(layer),
+                place.in_slot,
+                stretch.in_slot,
+            )
+        by_head = rows[:, start : start + layer.kv_heads * head_bytes].reshape(len(rows), layer.kv_heads, head_bytes)
+        pairs = by_head[..., within].reshape(len(rows), layer.kv_heads, -1, stretch.pair_bytes)
+        return pairs[..., stretch.in_pair : stretch.in_pair + stretch.format.nbytes]

@@ -1,0 +1,41 @@
+"""A sequence as the caller and the allocator know it."""
+
+import itertools
+from typing import Self
+
+from qdequant.kvcache.page_lists import PageList
+
+
+class SequenceHandle:
+    """What `KVCache.new_sequence`, `fork` and `restore` return. It is hashable, and has no public parts."""
+
+    __slots__ = ("_number",)
+    _numbers = itertools.count()
+
+    def __init__(self) -> None:
+        self._number = next(self._numbers)
+
+    def __repr__(self) -> str:
+        return f"<sequence {self._number}>"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+class State:
+    __slots__ = ("floor", "length", "pages", "recent_start", "slot")
+
+    def __init__(self, slot: int, groups: int) -> None:
+        self.slot = slot
+        self.length = 0
+        self.recent_start = 0
+        self.floor = 0
+        """The least length whose windows are still held."""
+        self.pages = [PageList()] * groups
+
+
+Growth = list[tuple[State, int]]
+"""Sequences, each with the positions that it gains."""

@@ -1,0 +1,97 @@
+"""The bytes of an exported sequence around its records. docs/kvcache-export.md defines them."""
+
+import json
+import struct
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qdequant.errors import FormatError
+from qdequant.kvcache.layout import CacheLayout
+from qdequant.kvcache.records import Bytes, Extent, records_size
+from qdequant.kvcache.settings import MAX_LENGTH, Layer
+
+VERSION = 1
+
+_MAGIC = b"QDKV"
+_HEAD = struct.Struct("<4sIIIII")  # magic, version, length, recent_start, floor, bytes of the settings
+_CHECKSUM = struct.Struct("<I")
+
+
+class Snapshot(NamedTuple):
+    length: int
+    recent_start: int
+    floor: int
+
+
+def encode(layout: CacheLayout, sequence: Extent, fill: Callable[[Bytes], None]) -> bytes:
+    """`fill` writes the records."""
+    settings = json.dumps(_settings(layout), separators=(",", ":")).encode()
+    head = _HEAD.pack(_MAGIC, VERSION, sequence.length, sequence.recent_start, sequence.floor, len(settings)) + settings
+    fill(records := np.empty(records_size(layout, sequence), np.uint8))
+    return b"".join([head, records.data, _CHECKSUM.pack(zlib.crc32(records.data, zlib.crc32(head)))])
+
+
+def decode(layout: CacheLayout, data: Any) -> tuple[Snapshot, Bytes]:
+    """The sequence and its records, if `data` is whole and from a cache with the same settings."""
+    try:
+        view = memoryview(data).cast("B")
+    except TypeError:
+        raise TypeError(f"data must be the bytes that export gave, found {type(data).__name__}") from None
+    if len(view) < _HEAD.size + _CHECKSUM.size:
+        raise FormatError(f"an exported sequence has at least {_HEAD.size + _CHECKSUM.size} bytes, found {len(view)}")
+    magic, version, *extent, settings_size = _HEAD.unpack_from(view)
+    if magic != _MAGIC:
+        raise FormatError(f"an exported sequence starts with {_MAGIC!r}, found {magic!r}")
+    if version != VERSION:
+        raise FormatError(f"this release reads exported sequences of version {VERSION}, found version {version}")
+    body = view[: -_CHECKSUM.size]
+    if _CHECKSUM.pack(zlib.crc32(body)) != view[-_CHECKSUM.size :]:
+        raise FormatError("the exported sequence is damaged or cut short: its checksum does not match")
+
+    _check_settings(_settings(layout), body[_HEAD.size : _HEAD.size + settings_size])
+    snapshot, records = Snapshot(*extent), np.frombuffer(body[_HEAD.size + settings_size :], np.uint8)
+    length, recent_start, floor = snapshot
+    if not (length - layout.settings.recent <= recent_start <= length and floor <= length <= MAX_LENGTH):
+        raise FormatError(f"no sequence has length {length}, recent_start {recent_start} and floor {floor}")
+    if len(records) != (expected := records_size(layout, snapshot)):
+        raise FormatError(f"a sequence of {length} positions has {expected} bytes of records, found {len(records)}")
+    return snapshot, records
+
+
+def _settings(layout: CacheLayout) -> dict[str, Any]:
+    """Those that decide the bytes: `rotate` and `center` by their effect on each side."""
+    layers = [_layer_settings(layer) for layer in layout.layers]
+    by_name = {name: [layer[name] for layer in layers] for name in layers[0]}
+    return {"num_layers": len(layers), "recent": layout.settings.recent if layout.ring_rows else 0, **by_name}
+
+
+def _layer_settings(layer: Layer) -> dict[str, Any]:
+    keys, values, latent = layer.variant
+    return {
+        "num_kv_heads": layer.kv_heads,
+        "head_dim": keys.width,
+        "v_dim": values.width,
+        "window": layer.window,
+        "latent": latent,
+        "k_bits": keys.bits,
+        "v_bits": values.bits,
+        "rotate": [keys.rotated, values.rotated],
+        "center": [keys.centered, values.centered],
+    }
+
+
+def _check_settings(own: dict[str, Any], text: memoryview) -> None:
+    try:
+        found = dict(json.loads(bytes(text)))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise FormatError(f"the settings of the exported sequence are not a JSON object: {error}") from None
+    for name, expected in own.items():
+        if (value := found.get(name)) == expected:
+            continue
+        if isinstance(expected, list) and isinstance(value, list) and len(value) == len(expected):
+            layer = next(i for i, own_value in enumerate(expected) if own_value != value[i])
+            name, expected, value = f"{name} of layer {layer}", expected[layer], value[layer]
+        raise FormatError(f"{name} must be {expected}, as in this cache, found {value} in the exported sequence")

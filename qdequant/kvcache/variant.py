@@ -1,0 +1,139 @@
+"""What the kernels of one layer are compiled for, and the sizes of its tiles. See kernels/kvcache/layout.cuh."""
+
+from typing import NamedTuple
+
+from qdequant.sizes import round_up
+
+GROUP = 32
+"""Values that share a scale."""
+TILE = 16
+"""Positions that are stored together."""
+OCTET = 8
+"""Consecutive values that a thread loads together."""
+OPENING = 8
+"""A sequence's first positions, which a rotated or centred side keeps in float16."""
+RING_BITS = 8
+FLOAT16_BITS = 16
+WIDTHS = (2, 3, 4, 5, 6, 7, 8, FLOAT16_BITS)
+MOST_SEARCHED_BITS = 4
+
+_MAX_ROTATION = 256  # an octet for each lane of a warp
+_MAX_BULK_OCTETS = 4
+
+
+class TileFormat(NamedTuple):
+    groups: int
+    bits: int
+    tokens: int = TILE
+
+    @property
+    def pieces(self) -> int:
+        """Of one token's codes in a group."""
+        return 1 if self.bits % 4 else self.bits // 4
+
+    @property
+    def code_bytes(self) -> int:
+        """Of one token."""
+        return self.groups * GROUP * self.bits // 8
+
+    @property
+    def token_bytes(self) -> int:
+        return self.code_bytes + (0 if self.bits == FLOAT16_BITS else 2 * self.groups)
+
+    @property
+    def nbytes(self) -> int:
+        return self.tokens * self.token_bytes
+
+
+class Side(NamedTuple):
+    """The keys or the values of a layer."""
+
+    width: int
+    bits: int
+    rotation: int
+    """The values that are rotated together. They divide a row among threads even if it is not rotated."""
+    rotated: bool
+    centered: bool
+
+    @classmethod
+    def of(cls, width: int, bits: int, rotate: bool, center: bool | None) -> "Side":
+        dim, rotated = round_up(width, GROUP), rotate and bits < RING_BITS
+        centered = (rotated if center is None else center) and bits < FLOAT16_BITS
+        return cls(width, bits, min(dim & -dim, _MAX_ROTATION), rotated, centered)
+
+    @property
+    def dim(self) -> int:
+        """The values in a padded row."""
+        return round_up(self.width, GROUP)
+
+    @property
+    def bulk_octets(self) -> int:
+        """One octet to a thread gives the shortest wait, and this many the fewest instructions for a value."""
+        return min(self.rotation // GROUP, _MAX_BULK_OCTETS)
+
+    @property
+    def has_ring(self) -> bool:
+        return self.bits < RING_BITS
+
+    @property
+    def has_opening(self) -> bool:
+        return self.rotated or self.centered
+
+    @property
+    def old(self) -> TileFormat:
+        return TileFormat(self.dim // GROUP, self.bits)
+
+    @property
+    def opening(self) -> TileFormat:
+        """With the centre as one more token. Like `recent`, it is that of the pages if the side has none."""
+        return self.fresh._replace(tokens=OPENING + 1) if self.has_opening else self.old
+
+    @property
+    def recent(self) -> TileFormat:
+        return self.old._replace(bits=max(self.bits, RING_BITS))
+
+    @property
+    def fresh(self) -> TileFormat:
+        return self.old._replace(bits=FLOAT16_BITS)
+
+
+class Variant(NamedTuple):
+    keys: Side
+    values: Side
+    latent: bool = False
+
+    @classmethod
+    def of_latent(cls, keys: Side, v_dim: int) -> "Variant":
+        """No rotation may mix the values' channels with the others."""
+        dim = round_up(v_dim, GROUP)
+        keys = keys._replace(rotation=min(keys.rotation, dim & -dim))
+        return cls(keys, keys._replace(width=v_dim), latent=True)
+
+    @property
+    def stored(self) -> tuple[Side, ...]:
+        return (self.keys,) if self.latent else (self.keys, self.values)
+
+    @property
+    def has_opening(self) -> bool:
+        return any(side.has_opening for side in self.stored)
+
+    @property
+    def is_exact(self) -> bool:
+        return all(side.bits == FLOAT16_BITS for side in self.stored)
+
+    @property
+    def page_tile_bytes(self) -> int:
+        """Like the next three, for one head: keys and values together."""
+        return sum(side.old.nbytes for side in self.stored)
+
+    @property
+    def opening_bytes(self) -> int:
+        return sum(side.opening.nbytes for side in self.stored if side.has_opening)
+
+    @property
+    def ring_tile_bytes(self) -> int:
+        return sum(side.recent.nbytes for side in self.stored if side.has_ring)
+
+    @property
+    def fresh_tile_bytes(self) -> int:
+        return sum(side.fresh.nbytes for side in self.stored)

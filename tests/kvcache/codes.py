@@ -1,0 +1,100 @@
+"""What a cache gives back for the rows that it was given, in NumPy, rounding as docs/kvcache-layout.md says."""
+
+import gguf
+import numpy as np
+
+GGUF_TYPES = {bits: gguf.GGMLQuantizationType[f"Q{bits}_0"] for bits in (4, 5, 8)}
+OPENING = 8
+
+
+def round_trip(rows, bits):
+    """gguf's own quantizers where it has one, and Q4_0's rule at the other widths."""
+    if bits == 16:
+        return rows.astype(np.float16).astype(np.float32)
+    if bits in GGUF_TYPES:
+        return gguf.dequantize(gguf.quantize(rows, GGUF_TYPES[bits]), GGUF_TYPES[bits])
+    groups, zero = rows.reshape(-1, 32), np.float32(2 ** (bits - 1))
+    scale = np.take_along_axis(groups, abs(groups).argmax(-1, keepdims=True), -1) / -zero
+    inverse = np.divide(1, scale, out=np.zeros_like(scale), where=scale != 0)
+    codes = np.trunc(groups * inverse + (zero + np.float32(0.5))).clip(0, 2 * zero - 1)
+    return (scale.astype(np.float16).astype(np.float32) * (codes - zero)).reshape(rows.shape)
+
+
+def fused(a, b, c):
+    return (np.float64(a) * b + c).astype(np.float32)
+
+
+def sum_of_lanes(parts):
+    """The four lanes of a group, which are the second axis."""
+    return (parts[:, :1] + parts[:, 1:2]) + (parts[:, 2:3] + parts[:, 3:])
+
+
+def dot_of_group(a, b):
+    """Of (groups, 4, 8), as (groups, 1, 1)."""
+    total = np.zeros_like(a[..., :1])
+    for j in range(8):
+        total = fused(a[..., j : j + 1], b[..., j : j + 1], total)
+    return sum_of_lanes(total)
+
+
+def searched_round_trip(rows, bits):
+    groups, zero = rows.reshape(-1, 32), np.float32(2 ** (bits - 1))
+    size = -np.take_along_axis(groups, abs(groups).argmax(-1, keepdims=True), -1)[..., None]
+    units = groups.reshape(-1, 4, 8) * np.divide(1, size, out=np.zeros_like(size), where=size != 0)
+    levels, cross, squares = np.zeros_like(units), np.zeros_like(size), np.ones_like(size)
+    for reach in zero - np.float32(0.3) + np.float32([0, 0.5, 1]):
+        tried = (np.rint(np.float64(reach) * units) + 0.0).clip(-zero, zero - 1).astype(np.float32)
+        found = tried, dot_of_group(tried, units), dot_of_group(tried, tried)
+        is_better = found[1] * found[1] * squares > cross * cross * found[2]
+        levels, cross, squares = (
+            np.where(is_better, *pair) for pair in zip(found, (levels, cross, squares), strict=True)
+        )
+    return (round_trip(size * (cross / squares), 16) * levels).reshape(rows.shape)
+
+
+def center_of(opening):
+    samples = opening[1:].reshape(OPENING - 1, -1, 4, 8)
+    low, high = samples.min(0), samples.max(0)
+    mean = (sum(samples) - low - high) * np.float32(1 / 5)
+    spread = np.zeros_like(mean)
+    for sample in samples:
+        spread = fused(sample - mean, sample - mean, spread)
+    squares = fused(low - mean, mean - low, fused(high - mean, mean - high, spread))
+    noise = sum_of_lanes(sum(squares[..., j : j + 1] for j in range(8))) * np.float32(2 / 4)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        share = 1 - noise / dot_of_group(mean, mean)
+    return round_trip(np.where(share > 0, mean * np.minimum(share, 1), 0), 16).reshape(opening.shape[1:])
+
+
+def hadamard(rows, largest=256):
+    """Sylvester's matrix by butterflies in float32, shortest stride first."""
+    size = min(rows.shape[-1] & -rows.shape[-1], largest)
+    result = rows
+    for stride in (1 << level for level in range(size.bit_length() - 1)):
+        pairs = result.reshape(-1, 2, stride)
+        result = np.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], axis=1)
+    return result.reshape(rows.shape) * np.float32(size**-0.5)
+
+
+def stored(rows, bits, recent_start, rotate, center=None, largest_rotation=256):
+    """One side of one sequence."""
+    if not len(rows):
+        return rows
+    dim, rotated = rows.shape[-1], rotate and bits < 8
+    centered = (rotated if center is None else center) and bits < 16
+    first = OPENING if rotated or centered else 0
+
+    def turn(rows):
+        return hadamard(rows, largest_rotation) if rotated else rows
+
+    rows = turn(np.pad(rows, [(0, 0), (0, 0), (0, -dim % 32)]))
+    result = round_trip(rows, 16) if first else rows.copy()
+    if len(rows) > first:
+        middle = center_of(result[:first]) if centered else None
+        rows = rows - middle if centered else rows
+        result[first:] = (searched_round_trip if first and bits <= 4 else round_trip)(rows[first:], bits)
+        if bits < 8 and (start := max(recent_start, first)) < len(rows):
+            result[start:] = round_trip(rows[start:], 8)
+        if centered:
+            result[first:] += middle
+    return turn(result)[..., :dim]

@@ -1,0 +1,148 @@
+"""`export` and `restore`, and the sample of each version of the format."""
+
+import struct
+import zlib
+
+import numpy as np
+import pytest
+
+from qdequant import CacheFullError, FormatError, KVCache
+from tests.kvcache.codes import round_trip
+from tests.kvcache.model import Mirror
+from tests.kvcache.variants import CENTERED, FLOAT16, LATENT, MIXED, UNROTATED, USUAL, VARIANTS, cases
+from tests.support import ON_GPU, ROOT, assert_same_bits, to_host
+
+SAMPLE = ROOT / "tests" / "released" / "sequence-v1.qdkv"
+SAMPLE_SETTINGS = {
+    "num_layers": 4,
+    "num_kv_heads": [2, 1, 1, 1],
+    "head_dim": [64, 72, 80, 16],
+    "v_dim": [64, 64, 80, 16],
+    "k_bits": [4, 4, 8, 16],
+    "v_bits": [4, 4, 3, 16],
+    "window": [20, None, None, None],
+    "latent": [False, True, False, False],
+    "recent": 12,
+}
+
+
+def small_export():
+    mirror = Mirror(**USUAL, num_kv_heads=1, recent=2)
+    return mirror, mirror.cache.export(mirror.new(11))
+
+
+def sealed(body):
+    return bytes(body) + struct.pack("<I", zlib.crc32(body))
+
+
+@pytest.mark.parametrize("other", [{"page_size": 512}, {"paged": False, "capacity": 1024, "max_sequences": 3}], ids=str)
+@pytest.mark.parametrize("options", cases(VARIANTS if ON_GPU else [USUAL, MIXED, CENTERED, LATENT, FLOAT16]))
+def test_a_restored_sequence_goes_on_bit_for_bit(options, other):
+    layers = {"num_layers": 2, "num_kv_heads": 1, "window": [70, None], "recent": 40, **options}
+    first, second = Mirror(**layers, page_size=64), Mirror(**layers, **other, seed=1)
+    seq = first.new(200)
+    first.step({seq: 30})
+    first.truncate(seq, 210)
+    second.new(70)
+    twin = second.restore(first.cache.export(seq), first.histories[seq])
+    second.check_read(twin)
+    first.step({seq: 3})
+    second.step({twin: 3}, first.rows)
+    q = first.queries(2)
+    for layer in range(2):
+        assert_same_bits(second.attend(q, layer), first.attend(q, layer))
+    assert second.cache.export(twin) == first.cache.export(seq)
+
+
+@pytest.mark.parametrize("length", [0, 3, 8])
+def test_a_sequence_within_its_opening(length):
+    mirror = Mirror(**USUAL)
+    seq = mirror.new(length)
+    twin = mirror.restore(bytearray(mirror.cache.export(seq)), mirror.histories[seq])
+    mirror.step({twin: 9})
+    mirror.check_read(twin)
+
+
+def test_nothing_stale_is_exported():
+    def export(stale):
+        mirror = Mirror(**USUAL, recent=10)
+        rows = mirror.random.standard_normal((20, *mirror.row_shape), np.float32)
+        mirror.free(mirror.new(stale))
+        mirror.step({(seq := mirror.new()): 20}, rows)
+        return mirror.cache.export(seq)
+
+    assert export(stale=0) == export(stale=100)
+
+
+def test_records_hold_ggmls_codes_in_the_documented_order():
+    mirror = Mirror(**UNROTATED[0], recent=0)
+    data = mirror.cache.export(mirror.new(21))
+    values = np.frombuffer(data[-4 - 21 * 2 * 18 : -4], np.uint8).reshape(21, 2, 18)
+    codes = np.stack([values[..., :16] & 15, values[..., :16] >> 4], -1).reshape(21, 2, 32)
+    found = values[..., 16:].view(np.float16) * (codes - np.float32(8))
+    np.testing.assert_array_equal(found, round_trip(mirror.rows[:, 0, 1], 4))
+
+
+def test_every_truncation_and_every_flipped_byte_is_refused():
+    mirror, data = small_export()
+    free_pages = mirror.cache.free_pages
+    cuts = [data[:size] for size in range(len(data))]
+    flips = [data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :] for at in range(len(data))]
+    for damaged in [*cuts, *flips, data + b"\0"]:
+        with pytest.raises(FormatError):
+            mirror.cache.restore(damaged)
+    assert mirror.cache.free_pages == free_pages
+    mirror.check_attend(mirror.queries(1))
+
+
+@pytest.mark.parametrize(
+    ("at", "value", "message"),
+    [
+        (4, 2, "version 1, found version 2"),
+        (8, 10, "10 positions has .* bytes of records"),
+        (8, 2**32 - 1, "no sequence has length 4294967295"),
+        (12, 0, "recent_start 0"),
+        (16, 12, "floor 12"),
+        (20, 7, "not a JSON object"),
+    ],
+)
+def test_nonsense_with_a_right_checksum_is_refused(at, value, message):
+    mirror, data = small_export()
+    struct.pack_into("<I", body := bytearray(data[:-4]), at, value)
+    with pytest.raises(FormatError, match=message):
+        mirror.cache.restore(sealed(body))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_layers": 2}, "num_layers must be 2, as in this cache, found 1"),
+        ({"v_bits": 5}, "v_bits of layer 0 must be 5, as in this cache, found 4"),
+        *[({name: value}, name) for name, value in {"recent": 3, "window": 9, "head_dim": 56, "latent": True}.items()],
+        *[({name: False}, name) for name in ("rotate", "center")],
+    ],
+)
+def test_other_settings_are_refused(change, message):
+    cache = KVCache(**{"num_layers": 1, "num_kv_heads": 1, "recent": 2, "capacity": 256, **USUAL, **change})
+    with pytest.raises(FormatError, match=message):
+        cache.restore(small_export()[1])
+
+
+@pytest.mark.parametrize(("paged", "message"), [(True, "needs 3 pages, and 2 are free"), (False, "holds 96 positions")])
+def test_too_little_room_changes_nothing(paged, message):
+    source, target = Mirror(**USUAL), Mirror(**USUAL, capacity=192, page_size=64, max_sequences=2, paged=paged)
+    target.new(5)
+    with pytest.raises(CacheFullError, match=message):
+        target.cache.restore(source.cache.export(source.new(130)))
+    target.check_attend(target.queries(1))
+    target.new(90)
+
+
+def test_the_sample_of_version_1_opens():
+    cache = KVCache(**SAMPLE_SETTINGS, capacity=256)
+    seq = cache.restore(SAMPLE.read_bytes())
+    assert (cache.length(seq), cache.recent_start(seq)) == (100, 88)
+    with np.load(SAMPLE.with_suffix(".npz")) as recorded:
+        for layer in range(cache.num_layers):
+            for name, side in zip("kv", cache.read(seq, layer, np.float16), strict=True):
+                assert_same_bits(to_host(side), recorded[f"{name}{layer}"])

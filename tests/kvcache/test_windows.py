@@ -1,0 +1,91 @@
+"""Layers with their own heads, widths and windows, and the pages that a window gives back."""
+
+import numpy as np
+import pytest
+
+from qdequant import CacheFullError, KVCache
+from qdequant.kvcache.layout import CacheLayout
+from qdequant.kvcache.settings import Settings
+from tests.kvcache.model import Mirror
+from tests.kvcache.variants import USUAL, each_gpu
+
+
+def test_each_layer_has_its_own_heads_widths_and_window():
+    layers = {"v_dim": [None, 64, None], "k_bits": 4, "v_bits": 4, "latent": [False, True, False]}
+    mirror = Mirror(3, [2, 1, 1], [64, 72, 64], **layers, window=[40, None, 70], recent=16, page_size=64)
+    assert (mirror.cache.v_dim, mirror.cache.window) == ((64, 64, 64), (40, None, 70))
+    long, short = mirror.new(200), mirror.new(3)
+    mirror.step({long: 1, short: 20})
+    for seq in long, short:
+        mirror.check_read(seq)
+    for layer in range(3):
+        mirror.check_attend(mirror.queries(2, layer=layer), layer)
+
+
+@each_gpu
+@pytest.mark.parametrize("steps", [[1500], [100, 1300, 100], [130] * 6], ids=str)
+def test_a_prompt_longer_than_the_window_and_its_pool(steps, gpu):
+    mirror = Mirror(**USUAL, num_kv_heads=1, window=50, page_size=64, max_sequences=1)
+    seq, nbytes = mirror.new(), mirror.cache.nbytes
+    for count in steps:
+        mirror.step({seq: count})
+        mirror.check_attend(mirror.queries(1))
+        assert mirror.cache.nbytes > nbytes or count < 1000
+    mirror.check_read(seq)
+    for _ in range(3):
+        mirror.step({seq: 100})
+    mirror.check_read(seq)
+    assert mirror.cache.nbytes == nbytes
+
+
+def test_with_only_windows_a_sequence_outgrows_the_capacity():
+    mirror = Mirror(**USUAL, num_kv_heads=1, window=60, page_size=64, capacity=320)
+    seq = mirror.new(320)
+    for _ in range(8):
+        assert mirror.cache.pages_needed({seq: 127}) <= mirror.cache.free_pages
+        mirror.step({seq: 127})
+    mirror.check_read(seq)
+    mirror.check_attend(mirror.queries(2), sliding_window=17)
+    assert mirror.cache.pages_needed({seq: 200}) > mirror.cache.free_pages
+    with pytest.raises(CacheFullError):
+        mirror.cache.plan({seq: 200})
+
+
+def test_a_sequence_that_rests_gives_its_pages_back_too():
+    mirror = Mirror(**USUAL, num_kv_heads=1, window=10, page_size=64, capacity=512)
+    resting = mirror.new(512)
+    assert mirror.cache.free_pages == 6
+    mirror.new(6 * 64)
+    mirror.check_read(resting)
+
+
+@pytest.mark.parametrize("go_back", [KVCache.truncate, KVCache.fork])
+def test_going_back_ends_where_the_window_is_gone(go_back):
+    mirror = Mirror(2, 1, **USUAL, window=[None, 30], page_size=64)
+    seq = mirror.new(300)
+    mirror.step({seq: 1})
+    with pytest.raises(ValueError, match="must be 0 or from 236 to 301, found 235, whose window of 30"):
+        go_back(mirror.cache, seq, 235)
+    mirror.check_attend(mirror.queries(1), 1)
+    for length in 236, 0:
+        seq = getattr(mirror, go_back.__name__)(seq, length) or seq
+        mirror.step({seq: 2})
+        mirror.check_read(seq)
+        mirror.check_attend(mirror.queries(1), 1)
+
+
+def test_gemma_3_27b_at_131072_positions_takes_6_2_gb():
+    windows = [None if layer % 6 == 5 else 1024 for layer in range(62)]
+    others = {"v_dim": None, "latent": False, "center": None, "rotate": True, "paged": True, "recent": 128}
+    sizes = {"num_kv_heads": 16, "head_dim": 128, "capacity": 131072, "max_sequences": 1, "page_size": 256}
+    layout = CacheLayout(Settings(62, window=windows, k_bits=8, v_bits=8, **sizes, **others))
+    positions = 10 * 131072 + 52 * 2048
+    assert sum(group.pool_pages * group.page_bytes for group in layout.groups) == positions * 16 * 2 * 136 < 6.2e9
+
+
+def test_decoding_never_leaves_a_windows_pool():
+    cache = KVCache(2, 1, 32, window=[None, 100], capacity=1 << 15, page_size=64, max_sequences=12)
+    sequences, nbytes = [cache.new_sequence() for _ in range(12)], cache.nbytes
+    for counts in np.random.default_rng(0).integers(1, 9, (300, 12)).tolist():
+        cache.plan(dict(zip(sequences, counts, strict=True)))
+        assert cache.nbytes == nbytes
