@@ -16,6 +16,9 @@ constexpr float LARGEST_HALF = 65504.0f;
 
 DEVICE int lane_id() { return threadIdx.x % WARP; }
 
+// For a value that all lanes have: it tells the compiler so, which then keeps it out of the lanes' registers.
+DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+
 // The PTX manual's names for a lane's row and its pair of columns in a tensor core's operands.
 DEVICE int lane_g() { return lane_id() / 4; }
 DEVICE int lane_t() { return lane_id() % 4; }

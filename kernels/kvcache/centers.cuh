@@ -8,7 +8,6 @@
 
 class __align__(16) Centers {
 public:
-    // The copy counts among the thread's next group of copies.
     DEVICE void fetch_values(const Head& head) {
         if constexpr (Values::CENTERED) {
             for (int i = threadIdx.x; i < Values::GROUPS * Alone::PIECES; i += THREADS) {
@@ -16,6 +15,11 @@ public:
                 copy_async(values + Alone::piece_at(0, i, 0), piece);
             }
         }
+    }
+
+    // For this thread's share of `fetch_values`, with all its other copies.
+    DEVICE void wait() const {
+        if constexpr (Values::CENTERED) commit_copies(), wait_for_copies();
     }
 
     // Whole warps call it, with rotated queries.

@@ -60,11 +60,15 @@ DEVICE Quantized quantize_as_ggml(const Octet& x) {
     return result;
 }
 
-// The codes of `unit`, which lies in [-1, 1], when that range is stretched to `reach` levels either way.
+constexpr float ROUNDER = 0x1p23f;  // a sum with it has no fraction, and the whole part in its low bits
+
+// ROUNDER plus the code of `unit`, which lies in [-1, 1], when that range is stretched to `reach` levels either way.
+// Saturating clamps it at no cost.
 template <typename F>
-DEVICE float nearest_level(float unit, float reach) {
-    constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves no fraction
-    return fminf(fmaxf(__fadd_rn(fmaf(unit, reach, ROUNDER), -ROUNDER), -F::ZERO_CODE), F::ZERO_CODE - 1);
+DEVICE float rounded_code(float unit, float reach) {
+    constexpr float LAST_CODE = 2 * F::ZERO_CODE - 1;
+    const float fraction = __saturatef(fmaf(unit, __fmul_rn(reach, 1.0f / LAST_CODE), F::ZERO_CODE / LAST_CODE));
+    return fmaf(fraction, LAST_CODE, ROUNDER);
 }
 
 // Tries three reaches for the group's largest value, each with the scale of least squared error, and takes the best.
@@ -84,7 +88,7 @@ DEVICE Quantized quantize_searched(const Octet& x) {
         float cross = 0.0f, squares = 0.0f;
 #pragma unroll
         for (const float unit : units) {
-            const float level = nearest_level<F>(unit, reach);
+            const float level = rounded_code<F>(unit, reach) - (ROUNDER + F::ZERO_CODE);
             cross = fmaf(level, unit, cross), squares = fmaf(level, level, squares);
         }
         cross = sum_across<GROUP_LANES>(cross), squares = sum_across<GROUP_LANES>(squares);
@@ -96,7 +100,7 @@ DEVICE Quantized quantize_searched(const Octet& x) {
     Quantized result;
     result.scale = stored_scale<F>(size * __fdiv_rn(best_cross, best_squares));
 #pragma unroll
-    for (int j = 0; j < OCTET; ++j) result.codes[j] = int(nearest_level<F>(units[j], best_reach)) + F::ZERO_CODE;
+    for (int j = 0; j < OCTET; ++j) result.codes[j] = __float_as_uint(rounded_code<F>(units[j], best_reach)) % (2 * F::ZERO_CODE);
     return result;
 }
 
@@ -140,17 +144,30 @@ DEVICE void store_octet(u8* tile, int token, int octet, const Quantized& quantiz
     if (F::SCALED && quarter == 0) at<u16>(tile, F::scale_at(group, token)) = quantized.scale;
 }
 
+// The two halves of `load_octet`, for the widths that ldmatrix loads.
+template <typename F>
+DEVICE void load_pieces(const u8* tile, int token, int octet, u32 (&words)[F::PIECES]) {
+#pragma unroll
+    for (int piece = 0; piece < F::PIECES; ++piece) {
+        words[piece] = at<u32>(tile, F::piece_at(octet / GROUP_LANES, piece, token) + octet % GROUP_LANES * sizeof(u32));
+    }
+}
+
+template <typename F>
+DEVICE u32 code_in(const u32 (&words)[F::PIECES], int j) {
+    return words[code_offset<F>(j) / 32] >> code_offset<F>(j) % 32 & (1 << F::BITS) - 1;
+}
+
 template <typename F>
 DEVICE Quantized load_octet(const u8* tile, int token, int octet) {
     const int group = octet / GROUP_LANES, quarter = octet % GROUP_LANES;
     constexpr u32 MASK = (1 << F::BITS) - 1;
     Quantized result = {};
     if constexpr (F::MATRIX_ROWS) {
+        u32 words[F::PIECES];
+        load_pieces<F>(tile, token, octet, words);
 #pragma unroll
-        for (int j = 0; j < OCTET; ++j) {
-            const u32 word = at<u32>(tile, F::piece_at(group, code_offset<F>(j) / 32, token) + quarter * sizeof(u32));
-            result.codes[j] = word >> code_offset<F>(j) % 32 & MASK;
-        }
+        for (int j = 0; j < OCTET; ++j) result.codes[j] = code_in<F>(words, j);
     } else {
         u64 stream = 0;
 #pragma unroll

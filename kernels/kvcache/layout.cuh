@@ -4,6 +4,8 @@
 #pragma once
 #include "tables.cuh"
 
+constexpr int SCALE_BYTES = 2;
+
 // The bytes of a tile: each group's codes in pieces, a piece of every token in turn, and then the scales.
 template <int GROUPS, int WIDTH, int TOKEN_COUNT = TILE>
 struct TileFormat {
@@ -13,13 +15,13 @@ struct TileFormat {
     static constexpr int PIECES = MATRIX_ROWS ? BITS / 4 : 1;
     static constexpr int PIECE_BYTES = GROUP * BITS / 8 / PIECES;
     static constexpr int CODE_BYTES = TOKENS * GROUPS * GROUP * BITS / 8;
-    static constexpr int TILE_BYTES = CODE_BYTES + (SCALED ? TOKENS * GROUPS * sizeof(u16) : 0);
+    static constexpr int TILE_BYTES = CODE_BYTES + (SCALED ? TOKENS * GROUPS * SCALE_BYTES : 0);
     static constexpr int ZERO_CODE = 1 << (BITS - 1);
 
     static DEVICE int piece_at(int group, int piece, int token) {
-        return ((group * PIECES + piece) * TOKENS + token) * PIECE_BYTES;
+        return group * (PIECES * TOKENS * PIECE_BYTES) + piece * (TOKENS * PIECE_BYTES) + token * PIECE_BYTES;
     }
-    static DEVICE int scale_at(int group, int token) { return CODE_BYTES + (group * TOKENS + token) * sizeof(u16); }
+    static DEVICE int scale_at(int group, int token) { return CODE_BYTES + group * (TOKENS * SCALE_BYTES) + token * SCALE_BYTES; }
 };
 
 constexpr int CENTER_TOKEN = OPENING;  // in an opening, after the sequence's first positions
@@ -27,7 +29,7 @@ constexpr int CENTER_TOKEN = OPENING;  // in an opening, after the sequence's fi
 // Keys or values. Latent values are the first groups of the keys, so their formats have the keys' width.
 template <bool SECOND>
 struct Side {
-    static constexpr bool IS_VALUES = SECOND, IS_STORED = !(SECOND && LATENT);
+    static constexpr bool IS_VALUES = SECOND;
     static constexpr int WIDTH = SECOND ? V_WIDTH : K_WIDTH, BITS = SECOND ? V_BITS : K_BITS;
     static constexpr int ROTATION = SECOND ? V_ROTATION : K_ROTATION;
     static constexpr int BULK_OCTETS = SECOND ? V_BULK_OCTETS : K_BULK_OCTETS;
@@ -37,7 +39,7 @@ struct Side {
 
     static constexpr int GROUPS = (WIDTH + GROUP - 1) / GROUP, DIM = GROUPS * GROUP;  // of a padded row
     static constexpr int OCTETS = DIM / OCTET, ROTATIONS = DIM / ROTATION;
-    static constexpr int STORED_GROUPS = IS_STORED ? GROUPS : (K_WIDTH + GROUP - 1) / GROUP;
+    static constexpr int STORED_GROUPS = LATENT ? (K_WIDTH + GROUP - 1) / GROUP : GROUPS;
 
     // The formats of the four stretches of a sequence. A side with no opening or no ring has those in its pages.
     using Opening = TileFormat<STORED_GROUPS, HAS_OPENING ? 16 : BITS, HAS_OPENING ? CENTER_TOKEN + 1 : TILE>;
@@ -68,7 +70,7 @@ using FreshPair = Pair<Keys::Fresh::TILE_BYTES, Values::Fresh::TILE_BYTES>;
 class Head {
 public:
     DEVICE Head(const LayerMemory& memory, u8* annex, u32 slot, u32 head) : memory(memory) {
-        const u64 in_page = memory.layer_in_page + u64(head * PagePair::BYTES) * page_tiles();
+        const u64 in_page = memory.layer_in_page + u64(head * PagePair::BYTES) * memory.page_tiles;
         in_pool = memory.pool + in_page;
         in_annex = annex + in_page - memory.pool_pages * memory.page_bytes;
         in_slot = memory.slots + slot * memory.slot_bytes + memory.layer_in_slot +
@@ -80,7 +82,7 @@ public:
     // Each gives the tile that holds `position`, in the format of its name. `page` is the id of that position's page.
     template <typename S>
     DEVICE u8* old_tile(u32 page, u32 position) const {
-        const u32 tile = position / TILE & (page_tiles() - 1);
+        const u32 tile = position / TILE & (memory.page_tiles - 1);
         u8* in_page_0 = page < memory.pool_pages ? in_pool : in_annex;
         return in_page_0 + page * memory.page_bytes + tile * PagePair::BYTES + PagePair::AT<S>;
     }
@@ -98,8 +100,6 @@ public:
     }
 
 private:
-    DEVICE u32 page_tiles() const { return (1u << memory.page_shift) / TILE; }
-
     const LayerMemory& memory;
     u8* in_pool;
     u8* in_annex;  // as if it began with page 0

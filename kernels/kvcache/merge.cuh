@@ -70,12 +70,14 @@ DEVICE Slice merge_teams(const TeamPartials& partials, int teams, int column, in
     return Slice::merge(slices);
 }
 
-// Publishes the block's result. True in the block that is the last of its `parts` to do so, which leaves the ticket
-// counter at zero for the next launch.
-DEVICE bool publish(const TeamPartials& partials, int count, Partial* published, u32* tickets, int parts) {
+DEVICE void publish(const TeamPartials& partials, int count, Partial* published) {
     for_each_column<OneOctet>(count, [&](int column, OneOctet spread, bool is_real) {
         if (is_real) merge_teams(partials, TEAMS, column, spread.first).store<true>(published[column], spread.first);
     });
+}
+
+// Whether the block is the last of its `parts` to have published. That one leaves the counter at zero for the next launch.
+DEVICE bool is_last_to_publish(u32* tickets, int parts) {
     __syncthreads();
     return __syncthreads_or(threadIdx.x == 0 && draw_ticket(tickets, parts - 1) == parts - 1);
 }

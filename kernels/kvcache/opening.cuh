@@ -1,6 +1,6 @@
 // A sequence's first positions, which are kept in float16, and the centre that they give to all the later ones.
 #pragma once
-#include "codec.cuh"
+#include "share.cuh"
 
 // Each channel's mean, without the first position and without the channel's extremes: any of those may be untypical.
 // So few rows also show a mean where there is none, so a group's is shrunk by how much of it may be noise.
@@ -33,35 +33,54 @@ DEVICE void estimate_center(const u8* opening, int octet, Octet& center) {
 // Writes this thread's octet of the entry's new positions in the opening, and of the centre, which is zero until the
 // opening is full. Whole warps call it. Threads that do the same octet write the same bytes, so each may read at once.
 template <typename S>
-DEVICE void write_opening(u8* opening, const Entry& entry, const Rows& rows, u32 row_limit, u32 head, Spread<S, 1> spread,
-                          bool wanted) {
+DEVICE void write_opening(const Head& head, const Entry& entry, const Rows& rows, u32 row_limit, const Share<S, 1>& share,
+                          bool is_planned) {
     using F = typename S::Opening;
+    const bool wanted = is_planned && first_new_position(entry) < OPENING;
+    if (!__any_sync(ALL_LANES, wanted)) return;
+    u8* opening = head.opening_tile<S>();
 #pragma unroll 1
     for (int position = 0; position < OPENING; ++position) {
         const u32 row_in_entry = position - first_new_position(entry);
         const bool is_new = wanted && row_in_entry < entry.rows;
         if (!__any_sync(ALL_LANES, is_new)) continue;
         Octet octets[1];
-        load_octets(rows, min(entry.first_row + row_in_entry, row_limit - 1), head, spread, octets);
+        load_octets(rows, min(entry.first_row + row_in_entry, row_limit - 1), share.head, share, octets);
         if constexpr (S::ROTATED) rotate<S>(octets);
-        if (is_new) store_octet<F>(opening, position, spread.first, quantize<S, F>(octets[0]));
+        if (is_new) store_octet<F>(opening, position, share.first, quantize<S, F>(octets[0]));
     }
     Octet center = {};
-    if constexpr (S::CENTERED) estimate_center<F>(opening, spread.first, center);
+    if constexpr (S::CENTERED) estimate_center<F>(opening, share.first, center);
     const Quantized stored = entry.length >= OPENING ? quantize<S, F>(center) : Quantized{};
-    if (wanted) store_octet<F>(opening, CENTER_TOKEN, spread.first, stored);
+    if (wanted) store_octet<F>(opening, CENTER_TOKEN, share.first, stored);
 }
 
-// `sign` is -1 to take the centre off, and 1 to put it back.
+// A thread's octets of a sequence's centre.
 template <typename S, int N>
-DEVICE void shift_by_center(const Head& head, Spread<S, N> spread, float sign, Octet (&octets)[N]) {
-    if constexpr (S::CENTERED) {
+class Center {
+public:
+    DEVICE Center(const Head& head, Spread<S, N> spread) {
+        if constexpr (S::CENTERED) {
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
-            Octet center;
-            read_octet<typename S::Opening>(head.opening_tile<S>(), CENTER_TOKEN, spread.octet(i), center);
-#pragma unroll
-            for (int j = 0; j < OCTET; ++j) octets[i][j] = fmaf(sign, center[j], octets[i][j]);
+            for (int i = 0; i < N; ++i) load_pieces<F>(head.opening_tile<S>(), CENTER_TOKEN, spread.octet(i), words[i]);
         }
     }
-}
+
+    DEVICE void take_from(Octet (&octets)[N]) const { add(-1.0f, octets); }
+    DEVICE void add_to(Octet (&octets)[N]) const { add(1.0f, octets); }
+
+private:
+    using F = typename S::Opening;
+
+    DEVICE void add(float sign, Octet (&octets)[N]) const {
+        if constexpr (S::CENTERED) {
+#pragma unroll
+            for (int i = 0; i < N; ++i) {
+#pragma unroll
+                for (int j = 0; j < OCTET; ++j) octets[i][j] += sign * half_to_float(code_in<F>(words[i], j));
+            }
+        }
+    }
+
+    u32 words[N][F::PIECES];  // as loaded, so that nothing waits for them before they are used
+};

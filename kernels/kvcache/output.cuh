@@ -3,6 +3,10 @@
 #include "centers.cuh"
 #include "merge.cuh"
 
+DEVICE Output<Values> output_of(const AttendParameters& given) {
+    return {given.out, given.q.type, given.memory.kv_heads * given.group_size};
+}
+
 struct Sinks {
     const void* logits;  // null for none
     FloatType type;
@@ -26,9 +30,12 @@ DEVICE void keep_in_range(Octet (&octets)[N], FloatType type) {
     }
 }
 
-DEVICE void write_output(const TeamPartials& partials, int teams, const Columns& columns, const Scoring& scoring,
-                         const Sinks& sinks, const Centers& centers, const Output<Values>& out) {
-    constexpr int N = ROW_OCTETS<Values>;
+DEVICE void write_output(const TeamPartials& partials, int teams, const Task& task, const Centers& centers) {
+    const Columns& columns = task.columns;
+    const Scoring& scoring = task.scoring;
+    const Sinks sinks = {task.given.sinks, task.given.sink_type};
+    const Output<Values> out = output_of(task.given);
+    constexpr int N = PROMPTS ? Values::BULK_OCTETS : 1;  // a prompt's block has many rows, and a decoding block few
     for_each_column<Spread<Values, N>>(columns.count, [&](int column, Spread<Values, N> spread, bool is_real) {
         const u32 row = columns.row(column), head = columns.head(column);
         Slice slices[N];
@@ -53,4 +60,13 @@ DEVICE void write_output(const TeamPartials& partials, int teams, const Columns&
 #pragma unroll
         for (int i = 0; i < N; ++i) out.store(row, head, spread.octet(i) * OCTET, result[i]);
     });
+}
+
+// The grid has a plane for each row of padding.
+DEVICE void clear_padding(const AttendParameters& given, u32 row) {
+    if (row >= given.rows || blockIdx.x != 0 || blockIdx.y != 0) return;
+    const Output<Values> out = output_of(given);
+    for (u32 index = threadIdx.x; index < out.heads * Values::OCTETS; index += THREADS) {
+        out.store(row, index / Values::OCTETS, index % Values::OCTETS * OCTET, Octet{});
+    }
 }

@@ -7,6 +7,7 @@ template <typename F>
 struct QuadPair {
     static constexpr int WORDS = (F::BITS + 3) / 4;
     static constexpr int CODES_PER_HALF = QUAD / WORDS;
+    static constexpr u32 BOTH = 0x00010001;
     u32 words[WORDS];
 
     // Value `j` of both quads as float16, without its scale: small integers, and so exact.
@@ -14,10 +15,13 @@ struct QuadPair {
         const u32 word = words[j / CODES_PER_HALF];
         if constexpr (!F::SCALED) {
             return word;
+        } else if constexpr (F::BITS == 8) {
+            constexpr u32 UNITS = 0x64006400, EVEN_BYTES = 0x5250, ODD_BYTES = 0x5351;  // 1024, whose last bit is worth 1
+            const Half2 shifted = __byte_perm(word, UNITS, j % 2 ? ODD_BYTES : EVEN_BYTES);
+            return subtract_halves(shifted, UNITS | F::ZERO_CODE * BOTH);
         } else {
             // The code stays where it is if that is inside the mantissa; the exponent makes its lowest bit worth 1.
             constexpr int MANTISSA = 10, BIAS = 15, REACH = MANTISSA / F::BITS * F::BITS;
-            constexpr u32 BOTH = 0x00010001;
             const int offset = j % CODES_PER_HALF * F::BITS, place = offset % REACH;
             const u32 exponent = (BIAS + MANTISSA - place) << MANTISSA;
             const u32 mask = ((1 << F::BITS) - 1) << place;

@@ -8,22 +8,21 @@ __constant__ __align__(16) u32 bank[BANK_BYTES / sizeof(u32)];
 
 DEVICE const Header& header() { return *reinterpret_cast<const Header*>(bank); }
 
+template <typename Record>
+DEVICE Record from_bank(u32 first_byte) { return at<Record>(reinterpret_cast<const u8*>(bank), first_byte); }
+
 // A record that ends past the bank comes from the copy in global memory.
 template <typename Record>
 DEVICE Record record(u32 list_at, u32 index = 0) {
-    constexpr int WORDS = sizeof(Record) / sizeof(u32);
     const u32 first_byte = list_at + index * u32(sizeof(Record));
+    if (first_byte <= BANK_BYTES - sizeof(Record)) return from_bank<Record>(first_byte);
     union {
-        u32 words[WORDS];
+        u32 words[sizeof(Record) / sizeof(u32)];
         Record whole;
     } found;
-    if (first_byte <= BANK_BYTES - sizeof(Record)) {
+    const u32* words = reinterpret_cast<const u32*>(header().spill + first_byte);
 #pragma unroll
-        for (int i = 0; i < WORDS; ++i) found.words[i] = at<u32>(reinterpret_cast<const u8*>(bank) + first_byte, 4 * i);
-    } else {
-#pragma unroll
-        for (int i = 0; i < WORDS; ++i) found.words[i] = __ldg(reinterpret_cast<const u32*>(header().spill + first_byte) + i);
-    }
+    for (int i = 0; i < sizeof(Record) / sizeof(u32); ++i) found.words[i] = __ldg(words + i);
     return found.whole;
 }
 
@@ -51,7 +50,11 @@ DEVICE int first_new_position(const Entry& entry) { return entry.length - entry.
 
 // The id of a sequence's `index`th page. qdequant/kvcache/page_lists.py describes the directory.
 DEVICE u32 page_id(const Entry& entry, u32 index) {
-    const int chunk = record<int>(entry.directory_at, index / CHUNK_PAGES);
-    const bool is_run = chunk & 1;
-    return is_run ? index + (chunk >> 1) : record<u32>(chunk, index);
+    const auto find = [&](auto word_at) {
+        const int chunk = word_at(entry.directory_at + index / CHUNK_PAGES * u32(sizeof(int)));
+        const bool is_run = chunk & 1;
+        return is_run ? index + (chunk >> 1) : word_at(chunk + index * u32(sizeof(int)));
+    };
+    // Attention's loop has time for one test, but not for one at each word.
+    return header().spill ? find([](u32 at) { return record<int>(at); }) : find([](u32 at) { return from_bank<int>(at); });
 }

@@ -42,7 +42,7 @@ class Launcher:
         self._memory, self._gpu = backend.memory, backend.driver.properties()
         self._layout, self._storage, self._modules = layout, storage, modules
         self._layer_memory = [self._memory_of(layer) for layer in range(len(layout.layers))]
-        self._kernels: dict[tuple[Variant, str | Shape], Kernel] = {}
+        self._kernels: dict[tuple[Variant, str, Shape | None], Kernel] = {}
         self._kinds = [layout.layers.index(layer) for layer in layout.layers]  # an integer is quick to hash
         self._planned_step: Step | None = None
         self._stores: dict[tuple[int, _StorePlanner], list[tuple[Kernel, Geometry]]] = {}
@@ -100,8 +100,8 @@ class Launcher:
         layout, (index, in_page, in_slot) = self._layout, self._layout.places[layer]
         group = layout.groups[index]
         arrays, sizes = (self._storage.pools[index], self._storage.slots), (group.page_bytes, layout.slot_bytes)
-        page_shift = group.page_size.bit_length() - 1
-        return *arrays, *sizes, in_page, in_slot, group.pool_pages, page_shift, layout.ring_tiles, group.kv_heads, index
+        pages = group.pool_pages, group.page_size.bit_length() - 1, group.page_size // TILE
+        return *arrays, *sizes, in_page, in_slot, *pages, layout.ring_tiles, group.kv_heads, index
 
     def _rows(self, array: Array) -> tuple[Array, int, int, int]:
         """The fields of `ROWS`. A slice of a fused projection is read in place."""
@@ -137,7 +137,7 @@ class Launcher:
         if (launches := self._attends.get(key := (self._kinds[layer], group_size, fresh))) is None:
             spec = self._layout.layers[layer]
             plans = plan_attend(self._gpu, spec, Queries(group_size, fresh), step)
-            launches = self._attends[key] = [(plan, self._attend_kernel(spec.variant, plan.shape)) for plan in plans]
+            launches = self._attends[key] = [(plan, self._attend_kernel(spec.variant, plan)) for plan in plans]
         return launches
 
     def _follow(self, step: Step) -> None:
@@ -145,14 +145,14 @@ class Launcher:
             self._stores, self._attends, self._planned_step = {}, {}, step
 
     def _store_kernel(self, variant: Variant, name: str, parameters: Struct) -> Kernel:
-        if not (kernel := self._kernels.get((variant, name))):
-            kernel = self._kernels[variant, name] = self._modules.entry(store_source(variant), name, parameters)
+        if not (kernel := self._kernels.get(key := (variant, name, None))):
+            kernel = self._kernels[key] = self._modules.entry(store_source(variant), name, parameters)
         return kernel
 
-    def _attend_kernel(self, variant: Variant, shape: Shape) -> Kernel:
-        if not (kernel := self._kernels.get((variant, shape))):
-            source, shared_bytes = attend_source(variant, shape), self._gpu.shared_bytes_per_block - STATIC_SHARED_BYTES
-            kernel = self._kernels[variant, shape] = self._modules.entry(source, "attend", ATTEND, shared_bytes)
+    def _attend_kernel(self, variant: Variant, plan: AttendPlan) -> Kernel:
+        if not (kernel := self._kernels.get(key := (variant, plan.kernel, plan.shape))):
+            source, room = attend_source(variant, plan.shape), self._gpu.shared_bytes_per_block - STATIC_SHARED_BYTES
+            kernel = self._kernels[key] = self._modules.entry(source, plan.kernel, ATTEND, room)
         return kernel
 
 

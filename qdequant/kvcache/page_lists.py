@@ -11,6 +11,7 @@ Sequences that share a chunk share its list of ids.
 from array import array
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 CHUNK_PAGES = 32
 WORD_BYTES = 4
@@ -34,38 +35,40 @@ class PageList:
         return PageList(first, self.ids[start:stop]), self.ids[:start] + self.ids[stop:]
 
     @cached_property
-    def chunks(self) -> list[tuple[int, bytes]]:
-        """For each, its word but for the place of its list; and the list, which is empty for a run."""
-        chunks = []
+    def directory(self) -> tuple[bytes, list[tuple[int, bytes]]]:
+        """Its words as if every list began at byte 0; and for each list, the place of its word and its ids."""
+        words, lists = array("i"), []
         for chunk_start in range(self.first - self.first % CHUNK_PAGES, self.end, CHUNK_PAGES):
             index = max(chunk_start, self.first)
             ids = self.ids[index - self.first : chunk_start + CHUNK_PAGES - self.first]
             if ids == tuple(range(ids[0], ids[0] + len(ids))):
-                chunks.append((2 * (ids[0] - index) + 1, b""))
+                words.append(2 * (ids[0] - index) + 1)
             else:
-                chunks.append((-WORD_BYTES * index, array("I", ids).tobytes()))
-        return chunks
+                lists.append((len(words), array("I", ids).tobytes()))
+                words.append(-WORD_BYTES * index)
+        return words.tobytes(), lists
 
 
-class Directories:
-    """Lays out the pages of a step's sequences, from byte `start` of the tables on."""
+class Directories(NamedTuple):
+    """The pages of a step's sequences, laid out from byte `start` of the tables on."""
 
-    def __init__(self, start: int) -> None:
-        self._start = start
-        self._words = array("i")
-        self._lists: dict[bytes, int] = {}
+    start: int
+    sequences: list[PageList]
+    data: bytes
+    places: list[int]
+    """Where each directory would start if it had the sequence's earlier chunks too."""
 
-    def add(self, pages: PageList) -> int:
-        """Where the directory would start if it had the sequence's earlier chunks too."""
-        words, directory = self._words, []
-        for word, ids in pages.chunks:
-            if ids and ids not in self._lists:
-                self._lists[ids] = self._start + WORD_BYTES * len(words)
-                words.frombytes(ids)
-            directory.append(word + self._lists[ids] if ids else word)
-        start = self._start + WORD_BYTES * (len(words) - pages.first // CHUNK_PAGES)
-        words.extend(directory)
-        return start
-
-    def __bytes__(self) -> bytes:
-        return self._words.tobytes()
+    @classmethod
+    def of(cls, start: int, sequences: list[PageList]) -> "Directories":
+        words, places = array("i"), []
+        list_places: dict[bytes, int] = {}
+        for pages in sequences:
+            first_word, (directory, lists) = len(words), pages.directory
+            places.append(start + WORD_BYTES * (first_word - pages.first // CHUNK_PAGES))
+            words.frombytes(directory)
+            for chunk, ids in lists:
+                if ids not in list_places:
+                    list_places[ids] = start + WORD_BYTES * len(words)
+                    words.frombytes(ids)
+                words[first_word + chunk] += list_places[ids]
+        return cls(start, sequences, words.tobytes(), places)

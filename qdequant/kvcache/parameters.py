@@ -17,6 +17,7 @@ LAYER_MEMORY = Struct(
     layer_in_slot=np.uint64,
     pool_pages=np.uint32,
     page_shift=np.uint32,  # log2 of the positions in a page
+    page_tiles=np.uint32,
     ring_tiles=np.uint32,
     kv_heads=np.uint32,
     group=np.uint32,

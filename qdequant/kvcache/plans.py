@@ -33,6 +33,7 @@ class AttendPlan(NamedTuple):
     published_bytes: int
     """Working memory for the results of parts; 0 if nothing is split."""
     first_span: int = 0
+    kernel: str = "attend"
 
 
 class Queries(NamedTuple):
@@ -99,6 +100,9 @@ def _decoding(gpu: Properties, layer: Layer, queries: Queries, step: Step) -> It
         grid = column_blocks, layer.kv_heads, min(spans - first, MAX_GRID_HEIGHT)
         plan = _attend_plan(layer.variant, shape, grid, column_blocks * layer.kv_heads * split_spans, alone)
         yield plan._replace(first_span=first)
+        if shape.merges_apart and plan.published_bytes and not first:
+            geometry = plan.geometry._replace(grid=(*grid[:2], min(grid[2], split_spans)), dependent=shape.is_dependent)
+            yield plan._replace(kernel="merge_parts", geometry=geometry)
 
 
 def _attend_plan(

@@ -70,15 +70,18 @@ class SharedPool(Pool):
 
     def free_pages(self, states: Iterable[State], leaving: Iterable[int]) -> int:
         settings, taken = self.layout.settings, len(self._owners) - len(self._free)
-        freed = sum(owners == self._owners[page] for page, owners in collections.Counter(leaving).items())
-        return settings.capacity // settings.page_size - taken + freed
+        if self.group.window is not None:
+            taken -= sum(owners == self._owners[page] for page, owners in collections.Counter(leaving).items())
+        return settings.capacity // settings.page_size - taken
 
     def pages_needed(self, growth: Growth) -> int:
         copying, extending = self._demand(growth)
         return len(copying) + sum(pages for _, pages in extending)
 
     def check_room(self, growth: Growth, leaving: Iterable[int]) -> None:
-        if (needed := self.pages_needed(growth)) and needed > (free := self.free_pages((), leaving)):
+        free = self.free_pages((), leaving)
+        at_most = 2 * len(growth) + sum([count for _, count in growth]) // self.group.page_size  # which is quick to tell
+        if at_most > free and (needed := self.pages_needed(growth)) > free:
             raise CacheFullError(f"the step needs {needed} pages, and {free} are free")
 
     def grow(self, growth: Growth) -> list[Copy]:

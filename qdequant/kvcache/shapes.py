@@ -29,6 +29,10 @@ class Shape(ABC):
     teams: int = 1
     stages: int = 2
     blocks_per_sm: int = 1
+    merges_apart: bool = False
+    """Whether a second kernel merges a sequence's parts, and not the last block to finish."""
+    is_dependent: bool = False
+    """Whether that one is a dependent launch."""
 
     @property
     @abstractmethod
@@ -103,6 +107,10 @@ class WgmmaShape(Shape):
     def loop_bytes(self, variant: Variant) -> int:
         return self.stages * self.step * 2 * (variant.keys.dim + variant.values.dim)
 
+    def value_products(self, variant: Variant) -> int:
+        """ptxas wants each `wgmma` to fit the registers that a thread has before `setmaxnreg`."""
+        return 1 if variant.values.dim <= _NARROW_ROW else 2
+
 
 @functools.cache
 def decode_shape(gpu: Properties, variant: Variant, column_tiles: int, fresh: bool) -> Shape:
@@ -111,6 +119,7 @@ def decode_shape(gpu: Properties, variant: Variant, column_tiles: int, fresh: bo
     shape = MmaShape(prompts=False, fresh=fresh, column_tiles=column_tiles, step_tiles=step_tiles)
     if _widest(variant) <= _WIDE_ROW:
         return _first_to_fit((replace(shape, teams=teams) for teams in (8, 4, 2)), gpu, variant)
+    shape = replace(shape, merges_apart=True, is_dependent=gpu.compute_capability >= HOPPER)
     return _first_to_fit((replace(shape, teams=n, slices=2 if n > 2 else 4) for n in (4, 2, 1)), gpu, variant)
 
 

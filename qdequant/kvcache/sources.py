@@ -38,7 +38,8 @@ def attend_source(variant: Variant, shape: Shape) -> str:
     }
     types = (*_COMMON_TYPES, parameters.ATTEND)
     if isinstance(shape, WgmmaShape):
-        products = shared_product(shape.step) + transposed_product(variant.values.dim)
+        constants["VALUE_PRODUCTS"] = count = shape.value_products(variant)
+        products = shared_product(shape.step) + transposed_product(variant.values.dim // count)
         return products + instantiate("kvcache/wgmma/attend.cu", constants, types)
     assert isinstance(shape, MmaShape)
     constants |= {"COLUMN_TILE": COLUMN_TILE, "STAGE_BYTES": shape.stage_bytes(variant)}

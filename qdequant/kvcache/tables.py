@@ -1,5 +1,6 @@
 """A step as the bytes of a constant bank."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -78,15 +79,15 @@ class Tables:
     def __init__(self, layout: CacheLayout, multiprocessors: int) -> None:
         self._groups = layout.groups
         self._splitters = [Splitter(multiprocessors, group.kv_heads) for group in layout.groups]
+        self._directories = [Directories.of(0, [])] * len(layout.groups)
 
     def encode(self, growth: Growth, annexes: Sequence[int]) -> bytearray:
         """For sequences that have just grown, given each annex's address. The header's `spill` is left at 0."""
-        prompts, prompt_rows, rows = [], 0, 0
-        for i, (_, count) in enumerate(growth):
-            rows += count
-            if count > FEW_ROWS:
-                prompts.append(_PROMPT.packer.pack(i, prompt_rows))
-                prompt_rows += count
+        counts = [count for _, count in growth]
+        rows, prompts, prompt_rows = sum(counts), [], 0
+        for i in [i for i, count in enumerate(counts) if count > FEW_ROWS]:
+            prompts.append(_PROMPT.packer.pack(i, prompt_rows))
+            prompt_rows += counts[i]
         prompts_at = _HEADER.size + len(self._groups) * _SECTION.size
         tables = bytearray(prompts_at) + b"".join(prompts)
         _HEADER.packer.pack_into(tables, 0, 0, rows, len(growth), len(prompts), prompts_at)
@@ -105,15 +106,17 @@ class Tables:
         )
         if window := self._groups[group].window:
             seen = {i: min(length, window) for i, length in seen.items()}
-        return [pack(*span) for span in self._splitters[group].split(seen)]
+        return list(itertools.starmap(pack, self._splitters[group].split(seen)))
 
     def _entries(self, group: int, growth: Growth, start: int) -> bytes:
-        directories = Directories(start + len(growth) * _ENTRY.size)
-        pack, add, entries, row = _ENTRY.packer.pack, directories.add, [], 0
-        for state, count in growth:
-            entries.append(pack(row, count, state.length, state.recent_start, state.slot, add(state.pages[group])))
+        pages = start + len(growth) * _ENTRY.size, [state.pages[group] for state, _ in growth]
+        if self._directories[group][:2] != pages:  # in most steps no sequence gains a page
+            self._directories[group] = Directories.of(*pages)
+        directories, pack, entries, row = self._directories[group], _ENTRY.packer.pack, [], 0
+        for (state, count), place in zip(growth, directories.places, strict=True):
+            entries.append(pack(row, count, state.length, state.recent_start, state.slot, place))
             row += count
-        return b"".join([*entries, bytes(directories)])
+        return b"".join([*entries, directories.data])
 
 
 def point_to_spill(tables: bytearray, address: int) -> None:

@@ -42,8 +42,10 @@ def searched_round_trip(rows, bits):
     size = -np.take_along_axis(groups, abs(groups).argmax(-1, keepdims=True), -1)[..., None]
     units = groups.reshape(-1, 4, 8) * np.divide(1, size, out=np.zeros_like(size), where=size != 0)
     levels, cross, squares = np.zeros_like(units), np.zeros_like(size), np.ones_like(size)
+    last = 2 * zero - 1
     for reach in zero - np.float32(0.3) + np.float32([0, 0.5, 1]):
-        tried = (np.rint(np.float64(reach) * units) + 0.0).clip(-zero, zero - 1).astype(np.float32)
+        fraction = fused(units, reach * (1 / last), zero / last).clip(0, 1)
+        tried = fused(fraction, last, 2.0**23) - (2**23 + zero)
         found = tried, dot_of_group(tried, units), dot_of_group(tried, tried)
         is_better = found[1] * found[1] * squares > cross * cross * found[2]
         levels, cross, squares = (

@@ -27,7 +27,7 @@ def test_every_variant_in_a_ragged_batch(options, gpu):
 @each_gpu
 @pytest.mark.parametrize("options", cases(VARIANTS if ON_GPU else [USUAL, CENTERED, LATENT]))
 def test_the_steps_own_rows_are_seen_unquantized(options, gpu):
-    mirror = Mirror(**options, num_kv_heads=2 if ON_GPU else 1, recent=20, page_size=64)
+    mirror = Mirror(**options, num_kv_heads=2 if ON_GPU else 1, recent=20, page_size=64, max_sequences=4)
     mirror.step({mirror.new(3): 2, mirror.new(5): 150, mirror.new(70): 1, mirror.new(41): 19}, pad_to=174)
     mirror.check_attend(mirror.queries(2), fresh=True)
 
@@ -42,11 +42,12 @@ def test_a_prompt_with_its_own_rows_is_exact_in_a_window_of_coarse_codes(gpu):
     assert relative_error(mirror.attend(q, sliding_window=64, fresh=True), expected) < 1e-3
 
 
-@pytest.mark.parametrize("heads", [16, 128] if ON_GPU else [20])
-def test_latent_decoding_with_many_heads_on_one(heads):
-    mirror = Mirror(**DEEPSEEK, num_kv_heads=1, capacity=2 * LONG)
-    mirror.step({mirror.new(LONG): 1, mirror.new(9): 1})
-    mirror.check_attend(mirror.queries(heads), scale=0.07)
+@pytest.mark.parametrize(("gpu", "heads", "center"), [("geforce", 128 if ON_GPU else 21, None), ("hopper", 13, True)], indirect=["gpu"])
+def test_latent_decoding_with_many_heads_on_one(heads, center, gpu):
+    mirror = Mirror(**DEEPSEEK, num_kv_heads=1, capacity=2 * LONG, center=center)
+    mirror.step({(seq := mirror.new()): LONG}, mirror.random.normal(2, 1, (LONG, *mirror.row_shape)).astype(np.float32))
+    mirror.step({seq: 1, mirror.new(9): 1}, pad_to=3)
+    mirror.check_attend(mirror.queries(heads), scale=0.03, sinks=np.linspace(4, 8, heads, dtype=np.float32))
 
 
 @pytest.mark.parametrize("length", [1, 7, 8, 9, 255, 256, 257])

@@ -51,14 +51,14 @@ def test_caps_and_sinks_see_the_centres(scoring, fresh, rows, gpu):
 def test_going_back_into_the_opening_finds_a_new_centre():
     mirror = Mirror(**USUAL)
     parent = mirror.new()
-    mirror.step({parent: 30}, biased_rows(mirror, 30, 400))
+    mirror.step({parent: 30}, biased_rows(mirror, 30, 12))
     early, late = mirror.fork(parent, 1), mirror.fork(parent, 8)
     mirror.truncate(parent, 2)
     for count in 3, 60:
         mirror.step({early: count, late: count, parent: count})
         for seq in early, late, parent:
             mirror.check_read(seq)
-    mirror.check_attend(mirror.queries(1), tolerance=2e-2)
+    mirror.check_attend(mirror.queries(1))
 
 
 def test_without_a_ring_the_steps_change_no_bit():

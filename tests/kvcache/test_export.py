@@ -39,7 +39,7 @@ def sealed(body):
 @pytest.mark.parametrize("options", cases(VARIANTS if ON_GPU else [USUAL, MIXED, CENTERED, LATENT, FLOAT16]))
 def test_a_restored_sequence_goes_on_bit_for_bit(options, other):
     layers = {"num_layers": 2, "num_kv_heads": 1, "window": [70, None], "recent": 40, **options}
-    first, second = Mirror(**layers, page_size=64), Mirror(**layers, **other, seed=1)
+    first, second = Mirror(**layers, page_size=64, max_sequences=2), Mirror(**{"max_sequences": 2, **layers, **other}, seed=1)
     seq = first.new(200)
     first.step({seq: 30})
     first.truncate(seq, 210)

@@ -78,7 +78,8 @@ def test_the_largest_float16_is_a_value_like_any(options, dtype, rows, gpu):
     np.testing.assert_allclose(found, truth, rtol=2e-3)
 
 
-def test_rounded_weights_do_not_take_the_largest_values_to_infinity():
+@pytest.mark.parametrize("gpu", ["geforce"], indirect=True)
+def test_rounded_weights_do_not_take_the_largest_values_to_infinity(gpu):
     mirror = Mirror(**FLOAT16, num_kv_heads=1)
     kv = mirror.random.standard_normal((80, *mirror.row_shape), np.float32)
     kv[:, :, 1] = LARGEST

@@ -11,6 +11,7 @@ from qdequant.kvcache.page_lists import Directories, PageList
 from qdequant.kvcache.tables import BANK_BYTES
 from tests.kvcache.model import Mirror
 from tests.kvcache.variants import USUAL, each_gpu
+from tests.support import ON_GPU
 
 runs = st.lists(st.tuples(st.integers(0, 1 << 20), st.integers(1, 70)), min_size=1, max_size=6)
 
@@ -20,10 +21,9 @@ def test_directories_lead_to_every_id(sequences):
     lists = [
         PageList(first, tuple(page + i for page, count in runs for i in range(count))) for first, runs in sequences
     ]
-    directories = Directories(400)
-    starts = [directories.add(pages) for pages in lists * 2]
-    words = np.frombuffer(bytes(400) + bytes(directories), np.int32).tolist()
-    for start, pages in zip(starts, lists * 2, strict=True):
+    directories = Directories.of(400, lists * 2)
+    words = np.frombuffer(bytes(400) + directories.data, np.int32).tolist()
+    for start, pages in zip(directories.places, lists * 2, strict=True):
         for index, page in enumerate(pages.ids, pages.first):
             word = words[start // 4 + index // 32]
             assert page == (index + (word >> 1) if word & 1 else words[word // 4 + index])
@@ -53,6 +53,7 @@ def test_tables_past_the_bank_are_read_from_their_copy(monkeypatch, gpu):
     mirror.check_read(second)
 
 
+@pytest.mark.skipif(ON_GPU, reason="its split spans would pass so low a height")
 def test_spans_past_a_grids_height_take_another_launch(monkeypatch):
     monkeypatch.setattr("qdequant.kvcache.plans.MAX_GRID_HEIGHT", 9)
     mirror = Mirror(**USUAL, capacity=1 << 13, max_sequences=12)

@@ -35,10 +35,11 @@ struct MmaLoop : TeamMemory<(COLUMN_WARPS > 1), (SLICES > 1)> {
     Stage stages[TEAMS][STAGES];
 
     // The teams of all the parts' blocks take turns at the steps.
-    DEVICE void run(const Task& task, const Centers& centers, TeamPartials& partials) {
+    DEVICE void run(const Task& task, Centers& centers, TeamPartials& partials) {
+        stage_queries<THREADS>(task, queries, centers);  // first, or its loads would queue behind all the tiles
         // The first warps have staged the queries, so they take the last turn, which may come up once less.
         const int stride = TEAMS * task.parts;
-        int step = (TEAMS - 1 - team_id()) * task.parts + task.part;
+        int step = (TEAMS - 1 - uniform(team_id())) * task.parts + task.part;
         const Runs runs(task.view, task.row_at(task.view.fresh_begin));
         Pipeline pipeline(task, runs, step, stride, stages[team_id()]);
         __syncthreads();
@@ -65,4 +66,8 @@ struct MmaLoop : TeamMemory<(COLUMN_WARPS > 1), (SLICES > 1)> {
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attend(const AttendParameters given) {
     attend_with<MmaLoop>(given);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) merge_parts(const AttendParameters given) {
+    if constexpr (MERGES_APART) merge_apart<MmaLoop>(given);
 }

@@ -65,7 +65,7 @@ private:
             copy_sides<RecentRun>(tiles, head.recent_tile<Keys>(page, position), head.recent_tile<Values>(page, position));
         } else if (FRESH && step < runs.fresh.end_step()) {
             const u32 row = task.row_at(runs.fresh.position(step));
-            copy_as_team<FreshRun::STEP_BYTES>(tiles, fresh_tile<Keys>(task.fresh, task.head_index, row));
+            copy_as_team<FreshRun::STEP_BYTES>(tiles, fresh_tile<Keys>(task.given.fresh, task.head_index, row));
         }
     }
 

@@ -4,7 +4,8 @@
 #include "unpack.cuh"
 
 // A multiprocessor's registers, by thread: evenly before and after the loop, and by need during it.
-constexpr int EVEN_REGISTERS = 128, MULTIPLYING_REGISTERS = 200, UNPACKING_REGISTERS = 56;
+constexpr int EVEN_REGISTERS = 128, MULTIPLYING_REGISTERS = Values::DIM > 192 ? 208 : 200;
+constexpr int UNPACKING_REGISTERS = 2 * EVEN_REGISTERS - MULTIPLYING_REGISTERS;
 static_assert(THREADS == MULTIPLYING_THREADS + 2 * WARPGROUP && TEAMS == 1);
 
 struct WgmmaLoop {
@@ -12,14 +13,16 @@ struct WgmmaLoop {
     Stage<Keys> keys[STAGES];
     Stage<Values> values[STAGES];
 
-    DEVICE void run(const Task& task, const Centers& centers, TeamPartials& partials) {
+    DEVICE void run(const Task& task, Centers& centers, TeamPartials& partials) {
         __shared__ Gates key_gates, value_gates;  // outside this struct, which the partials overwrite
         if (threadIdx.x == 0) key_gates.set_up(), value_gates.set_up();
-        fence_for_products();
         __syncthreads();
-        const int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);  // so that the compiler knows it uniform
+        const int warpgroup = uniform(threadIdx.x / WARPGROUP);
         if (warpgroup < MULTIPLYING_THREADS / WARPGROUP) {
             raise_registers<MULTIPLYING_REGISTERS>();
+            stage_queries<MULTIPLYING_THREADS>(task, queries, centers);
+            fence_for_products();
+            sync_multipliers();
             multiply(task, warpgroup, centers, key_gates, value_gates, partials);
             lower_registers<EVEN_REGISTERS>();
         } else {
@@ -31,6 +34,8 @@ struct WgmmaLoop {
     }
 
 private:
+    static DEVICE void sync_multipliers() { sync_at<MULTIPLYING_THREADS>(1); }
+
     // A step's softmax runs while the tensor cores add up the step before, and serve the other warpgroup.
     DEVICE void multiply(const Task& task, int warpgroup, const Centers& centers, Gates& key_gates, Gates& value_gates,
                          TeamPartials& partials) {
@@ -63,7 +68,7 @@ private:
         }
         start_sums(steps.count - 1);
         attention.wait_for_sums();
-        sync_at<MULTIPLYING_THREADS>(1);  // the partials take the place of this struct
+        sync_multipliers();  // the partials take the place of this struct
         attention.store(partials[0]);
     }
 };

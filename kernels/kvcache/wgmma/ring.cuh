@@ -18,8 +18,10 @@ struct Operand {
         return describe_operand(&pieces[0][0][first_row], PIECE_STRIDE, MATRIX_BYTES) + 2 * k * ROWS;
     }
 
-    // For a product that sums over rows: the `k`th 16 of them.
-    DEVICE u64 by_rows(int k) const { return describe_operand(pieces, MATRIX_BYTES, PIECE_STRIDE) + 16 * k; }
+    // For a product that sums over rows: the `k`th 16 of them, from channel `first_channel` on.
+    DEVICE u64 by_rows(int k, int first_channel) const {
+        return describe_operand(pieces, MATRIX_BYTES, PIECE_STRIDE) + 16 * k + first_channel / 8 * ROWS;
+    }
 };
 
 template <typename S>

@@ -37,7 +37,14 @@ public:
     DEVICE void start_sums(const Stage<Values>& values) {
         begin_products();
 #pragma unroll
-        for (int k = 0; k < STEP / 16; ++k) multiply_transposed(sums, weights[k], values.by_rows(k));
+        for (int k = 0; k < STEP / 16; ++k) {
+#pragma unroll
+            for (int i = 0; i < VALUE_PRODUCTS; ++i) {
+                constexpr int WIDTH = Values::DIM / VALUE_PRODUCTS;
+                auto& share = reinterpret_cast<float(&)[WIDTH / 2]>(sums[i * WIDTH / 2]);
+                multiply_transposed(share, weights[k], values.by_rows(k, i * WIDTH));
+            }
+        }
         commit_products();
     }
 

@@ -101,7 +101,7 @@ private:
             for_own_pieces(stage, [](int, int, uint4& piece) { piece = {}; });
         } else if (FRESH && position >= view.fresh_begin) {
             const u32 fresh_row = task.row_at(position);
-            unpack<typename S::Fresh>(fresh_tile<S>(task.fresh, task.head_index, fresh_row), fresh_row % TILE, stage);
+            unpack<typename S::Fresh>(fresh_tile<S>(task.given.fresh, task.head_index, fresh_row), fresh_row % TILE, stage);
         } else if (S::HAS_OPENING && position < view.old_begin) {
             center_opening(task.head.opening_tile<S>(), position, stage);
         } else if (S::HAS_RING && position >= view.recent_begin) {

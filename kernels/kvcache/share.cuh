@@ -1,0 +1,34 @@
+// How the threads of store.cu share rows out.
+#pragma once
+#include "codec.cuh"
+
+// A thread's share of the rows: N octets of one rotation. The grid's x is (rows, head, rotation), and its y the side.
+template <typename S, int N>
+struct Share : Spread<S, N> {
+    static constexpr int LANES = Spread<S, N>::LANES;
+    using Spread<S, N>::octet;
+    u32 row, head;
+
+    DEVICE explicit Share(u32 kv_heads) : Spread<S, N>(blockIdx.x % S::ROTATIONS * LANES + threadIdx.x % LANES) {
+        const u32 rows_and_head = blockIdx.x / S::ROTATIONS;
+        row = rows_and_head / kv_heads * (THREADS / LANES) + threadIdx.x / LANES;
+        head = rows_and_head % kv_heads;
+    }
+
+    // Every lane quantizes, since the lanes of a warp shuffle together.
+    template <typename F>
+    DEVICE void write(u8* tile, u32 position, const Octet (&octets)[N], bool wanted) const {
+        Quantized quantized[N];
+#pragma unroll
+        for (int i = 0; i < N; ++i) quantized[i] = quantize<S, F>(octets[i]);
+        if (!wanted) return;
+#pragma unroll
+        for (int i = 0; i < N; ++i) store_octet<F>(tile, position % TILE, octet(i), quantized[i]);
+    }
+
+    template <typename F>
+    DEVICE void read(const u8* tile, u32 position, Octet (&octets)[N]) const {
+#pragma unroll
+        for (int i = 0; i < N; ++i) read_octet<F>(tile, position % TILE, octet(i), octets[i]);
+    }
+};
