@@ -25,7 +25,8 @@ public:
     // Counts once for the warp.
     DEVICE void arrive_as_warp() {
         __syncwarp();
-        if (lane_id() == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+        if (lane_id() != 0) return;
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
     }
 
     DEVICE void wait(u32 parity) {

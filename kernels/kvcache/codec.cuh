@@ -100,7 +100,9 @@ DEVICE Quantized quantize_searched(const Octet& x) {
     Quantized result;
     result.scale = stored_scale<F>(size * __fdiv_rn(best_cross, best_squares));
 #pragma unroll
-    for (int j = 0; j < OCTET; ++j) result.codes[j] = __float_as_uint(rounded_code<F>(units[j], best_reach)) % (2 * F::ZERO_CODE);
+    for (int j = 0; j < OCTET; ++j) {
+        result.codes[j] = __float_as_uint(rounded_code<F>(units[j], best_reach)) % (2 * F::ZERO_CODE);
+    }
     return result;
 }
 
@@ -147,9 +149,10 @@ DEVICE void store_octet(u8* tile, int token, int octet, const Quantized& quantiz
 // The two halves of `load_octet`, for the widths that ldmatrix loads.
 template <typename F>
 DEVICE void load_pieces(const u8* tile, int token, int octet, u32 (&words)[F::PIECES]) {
+    const int group = octet / GROUP_LANES, quarter = octet % GROUP_LANES;
 #pragma unroll
     for (int piece = 0; piece < F::PIECES; ++piece) {
-        words[piece] = at<u32>(tile, F::piece_at(octet / GROUP_LANES, piece, token) + octet % GROUP_LANES * sizeof(u32));
+        words[piece] = at<u32>(tile, F::piece_at(group, piece, token) + quarter * sizeof(u32));
     }
 }
 

@@ -21,7 +21,9 @@ struct TileFormat {
     static DEVICE int piece_at(int group, int piece, int token) {
         return group * (PIECES * TOKENS * PIECE_BYTES) + piece * (TOKENS * PIECE_BYTES) + token * PIECE_BYTES;
     }
-    static DEVICE int scale_at(int group, int token) { return CODE_BYTES + group * (TOKENS * SCALE_BYTES) + token * SCALE_BYTES; }
+    static DEVICE int scale_at(int group, int token) {
+        return CODE_BYTES + group * (TOKENS * SCALE_BYTES) + token * SCALE_BYTES;
+    }
 };
 
 constexpr int CENTER_TOKEN = OPENING;  // in an opening, after the sequence's first positions
@@ -60,7 +62,8 @@ struct Pair {
     template <typename S>
     static constexpr int AT = S::IS_VALUES ? VALUES_AT : 0;
 };
-using OpeningPair = Pair<Keys::HAS_OPENING * Keys::Opening::TILE_BYTES, Values::HAS_OPENING * Values::Opening::TILE_BYTES>;
+using OpeningPair =
+    Pair<Keys::HAS_OPENING * Keys::Opening::TILE_BYTES, Values::HAS_OPENING * Values::Opening::TILE_BYTES>;
 using PagePair = Pair<Keys::Old::TILE_BYTES, Values::Old::TILE_BYTES>;
 using RingPair = Pair<Keys::HAS_RING * Keys::Recent::TILE_BYTES, Values::HAS_RING * Values::Recent::TILE_BYTES>;
 using FreshPair = Pair<Keys::Fresh::TILE_BYTES, Values::Fresh::TILE_BYTES>;

@@ -76,7 +76,7 @@ DEVICE void publish(const TeamPartials& partials, int count, Partial* published)
     });
 }
 
-// Whether the block is the last of its `parts` to have published. That one leaves the counter at zero for the next launch.
+// Whether the block is the last of its `parts` to have published. That one leaves the counter at zero.
 DEVICE bool is_last_to_publish(u32* tickets, int parts) {
     __syncthreads();
     return __syncthreads_or(threadIdx.x == 0 && draw_ticket(tickets, parts - 1) == parts - 1);

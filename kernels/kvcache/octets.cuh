@@ -7,10 +7,11 @@ constexpr int GROUP_LANES = GROUP / OCTET;
 
 using Octet = float[OCTET];
 
-// How threads share a row of side S when each holds N octets. A rotation's lanes are neighbours, with neighbouring octets.
+// How threads share a row of side S when each holds N octets. A rotation's lanes are neighbours, with
+// neighbouring octets.
 template <typename S, int N>
 struct Spread {
-    static constexpr int LANES = S::ROTATION / (N * OCTET);  // in a rotation, and so from one octet of a lane to its next
+    static constexpr int LANES = S::ROTATION / (N * OCTET);  // in a rotation, and so between a lane's octets
     static constexpr int ROW_LANES = S::OCTETS / N;
     int first;
 
@@ -117,7 +118,9 @@ struct Output {
 template <int LANES>
 DEVICE float sum_across(float value) {
 #pragma unroll
-    for (int stride = 1; stride < LANES; stride *= 2) value = __fadd_rn(value, __shfl_xor_sync(ALL_LANES, value, stride));
+    for (int stride = 1; stride < LANES; stride *= 2) {
+        value = __fadd_rn(value, __shfl_xor_sync(ALL_LANES, value, stride));
+    }
     return value;
 }
 

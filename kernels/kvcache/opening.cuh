@@ -33,8 +33,8 @@ DEVICE void estimate_center(const u8* opening, int octet, Octet& center) {
 // Writes this thread's octet of the entry's new positions in the opening, and of the centre, which is zero until the
 // opening is full. Whole warps call it. Threads that do the same octet write the same bytes, so each may read at once.
 template <typename S>
-DEVICE void write_opening(const Head& head, const Entry& entry, const Rows& rows, u32 row_limit, const Share<S, 1>& share,
-                          bool is_planned) {
+DEVICE void write_opening(const Head& head, const Entry& entry, const Rows& rows, u32 row_limit,
+                          const Share<S, 1>& share, bool is_planned) {
     using F = typename S::Opening;
     const bool wanted = is_planned && first_new_position(entry) < OPENING;
     if (!__any_sync(ALL_LANES, wanted)) return;

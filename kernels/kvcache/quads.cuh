@@ -16,7 +16,8 @@ struct QuadPair {
         if constexpr (!F::SCALED) {
             return word;
         } else if constexpr (F::BITS == 8) {
-            constexpr u32 UNITS = 0x64006400, EVEN_BYTES = 0x5250, ODD_BYTES = 0x5351;  // 1024, whose last bit is worth 1
+            constexpr u32 UNITS = 0x6400 * BOTH;  // 1024, whose last bit is worth 1
+            constexpr u32 EVEN_BYTES = 0x5250, ODD_BYTES = 0x5351;
             const Half2 shifted = __byte_perm(word, UNITS, j % 2 ? ODD_BYTES : EVEN_BYTES);
             return subtract_halves(shifted, UNITS | F::ZERO_CODE * BOTH);
         } else {

@@ -18,8 +18,9 @@ DEVICE void stage_queries(const Task& task, Queries& queries, Centers& centers) 
     const bool needs_product = Keys::CENTERED && (task.scoring.capped || task.given.sinks);
     for_each_column<Spread<Keys, N>, THREAD_COUNT>(COLUMNS, [&](int column, Spread<Keys, N> spread, bool is_real) {
         Octet octets[N] = {};
-        if (column < columns.count) load_octets(task.given.q, columns.row(column), columns.head(column), spread, octets);
-        if (Keys::ROTATED && __any_sync(ALL_LANES, column < columns.count)) rotate<Keys>(octets);
+        const bool has_query = column < columns.count;
+        if (has_query) load_octets(task.given.q, columns.row(column), columns.head(column), spread, octets);
+        if (Keys::ROTATED && __any_sync(ALL_LANES, has_query)) rotate<Keys>(octets);
         if (needs_product) centers.multiply(task.head, column, spread, octets, is_real);
         if (!is_real) return;
 #pragma unroll

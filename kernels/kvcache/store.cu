@@ -46,7 +46,9 @@ DEVICE void append_side(const StoreParameters& given) {
     const Section section = section_of(given.memory);
     const Entry entry = row.entry(section);
     const Head head(given.memory, section.annex, entry.slot, row.share.head);
-    if constexpr (FEW && S::HAS_OPENING) write_opening(head, entry, rows_of<S>(given), given.rows, row.share, row.is_planned);
+    if constexpr (FEW && S::HAS_OPENING) {
+        write_opening(head, entry, rows_of<S>(given), given.rows, row.share, row.is_planned);
+    }
     row.rotate_and_center(head);
 
     const u32 position = first_new_position(entry) + (row.is_planned ? row.share.row - entry.first_row : 0);
@@ -55,7 +57,8 @@ DEVICE void append_side(const StoreParameters& given) {
     // Older rows of a long step stay out of the ring, where they would race with the newer ones for a slot.
     const bool is_recent = row.is_planned && position >= entry.recent_start;
     if (S::HAS_RING && __any_sync(ALL_LANES, is_recent)) {
-        row.share.template write<typename S::Recent>(head.recent_tile<S>(page, position), position, row.octets, is_recent);
+        u8* tile = head.recent_tile<S>(page, position);
+        row.share.template write<typename S::Recent>(tile, position, row.octets, is_recent);
     }
 }
 

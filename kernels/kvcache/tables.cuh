@@ -56,5 +56,6 @@ DEVICE u32 page_id(const Entry& entry, u32 index) {
         return is_run ? index + (chunk >> 1) : word_at(chunk + index * u32(sizeof(int)));
     };
     // Attention's loop has time for one test, but not for one at each word.
-    return header().spill ? find([](u32 at) { return record<int>(at); }) : find([](u32 at) { return from_bank<int>(at); });
+    if (header().spill) return find([](u32 byte) { return record<int>(byte); });
+    return find([](u32 byte) { return from_bank<int>(byte); });
 }

@@ -86,8 +86,9 @@ struct Task {
     DEVICE u32 row_at(int position) const { return entry.first_row + (position - columns.first_position); }
 };
 
-// Shares `count` columns among the block's first threads, and calls `visit(column, spread, is_real)` for this thread's parts. Whole
-// warps call it, so that it may shuffle: lanes past the end repeat the last column, and must not store.
+// Shares `count` columns among the block's first threads, and calls `visit(column, spread, is_real)` for this
+// thread's parts. Whole warps call it, so that it may shuffle: lanes past the end repeat the last column, and must not
+// store.
 template <typename RowSpread, int THREAD_COUNT = THREADS, typename Visit>
 DEVICE void for_each_column(int count, Visit visit) {
     constexpr int ROW_LANES = RowSpread::ROW_LANES;

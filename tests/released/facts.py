@@ -5,6 +5,7 @@
 
 import argparse
 import inspect
+import re
 from unittest import mock
 
 import qdequant
@@ -21,13 +22,32 @@ def all_facts():
     yield from command_facts("$ qdequant", find_parser())
 
 
+def broken_facts(released, current):
+    """A call may come to require fewer of its arguments. Every other fact must stay as it is."""
+    current = set(current)
+    required = dict(filter(None, map(requirement, current)))
+
+    def holds(fact):
+        name, arguments = requirement(fact) or (None, None)
+        return fact in current or (name in required and required[name] <= arguments)
+
+    return [fact for fact in released if not holds(fact)]
+
+
+def requirement(fact):
+    found = re.fullmatch(r"(.+) requires \((.*)\)", fact)
+    return found and (found[1], set(found[2].split(", ")) - {""})
+
+
 def function_facts(name, function):
     parameters = list(inspect.signature(function).parameters.values())
     required = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     yield f"{name} requires ({', '.join(sorted(required))})"
     for place, parameter in enumerate(parameters):
         position = f" at {place}" if parameter.kind < parameter.VAR_POSITIONAL else ""
-        yield f"{name} takes {parameter.replace(annotation=parameter.empty)}, {parameter.kind.description}{position}"
+        for default in dict.fromkeys([parameter.default, parameter.empty]):
+            shown = parameter.replace(annotation=parameter.empty, default=default)
+            yield f"{name} takes {shown}, {parameter.kind.description}{position}"
 
 
 def class_facts(name, cls):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import qdequant
-from tests.released.facts import all_facts, class_facts, command_facts, function_facts
+from tests.released.facts import all_facts, broken_facts, class_facts, command_facts, function_facts
 from tests.support import ROOT, to_host
 
 HERE = Path(__file__).parent
@@ -20,7 +20,7 @@ HERE = Path(__file__).parent
 def test_every_released_fact_still_holds():
     released, current = (HERE / "interface.txt").read_text(encoding="utf-8").splitlines(), set(all_facts())
     assert released
-    assert [fact for fact in released if fact not in current] == []
+    assert broken_facts(released, current) == []
 
 
 def test_a_tensor_pickled_by_the_release_opens():
@@ -44,6 +44,8 @@ def test_the_released_extras_and_both_ways_to_run_remain():
     [
         (lambda a, b=1, new=0, *, c=2: None, True),
         (lambda a, b=1, *, new=0, c=2, **more: None, True),
+        (lambda a=0, b=1, *, c=2: None, True),
+        (lambda a, b, *, c=2: None, False),
         (lambda a, new=0, b=1, *, c=2: None, False),
         (lambda a, b=1, *, c=2, new: None, False),
         (lambda renamed, b=1, *, c=2: None, False),
@@ -54,7 +56,7 @@ def test_the_released_extras_and_both_ways_to_run_remain():
     ],
 )
 def test_which_signatures_pass(later, passes):
-    assert (set(function_facts("f", lambda a, b=1, *, c=2: None)) <= set(function_facts("f", later))) == passes
+    assert (not broken_facts(function_facts("f", lambda a, b=1, *, c=2: None), function_facts("f", later))) == passes
 
 
 @pytest.mark.parametrize(

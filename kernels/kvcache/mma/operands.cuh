@@ -40,7 +40,7 @@ private:
     u32 keep[R::TILES][2];
 };
 
-// Operands in shared memory: for warps that share out a team's columns, and then unpack only a share of the groups each.
+// Operands in shared memory: for warps that share out a team's columns. Each unpacks only some of the groups.
 class UnpackedStep {
 public:
     // A group's key scale is divided by the next group's. Scaling the running scores by it then puts them in the next

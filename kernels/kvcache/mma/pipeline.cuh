@@ -62,7 +62,8 @@ private:
         } else if (HAS_RING && step < runs.fresh.first_step) {
             const u32 position = runs.recent.position(step);
             const u32 page = Keys::HAS_RING && Values::HAS_RING ? 0 : task.page_at(position);
-            copy_sides<RecentRun>(tiles, head.recent_tile<Keys>(page, position), head.recent_tile<Values>(page, position));
+            const u8* keys = head.recent_tile<Keys>(page, position);
+            copy_sides<RecentRun>(tiles, keys, head.recent_tile<Values>(page, position));
         } else if (FRESH && step < runs.fresh.end_step()) {
             const u32 row = task.row_at(runs.fresh.position(step));
             copy_as_team<FreshRun::STEP_BYTES>(tiles, fresh_tile<Keys>(task.given.fresh, task.head_index, row));

@@ -18,7 +18,7 @@ struct QueryFragments {
 
 // Where the slices of a team add up their scores.
 struct Exchange {
-    float4 scores[SLICES][STEP_TILES][COLUMN_TILES][WARP];
+    float4 scores[SLICES][STEP_TILES * COLUMN_TILES][WARP];
 };
 
 class Attention {
@@ -37,7 +37,9 @@ public:
         score<R::KeyFormat::SCALED>(operands, scores);
         if constexpr (SLICES > 1) add_slices(scores);
         if (scoring.capped) {
-            for_each(scores, [&](float& score, int n, int c) { score = scoring.cap(score + centers.product(column(n, c))); });
+            for_each(scores, [&](float& score, int n, int c) {
+                score = scoring.cap(score + centers.product(column(n, c)));
+            });
         }
         for_each(scores, [&](float& score, int, int) { score *= scoring.factor; });
         if (needs_mask) {
@@ -137,7 +139,7 @@ private:
 #pragma unroll
         for (int i = 0; i < TILES * COLUMN_TILES; ++i) {
             const float(&own)[4] = scores[i / COLUMN_TILES][i % COLUMN_TILES];
-            exchange->scores[slice_id()][i / COLUMN_TILES][i % COLUMN_TILES][lane_id()] = {own[0], own[1], own[2], own[3]};
+            exchange->scores[slice_id()][i][lane_id()] = {own[0], own[1], own[2], own[3]};
         }
         sync_team();
 #pragma unroll
@@ -145,7 +147,7 @@ private:
             float(&total)[4] = scores[i / COLUMN_TILES][i % COLUMN_TILES];
 #pragma unroll
             for (int slice = 0; slice < SLICES; ++slice) {
-                const float4 part = exchange->scores[slice][i / COLUMN_TILES][i % COLUMN_TILES][lane_id()];
+                const float4 part = exchange->scores[slice][i][lane_id()];
                 const float parts[4] = {part.x, part.y, part.z, part.w};
 #pragma unroll
                 for (int j = 0; j < 4; ++j) total[j] = slice ? total[j] + parts[j] : parts[j];

@@ -3,7 +3,8 @@
 #include "softmax.cuh"
 #include "unpack.cuh"
 
-// A multiprocessor's registers, by thread: evenly before and after the loop, and by need during it.
+// A multiprocessor's registers, by thread: evenly before and after the loop, and by need during it. The widest
+// sums need the most, and come with steps so short that unpacking needs less.
 constexpr int EVEN_REGISTERS = 128, MULTIPLYING_REGISTERS = Values::DIM > 192 ? 208 : 200;
 constexpr int UNPACKING_REGISTERS = 2 * EVEN_REGISTERS - MULTIPLYING_REGISTERS;
 static_assert(THREADS == MULTIPLYING_THREADS + 2 * WARPGROUP && TEAMS == 1);

@@ -33,7 +33,10 @@ struct Gates {
 
     DEVICE void set_up() {
 #pragma unroll
-        for (int i = 0; i < STAGES; ++i) filled[i].expect(WARPGROUP / WARP), emptied[i].expect(MULTIPLYING_THREADS / WARP);
+        for (int i = 0; i < STAGES; ++i) {
+            filled[i].expect(WARPGROUP / WARP);
+            emptied[i].expect(MULTIPLYING_THREADS / WARP);
+        }
     }
 
     DEVICE void wait_until_empty(u32 turn) { emptied[turn % STAGES].wait((turn / STAGES + 1) % 2); }

@@ -20,9 +20,10 @@ struct Queries : Operand<Keys::GROUPS, COLUMNS> {
 
 class Attention {
 public:
+    // Loops over these arrays count, since one by range leaves them in local memory.
     DEVICE Attention(const Task& task, const Centers& centers) : task(task), centers(centers) {
 #pragma unroll
-        for (int i = 0; i < Values::DIM / 2; ++i) sums[i] = 0.0f;  // an initializer would become a loop, and put them in local memory
+        for (int i = 0; i < Values::DIM / 2; ++i) sums[i] = 0.0f;
     }
 
     DEVICE void start_scores(const Queries& queries, int first_column, const Stage<Keys>& keys) {

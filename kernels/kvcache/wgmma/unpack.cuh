@@ -48,7 +48,8 @@ private:
             for (int piece = 0; piece < F::PIECES; ++piece) pair.words[piece] = words[4 * piece + octet];
             return pair;
         } else {
-            return pair_quads<F>(stream_from(2 * octet * QUAD * F::BITS), stream_from((2 * octet + 1) * QUAD * F::BITS));
+            const int bit = octet * OCTET * F::BITS;
+            return pair_quads<F>(stream_from(bit), stream_from(bit + QUAD * F::BITS));
         }
     }
 
@@ -101,18 +102,20 @@ private:
             for_own_pieces(stage, [](int, int, uint4& piece) { piece = {}; });
         } else if (FRESH && position >= view.fresh_begin) {
             const u32 fresh_row = task.row_at(position);
-            unpack<typename S::Fresh>(fresh_tile<S>(task.given.fresh, task.head_index, fresh_row), fresh_row % TILE, stage);
+            unpack<typename S::Fresh>(fresh_tile<S>(task.given.fresh, task.head_index, fresh_row), fresh_row, stage);
         } else if (S::HAS_OPENING && position < view.old_begin) {
             center_opening(task.head.opening_tile<S>(), position, stage);
         } else if (S::HAS_RING && position >= view.recent_begin) {
-            unpack<typename S::Recent>(task.head.recent_tile<S>(0, position), u32(position) % TILE, stage);
+            unpack<typename S::Recent>(task.head.recent_tile<S>(0, position), position, stage);
         } else {
-            unpack<typename S::Old>(task.head.old_tile<S>(task.page_at(position), position), u32(position) % TILE, stage);
+            unpack<typename S::Old>(task.head.old_tile<S>(task.page_at(position), position), position, stage);
         }
     }
 
+    // `index` counts tokens from the start of any earlier tile.
     template <typename F>
-    static DEVICE void unpack(const u8* tile, int token, Stage<S>& stage) {
+    static DEVICE void unpack(const u8* tile, u32 index, Stage<S>& stage) {
+        const int token = index % TILE;
         if constexpr (F::SCALED) {
             PackedGroup<F> packed[OWN_GROUPS];
             for_own_groups([&](int i, int group) { packed[i].load(tile, group, token); });
