@@ -114,7 +114,9 @@ def filled_cache(case: Case, bits: int) -> tuple[KVCache, dict[str, cupy.ndarray
     sequences = [cache.new_sequence() for _ in range(case.batch)]
     for count in filter(None, (case.length - case.rows, case.rows)):
         cache.plan(dict.fromkeys(sequences, count))
-        rows = {side: random_rows(case.batch * count, case.kv_heads, case.dim) for side in "k" + "v" * (not cache.latent)}
+        rows = {
+            side: random_rows(case.batch * count, case.kv_heads, case.dim) for side in "k" + "v" * (not cache.latent)
+        }
         for layer in range(cache.num_layers):
             cache.append(layer, **rows)
     return cache, rows

@@ -67,7 +67,7 @@ def _scaling(records: Mapping[str, Record]) -> Chart:
     steps = {_FLOOR: "floor", _OURS: "qdequant", _CUDNN: "cuDNN"}
     settings = {
         row["k_bits"]: row
-        for row in records["model"].rows("settings", recent=128, rotate=True)
+        for row in records["model"].rows("settings", recent=128, rotate=True, center="default")
         if row["k_bits"] == row["v_bits"] < 16
     }
     divergences = {_OURS: "KL", Series("llama.cpp", _ORANGE): "llama.cpp KL"}

@@ -3,6 +3,7 @@
 import re
 import statistics
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from benchmarks.cases import ROWS
 from benchmarks.record import Record
@@ -89,14 +90,20 @@ def _attend(record: Record) -> _Figures:
     yield "ggml", f"{step['ggml'] / step['qdequant']:.1f}"
     yield "floor", f"{step['% of floor']:.0f}"
     yield "gap", f"{statistics.median(row['qdequant'] - row['floor'] for row in record.rows('decode')):.0f}"
-    prompt = record.row("prompt", bits=4)
-    yield "prompt_flash", f"{prompt['x flash']:.1f}"
-    yield "prompt_cudnn", f"{prompt['qdequant'] / prompt['cuDNN']:.1f}"
+    for bits in 8, 4:
+        yield f"prompt_{bits}", f"{record.row('prompt', bits=bits, rows=4096)['x cuDNN, with k, v']:.2f}"
+        yield f"chunk_{bits}", f"{record.row('prompt', bits=bits, rows=512)['x cuDNN']:.2f}"
+    for name, heads in ("latent", "16/1 x 576, latent"), ("wide", "32/4 x 512"):
+        yield name, f"{record.row('decode_wide', heads=heads, bits=8, **case)['% of floor']:.0f}"
 
 
 def _kvcache(record: Record) -> _Figures:
     for call in "append", "attend", "plan":
         yield f"host_{call}", f"{record.row('host', call=call)['host time']:.0f}"
+    yield "windows", f"{record.row('windows')['peak GB']:.1f}"
+    yield "no_windows", f"{record.row('windows')['GB with no window']:.0f}"
+    yield "append_4", f"{record.row('transfers', call='append', bits=4, dtype='float16')['% of floor']:.0f}"
+    yield "append_8", f"{record.row('transfers', call='append', bits=8, dtype='float16')['% of floor']:.0f}"
 
 
 def _files(record: Record) -> _Figures:
@@ -108,11 +115,12 @@ def _files(record: Record) -> _Figures:
 
 
 def _model(record: Record) -> _Figures:
-    def cell(column: str, k_bits: int, v_bits: int, recent: int = 128, rotate: bool = True) -> float:
-        return float(record.row("settings", k_bits=k_bits, v_bits=v_bits, recent=recent, rotate=rotate)[column])
+    def cell(column: str, k_bits: int, v_bits: int, **changes: Any) -> float:
+        others = {"recent": 128, "rotate": True, "center": "default", **changes}
+        return float(record.row("settings", k_bits=k_bits, v_bits=v_bits, **others)[column])
 
     yield "perplexity", f"{abs(record.row('perplexity')['% difference']):.2f}"
-    for bits in 8, 6, 4:
+    for bits in 8, 6, 4, 3, 2:
         yield f"kl_{bits}", f"{cell('KL', bits, bits):.2g}"
     yield "their_kl_5", f"{cell('llama.cpp KL', 5, 5):.2g}"
     yield "their_4", f"{cell('llama.cpp KL', 4, 4) / cell('KL', 4, 4):.0f}"

@@ -89,13 +89,13 @@ def run(options: Options) -> list[Table]:
     their_kl = text.get("mean_kl_against_f16_cache", {})
     for setting in SETTINGS:
         found = reference if setting == REFERENCE else log_probabilities(model, setting, chunks)
-        position_bytes, ring_bytes = _sizes(model, setting)
+        position_bytes, slot_bytes = _sizes(model, setting)
         settings.rows.append(
             {
                 **setting._asdict(),
-                "center": setting.rotate if setting.center is None else setting.center,
+                "center": "default" if setting.center is None else setting.center,
                 "bytes per position": position_bytes,
-                "ring KB per sequence": ring_bytes / 1e3,
+                "KB per sequence": slot_bytes / 1e3,
                 "perplexity": perplexity(found, chunks),
                 "KL": mean_kl(reference, found),
                 "llama.cpp KL": their_kl.get(f"q{setting.k_bits}_0") if setting.k_bits == setting.v_bits else None,
@@ -154,9 +154,9 @@ def mean_kl(reference: Array, found: Array) -> float:
 
 
 def _sizes(model: Llama, setting: Setting) -> tuple[int, int]:
-    """The bytes of a position in all layers, and those of a sequence's ring."""
-    whole, pages = setting.cache(model, PAGE_SIZE), setting._replace(recent=0).cache(model, PAGE_SIZE)
-    return pages.nbytes // pages.capacity, whole.nbytes - pages.nbytes
+    """The bytes of a position in all layers, and those of a sequence's rings and openings."""
+    one, two = (setting.cache(model, pages * PAGE_SIZE).nbytes for pages in (1, 2))
+    return (two - one) // PAGE_SIZE, 2 * one - two
 
 
 def _tokens_per_second(model: Llama, setting: Setting, prompt: list[int]) -> float:

@@ -8,6 +8,7 @@ template <typename F>
 DEVICE void estimate_center(const u8* opening, int octet, Octet& center) {
     constexpr int SAMPLES = OPENING - 1, KEPT = SAMPLES - 2;
     constexpr float NOISE_PER_VARIANCE = 2.0f;  // the best of those tried on a real model
+    constexpr float REPEATED = 0x1p-22f;        // rows this alike are one row, as of padding, and show nothing
     Octet rows[SAMPLES];
 #pragma unroll
     for (int i = 0; i < SAMPLES; ++i) read_octet<F>(opening, 1 + i, octet, rows[i]);
@@ -25,9 +26,10 @@ DEVICE void estimate_center(const u8* opening, int octet, Octet& center) {
         signal = fmaf(mean, mean, signal);
     }
     const float noise = __fmul_rn(sum_across<GROUP_LANES>(squares), NOISE_PER_VARIANCE / (KEPT - 1));
-    const float share = 1.0f - __fdiv_rn(noise, sum_across<GROUP_LANES>(signal));
+    const float noise_share = __fdiv_rn(noise, sum_across<GROUP_LANES>(signal));
+    const bool is_clear = REPEATED < noise_share && noise_share < 1.0f;  // and not NaN
 #pragma unroll
-    for (float& value : center) value = share > 0.0f ? value * fminf(share, 1.0f) : 0.0f;  // also for a NaN
+    for (float& value : center) value = is_clear ? value * (1.0f - noise_share) : 0.0f;
 }
 
 // Writes this thread's octet of the entry's new positions in the opening, and of the centre, which is zero until the

@@ -49,7 +49,7 @@ def _line_addresses(
     corner = (start + first_rows // _MATRIX * stride)[:, None] + eight * stride[:, None]
     mode = descriptor & ~(_FIELD << _START | _FIELD << _LEADING_OFFSET)
     if not (mode & ~(_FIELD << _STRIDE_OFFSET)).any():
-        return corner + half * leading[:, None] + line * LINE_BYTES
+        return np.asarray(corner + half * leading[:, None] + line * LINE_BYTES)
     if (wrong := (mode != _SWIZZLED) | is_transposed).any():
         raise leaders.fault(
             wrong,

@@ -58,7 +58,7 @@ class Allocator:
 
     def check_room(self, growth: Growth) -> None:
         self.pools[0].check_room(growth, self._passed_pages())
-        if self.layout.max_length == MAX_LENGTH:
+        if self.layout.groups[0].window:  # so that pages set no limit
             integer(max((state.length + count for state, count in growth), default=0), "a length", 0, MAX_LENGTH)
 
     def check_room_to_add(self, length: int, floor: int) -> None:
@@ -72,7 +72,8 @@ class Allocator:
     def earlier_length(self, state: State, length: object) -> int:
         """Checks that the sequence can go back to it."""
         length, window = integer(length, "length", 0, state.length), self.layout.narrowest_window
-        if window is not None and 0 < length < state.floor > window:
+        has_lost_positions = window is not None and state.floor > window
+        if has_lost_positions and 0 < length < state.floor:
             raise ValueError(
                 f"length must be 0 or from {state.floor} to {state.length}, found {length}, "
                 f"whose window of {window} positions is gone"
@@ -112,6 +113,21 @@ class Allocator:
             state.floor = max(state.floor, state.length - WAY_BACK)
             self._trim(state)
         self._lagging = set()
+        self._is_torn = False
+
+    def returns(self) -> list[Copy]:
+        """Copies that would bring pages back from the annexes."""
+        return [copy for pool in self.pools for copy in pool.returns()] if self.layout.narrowest_window else []
+
+    def follow(self, returns: list[Copy]) -> None:
+        """Gives the owners of each source its target, once the caller has made the copies."""
+        self._is_torn = True
+        for index in {copy.group for copy in returns}:
+            targets = {source: target for group, source, target, _ in returns if group == index}
+            for state in self.states.values():
+                if not targets.keys().isdisjoint((pages := state.pages[index]).ids):
+                    state.pages[index] = PageList(pages.first, tuple(targets.get(page, page) for page in pages.ids))
+            self.pools[index].recount(self.states.values())
         self._is_torn = False
 
     def grow(self, growth: Growth) -> list[Copy]:

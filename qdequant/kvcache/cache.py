@@ -239,7 +239,7 @@ class KVCache:
                 self._refuse_capture("plan")
                 self._allocator.check_room(growth)
                 self._step = None
-                self._allocator.slide_windows()
+                self._slide_windows()
                 before = self._allocator.undo_of(growth)
                 copies = self._allocator.grow(growth)
                 self._fit_annexes()
@@ -334,7 +334,7 @@ class KVCache:
         with self._backend.driver.scope(stream, self._anchor):
             self._refuse_capture("export")
             fill = functools.partial(records.download, self._backend, self._layout, self._storage, state)
-            return snapshot.encode(self._layout, state, fill)
+            return snapshot.encode(self._layout, state.extent, fill)
 
     def restore(self, data: bytes, *, stream: object = None) -> SequenceHandle:
         """A new sequence that behaves as the exported one would, bit for bit. Ends the step.
@@ -349,7 +349,7 @@ class KVCache:
                 self._refuse_capture("restore")
                 self._allocator.check_room_to_add(extent.length, extent.floor)
                 self._step = None
-                self._allocator.slide_windows()
+                self._slide_windows()
                 state = self._allocator.add(sequence, *extent)
                 self._fit_annexes()
                 self._write_tables([])  # a stale graph must not find an annex that has moved
@@ -359,9 +359,15 @@ class KVCache:
             self._allocator.free(sequence)
             raise
 
+    def _slide_windows(self) -> None:
+        self._allocator.slide_windows()
+        if returns := self._allocator.returns():
+            self._storage.copy_pages(returns)
+            self._allocator.follow(returns)
+
     def _fit_annexes(self) -> None:
         if self._layout.narrowest_window:
-            self._storage.fit_annexes(pool.extent() for pool in self._allocator.pools)
+            self._storage.fit_annexes(pool.annex_pages() for pool in self._allocator.pools)
 
     def _write_tables(self, growth: Growth) -> None:
         annexes = self._storage.annexes

@@ -79,7 +79,7 @@ class CacheLayout:
             positions = round_up(self.max_length, LONGEST_FETCH)
             size = min(size, positions & -positions)
             return Group(window, kv_heads, size, 0, sequences * positions // size, positions // size)
-        pages = settings.capacity // size
+        pages = settings.capacity // size + (0 if settings.paged else sequences)  # a share may end inside a page
         if window is not None:
             each = ceil_div(window + WAY_BACK + FEW_ROWS, size) + 1
             pages = min(pages, sequences * each + ceil_div(_USUAL_PROMPT, size))

@@ -60,9 +60,12 @@ class Pool(ABC):
     @abstractmethod
     def recount(self, states: Iterable[State]) -> None: ...
 
-    @abstractmethod
-    def extent(self) -> int:
-        """How many pages must exist: `pool_pages`, or more while any beyond those is taken."""
+    def annex_pages(self) -> int:
+        """How many must exist past `pool_pages`."""
+        return 0
+
+    def returns(self) -> list[Copy]:
+        return []
 
 
 class SharedPool(Pool):
@@ -80,7 +83,9 @@ class SharedPool(Pool):
 
     def check_room(self, growth: Growth, leaving: Iterable[int]) -> None:
         free = self.free_pages((), leaving)
-        at_most = 2 * len(growth) + sum([count for _, count in growth]) // self.group.page_size  # which is quick to tell
+        at_most = (
+            2 * len(growth) + sum([count for _, count in growth]) // self.group.page_size
+        )  # which is quick to tell
         if at_most > free and (needed := self.pages_needed(growth)) > free:
             raise CacheFullError(f"the step needs {needed} pages, and {free} are free")
 
@@ -118,9 +123,18 @@ class SharedPool(Pool):
         self._owners = [owners[page] for page in range(max(owners, default=-1) + 1)]
         self._free = [page for page, count in enumerate(self._owners) if not count]
 
-    def extent(self) -> int:
-        size = self.group.pool_pages
-        return len(self._owners) if any(self._owners[size:]) else size
+    def annex_pages(self) -> int:
+        return max(self._in_annex(), default=self.group.pool_pages - 1) + 1 - self.group.pool_pages
+
+    def returns(self) -> list[Copy]:
+        """From the annex to free pages of the pool. What survives a long step would otherwise keep the annex alive."""
+        if not (sources := self._in_annex()[::-1]):
+            return []
+        targets = [page for page in heapq.nsmallest(len(sources), self._free) if page < self.group.pool_pages]
+        return [Copy(self.index, source, target) for source, target in zip(sources, targets, strict=False)]
+
+    def _in_annex(self) -> list[int]:
+        return [page for page in range(self.group.pool_pages, len(self._owners)) if self._owners[page]]
 
     def _demand(self, growth: Growth) -> tuple[Collection[State], Growth]:
         """The sequences that must copy their last page; and those that need new ones, with how many."""
@@ -181,9 +195,6 @@ class FixedShares(Pool):
 
     def recount(self, states: Iterable[State]) -> None:
         """There are no counts."""
-
-    def extent(self) -> int:
-        return self.group.pool_pages
 
     def _counted(self, length: int) -> int:
         return ceil_div(length, self.layout.settings.page_size)

@@ -4,31 +4,18 @@ A record is one position of one side: for each head, its codes and then its scal
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from qdequant.device import Backend
 from qdequant.kvcache.layout import CacheLayout
-from qdequant.kvcache.sequences import State
+from qdequant.kvcache.sequences import Extent, State
 from qdequant.kvcache.storage import Storage
 from qdequant.kvcache.variant import OPENING, TILE, TileFormat
 
 Bytes = npt.NDArray[np.uint8]
-
-
-class Extent(Protocol):
-    """What of a sequence decides which records it has."""
-
-    @property
-    def length(self) -> int: ...
-
-    @property
-    def recent_start(self) -> int: ...
-
-    @property
-    def floor(self) -> int: ...
 
 
 class _Stretch(NamedTuple):
@@ -108,7 +95,7 @@ class _HostCopy:
 
     def beside(self, records: Bytes) -> Iterator[tuple[npt.NDArray[Any], Any, npt.NDArray[Any]]]:
         """Views of the same bytes here and in `records`: `stored[places]` has the shape of `listed`."""
-        for stretch in _stretches(self._layout, self._state):
+        for stretch in _stretches(self._layout, self._state.extent):
             if not (size := _size(self._layout, stretch)):
                 continue
             tiles, form = self._tiles(stretch), stretch.format

@@ -1,7 +1,7 @@
 """A sequence as the caller and the allocator know it."""
 
 import itertools
-from typing import Self
+from typing import NamedTuple, Self
 
 from qdequant.kvcache.page_lists import PageList
 
@@ -25,6 +25,14 @@ class SequenceHandle:
         return self
 
 
+class Extent(NamedTuple):
+    """What of a sequence decides which positions are stored, and how."""
+
+    length: int
+    recent_start: int
+    floor: int
+
+
 class State:
     __slots__ = ("floor", "length", "pages", "recent_start", "slot")
 
@@ -35,6 +43,10 @@ class State:
         self.floor = 0
         """The least length whose windows are still held."""
         self.pages = [PageList()] * groups
+
+    @property
+    def extent(self) -> Extent:
+        return Extent(self.length, self.recent_start, self.floor)
 
 
 Growth = list[tuple[State, int]]

@@ -4,13 +4,14 @@ import json
 import struct
 import zlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from qdequant.errors import FormatError
 from qdequant.kvcache.layout import CacheLayout
-from qdequant.kvcache.records import Bytes, Extent, records_size
+from qdequant.kvcache.records import Bytes, records_size
+from qdequant.kvcache.sequences import Extent
 from qdequant.kvcache.settings import MAX_LENGTH, Layer
 
 VERSION = 1
@@ -20,21 +21,15 @@ _HEAD = struct.Struct("<4sIIIII")  # magic, version, length, recent_start, floor
 _CHECKSUM = struct.Struct("<I")
 
 
-class Snapshot(NamedTuple):
-    length: int
-    recent_start: int
-    floor: int
-
-
 def encode(layout: CacheLayout, sequence: Extent, fill: Callable[[Bytes], None]) -> bytes:
     """`fill` writes the records."""
     settings = json.dumps(_settings(layout), separators=(",", ":")).encode()
-    head = _HEAD.pack(_MAGIC, VERSION, sequence.length, sequence.recent_start, sequence.floor, len(settings)) + settings
+    head = _HEAD.pack(_MAGIC, VERSION, *sequence, len(settings)) + settings
     fill(records := np.empty(records_size(layout, sequence), np.uint8))
     return b"".join([head, records.data, _CHECKSUM.pack(zlib.crc32(records.data, zlib.crc32(head)))])
 
 
-def decode(layout: CacheLayout, data: Any) -> tuple[Snapshot, Bytes]:
+def decode(layout: CacheLayout, data: Any) -> tuple[Extent, Bytes]:
     """The sequence and its records, if `data` is whole and from a cache with the same settings."""
     try:
         view = memoryview(data).cast("B")
@@ -42,7 +37,7 @@ def decode(layout: CacheLayout, data: Any) -> tuple[Snapshot, Bytes]:
         raise TypeError(f"data must be the bytes that export gave, found {type(data).__name__}") from None
     if len(view) < _HEAD.size + _CHECKSUM.size:
         raise FormatError(f"an exported sequence has at least {_HEAD.size + _CHECKSUM.size} bytes, found {len(view)}")
-    magic, version, *extent, settings_size = _HEAD.unpack_from(view)
+    magic, version, *numbers, settings_size = _HEAD.unpack_from(view)
     if magic != _MAGIC:
         raise FormatError(f"an exported sequence starts with {_MAGIC!r}, found {magic!r}")
     if version != VERSION:
@@ -52,20 +47,25 @@ def decode(layout: CacheLayout, data: Any) -> tuple[Snapshot, Bytes]:
         raise FormatError("the exported sequence is damaged or cut short: its checksum does not match")
 
     _check_settings(_settings(layout), body[_HEAD.size : _HEAD.size + settings_size])
-    snapshot, records = Snapshot(*extent), np.frombuffer(body[_HEAD.size + settings_size :], np.uint8)
-    length, recent_start, floor = snapshot
-    if not (length - layout.settings.recent <= recent_start <= length and floor <= length <= MAX_LENGTH):
+    sequence, records = Extent(*numbers), np.frombuffer(body[_HEAD.size + settings_size :], np.uint8)
+    length, recent_start, floor = sequence
+    highest_floor = length if layout.narrowest_window else 0
+    if not (length - _recent(layout) <= recent_start <= length <= MAX_LENGTH and floor <= highest_floor):
         raise FormatError(f"no sequence has length {length}, recent_start {recent_start} and floor {floor}")
-    if len(records) != (expected := records_size(layout, snapshot)):
+    if len(records) != (expected := records_size(layout, sequence)):
         raise FormatError(f"a sequence of {length} positions has {expected} bytes of records, found {len(records)}")
-    return snapshot, records
+    return sequence, records
+
+
+def _recent(layout: CacheLayout) -> int:
+    return layout.settings.recent if layout.ring_rows else 0
 
 
 def _settings(layout: CacheLayout) -> dict[str, Any]:
     """Those that decide the bytes: `rotate` and `center` by their effect on each side."""
     layers = [_layer_settings(layer) for layer in layout.layers]
     by_name = {name: [layer[name] for layer in layers] for name in layers[0]}
-    return {"num_layers": len(layers), "recent": layout.settings.recent if layout.ring_rows else 0, **by_name}
+    return {"num_layers": len(layers), "recent": _recent(layout), **by_name}
 
 
 def _layer_settings(layer: Layer) -> dict[str, Any]:
@@ -94,4 +94,6 @@ def _check_settings(own: dict[str, Any], text: memoryview) -> None:
         if isinstance(expected, list) and isinstance(value, list) and len(value) == len(expected):
             layer = next(i for i, own_value in enumerate(expected) if own_value != value[i])
             name, expected, value = f"{name} of layer {layer}", expected[layer], value[layer]
+        if isinstance(expected, list):
+            name += ", for its keys and its values,"
         raise FormatError(f"{name} must be {expected}, as in this cache, found {value} in the exported sequence")

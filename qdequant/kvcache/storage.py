@@ -28,19 +28,14 @@ class Storage:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in (*self.pools, *self.annexes, self.slots))
 
-    def fit_annexes(self, extents: Iterable[int]) -> None:
-        """Makes room for that many pages in each group. Graphs find an annex through the tables, so it may move."""
-        for group, extent in enumerate(extents):
-            pool, old = self.pools[group], self.annexes[group]
-            if (pages := extent - len(pool)) > len(old):
-                annex = self._memory.allocate((pages, pool.shape[1]), np.uint8)
-                annex[: len(old)] = old
-            elif len(old) and not pages:
-                annex = pool[:0]
-            else:
-                continue
-            self._memory.hold_for_queued_work(old)
-            self.annexes[group] = annex
+    def fit_annexes(self, sizes: Iterable[int]) -> None:
+        """Gives each at least that many pages, and at most twice. Graphs find them in the tables, so they may move."""
+        for group, (pages, old) in enumerate(zip(sizes, self.annexes, strict=True)):
+            if not pages <= len(old) <= 2 * pages:
+                annex = self._memory.allocate((pages, old.shape[1]), np.uint8)
+                annex[: len(old)] = old[:pages]
+                self._memory.hold_for_queued_work(old)
+                self.annexes[group] = annex
 
     def pages(self, group: int, first: int, count: int = 1) -> Array:
         pool = self.pools[group]

@@ -47,6 +47,14 @@ def test_wide_products(name):
     assert_exact(f"mad.wide.{name} d, a, b, c", c.dtype, lambda a, b, c: a * b + c, a, b, c)
 
 
+@pytest.mark.parametrize(("half", "first"), [("lo", 0), ("hi", 2)])
+def test_dots_of_pairs(half, first):
+    def dot(a, b, c):
+        return sum(map(operator.mul, (a % 65536, a // 65536), b.to_bytes(4, "little")[first:])) + c
+
+    assert_exact(f"dp2a.{half}.u32.u32 d, a, b, c", "u4", dot, *operands("u32", 3))
+
+
 @every_type
 def test_division_truncates(name):
     a, b = operands(name, 2)

@@ -64,8 +64,8 @@ def center_of(opening):
     squares = fused(low - mean, mean - low, fused(high - mean, mean - high, spread))
     noise = sum_of_lanes(sum(squares[..., j : j + 1] for j in range(8))) * np.float32(2 / 4)
     with np.errstate(divide="ignore", invalid="ignore"):
-        share = 1 - noise / dot_of_group(mean, mean)
-    return round_trip(np.where(share > 0, mean * np.minimum(share, 1), 0), 16).reshape(opening.shape[1:])
+        share = noise / dot_of_group(mean, mean)
+    return round_trip(np.where((share > 2.0**-22) & (share < 1), mean * (1 - share), 0), 16).reshape(opening.shape[1:])
 
 
 def hadamard(rows, largest=256):

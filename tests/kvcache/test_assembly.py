@@ -26,21 +26,23 @@ def test_no_spills(kernel, architecture, backend, tmp_path):
     text = {
         "store": store_source(USUAL),
         "decode": attend_source(USUAL, shapes.decode_shape(gpu, USUAL, 1, fresh=False)),
-        "prompt": attend_source(USUAL, shapes.prompt_shape(gpu, USUAL, fresh=True)),
+        "prompt": attend_source(USUAL, shapes.prompt_shape(gpu, USUAL, fresh=False)),
         "latent": attend_source(DEEPSEEK, shapes.decode_shape(gpu, DEEPSEEK, 2, fresh=False)),
     }[kernel]
     assert_no_spills(assemble(compile_to_ptx(text, AMPERE), architecture, tmp_path))
 
 
 @pytest.mark.emulator
-def test_hoppers_products_overlap(backend, tmp_path):
+@pytest.mark.parametrize("variant", [USUAL, Variant(*[Side.of(256, 8, True, None)] * 2)], ids=["128", "256"])
+def test_hoppers_products_overlap(variant, backend, tmp_path):
     gpu = dataclasses.replace(backend.driver.properties(), **HOPPER)
-    text = compile_to_ptx(attend_source(USUAL, shapes.prompt_shape(gpu, USUAL, fresh=True)), AMPERE)
+    text = compile_to_ptx(attend_source(variant, shapes.prompt_shape(gpu, variant, fresh=True)), AMPERE)
     # In a version that ptxas itself takes, since nvJitLink ignores `setmaxnreg`.
     text = re.sub(r"\.version \S+\s+\.target sm_80", ".version 8.8\n.target sm_90a", text)
     report = assemble(text, "sm_90a", tmp_path)
-    assert_no_spills(report)
     assert "serialized" not in report
+    if variant == USUAL:  # CUDA 12's ptxas spills a few words of the widest
+        assert_no_spills(report)
 
 
 @pytest.mark.parametrize("properties", [GEFORCE, HOPPER], ids=["geforce", "hopper"])

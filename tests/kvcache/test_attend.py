@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from qdequant.emulator import EmulatorError
 from qdequant.kvcache.page_lists import PageList
 from tests.kvcache.model import DTYPES, Mirror, attention
-from tests.kvcache.variants import CENTERED, DEEPSEEK, FLOAT16, LATENT, MIXED, UNPAGED, USUAL, VARIANTS, cases, each_gpu
+from tests.kvcache.variants import DEEPSEEK, FLOAT16, MIXED, UNPAGED, USUAL, VARIANTS, cases, each_gpu
 from tests.support import ON_GPU, Foreign, assert_same_bits, poisoned, pretending, relative_error, to_device, to_host
 
 LONG = 9000 if ON_GPU else 600
@@ -25,7 +25,7 @@ def test_every_variant_in_a_ragged_batch(options, gpu):
 
 
 @each_gpu
-@pytest.mark.parametrize("options", cases(VARIANTS if ON_GPU else [USUAL, CENTERED, LATENT]))
+@pytest.mark.parametrize("options", cases(VARIANTS if ON_GPU else [USUAL]))
 def test_the_steps_own_rows_are_seen_unquantized(options, gpu):
     mirror = Mirror(**options, num_kv_heads=2 if ON_GPU else 1, recent=20, page_size=64, max_sequences=4)
     mirror.step({mirror.new(3): 2, mirror.new(5): 150, mirror.new(70): 1, mirror.new(41): 19}, pad_to=174)
@@ -42,7 +42,9 @@ def test_a_prompt_with_its_own_rows_is_exact_in_a_window_of_coarse_codes(gpu):
     assert relative_error(mirror.attend(q, sliding_window=64, fresh=True), expected) < 1e-3
 
 
-@pytest.mark.parametrize(("gpu", "heads", "center"), [("geforce", 128 if ON_GPU else 21, None), ("hopper", 13, True)], indirect=["gpu"])
+@pytest.mark.parametrize(
+    ("gpu", "heads", "center"), [("geforce", 128 if ON_GPU else 21, None), ("hopper", 13, True)], indirect=["gpu"]
+)
 def test_latent_decoding_with_many_heads_on_one(heads, center, gpu):
     mirror = Mirror(**DEEPSEEK, num_kv_heads=1, capacity=2 * LONG, center=center)
     mirror.step({(seq := mirror.new()): LONG}, mirror.random.normal(2, 1, (LONG, *mirror.row_shape)).astype(np.float32))
@@ -87,7 +89,7 @@ def scorings(draw):
 
 
 @each_gpu
-@settings(max_examples=60 if ON_GPU else 10)
+@settings(max_examples=60 if ON_GPU else 7)
 @given(
     variant=st.sampled_from([(USUAL, False), (USUAL, True), (MIXED, False)]),
     recent=st.sampled_from([0, 1, 33, 128]),

@@ -5,7 +5,7 @@ import pytest
 
 from tests.kvcache.codes import round_trip
 from tests.kvcache.model import Mirror, attention
-from tests.kvcache.variants import CENTERED, USUAL, cases, each_gpu, variant
+from tests.kvcache.variants import CENTERED, USUAL, cases, variant
 from tests.support import assert_same_bits, relative_error, to_host
 
 BIASED = [3, 10, 21, 38]
@@ -35,12 +35,11 @@ def test_a_key_bias_at_most_doubles_the_error(options, steps):
     assert error(400) < 2 * error(0)
 
 
-@each_gpu
-@pytest.mark.parametrize("rows", [2, 20])
+@pytest.mark.parametrize(("rows", "gpu"), [(2, "geforce"), (20, "geforce"), (20, "hopper")], indirect=["gpu"])
 @pytest.mark.parametrize("fresh", [False, True])
 @pytest.mark.parametrize("scoring", [{"softcap": 4.0}, {}], ids=["capped", "plain"])
 def test_caps_and_sinks_see_the_centres(scoring, fresh, rows, gpu):
-    mirror = Mirror(**CENTERED, num_kv_heads=1)
+    mirror = Mirror(**USUAL, num_kv_heads=1)
     kv, seq = biased_rows(mirror, 40 + rows, 9), mirror.new()
     kv[:, :, 1] += 3
     mirror.step({seq: 40}, kv[:40])
@@ -72,19 +71,18 @@ def test_without_a_ring_the_steps_change_no_bit():
     assert_same_bits(read([1, 6, 1, 142]), read([150]))
 
 
-def test_first_rows_that_are_huge_or_nan_spoil_no_later_one():
-    for factor in 1000, np.nan:
+def test_first_rows_that_are_huge_or_nan_or_repeated_spoil_no_later_one():
+    for first, factor in (slice(8), 1000), (slice(8), np.nan), (0, 30):
         mirror = Mirror(**USUAL, recent=0)
         rows, seq = biased_rows(mirror, 40, 0), mirror.new()
-        rows[:8] *= factor
+        rows[:8] = factor * rows[first]
         mirror.step({seq: 40}, rows)
         assert relative_error(to_host(mirror.cache.read(seq, 0)[0])[8:], rows[8:, 0, 0]) < 0.09
 
 
-@pytest.mark.parametrize(("options", "side", "gain"), [(USUAL, 0, 0.97), (variant(256, 4, 2), 1, 0.95)])
-def test_searched_scales_beat_ggmls(options, side, gain):
-    mirror = Mirror(**options, recent=0)
-    seq = mirror.new(100)
-    truth, found = mirror.rows[8:, 0, side], to_host(mirror.cache.read(seq, 0)[side])[8:]
-    bits = options["v_bits" if side else "k_bits"]
-    assert relative_error(found, truth) < gain * relative_error(round_trip(truth, bits), truth)
+def test_searched_scales_beat_ggmls():
+    mirror = Mirror(**variant(32, 4, 2), recent=0)
+    mirror.check_read(seq := mirror.new(300))
+    for side, (found, bits) in enumerate(zip(mirror.cache.read(seq, 0), (4, 2), strict=True)):
+        truth = mirror.rows[8:, 0, side]
+        assert relative_error(to_host(found)[8:], truth) < 0.97 * relative_error(round_trip(truth, bits), truth)

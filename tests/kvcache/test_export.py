@@ -39,7 +39,10 @@ def sealed(body):
 @pytest.mark.parametrize("options", cases(VARIANTS if ON_GPU else [USUAL, MIXED, CENTERED, LATENT, FLOAT16]))
 def test_a_restored_sequence_goes_on_bit_for_bit(options, other):
     layers = {"num_layers": 2, "num_kv_heads": 1, "window": [70, None], "recent": 40, **options}
-    first, second = Mirror(**layers, page_size=64, max_sequences=2), Mirror(**{"max_sequences": 2, **layers, **other}, seed=1)
+    first, second = (
+        Mirror(**layers, page_size=64, max_sequences=2),
+        Mirror(**{"max_sequences": 2, **layers, **other}, seed=1),
+    )
     seq = first.new(200)
     first.step({seq: 30})
     first.truncate(seq, 210)
@@ -102,7 +105,7 @@ def test_every_truncation_and_every_flipped_byte_is_refused():
         (8, 10, "10 positions has .* bytes of records"),
         (8, 2**32 - 1, "no sequence has length 4294967295"),
         (12, 0, "recent_start 0"),
-        (16, 12, "floor 12"),
+        (16, 1, "floor 1"),
         (20, 7, "not a JSON object"),
     ],
 )

@@ -103,3 +103,16 @@ def test_a_plan_that_slides_a_window_loses_no_page():
         if not was_cut:
             break
     assert after > 100
+
+
+def test_a_restore_is_whole_or_not_at_all():
+    cache = KVCache(1, 1, 32, window=10, page_size=64, capacity=512, max_sequences=1)
+    cache.plan({(seq := cache.new_sequence()): 100})
+    data = cache.export(seq)
+    cache.free(seq)
+    for after in itertools.count(0, 7):
+        was_cut, _ = interrupted(lambda: cache.restore(data), after)
+        assert cache.free_pages == (8 if was_cut else 6)
+        if not was_cut:
+            break
+    assert after > 100

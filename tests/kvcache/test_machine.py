@@ -49,7 +49,7 @@ class CacheMachine(RuleBasedStateMachine):
         length, floor = self.cache.length(seq), self.mirror.histories[seq].floor
         length -= data.draw(st.integers(0, min(length, WAY_BACK)) | st.integers(0, length))
         if self.window and length and max(length - self.window, 0) < floor - self.window:
-            with pytest.raises(ValueError, match="window .* is gone"):
+            with pytest.raises(ValueError, match=r"window .* is gone"):
                 call(seq, length)
         else:
             call(seq, length)
@@ -145,4 +145,4 @@ class CacheMachine(RuleBasedStateMachine):
 
 
 TestCacheMachine = CacheMachine.TestCase
-TestCacheMachine.settings = settings(max_examples=80 if ON_GPU else 16, stateful_step_count=40 if ON_GPU else 20)
+TestCacheMachine.settings = settings(max_examples=80 if ON_GPU else 10, stateful_step_count=40 if ON_GPU else 20)

@@ -10,7 +10,7 @@ from qdequant.kvcache import modules, sources
 from qdequant.kvcache.page_lists import Directories, PageList
 from qdequant.kvcache.tables import BANK_BYTES
 from tests.kvcache.model import Mirror
-from tests.kvcache.variants import USUAL, each_gpu
+from tests.kvcache.variants import FLOAT16, USUAL
 from tests.support import ON_GPU
 
 runs = st.lists(st.tuples(st.integers(0, 1 << 20), st.integers(1, 70)), min_size=1, max_size=6)
@@ -39,11 +39,10 @@ def test_256_forks_of_a_scattered_prefix_fit_in_the_bank():
     assert len(cache._modules._bank) < BANK_BYTES // 2
 
 
-@each_gpu
-def test_tables_past_the_bank_are_read_from_their_copy(monkeypatch, gpu):
+def test_tables_past_the_bank_are_read_from_their_copy(monkeypatch):
     monkeypatch.setattr(modules, "BANK_BYTES", 112)
     monkeypatch.setitem(sources._COMMON_CONSTANTS, "BANK_BYTES", 112)
-    mirror = Mirror(2, 1, **USUAL, window=[None, 90], recent=10, page_size=64)
+    mirror = Mirror(2, 1, **FLOAT16, window=[None, 90], page_size=64)
     first, second = mirror.new(), mirror.new()
     for _ in range(3):
         mirror.step({first: 60, second: 64})

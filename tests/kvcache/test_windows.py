@@ -8,6 +8,7 @@ from qdequant.kvcache.layout import CacheLayout
 from qdequant.kvcache.settings import Settings
 from tests.kvcache.model import Mirror
 from tests.kvcache.variants import USUAL, each_gpu
+from tests.support import to_host
 
 
 def test_each_layer_has_its_own_heads_widths_and_window():
@@ -89,3 +90,49 @@ def test_decoding_never_leaves_a_windows_pool():
     for counts in np.random.default_rng(0).integers(1, 9, (300, 12)).tolist():
         cache.plan(dict(zip(sequences, counts, strict=True)))
         assert cache.nbytes == nbytes
+
+
+def test_the_annex_follows_the_step_and_no_resting_sequence_keeps_it():
+    mirror = Mirror(**USUAL, num_kv_heads=1, window=100, page_size=64, capacity=1 << 14, max_sequences=3)
+    cache, nbytes = mirror.cache, mirror.cache.nbytes
+
+    def annex_pages():
+        return (cache.nbytes - nbytes) // cache._layout.groups[0].page_bytes
+
+    resting = mirror.new(6000)
+    twin = mirror.fork(resting)
+    assert annex_pages() == 94 - 20
+    seq = mirror.new(1200)
+    assert annex_pages() == 3 + 19 - 20
+    mirror.step({seq: 1})
+    assert annex_pages() == 0
+    for live in resting, twin, seq:
+        mirror.check_read(live)
+
+
+def test_a_restored_long_step_goes_to_the_annex():
+    source = Mirror(**USUAL, num_kv_heads=1, window=100, page_size=64, capacity=4096)
+    target = Mirror(**USUAL, num_kv_heads=1, window=100, page_size=64, capacity=4096, max_sequences=1)
+    seq = source.new(2000)
+    target.step({})
+    target.check_read(target.restore(source.cache.export(seq), source.histories[seq]))
+    with pytest.raises(ValueError, match="needs a step"):
+        target.cache.positions()
+
+
+def test_an_annex_keeps_its_pages_as_it_grows_and_shrinks(backend):
+    storage = KVCache(1, 1, 32, window=9, capacity=256)._storage
+    storage.fit_annexes([3])
+    pages = np.random.default_rng(0).integers(0, 256, storage.annexes[0].shape, np.uint8)
+    backend.memory.write(storage.annexes[0], pages)
+    for size in 7, 3:
+        storage.fit_annexes([size])
+        assert len(storage.annexes[0]) == size
+        np.testing.assert_array_equal(to_host(storage.annexes[0])[:3], pages)
+
+
+def test_without_paging_short_sequences_need_no_annex():
+    cache = KVCache(2, 1, 32, window=[None, 100], capacity=1024, paged=False)
+    nbytes = cache.nbytes
+    cache.plan({cache.new_sequence(): 1 for _ in range(cache.max_sequences)})
+    assert cache.nbytes == nbytes

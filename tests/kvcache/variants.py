@@ -21,12 +21,14 @@ MIXED = variant(80, 8, 3)
 FLOAT16 = variant(16, 16, 16)
 UNROTATED = [variant(32, 5, 4, rotate=False), variant(32, 2, 8, rotate=False), variant(32, 7, 6, rotate=False)]
 
+WIDE_VALUES = variant(32, 8, 8, v_dim=160)
 CENTERED = variant(72, 8, 8, v_dim=40, center=True)
 LATENT = variant(72, 4, 8, v_dim=64, latent=True)
 DEEPSEEK = variant(576, 8, 8, v_dim=512, latent=True)
 
 _GPU_ONLY = [
     variant(8, 4, 4),
+    variant(256, 4, 2),
     variant(120, 4, 3),
     variant(192, 8, 4, v_dim=128),
     variant(64, 5, 8, v_dim=512),
@@ -46,7 +48,7 @@ _GPU_ONLY = [
     variant(192, 4, 8),
     variant(224, 8, 4, rotate=False),
 ]
-VARIANTS = [USUAL, variant(128, 8, 8), MIXED, FLOAT16, *UNROTATED, variant(256, 4, 2), CENTERED, LATENT, DEEPSEEK]
+VARIANTS = [USUAL, variant(128, 8, 8), MIXED, FLOAT16, *UNROTATED, WIDE_VALUES, CENTERED, LATENT, DEEPSEEK]
 VARIANTS += _GPU_ONLY if ON_GPU else []
 
 GEFORCE = {"compute_capability": 89, "shared_bytes_per_block": 99 << 10, "shared_bytes_per_multiprocessor": 100 << 10}

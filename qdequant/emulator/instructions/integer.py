@@ -60,6 +60,20 @@ def multiply_add(instruction: Instruction) -> Step:
     return instruction.compute(lambda a, b, c: product(a, b) + c, result, factor, factor, result)
 
 
+@decodes("dp2a")
+def dot_of_pairs(instruction: Instruction) -> Step:
+    """NVRTC makes it of offsets that it knows to be small."""
+    first_bit = 0 if instruction.require("lo", "hi") == "lo" else 16
+    kind, _ = instruction.type("u32"), instruction.type("u32")
+
+    def dot(halves: Value, bytes: Value, addend: Value) -> Value:
+        return (
+            (halves & 0xFFFF) * (bytes >> first_bit & 0xFF) + (halves >> 16) * (bytes >> first_bit + 8 & 0xFF) + addend
+        )
+
+    return instruction.compute(dot, kind, kind, kind, kind)
+
+
 @decodes("div", "rem", floats=False)
 def divide(instruction: Instruction) -> Step:
     kind = instruction.type(*INTEGERS)
