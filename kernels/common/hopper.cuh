@@ -10,11 +10,6 @@ DEVICE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0
 template <int COUNT>
 DEVICE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
-// In a dependent launch: until the kernel ahead has ended.
-DEVICE void wait_for_kernel_ahead() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-
-DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-
 // An `mbarrier` in shared memory. Its phases alternate in parity, from 0.
 class Barrier {
 public:

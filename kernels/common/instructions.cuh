@@ -95,6 +95,13 @@ DEVICE u32 shift_and_add(u32 bits, int shift, u32 word) {
     return result;
 }
 
+// a * b + c, clamped to [0, 1]. The compiler spends a second instruction on `__saturatef`.
+DEVICE float saturated_fma(float a, float b, float c) {
+    float result;
+    asm("fma.rn.ftz.sat.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(a), "f"(b), "f"(c));
+    return result;
+}
+
 DEVICE float power_of_two(float exponent) {
     float power;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));

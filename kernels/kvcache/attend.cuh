@@ -1,8 +1,8 @@
 // A block of `attend`, around a main loop. work.cuh says how the work is shared out.
 //
-// A Loop lies in shared memory. Its `run` stages the queries, and leaves each team's partials in its own place.
+// A Loop lies in shared memory. It has `queries` to `put` operands in, and its `run` leaves each team's partials.
 #pragma once
-#include "../common/hopper.cuh"
+#include "../common/dependent.cuh"
 #include "output.cuh"
 #include "queries.cuh"
 
@@ -23,13 +23,17 @@ struct Shared {
     }
 };
 
-// Calls `visit(task)` if the block has one.
+// Calls `visit(task)` if the block has one. The look-ups overlap with the kernel ahead.
 template <typename Visit>
 DEVICE void with_task(const AttendParameters& given, Visit visit) {
+    if (header().spill) take_turn();
     const u32 group_size = given.group_size, span = given.first_span + blockIdx.z;
     const Section section = section_of(given.memory);
     if (PROMPTS && header().prompts == 0) return;
-    if (!PROMPTS && span >= section.spans) return clear_padding(given, header().rows + span - section.spans);
+    if (!PROMPTS && span >= section.spans) {
+        take_turn();
+        return clear_padding(given, header().rows + span - section.spans);
+    }
     const Work work =
         PROMPTS ? prompt_work(given.memory.kv_heads, group_size) : span_work(record<Span>(section.spans_at, span));
     const Entry entry = record<Entry>(section.entries_at, work.entry);
@@ -43,39 +47,46 @@ DEVICE void with_task(const AttendParameters& given, Visit visit) {
     const View view(columns, entry);
     const int parts = max(min(min(work.parts, given.max_parts), (view.end - view.begin) / SHORTEST_PART), 1);
     if (work.part >= parts) return;
-    visit(Task{given, entry, Head(given.memory, section.annex, entry.slot, work.head), work.head, columns, view,
-               Scoring(given.scale, given.softcap), work.part, parts, work.first_part});
+    take_turn();
+    const Goal goal = {columns, Scoring::of(given.scale, given.softcap), work.part, parts, work.first_part};
+    visit(Task{goal, given, entry, Head(given.memory, section.annex, entry.slot, work.head), work.head, view});
 }
 
-DEVICE Partial* published_parts(const Task& task) {
-    return static_cast<Partial*>(task.given.published) + u64(task.first_part) * COLUMNS;
+DEVICE Partial* published_parts(const AttendParameters& given, const Goal& goal) {
+    return static_cast<Partial*>(given.published) + u64(goal.first_part) * COLUMNS;
+}
+
+template <typename Loop>
+DEVICE void finish(const AttendParameters& given, const Goal goal, Shared<Loop>& shared) {
+    int teams = TEAMS;
+    if (goal.parts > 1) {
+        publish(shared.partials, goal.columns.count, published_parts(given, goal) + goal.part * COLUMNS);
+        if (MERGES_APART || !is_last_to_publish(given.tickets + goal.first_part, goal.parts)) return;
+        teams = collect(shared.partials, goal.columns.count, published_parts(given, goal), goal.parts);
+    }
+    write_output(shared.partials, teams, given, goal, shared.centers);
 }
 
 template <typename Loop>
 DEVICE void attend_with(const AttendParameters& given) {
-    if constexpr (IS_DEPENDENT) let_next_kernel_start();
-    with_task(given, [](const Task& task) {
+    with_task(given, [&](const Task& task) {
+        __shared__ Goal goal;  // the loop has no registers to keep it in
+        if (threadIdx.x == 0) goal = task;
         Shared<Loop>& shared = Shared<Loop>::of_block();
         shared.centers.fetch_values(task.head);
+        stage_queries(task, shared.loop.queries, shared.centers);  // first, or its loads would queue behind the tiles
         shared.loop.run(task, shared.centers, shared.partials);
         shared.centers.wait();
         __syncthreads();
-
-        int teams = TEAMS;
-        if (task.parts > 1) {
-            publish(shared.partials, task.columns.count, published_parts(task) + task.part * COLUMNS);
-            if (MERGES_APART || !is_last_to_publish(task.given.tickets + task.first_part, task.parts)) return;
-            teams = collect(shared.partials, task.columns.count, published_parts(task), task.parts);
-        }
-        write_output(shared.partials, teams, task, shared.centers);
+        finish(given, goal, shared);
     });
+    take_turn();
 }
 
 // A second launch on the same grid, for results too wide for one block to merge: each part's takes some of the columns.
 template <typename Loop>
 DEVICE void merge_apart(const AttendParameters& given) {
-    if constexpr (IS_DEPENDENT) wait_for_kernel_ahead();
-    with_task(given, [](Task task) {
+    with_task(given, [&](Task task) {
         const int share = (task.columns.count + task.parts - 1) / task.parts, first = task.part * share;
         if (task.parts == 1 || first >= task.columns.count) return;
         task.columns.first += first;
@@ -83,12 +94,14 @@ DEVICE void merge_apart(const AttendParameters& given) {
 
         Shared<Loop>& shared = Shared<Loop>::of_block();
         shared.centers.fetch_values(task.head);
-        if (Keys::CENTERED && task.given.sinks) {  // for the products with the centre
-            stage_queries<THREADS>(task, shared.loop.queries, shared.centers);
+        if (Keys::CENTERED && given.sinks) {  // for the products with the centre
+            stage_queries(task, shared.loop.queries, shared.centers);
             __syncthreads();
         }
         shared.centers.wait();
-        const int teams = collect(shared.partials, task.columns.count, published_parts(task) + first, task.parts);
-        write_output(shared.partials, teams, task, shared.centers);
+        const Partial* published = published_parts(given, task) + first;
+        const int teams = collect(shared.partials, task.columns.count, published, task.parts);
+        write_output(shared.partials, teams, given, task, shared.centers);
     });
+    take_turn();
 }

@@ -67,7 +67,7 @@ constexpr float ROUNDER = 0x1p23f;  // a sum with it has no fraction, and the wh
 template <typename F>
 DEVICE float rounded_code(float unit, float reach) {
     constexpr float LAST_CODE = 2 * F::ZERO_CODE - 1;
-    const float fraction = __saturatef(fmaf(unit, __fmul_rn(reach, 1.0f / LAST_CODE), F::ZERO_CODE / LAST_CODE));
+    const float fraction = saturated_fma(unit, __fmul_rn(reach, 1.0f / LAST_CODE), F::ZERO_CODE / LAST_CODE);
     return fmaf(fraction, LAST_CODE, ROUNDER);
 }
 

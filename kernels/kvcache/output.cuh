@@ -30,11 +30,12 @@ DEVICE void keep_in_range(Octet (&octets)[N], FloatType type) {
     }
 }
 
-DEVICE void write_output(const TeamPartials& partials, int teams, const Task& task, const Centers& centers) {
-    const Columns& columns = task.columns;
-    const Scoring& scoring = task.scoring;
-    const Sinks sinks = {task.given.sinks, task.given.sink_type};
-    const Output<Values> out = output_of(task.given);
+DEVICE void write_output(const TeamPartials& partials, int teams, const AttendParameters& given, const Goal& goal,
+                         const Centers& centers) {
+    const Columns& columns = goal.columns;
+    const Scoring& scoring = goal.scoring;
+    const Sinks sinks = {given.sinks, given.sink_type};
+    const Output<Values> out = output_of(given);
     constexpr int N = PROMPTS ? Values::BULK_OCTETS : 1;  // a prompt's block has many rows, and a decoding block few
     for_each_column<Spread<Values, N>>(columns.count, [&](int column, Spread<Values, N> spread, bool is_real) {
         const u32 row = columns.row(column), head = columns.head(column);

@@ -2,21 +2,21 @@
 #pragma once
 #include "centers.cuh"
 
-// The octets that each of so many threads takes: few give the shortest wait, unless they need a second round of loads.
-constexpr int query_octets(int threads) {
+// The octets that a thread takes: few give the shortest wait, unless they need a second round of loads.
+constexpr int query_octets() {
     const int most = PROMPTS ? Keys::BULK_OCTETS : Keys::ROTATION / OCTET;
     int octets = 1;
-    while (octets < most && octets * threads < COLUMNS * Keys::OCTETS) octets *= 2;
+    while (octets < most && octets * THREADS < COLUMNS * Keys::OCTETS) octets *= 2;
     return octets;
 }
 
 // Rotated keys need rotated queries. Columns past the block's last are zeros.
-template <int THREAD_COUNT, typename Queries>
+template <typename Queries>
 DEVICE void stage_queries(const Task& task, Queries& queries, Centers& centers) {
-    constexpr int N = query_octets(THREAD_COUNT);
+    constexpr int N = query_octets();
     const Columns& columns = task.columns;
     const bool needs_product = Keys::CENTERED && (task.scoring.capped || task.given.sinks);
-    for_each_column<Spread<Keys, N>, THREAD_COUNT>(COLUMNS, [&](int column, Spread<Keys, N> spread, bool is_real) {
+    for_each_column<Spread<Keys, N>>(COLUMNS, [&](int column, Spread<Keys, N> spread, bool is_real) {
         Octet octets[N] = {};
         const bool has_query = column < columns.count;
         if (has_query) load_octets(task.given.q, columns.row(column), columns.head(column), spread, octets);

@@ -18,8 +18,9 @@ struct Scoring {
     bool capped;
 
     // `softcap` is 0 for none.
-    DEVICE Scoring(float scale, float softcap) : inner(__fdividef(scale, softcap)), capped(softcap != 0.0f) {
-        factor = (capped ? softcap : scale) * LOG2_E;
+    static DEVICE Scoring of(float scale, float softcap) {
+        const bool capped = softcap != 0.0f;
+        return {(capped ? softcap : scale) * LOG2_E, __fdividef(scale, softcap), capped};
     }
 
     // `tanhf` would bring a branch for each score. Near zero the quotient cancels, and the series is exact enough.

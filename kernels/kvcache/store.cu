@@ -1,4 +1,5 @@
 // The kernels that move rows: into the cache for `append`, out of it for `read`, and beside it for `attend(k=, v=)`.
+#include "../common/dependent.cuh"
 #include "opening.cuh"
 
 template <typename Visit>
@@ -9,6 +10,7 @@ DEVICE void for_own_side(Visit visit) {
 
 template <typename Visit>
 DEVICE void for_stored_side(Visit visit) {
+    take_turn();
     if constexpr (LATENT) visit(Keys{});
     else for_own_side(visit);
 }

@@ -70,29 +70,32 @@ struct View {
     }
 };
 
-// All that a block's main loop needs to know.
-struct Task {
+// What a block must know to finish its results.
+struct Goal {
+    Columns columns;
+    Scoring scoring;
+    int part, parts;
+    u32 first_part;
+};
+
+// And all that its main loop must know besides.
+struct Task : Goal {
     const AttendParameters& given;
     Entry entry;
     Head head;
     u32 head_index;
-    Columns columns;
     View view;
-    Scoring scoring;
-    int part, parts;
-    u32 first_part;
 
     DEVICE u32 page_at(int position) const { return page_id(entry, head.page_index(position)); }
     DEVICE u32 row_at(int position) const { return entry.first_row + (position - columns.first_position); }
 };
 
-// Shares `count` columns among the block's first threads, and calls `visit(column, spread, is_real)` for this
-// thread's parts. Whole warps call it, so that it may shuffle: lanes past the end repeat the last column, and must not
-// store.
-template <typename RowSpread, int THREAD_COUNT = THREADS, typename Visit>
+// Shares `count` columns among the block, and calls `visit(column, spread, is_real)` for this thread's parts. Whole
+// warps call it, so that it may shuffle: lanes past the end repeat the last column, and must not store.
+template <typename RowSpread, typename Visit>
 DEVICE void for_each_column(int count, Visit visit) {
     constexpr int ROW_LANES = RowSpread::ROW_LANES;
-    for (u32 index = threadIdx.x; index - lane_id() < count * ROW_LANES; index += THREAD_COUNT) {
+    for (u32 index = threadIdx.x; index - lane_id() < count * ROW_LANES; index += THREADS) {
         const int column = index / ROW_LANES;
         visit(min(column, count - 1), RowSpread(index % ROW_LANES), column < count);
     }

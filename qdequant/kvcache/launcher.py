@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qdequant.device import Array, Backend, Geometry, Kernel
+from qdequant.device import HOPPER, Array, Backend, Geometry, Kernel
 from qdequant.dtypes import FLOAT_NAMES, float_name
 from qdequant.kvcache.layout import LONGEST_FETCH, CacheLayout
 from qdequant.kvcache.modules import Modules
@@ -40,6 +40,7 @@ class Scoring(NamedTuple):
 class Launcher:
     def __init__(self, backend: Backend, layout: CacheLayout, storage: Storage, modules: Modules) -> None:
         self._memory, self._gpu = backend.memory, backend.driver.properties()
+        self._is_dependent = self._gpu.compute_capability >= HOPPER
         self._layout, self._storage, self._modules = layout, storage, modules
         self._layer_memory = [self._memory_of(layer) for layer in range(len(layout.layers))]
         self._kernels: dict[tuple[Variant, str, Shape | None], Kernel] = {}
@@ -125,7 +126,10 @@ class Launcher:
         self._follow(step)
         if (launches := self._stores.get(key := (self._kinds[layer], planner))) is None:
             spec = self._layout.layers[layer]
-            launches = [(self._store_kernel(spec.variant, name, STORE), shape) for name, shape in planner(spec, step)]
+            launches = [
+                (self._store_kernel(spec.variant, name, STORE), self._chained(shape))
+                for name, shape in planner(spec, step)
+            ]
             self._stores[key] = launches
         memory = self._layer_memory[layer]
         parameters = {"memory": memory, "k": self._rows(k), "v": self._rows(v), "fresh": fresh, "rows": step.rows}
@@ -137,8 +141,12 @@ class Launcher:
         if (launches := self._attends.get(key := (self._kinds[layer], group_size, fresh))) is None:
             spec = self._layout.layers[layer]
             plans = plan_attend(self._gpu, spec, Queries(group_size, fresh), step)
+            plans = [plan._replace(geometry=self._chained(plan.geometry)) for plan in plans]
             launches = self._attends[key] = [(plan, self._attend_kernel(spec.variant, plan)) for plan in plans]
         return launches
+
+    def _chained(self, geometry: Geometry) -> Geometry:
+        return geometry._replace(dependent=self._is_dependent)
 
     def _follow(self, step: Step) -> None:
         if step != self._planned_step:
@@ -146,12 +154,17 @@ class Launcher:
 
     def _store_kernel(self, variant: Variant, name: str, parameters: Struct) -> Kernel:
         if not (kernel := self._kernels.get(key := (variant, name, None))):
-            kernel = self._kernels[key] = self._modules.entry(store_source(variant), name, parameters)
+            kernel = self._kernels[key] = self._modules.entry(
+                store_source(variant, self._is_dependent), name, parameters
+            )
         return kernel
 
     def _attend_kernel(self, variant: Variant, plan: AttendPlan) -> Kernel:
         if not (kernel := self._kernels.get(key := (variant, plan.kernel, plan.shape))):
-            source, room = attend_source(variant, plan.shape), self._gpu.shared_bytes_per_block - STATIC_SHARED_BYTES
+            source, room = (
+                attend_source(variant, plan.shape, self._is_dependent),
+                self._gpu.shared_bytes_per_block - STATIC_SHARED_BYTES,
+            )
             kernel = self._kernels[key] = self._modules.entry(source, plan.kernel, ATTEND, room)
         return kernel
 

@@ -101,7 +101,7 @@ def _decoding(gpu: Properties, layer: Layer, queries: Queries, step: Step) -> It
         plan = _attend_plan(layer.variant, shape, grid, column_blocks * layer.kv_heads * split_spans, alone)
         yield plan._replace(first_span=first)
         if shape.merges_apart and plan.published_bytes and not first:
-            geometry = plan.geometry._replace(grid=(*grid[:2], min(grid[2], split_spans)), dependent=shape.is_dependent)
+            geometry = plan.geometry._replace(grid=(*grid[:2], min(grid[2], split_spans)))
             yield plan._replace(kernel="merge_parts", geometry=geometry)
 
 

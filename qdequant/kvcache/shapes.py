@@ -12,7 +12,7 @@ from qdequant.sizes import round_up
 
 COLUMN_TILE = 8
 STATIC_SHARED_BYTES = 128
-"""For `mbarrier`s."""
+"""For a block's goal and its `mbarrier`s."""
 
 _REGISTERS_PER_SM = 1 << 16
 _OTHER_REGISTERS = 96  # what a thread needs besides its sums, if it is not to spill
@@ -31,8 +31,6 @@ class Shape(ABC):
     blocks_per_sm: int = 1
     merges_apart: bool = False
     """Whether a second kernel merges a sequence's parts, and not the last block to finish."""
-    is_dependent: bool = False
-    """Whether that one is a dependent launch."""
 
     @property
     @abstractmethod
@@ -119,7 +117,7 @@ def decode_shape(gpu: Properties, variant: Variant, column_tiles: int, fresh: bo
     shape = MmaShape(prompts=False, fresh=fresh, column_tiles=column_tiles, step_tiles=step_tiles)
     if _widest(variant) <= _WIDE_ROW:
         return _first_to_fit((replace(shape, teams=teams) for teams in (8, 4, 2)), gpu, variant)
-    shape = replace(shape, merges_apart=True, is_dependent=gpu.compute_capability >= HOPPER)
+    shape = replace(shape, merges_apart=True)
     return _first_to_fit((replace(shape, teams=n, slices=2 if n > 2 else 4) for n in (4, 2, 1)), gpu, variant)
 
 

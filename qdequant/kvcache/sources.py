@@ -23,14 +23,14 @@ _COMMON_CONSTANTS = {
 }
 
 
-def store_source(variant: Variant) -> str:
-    constants = {**_constants_of(variant), "THREADS": STORE_THREADS}
+def store_source(variant: Variant, is_dependent: bool) -> str:
+    constants = {**_constants_of(variant, is_dependent), "THREADS": STORE_THREADS}
     return instantiate("kvcache/store.cu", constants, (*_COMMON_TYPES, parameters.STORE, parameters.READ))
 
 
-def attend_source(variant: Variant, shape: Shape) -> str:
+def attend_source(variant: Variant, shape: Shape, is_dependent: bool) -> str:
     constants = {
-        **_constants_of(variant),
+        **_constants_of(variant, is_dependent),
         **{name.upper(): value for name, value in asdict(shape).items()},
         "THREADS": shape.threads,
         "COLUMNS": shape.columns,
@@ -46,8 +46,8 @@ def attend_source(variant: Variant, shape: Shape) -> str:
     return instantiate("kvcache/mma/attend.cu", constants, types)
 
 
-def _constants_of(variant: Variant) -> dict[str, int]:
-    constants = {**_COMMON_CONSTANTS, "LATENT": variant.latent}
+def _constants_of(variant: Variant, is_dependent: bool) -> dict[str, int]:
+    constants = {**_COMMON_CONSTANTS, "LATENT": variant.latent, "IS_DEPENDENT": is_dependent}
     for prefix, side in (("K", variant.keys), ("V", variant.values)):
         facts = {**side._asdict(), "bulk_octets": side.bulk_octets}
         constants |= {f"{prefix}_{name.upper()}": value for name, value in facts.items()}

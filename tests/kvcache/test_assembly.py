@@ -24,10 +24,10 @@ DEEPSEEK = Variant.of_latent(Side.of(576, 8, True, None), 512)
 def test_no_spills(kernel, architecture, backend, tmp_path):
     gpu = dataclasses.replace(backend.driver.properties(), **GEFORCE)
     text = {
-        "store": store_source(USUAL),
-        "decode": attend_source(USUAL, shapes.decode_shape(gpu, USUAL, 1, fresh=False)),
-        "prompt": attend_source(USUAL, shapes.prompt_shape(gpu, USUAL, fresh=False)),
-        "latent": attend_source(DEEPSEEK, shapes.decode_shape(gpu, DEEPSEEK, 2, fresh=False)),
+        "store": store_source(USUAL, False),
+        "decode": attend_source(USUAL, shapes.decode_shape(gpu, USUAL, 1, fresh=False), False),
+        "prompt": attend_source(USUAL, shapes.prompt_shape(gpu, USUAL, fresh=False), False),
+        "latent": attend_source(DEEPSEEK, shapes.decode_shape(gpu, DEEPSEEK, 2, fresh=False), False),
     }[kernel]
     assert_no_spills(assemble(compile_to_ptx(text, AMPERE), architecture, tmp_path))
 
@@ -36,7 +36,7 @@ def test_no_spills(kernel, architecture, backend, tmp_path):
 @pytest.mark.parametrize("variant", [USUAL, Variant(*[Side.of(256, 8, True, None)] * 2)], ids=["128", "256"])
 def test_hoppers_products_overlap(variant, backend, tmp_path):
     gpu = dataclasses.replace(backend.driver.properties(), **HOPPER)
-    text = compile_to_ptx(attend_source(variant, shapes.prompt_shape(gpu, variant, fresh=True)), AMPERE)
+    text = compile_to_ptx(attend_source(variant, shapes.prompt_shape(gpu, variant, fresh=True), True), AMPERE)
     # In a version that ptxas itself takes, since nvJitLink ignores `setmaxnreg`.
     text = re.sub(r"\.version \S+\s+\.target sm_80", ".version 8.8\n.target sm_90a", text)
     report = assemble(text, "sm_90a", tmp_path)

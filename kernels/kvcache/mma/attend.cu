@@ -35,11 +35,10 @@ struct MmaLoop : TeamMemory<(COLUMN_WARPS > 1), (SLICES > 1)> {
     Stage stages[TEAMS][STAGES];
 
     // The teams of all the parts' blocks take turns at the steps.
-    DEVICE void run(const Task& task, Centers& centers, TeamPartials& partials) {
-        stage_queries<THREADS>(task, queries, centers);  // first, or its loads would queue behind all the tiles
+    DEVICE void run(const Task& task, const Centers& centers, TeamPartials& partials) {
         // The first warps have staged the queries, so they take the last turn, which may come up once less.
         const int stride = TEAMS * task.parts;
-        int step = (TEAMS - 1 - uniform(team_id())) * task.parts + task.part;
+        int step = (TEAMS == 1 ? 0 : TEAMS - 1 - uniform(team_id())) * task.parts + task.part;
         const Runs runs(task.view, task.row_at(task.view.fresh_begin));
         Pipeline pipeline(task, runs, step, stride, stages[team_id()]);
         __syncthreads();

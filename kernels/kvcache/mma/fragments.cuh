@@ -10,12 +10,15 @@
 
 constexpr int HALF_TILE = TILE / 2;
 
-// The low bits of the result are one quad of a bit stream.
+// A bit stream from the start of one quad on: to the end of its octet, or for 32 bits.
 template <typename F>
-DEVICE u32 load_quad(const u8* tile, int group, int token, int quad) {
-    const int bit = quad * QUAD * F::BITS, word_at = F::piece_at(group, 0, token) + bit / 32 * sizeof(u32);
-    if constexpr (32 % (QUAD * F::BITS) == 0) return at<u32>(tile, word_at) >> bit % 32;
-    else return __funnelshift_r(at<u32>(tile, word_at), at<u32>(tile, word_at + sizeof(u32)), bit);
+DEVICE u32 load_quad(const u8* tile, int group, int token, int lane_token, u32 quad) {
+    // What depends on the lane comes first, so that the rest folds into the loads.
+    const u32 bit = quad * QUAD * F::BITS;
+    const u32* own = reinterpret_cast<const u32*>(tile + F::piece_at(0, 0, lane_token)) + bit / 32;
+    const u32* words = own + F::piece_at(group, 0, token) / 4;
+    if constexpr (32 % (QUAD * F::BITS) == 0) return words[0] >> bit % 32;
+    else return __funnelshift_r(words[0], words[1], bit);
 }
 
 template <typename F, bool VALUES>
@@ -34,11 +37,12 @@ DEVICE void load_group(const u8* tile, int group, QuadPair<F> (&halves)[2]) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const auto quad = [&](int which) {
-                const int paired = 2 * lane_t() + which;
-                return VALUES ? load_quad<F>(tile, group, half * HALF_TILE + paired, lane_g())
-                              : load_quad<F>(tile, group, half * HALF_TILE + lane_g(), paired);
+                return VALUES ? load_quad<F>(tile, group, half * HALF_TILE + which, 2 * lane_t(), lane_g())
+                              : load_quad<F>(tile, group, half * HALF_TILE, lane_g(), 2 * lane_t() + which);
             };
-            halves[half] = pair_quads<F>(quad(0), quad(1));
+            const u32 first = quad(0);
+            constexpr bool HAS_BOTH = !VALUES && OCTET * F::BITS <= 32;
+            halves[half] = pair_quads<F>(first, HAS_BOTH ? first >> QUAD * F::BITS : quad(1));
         }
     }
 }

@@ -14,16 +14,14 @@ struct WgmmaLoop {
     Stage<Keys> keys[STAGES];
     Stage<Values> values[STAGES];
 
-    DEVICE void run(const Task& task, Centers& centers, TeamPartials& partials) {
+    DEVICE void run(const Task& task, const Centers& centers, TeamPartials& partials) {
         __shared__ Gates key_gates, value_gates;  // outside this struct, which the partials overwrite
         if (threadIdx.x == 0) key_gates.set_up(), value_gates.set_up();
+        fence_for_products();
         __syncthreads();
         const int warpgroup = uniform(threadIdx.x / WARPGROUP);
         if (warpgroup < MULTIPLYING_THREADS / WARPGROUP) {
             raise_registers<MULTIPLYING_REGISTERS>();
-            stage_queries<MULTIPLYING_THREADS>(task, queries, centers);
-            fence_for_products();
-            sync_multipliers();
             multiply(task, warpgroup, centers, key_gates, value_gates, partials);
             lower_registers<EVEN_REGISTERS>();
         } else {
@@ -35,8 +33,6 @@ struct WgmmaLoop {
     }
 
 private:
-    static DEVICE void sync_multipliers() { sync_at<MULTIPLYING_THREADS>(1); }
-
     // A step's softmax runs while the tensor cores add up the step before, and serve the other warpgroup.
     DEVICE void multiply(const Task& task, int warpgroup, const Centers& centers, Gates& key_gates, Gates& value_gates,
                          TeamPartials& partials) {
@@ -69,7 +65,7 @@ private:
         }
         start_sums(steps.count - 1);
         attention.wait_for_sums();
-        sync_multipliers();  // the partials take the place of this struct
+        sync_at<MULTIPLYING_THREADS>(1);  // the partials take the place of this struct
         attention.store(partials[0]);
     }
 };

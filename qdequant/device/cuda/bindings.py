@@ -14,6 +14,7 @@ Reply = tuple[Any, ...]
 """A status, which is 0 for success, and then any results."""
 
 
+@functools.lru_cache(maxsize=4096)
 def prepared_launch(function: int, geometry: Geometry, stream: int, parameter_table: int) -> Callable[[], Reply]:
     """Launches with whatever the table points to by then."""
     driver = _driver()
@@ -64,7 +65,6 @@ def _driver() -> Any:
     return driver
 
 
-@functools.lru_cache(maxsize=4096)
 def _launch_config(geometry: Geometry, stream: int) -> Any:
     driver, attributes = _driver(), []
     if geometry.cluster:
