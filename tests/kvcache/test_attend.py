@@ -146,15 +146,15 @@ def test_keys_with_outlier_channels(options, rows):
 
 
 @each_gpu
-@pytest.mark.parametrize("slope", [-1, 1])
-def test_scores_that_keep_rising_or_falling(slope, gpu):
+@pytest.mark.parametrize(("slope", "scale"), [(-1, 0.25), (1, 0.25), (-1, -0.25)])
+def test_scores_that_keep_rising_or_falling(slope, scale, gpu):
     mirror = Mirror(**FLOAT16)
     kv = mirror.random.standard_normal((300, *mirror.row_shape), np.float32)
     kv[:, :, 0, :, 0] = slope * np.arange(300)[:, None, None]
     mirror.step({mirror.new(): 300}, kv)
     q = mirror.queries(1, np.float16)
     q[..., 0] = 2
-    mirror.check_attend(q)
+    mirror.check_attend(q, scale=scale)
 
 
 @each_gpu

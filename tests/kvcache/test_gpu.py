@@ -85,6 +85,22 @@ def test_a_graph_with_its_own_rows_follows_a_window_through_the_annex(stream):
     assert sizes[0] > sizes[-1] == nbytes
 
 
+def test_an_annex_outlives_the_work_that_another_stream_has_queued_on_it(backend):
+    cupy, mirror = backend.xp, Mirror(1, 1, **USUAL, window=100, page_size=64, capacity=8192, max_sequences=1)
+    seq = mirror.new(3000)
+    annex_bytes = mirror.cache._storage.annexes[0].nbytes
+    cupy.full(annex_bytes, 0xFF, np.uint8)  # loads the kernel, which would wait for the GPU
+    cupy.cuda.Device().synchronize()
+    cupy.get_default_memory_pool().free_all_blocks()
+    with cupy.cuda.Stream(non_blocking=True) as busy:
+        stall()
+        mirror.plan({})
+    others = [cupy.full(annex_bytes, 0xFF, np.uint8) for _ in range(4)]
+    busy.synchronize()
+    mirror.check_read(seq)
+    assert all((other == 0xFF).all() for other in others)
+
+
 def test_more_sequences_than_a_grid_has_planes():
     cache = KVCache(1, 1, 32, capacity=1 << 22, page_size=64, max_sequences=1 << 16, k_bits=16, v_bits=16)
     cache.plan({cache.new_sequence(): 1 for _ in range(1 << 16)})
