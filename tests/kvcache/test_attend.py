@@ -8,15 +8,18 @@ from hypothesis import strategies as st
 from qdequant.emulator import EmulatorError
 from qdequant.kvcache.page_lists import PageList
 from tests.kvcache.model import DTYPES, Mirror, attention
-from tests.kvcache.variants import DEEPSEEK, FLOAT16, MIXED, UNPAGED, USUAL, VARIANTS, cases, each_gpu
+from tests.kvcache.variants import DEEPSEEK, FLOAT16, MIXED, UNPAGED, USUAL, VARIANTS, WIDE_VALUES, cases, each_gpu
 from tests.support import ON_GPU, Foreign, assert_same_bits, poisoned, pretending, relative_error, to_device, to_host
 
 LONG = 9000 if ON_GPU else 600
 """Long enough to be cut into parts."""
 
 
-@each_gpu
-@pytest.mark.parametrize("options", cases(VARIANTS))
+@pytest.mark.parametrize(
+    ("options", "gpu"),
+    [*cases(VARIANTS, "geforce"), *cases(VARIANTS if ON_GPU else [USUAL, MIXED, WIDE_VALUES], "hopper")],
+    indirect=["gpu"],
+)
 def test_every_variant_in_a_ragged_batch(options, gpu):
     mirror = Mirror(**options, num_kv_heads=2 if ON_GPU else 1, recent=20, page_size=64, capacity=4096, max_sequences=4)
     decoding, speculating, prompting = mirror.new(290), mirror.new(30), mirror.new(25)

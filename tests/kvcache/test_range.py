@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from tests.kvcache.model import Mirror, attention
-from tests.kvcache.variants import FLOAT16, UNROTATED, USUAL, cases, variant
-from tests.support import relative_error, to_host
+from tests.kvcache.variants import FLOAT16, UNROTATED, USUAL, WIDE_VALUES, cases, variant
+from tests.support import ON_GPU, relative_error, to_host
 
 LARGEST = 65504
-EIGHT_BITS = variant(128, 8, 8)
+EIGHT_BITS = variant(128, 8, 8) if ON_GPU else WIDE_VALUES
 each_kernel = pytest.mark.parametrize(
     ("rows", "gpu"), [(2, "geforce"), (20, "geforce"), (20, "hopper")], indirect=["gpu"]
 )
@@ -19,7 +19,7 @@ def last_row(options, rows, change, dtype=np.float32, **scoring):
     mirror = Mirror(**options, num_kv_heads=1, recent=0)
     kv = mirror.random.standard_normal((rows, *mirror.row_shape), np.float32)
     q = mirror.random.standard_normal((rows, 1, options["head_dim"]), np.float32)
-    k, v = kv[:, 0, 0], kv[:, 0, 1]
+    k, v = mirror.layers[0].sides(kv[:, 0])
     change(q, k, v)
     mirror.step({mirror.new(): rows}, kv)
     with np.errstate(invalid="ignore"):

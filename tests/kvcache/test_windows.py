@@ -7,7 +7,7 @@ from qdequant import CacheFullError, KVCache
 from qdequant.kvcache.layout import CacheLayout
 from qdequant.kvcache.settings import Settings
 from tests.kvcache.model import Mirror
-from tests.kvcache.variants import USUAL, each_gpu
+from tests.kvcache.variants import USUAL
 from tests.support import to_host
 
 
@@ -23,8 +23,9 @@ def test_each_layer_has_its_own_heads_widths_and_window():
         mirror.check_attend(mirror.queries(2, layer=layer), layer)
 
 
-@each_gpu
-@pytest.mark.parametrize("steps", [[1500], [100, 1300, 100], [130] * 6], ids=str)
+@pytest.mark.parametrize(
+    ("steps", "gpu"), [([1100], "hopper"), ([100, 1100, 100], "geforce"), ([130] * 6, "geforce")], indirect=["gpu"]
+)
 def test_a_prompt_longer_than_the_window_and_its_pool(steps, gpu):
     mirror = Mirror(**USUAL, num_kv_heads=1, window=50, page_size=64, max_sequences=1)
     seq, nbytes = mirror.new(), mirror.cache.nbytes

@@ -9,10 +9,11 @@ def variant(head_dim, k_bits, v_bits, **options):
     return {"head_dim": head_dim, "k_bits": k_bits, "v_bits": v_bits, **options}
 
 
-def cases(variants):
-    return [
-        pytest.param(options, id="-".join(f"{key}={value}" for key, value in options.items())) for options in variants
-    ]
+def cases(variants, *others):
+    def name(options):
+        return "-".join([*(f"{key}={value}" for key, value in options.items()), *others])
+
+    return [pytest.param(options, *others, id=name(options)) for options in variants]
 
 
 USUAL = variant(64, 4, 4)
