@@ -75,14 +75,14 @@ def test_a_graph_follows_tables_that_begin_to_spill(stream):
 
 def test_a_graph_with_its_own_rows_follows_a_window_through_the_annex(stream):
     mirror = Mirror(1, 1, **USUAL, window=100, page_size=64, capacity=8192, max_sequences=1)
-    seq, nbytes = mirror.new(1), mirror.cache.nbytes
-    captured = CapturedStep(mirror, stream, fresh=True)
-    mirror.step({seq: 3000})
-    sizes = []
-    for _ in range(250):
-        captured.replay_and_check({seq: 1})
-        sizes.append(mirror.cache.nbytes)
-    assert sizes[0] > sizes[-1] == nbytes
+    seq = mirror.new(1000)
+    captured, first_annex = CapturedStep(mirror, stream, group_size=1, fresh=True), mirror.cache._storage.annexes[0]
+    mirror.step({seq: 1})
+    first_annex.fill(0xFF)
+    for _ in range(2):
+        captured.replay_and_check({seq: 1000})
+        assert 0 != mirror.cache._storage.annexes[0].data.ptr != first_annex.data.ptr
+    mirror.check_read(seq)
 
 
 def test_an_annex_outlives_the_work_that_another_stream_has_queued_on_it(backend):

@@ -28,11 +28,15 @@ struct WgmmaLoop {
             lower_registers<UNPACKING_REGISTERS>();
             if (warpgroup % 2 == 0) Unpacker<Keys>::fill_all(task, keys, key_gates);
             else Unpacker<Values>::fill_all(task, values, value_gates);
+            meet_after_loop();
             raise_registers<EVEN_REGISTERS>();
         }
     }
 
 private:
+    // The partials take the place of this struct, and a warpgroup must meet between two changes of its registers.
+    static DEVICE void meet_after_loop() { sync_at<THREADS>(1); }
+
     // A step's softmax runs while the tensor cores add up the step before, and serve the other warpgroup.
     DEVICE void multiply(const Task& task, int warpgroup, const Centers& centers, Gates& key_gates, Gates& value_gates,
                          TeamPartials& partials) {
@@ -65,7 +69,7 @@ private:
         }
         start_sums(steps.count - 1);
         attention.wait_for_sums();
-        sync_at<MULTIPLYING_THREADS>(1);  // the partials take the place of this struct
+        meet_after_loop();
         attention.store(partials[0]);
     }
 };
