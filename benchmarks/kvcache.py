@@ -99,13 +99,17 @@ def _read_us(rows: int, bits: int, dtype: str) -> tuple[float, float]:
 def _one_row() -> Table:
     table = Table("one_row", "`append` of one row per sequence inside a CUDA graph, in µs.")
     for bits in (8, 4):
-        table.rows.append({"bits": bits, **{f"batch {batch}": _one_row_us(batch, bits) for batch in (1, 64)}})
+        for position in (0, 200):  # in the opening, and after it
+            times = {f"batch {batch}": _one_row_us(batch, bits, position) for batch in (1, 64)}
+            table.rows.append({"bits": bits, "position": position, **times})
     return table
 
 
-def _one_row_us(batch: int, bits: int) -> float:
+def _one_row_us(batch: int, bits: int, position: int) -> float:
     cache = _cache(LAYERS, 256 * batch, bits, batch)
-    cache.plan({cache.new_sequence(): 1 for _ in range(batch)})
+    sequences = [cache.new_sequence() for _ in range(batch)]
+    for count in filter(None, (position, 1)):
+        cache.plan(dict.fromkeys(sequences, count))
     k, v = random_rows(batch), random_rows(batch)
     return graph_us(lambda layer: cache.append(layer, k, v), LAYERS)
 

@@ -50,23 +50,26 @@ public:
     template <typename R>
     DEVICE void fill(const PackedStep<R>& packed) {
         static_assert(R::TILES <= 2, "the four lanes of a token share out its scales");
-        for_own_groups<Keys>([&](int group) {
-            const int scale_tile = lane_t() / 2, half = lane_t() % 2;
-            const float scale = chained_scale(packed, min(scale_tile, R::TILES - 1), group, half);
+#pragma unroll
+        for (int first = 0; first < max(Keys::GROUPS, Values::GROUPS); first += COLUMN_WARPS) {
+            const int group = first + team_thread() / WARP, scale_tile = lane_t() / 2, half = lane_t() % 2;
+            const bool has_keys = side_has<Keys>(first, group), has_values = side_has<Values>(first, group);
+            // All the loads come before the stores, so that their waits overlap.
+            const float scale = has_keys ? chained_scale(packed, min(scale_tile, R::TILES - 1), group, half) : 0.0f;
             KeyGroup keys[R::TILES];
-#pragma unroll
-            for (int tile = 0; tile < R::TILES; ++tile) keys[tile] = packed.keys(tile, group);
-#pragma unroll
-            for (int tile = 0; tile < R::TILES; ++tile) put(keys[tile].operands, key_operands[tile][group]);
-            if (scale_tile < R::TILES) key_scales[scale_tile][group][lane_g()][half] = scale;
-        });
-        for_own_groups<Values>([&](int group) {
             ValueGroup values[R::TILES];
 #pragma unroll
-            for (int tile = 0; tile < R::TILES; ++tile) values[tile] = packed.values(tile, group);
+            for (int tile = 0; tile < R::TILES; ++tile) {
+                if (has_keys) keys[tile] = packed.keys(tile, group);
+                if (has_values) values[tile] = packed.values(tile, group);
+            }
 #pragma unroll
-            for (int tile = 0; tile < R::TILES; ++tile) put(values[tile].operands, value_operands[tile][group]);
-        });
+            for (int tile = 0; tile < R::TILES; ++tile) {
+                if (has_keys) put(keys[tile].operands, key_operands[tile][group]);
+                if (has_values) put(values[tile].operands, value_operands[tile][group]);
+            }
+            if (has_keys && scale_tile < R::TILES) key_scales[scale_tile][group][lane_g()][half] = scale;
+        }
         sync_team();
     }
 
@@ -86,14 +89,9 @@ public:
 private:
     using ByLane = uint4[2][WARP];
 
-    template <typename S, typename Visit>
-    static DEVICE void for_own_groups(Visit visit) {
-#pragma unroll
-        for (int first = 0; first < S::GROUPS; first += COLUMN_WARPS) {
-            const int group = first + team_thread() / WARP;
-            if (S::GROUPS % COLUMN_WARPS == 0 || group < S::GROUPS) visit(group);
-        }
-    }
+    // Whether it has the warp's `group`, in the round that starts with group `first`.
+    template <typename S>
+    static DEVICE bool side_has(int first, int group) { return first + COLUMN_WARPS <= S::GROUPS || group < S::GROUPS; }
 
     template <typename R>
     static DEVICE float chained_scale(const PackedStep<R>& packed, int tile, int group, int half) {
