@@ -41,6 +41,23 @@ def float_array(backend: Backend, value: object, name: str) -> Array:
     return array
 
 
+def shaped_floats(
+    backend: Backend, value: object, name: str, shape: tuple[int, ...], wanted: str = "shape {}"
+) -> Array:
+    """`wanted` words the shape for the error."""
+    array = float_array(backend, value, name)
+    if array.shape != shape:
+        raise ValueError(f"{name} must have {wanted.format(shape)}, found {array.shape}")
+    return array
+
+
+def contiguous_floats(
+    backend: Backend, value: object, name: str, shape: tuple[int, ...], wanted: str = "shape {}"
+) -> Array:
+    array = shaped_floats(backend, value, name, shape, wanted)
+    return backend.memory.contiguous(array, array.itemsize)
+
+
 def index_array(backend: Backend, value: object, name: str) -> Array:
     """Device integers of any type as the contiguous int32 or int64 that kernels read."""
     indices = backend.interop.adopt(value, name)

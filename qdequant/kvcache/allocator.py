@@ -96,11 +96,8 @@ class Allocator:
         self._check_free_slot()
         self._is_torn = True
         child = State(self._free_slots.pop(), len(self.pools))
-        child.length, child.recent_start, child.floor = (
-            length,
-            min(parent.recent_start, length),
-            min(parent.floor, length),
-        )
+        child.length, child.recent_start, child.floor = length, parent.recent_start, parent.floor
+        self._fit_to_length(child)
         copies = [copy for pool in self.pools for copy in pool.inherit(parent, child)]
         self._adopt(sequence, child)
         self._is_torn = False

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 import numpy.typing as npt
 
-from qdequant.arguments import integer
+from qdequant.arguments import contiguous_floats, integer
 from qdequant.device import AMPERE, Array, get_backend
 from qdequant.dtypes import float_type
 from qdequant.kvcache import checks, records, snapshot
@@ -301,7 +301,7 @@ class KVCache:
         with backend.driver.scope(stream, self._anchor, q, sinks, out, k, v):
             q = checks.queries(backend, spec, step.rows, q)
             own_rows = None if k is None and v is None else checks.keys_and_values(backend, spec, step.rows, k, v)
-            sinks = None if sinks is None else checks.sinks(backend, sinks, q.shape[1])
+            sinks = None if sinks is None else contiguous_floats(backend, sinks, "sinks", q.shape[1:2])
             scoring = checks.scoring(spec, scale, softcap, sliding_window, causal, sinks)
             shape = step.rows, q.shape[1], spec.variant.values.width
             result = memory.allocate(shape, q.dtype) if out is None else checks.output(backend, out, shape, q, sinks)

@@ -1,10 +1,11 @@
 """Checks on the arrays and numbers of `append` and `attend`."""
 
-from qdequant.arguments import flag, float_array, integer, output_array, overlaps, real
+from qdequant.arguments import flag, float_array, integer, output_array, overlaps, real, shaped_floats
 from qdequant.device import Array, Backend
 from qdequant.kvcache.launcher import Scoring
 from qdequant.kvcache.settings import MAX_LENGTH, Layer
 
+_IN_STEP = "shape {} in this step"
 _LARGEST_SCALE = 1e30
 _SOFTCAP_RANGE = 1e-30, 1e30  # beyond it, the kernel's float32 quotient of scale and cap degenerates
 
@@ -16,8 +17,8 @@ def keys_and_values(backend: Backend, layer: Layer, rows: int, k: object, v: obj
         raise ValueError("a latent layer takes no v: its values are the first v_dim channels of k")
     if not latent and v is None:
         raise TypeError("v must be an array, found None: only a latent layer takes k alone")
-    k = _of_shape(backend, k, "k", (rows, layer.kv_heads, keys.width))
-    return k, k if latent else _of_shape(backend, v, "v", (rows, layer.kv_heads, values.width))
+    k = shaped_floats(backend, k, "k", (rows, layer.kv_heads, keys.width), _IN_STEP)
+    return k, k if latent else shaped_floats(backend, v, "v", (rows, layer.kv_heads, values.width), _IN_STEP)
 
 
 def queries(backend: Backend, layer: Layer, rows: int, q: object) -> Array:
@@ -36,16 +37,9 @@ def scoring(layer: Layer, scale: object, softcap: object, window: object, causal
         layer.variant.keys.width**-0.5 if scale is None else real(scale, "scale", -_LARGEST_SCALE, _LARGEST_SCALE),
         0.0 if softcap is None else real(softcap, "softcap", *_SOFTCAP_RANGE),
         widest if window is None else min(integer(window, "sliding_window", 1, layer.window), widest),
-        causal is True or flag(causal, "causal"),
+        flag(causal, "causal"),
         sinks,
     )
-
-
-def sinks(backend: Backend, given: object, heads: int) -> Array:
-    array = float_array(backend, given, "sinks")
-    if array.shape != (heads,):
-        raise ValueError(f"sinks must have shape ({heads},), found {array.shape}")
-    return backend.memory.contiguous(array, array.itemsize)
 
 
 def output(backend: Backend, out: object, shape: tuple[int, ...], q: Array, sinks: Array | None) -> Array:
@@ -56,11 +50,4 @@ def output(backend: Backend, out: object, shape: tuple[int, ...], q: Array, sink
         raise ValueError("out must be q itself or lie outside it, found it between the first and last bytes of q")
     if sinks is not None and overlaps(backend, sinks, array):
         raise ValueError("out must not overlap sinks")
-    return array
-
-
-def _of_shape(backend: Backend, given: object, name: str, shape: tuple[int, ...]) -> Array:
-    array = float_array(backend, given, name)
-    if array.shape != shape:
-        raise ValueError(f"{name} must have shape {shape} in this step, found {array.shape}")
     return array

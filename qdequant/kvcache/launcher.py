@@ -6,12 +6,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qdequant.device import HOPPER, Array, Backend, Geometry, Kernel
+from qdequant.device import Array, Backend, Geometry, Kernel, Properties
 from qdequant.dtypes import FLOAT_NAMES, float_name
 from qdequant.kvcache.layout import LONGEST_FETCH, CacheLayout
 from qdequant.kvcache.modules import Modules
 from qdequant.kvcache.parameters import ATTEND, READ, STORE
-from qdequant.kvcache.plans import AttendPlan, Queries, StorePlan, plan_append, plan_attend, plan_fresh, plan_read
+from qdequant.kvcache.plans import (
+    AttendPlan,
+    Queries,
+    StorePlan,
+    is_chained,
+    plan_append,
+    plan_attend,
+    plan_fresh,
+    plan_read,
+)
 from qdequant.kvcache.sequences import State
 from qdequant.kvcache.settings import MAX_LENGTH, Layer
 from qdequant.kvcache.shapes import STATIC_SHARED_BYTES, Shape
@@ -25,7 +34,7 @@ from qdequant.structs import Struct
 
 _NO_FRESH_ROWS = None, 0
 
-_StorePlanner = Callable[[Layer, Step], list[StorePlan]]
+_StorePlanner = Callable[[Properties, Layer, Step], list[StorePlan]]
 
 
 class Scoring(NamedTuple):
@@ -40,7 +49,6 @@ class Scoring(NamedTuple):
 class Launcher:
     def __init__(self, backend: Backend, layout: CacheLayout, storage: Storage, modules: Modules) -> None:
         self._memory, self._gpu = backend.memory, backend.driver.properties()
-        self._is_dependent = self._gpu.compute_capability >= HOPPER
         self._layout, self._storage, self._modules = layout, storage, modules
         self._layer_memory = [self._memory_of(layer) for layer in range(len(layout.layers))]
         self._kernels: dict[tuple[Variant, str, Shape | None], Kernel] = {}
@@ -126,13 +134,12 @@ class Launcher:
         self._follow(step)
         if (launches := self._stores.get(key := (self._kinds[layer], planner))) is None:
             spec = self._layout.layers[layer]
-            launches = [
-                (self._store_kernel(spec.variant, name, STORE), self._chained(shape))
-                for name, shape in planner(spec, step)
-            ]
+            plans = planner(self._gpu, spec, step)
+            launches = [(self._store_kernel(spec.variant, name, STORE), geometry) for name, geometry in plans]
             self._stores[key] = launches
-        memory = self._layer_memory[layer]
-        parameters = {"memory": memory, "k": self._rows(k), "v": self._rows(v), "fresh": fresh, "rows": step.rows}
+        memory, keys = self._layer_memory[layer], self._rows(k)
+        values = keys if v is k else self._rows(v)  # a latent layer's rows must not be copied twice
+        parameters = {"memory": memory, "k": keys, "v": values, "fresh": fresh, "rows": step.rows}
         for kernel, geometry in launches:
             kernel.launch(geometry, parameters)
 
@@ -141,12 +148,8 @@ class Launcher:
         if (launches := self._attends.get(key := (self._kinds[layer], group_size, fresh))) is None:
             spec = self._layout.layers[layer]
             plans = plan_attend(self._gpu, spec, Queries(group_size, fresh), step)
-            plans = [plan._replace(geometry=self._chained(plan.geometry)) for plan in plans]
             launches = self._attends[key] = [(plan, self._attend_kernel(spec.variant, plan)) for plan in plans]
         return launches
-
-    def _chained(self, geometry: Geometry) -> Geometry:
-        return geometry._replace(dependent=self._is_dependent)
 
     def _follow(self, step: Step) -> None:
         if step != self._planned_step:
@@ -154,17 +157,14 @@ class Launcher:
 
     def _store_kernel(self, variant: Variant, name: str, parameters: Struct) -> Kernel:
         if not (kernel := self._kernels.get(key := (variant, name, None))):
-            kernel = self._kernels[key] = self._modules.entry(
-                store_source(variant, self._is_dependent), name, parameters
-            )
+            source = store_source(variant, is_chained(self._gpu))
+            kernel = self._kernels[key] = self._modules.entry(source, name, parameters)
         return kernel
 
     def _attend_kernel(self, variant: Variant, plan: AttendPlan) -> Kernel:
         if not (kernel := self._kernels.get(key := (variant, plan.kernel, plan.shape))):
-            source, room = (
-                attend_source(variant, plan.shape, self._is_dependent),
-                self._gpu.shared_bytes_per_block - STATIC_SHARED_BYTES,
-            )
+            source = attend_source(variant, plan.shape, plan.geometry.dependent)
+            room = self._gpu.shared_bytes_per_block - STATIC_SHARED_BYTES
             kernel = self._kernels[key] = self._modules.entry(source, plan.kernel, ATTEND, room)
         return kernel
 

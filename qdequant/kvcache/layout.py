@@ -49,10 +49,8 @@ class CacheLayout:
         # The widest window comes first. It holds the most pages, so only that group can run out.
         kinds = sorted({(layer.window, layer.kv_heads) for layer in self.layers}, key=_widest_first)
         self.narrowest_window = kinds[-1][0]
-        has_shares = not settings.paged and kinds[0][0] is None
-        self.max_length = settings.capacity // (settings.max_sequences if has_shares else 1)
-        if kinds[0][0] is not None:
-            self.max_length = MAX_LENGTH
+        own_share = settings.capacity // (1 if settings.paged else settings.max_sequences)
+        self.max_length = MAX_LENGTH if kinds[0][0] else own_share
         has_rings = any(layer.variant.ring_tile_bytes for layer in self.layers)
         self.ring_rows = min(settings.recent, self.max_length) if has_rings else 0
         """How many of a sequence's newest positions are read from its ring."""

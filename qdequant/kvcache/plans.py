@@ -1,10 +1,9 @@
 """Which kernels a cache's calls take, and how they are launched: from the row counts and the GPU alone."""
 
-import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from qdequant.device import MAX_GRID_HEIGHT, Geometry, Properties
+from qdequant.device import HOPPER, MAX_GRID_HEIGHT, Geometry, Properties
 from qdequant.device.driver import Dimensions
 from qdequant.kvcache import shapes
 from qdequant.kvcache.settings import Layer
@@ -43,19 +42,21 @@ class Queries(NamedTuple):
     fresh: bool
 
 
-def plan_append(layer: Layer, step: Step) -> list[StorePlan]:
-    sides = layer.variant.stored
+def is_chained(gpu: Properties) -> bool:
+    """Whether all kernels but that of `read` are dependent launches."""
+    return gpu.compute_capability >= HOPPER
+
+
+def plan_append(gpu: Properties, layer: Layer, step: Step) -> list[StorePlan]:
     if step.rows < _BULK_ROWS:
-        return [StorePlan("append_few", _over_rows(sides, layer.kv_heads, step.rows, is_bulk=False))]
-    opening = _over_rows(sides, layer.kv_heads, step.short_entries + step.prompts, is_bulk=False)
-    return [
-        *([StorePlan("open_sequences", opening)] if layer.variant.has_opening else []),
-        StorePlan("append_many", _over_rows(sides, layer.kv_heads, step.rows)),
-    ]
+        return [_store_plan("append_few", gpu, layer, step.rows, is_bulk=False)]
+    opening = _store_plan("open_sequences", gpu, layer, step.short_entries + step.prompts, is_bulk=False)
+    many = _store_plan("append_many", gpu, layer, step.rows)
+    return [opening, many] if layer.variant.has_opening else [many]
 
 
-def plan_fresh(layer: Layer, step: Step) -> list[StorePlan]:
-    return [StorePlan("stage_fresh", _over_rows(layer.variant.stored, layer.kv_heads, step.rows))]
+def plan_fresh(gpu: Properties, layer: Layer, step: Step) -> list[StorePlan]:
+    return [_store_plan("stage_fresh", gpu, layer, step.rows)]
 
 
 def plan_read(layer: Layer, rows: int) -> StorePlan:
@@ -68,7 +69,11 @@ def plan_attend(gpu: Properties, layer: Layer, queries: Queries, step: Step) -> 
     return [*prompts, *_decoding(gpu, layer, queries, step)] if step.short_entries else prompts
 
 
-@functools.lru_cache(maxsize=1024)
+def _store_plan(kernel: str, gpu: Properties, layer: Layer, rows: int, is_bulk: bool = True) -> StorePlan:
+    geometry = _over_rows(layer.variant.stored, layer.kv_heads, rows, is_bulk)
+    return StorePlan(kernel, geometry._replace(dependent=is_chained(gpu)))
+
+
 def _over_rows(sides: Iterable[Side], kv_heads: int, rows: int, is_bulk: bool = True) -> Geometry:
     """A block takes one rotation's worth of values from each of some rows."""
 
@@ -84,7 +89,7 @@ def _prompts(gpu: Properties, layer: Layer, queries: Queries, step: Step) -> Att
     shape = shapes.prompt_shape(gpu, layer.variant, queries.fresh)
     blocks = (step.prompt_rows * queries.group_size // shape.columns + step.prompts) * layer.kv_heads
     parts = min(max(gpu.multiprocessors * shape.blocks_per_sm // blocks, 1), MAX_PARTS)
-    return _attend_plan(layer.variant, shape, (blocks, 1, parts), blocks * parts if parts > 1 else 0)
+    return _attend_plan(gpu, layer.variant, shape, (blocks, 1, parts), blocks * parts if parts > 1 else 0)
 
 
 def _decoding(gpu: Properties, layer: Layer, queries: Queries, step: Step) -> Iterator[AttendPlan]:
@@ -98,7 +103,7 @@ def _decoding(gpu: Properties, layer: Layer, queries: Queries, step: Step) -> It
     alone = gpu.shared_bytes_per_multiprocessor // 2 if is_one_wave else 0
     for first in range(0, spans, MAX_GRID_HEIGHT):  # the spans that are split come first, and so in one launch
         grid = column_blocks, layer.kv_heads, min(spans - first, MAX_GRID_HEIGHT)
-        plan = _attend_plan(layer.variant, shape, grid, column_blocks * layer.kv_heads * split_spans, alone)
+        plan = _attend_plan(gpu, layer.variant, shape, grid, column_blocks * layer.kv_heads * split_spans, alone)
         yield plan._replace(first_span=first)
         if shape.merges_apart and plan.published_bytes and not first:
             geometry = plan.geometry._replace(grid=(*grid[:2], min(grid[2], split_spans)))
@@ -106,10 +111,11 @@ def _decoding(gpu: Properties, layer: Layer, queries: Queries, step: Step) -> It
 
 
 def _attend_plan(
-    variant: Variant, shape: Shape, grid: Dimensions, publishers: int, least_shared: int = 0
+    gpu: Properties, variant: Variant, shape: Shape, grid: Dimensions, publishers: int, least_shared: int = 0
 ) -> AttendPlan:
     """`publishers` is the most blocks that may have only a part of the positions."""
     # With more blocks than tickets, the columns alone are work enough to go round.
     published_bytes = publishers * shape.partial_bytes(variant) if publishers <= TICKETS else 0
-    geometry = Geometry(grid, (shape.threads, 1, 1), max(shape.shared_bytes(variant), least_shared))
+    shared_bytes = max(shape.shared_bytes(variant), least_shared)
+    geometry = Geometry(grid, (shape.threads, 1, 1), shared_bytes, dependent=is_chained(gpu))
     return AttendPlan(shape, geometry, MAX_PARTS if published_bytes else 1, published_bytes)

@@ -2,6 +2,7 @@
 
 import collections
 import heapq
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -82,10 +83,8 @@ class SharedPool(Pool):
         return len(copying) + sum(pages for _, pages in extending)
 
     def check_room(self, growth: Growth, leaving: Iterable[int]) -> None:
-        free = self.free_pages((), leaving)
-        at_most = (
-            2 * len(growth) + sum([count for _, count in growth]) // self.group.page_size
-        )  # which is quick to tell
+        free, rows = self.free_pages((), leaving), sum([count for _, count in growth])
+        at_most = 2 * len(growth) + rows // self.group.page_size  # spares most steps the exact count
         if at_most > free and (needed := self.pages_needed(growth)) > free:
             raise CacheFullError(f"the step needs {needed} pages, and {free} are free")
 
@@ -134,7 +133,8 @@ class SharedPool(Pool):
         return [Copy(self.index, source, target) for source, target in zip(sources, targets, strict=False)]
 
     def _in_annex(self) -> list[int]:
-        return [page for page in range(self.group.pool_pages, len(self._owners)) if self._owners[page]]
+        first = self.group.pool_pages
+        return list(itertools.compress(itertools.count(first), self._owners[first:]))
 
     def _demand(self, growth: Growth) -> tuple[Collection[State], Growth]:
         """The sequences that must copy their last page; and those that need new ones, with how many."""

@@ -10,12 +10,11 @@ import numpy as np
 import numpy.typing as npt
 
 from qdequant.device import Backend
+from qdequant.device.host_bytes import Bytes
 from qdequant.kvcache.layout import CacheLayout
 from qdequant.kvcache.sequences import Extent, State
 from qdequant.kvcache.storage import Storage
 from qdequant.kvcache.variant import OPENING, TILE, TileFormat
-
-Bytes = npt.NDArray[np.uint8]
 
 
 class _Stretch(NamedTuple):
@@ -116,18 +115,11 @@ class _HostCopy:
         """(pages, heads, tiles, bytes), where a slot is one page."""
         layout, layer, place = self._layout, self._layout.layers[stretch.layer], self._layout.places[stretch.layer]
         if stretch.in_slot is None:
-            rows, head_bytes = (
-                self._pages[place.group],
-                layout.groups[place.group].page_size // TILE * stretch.pair_bytes,
-            )
-            start, within = place.in_page, slice(None)
+            rows, start, within = self._pages[place.group], place.in_page, slice(None)
+            head_bytes = layout.groups[place.group].page_size // TILE * stretch.pair_bytes
         else:
-            rows, head_bytes, start, within = (
-                self.slot[None],
-                layout.head_slot_bytes(layer),
-                place.in_slot,
-                stretch.in_slot,
-            )
+            rows, start, within = self.slot[None], place.in_slot, stretch.in_slot
+            head_bytes = layout.head_slot_bytes(layer)
         by_head = rows[:, start : start + layer.kv_heads * head_bytes].reshape(len(rows), layer.kv_heads, head_bytes)
         pairs = by_head[..., within].reshape(len(rows), layer.kv_heads, -1, stretch.pair_bytes)
         return pairs[..., stretch.in_pair : stretch.in_pair + stretch.format.nbytes]

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from qdequant.device.host_bytes import Bytes
 from qdequant.errors import FormatError
 from qdequant.kvcache.layout import CacheLayout
-from qdequant.kvcache.records import Bytes, records_size
+from qdequant.kvcache.records import records_size
 from qdequant.kvcache.sequences import Extent
 from qdequant.kvcache.settings import MAX_LENGTH, Layer
 

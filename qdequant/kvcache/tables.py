@@ -100,13 +100,10 @@ class Tables:
         return tables
 
     def _spans(self, group: int, growth: Growth) -> list[bytes]:
-        seen, pack = (
-            {i: state.length for i, (state, count) in enumerate(growth) if count <= FEW_ROWS},
-            _SPAN.packer.pack,
-        )
+        seen = {i: state.length for i, (state, count) in enumerate(growth) if count <= FEW_ROWS}
         if window := self._groups[group].window:
             seen = {i: min(length, window) for i, length in seen.items()}
-        return list(itertools.starmap(pack, self._splitters[group].split(seen)))
+        return list(itertools.starmap(_SPAN.packer.pack, self._splitters[group].split(seen)))
 
     def _entries(self, group: int, growth: Growth, start: int) -> bytes:
         pages = start + len(growth) * _ENTRY.size, [state.pages[group] for state, _ in growth]

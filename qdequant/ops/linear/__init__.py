@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qdequant.arguments import check_apart, index_array, output_array
+from qdequant.arguments import check_apart, contiguous_floats, index_array, output_array
 from qdequant.device import AMPERE, Array, Backend, get_backend
 from qdequant.dtypes import float_name
 from qdequant.ops.linear import checks, operands
@@ -66,11 +66,11 @@ def linear(
             expert_weights = checks.pick_weights_for(backend, expert_weights, ids, rows)
         shape = (*(rows if expert_weights is None else rows[:-1]), weight.layout.shape[-2])
         if bias is not None:
-            bias = checks.floats_of_shape(backend, bias, "bias", weight.layout.shape[:-1], "the")
+            bias = contiguous_floats(backend, bias, "bias", weight.layout.shape[:-1], "the shape {}")
         if gate is not None and (gate := as_packed(gate)).layout.shape != weight.layout.shape:
             raise ValueError(f"gate must have the weight's shape {weight.layout.shape}, found {gate.layout.shape}")
         if add is not None:
-            add = checks.floats_of_shape(backend, add, "add", shape, "the result's")
+            add = contiguous_floats(backend, add, "add", shape, "the result's shape {}")
 
         target = backend.memory.allocate(shape, x.dtype) if out is None else output_array(backend, out, shape, x.dtype)
         arrays = Arrays(x, weight.data, None if gate is None else gate.data, ids, expert_weights, bias, add, target)

@@ -7,7 +7,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from qdequant.arguments import float_array
+from qdequant.arguments import contiguous_floats
 from qdequant.device import MAX_GRID_HEIGHT, Array, Backend
 from qdequant.tensor import Tensor, data_of
 from qdequant.tensor.layout import Layout
@@ -51,18 +51,10 @@ def _broadcast(x_shape: Shape, ids_shape: Shape) -> Shape:
         ) from None
 
 
-def floats_of_shape(backend: Backend, value: object, name: str, shape: Shape, whose: str) -> Array:
-    """As a contiguous array."""
-    array = float_array(backend, value, name)
-    if array.shape != shape:
-        raise ValueError(f"{name} must have {whose} shape {shape}, found {array.shape}")
-    return backend.memory.contiguous(array, array.itemsize)
-
-
 def pick_weights_for(backend: Backend, expert_weights: object, ids: Array | None, rows: Shape) -> Array:
     if ids is None or not ids.ndim:
         found = "no experts" if ids is None else "experts of shape ()"
         raise ValueError(f"expert_weights needs experts with an axis of picks, found {found}")
     if (picks := rows[-1]) > _MAX_PICKS:
         raise ValueError(f"expert_weights sums at most {_MAX_PICKS} picks, found {picks}")
-    return floats_of_shape(backend, expert_weights, "expert_weights", ids.shape, "the experts'")
+    return contiguous_floats(backend, expert_weights, "expert_weights", ids.shape, "the experts' shape {}")
