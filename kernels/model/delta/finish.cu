@@ -1,0 +1,38 @@
+// Norms and gates a prompt's outputs in place, and keeps its last inputs. A block has one chunk of one value head.
+#include "chunks.cuh"
+
+constexpr int WARP_ROWS = CHUNK / (FINISH_THREADS / WARP);
+
+// Not in prepare.cu, where the prompt's first chunk still reads the ring.
+DEVICE void keep_last_rows(const DeltaParameters& given, const Prompt& prompt) {
+    Slot& slot = slot_at(given, prompt.slot);
+    const int first_channel = blockIdx.x * FINISH_THREADS + threadIdx.x;
+    for (int row = max(prompt.rows - HISTORY, 0); row < prompt.rows; ++row) {
+        for (int channel = first_channel; channel < CHANNELS; channel += VALUE_HEADS * FINISH_THREADS) {
+            slot.row_at(prompt.start + row)[channel] = mixed_row(given, prompt.first_row + row)[channel];
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(FINISH_THREADS) delta_finish(const DeltaParameters given) {
+    take_turn();
+    const int head = blockIdx.x, first = warp_id() * WARP_ROWS;
+    const Prompt prompt = prompt_of_chunk(given, blockIdx.y);
+    const Chunk chunk(prompt, blockIdx.y);
+    if (chunk.rows <= 0) return;
+
+    const Share weight = Share::load(given.norm, lane_id());
+    Share outputs[WARP_ROWS] = {}, z[WARP_ROWS] = {};
+#pragma unroll
+    for (int i = 0; i < WARP_ROWS; ++i) {
+        if (first + i >= chunk.rows) continue;
+        outputs[i] = Share::load(result_of(given, chunk.first_row + first + i, head), lane_id());
+        z[i] = Share::load(z_of(given, chunk.first_row + first + i, head), lane_id());
+    }
+#pragma unroll
+    for (int i = 0; i < WARP_ROWS; ++i) {
+        const Share result = norm_and_gate(outputs[i], weight, z[i], given.epsilon);
+        if (first + i < chunk.rows) result.store(result_of(given, chunk.first_row + first + i, head), lane_id());
+    }
+    if (chunk.offset == 0) keep_last_rows(given, prompt);
+}

@@ -1,0 +1,211 @@
+"""The gated delta rule of Qwen3.5 with its convolution, for ragged batches. The kernels are in kernels/model/delta/."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qdequant.device import AMPERE, Array, Backend, Properties
+from qdequant.models.kernels import ModelKernel, Source
+from qdequant.structs import Struct, pointer
+
+_HEAD_DIMS = (32, 64, 128)
+_TAPS = range(2, 9)
+
+_WARP = 32
+_TILE = 16
+_CHUNK = 32
+_PREPARE_THREADS = 128
+_FINISH_THREADS = 256
+_SCAN_WARPS = 2
+"""In a block, with a tile's worth of values each. More of them fetch less in all, but fill fewer multiprocessors."""
+_FETCH_WARPS = 2
+_MAX_STAGES = 5
+"""Five leave room for only one block on an H100's multiprocessor, so that early blocks cannot pile onto a few."""
+_MAX_GUESSED_SLOTS = 2
+"""Up to so many singles have their states prefetched, on the guess that entry i has slot i."""
+
+_FLOATS = pointer("const float")
+_PARAMETERS = Struct(
+    "DeltaParameters",
+    table=pointer("const int"),
+    slots=pointer(),
+    convolution=_FLOATS,
+    dt_bias=_FLOATS,
+    decay=_FLOATS,
+    norm=_FLOATS,
+    mixed=_FLOATS,
+    z=_FLOATS,
+    beta=_FLOATS,
+    alpha=_FLOATS,
+    result=pointer("float"),
+    key_records=pointer(),
+    head_records=pointer(),
+    mixed_stride=np.int64,
+    z_stride=np.int64,
+    beta_stride=np.int64,
+    alpha_stride=np.int64,
+    singles=np.int32,
+    prompts=np.int32,
+    guessed_slots=np.int32,
+    epsilon=np.float32,
+)
+
+
+class DeltaShape(NamedTuple):
+    key_heads: int
+    value_heads: int
+    head_dim: int
+    taps: int
+    epsilon: float
+
+
+class DeltaWeights(NamedTuple):
+    """One layer's, as contiguous float32 on the device."""
+
+    convolution: Array
+    """(channels, taps), with the last tap on the newest row."""
+    dt_bias: Array
+    decay: Array
+    """GGUF's `ssm_a`, which is negative."""
+    norm: Array
+
+
+class Entries(NamedTuple):
+    """The sequences of a step. They cover consecutive rows, and no two have the same slot."""
+
+    table: Array
+    """Device int32 (count, 4): first_row, rows, slot, start.
+
+    `start` is the first row's position. At 0 the state begins as zeros, whatever the slot holds. Any other must be
+    where the slot's sequence left off.
+    """
+    singles: int
+    """The first so many entries have one row each, or none if they are padding. The others are prompts."""
+    prompt_rows: int
+    """Of all the prompts together."""
+
+
+class _Layout(NamedTuple):
+    """The sizes of the kernels' structs, which assert them."""
+
+    slot_values: int
+    key_record_bytes: int
+    head_record_bytes: int
+    stage_bytes: int
+    scan_warps: int
+    stages: int
+
+
+class DeltaRule:
+    """The states of `slots` sequences in `layers` layers, and the kernels that advance them."""
+
+    def __init__(self, backend: Backend, shape: DeltaShape, layers: int, slots: int) -> None:
+        _check(shape)
+        properties = backend.driver.properties()
+        properties.require(AMPERE, "the gated delta rule")
+        self._memory, self._shape = backend.memory, shape
+        self._layout = layout = _lay_out(shape, properties)
+        self._states = backend.memory.allocate((layers, slots, layout.slot_values), np.float32)
+        self._layers = [self._states[layer] for layer in range(layers)]
+        self.nbytes: int = self._states.nbytes
+
+        constants = _constants(shape, layout)
+
+        def kernel(name: str, threads: int, shared_bytes: int = 0) -> ModelKernel:
+            source = Source(backend, f"delta/{name}.cu", constants, _PARAMETERS)
+            return ModelKernel(source, f"delta_{name}", _PARAMETERS, threads, shared_bytes)
+
+        self._step = kernel("step", constants["STEP_THREADS"])
+        self._prepare = kernel("prepare", _PREPARE_THREADS)
+        self._scan = kernel("scan", (layout.scan_warps + _FETCH_WARPS) * _WARP, layout.stages * layout.stage_bytes)
+        self._finish = kernel("finish", _FINISH_THREADS)
+
+    def copy_state(self, source: int, target: int) -> None:
+        """From slot to slot, in all layers and in stream order."""
+        self._states[:, target] = self._states[:, source]
+
+    def __call__(
+        self, layer: int, weights: DeltaWeights, entries: Entries, mixed: Array, z: Array, beta: Array, alpha: Array
+    ) -> Array:
+        """Advances the entries' states, and gives their normed and gated outputs as (rows, value_heads * head_dim).
+
+        The inputs are float32 rows at any stride. Those of `mixed` and `z` must be aligned to 16 bytes.
+        """
+        shape, slots, singles = self._shape, self._layers[layer], entries.singles
+        result = self._memory.scratch((len(mixed), shape.value_heads * shape.head_dim), np.float32)
+        inputs = {"mixed": mixed, "z": z, "beta": beta, "alpha": alpha}
+        parameters = {
+            **weights._asdict(),
+            **inputs,
+            **{f"{name}_stride": rows.strides[0] // rows.itemsize for name, rows in inputs.items()},
+            "table": entries.table,
+            "slots": slots,
+            "result": result,
+            "singles": singles,
+            "prompts": len(entries.table) - singles,
+            "guessed_slots": min(singles, len(slots)) if singles <= _MAX_GUESSED_SLOTS else 0,
+            "epsilon": shape.epsilon,
+        }
+        if singles:
+            self._step((shape.value_heads, singles, 1), key_records=None, head_records=None, **parameters)
+        if parameters["prompts"]:
+            self._run_prompts(parameters["prompts"], entries.prompt_rows, parameters)
+        return result
+
+    def _run_prompts(self, prompts: int, rows: int, parameters: dict[str, Any]) -> None:
+        shape, layout, chunks = self._shape, self._layout, rows // _CHUNK + prompts
+        parameters = parameters | {
+            "key_records": self._memory.scratch((chunks, shape.key_heads, layout.key_record_bytes), np.uint8),
+            "head_records": self._memory.scratch((chunks, shape.value_heads, layout.head_record_bytes), np.uint8),
+        }
+        scan_blocks = shape.value_heads * shape.head_dim // (layout.scan_warps * _TILE)
+        self._prepare((shape.key_heads, chunks, 1), **parameters)
+        self._scan((scan_blocks, prompts, 1), **parameters)
+        self._finish((shape.value_heads, chunks, 1), **parameters)
+
+
+def _check(shape: DeltaShape) -> None:
+    if shape.head_dim not in _HEAD_DIMS:
+        raise NotImplementedError(f"the delta rule's head_dim must be one of {_HEAD_DIMS}, found {shape.head_dim}")
+    if shape.taps not in _TAPS:
+        raise NotImplementedError(f"the delta rule's taps must be from {_TAPS[0]} to {_TAPS[-1]}, found {shape.taps}")
+    if not 0 < shape.key_heads <= shape.value_heads or shape.value_heads % shape.key_heads:
+        raise NotImplementedError(
+            "the delta rule's value_heads must be a multiple of its key_heads, "
+            f"found {shape.value_heads} and {shape.key_heads}"
+        )
+
+
+def _lay_out(shape: DeltaShape, properties: Properties) -> _Layout:
+    def padded(row_bytes: int, rows: int = _CHUNK) -> int:
+        return rows * (row_bytes + 16)
+
+    half, single = np.float16().itemsize, np.float32().itemsize
+    channels = (2 * shape.key_heads + shape.value_heads) * shape.head_dim
+    scan_warps = min(_SCAN_WARPS, shape.head_dim // _TILE)
+    key_record = 2 * padded(shape.head_dim * half)
+    head_record = 2 * padded(_CHUNK * half) + padded(_CHUNK * single, rows=1)
+    stage = key_record + head_record + padded(scan_warps * _TILE * single)
+    return _Layout(
+        slot_values=shape.value_heads * shape.head_dim**2 + shape.taps * channels,
+        key_record_bytes=key_record,
+        head_record_bytes=head_record,
+        stage_bytes=stage,
+        scan_warps=scan_warps,
+        stages=min(_MAX_STAGES, properties.shared_bytes_per_block // stage),
+    )
+
+
+def _constants(shape: DeltaShape, layout: _Layout) -> dict[str, int]:
+    return {
+        "KEY_HEADS": shape.key_heads,
+        "VALUE_HEADS": shape.value_heads,
+        "HEAD_DIM": shape.head_dim,
+        "TAPS": shape.taps,
+        "CHUNK": _CHUNK,
+        "STEP_THREADS": 4 * shape.head_dim,
+        "PREPARE_THREADS": _PREPARE_THREADS,
+        "FINISH_THREADS": _FINISH_THREADS,
+        "FETCH_WARPS": _FETCH_WARPS,
+        **{name.upper(): size for name, size in layout._asdict().items()},
+    }
