@@ -1,0 +1,74 @@
+"""Byte-level BPE, which a GGUF calls "gpt2"."""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from qdequant.errors import FormatError
+from qdequant.models.text.extra import require
+from qdequant.models.text.keys import array, setting, token_texts
+from qdequant.models.text.pre_tokenizers import PRE_TOKENIZERS
+
+# A token spells a byte as itself if that is printable, and as a code point from 256 on if not.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))
+}
+
+
+class ByteLevel:
+    adds_space = False
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        name = setting(metadata, "pre", "default")
+        if name not in PRE_TOKENIZERS:
+            raise NotImplementedError(f"the pre-tokenizer must be one of {', '.join(PRE_TOKENIZERS)}, found {name!r}")
+        self._metadata, self._pre = metadata, PRE_TOKENIZERS[name]
+        self.adds_bos = self._pre.adds_bos
+
+    def encode(self, text: str) -> list[int]:
+        if lost := self._lacking_bytes.intersection(text.encode()):  # BPE would drop them without a word
+            character = next(character for character in text if lost.intersection(character.encode()))
+            raise ValueError(f"the model's vocabulary cannot spell {character!r}")
+        ids: list[int] = self._bpe.encode(text).ids
+        return ids
+
+    @staticmethod
+    def spell(token: str) -> bytes:
+        if _BYTES.keys() >= set(token):
+            return bytes(_BYTES[character] for character in token)
+        return token.encode(errors="surrogateescape")
+
+    @cached_property
+    def _lacking_bytes(self) -> set[int]:
+        return {_BYTES[token] for token in _BYTES.keys() - token_texts(self._metadata)}
+
+    @cached_property
+    def _bpe(self) -> Any:
+        tokenizers, description = require("tokenizers"), json.dumps(self._describe(), check_circular=False)
+        try:
+            bpe = tokenizers.Tokenizer.from_str(description)
+            return bpe.compile() if hasattr(bpe, "compile") else bpe  # a step of its own since tokenizers 1.0
+        except Exception as error:  # the library raises nothing narrower
+            raise FormatError(f"the file's tokens and merges do not make a tokenizer: {error}") from error
+
+    def _describe(self) -> dict[str, Any]:
+        """A tokenizer.json, the one way to build a tokenizer that all versions of the library share."""
+        byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+        splits = [
+            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+            for pattern in self._pre.patterns
+        ]
+        return {
+            "version": "1.0",
+            "added_tokens": [],
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, byte_level]},
+            "model": {
+                "type": "BPE",
+                "vocab": {text: token for token, text in enumerate(token_texts(self._metadata))},
+                "merges": array(self._metadata, "merges", str),
+                "ignore_merges": self._pre.whole_words,
+            },
+            "decoder": byte_level,
+        }

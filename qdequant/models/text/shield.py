@@ -1,0 +1,48 @@
+"""Keeps the special tokens in a message from being found in the prompt that a template makes of it.
+
+A mark goes inside each of them, and comes out once the template's own are found. A message with none stays as it is,
+so the template sees the real text, and tokens merge across its borders.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from qdequant.models.text.specials import Specials
+from qdequant.models.text.tokenizer import check_text
+
+_MARK = "\udfff"
+"""No message can hold a lone surrogate, since it is not valid Unicode."""
+_ESCAPED_MARK = r"\udfff"
+"""What a template makes of it by printing a list, or JSON in ASCII."""
+_LAST_OPENING = re.compile(r"[<\[][^<\[]*\Z")
+
+
+def shield(value: Any, specials: Collection[str], name: str) -> Any:
+    """A copy of JSON-like data, with marks in its strings."""
+    if isinstance(value, str):
+        return _mark(check_text(value, name), specials)
+    if isinstance(value, Mapping):
+        return {shield(key, specials, name): shield(item, specials, f"{name}[{key!r}]") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [shield(item, specials, f"{name}[{i}]") for i, item in enumerate(value)]
+    if value is None or isinstance(value, int | float):
+        return value
+    raise TypeError(f"{name} must be a str, number, list, dict or None, found {type(value).__name__}")
+
+
+def split_shielded(prompt: str, specials: Specials) -> list[str | int]:
+    """As `Specials.split`, without the marks."""
+    parts = specials.split(prompt.replace(_ESCAPED_MARK, _MARK))
+    unmarked = (part.replace(_MARK, "") if isinstance(part, str) else part for part in parts)
+    return [part for part in unmarked if part != ""]
+
+
+def _mark(text: str, specials: Collection[str]) -> str:
+    present = [special for special in (*specials, _ESCAPED_MARK) if special in text]
+    # A template may trim the parts of a message and join them, so the start of a token at the end of one counts too.
+    if (tail := _LAST_OPENING.search(text.rstrip())) and any(special.startswith(tail[0]) for special in specials):
+        text = text[: tail.start() + 1] + _MARK + text[tail.start() + 1 :]
+    if present:
+        text = re.sub(f"(?s)(?={'|'.join(map(re.escape, present))}).", lambda first: first[0] + _MARK, text)
+    return text
