@@ -1,5 +1,6 @@
 """GGUF weights and a low-bit K/V cache for CuPy: bit-exact, at the speed of memory."""
 
+import importlib
 import typing
 
 from qdequant import _interrupt  # noqa: F401 (it acts on import)
@@ -12,6 +13,7 @@ from qdequant.tensor import Tensor
 
 if typing.TYPE_CHECKING:
     from qdequant.kvcache import KVCache, SequenceHandle
+    from qdequant.models.model import Model
 
 __version__ = "0.1.0"
 
@@ -21,6 +23,7 @@ __all__ = [
     "FormatError",
     "GGUFFile",
     "KVCache",
+    "Model",
     "NoDeviceError",
     "SequenceHandle",
     "Tensor",
@@ -40,9 +43,7 @@ def __dir__() -> list[str]:
 if not typing.TYPE_CHECKING:  # which would take any misspelled name for valid
 
     def __getattr__(name: str) -> object:
-        """The K/V cache would add a tenth to the import's time, and many programs never use it."""
+        """The K/V cache and the models would slow the import, and many programs never use them."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from qdequant import kvcache
-
-        return getattr(kvcache, name)
+        return getattr(importlib.import_module(f"qdequant.{'models.model' if name == 'Model' else 'kvcache'}"), name)

@@ -81,6 +81,19 @@ Chain = Callable[[Sequence[Any]], None]
 """Queues some kernels on the current stream, given an array or None for each of their pointers."""
 
 
+class Recorder(Protocol):
+    def record(self, work: Callable[[], object]) -> Callable[[], object]:
+        """What queues the work's launches again, on the current stream. The work must have run once already.
+
+        All of a recorder's graphs share their scratch, which lasts as long as it does. So they must not run together.
+        """
+
+
+class Relay(Protocol):
+    def turn(self) -> AbstractContextManager[None]:
+        """Work that is queued inside follows that of the last turn, whatever its stream was."""
+
+
 class Driver(ABC):
     @abstractmethod
     def scope(self, stream: object, *arrays: Any) -> AbstractContextManager[object]:
@@ -109,6 +122,13 @@ class Driver(ABC):
 
         The self-contained C++ `source` is compiled only once.
         """
+
+    @abstractmethod
+    def recorder(self) -> Recorder: ...
+
+    @abstractmethod
+    def relay(self) -> Relay:
+        """Its first turn follows the work that the current stream has by now."""
 
     def chain(
         self, launches: Sequence[tuple[Kernel, Geometry]], parameters: Struct, numbers: Mapping[str, int]

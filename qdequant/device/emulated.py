@@ -74,7 +74,18 @@ class _EmulatedModule(emulator.Module):
 _load_ptx = functools.cache(_EmulatedModule)
 
 
+class _InOrder:
+    """The recorder and the relay. Nothing is ever queued, and a replay simply does the work again."""
+
+    turn = contextlib.nullcontext[None]
+
+    def record(self, work: Callable[[], object]) -> Callable[[], object]:
+        return work
+
+
 class _EmulatedDriver(Driver):
+    recorder = relay = _InOrder
+
     def scope(self, stream: object, *arrays: Any) -> contextlib.AbstractContextManager[object]:
         if stream is not None:
             stream_handle(stream)
@@ -118,14 +129,17 @@ class _EmulatedMemory(DeviceMemory):
     def hold_for_queued_work(self, array: Array) -> None:
         """Nothing is ever queued."""
 
-    def upload_all(self, hosts: Sequence[Bytes], advance: Callable[[int], object]) -> list[Array]:
+    def upload_all(self, hosts: Sequence[Sequence[Bytes]], advance: Callable[[int], object]) -> list[Array]:
+        sizes = [sum(piece.size for piece in pieces) for pieces in hosts]
         try:
-            arrays = [np.empty(host.size, np.uint8) for host in hosts]
+            arrays = [np.empty(size, np.uint8) for size in sizes]
         except MemoryError:
-            raise MemoryError(f"out of memory: {sum(host.size for host in hosts):,} bytes are needed") from None
-        for host, array in zip(hosts, arrays, strict=True):
-            copy_bytes(host, array)
-            advance(host.size)
+            raise MemoryError(f"out of memory: {sum(sizes):,} bytes are needed") from None
+        for pieces, rest in zip(hosts, arrays, strict=True):
+            for piece in pieces:
+                copy_bytes(piece, rest[: piece.size])
+                advance(piece.size)
+                rest = rest[piece.size :]
         return arrays
 
     def download(self, array: Array) -> npt.NDArray[Any]:

@@ -56,8 +56,8 @@ class DeviceMemory(ABC):
         """Keeps it alive until the current stream's work is done, which its own stream may know nothing of."""
 
     @abstractmethod
-    def upload_all(self, hosts: Sequence[Bytes], advance: Callable[[int], object]) -> list[Array]:
-        """`upload` for many flat byte arrays, calling `advance` with each number of bytes done.
+    def upload_all(self, hosts: Sequence[Sequence[Bytes]], advance: Callable[[int], object]) -> list[Array]:
+        """Many flat byte arrays, each joined from some pieces. Calls `advance` with each number of bytes done.
 
         If they do not all fit, raises a `MemoryError` that says how much was needed, and keeps none of them.
         """
@@ -65,6 +65,11 @@ class DeviceMemory(ABC):
     @abstractmethod
     def download(self, array: Array) -> npt.NDArray[Any]:
         """A host copy. Waits for the current stream."""
+
+    def download_later(self, array: Array) -> Callable[[], npt.NDArray[Any]]:
+        """Queues a copy of a C-contiguous array, and gives what waits for just that."""
+        host = self.download(array)
+        return lambda: host
 
     def scratch(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
         """Memory that only this call uses."""

@@ -1,10 +1,12 @@
 """From a file to the device, still packed."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from qdequant.device import get_backend
+from qdequant.device import Array, Backend, get_backend
+from qdequant.device.host_bytes import Bytes
 from qdequant.files.gguf_file import GGUFFile, model_of
+from qdequant.files.model import StoredModel
 from qdequant.files.progress import progress_bar
 from qdequant.tensor import Tensor
 
@@ -27,15 +29,19 @@ def load(
         names = [names]
     chosen = model.tensors if names is None else {name: model.find(name) for name in names}
     formats = [stored.entry.format for stored in chosen.values()]
-    sources = [stored.data for stored in chosen.values()]
-    backend = get_backend()
-    with progress_bar("load", sum(source.size for source in sources), shown=progress) as advance:
-        try:
-            with backend.driver.scope(None):
-                arrays = backend.memory.upload_all(sources, advance)
-        except MemoryError as error:
-            raise MemoryError(f"{model.path}: {error}") from None
+    sources = [[stored.data] for stored in chosen.values()]
+    arrays = upload(get_backend(), model, sources, progress)
     return {
         name: Tensor(array, format.qtype, stored.entry.shape, name)
         for (name, stored), format, array in zip(chosen.items(), formats, arrays, strict=True)
     }
+
+
+def upload(backend: Backend, model: StoredModel, sources: Sequence[Sequence[Bytes]], progress: bool) -> list[Array]:
+    """An array for each source, which has some pieces of the model."""
+    with progress_bar("load", sum(piece.size for pieces in sources for piece in pieces), shown=progress) as advance:
+        try:
+            with backend.driver.scope(None):
+                return backend.memory.upload_all(sources, advance)
+        except MemoryError as error:
+            raise MemoryError(f"{model.path}: {error}") from None

@@ -14,13 +14,14 @@ _TAPS = range(2, 9)
 _WARP = 32
 _TILE = 16
 _CHUNK = 32
+_ROW_PADDING_BYTES = 16
 _PREPARE_THREADS = 128
 _FINISH_THREADS = 256
 _SCAN_WARPS = 2
 """In a block, with a tile's worth of values each. More of them fetch less in all, but fill fewer multiprocessors."""
 _FETCH_WARPS = 2
-_MAX_STAGES = 5
-"""Five leave room for only one block on an H100's multiprocessor, so that early blocks cannot pile onto a few."""
+_MAX_STAGES = 4
+"""Four leave room for only one block on an H100's multiprocessor, so that early blocks cannot pile onto a few."""
 _MAX_GUESSED_SLOTS = 2
 """Up to so many singles have their states prefetched, on the guess that entry i has slot i."""
 
@@ -40,10 +41,10 @@ _PARAMETERS = Struct(
     result=pointer("float"),
     key_records=pointer(),
     head_records=pointer(),
-    mixed_stride=np.int64,
-    z_stride=np.int64,
-    beta_stride=np.int64,
-    alpha_stride=np.int64,
+    mixed_stride=np.int32,
+    z_stride=np.int32,
+    beta_stride=np.int32,
+    alpha_stride=np.int32,
     singles=np.int32,
     prompts=np.int32,
     guessed_slots=np.int32,
@@ -60,7 +61,7 @@ class DeltaShape(NamedTuple):
 
 
 class DeltaWeights(NamedTuple):
-    """One layer's, as contiguous float32 on the device."""
+    """One layer's, as contiguous float32 on the device, aligned to 16 bytes."""
 
     convolution: Array
     """(channels, taps), with the last tap on the newest row."""
@@ -178,12 +179,12 @@ def _check(shape: DeltaShape) -> None:
 
 def _lay_out(shape: DeltaShape, properties: Properties) -> _Layout:
     def padded(row_bytes: int, rows: int = _CHUNK) -> int:
-        return rows * (row_bytes + 16)
+        return rows * (row_bytes + _ROW_PADDING_BYTES)
 
     half, single = np.float16().itemsize, np.float32().itemsize
     channels = (2 * shape.key_heads + shape.value_heads) * shape.head_dim
     scan_warps = min(_SCAN_WARPS, shape.head_dim // _TILE)
-    key_record = 2 * padded(shape.head_dim * half)
+    key_record = 3 * padded(shape.head_dim * half)
     head_record = 2 * padded(_CHUNK * half) + padded(_CHUNK * single, rows=1)
     stage = key_record + head_record + padded(scan_warps * _TILE * single)
     return _Layout(

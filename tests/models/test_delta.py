@@ -153,6 +153,12 @@ def test_hard_inputs(inputs):
     bench.step(singles=[(0, 1)])
 
 
+def test_the_rounding_of_similar_keys_does_not_pile_up():
+    bench = Bench(key_offset=100, beta_offset=12, decays=(1e-9, 1e-6))
+    bench.step(prompts=[(0, 512)])
+    bench.step(singles=[(0, 1)], tolerance=FLOAT16_ERROR / 2)
+
+
 def test_a_large_state_meets_small_values():
     bench = Bench(decays=(1e-4, 1e-3))
     values = slice(2 * SMALL.key_heads * SMALL.head_dim, bench.columns[0].stop)

@@ -20,6 +20,8 @@ constexpr float TRIANGLE_SCALE = 1 << 14;
 // For each chunk and key head. The rows have unit length.
 struct KeyRecord {
     Matrix<CHUNK, HEAD_DIM> queries, keys;
+    // What rounding took from the keys. Where they are similar and nothing decays, it would pile up in the state.
+    Matrix<CHUNK, HEAD_DIM> key_remainders;
 };
 static_assert(sizeof(KeyRecord) == KEY_RECORD_BYTES);
 

@@ -4,7 +4,7 @@
 constexpr int WARPS = PREPARE_THREADS / WARP;
 constexpr int GROUP = VALUE_HEADS / KEY_HEADS;
 constexpr int BATCH = 8;  // rows whose loads a warp has in flight
-constexpr int RESIDENT_BLOCKS = 5;
+constexpr int RESIDENT_BLOCKS = 4;
 
 enum Part { QUERY, KEY, FIRST_VALUE };
 
@@ -14,10 +14,8 @@ struct alignas(16) Products {
 };
 
 struct Shared {
-    KeyRecord record;
+    Matrix<CHUNK, HEAD_DIM> units[FIRST_VALUE];
     Products with_keys[FIRST_VALUE];
-
-    DEVICE Matrix<CHUNK, HEAD_DIM>& matrix(int part) { return part == QUERY ? record.queries : record.keys; }
 };
 
 // A warp slides down one head's channels.
@@ -25,9 +23,12 @@ class Convolution {
 public:
     DEVICE Convolution(const DeltaParameters& given, const Prompt& prompt, const Chunk& chunk, int channel)
         : given(given), chunk(chunk), channel(channel) {
-        const float* own_weights = given.convolution + (channel + lane_id() * SHARE) * TAPS;
+        const float* first_weight = given.convolution + channel * TAPS;
+        Share by_channel[TAPS];
 #pragma unroll
-        for (int i = 0; i < SHARE * TAPS; ++i) weights[i % TAPS][i / TAPS] = own_weights[i];
+        for (int i = 0; i < TAPS; ++i) by_channel[i] = Share::load(first_weight, lane_id() * TAPS + i);
+#pragma unroll
+        for (int i = 0; i < SHARE * TAPS; ++i) weights[i % TAPS][i / TAPS] = by_channel[i / SHARE][i % SHARE];
 #pragma unroll
         for (int tap = 0; tap < HISTORY; ++tap) window[tap + 1] = earlier_row(prompt, chunk.offset - HISTORY + tap);
     }
@@ -69,18 +70,27 @@ private:
     Share weights[TAPS], window[TAPS];
 };
 
-DEVICE void write_unit_rows(Convolution convolution, float epsilon, Matrix<CHUNK, HEAD_DIM>& matrix) {
+DEVICE void write_units(const DeltaParameters& given, const Prompt& prompt, const Chunk& chunk, int key_head, int part,
+                        Shared& shared) {
+    Convolution convolution(given, prompt, chunk, part == QUERY ? query_channel(key_head) : key_channel(key_head));
+    KeyRecord& record = key_record(given, chunk.number, key_head);
 #pragma unroll 1
     for (int first = 0; first < CHUNK; first += BATCH) {
         Share batch[BATCH];
         convolution.run(first, batch);
 #pragma unroll
         for (int row = 0; row < BATCH; ++row) {
-            const float to_unit = reciprocal_root(warp_sum(dot(batch[row], batch[row])) + epsilon);
-            Vector<u16, SHARE> halves;
+            const float to_unit = reciprocal_root(warp_sum(dot(batch[row], batch[row])) + given.epsilon);
+            Vector<u16, SHARE> rounded, remainders;
 #pragma unroll
-            for (int i = 0; i < SHARE; ++i) halves[i] = float_to_half(batch[row][i] * to_unit);
-            halves.store(matrix.rows[first + row], lane_id());
+            for (int i = 0; i < SHARE; ++i) {
+                const float exact = batch[row][i] * to_unit;
+                rounded[i] = float_to_half(exact);
+                remainders[i] = float_to_half(exact - half_to_float(rounded[i]));
+            }
+            rounded.store(shared.units[part].rows[first + row], lane_id());
+            rounded.store((part == QUERY ? record.queries : record.keys).rows[first + row], lane_id());
+            if (part == KEY) remainders.store(record.key_remainders.rows[first + row], lane_id());
         }
     }
 }
@@ -92,11 +102,12 @@ DEVICE void write_values(const DeltaParameters& given, const Prompt& prompt, con
     for (int first = 0; first < chunk.rows; first += BATCH) {
         Share batch[BATCH];
         convolution.run(first, batch);
+        float* values = result_of(given, chunk.first_row + first, head);
 #pragma unroll
         for (int row = 0; row < BATCH; ++row) {
-            if (first + row >= chunk.rows) continue;
-            batch[row].store(result_of(given, chunk.first_row + first + row, head), lane_id());
-            energy += dot(batch[row], batch[row]);
+            const bool exists = first + row < chunk.rows;
+            energy += exists ? dot(batch[row], batch[row]) : 0;
+            if (exists) batch[row].store(values + row * RESULT_WIDTH, lane_id());
         }
     }
     energy = warp_sum(energy);
@@ -111,17 +122,11 @@ DEVICE void multiply_by_keys(Shared& shared) {
         Tile tile;
 #pragma unroll
         for (int k = 0; k < KEY_TILES; ++k) {
-            tile.add_product(left(shared.matrix(part), i, k), right_transposed(shared.record.keys, j, k));
+            tile.add_product(left(shared.units[part], i, k), right_transposed(shared.units[KEY], j, k));
         }
         Tile::for_each([&](int r, int c) {
             shared.with_keys[part].rows[i * TILE + Tile::row(r)][j * TILE + Tile::column(c)] = tile(r, c);
         });
-    }
-}
-
-DEVICE void copy_out(const KeyRecord& from, KeyRecord& to) {
-    for (int i = threadIdx.x; i < sizeof(KeyRecord) / sizeof(uint4); i += PREPARE_THREADS) {
-        reinterpret_cast<uint4*>(&to)[i] = reinterpret_cast<const uint4*>(&from)[i];
     }
 }
 
@@ -171,8 +176,7 @@ extern "C" __global__ void __launch_bounds__(PREPARE_THREADS, RESIDENT_BLOCKS)
     if (chunk.rows <= 0) return;
 
     if (warp < FIRST_VALUE) {
-        const int channel = warp == QUERY ? query_channel(key_head) : key_channel(key_head);
-        write_unit_rows(Convolution(given, prompt, chunk, channel), given.epsilon, shared.matrix(warp));
+        write_units(given, prompt, chunk, key_head, warp, shared);
     } else {
 #pragma unroll 1
         for (int member = warp - FIRST_VALUE; member < GROUP; member += WARPS - FIRST_VALUE) {
@@ -181,7 +185,6 @@ extern "C" __global__ void __launch_bounds__(PREPARE_THREADS, RESIDENT_BLOCKS)
     }
     __syncthreads();
     multiply_by_keys(shared);
-    copy_out(shared.record, key_record(given, chunk.number, key_head));
     __syncthreads();
 #pragma unroll 1
     for (int member = warp; member < GROUP; member += WARPS) solve(given, chunk, member * KEY_HEADS + key_head, shared);

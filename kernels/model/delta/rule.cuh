@@ -56,10 +56,12 @@ static_assert(sizeof(Slot) == SLOT_VALUES * sizeof(float));
 
 DEVICE Slot& slot_at(const DeltaParameters& given, int index) { return static_cast<Slot*>(given.slots)[index]; }
 
-DEVICE const float* mixed_row(const DeltaParameters& given, int row) { return given.mixed + row * given.mixed_stride; }
+DEVICE const float* mixed_row(const DeltaParameters& given, int row) {
+    return given.mixed + i64(row) * given.mixed_stride;
+}
 
 DEVICE const float* z_of(const DeltaParameters& given, int row, int head) {
-    return given.z + row * given.z_stride + head * HEAD_DIM;
+    return given.z + i64(row) * given.z_stride + head * HEAD_DIM;
 }
 
 DEVICE float* result_of(const DeltaParameters& given, int row, int head) {
@@ -78,8 +80,10 @@ DEVICE float softplus(float x) {
 class Gates {
 public:
     DEVICE Gates(const DeltaParameters& given, int row, int head)
-        : beta_input(given.beta[row * given.beta_stride + head]), alpha(given.alpha[row * given.alpha_stride + head]),
-          bias(given.dt_bias[head]), rate(given.decay[head]) {}
+        : beta_input(given.beta[i64(row) * given.beta_stride + head]),
+          alpha(given.alpha[i64(row) * given.alpha_stride + head]),
+          bias(given.dt_bias[head]),
+          rate(given.decay[head]) {}
 
     DEVICE float beta() const { return sigmoid(beta_input); }
 

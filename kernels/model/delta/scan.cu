@@ -23,6 +23,12 @@ DEVICE int first_block_value() { return blockIdx.x % (HEAD_DIM / BLOCK_VALUES) *
 // Once for each chunk. Then its stage is full, and that of the chunk before is free.
 DEVICE void meet() { sync_at<THREADS>(0); }
 
+// The compiler makes a branch of an `if`, and then does not overlap the stores with the products.
+DEVICE void store_if(bool condition, float* to, const Pair& pair) {
+    asm volatile("{\n.reg .pred holds;\nsetp.ne.u32 holds, %0, 0;\n@holds st.global.v2.f32 [%1], {%2, %3};\n}"
+                 ::"r"(u32(condition)), "l"(to), "f"(pair[0]), "f"(pair[1]) : "memory");
+}
+
 template <int COUNT, typename Visit>
 DEVICE void share_among_fetchers(Visit visit) {
     const int fetcher = threadIdx.x - SCAN_WARPS * WARP;
@@ -67,7 +73,7 @@ class Scan {
 public:
     DEVICE Scan(const DeltaParameters& given, const Prompt& prompt)
         : given(given), pair(threadIdx.x / WARP * HALF_TILE + lane_g()),
-          stored(slot_at(given, prompt.slot).states[own_head()] + first_block_value() + Tile::LANE_ROWS * pair) {
+          stored(slot_at(given, prompt.slot).states[own_head()] + first_value()) {
         if (prompt.start > 0) for_each_of_state([](float& held, const float& in_slot) { held = in_slot; });
         scale = choose_scale(prompt);
 #pragma unroll
@@ -102,6 +108,8 @@ public:
     }
 
 private:
+    DEVICE int first_value() const { return first_block_value() + Tile::LANE_ROWS * pair; }
+
     template <typename Visit>
     DEVICE void for_each_of_state(Visit visit) {
 #pragma unroll
@@ -152,13 +160,15 @@ private:
         const Operand deltas = sums.as_left();
 #pragma unroll
         for (int k = 0; k < KEY_TILES; ++k) state[k].add_product(deltas, right(stage.of_key.keys, i, k));
+#pragma unroll
+        for (int k = 0; k < KEY_TILES; ++k) state[k].add_product(deltas, right(stage.of_key.key_remainders, i, k));
     }
 
     DEVICE void write_outputs(const Chunk& chunk, const Stage& stage, int i, const Operand (&missed)[CHUNK_TILES],
                               Tile from_state) const {
         Tile from_chunk = apply(stage.of_head.to_outputs, i, missed);
         const float factor = query_scale() * reciprocal(scale), chunk_factor = factor * (1 / TRIANGLE_SCALE);
-        float* first = result_of(given, chunk.first_row, own_head()) + first_block_value();
+        float* first = result_of(given, chunk.first_row, own_head()) + first_value();
 #pragma unroll
         for (int c = 0; c < Tile::LANE_COLUMNS; ++c) {
             const int row = i * TILE + Tile::column(c);
@@ -168,7 +178,7 @@ private:
             for (int r = 0; r < Tile::LANE_ROWS; ++r) {
                 outputs[r] = from_state(r, c) * state_factor + from_chunk(r, c) * chunk_factor;
             }
-            if (row < chunk.rows) outputs.store(first + row * RESULT_WIDTH, pair);
+            store_if(row < chunk.rows, first + row * RESULT_WIDTH, outputs);
         }
     }
 

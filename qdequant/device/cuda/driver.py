@@ -10,6 +10,7 @@ from cupy.cuda import runtime
 
 from qdequant.device.compiler import compile_for_gpu
 from qdequant.device.cuda import streams
+from qdequant.device.cuda.graphs import CudaRecorder, CudaRelay
 from qdequant.device.cuda.interop import device_of
 from qdequant.device.cuda.modules import CudaChain, CudaModule, unload_dropped
 from qdequant.device.driver import PASCAL, Driver, Module, Properties
@@ -21,6 +22,8 @@ class CudaDriver(Driver):
     current_device = staticmethod(runtime.getDevice)
     is_capturing = staticmethod(streams.is_capturing)
     chain = staticmethod(CudaChain)
+    recorder = staticmethod(CudaRecorder)
+    relay = staticmethod(CudaRelay)
 
     def scope(self, stream: object, *arrays: Any) -> contextlib.AbstractContextManager[object]:
         device = None

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import math
 import operator
 import threading
@@ -76,15 +77,31 @@ class CudaMemory(DeviceMemory):
     def hold_for_queued_work(self, array: Array) -> None:
         self._hold_until_done(array, cupy.cuda.get_current_stream())
 
-    def upload_all(self, hosts: Sequence[Bytes], advance: Callable[[int], object]) -> list[Array]:
+    def upload_all(self, hosts: Sequence[Sequence[Bytes]], advance: Callable[[int], object]) -> list[Array]:
         if is_capturing():
             raise RuntimeError("a model cannot be loaded while the stream is capturing a CUDA graph")
-        arrays = _allocate_all([host.size for host in hosts])
-        self._stage([Transfer(host, array.data.ptr) for host, array in zip(hosts, arrays, strict=True)], advance)
+        arrays, transfers = _allocate_all([sum(piece.size for piece in pieces) for pieces in hosts]), []
+        for pieces, array in zip(hosts, arrays, strict=True):
+            addresses = itertools.accumulate((piece.size for piece in pieces), initial=array.data.ptr)
+            transfers += list(map(Transfer, pieces, addresses))
+        self._stage(transfers, advance)
         return arrays
 
     def download(self, array: Array) -> npt.NDArray[Any]:
         return array.get()  # type: ignore[no-any-return]
+
+    def download_later(self, array: Array) -> Callable[[], npt.NDArray[Any]]:
+        stream, pinned = cupy.cuda.get_current_stream(), cupy.cuda.alloc_pinned_memory(array.nbytes)
+        runtime.memcpyAsync(pinned.ptr, array.data.ptr, array.nbytes, runtime.memcpyDeviceToHost, stream.ptr)
+        self._hold_until_done(pinned, stream)
+        done = stream.record(cupy.cuda.Event(disable_timing=True))
+        host = np.frombuffer(pinned, array.dtype, array.size).reshape(array.shape)
+
+        def wait() -> npt.NDArray[Any]:
+            done.synchronize()
+            return host
+
+        return wait
 
     def _hold_for_graph(self, allocate: Callable[..., Any], *arguments: object) -> Any:
         with bindings.relaxed_capture():

@@ -16,6 +16,8 @@ _APPROXIMATIONS: dict[str, Function] = {
     "ex2": np.exp2,
     "lg2": np.log2,
     "tanh": np.tanh,
+    "sin": np.sin,
+    "cos": np.cos,
     "rsqrt": lambda a: 1 / np.sqrt(a),
 }
 

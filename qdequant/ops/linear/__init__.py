@@ -77,7 +77,7 @@ def linear(
         if out is not None:
             _check_overlaps(backend, arrays)
         if target.size and weight.layout.nbytes and 0 not in rows:
-            _multiply(backend, arrays, weight, gate, activation, rows)
+            multiply(backend, arrays, weight, gate, activation, rows)
         elif target.size:
             _multiply_nothing(backend, arrays, weight.layout.shape, activation, rows)
     return target if out is None else out
@@ -99,12 +99,15 @@ def _check_overlaps(backend: Backend, arrays: Arrays) -> None:
         check_apart(backend, out, add, "add, unless it is the same array")
 
 
-def _multiply(
+def multiply(
     backend: Backend, arrays: Arrays, weight: PackedData, gate: PackedData | None, activation: str, rows: checks.Shape
 ) -> None:
+    """`linear` on checked arguments that are not empty. The result may be of another float type than `x`."""
     x, _, _, ids, pick_weights, bias, add, out = arrays
     x, weight = operands.ready_x(backend, x), operands.ready_weight(backend, weight, ids, pick_weights)
     address, options = backend.memory.address, _NO_OPTIONS
+    if out.dtype != x.dtype:
+        options = options._replace(out=float_name(out.dtype))
     if bias is not None or add is not None:
         options = options._replace(bias=_dtype_name(bias), add=_dtype_name(add))
     if gate is not None:
@@ -144,7 +147,7 @@ def _multiply_nothing(
         experts, arrays = [1], arrays._replace(ids=ids, bias=None)
     x = operands.zeros(backend, (*rows, X_COLUMN_MULTIPLE), arrays.x.dtype)
     weight = operands.zero_weight(backend, (*experts, n))
-    _multiply(backend, arrays._replace(x=x), weight, None if arrays.gate is None else weight, activation, rows)
+    multiply(backend, arrays._replace(x=x), weight, None if arrays.gate is None else weight, activation, rows)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -57,3 +57,5 @@ class Options(NamedTuple):
     gate: Stored | None = None
     activation: str | None = None
     add: str | None = None
+    out: str | None = None
+    """The result's dtype, if it is not that of `x`."""

@@ -70,8 +70,8 @@ class Request(NamedTuple):
 
 
 def request_of(weight: Stored, dtype: str, rows: tuple[int, ...], is_out_aligned: bool, options: Options) -> Request:
-    (layout, skew), (routing, bias, gate, activation, add) = weight, options
-    finish = Finish(dtype, bias, activation, add=add)
+    (layout, skew), (routing, bias, gate, activation, add, out) = weight, options
+    finish = Finish(out or dtype, bias, activation, add=add)
     if gate and (gate.layout.format, gate.layout.nbytes) == (layout.format, layout.nbytes):
         finish, skew, gate = finish._replace(has_gate_weights=True), skew | gate.skew, None
     problem = Problem(layout, skew, dtype, math.prod(rows), finish, is_out_aligned, routing)
