@@ -1,6 +1,7 @@
 """Runs benchmarks on the current GPU, prints their tables and saves them as JSON."""
 
 import argparse
+import dataclasses
 import datetime
 import importlib
 import os
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from benchmarks.record import SUITES, Record
 from benchmarks.report import Options
+from benchmarks.shaped_models import SHAPES
 from qdequant import NoDeviceError, array_module
 
 
@@ -18,9 +20,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
-    has_model = arguments.model and (arguments.tokens or arguments.text)
-    if "model" in arguments.suites and not has_model:
-        parser.error("the model suite needs --model, and --text or --tokens")
+    lacking = _lacking_inputs(arguments)
+    for suite in lacking.keys() & arguments.suites:
+        parser.error(f"the {suite} suite needs {lacking[suite]}")
     # The driver reads this when it starts. Its cache must hold every kernel that a suite compiles ahead.
     os.environ.setdefault("CUDA_CACHE_MAXSIZE", str(2**32 - 1))
     try:
@@ -30,23 +32,37 @@ def main(argv: Sequence[str] | None = None) -> None:
     if cupy.__name__ != "cupy":
         parser.error("the benchmarks need a GPU, and the emulator is selected")
 
-    options = Options(arguments.ggml, arguments.model, arguments.tokens, arguments.text)
+    options = Options(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)})
     arguments.out.mkdir(parents=True, exist_ok=True)
-    for suite in arguments.suites or [suite for suite in SUITES if suite != "model" or has_model]:
+    for suite in arguments.suites or [suite for suite in SUITES if suite not in lacking]:
         start = time.perf_counter()
         _run(suite, options).save(path := arguments.out / f"{suite}.json")
         print(f"\nWrote {path} after {time.perf_counter() - start:.0f} s\n", flush=True)
         cupy.get_default_memory_pool().free_all_blocks()
 
 
+def _lacking_inputs(arguments: argparse.Namespace) -> dict[str, str]:
+    """By suite."""
+    lacking = {} if arguments.vectors else {"generate": "--vectors"}
+    if not (arguments.model and (arguments.tokens or arguments.text)):
+        lacking["model"] = "--model, and --text or --tokens"
+    return lacking
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; default: all")
-    parser.add_argument("--ggml", type=Path, help="folder of libggml-base.so and libggml-cuda.so, to time ggml too")
-    parser.add_argument("--model", type=Path, help="a Llama-architecture GGUF, for the model suite")
+    parser.add_argument(
+        "--ggml", type=Path, help="folder of ggml's libraries and llama-batched-bench, to time them too"
+    )
+    parser.add_argument("--model", type=Path, help="a GGUF, for the model suite")
     scored = parser.add_mutually_exclusive_group()
     scored.add_argument("--text", type=Path, help="the text that the model suite scores")
     scored.add_argument("--tokens", type=Path, help='or its token ids: JSON whose "chunks" are lists of them')
+    parser.add_argument("--vectors", type=Path, help="a GGUF with a tensor of each type, for the generate suite")
+    parser.add_argument(
+        "--shapes", nargs="+", choices=SHAPES, default=(), help="the models that it times; default: all"
+    )
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the JSON; default: results")
     return parser
 

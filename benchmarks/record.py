@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.report import Cell, Table
 
-SUITES = ("dequantize", "linear", "mma", "shapes", "experts", "kvcache", "attend", "files", "model")
+SUITES = ("dequantize", "linear", "mma", "shapes", "experts", "kvcache", "attend", "files", "model", "generate")
 
 Row = dict[str, Any]
 

@@ -1,5 +1,6 @@
 """What a benchmark takes and gives."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,10 +14,14 @@ TARGETS = "targets"
 @dataclass(frozen=True)
 class Options:
     ggml: Path | None = None
-    """The folder of ggml's CUDA libraries."""
+    """The folder of ggml's CUDA libraries, and of llama.cpp's programs."""
     model: Path | None = None
     tokens: Path | None = None
     text: Path | None = None
+    vectors: Path | None = None
+    """A GGUF with a tensor of each type, from whose blocks the shaped models are made."""
+    shapes: Sequence[str] = ()
+    """The names of the shaped models to time; by default all."""
 
 
 @dataclass

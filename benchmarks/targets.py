@@ -58,6 +58,30 @@ def of_experts(products: list[Row]) -> Table:
     return _table([_at_least(row["rows"], f"{row['type']}: times ggml", row["x ggml"], 1.3, 2.5) for row in products])
 
 
+def of_generate(speeds: list[Row], starts: list[Row]) -> Table:
+    targets = []
+    for row in speeds:
+        case = f"{row['model']}: {row['work']} at {row['positions']:,}"
+        rows = row["positions"] if row["work"] == "prompt" else row["sequences"]
+        targets.append(_at_least(rows, f"{case}, times llama.cpp", row["x llama.cpp"], *_times_llama_cpp(row)))
+        if (row["model"], row["positions"], rows) == ("llama-8b", 512, 1):
+            targets.append(_at_least(rows, f"{case}, tokens a second", row["qdequant"], aim=470.0))
+    dense = [row for row in starts if row["model"].endswith("-8b")]
+    return _table(targets + [_at_most(1, f"{row['model']}: seconds to start", row["seconds"], 4.0) for row in dense])
+
+
+def _times_llama_cpp(row: Row) -> tuple[float, ...]:
+    """The must and the aim."""
+    is_prompt, is_short = row["work"] == "prompt", row["positions"] == 512
+    if row["model"] == "qwen3-30b-a3b":
+        return 1.3, 2.5
+    if row["model"] == "qwen3.5-9b":
+        return (1.2, 2.0) if row["sequences"] == 1 and is_prompt != is_short else ()
+    if is_prompt or row["sequences"] > 1:
+        return 2.0 if is_prompt else 1.8, 3.0
+    return (1.4,) if is_short else (1.4, 2.0)
+
+
 def _beside_ggml(products: list[Row], figure: str, must: float) -> list[Row]:
     targets = []
     for count in sorted({row["rows"] for row in products}):

@@ -126,8 +126,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample(const SampleParamet
     take_turn();
     const Draw draw = given.draws[blockIdx.x];
     const float* logits = given.logits + u64(blockIdx.x) * VOCABULARY;
-    auto [token, top] = best_by(logits, [](u32, float logit) { return logit; });
-    if (!(fabsf(top) < infinity())) token = NOT_FINITE;
+    auto [token, top] = best_by(logits, [](u32, float logit) { return fminf(logit, infinity()); });  // a NaN wins
+    if (fabsf(top) == infinity()) token = NOT_FINITE;
     else if (draw.sharpness > 0) token = draw_token(draw, logits, top);
     if (threadIdx.x == 0) {
         given.drawn[blockIdx.x] = token;

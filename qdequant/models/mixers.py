@@ -50,7 +50,7 @@ class Attention:
         q, k, v = heads[:rows, :first_key], heads[:rows, first_key:first_value], heads[:rows, first_value:]
         out = self._memory.scratch((len(heads), *q.shape[1:]), FLOAT16)
         step.cache.append(self._cache_layer, k, v)
-        own_rows = {"k": k, "v": v} if step.entries.prompt_rows else {}
+        own_rows = {"k": k, "v": v} if step.sees_own_rows else {}
         scoring = {"scale": settings.score_scale, "sinks": self._sinks.array}
         step.cache.attend(self._cache_layer, q, **scoring, **own_rows, out=out[:rows])
         return out

@@ -18,8 +18,10 @@ Drawn = Callable[[], npt.NDArray[np.int32]]
 
 
 class Runner:
-    def __init__(self, backend: Backend, decoder: Decoder, seats: Seats) -> None:
+    def __init__(self, backend: Backend, decoder: Decoder, seats: Seats, has_exact_prompts: bool = True) -> None:
+        """Without `has_exact_prompts`, a prompt sees its own rows as decoding would, which shows the cache's error."""
         self._memory, self._decoder, self._seats = backend.memory, decoder, seats
+        self._has_exact_prompts = has_exact_prompts
         self._sampler = Sampler(backend, decoder.vocabulary, seats.count)
         self._recorder = backend.driver.recorder()
         self._graphs: dict[StepShape, tuple[Callable[[], object], Array]] = {}
@@ -45,9 +47,9 @@ class Runner:
     def _launch(self, shape: StepShape, table: Array) -> Stream:
         sections, seats = shape.sections(table), self._seats
         entries = Entries(sections.entries, shape.singles, shape.prompt_rows)
-        cached_rows = shape.singles + shape.prompt_rows
+        is_exact = self._has_exact_prompts and shape.prompt_rows > 0
         self._sampler.fill_in(sections.tokens)
-        step = Step(sections.tokens, sections.positions, entries, cached_rows, seats.cache, seats.delta_rule)
+        step = Step(sections.tokens, sections.positions, entries, is_exact, seats.cache, seats.delta_rule)
         stream = self._decoder.run(step)
         if shape.draws:
             self._sampler.draw(self._decoder.logits(stream, sections.drawn_rows), sections.draws, self.drawn)

@@ -13,7 +13,7 @@ from qdequant.sizes import ceil_div, round_up
 from qdequant.structs import Struct, pointer
 
 NOT_FINITE = -1
-"""What is drawn from logits whose largest is NaN or infinite."""
+"""What is drawn from logits that hold a NaN, or whose largest is infinite."""
 NO_SEAT = -1
 
 # How to draw from one row of logits. The first four are a `Sampling`.

@@ -36,10 +36,15 @@ class Step(NamedTuple):
     tokens: Array
     positions: Array
     entries: Entries
-    cached_rows: int
-    """Those that the cache has planned for."""
+    sees_own_rows: bool
+    """Whether attention takes the step's own rows as they are, and not as the cache stores them."""
     cache: KVCache
     delta_rule: DeltaRule | None
+
+    @property
+    def cached_rows(self) -> int:
+        """Those that the cache has planned for."""
+        return self.entries.singles + self.entries.prompt_rows
 
 
 class Sections(NamedTuple):

@@ -277,7 +277,10 @@ SAMPLES = {
 
 
 def write(name, path, *, metadata=None, tensors=None):
-    """Writes a sample. `metadata` and `tensors` add or replace entries by their full names; None drops one."""
+    """Writes a sample. `metadata` and `tensors` add or replace entries by their full names; None drops one.
+
+    A tensor is an array, or packed bytes with their type.
+    """
     sample = SAMPLES[name]
     writer = gguf.GGUFWriter(path, sample.architecture)
     writer.kv_data[0].clear()  # so that the architecture's key can be dropped too
@@ -286,7 +289,8 @@ def write(name, path, *, metadata=None, tensors=None):
         unsigned = type(value) is int and value >= 0
         writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value))
     for key, values in _overridden(sample.tensors(), tensors).items():
-        writer.add_tensor(key, values)
+        data, qtype = values if isinstance(values, tuple) else (values, None)
+        writer.add_tensor(key, data, raw_dtype=qtype)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,0 +1,112 @@
+"""Each architecture against llama.cpp's logits, and what is refused."""
+
+import gguf
+import numpy as np
+import pytest
+
+import qdequant
+from qdequant.files.gguf_file import model_of
+from qdequant.models.decoder import Decoder
+from qdequant.models.jobs import Job
+from qdequant.models.runner import Runner
+from qdequant.models.seats import Seats
+from qdequant.models.settings import Settings
+from qdequant.models.steps import Share
+from tests.models import samples
+from tests.models.samples import SAMPLES, TOKENS, VOCABULARY, recorded_logits
+from tests.support import ON_GPU, poisoned, pretending, relative_error, to_host
+
+TOLERANCE = 5e-3
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_prompt_has_the_logits_of_llama_cpp(name, open_sample):
+    found = to_host(open_sample(name).logits(TOKENS))
+    assert found.dtype == np.float32
+    assert relative_error(found, recorded_logits(name)) < TOLERANCE
+
+
+def assert_steps_match(backend, name, path, steps):
+    """Each step gives the rows of three sequences of the same tokens."""
+    stored = model_of(samples.write(name, path))
+    settings = Settings(stored.metadata)
+    seats = Seats(backend, settings, capacity=384, count=3, k_bits=16, v_bits=16)
+    runner = Runner(backend, Decoder(backend, settings, stored, progress=False), seats)
+    seated = {Job(TOKENS, logits=poisoned((len(TOKENS), VOCABULARY), np.float32)): seats.take() for _ in range(3)}
+    for counts in steps:
+        shares = [
+            Share(job, seat, job.fed, n, False) for (job, seat), n in zip(seated.items(), counts, strict=True) if n
+        ]
+        runner.run(sorted(shares, key=lambda share: share.rows))
+        for job, _, start, rows, _ in shares:
+            job.fed += rows
+            own = slice(start, job.fed)
+            assert relative_error(to_host(job.logits[own]), recorded_logits(name)[own]) < TOLERANCE, (counts, start)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_decoding_and_ragged_batches_have_them_too(name, backend, tmp_path):
+    steps = [(19, 1, 35), (1, 14, 1), (1, 1, 1), (0, 0, 1)]
+    assert_steps_match(backend, name, tmp_path / "model.gguf", steps + ON_GPU * [(1, 1, 1), (1, 0, 0)] * 25)
+
+
+@pytest.mark.skipif(ON_GPU, reason="only the emulator sees an access ahead of the wait")
+@pytest.mark.parametrize("name", ["qwen35moe", "gemma3"])
+def test_dependent_launches_wait_their_turn(name, open_sample):
+    with pretending(compute_capability=90, shared_bytes_per_block=232448):
+        tokens = list(open_sample(name).generate([TOKENS[:1]], max_tokens=1))
+    assert tokens == [(0, recorded_logits(name)[0].argmax())]
+
+
+def test_quantized_weights_of_mixed_types_act_as_their_values(tmp_path):
+    """q and k are stacked, and v is not. The gate's type is not that of the matrix beside it."""
+    types = dict.fromkeys(["attn_q", "attn_k", "ffn_up", "token_embd"], gguf.GGMLQuantizationType.Q4_0)
+    types |= dict.fromkeys(["attn_v", "ffn_gate", "ffn_down"], gguf.GGMLQuantizationType.Q8_0)
+    packed, values = {}, {}
+    for name, tensor in SAMPLES["qwen2"].tensors().items():
+        if name.endswith(".weight") and (type := types.get(name.split(".")[-2])):
+            packed[name] = gguf.quants.quantize(tensor, type), type
+            values[name] = gguf.quants.dequantize(*packed[name])
+    found, expected = (
+        to_host(qdequant.Model(samples.write("qwen2", tmp_path / f"{i}.gguf", tensors=tensors)).logits(TOKENS[:9]))
+        for i, tensors in enumerate([packed, values])
+    )
+    assert relative_error(found, expected) < TOLERANCE < relative_error(found, recorded_logits("qwen2")[:9])
+
+
+def test_layers_that_only_draft_tokens_are_left_out(open_sample):
+    metadata = {"qwen3.block_count": 3, "qwen3.nextn_predict_layers": 1}
+    model = open_sample("qwen3", metadata=metadata, tensors={"blk.2.nextn.enorm.weight": np.ones(64, np.float32)})
+    assert relative_error(to_host(model.logits(TOKENS[:2])), recorded_logits("qwen3")[:2]) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "error", "message"),
+    [
+        ("llama", {"general.architecture": "mamba"}, NotImplementedError, "llama, qwen2.*found 'mamba'"),
+        ("llama", {"general.architecture": None}, NotImplementedError, "found None"),
+        ("llama", {"llama.rope.scaling.type": "longrope"}, NotImplementedError, "scaling.type .* found 'longrope'"),
+        ("llama", {"llama.attention.causal": False}, NotImplementedError, "attention.causal"),
+        ("llama", {"llama.attention.head_count_kv": [2, 4]}, NotImplementedError, "the same in all layers"),
+        ("llama", {"llama.attention.value_length": 16}, NotImplementedError, "value_length"),
+        ("qwen3", {"prism.hadamard.version": 1}, NotImplementedError, "prism.hadamard"),
+        ("qwen35", {"qwen35.rope.dimension_sections": [1, 1, 1, 5]}, NotImplementedError, "dimension_sections"),
+        ("qwen3moe", {"qwen3moe.expert_used_count": 9}, NotImplementedError, "expert_used_count must be at most 8"),
+        ("llama", {"llama.block_count": 2**31}, NotImplementedError, "block_count must be at most"),
+        ("llama", {"llama.block_count": 1}, NotImplementedError, "blk.1.attn_norm.weight has no part"),
+        ("llama", {"llama.block_count": 3}, qdequant.FormatError, "lacks the tensor blk.2"),
+        ("llama", {"llama.context_length": None}, qdequant.FormatError, "lacks llama.context_length"),
+        ("llama", {"llama.embedding_length": "64"}, qdequant.FormatError, "embedding_length must be an integer"),
+        ("llama", {"llama.attention.head_count_kv": 3}, qdequant.FormatError, "must divide the 4 query heads"),
+        ("llama", {"llama.attention.head_count_kv": 4}, qdequant.FormatError, r"attn_k.weight .* 128 x 64, found"),
+        ("llama", {"llama.rope.freq_base": float("nan")}, qdequant.FormatError, "freq_base must be a finite"),
+    ],
+)
+def test_a_setting_that_cannot_be_followed_is_named(name, metadata, error, message, open_sample):
+    with pytest.raises(error, match=message):
+        open_sample(name, metadata=metadata)
+
+
+def test_a_tensor_that_would_be_ignored_is_named(open_sample):
+    with pytest.raises(NotImplementedError, match=r"blk\.0\.attn_q_norm\.weight has no part in llama"):
+        open_sample("llama", tensors={"blk.0.attn_q_norm.weight": np.ones(32, np.float32)})

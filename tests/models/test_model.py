@@ -1,0 +1,170 @@
+"""`generate` through the real decoder, and the checks of every call."""
+
+import copy
+import gc
+
+import numpy as np
+import pytest
+
+import qdequant
+from qdequant.models import jobs
+from tests.models import samples
+from tests.models.samples import SAMPLES, TOKENS, VOCABULARY, recorded_logits
+from tests.support import ON_GPU, stall, to_device, to_host
+
+
+def generated(model, prompts, **options):
+    found = [[] for _ in prompts]
+    for index, token in model.generate(prompts, **options):
+        found[index].append(token)
+    return found
+
+
+def assert_greedy(model, prompt, tokens, slack=0.02):
+    """By the logits of a prompt, which are held to llama.cpp's. Rounding may break a near tie either way."""
+    logits = to_host(model.logits(prompt + tokens[:-1]))[len(prompt) - 1 :]
+    shortfalls = logits.max(axis=1) - logits[range(len(tokens)), tokens]
+    assert shortfalls.max() < slack * logits.std()
+
+
+@pytest.mark.parametrize("name", SAMPLES if ON_GPU else ["qwen35", "gemma3"])
+def test_a_batch_with_a_shared_prefix_takes_the_likeliest_tokens(name, open_sample, monkeypatch):
+    monkeypatch.setattr(jobs, "LEAST_SHARED", 16)
+    model, prompts, count = open_sample(name), [TOKENS[:25], TOKENS[:20], TOKENS[:3]], 300 if ON_GPU else 3
+    for prompt, tokens in zip(prompts, generated(model, prompts, max_tokens=count), strict=True):
+        assert (len(tokens), tokens[0]) == (count, recorded_logits(name)[len(prompt) - 1].argmax())
+        if not SAMPLES[name].settings.get("expert_count"):  # where rounding may also change a pick
+            assert_greedy(model, prompt, tokens)
+
+
+def test_sampling_repeats_with_a_seed_and_differs_between_prompts(open_sample):
+    model, prompts = open_sample("llama", k_bits=4, v_bits=8), [TOKENS[:1]] * 6
+    first, again, other = (generated(model, prompts, max_tokens=1, temperature=2, seed=seed) for seed in (1, 1, 2))
+    assert first == again != other
+    assert len({tokens[0] for tokens in first}) > 2
+
+
+def test_the_files_end_of_text_stops_a_sequence_unless_stop_is_given(open_sample):
+    likeliest = int(recorded_logits("llama")[0].argmax())
+    vocabulary = {"model": "llama", "tokens": [f"t{i}" for i in range(VOCABULARY)], "eos_token_id": likeliest}
+    model = open_sample("llama", metadata={f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()})
+    assert generated(model, [TOKENS[:1]], max_tokens=1) == [[]]
+    assert generated(model, [TOKENS[:1]], max_tokens=1, stop=()) == [[likeliest]]
+
+
+def test_weights_that_are_not_finite_raise(open_sample):
+    model = open_sample("llama", tensors={"blk.1.ffn_norm.weight": np.full(64, np.nan, np.float32)})
+    with pytest.raises(FloatingPointError, match="prompt 0 are not finite"):
+        generated(model, [[1]], max_tokens=2)
+
+
+def test_a_model_outlives_its_file_and_takes_arrays_of_ids(tmp_path):
+    with qdequant.open(path := samples.write("llama", tmp_path / "model.gguf")) as file:
+        model = qdequant.Model(file)
+    path.write_bytes(b"")
+    assert generated(model, to_device([TOKENS[:2]]), max_tokens=1) == [[recorded_logits("llama")[1].argmax()]]
+    assert model.logits([]).shape == (0, VOCABULARY)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "error", "message"),
+    [
+        ("text", {}, TypeError, "a list of texts or of lists of ids, found str"),
+        ([1, 2], {}, TypeError, "prompt 0 must be a list of token ids, found int"),
+        (["text"], {}, ValueError, "no vocabulary"),
+        ([[1], []], {}, ValueError, "prompt 1 must have a token"),
+        ([[1], [VOCABULARY]], {}, ValueError, "prompt 1 .* 95, found 96"),
+        ([[-1]], {}, ValueError, "found -1"),
+        ([[1.0]], {}, TypeError, "prompt 0"),
+        ([[1] * 512], {}, ValueError, "at most 511 tokens for the model's context length of 512, found 512"),
+        ([[1] * 300], {}, ValueError, "capacity of 300, found 300"),
+        ([[1]], {"max_tokens": -1}, ValueError, "max_tokens"),
+        ([[1]], {"temperature": -1}, ValueError, "temperature"),
+        ([[1]], {"temperature": float("nan")}, ValueError, "temperature"),
+        ([[1]], {"top_k": 0}, ValueError, "top_k"),
+        ([[1]], {"top_p": 1.5}, ValueError, "top_p"),
+        ([[1]], {"seed": "1"}, TypeError, "seed"),
+        ([[1]], {"stop": "\n"}, TypeError, "stop must be a list of token ids"),
+        ([[1]], {"stop": [VOCABULARY]}, ValueError, "stop .* found 96"),
+    ],
+)
+def test_generate_checks_its_arguments_at_the_call(prompts, options, error, message, open_sample):
+    model = open_sample("llama", capacity=300)
+    with pytest.raises(error, match=message):
+        model.generate(prompts, **options)
+
+
+def test_logits_checks_its_tokens(open_sample):
+    model = open_sample("llama")
+    with pytest.raises(ValueError, match="context length of 512, found 513"):
+        model.logits([1] * 513)
+    with pytest.raises(ValueError, match="found 96"):
+        model.logits(np.array([VOCABULARY]))
+
+
+def test_a_model_that_does_not_fit_says_what_to_change(open_sample, backend, monkeypatch):
+    def fail(*arguments):
+        raise MemoryError("out of memory")
+
+    monkeypatch.setattr(backend.memory, "upload_all", fail)
+    with pytest.raises(MemoryError, match=r"\.gguf: out of memory.*smaller capacity"):
+        open_sample("llama")
+    monkeypatch.setattr(backend.memory, "allocate", fail)
+    with pytest.raises(MemoryError, match="does not fit with capacity=512 and max_sequences=16"):
+        open_sample("llama")
+
+
+def test_a_model_cannot_be_copied(open_sample):
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(open_sample("llama"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen35", "gemma3"])
+def test_prompts_that_wait_or_are_evicted_continue_rightly(name, open_sample):
+    model, rng = open_sample(name, capacity=500, max_sequences=5), np.random.default_rng(0)
+    prompts = [TOKENS * int(rng.integers(3)) + rng.integers(VOCABULARY, size=n).tolist() for n in range(1, 120, 9)]
+    for prompt, tokens in zip(prompts, generated(model, prompts, max_tokens=200), strict=True):
+        assert len(tokens) == 200
+        assert_greedy(model, prompt, tokens)
+
+
+@pytest.mark.gpu
+def test_an_iterator_may_move_between_streams(open_sample, backend):
+    model, found = open_sample("llama"), []
+    expected, tokens = list(model.generate([TOKENS], max_tokens=6)), model.generate([TOKENS], max_tokens=6)
+    for turn in range(6):
+        with backend.xp.cuda.Stream(non_blocking=True):
+            if turn == 2:
+                stall()
+            found.append(next(tokens))
+    assert found == expected
+
+
+@pytest.mark.gpu
+def test_a_decoding_step_launches_nothing_but_its_graph(open_sample, monkeypatch):
+    model = open_sample("qwen35moe")
+    expected, tokens = list(model.generate([TOKENS], max_tokens=9)), model.generate([TOKENS], max_tokens=9)
+    found = [next(tokens)]
+    monkeypatch.setattr("qdequant.models.runner.Runner._launch", None)
+    assert [*found, *tokens] == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen35moe", "gemma3"])
+def test_memory_does_not_grow_from_call_to_call_and_returns_with_the_model(name, open_sample, backend):
+    def used_bytes():
+        backend.xp.cuda.Device().synchronize()
+        gc.collect()
+        return backend.xp.get_default_memory_pool().used_bytes()
+
+    def work(model, shift):
+        generated(model, [TOKENS[shift:] * count for count in (1, 2, 5)], max_tokens=20)
+        model.logits(TOKENS[shift:])
+        return used_bytes()
+
+    before, model = used_bytes(), open_sample(name)
+    sizes = list(map(work, [model] * 24, [*range(8)] * 3))
+    assert max(sizes[16:]) <= max(sizes[:16])
+    del model
+    assert used_bytes() <= before
