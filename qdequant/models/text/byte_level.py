@@ -26,6 +26,7 @@ class ByteLevel:
             raise NotImplementedError(f"the pre-tokenizer must be one of {', '.join(PRE_TOKENIZERS)}, found {name!r}")
         self._metadata, self._pre = metadata, PRE_TOKENIZERS[name]
         self.adds_bos = self._pre.adds_bos
+        self._library = require("tokenizers")
 
     def encode(self, text: str) -> list[int]:
         if lost := self._lacking_bytes.intersection(text.encode()):  # BPE would drop them without a word
@@ -46,9 +47,9 @@ class ByteLevel:
 
     @cached_property
     def _bpe(self) -> Any:
-        tokenizers, description = require("tokenizers"), json.dumps(self._describe(), check_circular=False)
+        description = json.dumps(self._describe())
         try:
-            bpe = tokenizers.Tokenizer.from_str(description)
+            bpe = self._library.Tokenizer.from_str(description)
             return bpe.compile() if hasattr(bpe, "compile") else bpe  # a step of its own since tokenizers 1.0
         except Exception as error:  # the library raises nothing narrower
             raise FormatError(f"the file's tokens and merges do not make a tokenizer: {error}") from error

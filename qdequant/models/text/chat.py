@@ -13,7 +13,7 @@ _CHATML = (
     "{% for message in messages %}{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
     "{% endfor %}{{ '<|im_start|>assistant\n' }}"
 )
-_FINAL_CHANNEL = "<|channel|>final<|message|>"
+_CHANNEL, _FINAL_CHANNEL = "<|channel|>", "<|channel|>final<|message|>"
 
 
 def template_source(metadata: Mapping[str, Any]) -> Any:
@@ -48,8 +48,6 @@ class Chat:
         rendered = self._template.render(
             messages=[self._prepare(message, f"messages[{i}]") for i, message in enumerate(messages)],
             add_generation_prompt=True,
-            tools=None,
-            documents=None,
             bos_token=tokenizer.text_of("bos"),
             eos_token=tokenizer.text_of("eos"),
         )
@@ -61,9 +59,10 @@ class Chat:
         _check_message(message, name)
         if message["role"] != "assistant":
             return shield(message, self._shielded, name)
-        if isinstance(content := message.get("content"), str) and "<|channel|>" in self._tokenizer.specials.ids:
-            # gpt-oss replies in channels, and its template wants only the answer back.
-            message = {**message, "content": content.rpartition(_FINAL_CHANNEL)[2]}
+        content = message.get("content")
+        if isinstance(content, str) and content.startswith(_CHANNEL) and _CHANNEL in self._tokenizer.specials.ids:
+            # gpt-oss replies in channels, and its template wants only the answer back. A reply cut short has none.
+            message = {**message, "content": content.partition(_FINAL_CHANNEL)[2]}
         return shield(message, self._shielded_in_replies, name)
 
 

@@ -29,13 +29,13 @@ _TEKKEN = "|".join([*_CASED, r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
 PRE_TOKENIZERS = {
     name: pre_tokenizer
     for names, pre_tokenizer in {
-        ("gpt-2", "phi-2"): PreTokenizer((_GPT2,)),
+        ("gpt-2",): PreTokenizer((_GPT2,)),
         ("smollm", "starcoder", "refact"): PreTokenizer((r"\p{N}", _GPT2)),
         ("llama-bpe", "llama3", "llama-v3", "falcon3"): PreTokenizer((_LLAMA3,), whole_words=True, adds_bos=True),
         ("dbrx", "smaug-bpe"): PreTokenizer((_LLAMA3,)),
         ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_QWEN2,)),
         ("qwen35",): PreTokenizer((_QWEN35,)),
-        ("gpt-4o", "llama4"): PreTokenizer((_GPT4O,)),
+        ("gpt-4o",): PreTokenizer((_GPT4O,)),
         ("tekken", "pixtral"): PreTokenizer((_TEKKEN,), whole_words=True, adds_bos=True),
     }.items()
     for name in names

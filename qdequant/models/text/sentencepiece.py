@@ -8,6 +8,7 @@ import heapq
 import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from qdequant.models.text.keys import setting, token_numbers, token_texts
@@ -41,7 +42,8 @@ class SentencePiece:
     @cached_property
     def _word_starts(self) -> re.Pattern[str]:
         """The spaces that no token joins to the character before, so that words can be merged alone, and once."""
-        joined = {text[i - 1] for text in self._texts if SPACE in text[1:] for i, c in enumerate(text) if c == SPACE}
+        inner = (text for text in self._texts if SPACE in text[1:])
+        joined = {before for text in inner for before, character in pairwise(text) if character == SPACE}
         return re.compile(f"(?<![{SPACE}{re.escape(''.join(joined))}])(?={SPACE})")
 
     def _encode_word(self, word: str) -> Iterator[int]:

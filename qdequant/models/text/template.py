@@ -28,7 +28,8 @@ class Template:
             for loop in list(tree.find_all(nodes.For)):
                 tick = nodes.Call(nodes.EnvironmentAttribute("tick"), [], [], None, None)
                 loop.body.insert(0, nodes.ExprStmt(tick, lineno=loop.lineno))
-            self._template = sandbox.from_string(tree.set_environment(sandbox))
+            tree.set_environment(sandbox)
+            self._template = sandbox.from_string(tree)
         except (TemplateError, SyntaxError, RecursionError) as error:
             raise ValueError(f"the file's chat template is broken: {error}") from error
 
@@ -49,7 +50,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def tick(self) -> None:
         """Each turn of a loop calls this, since calls are what looks at the clock."""
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if time.monotonic() > context[_DEADLINE]:
             raise SecurityError(f"it ran for more than {MOST_SECONDS:g} s")
         return super().call(context, function, *args, **kwargs)
