@@ -4,10 +4,12 @@ import argparse
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from qdequant import __version__
 from qdequant._interrupt import INTERRUPTED
+from qdequant.arguments import integer, real
 from qdequant.cli.convert import convert
 from qdequant.cli.inspect import inspect
 from qdequant.cli.terminal import printable
@@ -21,6 +23,7 @@ __all__ = ["main"]
 
 _PIPE_CLOSED = 141  # what a shell reports for a process that SIGPIPE ends
 _FILE_HELP = "a GGUF file, or any shard of a split model"
+_CACHE_WIDTHS = (2, 3, 4, 5, 6, 7, 8, 16)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _PIPE_CLOSED
     except KeyboardInterrupt:
         return INTERRUPTED
-    except (Error, OSError, MemoryError, ValueError) as error:
+    except (Error, OSError, MemoryError, ValueError, NotImplementedError, ImportError, FloatingPointError) as error:
         print(f"qdequant: {printable(_describe(error))}", file=sys.stderr)
         return 1
     return 0
@@ -46,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="qdequant",
-        description="Look into GGUF files, and dequantize them on the GPU.",
+        description="Run GGUF models on the GPU, look into their files, and dequantize them.",
         epilog="Exits with 0 on success, 1 on a mismatch or a bad file, and 2 on bad usage.",
         allow_abbrev=False,
     )
@@ -57,6 +60,9 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.set_defaults(command=function)
         return command
+
+    command = add("run", _run, "continue a prompt, or chat; streams the text to stdout and the speeds to stderr")
+    _add_run_arguments(command)
 
     command = add("verify", verify, "compare dequantized bits with the CPU reference; uses the emulator without a GPU")
     command.add_argument("path", metavar="FILE", nargs="?", help=f"{_FILE_HELP}; default: a sample of every type")
@@ -75,6 +81,55 @@ def _parser() -> argparse.ArgumentParser:
     command = add("ptx", _print_ptx, "print the PTX module that dequantizes a type")
     command.add_argument("format", metavar="TYPE", type=_parse_format, help="a ggml type's name or id, such as Q4_K")
     return parser
+
+
+def _add_run_arguments(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("path", metavar="FILE", help=_FILE_HELP)
+    add("-p", "--prompt", help="default: all of stdin, or a chat of many turns if that is a terminal")
+    add("--chat", action="store_true", help="answer the prompt as a user's message, by the file's chat template")
+    add(
+        "-n",
+        "--max-tokens",
+        metavar="TOKENS",
+        type=_number(lambda text: integer(int(text), "TOKENS", 1)),
+        help="the most in a reply; default: until the model stops or the context is full",
+    )
+    add(
+        "--temp",
+        dest="temperature",
+        metavar="T",
+        type=_number(lambda text: real(float(text), "T", 0, 1e30)),
+        default=0.0,
+        help="the temperature; default: 0, which takes the likeliest token",
+    )
+    add(
+        "--seed",
+        metavar="S",
+        type=_number(lambda text: integer(int(text), "S", 0, 2**64 - 1)),
+        help="makes the draws repeatable",
+    )
+    for flag, side in ("--k-bits", "keys"), ("--v-bits", "values"):
+        summary = f"the width of the cached {side}: 2 to 8, or 16; default: 8"
+        add(flag, metavar="B", type=int, choices=_CACHE_WIDTHS, default=8, help=summary)
+
+
+def _number(parse: Callable[[str], float]) -> Callable[[str], float]:
+    """argparse would hide the message of a ValueError."""
+
+    def parse_for_argparse(text: str) -> float:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parse_for_argparse
+
+
+def _run(**arguments: Any) -> None:
+    from qdequant.cli.run import run  # the models would slow the start of every other command
+
+    run(**arguments)
 
 
 def _parse_format(text: str) -> Format:

@@ -1,0 +1,149 @@
+"""`qdequant run`."""
+
+import contextlib
+import functools
+import re
+import signal
+import sys
+import time
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from threading import Event
+from typing import Any
+
+from qdequant.cli.terminal import counted, printable
+from qdequant.files import GGUFFile
+from qdequant.models.model import DEFAULT_CAPACITY, Model
+from qdequant.models.settings import Settings
+from qdequant.models.text import Text
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+"""All but the tab and the line feed."""
+
+
+def run(path: str, prompt: str | None, chat: bool, k_bits: int, v_bits: int, **generation: Any) -> None:
+    with GGUFFile(path) as file:
+        context, text = min(Settings(file.metadata).context, DEFAULT_CAPACITY), Text(file.metadata)
+        text.check(chat=chat)
+        prompt = _find_prompt(prompt, text)
+        with ThreadPoolExecutor() as pool:
+            pool.submit(text.encode, " ")  # the first use takes up to a second, which can pass while the weights load
+            model = Model(
+                file, capacity=context, max_sequences=1, k_bits=k_bits, v_bits=v_bits, progress=sys.stderr.isatty()
+            )
+    speaker = _Speaker(functools.partial(model.generate, **generation), text, context)
+    if prompt is None:
+        _converse(speaker, text)
+    else:
+        ids = text.chat_prompt([{"role": "user", "content": prompt}]) if chat else text.encode(prompt)
+        speaker.check_room(ids, "the prompt")
+        speaker.reply(ids, ends_line=sys.stdout.isatty())
+
+
+def _find_prompt(given: str | None, text: Text) -> str | None:
+    """None if the user will type messages."""
+    if given is None and sys.stdin.isatty():
+        if not text.has_chat_template:
+            raise ValueError("the file has no chat template, so give it a text to continue with -p")
+        text.check(chat=True)
+        return None
+    if not (prompt := sys.stdin.read() if given is None else given):
+        raise ValueError("the prompt is empty: give one with -p or on stdin")
+    return prompt
+
+
+@dataclass(frozen=True)
+class _Speaker:
+    generate: Callable[[list[list[int]]], Generator[tuple[int, int], None, None]]
+    text: Text
+    context: int
+
+    def check_room(self, ids: list[int], name: str) -> None:
+        if len(ids) >= self.context:
+            raise ValueError(f"{name} has {len(ids):,} tokens, so no reply fits in the context of {self.context:,}")
+
+    def reply(self, ids: list[int], *, ends_line: bool, interrupted: Event | None = None) -> str:
+        """Prints the text as it comes, and then the speeds."""
+        start, arrivals, pieces = time.perf_counter(), [], []
+
+        def tokens() -> Iterator[int]:
+            with contextlib.closing(self.generate([ids])) as generated:
+                for _, token in generated:
+                    arrivals.append(time.perf_counter() - start)
+                    yield token
+                    if interrupted and interrupted.is_set():
+                        return
+
+        try:
+            for piece in self.text.stream(tokens()):
+                pieces.append(piece)
+                _show(piece)
+        finally:
+            if ends_line:
+                _show("\n")
+        if len(ids) + len(arrivals) == self.context:
+            _note(f"qdequant: the reply ends here, since the context of {self.context:,} tokens is full")
+        _note(_speeds(len(ids), arrivals, time.perf_counter() - start))
+        return "".join(pieces)
+
+
+def _converse(speaker: _Speaker, text: Text) -> None:
+    _note("Ctrl-C ends a reply, and Ctrl-D the chat.")
+    history: list[dict[str, str]] = []
+    for line in _typed_lines():
+        messages = [*history, {"role": "user", "content": line}]
+        try:
+            ids = text.chat_prompt(messages)
+            speaker.check_room(ids, "with this message the chat")
+        except ValueError as error:
+            _note(f"qdequant: {error}. The message was not sent, and the earlier ones are kept")
+            continue
+        with _noticing_ctrl_c() as interrupted:
+            reply = speaker.reply(ids, ends_line=True, interrupted=interrupted)
+        history = [*messages, {"role": "assistant", "content": reply}]
+
+
+def _typed_lines() -> Iterator[str]:
+    while True:
+        print("\n> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            print(file=sys.stderr)
+            return
+        if line.strip():
+            yield line.removesuffix("\n")
+
+
+@contextlib.contextmanager
+def _noticing_ctrl_c() -> Iterator[Event]:
+    """The first Ctrl-C only sets the event, so that no step is cut short. A second one acts as usual."""
+    interrupted, usual = Event(), signal.getsignal(signal.SIGINT)
+
+    def notice(number: int, frame: object) -> None:
+        signal.signal(signal.SIGINT, usual)
+        interrupted.set()
+
+    signal.signal(signal.SIGINT, notice)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
+def _speeds(prompt_length: int, arrivals: list[float], seconds: float) -> str:
+    """The first token comes with the end of the prompt, so decoding is timed from there."""
+    prompt_speed = prompt_length / (arrivals[0] if arrivals else seconds)
+    line = f"prompt: {counted(prompt_length, 'token')}, {prompt_speed:,.1f} tokens/s; "
+    line += f"decoding: {counted(len(arrivals), 'token')}"
+    if len(arrivals) > 1:
+        line += f", {(len(arrivals) - 1) / (arrivals[-1] - arrivals[0]):,.1f} tokens/s"
+    return line
+
+
+def _show(piece: str) -> None:
+    """A terminal would obey control characters, so it gets them as escapes."""
+    print(_CONTROLS.sub(lambda found: printable(found[0]), piece) if sys.stdout.isatty() else piece, end="", flush=True)
+
+
+def _note(line: str) -> None:
+    print(printable(line), file=sys.stderr)
