@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from tests.files.builders import write
+from tests.models import samples, vocabularies
 from tests.support import ON_GPU, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -45,9 +46,17 @@ def write_model(path):
     write(path, tensors, [(gguf.Keys.Tokenizer.LIST, [f"t{i}" for i in range(256)], gguf.GGUFValueType.ARRAY)])
 
 
+def write_llama(path):
+    vocabulary = vocabularies.sentencepiece()
+    ends = np.random.default_rng(0).normal(size=(2, len(vocabulary["tokenizer.ggml.tokens"]), 64)).astype(np.float32)
+    tensors = {"token_embd.weight": ends[0], "output.weight": ends[1], "rope_freqs.weight": None}
+    samples.write("llama", path, metadata=vocabulary, tensors=tensors)
+
+
 @pytest.fixture
 def sandbox(tmp_path, monkeypatch):
     write_model(tmp_path / "model.gguf")
+    write_llama(tmp_path / "llama.gguf")
     monkeypatch.chdir(tmp_path)
     environment = dict(os.environ)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes most of the GPU from later tests
