@@ -109,6 +109,12 @@ def _add_run_arguments(command: argparse.ArgumentParser) -> None:
         type=_number(lambda text: integer(int(text), "S", 0, 2**64 - 1)),
         help="makes the draws repeatable",
     )
+    add(
+        "--capacity",
+        metavar="TOKENS",
+        type=_number(lambda text: integer(int(text), "TOKENS", 1)),
+        help="the most in a prompt and its reply together; default: the model's context, up to 32,768",
+    )
     for flag, side in ("--k-bits", "keys"), ("--v-bits", "values"):
         summary = f"the width of the cached {side}: 2 to 8, or 16; default: 8"
         add(flag, metavar="B", type=int, choices=_CACHE_WIDTHS, default=8, help=summary)

@@ -14,7 +14,7 @@ from typing import Any
 
 from qdequant.cli.terminal import counted, printable
 from qdequant.files import GGUFFile
-from qdequant.models.model import DEFAULT_CAPACITY, Model
+from qdequant.models.model import Model
 from qdequant.models.settings import Settings
 from qdequant.models.text import Text
 
@@ -22,9 +22,12 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 """All but the tab and the line feed."""
 
 
-def run(path: str, prompt: str | None, chat: bool, k_bits: int, v_bits: int, **generation: Any) -> None:
+def run(
+    path: str, prompt: str | None, chat: bool, capacity: int | None, k_bits: int, v_bits: int, **generation: Any
+) -> None:
     with GGUFFile(path) as file:
-        context, text = min(Settings(file.metadata).context, DEFAULT_CAPACITY), Text(file.metadata)
+        settings, text = Settings(file.metadata), Text(file.metadata)
+        context = min(capacity or settings.usual_capacity, settings.context)
         text.check(chat=chat)
         prompt = _find_prompt(prompt, text)
         with ThreadPoolExecutor() as pool:

@@ -3,18 +3,15 @@
 import collections
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from qdequant.device import Array
-from qdequant.models.sampling import Sampling
+from qdequant.models.sampling import NOT_FINITE, Sampling
 
 LEAST_SHARED = 64
 """A shorter prefix is not worth the step that it costs."""
-
-Outbox = collections.deque[tuple[int, int]]
-"""New tokens, each after its prompt's index."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +20,6 @@ class Order:
 
     sampling: Sampling
     stop: frozenset[int]
-    outbox: Outbox = field(default_factory=Outbox)
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +29,8 @@ class Job:
     tokens: list[int]
     order: Order | None = None
     index: int = 0
+    given: int = 0
+    """The tokens that the caller has: the prompt, and those that it was given since."""
     longest: int = 0
     """The length at which it stops generating."""
     logits: Array = None
@@ -56,6 +54,24 @@ class Job:
     @property
     def is_prefix(self) -> bool:
         return self.order is None and self.logits is None
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.tokens) == self.longest or self.tokens[-1] == NOT_FINITE
+
+    @property
+    def live_prefix(self) -> "Job | None":
+        return None if self.prefix is None or self.prefix.is_over else self.prefix
+
+
+class Call:
+    """The jobs of one call of `generate` or `logits`."""
+
+    def __init__(self, jobs: list[Job]) -> None:
+        self.jobs, self.waiting = jobs, collections.deque(jobs)
+        self.news: collections.deque[Job] = collections.deque()
+        """A job for each token that was drawn."""
+        self.has_started = False
 
 
 def with_prefixes(prompts: Sequence[Job]) -> list[Job]:

@@ -1,7 +1,7 @@
 """The `Model` class: checks every call, and turns it into jobs for the engine."""
 
 import os
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,7 +20,7 @@ from qdequant.models.seats import Seats
 from qdequant.models.settings import Settings
 from qdequant.models.text import Text, stop_tokens
 
-DEFAULT_CAPACITY = 32768
+_MAX_CAPACITY, _MAX_SEQUENCES = 2**22, 2**14
 
 Tokens = Sequence[int] | npt.NDArray[np.integer[Any]]
 
@@ -52,8 +52,10 @@ class Model:
     ) -> None:
         stored, progress = model_of(path), flag(progress, "progress")
         settings = Settings(stored.metadata)
-        self._context, seat_count = settings.context, integer(max_sequences, "max_sequences", 1)
-        self._capacity = min(self._context, DEFAULT_CAPACITY) if capacity is None else integer(capacity, "capacity", 1)
+        self._context, seat_count = settings.context, integer(max_sequences, "max_sequences", 1, _MAX_SEQUENCES)
+        self._capacity = integer(
+            settings.usual_capacity if capacity is None else capacity, "capacity", 1, _MAX_CAPACITY
+        )
         self._backend = backend = get_backend()
         backend.driver.properties().require(AMPERE, "Model")
         with backend.driver.scope(None):
@@ -81,9 +83,9 @@ class Model:
         with self._engine.scope():
             logits = self._backend.memory.allocate((len(ids), self._vocabulary), FLOAT32)
         job = Job(ids, logits=logits, is_over=not ids)
-        with self._engine.running([job]):
+        with self._engine.running([job]) as call:
             while not job.is_over:
-                self._engine.advance()
+                self._engine.advance(call)
         return logits
 
     def generate(
@@ -118,8 +120,8 @@ class Model:
             if not ids:
                 raise ValueError(f"prompt {index} must have a token, found none")
             self._check_length(len(ids), f"prompt {index}", spare=1)
-            jobs.append(Job(ids, order, index, longest=min(len(ids) + most, self._context, self._capacity)))
-        return self._generate(with_prefixes(jobs if most else []), order)
+            jobs.append(Job(ids, order, index, len(ids), longest=min(len(ids) + most, self._context, self._capacity)))
+        return self._generate(with_prefixes(jobs if most else []))
 
     def encode(self, text: str) -> list[int]:
         """With a start token if the file asks for one. Special tokens that are written out become their ids."""
@@ -132,24 +134,20 @@ class Model:
         """The prompt for the assistant's next turn, by the file's template. Special tokens in a message stay text."""
         return self._text.chat_prompt(messages)
 
-    def _generate(self, jobs: list[Job], order: Order) -> Generator[tuple[int, int], None, None]:
-        with self._engine.running(jobs):
+    def _generate(self, jobs: list[Job]) -> Generator[tuple[int, int], None, None]:
+        with self._engine.running(jobs) as call:
             for job in jobs:
-                while order.outbox or not job.is_over:
-                    if not order.outbox:
-                        self._engine.advance()
-                    elif (item := order.outbox.popleft())[1] == NOT_FINITE:
-                        raise FloatingPointError(
-                            f"the logits of prompt {item[0]} are not finite: the file has such weights, "
-                            "or its queries, keys or values pass float16's range"
-                        )
+                while call.news or not job.is_over:
+                    if call.news:
+                        yield from _new_tokens(call.news.popleft())
                     else:
-                        yield item
+                        self._engine.advance(call)
 
     def _checked_ids(self, tokens: Any, name: str) -> list[int]:
+        tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
         if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
             raise TypeError(f"{name} must be a list of token ids, found {type(tokens).__name__}")
-        ids = list(tokens.tolist() if hasattr(tokens, "tolist") else tokens)
+        ids = list(tokens)
         if set(map(type, ids)) - {int} or min(ids, default=0) < 0 or max(ids, default=0) >= self._vocabulary:
             return [integer(token, f"a token id of {name}", 0, self._vocabulary - 1) for token in ids]
         return ids
@@ -160,3 +158,14 @@ class Model:
                 raise ValueError(
                     f"{name} must have at most {limit - spare} tokens for the model's {what} of {limit}, found {length}"
                 )
+
+
+def _new_tokens(job: Job) -> Iterator[tuple[int, int]]:
+    for token in job.tokens[job.given : job.given + 1]:
+        if token == NOT_FINITE:
+            raise FloatingPointError(
+                f"the logits of prompt {job.index} are not finite: the file has such weights, "
+                "or its queries, keys or values pass float16's range"
+            )
+        job.given += 1
+        yield job.index, token

@@ -1,5 +1,6 @@
 """What a model remembers of its sequences. A seat is the place of one, in the K/V cache and the recurrent state."""
 
+import heapq
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,18 +30,19 @@ class Seats:
         self.delta_rule = settings.delta and DeltaRule(backend, settings.delta, sum(settings.are_recurrent), count)
         self.count = count
         self._sequences: dict[int, SequenceHandle] = {}
+        self._free_seats = list(range(count))
 
     @property
     def nbytes(self) -> int:
         return self.cache.nbytes + (self.delta_rule.nbytes if self.delta_rule else 0)
 
     @property
-    def are_all_taken(self) -> bool:
-        return len(self._sequences) == self.count
+    def free(self) -> int:
+        return self.count - len(self._sequences)
 
     def take(self, copy_of: int | None = None) -> int:
         """An empty seat, or one that shares all that another holds."""
-        seat = next(seat for seat in range(self.count) if seat not in self._sequences)
+        seat = heapq.heappop(self._free_seats)
         if copy_of is None:
             self._sequences[seat] = self.cache.new_sequence()
             return seat
@@ -51,10 +53,12 @@ class Seats:
 
     def leave(self, seat: int) -> None:
         self.cache.free(self._sequences.pop(seat))
+        heapq.heappush(self._free_seats, seat)
 
     def leave_all(self) -> None:
         for seat in list(self._sequences):
             self.leave(seat)
+        self._free_seats = list(range(self.count))
 
     def pages_left_after(self, rows: Mapping[int, int]) -> int:
         """If each of those seats gained so many positions. Negative if they cannot."""

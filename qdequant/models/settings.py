@@ -11,6 +11,7 @@ from qdequant.models.rope import local_rope, read_rope
 
 _MAX_LAYERS, _MAX_EXPERTS, _MAX_PICKS = 512, 1024, 32
 _WIDTH_MULTIPLE = 8
+_MOST_USUAL_CAPACITY = 32768
 _ROTATED_WEIGHTS = "prism.hadamard.version"
 
 _NEUTRAL = {
@@ -53,6 +54,8 @@ class Settings:
         self.experts = _at_most(keys, "expert_count", _MAX_EXPERTS, 0)
         self.picks = self.experts and _at_most(keys, "expert_used_count", min(self.experts, _MAX_PICKS))
         self._read_attention(keys)
+        self.usual_capacity = min(self.context, _MOST_USUAL_CAPACITY)
+        self.context = max(self.context, int(self.rope.yarn_context * self.rope.slowing))  # files may state the old one
         self._read_windows(keys)
         self._read_delta_rule(keys)
 

@@ -92,11 +92,29 @@ def test_flags_reach_the_model(run, fake, path):
     fake.replies = [b"", b""]
     run("run", path, "-p", "a")
     assert fake.options == {"max_tokens": None, "temperature": 0, "seed": None}
-    run("run", path, "-p", "a", "--chat", "-n", 5, "--temp", 0.5, "--seed", 7, "--k-bits", 16, "--v-bits", 3)
+    run(
+        "run",
+        path,
+        "-p",
+        "a",
+        "--chat",
+        "-n",
+        5,
+        "--temp",
+        0.5,
+        "--seed",
+        7,
+        "--k-bits",
+        16,
+        "--v-bits",
+        3,
+        "--capacity",
+        9,
+    )
     assert fake.options == {"max_tokens": 5, "temperature": 0.5, "seed": 7}
     assert fake.prompts == ["a", "u:a;"]
     common = {"capacity": CONTEXT, "max_sequences": 1, "progress": False}
-    assert fake.loads == [common | {"k_bits": 8, "v_bits": 8}, common | {"k_bits": 16, "v_bits": 3}]
+    assert fake.loads == [common | {"k_bits": 8, "v_bits": 8}, common | {"k_bits": 16, "v_bits": 3, "capacity": 9}]
 
 
 def test_the_widths_are_those_of_the_cache(run):

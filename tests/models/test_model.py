@@ -1,7 +1,6 @@
 """`generate` through the real decoder, and the checks of every call."""
 
 import copy
-import gc
 
 import numpy as np
 import pytest
@@ -72,6 +71,7 @@ def test_a_model_outlives_its_file_and_takes_arrays_of_ids(tmp_path):
         ("text", {}, TypeError, "a list of texts or of lists of ids, found str"),
         ([1, 2], {}, TypeError, "prompt 0 must be a list of token ids, found int"),
         (["text"], {}, ValueError, "no vocabulary"),
+        (np.array([1, 2]), {}, TypeError, "prompt 0 must be a list of token ids, found int"),
         ([[1], []], {}, ValueError, "prompt 1 must have a token"),
         ([[1], [VOCABULARY]], {}, ValueError, "prompt 1 .* 95, found 96"),
         ([[-1]], {}, ValueError, "found -1"),
@@ -100,6 +100,13 @@ def test_logits_checks_its_tokens(open_sample):
         model.logits([1] * 513)
     with pytest.raises(ValueError, match="found 96"):
         model.logits(np.array([VOCABULARY]))
+
+
+def test_yarn_lengthens_the_context_for_a_caller_who_gives_the_capacity(open_sample):
+    with pytest.raises(ValueError, match="capacity of 512, found 600"):
+        open_sample("qwen3").generate([[1] * 600])
+    with pytest.raises(ValueError, match="context length of 1536, found 1600"):
+        open_sample("qwen3", capacity=2000).generate([[1] * 1600])
 
 
 def test_a_model_that_does_not_fit_says_what_to_change(open_sample, backend, monkeypatch):
@@ -155,7 +162,7 @@ def test_a_decoding_step_launches_nothing_but_its_graph(open_sample, monkeypatch
 def test_memory_does_not_grow_from_call_to_call_and_returns_with_the_model(name, open_sample, backend):
     def used_bytes():
         backend.xp.cuda.Device().synchronize()
-        gc.collect()
+        to_device([0])  # which lets go of what earlier copies held
         return backend.xp.get_default_memory_pool().used_bytes()
 
     def work(model, shift):

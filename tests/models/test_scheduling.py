@@ -96,7 +96,7 @@ PIECES = st.builds(random_tokens, st.sampled_from([1, 30, 64, 70, 127]), st.inte
 PROMPTS = st.lists(st.lists(PIECES, min_size=1, max_size=3).map(lambda pieces: [*itertools.chain(*pieces)]), max_size=9)
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(
     prompts=PROMPTS,
     most=st.sampled_from([0, 1, 3, 40, 140]),
@@ -160,3 +160,31 @@ def test_a_dropped_iterator_frees_its_sequences(hashing_model):
     runner.steps.clear()
     assert by_prompt(model.generate([[5, 6]], max_tokens=2), 1) == [continuation([5, 6], 2)]
     assert runner.steps == [[2], [1]]
+
+
+def test_a_shortage_of_pages_does_not_end_the_sharing(hashing_model):
+    prompts = [random_tokens(2 * PAGE_SIZE, 0) + random_tokens(100, seed) for seed in range(1, 13)]
+    model, runner = hashing_model(capacity=CONTEXT, max_sequences=4)
+    assert by_prompt(model.generate(prompts, max_tokens=60), 12) == [continuation(prompt, 60) for prompt in prompts]
+    counts = [*itertools.chain(*runner.steps)]
+    assert PAGE_SIZE + 1 in counts  # a job was evicted, and has read only its own tokens again
+    assert sum(count >= 2 * PAGE_SIZE for count in counts) <= 2
+
+
+def test_small_groups_with_a_prefix_each_run_together(hashing_model):
+    prompts = [[*random_tokens(70, seed), last] for seed in range(8) for last in (1, 2)]
+    model, runner = hashing_model(capacity=4000, max_sequences=24)
+    assert by_prompt(model.generate(prompts, max_tokens=1), 16) == [continuation(prompt, 1) for prompt in prompts]
+    assert runner.steps == [[70] * 8, [1] * 16]
+
+
+def test_a_new_call_waits_for_no_other_and_two_calls_do_not_keep_evicting_each_other(hashing_model):
+    model, runner = hashing_model(max_sequences=1)
+    first, second = model.generate([[1, 2], [3]], max_tokens=40), model.generate([[4, 5, 6]], max_tokens=40)
+    pairs = [(next(first), next(second))]
+    assert runner.steps == [[2], [1], [3], [1]]
+    pairs += zip(first, second, strict=False)
+    assert pairs == [
+        ((0, a), (0, b)) for a, b in zip(continuation([1, 2], 40), continuation([4, 5, 6], 40), strict=True)
+    ]
+    assert sum(step != [1] for step in runner.steps) == 3

@@ -8,27 +8,52 @@ import cupy
 import numpy as np
 import numpy.typing as npt
 
+from qdequant.device.cuda import bindings
 from qdequant.device.memory import Array, scratch_from
 
 
 class CudaRecorder:
     def __init__(self) -> None:
-        self._stream, self._pool = cupy.cuda.Stream(non_blocking=True), cupy.cuda.MemoryPool()
+        self._stream, self._blocks = cupy.cuda.Stream(non_blocking=True), _KeptBlocks()
+        self._pool = cupy.cuda.MemoryPool(self._blocks.allocate)
 
     def record(self, work: Callable[[], object]) -> Callable[[], None]:
-        previous = cupy.cuda.get_current_stream()
+        self._blocks.stream = cupy.cuda.get_current_stream()
         self._stream.begin_capture()
         try:
-            self._stream.use()
-            with scratch_from(self._scratch):
+            with _using(self._stream), scratch_from(self._scratch):
                 work()
         finally:
-            previous.use()
             graph = self._stream.end_capture()
         return graph.launch  # type: ignore[no-any-return]
 
     def _scratch(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
         return cupy.ndarray(shape, dtype, self._pool.malloc(math.prod(shape) * np.dtype(dtype).itemsize))
+
+
+class _KeptBlocks:
+    """A pool that runs out frees its idle blocks, which graphs still write to. So it gets them only on loan."""
+
+    def __init__(self) -> None:
+        self.stream = cupy.cuda.get_current_stream()
+        """CuPy's pool keeps each stream's blocks apart, and no later work would use those of the recorder's."""
+        self._kept: list[cupy.cuda.MemoryPointer] = []
+
+    def allocate(self, nbytes: int) -> cupy.cuda.MemoryPointer:
+        with bindings.relaxed_capture(), _using(self.stream):
+            self._kept.append(block := cupy.get_default_memory_pool().malloc(nbytes))
+        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.ptr, nbytes, block, block.device_id), 0)
+
+
+@contextlib.contextmanager
+def _using(stream: cupy.cuda.Stream) -> Iterator[None]:
+    """CuPy's own `with` would forget a stream that the caller chose by `use`."""
+    previous = cupy.cuda.get_current_stream()
+    try:
+        stream.use()
+        yield
+    finally:
+        previous.use()
 
 
 class CudaRelay:
