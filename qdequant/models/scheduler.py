@@ -43,7 +43,7 @@ class Scheduler:
     def _make_way(self, call: Call) -> None:
         """A new call does not wait for others, which nobody may be reading. Nor does any wait for idle prefixes."""
         first = call.waiting[0]
-        while self.seated and not first.is_over and not first.awaited and not self._fits(first, self._spare_pages()):
+        while self.seated and not first.is_over and not self._fits(first, self._spare_pages()):
             if not call.has_started:
                 self._evict()
             elif any(job.rows_left for job in self.seated):
@@ -59,7 +59,7 @@ class Scheduler:
             job = call.waiting[0]
             if job.is_over:
                 pass
-            elif job.awaited or (job.live_prefix and job.live_prefix.rows_left):
+            elif job.live_prefix and job.live_prefix.rows_left:
                 passed_over.append(job)
             elif self._fits(job, pages):
                 pages -= _own_pages(job)
