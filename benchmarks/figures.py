@@ -130,6 +130,14 @@ def _model(record: Record) -> _Figures:
     yield "no_rotate", f"{cell('KL', 4, 4, rotate=False) / cell('KL', 4, 4):.0f}"
 
 
+def _generate(record: Record) -> _Figures:
+    for row in record.rows("speeds"):
+        case = f"{re.sub(r'[-.]', '_', row['model'])}.{row['work']}_{row['positions']}_{row['sequences']}"
+        yield case, f"{row['qdequant']:,.0f}"
+        yield f"{case}.times", f"{float(row['x llama.cpp']):.2f}"
+    yield "start", f"{record.row('start', model='llama-8b')['seconds']:.1f}"
+
+
 _READERS = {
     "dequantize": _dequantize,
     "linear": _linear,
@@ -140,4 +148,5 @@ _READERS = {
     "kvcache": _kvcache,
     "files": _files,
     "model": _model,
+    "generate": _generate,
 }

@@ -51,9 +51,14 @@ class Barrier:
     def arrive_expecting(self, nbytes: Int | int, when: Predicate) -> None:
         self._code.emit(f"mbarrier.arrive.expect_tx.shared.b64 _, [{self._address}], {nbytes}", when)
 
-    def copy_in_bulk(self, target: Int, source: Long, nbytes: Int | int, when: Predicate) -> None:
+    def copy_in_bulk(self, target: Int, source: Long, nbytes: Int | int, when: Predicate, is_read_once: bool = False) -> None:
+        """What is read once leaves the L2 first, and so does not push out what later kernels need."""
+        name = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
         operands = f"[{target}], [{source}], {nbytes}, [{self._address}]"
-        self._code.emit(f"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes {operands}", when)
+        if is_read_once:
+            policy = self._code.compute(Long, "createpolicy.fractional.L2::evict_first.b64", "1.0")
+            name, operands = f"{name}.L2::cache_hint", f"{operands}, {policy}"
+        self._code.emit(f"{name} {operands}", when)
 
     def wait(self, parity: Int, target: Target) -> None:
         """For the end of the last phase of that parity. A new barrier counts as past a phase of parity 1."""

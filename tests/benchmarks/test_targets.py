@@ -53,3 +53,29 @@ def test_one_slow_shape_misses_the_target():
 @pytest.mark.parametrize(("rows", "name"), [(1, "times ggml, worst type"), (16, "times the faster peer")])
 def test_no_target_is_met_against_an_absent_peer(rows, name):
     assert figure(targets.of_linear(products([None] * 4), []), rows, name) == (None, None, None)
+
+
+def test_each_model_and_case_has_its_own_target():
+    def speed(model, work, positions, sequences):
+        case = {"model": model, "work": work, "positions": positions, "sequences": sequences}
+        return case | {"qdequant": 400.0, "x llama.cpp": 1.5}
+
+    speeds = [
+        speed("llama-8b", "decode", 512, 1),
+        speed("qwen3-8b", "decode", 512, 8),
+        speed("qwen3-8b", "prompt", 512, 1),
+        speed("qwen3-30b-a3b", "prompt", 512, 1),
+        speed("qwen3.5-9b", "prompt", 512, 1),
+        speed("qwen3.5-9b", "prompt", 4096, 1),
+    ]
+    rows = targets.of_generate(speeds, [{"model": "llama-8b", "seconds": 4.5}]).rows
+    assert [(row["must"], row["must met"], row["aim"]) for row in rows] == [
+        ("≥ 1.4", "yes", None),
+        (None, None, "≥ 470"),
+        ("≥ 1.8", "no", "≥ 3"),
+        ("≥ 2", "no", "≥ 3"),
+        ("≥ 1.3", "yes", "≥ 2.5"),
+        (None, None, None),
+        ("≥ 1.2", "yes", "≥ 2"),
+        ("≤ 4", "no", None),
+    ]

@@ -44,7 +44,7 @@ def assert_steps_match(backend, name, path, steps):
             assert relative_error(to_host(job.logits[own]), recorded_logits(name)[own]) < TOLERANCE, (counts, start)
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", SAMPLES if ON_GPU else ["llama", "qwen35moe", "gemma3", "gpt-oss"])
 def test_decoding_and_ragged_batches_have_them_too(name, backend, tmp_path):
     steps = [(19, 1, 35), (1, 14, 1), (1, 1, 1), (0, 0, 1)]
     assert_steps_match(backend, name, tmp_path / "model.gguf", steps + ON_GPU * [(1, 1, 1), (1, 0, 0)] * 25)
@@ -58,7 +58,7 @@ def test_dependent_launches_wait_their_turn(name, open_sample):
     assert tokens == [(0, recorded_logits(name)[0].argmax())]
 
 
-def test_quantized_weights_of_mixed_types_act_as_their_values(tmp_path):
+def test_quantized_weights_of_mixed_types_act_as_their_values(open_sample):
     """q and k are stacked, and v is not. The gate's type is not that of the matrix beside it."""
     types = dict.fromkeys(["attn_q", "attn_k", "ffn_up", "token_embd"], gguf.GGMLQuantizationType.Q4_0)
     types |= dict.fromkeys(["attn_v", "ffn_gate", "ffn_down"], gguf.GGMLQuantizationType.Q8_0)
@@ -68,8 +68,7 @@ def test_quantized_weights_of_mixed_types_act_as_their_values(tmp_path):
             packed[name] = gguf.quants.quantize(tensor, type), type
             values[name] = gguf.quants.dequantize(*packed[name])
     found, expected = (
-        to_host(qdequant.Model(samples.write("qwen2", tmp_path / f"{i}.gguf", tensors=tensors)).logits(TOKENS[:9]))
-        for i, tensors in enumerate([packed, values])
+        to_host(open_sample("qwen2", tensors=tensors).logits(TOKENS[:9])) for tensors in (packed, values)
     )
     assert relative_error(found, expected) < TOLERANCE < relative_error(found, recorded_logits("qwen2")[:9])
 

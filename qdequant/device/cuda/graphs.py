@@ -42,7 +42,8 @@ class _KeptBlocks:
     def allocate(self, nbytes: int) -> cupy.cuda.MemoryPointer:
         with bindings.relaxed_capture(), _using(self.stream):
             self._kept.append(block := cupy.get_default_memory_pool().malloc(nbytes))
-        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.ptr, nbytes, block, block.device_id), 0)
+        owner = None  # or the block would outlive this, in the cycles among the pool's chunks
+        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.ptr, nbytes, owner, block.device_id), 0)
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ def copy_in_bulk(instruction: Instruction) -> Step:
         return _prefetch_in_bulk(instruction)
     for modifier in ("shared::cluster", "global", "mbarrier::complete_tx::bytes"):
         instruction.require(modifier)
-    operands = instruction.operands(4)
+    operands = instruction.operands(4 + bool(instruction.take("L2::cache_hint")))
     destination, source = instruction.address(operands[0], "shared"), instruction.address(operands[1], "global")
     size, barrier_address = instruction.source(operands[2], U32), instruction.address(operands[3], "shared")
 
@@ -65,6 +65,14 @@ def _prefetch_in_bulk(instruction: Instruction) -> Step:
             threads.batch.spaces["global"].touch(line, LINE_BYTES, threads, Access.PREFETCH)
 
     return run
+
+
+@decodes("createpolicy")
+def create_policy(instruction: Instruction) -> None:
+    """A policy is only a hint, which nothing here reads."""
+    for modifier in ("fractional", "L2::evict_first", "b64"):
+        instruction.require(modifier)
+    instruction.operands(2)
 
 
 @decodes("prefetch")

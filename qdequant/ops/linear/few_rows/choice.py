@@ -9,7 +9,7 @@ from typing import NamedTuple
 from qdequant.device import HOPPER, Properties
 from qdequant.formats import BlockFormat
 from qdequant.ops.linear.few_rows.estimate import estimate_time
-from qdequant.ops.linear.few_rows.tiling import RowTiling
+from qdequant.ops.linear.few_rows.tiling import WARPS_WITH_MOST_REGISTERS, RowTiling
 from qdequant.ops.linear.problem import Problem
 from qdequant.ops.linear.strip import Strip
 from qdequant.sizes import ceil_div
@@ -74,7 +74,7 @@ def _room_for_strips(tiling: RowTiling, gpu: Properties) -> int:
 def _resident_warps(height: int, is_simple: bool, gpu: Properties) -> int:
     """What a multiprocessor's registers hold with no spills: at 168, 96 or 128 for each thread."""
     if height > 8:
-        return 12
+        return WARPS_WITH_MOST_REGISTERS
     return 20 if is_simple and gpu.compute_capability == HOPPER else 16
 
 

@@ -2,18 +2,25 @@
 
 from qdequant.device import HOPPER, Properties
 from qdequant.ops.linear import merge
+from qdequant.ops.linear.few_rows.several_rows import MMA_ROWS
 from qdequant.ops.linear.few_rows.tiling import RowTiling
 from qdequant.ops.linear.problem import Problem
 from qdequant.ptx import WORD_BYTES
 from qdequant.sizes import ceil_div, round_up
 
-_START_TIME, _OVERLAPPED_START_TIME = 1900, 1300
+_START_TIME, _OVERLAPPED_START_TIME, _PILED_START_TIME = 1900, 1300, 2100
 _PASS_TIME, _X_ROW_TIME = 350, 4
-_STRIP_TIMES = {1: 75, 8: 105, 16: 120}
+_STRIP_TIMES = {1: 75, 8: 80, 16: 120}
 """For a multiprocessor, of one step of a strip, at each height."""
 _LOOK_UP_TIME = 25
 """What a code book adds to that with one row."""
 _BYTES_PER_NANOSECOND = 3000
+
+# With eight rows.
+_CROWDING_TIME = 1200
+"""Of so many warps that they all wait for `x` at once, and leave the kernels around them no registers."""
+_WIDE_X_TIME = 0.003
+"""For each column that a block reads in float32, which may add up to more bytes than the weights have."""
 
 _SCHEDULERS, _ENOUGH_WARPS, _LATENCY_IN_WARPS = 4, 12, 7
 
@@ -23,8 +30,8 @@ _COST_OF_A_SHORT_PASS = 0.04
 _COST_OF_SHORT_COPIES = 0.6
 """With one warp."""
 _COST_OF_TWO_STAGES = 0.08
-_COST_OF_A_THIRD_STAGE = 0.015
-"""Where memory is the bound, a longer queue of copies only delays the first."""
+_COST_OF_OTHER_STAGES = 0.015
+"""Where memory is the bound, a longer queue of copies only delays the first, unless few warps have eight rows."""
 _COMPUTING_NEVER_HIDDEN = 0.05
 
 
@@ -32,18 +39,22 @@ def estimate_time(problem: Problem, gpu: Properties, tiling: RowTiling, blocks: 
     """`blocks` are those for each group and run."""
     (n, k), strip, groups = problem.layout.shape[-2:], tiling.strip, ceil_div(problem.rows, tiling.height)
     runs, strips = ceil_div(ceil_div(k, strip.step_values), run_steps), ceil_div(ceil_div(n, strip.outputs), blocks)
-    computing = _computing_time(tiling, gpu, run_steps, strips, blocks * groups * runs)
+    computing = _computing_time(tiling, gpu, run_steps, strips, blocks * groups * runs, bool(problem.routing))
     reading = _reading_time(tiling, n * problem.layout.row_bytes * (1 if problem.routing else groups))
     time = max(computing, reading + computing * _COMPUTING_NEVER_HIDDEN)
+    if tiling.height == MMA_ROWS and gpu.compute_capability >= HOPPER:
+        time += _CROWDING_TIME * (not tiling.has_most_registers)
+        time += _WIDE_X_TIME * blocks * groups * k * (problem.dtype == "float32")
     return time if runs == 1 else time + merge.estimate_time(runs, runs * problem.rows * n * WORD_BYTES)
 
 
 def _reading_time(tiling: RowTiling, weight_bytes: int) -> float:
-    costs = _COST_OF_A_THIRD_STAGE * (tiling.stages == 3) + _COST_OF_SHORT_COPIES / 2 / tiling.warps
+    best_stages = 3 if tiling.height == MMA_ROWS and tiling.has_most_registers else 2
+    costs = _COST_OF_OTHER_STAGES * (tiling.stages != best_stages) + _COST_OF_SHORT_COPIES / 2 / tiling.warps
     return _START_TIME + weight_bytes * (1 + tiling.strip.has_gate) / _BYTES_PER_NANOSECOND * (1 + costs)
 
 
-def _computing_time(tiling: RowTiling, gpu: Properties, steps: int, strips: int, blocks: int) -> float:
+def _computing_time(tiling: RowTiling, gpu: Properties, steps: int, strips: int, blocks: int, picks: bool) -> float:
     """Of that many blocks with that many strips each, if memory kept up."""
     together = min(tiling.resident_blocks, ceil_div(blocks, gpu.multiprocessors))
     passes, last = divmod(steps, tiling.warps)
@@ -57,7 +68,8 @@ def _computing_time(tiling: RowTiling, gpu: Properties, steps: int, strips: int,
 
     # A block that leaves room for another lets the next kernel start early. With one strip that gains nothing.
     overlaps = gpu.compute_capability >= HOPPER and together < tiling.resident_blocks and strips > 1
-    start = _OVERLAPPED_START_TIME if overlaps else _START_TIME
+    # Picks follow small kernels, so their own blocks start early, and pile onto half of the multiprocessors.
+    start = (_PILED_START_TIME if picks else _OVERLAPPED_START_TIME) if overlaps else _START_TIME
     waves = ceil_div(blocks, gpu.multiprocessors * tiling.resident_blocks)
     return waves * (start + passes * pass_time(tiling.warps * together) + pass_time(last * together))
 

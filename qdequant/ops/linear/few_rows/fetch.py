@@ -39,7 +39,7 @@ def fill(strip: Strip, target: Target, stage: Int, place: Place, end_step: Int, 
     to, source, nbytes = _whole_vectors(strip, piece, stage + row * strip.pitch)
     if target.has_bulk_copies:
         full.arrive_expecting(nbytes, row < _ROWS)
-        full.copy_in_bulk(to, source, nbytes, nbytes >= 1)
+        full.copy_in_bulk(to, source, nbytes, nbytes >= 1, is_read_once=True)
         code.warp_barrier()  # a lane that fell a lap behind would wait for the wrong phase
         return
     with code.repeat(_ROWS, stride=_ROWS_AT_ONCE) as first:

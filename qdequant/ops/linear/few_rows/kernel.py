@@ -10,7 +10,7 @@ from qdequant.ops.linear import merge, picks
 from qdequant.ops.linear.epilogue import PAIR_BYTES, Epilogue, Sums
 from qdequant.ops.linear.few_rows import fetch
 from qdequant.ops.linear.few_rows.one_row import CodeProduct, PlainProduct
-from qdequant.ops.linear.few_rows.several_rows import DecodedProduct
+from qdequant.ops.linear.few_rows.several_rows import DecodedProduct, DecodedProductLookingAhead
 from qdequant.ops.linear.few_rows.step import Product, Rows
 from qdequant.ops.linear.few_rows.tiling import RowTiling
 from qdequant.ops.linear.module import SHARED, product_module
@@ -143,5 +143,5 @@ class _Writer:
 
 def _product_type(tiling: RowTiling) -> type[Product]:
     if tiling.height > 1:
-        return DecodedProduct
+        return DecodedProductLookingAhead if tiling.looks_ahead else DecodedProduct
     return CodeProduct if isinstance(tiling.strip.format, BlockFormat) else PlainProduct

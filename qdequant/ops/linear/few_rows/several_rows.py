@@ -16,7 +16,7 @@ from qdequant.ops.linear.decode import RowDecoder
 from qdequant.ops.linear.epilogue import PAIR_BYTES
 from qdequant.ops.linear.few_rows.step import LANE_VALUES, Rows, as_float16, is_in_row
 from qdequant.ops.linear.strip import LANES_PER_ROW, Strip, lane, lane_quarter, lane_row
-from qdequant.ptx import VECTOR_BYTES, Float, Int, Memory, Predicate
+from qdequant.ptx import VECTOR_BYTES, Float, Int, Memory, Predicate, Variable
 
 MMA_ROWS = 8
 _LANE_VECTORS = 8
@@ -61,7 +61,8 @@ class DecodedProduct:
         return x, [_of_own_quarter(divisors[i::2]) for i in range(2) if divisors]
 
     def multiply(self, rows: Sequence[Memory]) -> list[Float]:
-        code, decoders = self._code, [RowDecoder(self._strip, self._book, self._is_in_row) for _ in rows]
+        code, is_one_block = self._code, self._strip.format.block_values == self._strip.step_values
+        decoders = [RowDecoder(self._strip, self._book, self._is_in_row, is_one_block) for _ in rows]
         for decoder, row in zip(decoders, rows, strict=True):
             decoder.fit(decoder.largest(row))
         pairs = [decoder.pairs_of(row) for decoder, row in zip(decoders, rows, strict=True)]
@@ -81,6 +82,24 @@ class DecodedProduct:
             earlier = code.load_or_zero("shared", own, offset, VECTOR_BYTES, is_later_pass)
             totals = [total + word.as_float() for total, word in zip(sums[4 * i : 4 * i + 4], earlier, strict=True)]
             code.store("shared", own + offset, totals, VECTOR_BYTES)
+
+
+class DecodedProductLookingAhead(DecodedProduct):
+    """With few strips to a block, the ring would run full while a warp waits for `x`."""
+
+    def __init__(self, strip: Strip, height: int, x: Rows, first_step: Int, staging: Int, book: Memory) -> None:
+        super().__init__(strip, height, x, first_step, staging, book)
+        self._loaded = [list(map(Variable, x.load(strip, first_step, row))) for row in range(height)]
+
+    def take_up(self, step: Int) -> None:
+        super().take_up(step)
+        for row, variables in enumerate(self._loaded):
+            following = self._rows.load(self._strip, step + self._strip.stage_steps, row)
+            for variable, word in zip(variables, following, strict=True):
+                variable.set(word)
+
+    def _load_rows(self, step: Int) -> Iterator[list[Int]]:
+        return ([variable.get() for variable in variables] for variables in self._loaded)
 
 
 def _restored(chains: list[list[Float]], decoders: list[RowDecoder], divisors: list[Float]) -> list[Float]:

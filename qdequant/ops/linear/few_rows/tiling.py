@@ -21,6 +21,8 @@ from qdequant.ptx import LANES
 from qdequant.ptx.pipeline import Ring
 
 _ONE_ROW_STAGING_BYTES = 512
+WARPS_WITH_MOST_REGISTERS = 12
+"""On a multiprocessor. Each thread then has 168."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,15 @@ class RowTiling:
     @property
     def threads(self) -> int:
         return (self.warps + 1) * LANES
+
+    @property
+    def has_most_registers(self) -> bool:
+        return self.resident_blocks * (self.warps + 1) <= WARPS_WITH_MOST_REGISTERS
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether several rows' next step of `x` is on its way during a pass. One row's always is."""
+        return self.height == several_rows.MMA_ROWS and self.has_most_registers and not self.has_one_pass
 
     @property
     def staging_bytes(self) -> int:
