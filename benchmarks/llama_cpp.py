@@ -57,8 +57,8 @@ def speeds(
 ) -> dict[Case, Speeds]:
     """llama.cpp's best speeds with flash attention and all layers on `device`, which is "none" for the CPU.
 
-    Both caches are timed with large micro-batches, and prompts again with small ones on the caches that won. A case
-    that generates no more than WARM_UP_TOKENS may take its decoding speed from a longer run.
+    Both caches are timed with large micro-batches, and cases that generate one token again with small ones, on the
+    caches that won. A case that generates no more than WARM_UP_TOKENS may take its decoding speed from a longer run.
 
     Each sequence has a K/V stream of its own, which llama.cpp advises where no prefix is shared, unless `unified`.
     """
@@ -85,7 +85,7 @@ def _group_speeds(command: list[str], cases: list[Case]) -> dict[Case, Speeds]:
     full = [timing for cache in CACHES for timing in _sweep(command, Setting(cache, LARGE_MICRO_BATCH), cases, lengths)]
 
     timings = full.copy()
-    cut = [case for case in cases if case.prompt * case.sequences > SMALL_MICRO_BATCH]
+    cut = [case for case in cases if case.generated == 1 and case.prompt * case.sequences > SMALL_MICRO_BATCH]
     for cache in CACHES:
         if won := [case for case in cut if _fastest_prompt(full, case).setting.cache == cache]:
             timings += _sweep(command, Setting(cache, SMALL_MICRO_BATCH), won, [1])

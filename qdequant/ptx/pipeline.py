@@ -51,7 +51,9 @@ class Barrier:
     def arrive_expecting(self, nbytes: Int | int, when: Predicate) -> None:
         self._code.emit(f"mbarrier.arrive.expect_tx.shared.b64 _, [{self._address}], {nbytes}", when)
 
-    def copy_in_bulk(self, target: Int, source: Long, nbytes: Int | int, when: Predicate, is_read_once: bool = False) -> None:
+    def copy_in_bulk(
+        self, target: Int, source: Long, nbytes: Int | int, when: Predicate, is_read_once: bool = False
+    ) -> None:
         """What is read once leaves the L2 first, and so does not push out what later kernels need."""
         name = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
         operands = f"[{target}], [{source}], {nbytes}, [{self._address}]"

@@ -40,18 +40,18 @@ def calls(folder):
 
 
 def test_each_case_gets_its_best_warm_speeds_from_few_loads(tmp_path):
-    cases = [Case(512, 100, 1), Case(512, 100, 8), Case(16384, 100, 1), Case(512, 100, 64), Case(4096, 1, 1)]
+    cases = [Case(512, 100, 1), Case(512, 100, 8), Case(16384, 100, 1), Case(512, 1, 64), Case(4096, 1, 1)]
     found = speeds(install(tmp_path, STAND_IN), Path("model.gguf"), cases)
     f16, q8_0, small = Setting("f16", 2048), Setting("q8_0", 2048), Setting("f16", 512)
     assert list(found) == cases
     assert list(found.values()) == [
         (6 * 512, 22, f16, f16),
-        (6 * 512 * 8, 36, small, f16),
+        (2 * 512 * 8, 36, f16, f16),
         (6 * 16384, 22, q8_0, q8_0),
         (6 * 512 * 64, 148, small, f16),
         (6 * 4096, 22, f16, f16),
     ]
-    assert len(calls(tmp_path)) == 7
+    assert len(calls(tmp_path)) == 6
 
 
 def test_a_prompt_alone_is_warmed_up_and_runs_on_the_gpu_with_the_folders_libraries(tmp_path, monkeypatch):

@@ -288,3 +288,14 @@ def test_a_last_run_with_fewer_steps_than_warps(rows):
         check(activations((rows, 17 * 256)), *weight_of("Q6_K", (20, 17 * 256)))
     assert taken
     assert all(taken)
+
+
+@pytest.mark.parametrize(("dtype", "path"), [("float16", "few rows, whole"), ("float32", "few rows, shared")])
+def test_the_next_pass_of_x_is_loaded_ahead(dtype, path):
+    def has_a_short_last_pass(choice):
+        return choice.tiling.looks_ahead and choice.run_steps % choice.tiling.warps
+
+    with forced(path, wanted=has_a_short_last_pass) as taken:
+        check(activations((5, 19 * 256), dtype), *weight_of("Q4_K", (20, 19 * 256)))
+    assert taken
+    assert all(taken)

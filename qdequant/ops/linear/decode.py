@@ -17,26 +17,20 @@ _LIMIT = 60000.0
 """A little under float16's largest."""
 _RAISE_CODES = 2.0**15
 """Float16's largest power of two."""
-_RAISED_UNIT = halves.SMALLEST * _RAISE_CODES
-"""Raised codes count in this, so even one of 255 is less than its scale."""
+_CODE_UNIT = halves.SMALLEST * _RAISE_CODES
+"""Codes count in this, so even one of 255 is less than its scale."""
+_OFFSET_WEIGHT = 2 * _CODE_UNIT
+"""Leaves half of the range to the code that is added."""
 
 
 class RowDecoder:
     """For one of a lane's weight rows."""
 
     def __init__(
-        self,
-        strip: Strip,
-        book: Memory,
-        exists: Callable[[Index], Predicate | None] = lambda at: None,
-        spans_one_block: bool = False,
+        self, strip: Strip, book: Memory, exists: Callable[[Index], Predicate | None] = lambda at: None
     ) -> None:
-        """Where `exists` fails, codes get a scale of zero.
-
-        One block's scales lie within 127 times of each other. They need so little range that codes may stay subnormal,
-        which spares one of a pair's two multiply-adds.
-        """
-        self._exists, self._unit = exists, halves.SMALLEST if spans_one_block else _RAISED_UNIT
+        """Where `exists` fails, codes get a scale of zero."""
+        self._exists = exists
         self._strip, self._format, self._book, self._code = strip, strip.format, book, book.code
         self.needs_factor = not (isinstance(self._format, PlainFormat) and self._format.dtype_name == "float16")
         self._factor = Variable(halves.fitting_factor(self._code.value(Float, 0)))
@@ -48,8 +42,7 @@ class RowDecoder:
         else:
             firsts = [self._codes(row, group[0]) for group in self._strip.scale_groups(self._code)]
             offsets = [codes.offset for codes in firsts if codes.offset is not None]
-            weight = 2 * self._unit  # leaves half of the range to the code that is added
-            sizes = [codes.scale for codes in firsts] + ([halves.largest(offsets) * weight] if offsets else [])
+            sizes = [codes.scale for codes in firsts] + ([halves.largest(offsets) * _OFFSET_WEIGHT] if offsets else [])
         return halves.largest(sizes)
 
     def overflows(self, largest: Float) -> Predicate:
@@ -77,20 +70,17 @@ class RowDecoder:
         if isinstance(self._format, PlainFormat):
             return packed_words([value * factor for value in self._values(row, at)], "float16")
         code, codes = self._code, self._codes(row, at)
+        raising, zero = (halves.constant_pair(code, value) for value in (_RAISE_CODES, -codes.zero * _CODE_UNIT))
         (scale,) = packed_words([codes.scale * factor], "float16")
         offset = halves.constant_pair(code, 0)
         if codes.offset is not None:
-            (offset,) = packed_words([codes.offset * (factor * self._unit)], "float16")
-        pairs, zero = halves.code_pairs(codes), halves.constant_pair(code, -codes.zero * self._unit)
-        if self._unit == _RAISED_UNIT:
-            pairs = [halves.fma_pairs(pair, halves.constant_pair(code, _RAISE_CODES), zero) for pair in pairs]
-        elif codes.zero:
-            offset = halves.fma_pairs(zero, scale, offset)
-        return [halves.fma_pairs(pair, scale, offset) for pair in pairs]
+            (offset,) = packed_words([codes.offset * (factor * _CODE_UNIT)], "float16")
+        centred = [halves.fma_pairs(pair, raising, zero) for pair in halves.code_pairs(codes)]
+        return [halves.fma_pairs(pair, scale, offset) for pair in centred]
 
     def restoring_factor(self, x_unit: float) -> Float:
         """What turns the row's sums into true ones, if `x` counts in that unit."""
-        unit = x_unit / self._unit if isinstance(self._format, BlockFormat) else x_unit
+        unit = x_unit / _CODE_UNIT if isinstance(self._format, BlockFormat) else x_unit
         factor = self._factor.get() if self.needs_factor else self._code.value(Float, 0) + 1.0
         return factor.reciprocal_of_power_of_two() * unit
 

@@ -10,7 +10,7 @@ from qdequant.sizes import ceil_div, round_up
 
 _START_TIME, _OVERLAPPED_START_TIME, _PILED_START_TIME = 1900, 1300, 2100
 _PASS_TIME, _X_ROW_TIME = 350, 4
-_STRIP_TIMES = {1: 75, 8: 80, 16: 120}
+_STRIP_TIMES = {1: 75, 8: 85, 16: 120}
 """For a multiprocessor, of one step of a strip, at each height."""
 _LOOK_UP_TIME = 25
 """What a code book adds to that with one row."""

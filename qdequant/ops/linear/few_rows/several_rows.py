@@ -61,8 +61,7 @@ class DecodedProduct:
         return x, [_of_own_quarter(divisors[i::2]) for i in range(2) if divisors]
 
     def multiply(self, rows: Sequence[Memory]) -> list[Float]:
-        code, is_one_block = self._code, self._strip.format.block_values == self._strip.step_values
-        decoders = [RowDecoder(self._strip, self._book, self._is_in_row, is_one_block) for _ in rows]
+        code, decoders = self._code, [RowDecoder(self._strip, self._book, self._is_in_row) for _ in rows]
         for decoder, row in zip(decoders, rows, strict=True):
             decoder.fit(decoder.largest(row))
         pairs = [decoder.pairs_of(row) for decoder, row in zip(decoders, rows, strict=True)]
