@@ -43,7 +43,7 @@ def estimate_time(problem: Problem, gpu: Properties, tiling: RowTiling, blocks: 
     reading = _reading_time(tiling, n * problem.layout.row_bytes * (1 if problem.routing else groups))
     time = max(computing, reading + computing * _COMPUTING_NEVER_HIDDEN)
     if tiling.height == MMA_ROWS and gpu.compute_capability >= HOPPER:
-        time += _CROWDING_TIME * (strips > 1 and not tiling.has_most_registers)
+        time += _CROWDING_TIME * (not tiling.has_most_registers)
         time += _WIDE_X_TIME * blocks * groups * k * (problem.dtype == "float32")
     return time if runs == 1 else time + merge.estimate_time(runs, runs * problem.rows * n * WORD_BYTES)
 
