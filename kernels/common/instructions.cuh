@@ -13,6 +13,7 @@ using Half2 = u32;  // two float16 values, the first in the low bits
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffff;
 constexpr float LARGEST_HALF = 65504.0f;
+constexpr float LOG2_E = 1.44269504f;
 
 DEVICE int lane_id() { return threadIdx.x % WARP; }
 

@@ -2,7 +2,6 @@
 #pragma once
 #include "../common/instructions.cuh"
 
-constexpr float LOG2_E = 1.44269504f;
 constexpr float NO_SCORE = -1e30f;  // finite, so that differences of it are not NaN
 
 // A weight is 2^(score - reference), in float16. The reference is set HEADROOM below the largest score so far, which

@@ -2,7 +2,6 @@
 #pragma once
 #include "../common/dependent.cuh"
 
-constexpr float LOG2_E = 1.44269504f;
 constexpr float LN_2 = 0.693147181f;
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
@@ -34,8 +33,6 @@ DEVICE T warp_reduce(T value, Combine combine) {
 }
 
 DEVICE float warp_sum(float value) { return warp_reduce(value, [](float a, float b) { return a + b; }); }
-
-DEVICE float warp_max(float value) { return warp_reduce(value, [](float a, float b) { return fmaxf(a, b); }); }
 
 // Every thread gets the result, with the same bits. `neutral` is what `combine` ignores.
 template <int BLOCK_THREADS, typename T, typename Combine>

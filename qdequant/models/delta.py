@@ -6,12 +6,12 @@ import numpy as np
 
 from qdequant.device import AMPERE, Array, Backend, Properties
 from qdequant.models.kernels import ModelKernel, Source
+from qdequant.ptx import LANES
 from qdequant.structs import Struct, pointer
 
 _HEAD_DIMS = (32, 64, 128)
 _TAPS = range(2, 9)
 
-_WARP = 32
 _TILE = 16
 _CHUNK = 32
 _ROW_PADDING_BYTES = 16
@@ -118,7 +118,7 @@ class DeltaRule:
 
         self._step = kernel("step", constants["STEP_THREADS"])
         self._prepare = kernel("prepare", _PREPARE_THREADS)
-        self._scan = kernel("scan", (layout.scan_warps + _FETCH_WARPS) * _WARP, layout.stages * layout.stage_bytes)
+        self._scan = kernel("scan", (layout.scan_warps + _FETCH_WARPS) * LANES, layout.stages * layout.stage_bytes)
         self._finish = kernel("finish", _FINISH_THREADS)
 
     def copy_state(self, source: int, target: int) -> None:

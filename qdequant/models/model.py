@@ -1,5 +1,6 @@
 """The `Model` class: checks every call, and turns it into jobs for the engine."""
 
+import functools
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -113,7 +114,7 @@ class Model:
         if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
             raise TypeError(f"prompts must be a list of texts or of lists of ids, found {type(prompts).__name__}")
         most = self._context if max_tokens is None else integer(max_tokens, "max_tokens", 0)
-        ends = stop_tokens(self._metadata) if stop is None else frozenset(self._checked_ids(stop, "stop"))
+        ends = self._usual_stops if stop is None else frozenset(self._checked_ids(stop, "stop"))
         order, jobs = Order(Sampling.checked(temperature, top_k, top_p, seed), ends), []
         for index, prompt in enumerate(prompts):
             ids = self._checked_ids(self.encode(prompt) if isinstance(prompt, str) else prompt, f"prompt {index}")
@@ -133,6 +134,11 @@ class Model:
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The prompt for the assistant's next turn, by the file's template. Special tokens in a message stay text."""
         return self._text.chat_prompt(messages)
+
+    @functools.cached_property
+    def _usual_stops(self) -> frozenset[int]:
+        """Finding them takes a pass over the vocabulary."""
+        return stop_tokens(self._metadata)
 
     def _generate(self, jobs: list[Job]) -> Generator[tuple[int, int], None, None]:
         with self._engine.running(jobs) as call:

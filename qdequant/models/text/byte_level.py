@@ -5,16 +5,15 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from gguf.vocab import bytes_to_unicode
+
 from qdequant.errors import FormatError
 from qdequant.models.text.extra import require
 from qdequant.models.text.keys import array, setting, token_texts
 from qdequant.models.text.pre_tokenizers import PRE_TOKENIZERS
 
-# A token spells a byte as itself if that is printable, and as a code point from 256 on if not.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))
-}
+_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
+"""A token spells each byte as one printable character."""
 
 
 class ByteLevel:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from qdequant.formats import QUAD, BlockFormat, Codes, PlainFormat
 from qdequant.ops.floats import unpack
 from qdequant.ops.linear import halves
-from qdequant.ops.linear.few_rows.step import LANE_VALUES, Rows, as_float16, is_in_row
+from qdequant.ops.linear.few_rows.step import LANE_VALUES, LookAhead, Rows, as_float16, is_in_row
 from qdequant.ops.linear.strip import LANES_PER_ROW, Strip, lane, lane_quarter, lane_row
-from qdequant.ptx import VECTOR_BYTES, WORD_BYTES, Float, Int, Memory, Predicate, Variable
+from qdequant.ptx import VECTOR_BYTES, WORD_BYTES, Float, Int, Memory, Predicate
 
 _HALF_BYTES = 2
 
@@ -17,15 +17,13 @@ _HALF_BYTES = 2
 class _OneRow(ABC):
     def __init__(self, strip: Strip, height: int, x: Rows, first_step: Int, staging: Int, book: Memory) -> None:
         self._code, self._strip, self._rows, self._staging, self._book = book.code, strip, x, staging, book
-        self._loaded = [Variable(word) for word in x.load(strip, first_step)]
+        self._ahead = LookAhead(strip, x, first_step)
 
     def take_up(self, step: Int) -> None:
         """The next pass's step is then on its way."""
         self._code.warp_barrier()  # after which no lane still reads the last step
-        self._stage(step, [word.get() for word in self._loaded])
-        following = self._rows.load(self._strip, step + self._strip.stage_steps)
-        for variable, word in zip(self._loaded, following, strict=True):
-            variable.set(word)
+        self._stage(step, self._ahead.words())
+        self._ahead.load_after(step)
 
     @abstractmethod
     def _stage(self, step: Int, words: Sequence[Int]) -> None: ...

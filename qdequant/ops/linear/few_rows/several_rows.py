@@ -14,9 +14,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from qdequant.ops.linear import halves
 from qdequant.ops.linear.decode import RowDecoder
 from qdequant.ops.linear.epilogue import PAIR_BYTES
-from qdequant.ops.linear.few_rows.step import LANE_VALUES, Rows, as_float16, is_in_row
+from qdequant.ops.linear.few_rows.step import LANE_VALUES, LookAhead, Rows, as_float16, is_in_row
 from qdequant.ops.linear.strip import LANES_PER_ROW, Strip, lane, lane_quarter, lane_row
-from qdequant.ptx import VECTOR_BYTES, Float, Int, Memory, Predicate, Variable
+from qdequant.ptx import VECTOR_BYTES, Float, Int, Memory, Predicate
 
 MMA_ROWS = 8
 _LANE_VECTORS = 8
@@ -88,17 +88,15 @@ class DecodedProductLookingAhead(DecodedProduct):
 
     def __init__(self, strip: Strip, height: int, x: Rows, first_step: Int, staging: Int, book: Memory) -> None:
         super().__init__(strip, height, x, first_step, staging, book)
-        self._loaded = [list(map(Variable, x.load(strip, first_step, row))) for row in range(height)]
+        self._ahead = [LookAhead(strip, x, first_step, row) for row in range(height)]
 
     def take_up(self, step: Int) -> None:
         super().take_up(step)
-        for row, variables in enumerate(self._loaded):
-            following = self._rows.load(self._strip, step + self._strip.stage_steps, row)
-            for variable, word in zip(variables, following, strict=True):
-                variable.set(word)
+        for row in self._ahead:
+            row.load_after(step)
 
     def _load_rows(self, step: Int) -> Iterator[list[Int]]:
-        return ([variable.get() for variable in variables] for variables in self._loaded)
+        return (row.words() for row in self._ahead)
 
 
 def _restored(chains: list[list[Float]], decoders: list[RowDecoder], divisors: list[Float]) -> list[Float]:

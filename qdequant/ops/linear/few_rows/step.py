@@ -7,7 +7,7 @@ from qdequant.dtypes import FLOAT_BYTES
 from qdequant.ops.floats import packed_words, unpack
 from qdequant.ops.linear import halves
 from qdequant.ops.linear.strip import Strip, lane
-from qdequant.ptx import VECTOR_BYTES, Float, Index, Int, Long, Memory, Predicate
+from qdequant.ptx import VECTOR_BYTES, Float, Index, Int, Long, Memory, Predicate, Variable
 
 LANE_VALUES = 8
 """Of a step of a row, each lane loads so many."""
@@ -28,6 +28,22 @@ class Rows(NamedTuple):
         exists = exists & (self.number >= row + 1) if row else exists
         offsets = range(0, LANE_VALUES * size, VECTOR_BYTES)
         return [word for at in offsets for word in code.load_or_zero("global", address, at, VECTOR_BYTES, exists)]
+
+
+class LookAhead:
+    """A row's next step of `x`, which stays in registers from one pass to the next."""
+
+    def __init__(self, strip: Strip, x: Rows, first_step: Int, row: int = 0) -> None:
+        self._strip, self._rows, self._row = strip, x, row
+        self._loaded = [Variable(word) for word in x.load(strip, first_step, row)]
+
+    def words(self) -> list[Int]:
+        return [variable.get() for variable in self._loaded]
+
+    def load_after(self, step: Int) -> None:
+        following = self._rows.load(self._strip, step + self._strip.stage_steps, self._row)
+        for variable, word in zip(self._loaded, following, strict=True):
+            variable.set(word)
 
 
 class Product(Protocol):
