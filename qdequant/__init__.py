@@ -12,6 +12,7 @@ from qdequant.ops.linear import linear
 from qdequant.tensor import Tensor
 
 if typing.TYPE_CHECKING:
+    from qdequant.files.saving import save
     from qdequant.kvcache import KVCache, SequenceHandle
     from qdequant.models.model import Model
 
@@ -33,7 +34,11 @@ __all__ = [
     "linear",
     "load",
     "open",
+    "save",
 ]
+
+_LATE = {"KVCache": "kvcache", "Model": "models.model", "SequenceHandle": "kvcache", "save": "files.saving"}
+"""The modules of what would slow the import, and what many programs never use."""
 
 
 def __dir__() -> list[str]:
@@ -43,7 +48,6 @@ def __dir__() -> list[str]:
 if not typing.TYPE_CHECKING:  # which would take any misspelled name for valid
 
     def __getattr__(name: str) -> object:
-        """The K/V cache and the models would slow the import, and many programs never use them."""
-        if name not in __all__:
+        if name not in _LATE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"qdequant.{'models.model' if name == 'Model' else 'kvcache'}"), name)
+        return getattr(importlib.import_module(f"qdequant.{_LATE[name]}"), name)

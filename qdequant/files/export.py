@@ -1,14 +1,10 @@
 """Writes a model as safetensors, a slice at a time. The `safetensors` package would need all of it in memory."""
 
-import contextlib
 import errno
+import functools
 import json
-import os
-import shutil
-import stat
-from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +14,7 @@ from qdequant.files.cursor import U64, bad_file
 from qdequant.files.header import MAGIC
 from qdequant.files.model import Stored, StoredModel
 from qdequant.files.progress import progress_bar
+from qdequant.files.replacing import whole_or_not_at_all
 from qdequant.ops.dequantize import dequantize
 
 _RESERVED_NAME = "__metadata__"
@@ -46,7 +43,7 @@ def export(model: StoredModel, target: str, dtype: str | None, *, progress: bool
     outputs = sorted((_plan(stored, dtype) for stored in model.tensors.values()), key=lambda output: -output.itemsize)
     backend = get_backend()
     with (
-        _whole_or_not_at_all(target) as file,
+        whole_or_not_at_all(target, functools.partial(_check_target, target)) as file,
         progress_bar("convert", sum(output.nbytes for output in outputs), shown=progress) as advance,
     ):
         file.write(_header(outputs))
@@ -77,41 +74,11 @@ def _header(outputs: list[_Output]) -> bytes:
     return U64.pack(len(text)) + text
 
 
-def _check_replaceable(existing: Path) -> None:
+def _check_target(target: str, final: Path) -> None:
     """Looking at the contents protects the input and its shards, whatever links lead to them."""
-    if not existing.is_file():
-        raise FileExistsError(errno.EEXIST, "the output must be a regular file, found a folder, a pipe or a device")
-    if not existing.stat().st_mode & stat.S_IWUSR:  # which a rename would not notice
-        raise PermissionError(errno.EACCES, "the output is read-only")
-    with existing.open("rb") as file:
-        if file.read(len(MAGIC)) == MAGIC:
-            raise FileExistsError(errno.EEXIST, "the output would replace the input or another GGUF file")
-
-
-def _check_name(target: str, final: Path) -> None:
-    if os.path.basename(target) in ("", os.curdir, os.pardir):  # noqa: PTH119 (a Path forgets a trailing slash)
-        raise IsADirectoryError(errno.EISDIR, "the output must be a file, found the name of a folder")
+    if final.exists():
+        with final.open("rb") as file:
+            if file.read(len(MAGIC)) == MAGIC:
+                raise FileExistsError(errno.EEXIST, "the output would replace the input or another GGUF file")
     if any(name.lower().endswith(".gguf") for name in (target, final.name)):
         raise OSError(errno.EINVAL, "convert writes safetensors, so the output's name must not end in .gguf")
-
-
-@contextlib.contextmanager
-def _whole_or_not_at_all(target: str) -> Iterator[BinaryIO]:
-    final = Path(os.path.realpath(target))  # a link stays, and leads to the new file
-    partial = final.parent / f"qdequant-{os.urandom(8).hex()}.partial"
-    try:
-        if final.exists():
-            _check_replaceable(final)
-        _check_name(target, final)
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if final.exists():
-            shutil.copymode(final, partial)
-        partial.replace(final)
-    except OSError as error:
-        raise OSError(error.errno, f"not written: {error.strerror}", target) from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()

@@ -19,7 +19,7 @@ class _MetadataView(Mapping[str, Any]):
         self._metadata = metadata
 
     def __getitem__(self, key: str) -> Any:
-        return self._metadata[key]
+        return self._metadata.with_types(key)
 
     def __contains__(self, key: object) -> bool:
         return key in self._metadata
@@ -106,6 +106,12 @@ def _reopen(path: str, stamps: list[Stamp]) -> GGUFFile:
 
 def model_of(source: str | os.PathLike[str] | GGUFFile) -> StoredModel:
     return source._open_model() if isinstance(source, GGUFFile) else read_model(source)
+
+
+def stored_metadata(metadata: Mapping[str, Any]) -> Metadata | None:
+    """What lies behind a `GGUFFile.metadata`. None for any other mapping."""
+    found = metadata._metadata if isinstance(metadata, _MetadataView) else metadata
+    return found if isinstance(found, Metadata) else None
 
 
 def open(path: str | os.PathLike[str]) -> GGUFFile:

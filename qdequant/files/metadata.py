@@ -1,5 +1,6 @@
 """A header's keys and values: all checked when the file opens, each decoded when first asked for."""
 
+import functools
 import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -8,21 +9,9 @@ from gguf import GGUFValueType
 
 from qdequant.errors import FormatError
 from qdequant.files.cursor import INNER_ARRAYS, METADATA_BYTES, NESTING, STRINGS, U32, U64, Buffer, Cursor, bad_file
+from qdequant.files.kinds import STRUCT_CODES, marked
 from qdequant.files.mapped_file import MappedFile
 
-_STRUCT_CODES = {
-    GGUFValueType.UINT8: "B",
-    GGUFValueType.INT8: "b",
-    GGUFValueType.UINT16: "H",
-    GGUFValueType.INT16: "h",
-    GGUFValueType.UINT32: "I",
-    GGUFValueType.INT32: "i",
-    GGUFValueType.UINT64: "Q",
-    GGUFValueType.INT64: "q",
-    GGUFValueType.FLOAT32: "f",
-    GGUFValueType.FLOAT64: "d",
-    GGUFValueType.BOOL: "?",
-}
 _INTEGERS = frozenset(kind for kind in GGUFValueType if "INT" in kind.name)
 
 
@@ -78,11 +67,32 @@ class Metadata(Mapping[str, Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         """The undecoded bytes, which are smaller and quicker to pickle than their values."""
-        return {**vars(self), "_buffer": self._intact_bytes()[: self._end], "_decoded": {}}
+        return {**vars(self), "_buffer": self._intact_bytes()[: self._end], "_decoded": {}, "_marked": {}}
 
     def __repr__(self) -> str:
         texts = {key: repr(self[key]) if field.length is None else f"<{field}>" for key, field in self.fields.items()}
         return "{" + ", ".join(f"{key!r}: {text}" for key, text in texts.items()) + "}"
+
+    @functools.cached_property
+    def _marked(self) -> dict[str, Any]:
+        return {}
+
+    def with_types(self, key: str) -> Any:
+        """The value as users get it, with the marks that let `save` keep its type."""
+        if key not in self._marked:
+            field = self.fields[key]
+            self._marked[key] = _decode(Cursor(self._path, self._intact_bytes(), field.start), field, mark=True)
+        return self._marked[key]
+
+    def encoded(self, key: str) -> bytes | None:
+        """The value's type and bytes as stored. None for a list that a user has taken, and may have changed."""
+        field = self.fields[key]
+        if field.length is not None and key in self._marked:
+            return None
+        cursor = Cursor(self._path, self._intact_bytes(), field.start)
+        _skip(cursor, field, depth=1)
+        type_bytes = U32.size if field.length is None else 2 * U32.size + U64.size
+        return cursor.buffer[field.start - type_bytes : cursor.position]
 
     def stream(self, key: str, run: int, string_bytes: int | None = None) -> Any:
         """The value, with each array as `Items` in runs of up to `run`, and each string cut to `string_bytes`."""
@@ -142,19 +152,20 @@ def _skip(cursor: Cursor, field: Field, depth: int) -> None:
         cursor.spend(STRINGS, field.length or 0)
         cursor.skip_strings(count)
     else:
-        cursor.skip(count * struct.calcsize(f"<{_STRUCT_CODES[field.kind]}"))
+        cursor.skip(count * struct.calcsize(f"<{STRUCT_CODES[field.kind]}"))
 
 
-def _decode(cursor: Cursor, field: Field) -> Any:
+def _decode(cursor: Cursor, field: Field, mark: bool = False) -> Any:
     count = 1 if field.length is None else field.length
     if field.kind == GGUFValueType.ARRAY:
-        items = [_decode(cursor, _read_field(cursor, field.kind)) for _ in range(count)]
+        items = [_decode(cursor, _read_field(cursor, field.kind), mark) for _ in range(count)]
     elif field.kind == GGUFValueType.STRING:
         # Some vocabularies hold pieces of characters, whose bytes this keeps recoverable.
         items = [cursor.take(cursor.integer(U64)).decode(errors="surrogateescape") for _ in range(count)]
     else:
-        items = list(cursor.unpack(f"<{count}{_STRUCT_CODES[field.kind]}"))
-    return items[0] if field.length is None else items
+        items = list(cursor.unpack(f"<{count}{STRUCT_CODES[field.kind]}"))
+    value = items[0] if field.length is None else items
+    return marked(value, field.kind) if mark else value
 
 
 def _stream(cursor: Cursor, field: Field, run: int, string_bytes: int | None) -> Any:

@@ -22,7 +22,7 @@ from qdequant.tensor import Tensor
 SLICE_VALUES = 2**22
 """What `Stored.slices` gives at a time: a multiple of every block size."""
 
-_ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
+ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 
 
 class UnreadableTensor(Tensor):
@@ -92,6 +92,12 @@ class StoredModel:
     def metadata(self) -> Metadata:
         return self.headers[0].metadata
 
+    @property
+    def listed_entries(self) -> list[Entry]:
+        """With the shapes that the headers list, which are all that ggml knows."""
+        entries = (entry for header in self.headers for entry in header.entries)
+        return [self.tensors[entry.name].entry._replace(shape=entry.shape) for entry in entries]
+
     def check_undamaged(self) -> None:
         if self.damages:
             raise FormatError(self.damages[0])
@@ -135,7 +141,7 @@ def _read_file(path: str) -> Header:
 
 def _with_original_shape(entry: Entry, own: Header, first: Header) -> Entry:
     """ComfyUI stores a tensor whose rows are not whole blocks as other rows that are, and notes the real shape."""
-    key = _ORIGINAL_SHAPE + entry.name
+    key = ORIGINAL_SHAPE + entry.name
     for header in (own, first):
         if key in header.metadata.fields:
             shape = tuple(header.metadata.integers(key, DIMENSIONS.most))

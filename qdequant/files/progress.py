@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def progress_bar(label: str, total_bytes: int, shown: bool) -> Iterator[Callable[[int], object]]:
+def progress_bar(label: str, total_bytes: int | None, shown: bool) -> Iterator[Callable[[int], object]]:
     """Gives a function to call with each number of bytes done. The bar goes to stderr."""
     if not shown:
         yield lambda nbytes: None

@@ -9,7 +9,7 @@ from gguf import Keys
 from qdequant.files.cursor import bad_file
 from qdequant.files.header import Header
 
-_SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.I | re.S)
+SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.I | re.S)
 
 
 class _Place(NamedTuple):
@@ -30,7 +30,7 @@ class _Place(NamedTuple):
 def gather(given: Header, read: Callable[[str], Header]) -> list[Header]:
     """The headers of all files of the model that `given` belongs to, in order."""
     place = _place(given)
-    name = _SHARD_NAME.fullmatch(given.path)
+    name = SHARD_NAME.fullmatch(given.path)
     # A later shard may hold every tensor too, after a first that has only the metadata.
     has_metadata = place.number == 1 or (not name and Keys.General.ARCHITECTURE in given.metadata.fields)
     is_merged = has_metadata and place.tensors == len(given.entries)  # and has kept a shard's keys

@@ -20,9 +20,10 @@ _SIGNATURES = {
 }
 
 
+def recognize(start: bytes) -> str | None:
+    """Says what a file with these first bytes is, if that is known."""
+    return next((f"it is {what}" for pattern, what in _SIGNATURES.items() if re.match(pattern, start, re.DOTALL)), None)
+
+
 def identify(start: bytes) -> str:
-    """Says what a file with these first bytes is."""
-    for pattern, description in _SIGNATURES.items():
-        if re.match(pattern, start, re.DOTALL):
-            return f"it is {description}"
-    return f"expected the magic b'GGUF', found {start[:4]!r}"
+    return recognize(start) or f"expected the magic b'GGUF', found {start[:4]!r}"

@@ -1,0 +1,53 @@
+"""Output that takes its target's place only when it is complete and on the disk."""
+
+import contextlib
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+
+@contextlib.contextmanager
+def whole_or_not_at_all(
+    target: str, check: Callable[[Path], None] = lambda final: None, nbytes: int = 0
+) -> Iterator[BinaryIO]:
+    """`check` may refuse the path that `target` leads to, by an `OSError`. The output will take at least `nbytes`."""
+    final = Path(os.path.realpath(target))  # a link stays, and leads to the new file
+    partial = final.parent / f"qdequant-{os.urandom(8).hex()}.partial"
+    try:
+        _check_replaceable(target, final)
+        check(final)
+        with partial.open("x+b") as file:
+            _check_room(partial, nbytes)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if final.exists():
+            shutil.copymode(final, partial)
+        partial.replace(final)
+    except OSError as error:
+        if error.errno is None or error.filename not in (None, str(final), str(partial)):  # not about the output
+            raise
+        raise OSError(error.errno, f"not written: {error.strerror}", target) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _check_replaceable(target: str, final: Path) -> None:
+    if final.exists():
+        if not final.is_file():
+            raise FileExistsError(errno.EEXIST, "the output must be a regular file, found a folder, a pipe or a device")
+        if not final.stat().st_mode & stat.S_IWUSR:  # which a rename would not notice
+            raise PermissionError(errno.EACCES, "the output is read-only")
+    if os.path.basename(target) in ("", os.curdir, os.pardir):  # noqa: PTH119 (a Path forgets a trailing slash)
+        raise IsADirectoryError(errno.EISDIR, "the output must be a file, found the name of a folder")
+
+
+def _check_room(partial: Path, nbytes: int) -> None:
+    total, _, free = shutil.disk_usage(partial)
+    if total and free < nbytes:  # some network file systems report no sizes
+        raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)}: {nbytes:,} bytes are needed, {free:,} are free")

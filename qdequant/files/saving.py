@@ -1,0 +1,137 @@
+"""`save`: tensors and metadata as one GGUF file."""
+
+import collections
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+from gguf import GGUFValueType, Keys
+
+from qdequant.device import get_backend
+from qdequant.device.host_bytes import Bytes, copy_bytes
+from qdequant.files import writer
+from qdequant.files.cursor import DIMENSIONS
+from qdequant.files.encoding import encode_metadata, encode_value
+from qdequant.files.gguf_file import GGUFFile, model_of
+from qdequant.files.model import ORIGINAL_SHAPE
+from qdequant.files.progress import progress_bar
+from qdequant.files.replacing import whole_or_not_at_all
+from qdequant.files.shards import SHARD_NAME
+from qdequant.files.storable import as_tensor, describe, listed_shape
+from qdequant.files.writer import SPLIT_KEYS, Outline
+from qdequant.formats import Format
+from qdequant.tensor import Tensor
+
+_HOLD_THEIR_VALUES = (dict, collections.OrderedDict, GGUFFile)
+_GGML_NAME_BYTES, _GGML_DIMENSIONS = 63, 4
+
+
+def save(
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, Any],
+    metadata: Mapping[str, Any] | None = None,
+    *,
+    progress: bool = False,
+) -> None:
+    """Writes a GGUF file, which takes the place of `path` only when it is complete.
+
+    Args:
+        path: It may be a file that is open, and that `tensors` come from.
+        tensors: Names to `Tensor`s or to float and integer arrays, on the host or the device. A mapping that makes its
+            values is asked for each just once, when its turn comes.
+        metadata: Values from a `GGUFFile.metadata` keep their stored types, and so do NumPy's. Otherwise an `int` is
+            the first of uint32, int32, uint64 and int64 that fits, and a `float` is float32.
+        progress: Whether to show a progress bar on stderr.
+    """
+    path, metadata = os.fsdecode(path), {} if metadata is None else metadata
+    for argument, value in ("tensors", tensors), ("metadata", metadata):
+        if not isinstance(value, Mapping):
+            raise TypeError(f"{argument} must be a mapping, found {type(value).__name__}")
+    names, keys = list(tensors), encode_metadata(metadata)
+    if _has_stale_split_keys(path, metadata, len(names)):
+        keys = {key: value for key, value in keys.items() if key not in SPLIT_KEYS}
+    outline, foreseen = Outline(path, keys, names), type(tensors) in _HOLD_THEIR_VALUES
+    if foreseen:
+        _list_all(outline, tensors)
+    start = len(outline.header())
+    with (
+        whole_or_not_at_all(path, nbytes=start + outline.data_bytes) as file,
+        progress_bar("save", sum(entry.nbytes for entry in outline.entries) or None, shown=progress) as advance,
+    ):
+        file.seek(start)
+        for name in names:
+            value = tensors[name]
+            if not foreseen:
+                _list(outline, name, *describe(name, value))
+            _write(file, as_tensor(name, value), outline.alignment, advance)
+            del value  # before the next is made
+        # The header's size depends on every tensor's rank, and GGUF allows no gap after it.
+        header = outline.header()
+        writer.move(file, start, len(header), outline.data_bytes)
+        file.seek(0)
+        file.write(header)
+        if obstacle := next(_obstacles_to_ggml(outline), None):
+            warnings.warn(f"llama.cpp will not open {path!r}: {obstacle}", stacklevel=2)
+
+
+def _has_stale_split_keys(path: str, metadata: Mapping[str, Any], tensor_count: int) -> bool:
+    """Whether llama.cpp would look for other shards, though the caller is not writing one under its proper name."""
+    number, count, all_tensors = map(metadata.get, SPLIT_KEYS)
+    name = SHARD_NAME.fullmatch(path)
+    is_named_so = name is not None and (int(name["number"]) - 1, int(name["count"])) == (number, count)
+    is_whole = (number, all_tensors) == (0, tensor_count)
+    return count not in (None, 0, 1) and (is_whole or not is_named_so)
+
+
+def _list_all(outline: Outline, tensors: Mapping[str, Any]) -> None:
+    entries = model_of(tensors).listed_entries if isinstance(tensors, GGUFFile) else []
+    listed = {entry.name: entry.shape for entry in entries}
+    for name, value in tensors.items():
+        _list(outline, name, *describe(name, value), listed.get(name))
+
+
+def _list(
+    outline: Outline, name: str, format: Format, shape: tuple[int, ...], listed: tuple[int, ...] | None = None
+) -> None:
+    """A tensor that is listed under another shape gets ComfyUI's key for its own."""
+    entry, key = outline.add(name, format, listed or listed_shape(format, shape)), ORIGINAL_SHAPE + name
+    if key in outline.metadata:
+        stated = outline.metadata.integers(key, DIMENSIONS.most)
+        if math.prod(stated) != entry.values or min(stated, default=0) < 0:
+            raise ValueError(f"metadata key {key!r} must be a shape of {entry.values} values, found {stated}")
+    elif entry.shape != shape:
+        outline.keys[key] = encode_value(key, np.array(shape, np.int32))
+
+
+def _write(file: BinaryIO, tensor: Tensor, alignment: int, advance: Callable[[int], object]) -> None:
+    for start in range(0, tensor.nbytes, writer.SLAB_BYTES):
+        advance(file.write(_on_host(tensor.data[start : start + writer.SLAB_BYTES]).data))
+    file.write(bytes(-tensor.nbytes % alignment))
+
+
+def _on_host(data: Any) -> Bytes:
+    if isinstance(data, np.ndarray):  # a copy, since pages that are read through a file's map stay resident
+        copy_bytes(data, copy := np.empty_like(data))
+        return copy
+    backend = get_backend()
+    with backend.driver.scope(None, data):
+        return backend.memory.download(data)
+
+
+def _obstacles_to_ggml(outline: Outline) -> Iterator[str]:
+    """GGUF has room for these, and diffusion models use it."""
+    for key, field in outline.metadata.fields.items():
+        if field.kind == GGUFValueType.ARRAY:
+            yield f"metadata key {key!r} has arrays inside an array"
+        elif not key:
+            yield "a metadata key is empty"
+        elif key == Keys.General.ALIGNMENT and field.kind != GGUFValueType.UINT32:
+            yield f"metadata key {key!r} is {field}, not uint32"
+    for name, _, shape, *_ in outline.entries:
+        if len(name.encode()) > _GGML_NAME_BYTES:
+            yield f"tensor {name!r} has a name of more than {_GGML_NAME_BYTES} bytes"
+        elif len(shape) > _GGML_DIMENSIONS:
+            yield f"tensor {name!r} has more than {_GGML_DIMENSIONS} dimensions"

@@ -1,0 +1,53 @@
+"""The type and shape under which a caller's tensor or array goes into a file."""
+
+import math
+from typing import Any
+
+import gguf
+import numpy as np
+
+from qdequant.formats import FORMATS, Format, PlainFormat
+from qdequant.tensor import Tensor, as_packed
+
+_PLAIN_FORMATS = {format.dtype_name: format for format in FORMATS if isinstance(format, PlainFormat)}
+_FLAT_ROW = 256
+"""What ComfyUI gives a tensor whose own rows are not whole blocks."""
+
+
+def describe(name: str, value: Any) -> tuple[Format, tuple[int, ...]]:
+    """Copies nothing, and raises for what GGUF cannot hold."""
+    if isinstance(value, Tensor | gguf.ReaderTensor):
+        layout = as_packed(value).layout
+        if layout.padded:
+            raise ValueError(
+                f"tensor {name!r} must have rows of whole {layout.format.name} blocks of "
+                f"{layout.format.block_values} values, or be flat, found padded rows in the shape {layout.shape}"
+            )
+        return layout.format, layout.shape
+    if not (hasattr(value, "dtype") and hasattr(value, "shape")):
+        raise TypeError(f"tensor {name!r} must be a Tensor or an array, found {type(value).__name__}")
+    dtype = getattr(value.dtype, "name", None) or str(value.dtype).removeprefix("torch.")
+    if dtype not in _PLAIN_FORMATS:
+        advice = "; give packed bytes as Tensor(data, qtype)" if dtype == "uint8" else ""
+        raise TypeError(f"tensor {name!r} must be one of {', '.join(_PLAIN_FORMATS)}, found {dtype}{advice}")
+    return _PLAIN_FORMATS[dtype], tuple(value.shape)
+
+
+def as_tensor(name: str, value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    format, shape = describe(name, value)
+    if isinstance(value, gguf.ReaderTensor):
+        value = as_packed(value).flat_bytes()
+    elif isinstance(value, np.ndarray | np.generic):
+        value = np.asarray(value, value.dtype if value.dtype.isnative else value.dtype.newbyteorder("<"))
+    return Tensor(value, format.qtype, shape)
+
+
+def listed_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A header's rows must be whole blocks."""
+    if math.prod(shape[-1:]) % format.block_values == 0:
+        return shape
+    values = math.prod(shape)
+    row = format.block_values if values % _FLAT_ROW else _FLAT_ROW
+    return values // row, row
