@@ -1,0 +1,134 @@
+"""All that the mixes know of a tensor: whether it is quantized at all, its role, and how deep it lies in the model."""
+
+import collections
+import enum
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gguf import Keys
+
+from qdequant.errors import FormatError
+from qdequant.files.header import Entry
+
+
+class Role(enum.Enum):
+    """Each value is searched for in a tensor's name, and the first that is found counts."""
+
+    OUTPUT = r"^output\.weight$"
+    EMBEDDING = r"^(per_layer_)?token_embd\.weight$"
+    VALUES = r"attn_(v|qkv|qkv_gate|kv_b)\.weight"
+    KEYS = r"attn_k\.weight"
+    QUERIES = r"attn_q\.weight"
+    ATTENTION_OUTPUT = r"attn_output\.weight"
+    UP = "ffn_up"
+    GATE = "ffn_gate"
+    DOWN = "ffn_down"
+    OTHER = ""
+
+
+_LEFT_ALONE = (
+    r"_norm\.weight",
+    r"ffn_gate_(inp|tid2eid)\.weight|engram_gate\.weight|indexer\.[qk]_proj\.weight",  # routers and gates
+    r"^(position_embd|token_types)\.weight$|\.position_embd|attn_rel_b\.weight|\.rel_pos",
+    r"ssm_conv1d|shortconv\.conv\.weight|conv2d_spatial\.weight|conv_dw|^a\.conv1d\.",
+    r"altup|laurel|per_layer_model_proj",  # Gemma 3n
+    r"time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight",  # RWKV
+    r"sam\.(pos_embd|neck\.|net_)|\.patch_(embd|merger)",  # vision
+    r"^a\.gen\.wav\.quant\.|a\.rvq\.codebook|mm\.a\.code_embd",  # audio
+)
+_INDEXER = r"indexer\.(attn_q_b|attn_k|proj)"
+_LEFT_ALONE_BY_ARCHITECTURE = {
+    "glm5-next": rf"hc_|{_INDEXER}|indexer_compressor_(gate|ape)|(ssm_([fg]_[ab]|beta)|attn_(kv_a_mqa|[kv]_b))\.weight",
+    **dict.fromkeys(("inkling2", "inkling2_loop"), r"(_conv|_clip|_res_query|attn_rel_bias)\.weight|\.loop_"),
+    "kimi-k31": _INDEXER,
+    "limite": r"attn_(ve_)?gate\.weight|mudd_",
+    "metis16": r"^(depth_mem|cont)_|stream_embd|attn_pass_lora|ffn_exp_embd|hc_",
+    "vllm-decision2": r"^decision\.",
+    "xing4_0": "hc_",
+    "zaya1": "ffn_router_|cca_conv_grp",
+}
+_INTEGER_TYPES = ("I8", "I16", "I32", "I64")
+_LAYER = re.compile(r"blk\.([0-9]{1,9})")
+_LAYERS_OF_70B = {"llama": 80, "llama-embed": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
+
+
+class Traits(NamedTuple):
+    """Of a whole model."""
+
+    architecture: str
+    layers: int
+    experts: int
+    group: int
+    """Query heads for each key head, in the first layer."""
+    is_70b: bool
+    is_tied: bool
+    """Whether the embedding is the output matrix too."""
+    has_imatrix: bool
+
+
+class Place(NamedTuple):
+    model: Traits
+    entry: Entry
+    role: Role
+    rank: int
+    """How many tensors of this role came before it."""
+    depth: int
+    depths: int
+    """Mostly the tensor's layer, and the number of layers."""
+
+
+def role_of(name: str) -> Role:
+    return next(role for role in Role if re.search(role.value, name))
+
+
+def traits_of(metadata: Mapping[str, Any], entries: Sequence[Entry], has_imatrix: bool) -> Traits:
+    architecture = str(metadata.get(Keys.General.ARCHITECTURE, ""))
+
+    def count(template: str, default: int) -> int:
+        value = metadata.get(key := template.format(arch=architecture), default)
+        first = value[0] if isinstance(value, list) and value else value
+        if not isinstance(first, int) or first < 0:
+            raise FormatError(f"metadata key {key!r} must be a count, found {first!r}")
+        return first
+
+    layers = count(Keys.LLM.BLOCK_COUNT, 1 + max((_layer(entry.name) for entry in entries), default=-1))
+    heads = count(Keys.Attention.HEAD_COUNT, 0)
+    key_heads, experts = count(Keys.Attention.HEAD_COUNT_KV, heads), count(Keys.LLM.EXPERT_COUNT, 0)
+    is_65b = architecture.startswith("llama") and heads == key_heads
+    is_70b = _LAYERS_OF_70B.get(architecture) == layers and not is_65b
+    is_tied = all(entry.name != "output.weight" for entry in entries)
+    return Traits(architecture, layers, experts, key_heads and heads // key_heads, is_70b, is_tied, has_imatrix)
+
+
+def quantizable(entries: Sequence[Entry], architecture: str) -> list[Entry]:
+    patterns = filter(None, [*_LEFT_ALONE, _LEFT_ALONE_BY_ARCHITECTURE.get(architecture)])
+    left_alone = re.compile("|".join(patterns))
+    return [
+        entry
+        for entry in entries
+        if entry.name.endswith("weight")
+        and any(size > 1 for size in entry.shape[:-1])
+        and entry.type_name not in _INTEGER_TYPES
+        and not left_alone.search(entry.name)
+    ]
+
+
+def places(model: Traits, entries: Sequence[Entry], chosen: Sequence[Entry]) -> Iterator[Place]:
+    """Those of the `chosen` among all `entries`. llama.cpp counts them off by layer and name, and skips the others."""
+    value_matrices = sum(role_of(entry.name) is Role.VALUES for entry in entries)
+    seen: collections.Counter[Role] = collections.Counter()
+    for entry in sorted(chosen, key=lambda entry: (_layer(entry.name), entry.name)):
+        role = role_of(entry.name)
+        if role is Role.EMBEDDING and model.is_tied:
+            role = Role.OUTPUT
+        rank = seen[role]
+        seen[role] += 1
+        if role is Role.VALUES:
+            yield Place(model, entry, role, rank, rank, value_matrices)
+        else:  # a layer with experts may have several tensors of a role
+            yield Place(model, entry, role, rank, _layer(entry.name) if model.experts > 1 else rank, model.layers)
+
+
+def _layer(name: str) -> int:
+    return int(found[1]) if (found := _LAYER.match(name)) else -1
