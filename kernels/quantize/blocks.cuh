@@ -1,0 +1,39 @@
+// The kernel of every block type: it loads and checks the values, has them encoded, and stores the blocks.
+#pragma once
+#include "weights.cuh"
+
+// Each family defines this. All of a block's lanes fill `block` together. One of them at least returns false if a
+// scale would overflow.
+DEVICE bool encode(const Share& share, Block& block);
+
+// These bytes decode to NaN, or in MXFP4 to infinity. A CUDA graph has no other way to tell of a fault.
+DEVICE void spoil(Block& block) {
+#pragma unroll 1
+    for (int at = lane_in_block(); at < sizeof(Block); at += BLOCK_LANES) reinterpret_cast<u8*>(&block)[at] = 0xff;
+}
+
+DEVICE void store(const Block* blocks, u32 count, u8* out) {
+#pragma unroll 4
+    for (u32 at = threadIdx.x; at < count * sizeof(Block); at += THREADS) out[at] = reinterpret_cast<const u8*>(blocks)[at];
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) quantize(const Parameters given) {
+    __shared__ Block blocks[RESIDENT_BLOCKS];
+    const u32 first_block = blockIdx.x * RESIDENT_BLOCKS;
+    // Lanes past the end repeat the last block, since the others' shuffles need them.
+    const u32 block_start = min(first_block + own_block(), given.blocks - 1) * BLOCK_VALUES;
+    const u32 lane_start = block_start + lane_in_block() * LANE_VALUES;
+
+    Share share;
+    load_floats(given.x, given.x_type, lane_start, share.x);
+    if constexpr (IS_SEARCHED) weigh(given, given.first_value + lane_start, share);
+    bool are_finite = true;
+    for_own_values([&](int i) { are_finite &= is_finite(share.x[i]); });
+
+    const bool fits = encode(share, blocks[own_block()]);
+    if (!are_finite || !fits) report(given, are_finite ? TOO_LARGE : NOT_FINITE, given.first_value + block_start);
+    __syncwarp();
+    if (anywhere_in_block(!are_finite || !fits)) spoil(blocks[own_block()]);
+    __syncthreads();
+    store(blocks, min(given.blocks - first_block, u32(RESIDENT_BLOCKS)), given.out + u64(first_block) * sizeof(Block));
+}

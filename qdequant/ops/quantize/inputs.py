@@ -1,0 +1,125 @@
+"""The forms that `x` and `importance` may take, and how `x` reaches the device: a slab at a time."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import gguf
+import numpy as np
+
+from qdequant.device import Array, Backend
+from qdequant.device.interop import is_torch_tensor
+from qdequant.dtypes import FLOAT32, FLOAT_NAMES, FLOAT_QTYPES, float_name, float_type
+from qdequant.ops.dequantize.launch import launch_dequantize
+from qdequant.ptx import VECTOR_BYTES
+from qdequant.tensor import Tensor, as_packed
+from qdequant.tensor.layout import layout_of
+from qdequant.tensor.packed import PackedData
+
+SLAB_VALUES = 2**25
+"""Bounds the scratch memory. A multiple of every block size."""
+
+_DTYPE_NAMES = {qtype: name for name, qtype in FLOAT_QTYPES.items()}
+
+
+def as_values(backend: Backend, x: Any) -> Array | PackedData:
+    """A float array on either side, or packed data of another type."""
+    if isinstance(x, Tensor | gguf.ReaderTensor):
+        packed = as_packed(x)
+        if name := _DTYPE_NAMES.get(packed.layout.format.name):
+            return _view_as_floats(backend, packed, name)
+        return packed
+    array = _as_array(backend, x, "x", "a float array or a Tensor")
+    float_name(array.dtype, "x")
+    return array
+
+
+def shape_of(values: Array | PackedData) -> tuple[int, ...]:
+    shape: tuple[int, ...] = values.layout.shape if isinstance(values, PackedData) else values.shape
+    return shape
+
+
+def as_importance(backend: Backend, importance: Any, shape: tuple[int, ...]) -> Array:
+    """A contiguous device array of one of the three float types, for values of that shape."""
+    if isinstance(importance, list | tuple):
+        importance = np.asarray(importance)
+    array = _as_array(backend, importance, "importance", "an array")
+    allowed = [shape[-1:], (shape[0], shape[2])] if len(shape) == 3 else [shape[-1:]]
+    if array.shape not in allowed:
+        expected = " or ".join(map(str, allowed))
+        raise ValueError(f"importance must have shape {expected} for x of shape {shape}, found {array.shape}")
+    if array.dtype.name not in FLOAT_NAMES or not array.dtype.isnative:
+        if array.dtype.kind not in "fiub":
+            raise TypeError(f"importance must be real numbers, found {array.dtype}")
+        with np.errstate(over="ignore"):  # the kernel reports what became infinite
+            array = array.astype(FLOAT32)
+    return _on_device(backend, array)
+
+
+def slabs_of(backend: Backend, values: Array | PackedData) -> Iterator[Array]:
+    """Contiguous, aligned device arrays that hold the values in turn, and cut rows only at whole blocks."""
+    if isinstance(values, PackedData):
+        return (_dequantized(backend, piece) for piece in _packed_pieces(values))
+    return (_on_device(backend, piece) for piece in _pieces(values))
+
+
+def _as_array(backend: Backend, value: Any, name: str, expected: str) -> Array:
+    if backend.interop.is_device_data(value):
+        return backend.interop.adopt(value, name)
+    if is_torch_tensor(value):
+        return _from_host_torch(value)
+    if isinstance(value, np.ndarray | np.generic) or isinstance(getattr(value, "dtype", None), np.dtype):
+        return np.asarray(value)
+    if hasattr(value, "__dlpack__"):
+        return np.from_dlpack(value)
+    raise TypeError(f"{name} must be {expected}, found {type(value).__name__}")
+
+
+def _from_host_torch(tensor: Any) -> Array:
+    import torch
+
+    tensor = tensor.detach().resolve_neg()
+    if tensor.dtype == torch.bfloat16:  # which NumPy's DLPack import refuses
+        return np.from_dlpack(tensor.view(torch.int16)).view(float_type("bfloat16"))
+    return np.from_dlpack(tensor)
+
+
+def _view_as_floats(backend: Backend, packed: PackedData, dtype_name: str) -> Array | PackedData:
+    dtype, data = float_type(dtype_name), packed.flat_bytes()
+    if not isinstance(data, np.ndarray) and backend.memory.address(data) % dtype.itemsize:
+        return packed  # only `dequantize` reads from any address
+    return data.view(dtype).reshape(packed.layout.shape)
+
+
+def _on_device(backend: Backend, array: Array) -> Array:
+    if isinstance(array, np.ndarray):
+        return backend.memory.upload_to_scratch(array)
+    return backend.memory.contiguous(array, VECTOR_BYTES)
+
+
+def _pieces(array: Array) -> Iterator[Array]:
+    """Views only: reshaping a strided array would copy all of it."""
+    slice_values = math.prod(array.shape[1:])
+    if slice_values > SLAB_VALUES:
+        for index in range(len(array)):
+            yield from _pieces(array[index])
+        return
+    step = SLAB_VALUES // slice_values
+    for start in range(0, len(array), step):
+        yield array[start : start + step]
+
+
+def _packed_pieces(packed: PackedData) -> Iterator[PackedData]:
+    layout = packed.layout
+    # Rows with padding must stay whole. Otherwise the blocks are one long row, which can be cut anywhere.
+    width = layout.shape[-1] if layout.padded else layout.format.block_values
+    count, step = math.prod(layout.shape) // width, max(SLAB_VALUES // width, 1)
+    rows = PackedData(packed.data, layout_of(layout.format, (count, width), layout.nbytes))
+    for start in range(0, count, step):
+        yield rows.slices(start, (min(step, count - start),))
+
+
+def _dequantized(backend: Backend, packed: PackedData) -> Array:
+    floats = backend.memory.scratch(packed.layout.shape, FLOAT32)
+    launch_dequantize(backend, packed.on_device(backend), floats)
+    return floats
