@@ -15,6 +15,7 @@ if typing.TYPE_CHECKING:
     from qdequant.files.saving import save
     from qdequant.kvcache import KVCache, SequenceHandle
     from qdequant.models.model import Model
+    from qdequant.ops.quantize import quantize
 
 __version__ = "0.1.0"
 
@@ -34,10 +35,17 @@ __all__ = [
     "linear",
     "load",
     "open",
+    "quantize",
     "save",
 ]
 
-_LATE = {"KVCache": "kvcache", "Model": "models.model", "SequenceHandle": "kvcache", "save": "files.saving"}
+_LATE = {
+    "KVCache": "kvcache",
+    "Model": "models.model",
+    "SequenceHandle": "kvcache",
+    "quantize": "ops.quantize",
+    "save": "files.saving",
+}
 """The modules of what would slow the import, and what many programs never use."""
 
 

@@ -1,6 +1,7 @@
 """The `qdequant` command."""
 
 import argparse
+import importlib
 import io
 import os
 import sys
@@ -49,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="qdequant",
-        description="Run GGUF models on the GPU, look into their files, and dequantize them.",
+        description="Run GGUF models on the GPU, look into their files, quantize and dequantize them.",
         epilog="Exits with 0 on success, 1 on a mismatch or a bad file, and 2 on bad usage.",
         allow_abbrev=False,
     )
@@ -61,7 +62,9 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(command=function)
         return command
 
-    command = add("run", _run, "continue a prompt, or chat; streams the text to stdout and the speeds to stderr")
+    command = add(
+        "run", _late("run", "run"), "continue a prompt, or chat; streams the text to stdout and the speeds to stderr"
+    )
     _add_run_arguments(command)
 
     command = add("verify", verify, "compare dequantized bits with the CPU reference; uses the emulator without a GPU")
@@ -77,6 +80,9 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument(
         "--dtype", choices=FLOAT_NAMES, help="of all but integer tensors; default: float32, and F64 stays as it is"
     )
+
+    command = add("quantize", _late("quantize", "quantize"), "write a model in another type, or in a llama.cpp mix")
+    _add_quantize_arguments(command)
 
     command = add("ptx", _print_ptx, "print the PTX module that dequantizes a type")
     command.add_argument("format", metavar="TYPE", type=_parse_format, help="a ggml type's name or id, such as Q4_K")
@@ -120,6 +126,27 @@ def _add_run_arguments(command: argparse.ArgumentParser) -> None:
         add(flag, metavar="B", type=int, choices=_CACHE_WIDTHS, default=8, help=summary)
 
 
+def _add_quantize_arguments(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("path", metavar="FILE", help=_FILE_HELP)
+    add("target", metavar="OUT.gguf", help="appears whole or not at all")
+    add(
+        "mix",
+        metavar="TYPE",
+        type=_late("quantize", "parse_mix"),
+        help="a mix of llama-quantize, such as Q4_K_M, IQ4_XS or Q8_0, or a ggml type, such as Q4_K",
+    )
+    add("--imatrix", metavar="FILE", help="an importance matrix from llama-imatrix, in either of its forms")
+    add(
+        "--tensor-type",
+        dest="overrides",
+        metavar="PATTERN=TYPE",
+        type=_late("quantize", "parse_override"),
+        action="append",
+        help="the ggml type of the tensors in whose names this regular expression is found; the first given counts",
+    )
+
+
 def _number(parse: Callable[[str], float]) -> Callable[[str], float]:
     """argparse would hide the message of a ValueError."""
 
@@ -132,10 +159,13 @@ def _number(parse: Callable[[str], float]) -> Callable[[str], float]:
     return parse_for_argparse
 
 
-def _run(**arguments: Any) -> None:
-    from qdequant.cli.run import run  # the models would slow the start of every other command
+def _late(module: str, function: str) -> Callable[..., Any]:
+    """Imports it when it is called: the models and the quantizer would slow the start of every other command."""
 
-    run(**arguments)
+    def call(*arguments: Any, **options: Any) -> Any:
+        return getattr(importlib.import_module(f"{__name__}.{module}"), function)(*arguments, **options)
+
+    return call
 
 
 def _parse_format(text: str) -> Format:

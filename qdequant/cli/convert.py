@@ -1,41 +1,17 @@
 """`qdequant convert`."""
 
-import contextlib
-import signal
 import sys
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 
+from qdequant.cli.signals import unwinding_on_signals
 from qdequant.cli.terminal import counted, printable
 from qdequant.files.export import export
 from qdequant.files.model import read_model
 
-_ENDING_SIGNALS = [
-    number for number in signal.Signals if number.name in ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGXCPU")
-]
-
 
 def convert(path: str, target: str, dtype: str | None) -> None:
     model = read_model(path)
-    with _unwinding_on_signals():
+    with unwinding_on_signals():
         export(model, target, dtype, progress=sys.stderr.isatty())
     written = f"{counted(len(model.tensors), 'tensor')}, {counted(Path(target).stat().st_size, 'byte')}"
     print(f"{printable(target)}: {written}")
-
-
-@contextlib.contextmanager
-def _unwinding_on_signals() -> Iterator[None]:
-    """These would end the command at once, and leave gigabytes of partial output behind. `nohup` still holds."""
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():  # the only one that may handle signals
-            for number in _ENDING_SIGNALS:
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    stack.callback(signal.signal, number, signal.signal(number, _unwind))
-        yield
-
-
-def _unwind(number: int, frame: object) -> None:
-    if isinstance(sys.exception(), KeyboardInterrupt | SystemExit):  # a second signal must not cut the cleaning short
-        return
-    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gguf import GGUFValueType
 
 from qdequant.cli.json_text import Members, json_pieces
-from qdequant.cli.terminal import counted, printable, shape_text, table
+from qdequant.cli.terminal import counted, printable, shape_text, table, warn
 from qdequant.files.header import Entry
 from qdequant.files.metadata import Items, Metadata
 from qdequant.files.model import StoredModel, read_model
@@ -38,7 +38,7 @@ def inspect(path: str, as_json: bool) -> None:
         print(_as_text(model, entries))
     sys.stdout.flush()
     for warning in (*model.damages, *(entry.misfit for entry in entries if entry.misfit)):
-        print(f"qdequant: warning: {printable(warning)}", file=sys.stderr)
+        warn(warning)
 
 
 def _shares(entries: Sequence[Entry]) -> list[_TypeShare]:

@@ -1,5 +1,6 @@
 """Tables and text that are safe to print, whatever a file holds."""
 
+import sys
 from collections.abc import Sequence
 
 _WIDEST_COLUMN = 72
@@ -10,6 +11,10 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def warn(text: str) -> None:
+    print(f"qdequant: warning: {printable(text)}", file=sys.stderr)
 
 
 class Columns:

@@ -28,6 +28,12 @@ def copy_bytes(source: Bytes, into: Bytes) -> None:
     check_intact(source)  # afterwards, to notice a write during the read too
 
 
+def copy_of(source: Bytes) -> Bytes:
+    """Unlike reading a file's map, this leaves none of its pages resident."""
+    copy_bytes(source, copy := np.empty_like(source))
+    return copy
+
+
 def copy_unchecked(source: Bytes, into: Bytes) -> None:
     """For many pieces, with `check_all_intact` after the last, since each check is a system call."""
     if backing := _backing_of(source):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from qdequant.device.host_bytes import Bytes, copy_bytes
+from qdequant.device.host_bytes import Bytes, copy_of
 from qdequant.files.cursor import TENSORS, U32, Cursor, bad_file
 from qdequant.files.header import MAGIC
 from qdequant.files.mapped_file import MappedFile, map_file
@@ -104,5 +104,4 @@ def _text(cursor: Cursor) -> str:
 
 
 def _floats(data: Bytes) -> Floats:
-    copy_bytes(data, copy := np.empty_like(data))
-    return copy.view(np.float32)
+    return copy_of(data).view(np.float32)

@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from qdequant.device.host_bytes import Bytes, copy_bytes
+from qdequant.device.host_bytes import Bytes, copy_of
 from qdequant.errors import FormatError
 from qdequant.files import shards
 from qdequant.files.alignment import alignment_of
@@ -74,10 +74,7 @@ class Stored(NamedTuple):
         format, data = self.entry.format, self.data
         step = format.bytes_of(SLICE_VALUES)
         for start in range(0, data.size, step):
-            view = data[start : start + step]
-            copy = np.empty_like(view)
-            copy_bytes(view, copy)
-            yield copy
+            yield copy_of(data[start : start + step])
 
 
 @dataclass(frozen=True)

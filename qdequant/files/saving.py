@@ -11,7 +11,7 @@ import numpy as np
 from gguf import GGUFValueType, Keys
 
 from qdequant.device import get_backend
-from qdequant.device.host_bytes import Bytes, copy_bytes
+from qdequant.device.host_bytes import Bytes, copy_of
 from qdequant.files import writer
 from qdequant.files.cursor import DIMENSIONS
 from qdequant.files.encoding import encode_metadata, encode_value
@@ -113,9 +113,8 @@ def _write(file: BinaryIO, tensor: Tensor, alignment: int, advance: Callable[[in
 
 
 def _on_host(data: Any) -> Bytes:
-    if isinstance(data, np.ndarray):  # a copy, since pages that are read through a file's map stay resident
-        copy_bytes(data, copy := np.empty_like(data))
-        return copy
+    if isinstance(data, np.ndarray):
+        return copy_of(data)
     backend = get_backend()
     with backend.driver.scope(None, data):
         return backend.memory.download(data)

@@ -1,0 +1,73 @@
+"""`qdequant quantize`."""
+
+import argparse
+import collections
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from qdequant.cli.signals import unwinding_on_signals
+from qdequant.cli.terminal import counted, printable, table, warn
+from qdequant.files.imatrix import read_imatrix
+from qdequant.files.model import read_model
+from qdequant.formats import find_format
+from qdequant.ops.quantize import WRITABLE_TYPES
+from qdequant.quantizer.cautions import cautions
+from qdequant.quantizer.error import Squares
+from qdequant.quantizer.mixes import MIXES
+from qdequant.quantizer.pipeline import execute
+from qdequant.quantizer.plan import Job, Override, make_plan
+from qdequant.quantizer.rules import Mix
+
+_TENSOR_TYPES = ("F32", *WRITABLE_TYPES)
+
+
+def quantize(path: str, target: str, mix: Mix, imatrix: str | None, overrides: Sequence[Override] | None) -> None:
+    overrides = overrides or ()
+    plan = make_plan(read_model(path), mix, overrides, None if imatrix is None else read_imatrix(imatrix))
+    for caution in cautions(plan.jobs, mix, overrides, imatrix is not None):
+        warn(caution)
+    with unwinding_on_signals():
+        squares = execute(plan, target, progress=sys.stderr.isatty())
+    weights, nbytes = _sizes(plan.jobs)
+    facts = counted(len(plan.jobs), "tensor"), counted(Path(target).stat().st_size, "byte")
+    print(_errors_by_type(plan.jobs, squares), end="\n\n")
+    print(f"{printable(target)}: {mix.name}, {', '.join(facts)}, {8 * nbytes / max(weights, 1):.2f} bits per weight")
+
+
+def parse_mix(text: str) -> Mix:
+    if text.upper() not in MIXES:
+        raise argparse.ArgumentTypeError(f"expected one of {', '.join(sorted(MIXES))}, found {text!r}")
+    return MIXES[text.upper()]
+
+
+def parse_override(text: str) -> Override:
+    pattern, _, name = text.rpartition("=")
+    if not pattern:
+        raise argparse.ArgumentTypeError(f"expected PATTERN=TYPE, found {text!r}")
+    if name.upper() not in _TENSOR_TYPES:
+        raise argparse.ArgumentTypeError(f"expected one of {', '.join(_TENSOR_TYPES)} after =, found {name!r}")
+    try:
+        return Override(re.compile(pattern, re.IGNORECASE), find_format(name))
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"expected a regular expression, found {pattern!r}: {error}") from None
+
+
+def _errors_by_type(jobs: Sequence[Job], squares: Mapping[str, Squares]) -> str:
+    groups = collections.defaultdict(list)
+    for job in jobs:
+        groups[job.format.name, job.is_copy].append(job)
+    rows: list[Sequence[str]] = [("type", "tensors", "weights", "bytes", "error", "worst", "in")]
+    for (type_name, is_copy), group in sorted(groups.items(), key=lambda item: -_sizes(item[1])[1]):
+        found = {job.source.name: squares[job.source.name] for job in group}
+        worst = max(found, key=lambda name: found[name].relative_error)
+        errors = (f"{each.relative_error:.2%}" for each in (sum(found.values(), Squares()), found[worst]))
+        counts = (f"{count:,}" for count in (len(group), *_sizes(group)))
+        rows.append((type_name, *counts, *(("copied", "", "") if is_copy else (*errors, worst))))
+    return table("<>>>>><", rows)
+
+
+def _sizes(jobs: Sequence[Job]) -> tuple[int, int]:
+    """Weights, and their bytes in the output."""
+    return sum(job.source.values for job in jobs), sum(job.format.bytes_of(job.source.values) for job in jobs)

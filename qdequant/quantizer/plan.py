@@ -1,0 +1,117 @@
+"""What becomes of each tensor of a file. Everything that can be refused is refused here, before any work."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gguf import GGML_QUANT_VERSION, Keys
+
+from qdequant.device.host_bytes import Bytes
+from qdequant.files.cursor import bad_file
+from qdequant.files.encoding import encode_metadata, encode_value
+from qdequant.files.header import Entry
+from qdequant.files.imatrix import Floats, Imatrix
+from qdequant.files.model import StoredModel
+from qdequant.files.writer import SPLIT_KEYS
+from qdequant.formats import Format
+from qdequant.quantizer.places import Role, places, quantizable, role_of, traits_of
+from qdequant.quantizer.rules import Mix, fitted
+
+_IMATRIX_KEYS = "quantize.imatrix."
+
+
+class Override(NamedTuple):
+    pattern: re.Pattern[str]
+    format: Format
+
+
+class Job(NamedTuple):
+    source: Entry
+    data: Bytes
+    wanted: Format | None
+    """None for a tensor that is left alone."""
+    imatrix: Imatrix | None
+    """Only if it has an entry that is used."""
+
+    @property
+    def format(self) -> Format:
+        return self.source.format if self.wanted is None else fitted(self.wanted, self.source.shape[-1])
+
+    @property
+    def is_copy(self) -> bool:
+        return self.format is self.source.format
+
+    def importance(self) -> Floats | None:
+        """A row for each matrix of a stack."""
+        if self.imatrix is None:
+            return None
+        return self.imatrix.importance(self.source.name).reshape(-1, self.source.shape[-1])
+
+
+class Plan(NamedTuple):
+    jobs: list[Job]
+    keys: dict[str, bytes]
+    """The output's metadata, encoded."""
+    inputs: list[str]
+    """The paths of the files that are read."""
+
+
+def make_plan(model: StoredModel, mix: Mix, overrides: Sequence[Override], imatrix: Imatrix | None) -> Plan:
+    model.check_undamaged()
+    entries = model.listed_entries
+    if unknown := [entry for entry in entries if not entry.is_known]:
+        raise unknown[0].unsupported()
+    wanted = wanted_formats(model.metadata, entries, mix, overrides, imatrix is not None)
+    if not wanted:
+        raise bad_file(model.path, "nothing to quantize: expected matrices whose names end in 'weight', found none")
+    if imatrix and not wanted.keys() & imatrix.entries.keys():
+        found = f"such as {next(iter(wanted))!r}, found only others such as {next(iter(imatrix.entries))!r}"
+        raise bad_file(imatrix.path, f"made for another model: expected entries for tensors {found}")
+    jobs = [Job(entry, model.tensors[entry.name].data, wanted.get(entry.name), None) for entry in entries]
+    jobs = [job._replace(imatrix=imatrix) if not job.is_copy and _serves(imatrix, job.source) else job for job in jobs]
+    inputs = [file.path for file in (*model.headers, imatrix) if file]
+    return Plan(jobs, _keys(model.metadata, mix, imatrix), inputs)
+
+
+def wanted_formats(
+    metadata: Mapping[str, Any], entries: Sequence[Entry], mix: Mix, overrides: Sequence[Override], has_imatrix: bool
+) -> dict[str, Format]:
+    """For the tensors that are not left alone, before any fallback."""
+    model, wanted, free = traits_of(metadata, entries, has_imatrix), {}, []
+    for entry in quantizable(entries, model.architecture):
+        if format := next((format for pattern, format in overrides if pattern.search(entry.name)), None):
+            wanted[entry.name] = format
+        else:
+            free.append(entry)
+    return wanted | {place.entry.name: mix.choose(place) for place in places(model, entries, free)}
+
+
+def _serves(imatrix: Imatrix | None, entry: Entry) -> bool:
+    if imatrix is None or entry.name not in imatrix.entries:
+        return False
+    found, expected = imatrix.importance(entry.name).size, entry.shape[-1] * (1, 1, *entry.shape)[-3]
+    if found != expected and role_of(entry.name) is not Role.EMBEDDING:  # which old files have by its other axis
+        cause = f"tensor {entry.name!r} of shape {entry.shape} needs {expected} values, found {found}"
+        raise bad_file(imatrix.path, f"made for another model: {cause}")
+    return found == expected
+
+
+def _keys(metadata: Mapping[str, Any], mix: Mix, imatrix: Imatrix | None) -> dict[str, bytes]:
+    """As in llama-quantize's files, the keys that it sets come last."""
+    new = {Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION, Keys.General.FILE_TYPE: mix.file_type}
+    kept = {
+        key: value
+        for key, value in encode_metadata(metadata).items()
+        if key not in (*new, *SPLIT_KEYS) and not (imatrix and key.startswith(_IMATRIX_KEYS))
+    }
+    return kept | {key: encode_value(key, value) for key, value in (*new.items(), *_credits(imatrix))}
+
+
+def _credits(imatrix: Imatrix | None) -> Iterator[tuple[str, object]]:
+    if imatrix:
+        yield f"{_IMATRIX_KEYS}file", imatrix.path.encode(errors="replace")
+        if imatrix.dataset is not None:
+            yield f"{_IMATRIX_KEYS}dataset", imatrix.dataset
+        yield f"{_IMATRIX_KEYS}entries_count", len(imatrix.entries)
+        if imatrix.chunks > 0:
+            yield f"{_IMATRIX_KEYS}chunks_count", imatrix.chunks

@@ -1,0 +1,53 @@
+"""Cuts a tensor into runs of whole rows, so that memory does not grow with it."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from qdequant.device.host_bytes import Bytes
+from qdequant.files import writer
+from qdequant.files.imatrix import Floats
+from qdequant.quantizer.plan import Job
+
+_MOST_VALUES = 2**25
+"""They are widened to float32 on the device, twice."""
+
+
+class Slab(NamedTuple):
+    job: Job
+    first_value: int
+    shape: tuple[int, ...]
+    importance: Floats | None
+
+    @property
+    def data(self) -> Bytes:
+        bytes_of = self.job.source.format.bytes_of
+        return self.job.data[bytes_of(self.first_value) : bytes_of(self.first_value + math.prod(self.shape))]
+
+
+def slabs_of(job: Job) -> Iterator[Slab]:
+    values, formats = job.source.values, (job.source.format, job.format)
+    most = min(_MOST_VALUES, *(writer.SLAB_BYTES // format.block_bytes * format.block_values for format in formats))
+    if job.is_copy:
+        yield from (Slab(job, start, (min(most, values - start),), None) for start in range(0, values, most))
+    elif values:
+        yield from _matrix_slabs(job, most)
+
+
+def _matrix_slabs(job: Job, most_values: int) -> Iterator[Slab]:
+    """Some whole matrices of a stack, or some rows of one: each matrix has its own importance."""
+    *stack, rows, columns = job.source.shape
+    matrices, importance = math.prod(stack), job.importance()
+    if importance is not None:
+        importance = importance.take(range(matrices), axis=0, mode="wrap")  # a fourth axis repeats it
+    step = max(most_values // columns, 1)
+    if stack and step >= rows:
+        for first in range(0, matrices, step // rows):
+            count = min(step // rows, matrices - first)
+            share = None if importance is None else importance[first : first + count]
+            yield Slab(job, first * rows * columns, (count, rows, columns), share)
+        return
+    for matrix in range(matrices):
+        share = None if importance is None else importance[matrix]
+        for row in range(0, rows, step):
+            yield Slab(job, (matrix * rows + row) * columns, (min(step, rows - row), columns), share)
