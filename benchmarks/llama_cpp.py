@@ -127,9 +127,14 @@ def _sweep(command: list[str], setting: Setting, cases: list[Case], lengths: lis
     ]
 
 
+def environment_for(program: str) -> dict[str, str]:
+    """In which it finds the libraries beside it."""
+    libraries = os.pathsep.join(filter(None, [str(Path(program).parent), os.environ.get("LD_LIBRARY_PATH")]))
+    return os.environ | {"LD_LIBRARY_PATH": libraries}
+
+
 def _run(command: list[str], expected: int) -> list[dict[str, float]]:
-    libraries = os.pathsep.join(filter(None, [str(Path(command[0]).parent), os.environ.get("LD_LIBRARY_PATH")]))
-    environment = os.environ | {"LD_LIBRARY_PATH": libraries}
+    environment = environment_for(command[0])
     done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
     lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
     if done.returncode or len(lines) != expected:

@@ -7,7 +7,19 @@ from typing import Any
 
 from benchmarks.report import Cell, Table
 
-SUITES = ("dequantize", "linear", "mma", "shapes", "experts", "kvcache", "attend", "files", "model", "generate")
+SUITES = (
+    "dequantize",
+    "linear",
+    "mma",
+    "shapes",
+    "experts",
+    "kvcache",
+    "attend",
+    "files",
+    "model",
+    "generate",
+    "whole_files",
+)
 
 Row = dict[str, Any]
 
@@ -45,7 +57,8 @@ class Record:
 
 
 def load_suites(folder: Path) -> dict[str, Record]:
-    return {suite: Record.load(folder / f"{suite}.json") for suite in SUITES}
+    """Those that have been run."""
+    return {suite: Record.load(path) for suite in SUITES if (path := folder / f"{suite}.json").exists()}
 
 
 def _table_json(table: Table) -> str:

@@ -18,6 +18,8 @@ class Options:
     model: Path | None = None
     tokens: Path | None = None
     text: Path | None = None
+    source: Path | None = None
+    """A GGUF in 16 or 32 bits, to quantize."""
     vectors: Path | None = None
     """A GGUF with a tensor of each type, from whose blocks the shaped models are made."""
     shapes: Sequence[str] = ()

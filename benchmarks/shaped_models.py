@@ -139,6 +139,26 @@ def write(name: str, path: Path, vectors: Path, layers: int | None = None) -> Pa
             start = random.integers(len(pool) - count)
             rows = pool[start : start + count].reshape(*tensor.shape[:-1], -1)
             writer.add_tensor(tensor.name, rows, raw_dtype=tensor.type)
+    return _finish(writer, path)
+
+
+def write_bfloat16(shape: Shape, path: Path) -> Path:
+    """A model before it is quantized. Its matrices are views of one run of normal values, which repeats."""
+    random, tensors = np.random.default_rng(0), list(_tensors(shape))
+    largest = max(math.prod(tensor.shape) for tensor in tensors)
+    values = gguf.quants.quantize(random.normal(0, 0.02, min(largest, 2**24)).astype(np.float32), T.BF16)
+    pool = np.resize(values.view(np.uint16), largest)
+    writer = gguf.GGUFWriter(path, shape.architecture)
+    _add_metadata(writer, shape)
+    for name, type, sizes in tensors:
+        if type == T.F32:
+            writer.add_tensor(name, _floats(_Tensor(name, type, sizes), random).astype(np.float32))
+        else:
+            writer.add_tensor(name, pool[: math.prod(sizes)].reshape(sizes), raw_dtype=T.BF16)
+    return _finish(writer, path)
+
+
+def _finish(writer: gguf.GGUFWriter, path: Path) -> Path:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

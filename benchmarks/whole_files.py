@@ -1,0 +1,132 @@
+"""`qdequant quantize` beside llama-quantize: its time and memory on an 8B, and its files' quality on `--source`.
+
+Needs 22 GB in the temporary folder, and as much again in the page cache.
+"""
+
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import qdequant
+from benchmarks import shaped_models
+from benchmarks.llama_cpp import environment_for
+from benchmarks.report import Cell, Options, Table, ratio
+
+TIMED_MIX = "Q4_K_M"
+SCORED_MIXES = ("Q4_K_M", "IQ4_XS", "IQ3_M")
+PEER_THREADS = 16
+CONTEXT, CHUNKS = 512, 24
+_RUNS = 3
+_OURS = (sys.executable, "-m", "qdequant", "quantize")
+
+# A process starts with its parent's peak of memory, so a small one goes between.
+_MEASURE = """
+import json, resource, subprocess, sys, time
+start = time.perf_counter()
+status = subprocess.call(sys.argv[1:], stdout=sys.stderr)
+print(json.dumps([time.perf_counter() - start, 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss]))
+sys.exit(status)
+"""
+
+
+class Run(NamedTuple):
+    seconds: float
+    peak_bytes: int
+    log: str
+
+
+def run(options: Options) -> Iterator[Table]:
+    with tempfile.TemporaryDirectory() as folder:
+        source = shaped_models.write_bfloat16(shaped_models.SHAPES["llama-8b"], Path(folder, "source.gguf"))
+        yield timing(source, Path(folder, "timed.gguf"), options.ggml)
+    if options.ggml and options.source and options.text:
+        with tempfile.TemporaryDirectory() as folder:
+            yield quality(options.source, options.text, options.ggml.resolve(), Path(folder))
+
+
+def timing(source: Path, target: Path, peer: Path | None) -> Table:
+    def ours() -> Run:
+        target.unlink(missing_ok=True)
+        return _run(*_OURS, source, target, TIMED_MIX)
+
+    first, *later = (ours() for _ in range(1 + _RUNS))
+    seconds, nbytes = statistics.median(each.seconds for each in later), target.stat().st_size
+    rows: list[dict[str, Cell]] = [
+        {"program": "qdequant", "seconds": seconds, "host MB": max(each.peak_bytes for each in later) / 1e6},
+        {"program": "qdequant, first run", "seconds": first.seconds, "host MB": first.peak_bytes / 1e6},
+        {"program": "only writing as many bytes to the disk", "seconds": _writing_seconds(target, nbytes)},
+    ]
+    if peer:
+        threads = min(PEER_THREADS, len(os.sched_getaffinity(0)))
+        theirs = _run(peer.resolve() / "llama-quantize", source, target, TIMED_MIX, threads)
+        program = f"llama-quantize, {threads} threads"
+        rows.append({"program": program, "seconds": theirs.seconds, "host MB": theirs.peak_bytes / 1e6})
+        rows[0]["speed-up"] = theirs.seconds / seconds
+    caption = (
+        f"From {source.stat().st_size / 1e9:.1f} GB of bfloat16 in the page cache to {nbytes / 1e9:.1f} GB of "
+        f"{TIMED_MIX}, from the start of a process to its end. Host memory is the peak of the resident set."
+    )
+    return Table("time", caption, rows)
+
+
+def quality(model: Path, text: Path, peer: Path, folder: Path) -> Table:
+    """The importance matrix comes from the text's first half, and the scores from its second."""
+    if lossy := {tensor.qtype.name for tensor in qdequant.open(model).values()} - {"F32", "F16", "BF16"}:
+        raise ValueError(f"{model} must be in 16 or 32 bits, found {', '.join(sorted(lossy))}")
+    whole, imatrix, logits, target = text.read_text("utf-8"), *(folder / name for name in ("i.gguf", "kl", "q.gguf"))
+    (calibration := folder / "first.txt").write_text(whole[: len(whole) // 2], "utf-8")
+    (scored := folder / "second.txt").write_text(whole[len(whole) // 2 :], "utf-8")
+    sizes = "--ctx-size", CONTEXT, "--chunks", CHUNKS
+    _run(peer / "llama-imatrix", "-m", model, "-f", calibration, "-o", imatrix, *sizes)
+    score = peer / "llama-perplexity", "--kl-divergence-base", logits, *sizes
+    _run(*score, "-m", model, "-f", scored)
+
+    def measure(name: str, *command: object) -> dict[str, float]:
+        _run(*command)
+        log = _run(*score, "-m", target, "--kl-divergence").log
+        if not (found := re.search(r"Mean +KLD: +(\S+) ± +(\S+)", log)):
+            raise RuntimeError(f"llama-perplexity gave no mean KL:\n{log[-2000:]}")
+        return {name: float(found[1]), f"{name} ±": float(found[2]), f"{name} MB": target.stat().st_size / 1e6}
+
+    table = Table("quality", f"Mean KL from {model.name} by llama-perplexity, over {CHUNKS} chunks of {CONTEXT}.")
+    for mix in SCORED_MIXES:
+        for flags in (), ("--imatrix", imatrix):
+            ours = measure("qdequant", *_OURS, *flags, model, target, mix)
+            theirs = measure("llama-quantize", peer / "llama-quantize", *flags, model, target, mix)
+            share = ratio(ours["qdequant"], theirs["llama-quantize"])
+            table.rows.append({"mix": mix, "imatrix": "yes" if flags else "no", **ours, **theirs, "ours / its": share})
+    return table
+
+
+def _run(program: object, *arguments: object) -> Run:
+    command = [str(word) for word in (program, *arguments)]
+    environment = None if program == sys.executable else environment_for(command[0])
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", _MEASURE, *command], env=environment, capture_output=True, check=False
+    )
+    log = done.stderr.decode(errors="replace")
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(command)} ended with status {done.returncode}:\n{log[-2000:]}")
+    seconds, peak_bytes = json.loads(done.stdout)
+    return Run(seconds, peak_bytes, log)
+
+
+def _writing_seconds(path: Path, nbytes: int) -> float:
+    path.unlink()
+    piece, start = os.urandom(min(nbytes, 2**24)), time.perf_counter()
+    with path.open("wb") as file:
+        for done in range(0, nbytes, len(piece)):
+            file.write(piece[: nbytes - done])
+        file.flush()
+        os.fsync(file.fileno())
+    seconds = time.perf_counter() - start
+    path.unlink()
+    return seconds
