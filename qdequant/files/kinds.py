@@ -48,6 +48,17 @@ class Marked:
 
     __copy__ = __deepcopy__
 
+    # Both libraries know Python's numbers by their exact types: NumPy would widen float32, and CuPy would raise.
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        return getattr(ufunc, method)(*map(_unmarked, inputs), **options)
+
+    def __cupy_override_elementwise_kernel__(self, kernel: Any, *inputs: Any, **options: Any) -> Any:
+        return kernel(*map(_unmarked, inputs), **options)
+
+
+def _unmarked(value: Any) -> Any:
+    return value.plain(value) if isinstance(value, Marked) else value
+
 
 def _marked_type(plain: type, kind: Kind) -> type:
     marked_type = type(plain.__name__, (Marked, plain), {"__slots__": (), "kind": kind, "plain": plain})

@@ -10,6 +10,7 @@ from gguf import GGUFValueType as Kind
 
 import qdequant
 from tests.files.builders import array, key, raw, string, write
+from tests.support import to_device, to_host
 
 INTEGER_KINDS = [kind for kind in Kind if "INT" in kind.name]
 STORED = [
@@ -75,6 +76,14 @@ def test_edited_lists_keep_their_types(source, path):
 @pytest.mark.parametrize("show", [repr, json.dumps, yaml.safe_dump, yaml.dump])
 def test_values_still_pass_for_plain_ones(source, show):
     assert show(dict(qdequant.open(source).metadata)) == show(PLAIN)
+
+
+def test_numbers_act_on_arrays_as_plain_ones(source):
+    metadata, x = qdequant.open(source).metadata, to_device(np.ones(2, np.float32))
+    for number in metadata["INT64"], metadata["double"], metadata["INT32s"][1]:
+        for product in x * number, number * x, x[0] * number:
+            assert product.dtype == np.float32
+        assert to_host(x * number)[0] == np.float32(number)
 
 
 def test_values_pickle_without_the_library(source):
