@@ -122,6 +122,18 @@ def test_each_expert_meets_its_own_importance(run, tmp_path, source, target):
         assert expected != quantize(dequantize(*weights()[name]), Type.Q4_0).tobytes()
 
 
+def test_odd_imatrices_that_llama_quantize_takes_too(run, tmp_path, target):
+    """An embedding's entry of another size is skipped, and an earlier imatrix's keys do not pass for this one's."""
+    tensors = weights({"token_embd.weight": (3, 32), "four.weight": (2, 3, 1, 32)})
+    (source,) = write(tmp_path / "m.gguf", tensors, [("quantize.imatrix.dataset", "earlier", Kind.STRING)])
+    importance = np.random.default_rng(1).lognormal(0, 3, (3, 32)).astype(np.float32)
+    imatrix = write_imatrix(tmp_path / "i", {"token_embd.weight": np.ones(3, np.float32), "four.weight": importance})
+    assert run("quantize", source, target, "Q4_0", "--imatrix", imatrix).status == 0
+    assert "quantize.imatrix.dataset" not in gguf.GGUFReader(target).fields
+    for found, stack in zip(tensors_of(target)["four.weight"].data, qdequant.open(source)["four.weight"], strict=True):
+        assert found.tobytes() == to_host(qdequant.quantize(stack, "Q4_0", importance=importance).data).tobytes()
+
+
 def test_a_diffusion_model_is_quantized_in_the_shapes_that_it_lists(run, tmp_path, target):
     tensors = weights({"conv.weight": (3, 256)})
     (source,) = write(tmp_path / "m.gguf", tensors, [("comfy.gguf.orig_shape.conv.weight", [16, 16, 3], Kind.ARRAY)])
@@ -258,21 +270,24 @@ def test_a_failure_midway_leaves_the_old_output_and_nothing_else(
 @pytest.mark.usefixtures("small_slabs")
 def test_reading_runs_ahead_of_a_stalled_disk_but_not_far(run, source, target, monkeypatch):
     def counted_start(*arguments):
-        leads.append(len(leads) + 1 - len(written))
-        if len(leads) == pipeline._SLABS_UNDER_WAY:
-            is_ahead.set()
+        was_stalled.append(not is_awaited.is_set())
         return start(*arguments)
 
-    def stalled_write(*arguments):
-        assert is_ahead.wait(60)
-        written.append(squares := write(*arguments))
-        return squares
+    def watched_ahead(items):
+        for item in ahead(items):
+            is_awaited.set()
+            yield item
 
-    start, write, leads, written, is_ahead = pipeline._start, pipeline._write, [], [], threading.Event()
-    monkeypatch.setattr(pipeline, "_start", counted_start)
-    monkeypatch.setattr(pipeline, "_write", stalled_write)
+    def stalled_write(*arguments):
+        assert is_awaited.wait(60)
+        return write(*arguments)
+
+    start, ahead, write = pipeline._start, pipeline._ahead, pipeline._write
+    was_stalled, is_awaited = [], threading.Event()
+    for name, stand_in in ("_start", counted_start), ("_ahead", watched_ahead), ("_write", stalled_write):
+        monkeypatch.setattr(pipeline, name, stand_in)
     assert run("quantize", source, target, "Q8_0").status == 0
-    assert max(leads) == pipeline._SLABS_UNDER_WAY < len(leads)
+    assert sum(was_stalled) == pipeline._SLABS_UNDER_WAY < len(was_stalled)
 
 
 def test_memory_does_not_grow_with_a_tensor(run, tmp_path, target, monkeypatch):
