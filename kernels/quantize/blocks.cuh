@@ -13,8 +13,9 @@ DEVICE void spoil(Block& block) {
 }
 
 DEVICE void store(const Block* blocks, u32 count, u8* out) {
+    const u8* bytes = reinterpret_cast<const u8*>(blocks);
 #pragma unroll 4
-    for (u32 at = threadIdx.x; at < count * sizeof(Block); at += THREADS) out[at] = reinterpret_cast<const u8*>(blocks)[at];
+    for (u32 at = threadIdx.x; at < count * sizeof(Block); at += THREADS) out[at] = bytes[at];
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantize(const Parameters given) {

@@ -23,7 +23,9 @@ DEVICE void put_planes(u8 (&field)[BYTES], const Item* items, int from_bit = 0) 
         const Item* first = items + at / SPAN * SPAN * PLANES + at % SPAN;
         u32 byte = 0;
 #pragma unroll
-        for (int plane = 0; plane < PLANES; ++plane) byte |= (first[plane * SPAN] >> from_bit) % (1u << BITS) << plane * BITS;
+        for (int plane = 0; plane < PLANES; ++plane) {
+            byte |= (first[plane * SPAN] >> from_bit) % (1u << BITS) << plane * BITS;
+        }
         return byte;
     });
 }

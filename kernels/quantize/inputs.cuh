@@ -5,7 +5,9 @@
 // The host learns the first place at which each kind of fault occurs.
 DEVICE void report(const Parameters& given, Fault fault, u64 place) { atomicMin(given.faults + fault, place); }
 
-DEVICE Real widened(u16 bits, FloatType type) { return type == FLOAT16 ? half_to_float(bits) : bfloat16_to_float(bits); }
+DEVICE Real widened(u16 bits, FloatType type) {
+    return type == FLOAT16 ? half_to_float(bits) : bfloat16_to_float(bits);
+}
 
 // `array` is aligned to 16 bytes, and `first` is a multiple of 8.
 template <int COUNT>

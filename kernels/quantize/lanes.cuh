@@ -47,7 +47,9 @@ template <int LANES>
 DEVICE Real sum_across(Real value) { return across<LANES>(value, [](Real a, Real b, bool) { return a + b; }); }
 
 template <int LANES>
-DEVICE Real largest_across(Real value) { return across<LANES>(value, [](Real a, Real b, bool) { return larger(a, b); }); }
+DEVICE Real largest_across(Real value) {
+    return across<LANES>(value, [](Real a, Real b, bool) { return larger(a, b); });
+}
 
 // The first of those that are furthest from zero.
 template <int LANES>

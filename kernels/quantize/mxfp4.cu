@@ -5,7 +5,10 @@
 constexpr int MAGNITUDES = 8;  // the codes from here on are their negatives
 constexpr int TOP_LEVEL_EXPONENT = 2, MANTISSA_BITS = 23;
 
-DEVICE Real scale_of(int exponent) { return from_bits(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << MANTISSA_BITS); }
+// The levels are twice the e2m1 values, so the scale is 2^(exponent - 128): a subnormal for the two smallest.
+DEVICE Real scale_of(int exponent) {
+    return from_bits(exponent < 2 ? (exponent + 1) << (MANTISSA_BITS - 2) : (exponent - 1) << MANTISSA_BITS);
+}
 
 // gguf-py takes the floor of a float32 logarithm, which rounds up to an integer just under a power of two.
 DEVICE int exponent_for(Real peak) {

@@ -10,11 +10,13 @@ struct Divisor {
 
     DEVICE explicit Divisor(Real d) : inverse(magnitude_bits(d) ? reciprocal(d) : 0) {}
 
-    DEVICE int round_down(Real x, Real addend) const { return is_finite(inverse) ? truncated(x * inverse + addend) : 0; }
+    DEVICE int truncate(Real x, Real addend) const {
+        return is_finite(inverse) ? truncated(x * inverse + addend) : 0;
+    }
 
     DEVICE int round_half_away(Real x) const {
         constexpr float JUST_UNDER_HALF = 0x1.fffffep-2f;
-        return round_down(x, is_negative(x) ? -JUST_UNDER_HALF : JUST_UNDER_HALF);
+        return truncate(x, is_negative(x) ? -JUST_UNDER_HALF : JUST_UNDER_HALF);
     }
 };
 
@@ -22,7 +24,7 @@ struct Divisor {
 DEVICE bool encode_from_peak(const Values& x, Block& block, Draft& draft) {
     const Real d = peak_of_group(x) * (-1.0f / ZERO);
     const Divisor divisor(d);
-    for_own_values([&](int i) { draft.set_code(i, min(divisor.round_down(x[i], ZERO + 0.5f), TOP_CODE)); });
+    for_own_values([&](int i) { draft.set_code(i, min(divisor.truncate(x[i], ZERO + 0.5f), TOP_CODE)); });
     finish(block, draft, d);
     return fits_half(d);
 }
@@ -31,7 +33,7 @@ DEVICE bool encode_from_peak(const Values& x, Block& block, Draft& draft) {
 DEVICE bool encode_from_range(const Values& x, Block& block, Draft& draft) {
     const Real lowest = lowest_of_lane(x), d = (highest_of_lane(x) - lowest) / TOP_CODE;
     const Divisor divisor(d);
-    for_own_values([&](int i) { draft.set_code(i, min(divisor.round_down(x[i] - lowest, 0.5f), TOP_CODE)); });
+    for_own_values([&](int i) { draft.set_code(i, min(divisor.truncate(x[i] - lowest, 0.5f), TOP_CODE)); });
     finish(block, draft, d, -lowest);
     return fits_half(d) && fits_half(lowest);
 }

@@ -10,7 +10,7 @@ DEVICE void load_importance(const Parameters& given, u64 first_value, Values& im
     const u64 first = first_value / given.matrix_values * given.columns + first_value % given.columns;
     load_floats(given.importance, given.importance_type, first, importance);
     bool is_valid = true;
-    for_own_values([&](int i) { is_valid &= bits_of(importance[i]) < INFINITE_BITS || bits_of(importance[i]) == SIGN_BIT; });
+    for_own_values([&](int i) { is_valid &= is_finite(importance[i]) && !(importance[i] < 0); });
     if (!is_valid) report(given, BAD_IMPORTANCE, first);
 }
 

@@ -8,9 +8,9 @@ from qdequant.formats.fields import Block
 from qdequant.formats.plain import e4m3_magnitude
 from qdequant.ptx import Float, Index, Int
 
-_FP4_ZERO = 16
+FP4_ZERO = 16
 _IQ4_BOOK = np.add(quants.IQ4_NL.kvalues, INT8_ZERO).astype(np.uint8)
-_FP4_BOOK = np.add(quants.MXFP4.kvalues, _FP4_ZERO).astype(np.uint8)
+_FP4_BOOK = np.add(quants.MXFP4.kvalues, FP4_ZERO).astype(np.uint8)
 
 
 @block_format(32, _IQ4_BOOK, d=2, qs=16)
@@ -27,14 +27,14 @@ def iq4_xs(block: Block, at: Index) -> Codes:
 
 @block_format(32, _FP4_BOOK, e=1, qs=16)
 def mxfp4(block: Block, at: Index) -> Codes:
-    return _pick(block, at, _FP4_ZERO, _half_power_of_two(block.e.u8()), span=16)
+    return _pick(block, at, FP4_ZERO, _half_power_of_two(block.e.u8()), span=16)
 
 
 @block_format(32, _FP4_BOOK, e=1, qs=16)
 def mxfp4_ollama(block: Block, at: Index) -> Codes:
     """A byte holds two neighbours, the first in its low nibble."""
-    codes = _look_up(block, block.qs.u16(at // 2), _FP4_ZERO, 0)
-    return Codes(codes, _half_power_of_two(block.e.u8()), _FP4_ZERO)
+    codes = _look_up(block, block.qs.u16(at // 2), FP4_ZERO, 0)
+    return Codes(codes, _half_power_of_two(block.e.u8()), FP4_ZERO)
 
 
 @block_format(64, _FP4_BOOK, per_scale=16, d=4, qs=32)
@@ -42,7 +42,7 @@ def nvfp4(block: Block, at: Index) -> Codes:
     """Scales are unsigned e4m3, halved as in MXFP4. The pattern 0x7F stands for zero."""
     d = block.d.u8(at // 16)
     scale = (~d.equals(0x7F)).select(e4m3_magnitude(d) * 0.5, 0)
-    return _pick(block, at, _FP4_ZERO, scale, span=8)
+    return _pick(block, at, FP4_ZERO, scale, span=8)
 
 
 def _half_power_of_two(e: Int) -> Float:

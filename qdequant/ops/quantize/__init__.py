@@ -69,6 +69,5 @@ def _check_shape(shape: tuple[int, ...], format: Format) -> None:
     if not shape:
         raise ValueError("x must have at least one axis, found shape ()")
     if shape[-1] % format.block_values:
-        raise ValueError(
-            f"the last axis of x must be whole {format.name} blocks of {format.block_values} values, found shape {shape}"
-        )
+        expected = f"whole {format.name} blocks of {format.block_values} values"
+        raise ValueError(f"the last axis of x must be {expected}, found shape {shape}")

@@ -11,6 +11,7 @@ from qdequant.device.sources import instantiate
 from qdequant.dtypes import FLOAT_NAMES
 from qdequant.formats import FORMATS, BlockFormat, Format
 from qdequant.ops.quantize.recipes import recipe_for
+from qdequant.ops.quantize.trellis import Trellis
 from qdequant.structs import Enumeration, Struct, pointer
 
 THREADS = 128
@@ -52,17 +53,22 @@ def source_for(format: Format, has_importance: bool) -> Source:
         **recipe.constants,
     }
     body = instantiate(f"quantize/{recipe.file}", constants, (_FAULT, _FLOAT_TYPE, PARAMETERS))
-    return Source("\n".join([*_declarations(format), body]), THREADS * lane_values)
+    return Source("\n".join([*_declarations(format, constants.get("ZERO", 0)), body]), THREADS * lane_values)
 
 
-def _declarations(format: Format) -> Iterator[str]:
+def _declarations(format: Format, zero: int) -> Iterator[str]:
     if not isinstance(format, BlockFormat):
         return
     yield from (_block_struct(other) for other in FORMATS if isinstance(other, BlockFormat))  # `pack` has overloads
     yield f"using Block = {format.name};"
-    if format.code_book is not None:
-        zero = int(format.code_book[0])
+    if format.code_book is None:
+        return
+    if format.code_book.ndim == 1:
         yield _table_function("level", [int(code) - zero for code in format.code_book])
+    else:
+        trellis = Trellis(format.code_book)
+        yield _table_function("level", trellis.levels.tolist())
+        yield from trellis.declarations()
 
 
 def _block_struct(format: BlockFormat) -> str:

@@ -1,0 +1,62 @@
+// The error of evenly spaced levels with an offset, for fixed codes: a paraboloid in the scale and the minimum.
+#pragma once
+#include "scales.cuh"
+
+// Values are `scale * code - minimum`. A K-quant's line is the product of its block's `d` and `dmin` and two integers.
+struct Line {
+    Real scale, minimum;
+
+    DEVICE Line operator*(Line other) const { return {scale * other.scale, minimum * other.minimum}; }
+};
+
+// What does not depend on the codes. Values are kept less their weighted mean, or else the sums would cancel.
+struct Group {
+    const Values& weights;
+    Values centered;
+    Real weight = 0, mean = 0, inverse_weight;
+
+    DEVICE explicit Group(const Share& share) : weights(share.weights) {
+        for_own_values([&](int i) { weight = weight + weights[i], mean = fused(weights[i], share.x[i], mean); });
+        inverse_weight = reciprocal(weight);
+        mean = mean * inverse_weight;
+        for_own_values([&](int i) { centered[i] = share.x[i] - mean; });
+    }
+
+    DEVICE Rounding<TOP_CODE> rounding(Line line) const { return {line.scale, -line.minimum - mean}; }
+};
+
+// The weighted squared error, less that of the mean alone.
+struct Bowl {
+    Real products, squares;  // weighted sums of value * code and of code * code, both less their means
+    Real mean_code;
+
+    // Gives each value its nearest code on the line.
+    DEVICE static Bowl probe(const Group& group, Line line) {
+        const auto nearest = group.rounding(line);
+        const Real origin = nearest.biased(0);  // the code of the mean
+        Real products = 0, squares = 0, sum = 0;
+        for_own_values([&](int i) {
+            const Real code = nearest.biased(group.centered[i]) - origin, weighted = group.weights[i] * code;
+            products = fused(weighted, group.centered[i], products);
+            squares = fused(weighted, code, squares);
+            sum = sum + weighted;
+        });
+        const Real shift = sum * group.inverse_weight;
+        return {products, fused(-shift, sum, squares), origin - INTEGER_BIAS + shift};
+    }
+
+    DEVICE Real best_minimum(const Group& group, Real scale) const { return fused(scale, mean_code, -group.mean); }
+
+    DEVICE Real at(const Group& group, Line line) const {
+        const Real miss = best_minimum(group, line.scale) - line.minimum;
+        return fused(line.scale, fused(line.scale, squares, products * -2), group.weight * miss * miss);
+    }
+
+    // The groups of a K-quant share the sign of their minimums.
+    DEVICE Line lowest_point(const Group& group) const {
+        const Real scale = squares > 0 ? larger(products / squares, 0) : 0, minimum = best_minimum(group, scale);
+        if (GROUPS == 1 || !(minimum < 0)) return {scale, minimum};
+        const Real weighted = group.weight * mean_code;
+        return {larger(fused(weighted, group.mean, products) / fused(weighted, mean_code, squares), 0), 0};
+    }
+};
