@@ -1,4 +1,7 @@
-"""The library's own errors. A bad argument is a plain `ValueError`, `TypeError` or `IndexError`."""
+"""The library's own errors and warnings. A bad argument is a plain `ValueError`, `TypeError` or `IndexError`."""
+
+import sys
+import warnings
 
 
 class Error(Exception):
@@ -19,3 +22,11 @@ class NoDeviceError(Error, RuntimeError):
 
 class CacheFullError(Error, MemoryError):
     """A K/V cache has run out of pages or of sequences."""
+
+
+def warn_caller(message: str) -> None:
+    """Points at the user's line, however many frames of ours and of torch's lie between."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("qdequant", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

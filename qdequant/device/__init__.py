@@ -22,6 +22,7 @@ __all__ = [
     "Properties",
     "array_module",
     "get_backend",
+    "is_emulated",
 ]
 
 DEVICE_VARIABLE = "QDEQUANT_DEVICE"
@@ -30,6 +31,11 @@ DEVICE_VARIABLE = "QDEQUANT_DEVICE"
 def get_backend() -> Backend:
     """The back end that `QDEQUANT_DEVICE` selects. Never falls back from one to the other."""
     return _open_backend(os.environ.get(DEVICE_VARIABLE) or "cuda")
+
+
+def is_emulated() -> bool:
+    """Needs no GPU, as `get_backend` does."""
+    return os.environ.get(DEVICE_VARIABLE) == "emulator"
 
 
 def array_module() -> ModuleType:

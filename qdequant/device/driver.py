@@ -102,6 +102,10 @@ class Driver(ABC):
         The arrays may be any library's. Adopt them inside the scope, so that the stream waits for their producer.
         """
 
+    def torch_scope(self, device: int) -> AbstractContextManager[object]:
+        """Makes that device current, with the stream that torch has on it."""
+        return self.scope(None)
+
     @abstractmethod
     def current_device(self) -> int: ...
 

@@ -161,6 +161,11 @@ class _EmulatedInterop(Interop):
             raise ValueError(f"{name} must be writable, found a read-only array")
         return array
 
+    def borrow(self, tensor: Any, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+        import torch
+
+        return tensor.detach().flatten().view(torch.uint8).numpy().view(dtype).reshape(shape)
+
     def _from_dlpack(self, value: Any) -> Array:
         if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # which NumPy's DLPack import refuses
             import torch

@@ -5,8 +5,10 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from qdequant.device.memory import Array, DeviceMemory
+from qdequant.device.torch_rules import untracked
 
 _DLPACK_GPU_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
@@ -55,9 +57,12 @@ class Interop(ABC):
         `name` is for the error message.
         """
 
+    @abstractmethod
+    def borrow(self, tensor: Any, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+        """The bytes of a contiguous torch tensor on the current device. Nothing is checked, and no stream waits."""
+
     def _adopt_torch(self, tensor: Any, name: str, writable: bool) -> Array:
-        if tensor.requires_grad:  # torch exports only tensors that autograd does not track
-            tensor = tensor.detach()
+        tensor = untracked(tensor, name, will_write=writable)
         if not tensor.is_neg():
             return self._from_dlpack(tensor)
         # DLPack drops the pending negation. `resolve_neg` would make a copy that only torch's own stream may use.

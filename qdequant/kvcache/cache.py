@@ -9,6 +9,7 @@ import numpy.typing as npt
 
 from qdequant.arguments import contiguous_floats, integer
 from qdequant.device import AMPERE, Array, get_backend
+from qdequant.device.torch_rules import breaks_torch_graph
 from qdequant.dtypes import float_type
 from qdequant.kvcache import checks, records, snapshot
 from qdequant.kvcache.allocator import Allocator
@@ -46,6 +47,7 @@ class KVCache:
         paged: If false, each sequence owns a contiguous `capacity // max_sequences` positions.
     """
 
+    @breaks_torch_graph
     def __init__(
         self,
         num_layers: int,
@@ -182,6 +184,7 @@ class KVCache:
         """The first position that is read from the 8-bit ring; the length, if there is none."""
         return self._allocator.state(seq).recent_start
 
+    @breaks_torch_graph
     def new_sequence(self) -> SequenceHandle:
         """An empty sequence. Raises `CacheFullError` if `max_sequences` are live."""
         sequence = SequenceHandle()
@@ -192,6 +195,7 @@ class KVCache:
             self._allocator.free(sequence)
             raise
 
+    @breaks_torch_graph
     def fork(self, seq: SequenceHandle, length: int | None = None, *, stream: object = None) -> SequenceHandle:
         """A new sequence that starts with the first `length` positions of `seq`, by default all. Ends the step."""
         parent = self._allocator.state(seq)
@@ -209,6 +213,7 @@ class KVCache:
             self._allocator.free(sequence)
             raise
 
+    @breaks_torch_graph
     def truncate(self, seq: SequenceHandle, length: int) -> None:
         """Keeps the first `length` positions. Ends the step."""
         state = self._allocator.state(seq)
@@ -216,12 +221,14 @@ class KVCache:
         self._step = None
         self._allocator.truncate(state, length)
 
+    @breaks_torch_graph
     def free(self, seq: SequenceHandle) -> None:
         """Gives back the sequence and the pages that only it holds. Ends the step."""
         self._allocator.state(seq)
         self._step = None
         self._allocator.free(seq)
 
+    @breaks_torch_graph
     def plan(self, counts: Mapping[SequenceHandle, int], *, pad_to: int | None = None, stream: object = None) -> None:
         """Starts a step in which each sequence gains that many positions. Does all of it, or raises and does none.
 
@@ -252,6 +259,7 @@ class KVCache:
                 self._allocator.undo(before)
             raise
 
+    @breaks_torch_graph
     def positions(self) -> npt.NDArray[np.int32]:
         """Each row's position in its sequence, as RoPE needs it: (rows,), on the host. Padding gets 0."""
         positions = np.zeros(self._current_step("positions").rows, np.int32)
@@ -259,6 +267,7 @@ class KVCache:
         positions[: len(real_rows)] = real_rows
         return positions
 
+    @breaks_torch_graph
     def append(self, layer: int, k: Array, v: Array | None = None, *, stream: object = None) -> None:
         """Stores the step's keys and values, in float32, float16 or bfloat16.
 
@@ -270,6 +279,7 @@ class KVCache:
             if step.rows:
                 self._launcher.append(layer, step, k, v)
 
+    @breaks_torch_graph
     def attend(
         self,
         layer: int,
@@ -311,6 +321,7 @@ class KVCache:
                 result[...] = aligned
         return result if out is None else out
 
+    @breaks_torch_graph
     def read(
         self, seq: SequenceHandle, layer: int, dtype: Any = np.float32, *, stream: object = None
     ) -> tuple[Array, Array]:
@@ -328,6 +339,7 @@ class KVCache:
                 self._launcher.read(layer, state, k, v)
         return k, v
 
+    @breaks_torch_graph
     def export(self, seq: SequenceHandle, *, stream: object = None) -> bytes:
         """The sequence as it is stored, for `restore`. Waits for the stream, and leaves the step alone."""
         state = self._allocator.state(seq)
@@ -336,6 +348,7 @@ class KVCache:
             fill = functools.partial(records.download, self._backend, self._layout, self._storage, state)
             return snapshot.encode(self._layout, state.extent, fill)
 
+    @breaks_torch_graph
     def restore(self, data: bytes, *, stream: object = None) -> SequenceHandle:
         """A new sequence that behaves as the exported one would, bit for bit. Ends the step.
 

@@ -9,6 +9,7 @@ import numpy as np
 from qdequant.device import get_backend
 from qdequant.device.host_bytes import check_intact
 from qdequant.device.memory import scratch_from
+from qdequant.device.torch_rules import breaks_torch_graph
 from qdequant.formats import find_format
 from qdequant.formats.description import QType
 from qdequant.tensor.coercion import from_data, from_reader, needs_scope
@@ -22,15 +23,16 @@ class Tensor:
     `shape` is the values' shape. Without it, the last axis of `data` is read as whole blocks.
     """
 
+    @breaks_torch_graph
     def __init__(self, data: Any, qtype: object, shape: Any = None, name: str = "") -> None:
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, found {name!r}")
         if needs_scope(data):
             backend = get_backend()
             with backend.driver.scope(None, data), scratch_from(backend.memory.allocate):  # a copy lasts
-                packed = from_data(data, qtype, shape, stacklevel=2)
+                packed = from_data(data, qtype, shape)
         else:
-            packed = from_data(data, qtype, shape, stacklevel=2)
+            packed = from_data(data, qtype, shape)
         self._packed = PackedData(packed.flat_bytes(), packed.layout)
         self._name = name
 
@@ -55,6 +57,7 @@ class Tensor:
         """The packed bytes in GGUF's order, as a flat uint8 view on the tensor's side. Treat it as read-only."""
         return self._packed.data
 
+    @breaks_torch_graph
     def to_device(self) -> "Tensor":
         """This tensor on the current GPU, still packed: itself, if it is on a GPU already."""
         data, layout = self._packed
@@ -64,6 +67,7 @@ class Tensor:
         with backend.driver.scope(None):
             return self._with(PackedData(backend.memory.upload(data), layout))
 
+    @breaks_torch_graph
     def __getitem__(self, key: int | slice) -> "Tensor":
         """A view along the first axis."""
         packed = self._packed
@@ -117,7 +121,7 @@ def as_packed(tensor: Any, qtype: object = None, shape: Any = None) -> PackedDat
     elif qtype is None:
         raise TypeError(f"expected a Tensor, a gguf.ReaderTensor or bytes with a qtype, found {type(tensor).__name__}")
     else:
-        return from_data(tensor, qtype, shape, stacklevel=3)
+        return from_data(tensor, qtype, shape)
     format = packed.layout.format
     if qtype is not None and find_format(qtype) is not format:
         raise ValueError(f"qtype must be the tensor's own, {format.name}, found {find_format(qtype).name}")

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import warnings
 from typing import Any
 
 import gguf
@@ -10,7 +9,8 @@ import numpy as np
 
 from qdequant.device import Array, get_backend
 from qdequant.device.interop import is_on_gpu, is_torch_tensor
-from qdequant.errors import FormatError
+from qdequant.device.torch_rules import untracked
+from qdequant.errors import FormatError, warn_caller
 from qdequant.formats import Format, PlainFormat, find_format
 from qdequant.tensor.layout import as_shape, layout_of, layout_of_array
 from qdequant.tensor.packed import BYTE, PackedData
@@ -32,14 +32,13 @@ def needs_scope(data: Any) -> bool:
     return not (_is_contiguous_cupy(data) or isinstance(data, np.ndarray)) and is_on_gpu(data)
 
 
-def from_data(data: Any, qtype: object, shape: Any, stacklevel: int) -> PackedData:
-    """`stacklevel` leads from the caller of this function to the user's line, for a warning."""
+def from_data(data: Any, qtype: object, shape: Any) -> PackedData:
     format = find_format(qtype)
     array = _contiguous_array(data)
     if array.dtype is not BYTE:
         dtype = data.dtype if is_torch_tensor(data) else array.dtype
         if (items := _judge_items(format, dtype, array.itemsize, shape is not None)) is not _Items.FIT:
-            _object_to(items, format, dtype, stacklevel + 2)
+            _object_to(items, format, dtype)
     if shape is None:
         return PackedData(array, layout_of_array(format, array.shape, array.itemsize))
     return PackedData(array, layout_of(format, as_shape(shape), array.nbytes))
@@ -70,13 +69,12 @@ def _judge_items(format: Format, dtype: Any, itemsize: int, has_shape: bool) -> 
     return _Items.FIT if has_shape and not is_same_size else _Items.OF_ANOTHER_TYPE
 
 
-def _object_to(items: _Items, format: Format, dtype: object, stacklevel: int) -> None:
+def _object_to(items: _Items, format: Format, dtype: object) -> None:
     advice = "If its bytes are the packed data, pass its view as uint8"
     if items is _Items.OF_ANOTHER_TYPE:
         assert isinstance(format, PlainFormat)
         raise TypeError(f"{format.name} data must be {format.dtype_name} or bytes, found {dtype}. {advice}")
-    message = f"an array of {dtype} is read as packed {format.name} blocks, not as values. {advice}"
-    warnings.warn(message, stacklevel=stacklevel)
+    warn_caller(f"an array of {dtype} is read as packed {format.name} blocks, not as values. {advice}")
 
 
 def _is_contiguous_cupy(data: Any) -> bool:
@@ -89,7 +87,7 @@ def _contiguous_array(data: Any) -> Array:
     if isinstance(data, bytes | bytearray):
         return np.frombuffer(data, np.uint8)
     if not isinstance(data, np.ndarray):
-        data = _exportable(data) if is_torch_tensor(data) else data
+        data = _exportable(untracked(data, "the packed data")) if is_torch_tensor(data) else data
         if is_on_gpu(data):
             backend = get_backend()
             return backend.memory.contiguous(backend.interop.adopt(data, "the packed data"))
@@ -109,7 +107,7 @@ def _exportable(tensor: Any) -> Any:
         return tensor if tensor.is_cuda else tensor.resolve_neg()
     if tensor.is_cuda and tensor.itemsize > 1:
         return tensor
-    return tensor.detach().resolve_neg().view(getattr(torch, f"int{8 * tensor.itemsize}"))
+    return tensor.resolve_neg().view(getattr(torch, f"int{8 * tensor.itemsize}"))
 
 
 def _host_array(data: Any) -> Array:

@@ -32,6 +32,13 @@ class Layout:
         return not self.padded and math.prod(self.shape[-1:]) % self.format.block_values != 0
 
     @functools.cached_property
+    def unit(self) -> tuple[int, int]:
+        """The values and the bytes of the least piece that stands alone: a block, or a padded row."""
+        if self.padded:
+            return math.prod(self.shape[-1:]), self.row_bytes
+        return self.format.block_values, self.format.block_bytes
+
+    @functools.cached_property
     def slice_count(self) -> int:
         """The length of the first axis, if it can be cut."""
         if not self.shape:

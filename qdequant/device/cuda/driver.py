@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 import cupy
-from cupy.cuda import runtime
+from cupy.cuda import get_current_stream, runtime
 
 from qdequant.device.compiler import compile_for_gpu
 from qdequant.device.cuda import streams
@@ -42,6 +42,12 @@ class CudaDriver(Driver):
             if stream is None and (device is None or device == current):
                 return _UNCHANGED
         return streams.switched(device, stream)
+
+    def torch_scope(self, device: int) -> contextlib.AbstractContextManager[object]:
+        handle = streams.of_torch(device)
+        if device == runtime.getDevice() and handle == get_current_stream(device).ptr:
+            return _UNCHANGED
+        return streams.switched(device, handle)
 
     def properties(self) -> Properties:
         return _properties(runtime.getDevice())

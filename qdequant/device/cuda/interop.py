@@ -3,6 +3,8 @@
 from typing import Any
 
 import cupy
+import numpy.typing as npt
+from cupy.cuda import MemoryPointer, UnownedMemory
 
 from qdequant.device.cuda import streams
 from qdequant.device.interop import Interop, is_on_gpu, is_torch_tensor
@@ -26,6 +28,10 @@ class CudaInterop(Interop):
         if writable and value.__cuda_array_interface__["data"][1]:
             raise ValueError(f"{name} must be writable, found a read-only array")
         return _from_array_interface(value)
+
+    def borrow(self, tensor: Any, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+        memory = UnownedMemory(tensor.data_ptr(), tensor.nbytes, tensor, tensor.get_device())
+        return cupy.ndarray(shape, dtype, MemoryPointer(memory, 0))
 
     def _from_dlpack(self, value: Any) -> Array:
         if streams.is_capturing():  # a capturing stream must not wait for one outside the graph

@@ -22,13 +22,18 @@ def is_capturing() -> bool:
     return handle > LEGACY and bool(runtime.streamIsCapturing(handle))
 
 
+def of_torch(device: int) -> int:
+    """Torch's current stream, without the microseconds that its public form takes."""
+    handle: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(device)
+    return handle
+
+
 def capture_by_torch(device: int) -> int | None:
     """The stream of an open `torch.cuda.graph`, unless CuPy's captures too. Work on another would miss the graph."""
     torch: Any = sys.modules["torch"]
-    # Every call comes this way, and torch's public forms of these two take as long as a launch.
-    if torch is None or not torch.cuda._initialized:
+    if torch is None or not torch.cuda._initialized:  # the public form takes as long as a launch
         return None
-    handle: int = torch._C._cuda_getCurrentRawStream(device)
+    handle = of_torch(device)
     if handle <= LEGACY or not runtime.streamIsCapturing(handle):
         return None
     with cupy.cuda.Device(device):

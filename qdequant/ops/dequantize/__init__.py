@@ -6,12 +6,14 @@ import numpy as np
 
 from qdequant.arguments import check_apart, output_array
 from qdequant.device import Array, get_backend
+from qdequant.device.torch_rules import breaks_torch_graph
 from qdequant.dtypes import FLOAT32, float_name, float_type
 from qdequant.ops.dequantize.launch import launch_dequantize
 from qdequant.ops.dequantize.rows import pick_rows
 from qdequant.tensor import as_packed, data_of
 
 
+@breaks_torch_graph
 def dequantize(
     tensor: Any,
     qtype: object = None,

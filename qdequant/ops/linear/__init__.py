@@ -8,6 +8,7 @@ import numpy as np
 
 from qdequant.arguments import check_apart, contiguous_floats, index_array, output_array
 from qdequant.device import AMPERE, Array, Backend, get_backend
+from qdequant.device.torch_rules import breaks_torch_graph
 from qdequant.dtypes import float_name
 from qdequant.ops.linear import checks, operands
 from qdequant.ops.linear.call import ACTIVATIONS, X_COLUMN_MULTIPLE, Arrays, Options, Routing, Stored
@@ -20,6 +21,7 @@ from qdequant.tensor.packed import PackedData
 _NO_OPTIONS = Options()
 
 
+@breaks_torch_graph
 def linear(
     x: Any,
     weight: Any,
