@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --editable
 COMMA := ,
+TORCH ?= torch==2.13.0
 
 # CUDA 13 needs driver 580, and every GPU to be sm_75 or later. An old driver cannot answer the query.
 ifeq ($(origin CUDA),undefined)
@@ -16,13 +17,16 @@ endif
 OTHER_SETUPS := $(if $(CUDA),$(filter-out %$(CUDA) %library,$(wildcard .venv/has-*)))
 REFUSE_MIXING = $(if $(OTHER_SETUPS),$(error .venv was not set up for $(CUDA): delete it, or set CUDA as it was))
 
-.PHONY: demo test lint bench report
+.PHONY: demo test test-torch lint bench report
 
 demo: .venv/has-library$(CUDA)
 	$(BIN)/qdequant verify
 
 test: .venv/has-dev$(CUDA)
 	$(BIN)/pytest -n auto --maxprocesses 6 --dist worksteal
+
+test-torch: .venv/has-torch$(CUDA)
+	$(BIN)/pytest -n auto --maxprocesses 6 --dist worksteal tests/pytorch tests/ops/test_torch.py
 
 lint: .venv/has-dev$(CUDA)
 	$(BIN)/ruff check
@@ -47,4 +51,8 @@ $(BIN)/pip:
 .venv/has-dev$(CUDA): pyproject.toml | $(BIN)/pip
 	$(REFUSE_MIXING)
 	$(INSTALL) '.[dev$(if $(CUDA),$(COMMA)$(CUDA))]'
+	touch $@
+
+.venv/has-torch$(CUDA): .venv/has-dev$(CUDA)
+	$(INSTALL) '.[dev-torch$(if $(CUDA),$(COMMA)$(CUDA))]' '$(TORCH)'
 	touch $@

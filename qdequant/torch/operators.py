@@ -1,0 +1,92 @@
+"""`torch.ops.qdequant`: the schemas, and what they are to the compiler, autograd and autocast."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from qdequant.torch import arrays, checks, compute
+
+_LIBRARY = torch.library.Library("qdequant", "DEF")
+_LIBRARY.define("dequantize(Tensor data, str qtype, SymInt[] shape, ScalarType dtype) -> Tensor")
+_LIBRARY.define("linear(Tensor x, Tensor data, str qtype, SymInt[] shape, Tensor? bias=None) -> Tensor")
+
+dequantize = torch.ops.qdequant.dequantize.default
+linear = torch.ops.qdequant.linear.default
+
+
+def has_linear(x: torch.Tensor, shape: tuple[int, ...], bias: torch.Tensor | None) -> bool:
+    """Whether the operator does all that `F.linear` would. It has no rules for forward mode or `torch.func`."""
+    is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    fits = len(shape) == 2 and x.dtype in arrays.FLOATS and (bias is None or bias.shape == shape[:1])
+    return fits and not is_transformed
+
+
+def fast_linear(
+    x: torch.Tensor, data: torch.Tensor, qtype: str, shape: Sequence[int], bias: torch.Tensor | None
+) -> torch.Tensor:
+    """The way through the dispatcher takes as long as the launch, so it is skipped where nothing would happen on it."""
+    is_watched = (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+    if is_watched or type(data) is not torch.Tensor or not (_is_plain(x) and (bias is None or _is_plain(bias))):
+        return linear(x, data, qtype, shape, bias)
+    return compute.linear(x, data, qtype, shape, bias)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and (tensor.is_cuda or tensor.is_cpu)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_neg())
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+    )
+
+
+def _fake_dequantize(data: torch.Tensor, qtype: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    checks.check_dequantize(data, dtype)
+    return data.new_empty(shape, dtype=dtype)
+
+
+def _fake_linear(
+    x: torch.Tensor, data: torch.Tensor, qtype: str, shape: Sequence[int], bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    checks.check_linear(x, data, shape, bias)
+    return x.new_empty((*x.shape[:-1], shape[0]))
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    _, data, ctx.qtype, ctx.shape, bias = inputs
+    ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
+    ctx.save_for_backward(data)
+
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    of_x = of_bias = None
+    if ctx.needs_input_grad[0]:
+        of_x = gradient @ dequantize(*ctx.saved_tensors, ctx.qtype, ctx.shape, gradient.dtype)
+    if ctx.bias_dtype is not None:
+        of_bias = gradient.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+    return of_x, None, None, None, of_bias
+
+
+def _linear_under_autocast(device_type: str, x: torch.Tensor, *others: object) -> torch.Tensor:
+    """The weight is decoded for the dtype of `x`, and the bias may have any."""
+    with torch.autocast(device_type, enabled=False):
+        return linear(x.to(torch.get_autocast_dtype(device_type)), *others)
+
+
+for _key in "CPU", "CUDA":
+    _LIBRARY.impl(dequantize, compute.dequantize, _key)
+    _LIBRARY.impl(linear, compute.linear, _key)
+    _LIBRARY.impl(linear, functools.partial(_linear_under_autocast, _key.lower()), f"Autocast{_key}")
+torch.library.register_fake(dequantize, _fake_dequantize, lib=_LIBRARY)
+torch.library.register_fake(linear, _fake_linear, lib=_LIBRARY)
+torch.library.register_autograd(linear, _backward, setup_context=_save_for_backward, lib=_LIBRARY)

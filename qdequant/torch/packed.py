@@ -1,0 +1,140 @@
+"""`Packed`: how one is made, copied and stored, and which operations leave it packed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from qdequant.errors import FormatError
+from qdequant.formats import find_format
+from qdequant.formats.description import QType
+from qdequant.tensor import as_packed
+from qdequant.tensor.layout import Layout, as_shape, layout_of
+from qdequant.torch import arrays, checks, operators, shortcuts
+from qdequant.torch.read_only import Operator, ReadOnly
+
+PICKLE_VERSION = 1
+
+
+class Packed(ReadOnly):
+    """A frozen tensor of the values' shape and dtype, which holds packed bytes.
+
+    Args:
+        source: A `qdequant.Tensor` or `gguf.ReaderTensor`. Bytes on the host are copied, and those on a GPU shared.
+            A torch tensor gives `torch.nn.Parameter(source, requires_grad)`, since accelerate rebuilds a parameter by
+            calling its class.
+        dtype: The float type that the values have.
+        device: By default, where the bytes are.
+    """
+
+    _qtype: str
+    _shape: tuple[int, ...]
+    _FIELDS = ("_inner", "_qtype", "_shape")
+
+    def __new__(
+        cls, source: Any, *, dtype: torch.dtype | None = None, device: Any = None, requires_grad: bool = False
+    ) -> Any:
+        if isinstance(source, torch.Tensor):
+            return torch.nn.Parameter(source.to(device=device, dtype=dtype), requires_grad)
+        arrays.check_float(dtype := torch.bfloat16 if dtype is None else dtype, "dtype")
+        packed = as_packed(source)
+        if isinstance(data := packed.flat_bytes(), np.ndarray):
+            data = arrays.upload(data, torch.device("cpu" if device is None else device))
+        else:
+            data = torch.from_dlpack(data).to(device=device)
+        return _wrap(data, packed.layout.format.name, packed.layout.shape, dtype)
+
+    @property
+    def qtype(self) -> QType:
+        return find_format(self._qtype).qtype
+
+    @property
+    def packed_bytes(self) -> torch.Tensor:
+        """Flat uint8 in GGUF's order. Treat it as read-only."""
+        return self._inner
+
+    @property
+    def nbytes(self) -> int:
+        """The packed size."""
+        return int(self._inner.numel())
+
+    def dequantize(self) -> torch.Tensor:
+        """The values in an ordinary, new tensor."""
+        return operators.dequantize(self._inner, self._qtype, self._shape, self.dtype)
+
+    _values = dequantize
+
+    def _around(
+        self, inner: torch.Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None
+    ) -> "Packed":
+        return _wrap(inner, self._qtype, self._shape if shape is None else tuple(shape), dtype or self.dtype)
+
+    @property
+    def _layout(self) -> Layout:
+        return layout_of(find_format(self._qtype), self._shape, self.nbytes)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if function is torch.nn.functional.linear:  # which autograd would take apart before `__torch_dispatch__`
+                return _linear(*args, **kwargs)
+            return function(*args, **kwargs)
+
+    @classmethod
+    def _shortcut(cls, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return shortcuts.take(cls, operator, args, kwargs)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return ["_inner"], (self._qtype, self._shape, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor], facts: tuple[Any, ...], size: Sequence[int], stride: Sequence[int]
+    ) -> "Packed":
+        qtype, shape, dtype = facts
+        return _wrap(inner["_inner"], qtype, shape, dtype, size)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        facts = self._qtype, self._shape, self.dtype, isinstance(self, torch.nn.Parameter)
+        return _unpickle, (PICKLE_VERSION, self._inner, *facts)
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return torch.nn.Parameter(self.clone()) if isinstance(self, torch.nn.Parameter) else self.clone()
+
+    def __repr__(self) -> str:
+        return f"Packed({self._qtype}, shape={self._shape}, dtype={self.dtype}, device='{self.device}')"
+
+
+def _wrap(
+    data: torch.Tensor, qtype: str, shape: tuple[int, ...], dtype: torch.dtype, size: Sequence[int] | None = None
+) -> Packed:
+    """`size` is the shape as the compiler knows it, in symbols."""
+    size = shape if size is None else size
+    packed: Packed = torch.Tensor._make_wrapper_subclass(Packed, size, dtype=dtype, device=data.device)
+    packed.__dict__.update(_inner=data, _qtype=qtype, _shape=shape)
+    return packed
+
+
+def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """Cases that the operator lacks go by way of the values."""
+    if isinstance(weight, Packed) and operators.has_linear(input, weight._shape, bias):
+        return operators.fast_linear(input, weight._inner, weight._qtype, weight._shape, bias)
+    return torch.nn.functional.linear(input, weight, bias)
+
+
+def _unpickle(version: int, *fields: Any) -> Any:
+    """Stored files name this function, so it can never move."""
+    if version != PICKLE_VERSION:
+        raise FormatError(f"this qdequant reads a pickled Packed of version {PICKLE_VERSION}, found {version!r}")
+    data, qtype, shape, dtype, is_parameter = fields
+    checks.check_dequantize(data, dtype)
+    layout = layout_of(find_format(qtype), as_shape(shape), data.numel())
+    packed = _wrap(data.flatten(), layout.format.name, layout.shape, dtype)
+    return torch.nn.Parameter(packed) if is_parameter else packed
+
+
+torch.serialization.add_safe_globals([_unpickle])
