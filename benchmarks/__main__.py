@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import datetime
-import importlib
+import importlib.util
 import os
 import time
 from collections.abc import Sequence
@@ -46,6 +46,8 @@ def _lacking_inputs(arguments: argparse.Namespace) -> dict[str, str]:
     lacking = {} if arguments.vectors else {"generate": "--vectors"}
     if not (arguments.model and (arguments.tokens or arguments.text)):
         lacking["model"] = "--model, and --text or --tokens"
+    if not importlib.util.find_spec("diffusers"):
+        lacking["pytorch"] = "PyTorch and diffusers, which make test-torch installs"
     return lacking
 
 

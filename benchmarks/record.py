@@ -18,6 +18,7 @@ SUITES = (
     "files",
     "model",
     "generate",
+    "pytorch",
     "whole_files",
 )
 

@@ -70,6 +70,21 @@ def of_generate(speeds: list[Row], starts: list[Row]) -> Table:
     return _table(targets + [_at_most(1, f"{row['model']}: seconds to start", row["seconds"], 4.0) for row in dense])
 
 
+def of_pytorch(blocks: list[Row], calls: list[Row], steps: list[Row]) -> Table:
+    most_rows, targets = max(row["rows"] for row in blocks), []
+    for row in blocks:
+        goals: dict[str, tuple[float | None, ...]] = {"dense": (None, 1.0), "diffusers": (2.0,)}
+        if row["rows"] == most_rows:
+            goals = {"dense": (0.85, 1.0), "diffusers": (1.0,), "diffusers, compiled": (1.0,)}
+        for peer, limits in goals.items():
+            targets.append(_at_least(row["rows"], f"{row['type']}: times {peer}", row[peer] / row["qdequant"], *limits))
+    targets += [_at_most(row["rows"], "host time, µs", row["qdequant"], 45.0, 25.0) for row in calls]
+    for row in steps:
+        share = row["qdequant"] / row["diffusers"]
+        targets.append(_at_most(most_rows, f"{row['type']}: memory of a LoRA step over diffusers'", share, 1.0))
+    return _table(targets)
+
+
 def _times_llama_cpp(row: Row) -> tuple[float, ...]:
     """The must and the aim."""
     is_prompt, is_short = row["work"] == "prompt", row["positions"] == 512
