@@ -33,6 +33,11 @@ def encode_value(key: str, value: Any) -> bytes:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(f"metadata key {key!r} {error}") from None
 
 
+def encode_shape(shape: tuple[int, ...]) -> bytes:
+    """As ComfyUI wants a tensor's original one."""
+    return encode_value("shape", np.array(shape, np.int32))
+
+
 def encode_string(text: str | bytes) -> bytes:
     data = text.encode(errors="surrogateescape") if isinstance(text, str) else text
     return U64.pack(len(data)) + data

@@ -14,7 +14,7 @@ from qdequant.device import get_backend
 from qdequant.device.host_bytes import Bytes, copy_of
 from qdequant.files import writer
 from qdequant.files.cursor import DIMENSIONS
-from qdequant.files.encoding import encode_metadata, encode_value
+from qdequant.files.encoding import encode_metadata, encode_shape
 from qdequant.files.gguf_file import GGUFFile, model_of
 from qdequant.files.model import ORIGINAL_SHAPE
 from qdequant.files.progress import progress_bar
@@ -103,7 +103,7 @@ def _list(
         if math.prod(stated) != entry.values or min(stated, default=0) < 0:
             raise ValueError(f"metadata key {key!r} must be a shape of {entry.values} values, found {stated}")
     elif entry.shape != shape:
-        outline.keys[key] = encode_value(key, np.array(shape, np.int32))
+        outline.keys[key] = encode_shape(shape)
 
 
 def _write(file: BinaryIO, tensor: Tensor, alignment: int, advance: Callable[[int], object]) -> None:

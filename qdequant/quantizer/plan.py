@@ -8,10 +8,10 @@ from gguf import GGML_QUANT_VERSION, Keys
 
 from qdequant.device.host_bytes import Bytes
 from qdequant.files.cursor import bad_file
-from qdequant.files.encoding import encode_metadata, encode_value
+from qdequant.files.encoding import encode_metadata, encode_shape, encode_value
 from qdequant.files.header import Entry
 from qdequant.files.imatrix import Floats, Imatrix
-from qdequant.files.model import StoredModel
+from qdequant.files.model import ORIGINAL_SHAPE, StoredModel
 from qdequant.files.writer import SPLIT_KEYS
 from qdequant.formats import Format
 from qdequant.quantizer.places import Role, places, quantizable, role_of, traits_of
@@ -70,7 +70,11 @@ def make_plan(model: StoredModel, mix: Mix, overrides: Sequence[Override], imatr
     jobs = [Job(entry, model.tensors[entry.name].data, wanted.get(entry.name), None) for entry in entries]
     jobs = [job._replace(imatrix=imatrix) if not job.is_copy and _serves(imatrix, job.source) else job for job in jobs]
     inputs = [file.path for file in (*model.headers, imatrix) if file]
-    return Plan(jobs, _keys(model.metadata, mix, imatrix), inputs)
+    keys = _keys(model.metadata, mix, imatrix)
+    for entry in entries:
+        if (shape := model.tensors[entry.name].entry.shape) != entry.shape:  # which only a later shard may state
+            keys.setdefault(ORIGINAL_SHAPE + entry.name, encode_shape(shape))
+    return Plan(jobs, keys, inputs)
 
 
 def wanted_formats(

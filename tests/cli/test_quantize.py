@@ -143,6 +143,14 @@ def test_a_diffusion_model_is_quantized_in_the_shapes_that_it_lists(run, tmp_pat
     assert found.data.tobytes() == quantize(dequantize(*tensors["conv.weight"]), Type.Q8_0).tobytes()
 
 
+def test_a_shape_that_only_a_later_shard_states_is_kept(run, tmp_path, target):
+    for number, name in enumerate(("a.weight", "b.weight")):
+        keys = {"split.no": number, "split.count": 2, f"comfy.gguf.orig_shape.{name}": [4, 16]}
+        qdequant.save(shard := tmp_path / f"m-0000{number + 1}-of-00002.gguf", {name: np.ones((2, 32), "f2")}, keys)
+    assert run("quantize", shard, target, "Q8_0").status == 0
+    assert [tensor.shape for tensor in qdequant.open(target).values()] == [(4, 16)] * 2
+
+
 def test_a_quantized_source_gets_a_warning_and_what_fits_is_copied(run, tmp_path, target):
     tensors = weights({"a.weight": (2, 32)}, Type.Q5_0) | weights(
         {"b.weight": (2, 32), "no.weight": (2, 0, 32)}, Type.Q8_0
