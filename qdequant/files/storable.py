@@ -6,6 +6,7 @@ from typing import Any
 import gguf
 import numpy as np
 
+from qdequant.device.interop import is_torch_tensor
 from qdequant.formats import FORMATS, Format, PlainFormat
 from qdequant.tensor import Tensor, as_packed
 
@@ -16,7 +17,7 @@ _FLAT_ROW = 256
 
 def describe(name: str, value: Any) -> tuple[Format, tuple[int, ...]]:
     """Copies nothing, and raises for what GGUF cannot hold."""
-    if isinstance(value, Tensor | gguf.ReaderTensor):
+    if isinstance(value := _unwrapped(value), Tensor | gguf.ReaderTensor):
         layout = as_packed(value).layout
         if layout.padded:
             raise ValueError(
@@ -34,7 +35,7 @@ def describe(name: str, value: Any) -> tuple[Format, tuple[int, ...]]:
 
 
 def as_tensor(name: str, value: Any) -> Tensor:
-    if isinstance(value, Tensor):
+    if isinstance(value := _unwrapped(value), Tensor):
         return value
     format, shape = describe(name, value)
     if isinstance(value, gguf.ReaderTensor):
@@ -42,6 +43,13 @@ def as_tensor(name: str, value: Any) -> Tensor:
     elif isinstance(value, np.ndarray | np.generic):
         value = np.asarray(value, value.dtype if value.dtype.isnative else value.dtype.newbyteorder("<"))
     return Tensor(value, format.qtype, shape)
+
+
+def _unwrapped(value: Any) -> Any:
+    """A `qdequant.torch.Packed` is stored packed, and a parameter as its values."""
+    if not is_torch_tensor(value):
+        return value
+    return Tensor(value.packed_bytes, value.qtype, value.shape) if hasattr(value, "packed_bytes") else value.detach()
 
 
 def listed_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -104,6 +104,15 @@ def test_torch_tensors(path):
     assert read_back(path) == {"w": (Type.BF16, (3, 5, 4), expected)}
 
 
+def test_packed_torch_weights_stay_packed(tmp_path, path):
+    pytest.importorskip("torch")
+    from qdequant.torch import load_state_dict
+
+    (source,) = write(tmp_path / "m.gguf", {"w": random_tensor(Type.Q4_K, (3, 512))})
+    qdequant.save(path, load_state_dict(source))
+    assert read_back(path) == read_back(source)
+
+
 def test_reader_tensors(tmp_path, path):
     (source,) = write(tmp_path / "m.gguf", small_model())
     qdequant.save(path, {tensor.name: tensor for tensor in gguf.GGUFReader(source).tensors})
