@@ -23,7 +23,7 @@ DEVICE Pair scattered(u32 i) {
 }
 
 // Step 1. Each end of the group's range lies `SWEEP_FROM` to `SWEEP_TO` hundredths of a step beyond the outermost
-// level. One more probe refines the best.
+// level. The first probe is that of plain rounding, and one more refines the best.
 DEVICE Bowl sweep(const Group& group, Real lowest, Real highest) {
     Best<Bowl> best = {};
 #pragma unroll 1
@@ -112,8 +112,7 @@ DEVICE bool encode(const Share& share, Block& block) {
     const Bowl swept = sweep(group, lowest, highest);
     Line unit, point = {1, 1};
     if constexpr (GROUPS == 1) {
-        unit.scale = storable(swept.lowest_point(group).scale);
-        unit.minimum = storable(swept.best_minimum(group, unit.scale));
+        unit = swept.lowest_point(group);
     } else {
         const Lattice lattice = choose_lattice(group, swept);
         const Choice choice = settle(group, swept, lattice);

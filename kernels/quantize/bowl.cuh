@@ -52,10 +52,11 @@ struct Bowl {
         return fused(line.scale, fused(line.scale, squares, products * -2), group.weight * miss * miss);
     }
 
-    // The groups of a K-quant share the sign of their minimums.
+    // The minimums of a K-quant cannot be negative. The other types have any that float16 holds.
     DEVICE Line lowest_point(const Group& group) const {
         const Real scale = squares > 0 ? larger(products / squares, 0) : 0, minimum = best_minimum(group, scale);
-        if (GROUPS == 1 || !(minimum < 0)) return {scale, minimum};
+        if constexpr (GROUPS == 1) return {storable(scale), storable(best_minimum(group, storable(scale)))};
+        if (!(minimum < 0)) return {scale, minimum};
         const Real weighted = group.weight * mean_code;
         return {larger(fused(weighted, group.mean, products) / fused(weighted, mean_code, squares), 0), 0};
     }

@@ -1,6 +1,7 @@
 // MXFP4: a power of two for each block, and a sign and one of eight magnitudes for each value.
 #include "blocks.cuh"
 #include "pack.cuh"
+#include "scales.cuh"
 
 constexpr int MAGNITUDES = 8;  // the codes from here on are their negatives
 constexpr int TOP_LEVEL_EXPONENT = 2, MANTISSA_BITS = 23;
@@ -10,7 +11,8 @@ DEVICE Real scale_of(int exponent) {
     return from_bits(exponent < 2 ? (exponent + 1) << (MANTISSA_BITS - 2) : (exponent - 1) << MANTISSA_BITS);
 }
 
-// gguf-py takes the floor of a float32 logarithm, which rounds up to an integer just under a power of two.
+// gguf-py takes the floor of a float32 logarithm, which rounds up to an integer just under a power of two. Below
+// 2^-125 its exponent wraps around to a huge one, where this one stays at zero.
 DEVICE int exponent_for(Real peak) {
     constexpr int BIAS = 127;
     const int below = magnitude_bits(peak) >> MANTISSA_BITS;
@@ -19,40 +21,41 @@ DEVICE int exponent_for(Real peak) {
     return max(below + rounds_up - TOP_LEVEL_EXPONENT, 0);
 }
 
-struct Nearest {
-    int code;
-    Real distance;
-};
-
 // A tie goes to the lower code.
-DEVICE Nearest nearest_level(Real x, Real scale) {
-    Nearest best = {0, magnitude(x)};
+DEVICE int nearest_code(Real x, Real scale) {
+    int best = 0;
+    u32 least = magnitude_bits(x);
 #pragma unroll
     for (int code = 1; code < MAGNITUDES; ++code) {
-        const Real distance = magnitude(scale * level(code) - magnitude(x));
-        if (bits_of(distance) < bits_of(best.distance)) best = {code, distance};
+        const u32 distance = magnitude_bits(scale * level(code) - magnitude(x));
+        if (distance < least) best = code, least = distance;
     }
-    if (best.code && is_negative(x)) best.code += MAGNITUDES;
-    return best;
+    return best && is_negative(x) ? best + MAGNITUDES : best;
+}
+
+// The same level, quickly, for a value in units of the scale. Levels are integers of two significant bits.
+DEVICE Real rounded_to_level(Real ratio) {
+    const Real bias = larger(from_bits(bits_of(ratio) & INFINITE_BITS), 2) * (1 << (MANTISSA_BITS - 1));
+    return smaller(ratio + bias - bias, level(MAGNITUDES - 1));
 }
 
 // A smaller scale clips the peak, and a larger one spares it.
 DEVICE int best_exponent_near(int usual, const Share& share) {
-    constexpr int BELOW = 2, ABOVE = 1, HIGHEST = 253;
-    const Real unit = reciprocal(larger(scale_of(usual), 0x1p-126f));  // keeps the squares in range
-    int best = usual;
-    Real least_error = infinity();
+    constexpr int BELOW = 2, ABOVE = 1, HIGHEST = 252;  // above that, the top level is infinite
+    Best<int> best = {usual};
 #pragma unroll 1
-    for (int step = ABOVE; step >= -BELOW; --step) {
+    for (int step = -BELOW; step <= ABOVE; ++step) {
         const int exponent = min(max(usual + step, 0), HIGHEST);
+        const Real half_inverse = 0.5f / scale_of(exponent);  // the whole one may overflow
         Real error = 0;
         for_own_values([&](int i) {
-            const Real distance = nearest_level(share.x[i], scale_of(exponent)).distance * unit;
-            error = fused(share.weights[i] * distance, distance, error);
+            const Real ratio = magnitude(share.x[i]) * half_inverse * 2, miss = ratio - rounded_to_level(ratio);
+            error = fused(share.weights[i] * miss, miss, error);
         });
-        if (!(least_error < error)) best = exponent, least_error = error;
+        const Real relative = scale_of(exponent) / scale_of(usual);
+        best.offer(exponent, error * relative * relative);
     }
-    return best;
+    return best.choice;
 }
 
 DEVICE bool encode(const Share& share, Block& block) {
@@ -60,7 +63,7 @@ DEVICE bool encode(const Share& share, Block& block) {
     if constexpr (IS_SEARCHED) exponent = best_exponent_near(exponent, share);
     Draft& draft = own_draft();
     draft.scales[0] = exponent;
-    for_own_values([&](int i) { draft.set_code(i, nearest_level(share.x[i], scale_of(exponent)).code); });
+    for_own_values([&](int i) { draft.set_code(i, nearest_code(share.x[i], scale_of(exponent))); });
     finish(block, draft, scale_of(exponent));
     return true;
 }

@@ -54,16 +54,16 @@ struct Scales {
 };
 
 // Step 1. The scales put the group's peak at `SWEEP_FROM` to `SWEEP_TO` hundredths of the outermost level, on each
-// side in turn. One more probe refines the best.
+// side in turn. The first is that of plain rounding, and one more probe refines the best.
 template <typename Levels>
 DEVICE Parabola sweep(const Levels& levels, Real peak) {
     Best<Parabola> best = {};
 #pragma unroll 1
     for (int i = 0; i <= PROBES; ++i) {
-        const Real reach = spaced(i, PROBES, SWEEP_FROM / 100.0f, SWEEP_TO / 100.0f);
+        const Real reach = i ? spaced(i - 1, PROBES - 1, SWEEP_FROM / 100.0f, SWEEP_TO / 100.0f) : 1;
         const Real outermost = i % 2 ? Levels::OTHER_SIDE : Levels::OUTERMOST;
         const Parabola found = levels.probe(i < PROBES ? peak / (reach * outermost) : best.choice.best_scale());
-        best.offer(found, -found.best_scale() * found.products);
+        best.offer(found, found.at(GROUPS == 1 ? storable(found.best_scale()) : found.best_scale()));
     }
     return best.choice;
 }

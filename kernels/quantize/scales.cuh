@@ -15,7 +15,7 @@ struct Best {
 
 // Number `i` of `count` evenly spaced numbers from `first` to `last`.
 DEVICE Real spaced(int i, int count, float first, float last) {
-    return count > 1 ? fused(i, (last - first) / (count - 1), first) : Real((first + last) / 2);
+    return fused(i, (last - first) / (count - 1), first);
 }
 
 DEVICE Real storable(Real scale) { return rounded_to_half(clamped(scale, -LARGEST_HALF, LARGEST_HALF)); }

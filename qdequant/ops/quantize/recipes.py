@@ -99,7 +99,7 @@ _SEARCHED = {
     "Q6_K": _even(6, _Scales(range(-128, 128), candidates=8), 32, (70, 110)),
     "Q4_1": _affine(4, _ONLY_D, 32, (-120, 120)),
     "Q5_1": _affine(5, _ONLY_D, 32, (-150, 120)),
-    "Q2_K": _affine(2, _Scales(range(16), span=(92, 112)), 16, (-30, 130)),
+    "Q2_K": _affine(2, _Scales(range(16), span=(92, 112)), 20, (-70, 130)),
     "Q4_K": _affine(4, _Scales(range(64), candidates=24), 24, (-90, 120)),
     "Q5_K": _affine(5, _Scales(range(64), candidates=32), 20, (-130, 110)),
     "IQ4_NL": _table(_ONLY_D),
