@@ -31,6 +31,7 @@ def lazily_negated(values):
 
 @each_device
 @pytest.mark.parametrize(("qtype", "dtype"), [("BF16", "bfloat16"), ("F8_E4M3", "float8_e4m3fn"), ("F16", "float16")])
+@torch.no_grad()
 def test_floats_as_packed_data(qtype, dtype, device):
     weight = torch.nn.Parameter(random(6, 32, device=device).to(getattr(torch, dtype)))
     for data in weight, weight.T:

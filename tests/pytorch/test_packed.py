@@ -42,6 +42,8 @@ DEQUANTIZE = [
     "w[:, 1:5]",
     "w[:, 1:5].contiguous().add_(1)",
     "w.flatten()[3:9]",
+    "w.flatten()[3:35]",
+    "w.flatten().unfold(0, 64, 96)",
     "w.expand(2, *w.shape)",
     "w.view(torch.int32)",
     "torch._neg_view(w) + 0",
