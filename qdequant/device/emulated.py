@@ -161,7 +161,7 @@ class _EmulatedInterop(Interop):
             raise ValueError(f"{name} must be writable, found a read-only array")
         return array
 
-    def borrow(self, tensor: Any, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+    def borrow(self, tensor: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         import torch
 
         return tensor.detach().flatten().view(torch.uint8).numpy().view(dtype).reshape(shape)

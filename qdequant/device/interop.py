@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from qdequant.device.memory import Array, DeviceMemory
 from qdequant.device.torch_rules import untracked
@@ -58,8 +57,8 @@ class Interop(ABC):
         """
 
     @abstractmethod
-    def borrow(self, tensor: Any, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
-        """The bytes of a contiguous torch tensor on the current device. Nothing is checked, and no stream waits."""
+    def borrow(self, tensor: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """The bytes of a contiguous torch tensor, which the caller keeps alive. No stream waits for it."""
 
     def _adopt_torch(self, tensor: Any, name: str, writable: bool) -> Array:
         tensor = untracked(tensor, name, will_write=writable)

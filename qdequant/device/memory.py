@@ -1,9 +1,8 @@
 """Device memory: where it comes from, and copies to and from it."""
 
-import contextlib
 import contextvars
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy.typing as npt
@@ -20,14 +19,17 @@ ScratchAllocator = Callable[[tuple[int, ...], npt.DTypeLike], Array]
 _scratch_allocator: contextvars.ContextVar[ScratchAllocator | None] = contextvars.ContextVar("scratch", default=None)
 
 
-@contextlib.contextmanager
-def scratch_from(allocator: ScratchAllocator) -> Iterator[None]:
+class scratch_from:
     """Has this thread's calls take their scratch from `allocator`, which then answers for it in graphs too."""
-    token = _scratch_allocator.set(allocator)
-    try:
-        yield
-    finally:
-        _scratch_allocator.reset(token)
+
+    def __init__(self, allocator: ScratchAllocator) -> None:
+        self._allocator = allocator
+
+    def __enter__(self) -> None:
+        self._token = _scratch_allocator.set(self._allocator)
+
+    def __exit__(self, *exception: object) -> None:
+        _scratch_allocator.reset(self._token)
 
 
 class DeviceMemory(ABC):

@@ -10,6 +10,7 @@ import torch
 
 from qdequant.device import DEVICE_VARIABLE, Array, Backend, get_backend, is_emulated
 from qdequant.device.host_bytes import Bytes, copy_bytes
+from qdequant.device.memory import ScratchAllocator
 from qdequant.dtypes import FLOAT_NAMES, float_type
 from qdequant.errors import NoDeviceError
 from qdequant.tensor.packed import BYTE
@@ -33,13 +34,20 @@ def backend_for(tensor: torch.Tensor) -> Backend | None:
 
 
 def borrow(backend: Backend, tensor: torch.Tensor) -> Array:
-    """The tensor must be contiguous, and hold bytes or floats."""
+    """The tensor must be contiguous, hold bytes or floats, and live until the kernels are queued."""
     return backend.interop.borrow(tensor, tensor.shape, _numpy_dtype(tensor.dtype))
 
 
-def scratch(backend: Backend, device: torch.device, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
-    tensor = torch.empty(math.prod(shape) * np.dtype(dtype).itemsize, dtype=torch.uint8, device=device)
-    return backend.interop.borrow(tensor, shape, dtype)
+def scratch_beside(backend: Backend, data: torch.Tensor) -> ScratchAllocator:
+    """On the device of those bytes. What it gives lasts as long as it does."""
+    held = []
+
+    def allocate(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+        dtype = np.dtype(dtype)
+        held.append(data.new_empty(math.prod(shape) * dtype.itemsize))
+        return backend.interop.borrow(held[-1], shape, dtype)
+
+    return allocate
 
 
 def upload(host: Bytes, device: torch.device) -> torch.Tensor:

@@ -17,6 +17,7 @@ from qdequant.ops.linear.checks import rows_shape
 from qdequant.tensor.layout import Layout, as_shape, layout_of
 from qdequant.tensor.packed import PackedData
 from qdequant.torch import arrays, checks
+from qdequant.torch.arrays import borrow
 
 DENSE_ROWS = 2048
 """From about here, decoding a weight first costs less than cuBLAS's lead over our product, on an H100."""
@@ -34,7 +35,7 @@ def dequantize(data: torch.Tensor, qtype: str, shape: Sequence[int], dtype: torc
     out = data.new_empty(shape, dtype=dtype)
     if layout.nbytes:
         with backend.driver.torch_scope(data.get_device()):
-            launch_dequantize(backend, PackedData(arrays.borrow(backend, data), layout), arrays.borrow(backend, out))
+            launch_dequantize(backend, PackedData(borrow(backend, data), layout), borrow(backend, out))
     return out
 
 
@@ -77,11 +78,10 @@ def _multiply_packed(
     rows: tuple[int, ...],
 ) -> torch.Tensor:
     out = x.new_empty((*rows, layout.shape[0]))
-    x_array, weights, bias_array, out_array = [
-        None if tensor is None else arrays.borrow(backend, tensor.contiguous()) for tensor in (x, data, bias, out)
-    ]
-    operands = Arrays(x_array, weights, None, None, None, bias_array, None, out_array)
-    with scratch_from(functools.partial(arrays.scratch, backend, x.device)):
+    x, data, bias = x.contiguous(), data.contiguous(), None if bias is None else bias.contiguous()
+    weights, bias_array = borrow(backend, data), None if bias is None else borrow(backend, bias)
+    operands = Arrays(borrow(backend, x), weights, None, None, None, bias_array, None, borrow(backend, out))
+    with scratch_from(arrays.scratch_beside(backend, data)):
         multiply(backend, operands, PackedData(weights, layout), None, "", rows)
     return out
 

@@ -108,10 +108,10 @@ def multiply(
     x, _, _, ids, pick_weights, bias, add, out = arrays
     x, weight = operands.ready_x(backend, x), operands.ready_weight(backend, weight, ids, pick_weights)
     address, options = backend.memory.address, _NO_OPTIONS
+    if bias is not None or add is not None:
+        options = Options(bias=_dtype_name(bias), add=_dtype_name(add))
     if out.dtype != x.dtype:
         options = options._replace(out=float_name(out.dtype))
-    if bias is not None or add is not None:
-        options = options._replace(bias=_dtype_name(bias), add=_dtype_name(add))
     if gate is not None:
         gate = operands.ready_weight(backend, gate, ids, pick_weights)
         options = options._replace(gate=Stored(gate.layout, address(gate.data) % VECTOR_BYTES), activation=activation)
