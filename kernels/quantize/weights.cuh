@@ -6,11 +6,13 @@
 // Values of no importance still count a little, so that they stay near where they were.
 constexpr float LEAST_WEIGHT_IN_GROUP = 0x1p-16f, LEAST_WEIGHT_IN_BLOCK = 0x1p-30f;
 
+DEVICE bool is_weight(Real a) { return bits_of(a) < INFINITE_BITS || bits_of(a) == bits_of(-0.0f); }
+
 DEVICE void load_importance(const Parameters& given, u64 first_value, Values& importance) {
     const u64 first = first_value / given.matrix_values * given.columns + first_value % given.columns;
     load_floats(given.importance, given.importance_type, first, importance);
     bool is_valid = true;
-    for_own_values([&](int i) { is_valid &= is_finite(importance[i]) && !(importance[i] < 0); });
+    for_own_values([&](int i) { is_valid &= is_weight(importance[i]); });
     if (!is_valid) report(given, BAD_IMPORTANCE, first);
 }
 

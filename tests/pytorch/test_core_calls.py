@@ -25,6 +25,8 @@ def test_a_lost_gradient_gets_a_warning(weight):
         ("bias", lambda: qdequant.linear(x.detach(), tensor, bias=bias)),
         ("out", lambda: qdequant.linear(x.detach(), tensor, out=bias.repeat(3, 1))),
         ("the packed data", lambda: qdequant.dequantize(x, "F32")),
+        ("x", lambda: qdequant.quantize(x, "Q8_0")),
+        ("x", lambda: qdequant.quantize(x.cpu(), "Q8_0")),
     ]:
         with pytest.warns(UserWarning, match=f"^{name} requires a gradient.*qdequant.torch") as caught:
             call()
@@ -51,7 +53,7 @@ def test_compiled_code_breaks_its_graph_at_each_call(weight):
 
     def function(x, q):
         y = qdequant.linear(x.sin(), tensor[2:], out=x.new_empty(len(x), 6))
-        values = qdequant.dequantize(qdequant.Tensor(y.cos(), "F32"), out=torch.empty_like(y))
+        values = qdequant.dequantize(qdequant.quantize(qdequant.Tensor(y.cos(), "F32"), "F16"), out=torch.empty_like(y))
         return values.exp(), mirror.cache.attend(0, q, out=torch.empty_like(q))
 
     compiled = torch.compile(function, backend=lambda graph, inputs: graphs.append(graph) or graph)

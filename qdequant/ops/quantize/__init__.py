@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qdequant.device import get_backend
+from qdequant.device.torch_rules import breaks_torch_graph
 from qdequant.formats import Format
 from qdequant.ops.quantize.inputs import as_importance, as_values, shape_of, slabs_of
 from qdequant.ops.quantize.launch import launch_quantize, raise_fault
@@ -16,6 +17,7 @@ from qdequant.tensor import Tensor, data_of
 __all__ = ["SEARCHED_TYPES", "WRITABLE_TYPES", "Pending", "quantize", "start_quantize"]
 
 
+@breaks_torch_graph
 def quantize(x: Any, qtype: object, *, importance: Any = None, stream: object = None) -> Tensor:
     """`x` in a ggml type, as a tensor on the GPU. It waits for the GPU, except while a CUDA graph is captured.
 

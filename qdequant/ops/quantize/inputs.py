@@ -9,6 +9,7 @@ import numpy as np
 
 from qdequant.device import Array, Backend
 from qdequant.device.interop import is_torch_tensor
+from qdequant.device.torch_rules import untracked
 from qdequant.dtypes import FLOAT32, FLOAT_NAMES, FLOAT_QTYPES, float_name, float_type
 from qdequant.ops.dequantize.launch import launch_dequantize
 from qdequant.ptx import VECTOR_BYTES
@@ -48,12 +49,16 @@ def as_importance(backend: Backend, importance: Any, shape: tuple[int, ...]) -> 
     if array.shape not in allowed:
         expected = " or ".join(map(str, allowed))
         raise ValueError(f"importance must have shape {expected} for x of shape {shape}, found {array.shape}")
-    if array.dtype.name not in FLOAT_NAMES or not array.dtype.isnative:
-        if array.dtype.kind not in "fiub":
-            raise TypeError(f"importance must be real numbers, found {array.dtype}")
+    if array.dtype.name in FLOAT_NAMES and array.dtype.isnative:
+        return _on_device(backend, array)
+    if array.dtype.kind not in "fiub":
+        raise TypeError(f"importance must be real numbers, found {array.dtype}")
+    if isinstance(array, np.ndarray):
         with np.errstate(over="ignore"):  # the kernel reports what became infinite
-            array = array.astype(FLOAT32)
-    return _on_device(backend, array)
+            return _on_device(backend, array.astype(FLOAT32))
+    floats = backend.memory.scratch(array.shape, FLOAT32)
+    floats[...] = array
+    return floats
 
 
 def slabs_of(backend: Backend, values: Array | PackedData) -> Iterator[Array]:
@@ -67,7 +72,7 @@ def _as_array(backend: Backend, value: Any, name: str, expected: str) -> Array:
     if backend.interop.is_device_data(value):
         return backend.interop.adopt(value, name)
     if is_torch_tensor(value):
-        return _from_host_torch(value)
+        return _from_host_torch(untracked(value, name))
     if isinstance(value, np.ndarray | np.generic) or isinstance(getattr(value, "dtype", None), np.dtype):
         return np.asarray(value)
     if hasattr(value, "__dlpack__"):
@@ -78,7 +83,7 @@ def _as_array(backend: Backend, value: Any, name: str, expected: str) -> Array:
 def _from_host_torch(tensor: Any) -> Array:
     import torch
 
-    tensor = tensor.detach().resolve_neg()
+    tensor = tensor.resolve_neg()
     if tensor.dtype == torch.bfloat16:  # which NumPy's DLPack import refuses
         return np.from_dlpack(tensor.view(torch.int16)).view(float_type("bfloat16"))
     return np.from_dlpack(tensor)

@@ -120,6 +120,10 @@ SEARCHED_TYPES = tuple(name for name in WRITABLE_TYPES if name in _SEARCHED)
 """Those of them that heed `importance`."""
 
 
+def is_searched(qtype: object, has_importance: bool) -> bool:
+    return recipe_for(writable_format(qtype), has_importance).is_searched
+
+
 def writable_format(qtype: object) -> Format:
     format = find_format(qtype)
     if format.name not in WRITABLE_TYPES:

@@ -46,7 +46,7 @@ class Trellis:
                 statements.extend(f"{name} = min({name}, {path});" for path in paths[1:])
             return names[endings]
 
-        root = cheapest(tuple(sorted(map(tuple, self._digits.tolist()))))
+        root = cheapest(tuple(sorted(tuple(map(int, entry)) for entry in self._digits)))
         head = f"__forceinline__ unsigned int cheapest_entry(const unsigned int (&keys)[{width}][{len(self.levels)}])"
         return "\n".join([f"{head} {{", *statements, f"return {root};", "}"])
 
