@@ -61,7 +61,8 @@ def _parser() -> argparse.ArgumentParser:
     scored = parser.add_mutually_exclusive_group()
     scored.add_argument("--text", type=Path, help="the text that the model suite scores")
     scored.add_argument("--tokens", type=Path, help='or its token ids: JSON whose "chunks" are lists of them')
-    parser.add_argument("--source", type=Path, help="a 16-bit GGUF that whole_files quantizes and scores on --text")
+    parser.add_argument("--source", type=Path, help="a 16-bit GGUF, for the quantize and whole_files suites")
+    parser.add_argument("--imatrix", type=Path, help="its importance matrix, for the quantize suite")
     parser.add_argument("--vectors", type=Path, help="a GGUF with a tensor of each type, for the generate suite")
     parser.add_argument(
         "--shapes", nargs="+", choices=SHAPES, default=(), help="the models that it times; default: all"

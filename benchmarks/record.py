@@ -19,6 +19,7 @@ SUITES = (
     "model",
     "generate",
     "pytorch",
+    "quantize",
     "whole_files",
 )
 

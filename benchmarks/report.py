@@ -20,6 +20,8 @@ class Options:
     text: Path | None = None
     source: Path | None = None
     """A GGUF in 16 or 32 bits, to quantize."""
+    imatrix: Path | None = None
+    """llama.cpp's importance matrix for `source`."""
     vectors: Path | None = None
     """A GGUF with a tensor of each type, from whose blocks the shaped models are made."""
     shapes: Sequence[str] = ()

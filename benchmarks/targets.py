@@ -85,6 +85,18 @@ def of_pytorch(blocks: list[Row], calls: list[Row], steps: list[Row]) -> Table:
     return _table(targets)
 
 
+def of_quantize(times: list[Row], errors: list[Row]) -> Table:
+    targets = []
+    for row in times:
+        if row["type"].endswith("_K") or row["type"].startswith(("IQ2", "IQ3")):
+            limits = (3.0, 1.0) if row["type"].endswith("_K") else (60.0, 15.0)
+            targets.append(_at_most(row["rows"], f"{row['type']}: ms", max(row["plain"], row["weighted"]), *limits))
+    for row in errors:
+        figure = f"{row['type']}, importance {row['importance']}: error over ggml's"
+        targets.append(_at_most(row["rows"], figure, row["ours / its"], 1.0, 0.95))
+    return _table(targets)
+
+
 def _times_llama_cpp(row: Row) -> tuple[float, ...]:
     """The must and the aim."""
     is_prompt, is_short = row["work"] == "prompt", row["positions"] == 512
