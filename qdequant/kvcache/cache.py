@@ -184,30 +184,22 @@ class KVCache:
         """The first position that is read from the 8-bit ring; the length, if there is none."""
         return self._allocator.state(seq).recent_start
 
-    @breaks_torch_graph
+    # The calls that give a handle have no decorator, in whose frame Ctrl-C could lose it.
     def new_sequence(self) -> SequenceHandle:
         """An empty sequence. Raises `CacheFullError` if `max_sequences` are live."""
         sequence = SequenceHandle()
         try:
-            self._allocator.add(sequence)
+            self._start_empty(sequence)
             return sequence
         except BaseException:  # the caller has no handle to free
             self._allocator.free(sequence)
             raise
 
-    @breaks_torch_graph
     def fork(self, seq: SequenceHandle, length: int | None = None, *, stream: object = None) -> SequenceHandle:
         """A new sequence that starts with the first `length` positions of `seq`, by default all. Ends the step."""
-        parent = self._allocator.state(seq)
-        length = parent.length if length is None else self._allocator.earlier_length(parent, length)
         sequence = SequenceHandle()
         try:
-            with self._backend.driver.scope(stream, self._anchor):
-                self._refuse_capture("fork")
-                copies = self._allocator.fork(sequence, parent, length)
-                self._step = None
-                self._storage.copy_pages(copies)
-                self._storage.copy_slot(parent.slot, self._allocator.state(sequence).slot)
+            self._start_as_fork(sequence, seq, length, stream)
             return sequence
         except BaseException:  # the caller has no handle to free
             self._allocator.free(sequence)
@@ -348,29 +340,47 @@ class KVCache:
             fill = functools.partial(records.download, self._backend, self._layout, self._storage, state)
             return snapshot.encode(self._layout, state.extent, fill)
 
-    @breaks_torch_graph
     def restore(self, data: bytes, *, stream: object = None) -> SequenceHandle:
         """A new sequence that behaves as the exported one would, bit for bit. Ends the step.
 
         The caches may differ in `capacity`, `max_sequences`, `page_size` and `paged`. Other settings or damaged data
         raise `FormatError`, and too little room `CacheFullError`. Neither changes anything.
         """
-        extent, payload = snapshot.decode(self._layout, data)
         sequence = SequenceHandle()
         try:
-            with self._backend.driver.scope(stream, self._anchor):
-                self._refuse_capture("restore")
-                self._allocator.check_room_to_add(extent.length, extent.floor)
-                self._step = None
-                self._slide_windows()
-                state = self._allocator.add(sequence, *extent)
-                self._fit_annexes()
-                self._write_tables([])  # a stale graph must not find an annex that has moved
-                records.upload(self._backend, self._layout, self._storage, state, payload)
+            self._start_from_export(sequence, data, stream)
             return sequence
         except BaseException:  # the caller has no handle to free
             self._allocator.free(sequence)
             raise
+
+    @breaks_torch_graph
+    def _start_empty(self, sequence: SequenceHandle) -> None:
+        self._allocator.add(sequence)
+
+    @breaks_torch_graph
+    def _start_as_fork(self, sequence: SequenceHandle, of: SequenceHandle, length: int | None, stream: object) -> None:
+        parent = self._allocator.state(of)
+        length = parent.length if length is None else self._allocator.earlier_length(parent, length)
+        with self._backend.driver.scope(stream, self._anchor):
+            self._refuse_capture("fork")
+            copies = self._allocator.fork(sequence, parent, length)
+            self._step = None
+            self._storage.copy_pages(copies)
+            self._storage.copy_slot(parent.slot, self._allocator.state(sequence).slot)
+
+    @breaks_torch_graph
+    def _start_from_export(self, sequence: SequenceHandle, data: bytes, stream: object) -> None:
+        extent, payload = snapshot.decode(self._layout, data)
+        with self._backend.driver.scope(stream, self._anchor):
+            self._refuse_capture("restore")
+            self._allocator.check_room_to_add(extent.length, extent.floor)
+            self._step = None
+            self._slide_windows()
+            state = self._allocator.add(sequence, *extent)
+            self._fit_annexes()
+            self._write_tables([])  # a stale graph must not find an annex that has moved
+            records.upload(self._backend, self._layout, self._storage, state, payload)
 
     def _slide_windows(self) -> None:
         self._allocator.slide_windows()

@@ -65,3 +65,21 @@ def test_compiled_code_breaks_its_graph_at_each_call(weight):
     targets = {str(node.target) for graph in graphs for node in graph.graph.nodes if node.op.startswith("call")}
     assert {"sin", "cos", "exp"} <= targets
     assert not any("numpy" in target for target in targets)
+
+
+def test_compiled_code_makes_and_frees_sequences():
+    mirror = Mirror(**USUAL)
+    cache, parent = mirror.cache, mirror.new(70)
+    free_pages = cache.free_pages
+
+    @torch.compile(backend="eager")
+    def function(x):
+        made = [cache.new_sequence(), cache.fork(parent, 5), cache.restore(cache.export(parent))]
+        lengths = [cache.length(seq) for seq in made]
+        for seq in made:
+            cache.free(seq)
+        return x.sin(), lengths
+
+    for _ in range(2):
+        assert function(random(3))[1] == [0, 5, 70]
+        assert cache.free_pages == free_pages
