@@ -15,9 +15,8 @@ from qdequant.device.backend import Backend
 from qdequant.device.compiler import compile_to_ptx
 from qdequant.device.driver import AMPERE, DEFAULT_SHARED_BYTES, HOPPER, Driver, Geometry, Kernel, Module, Properties
 from qdequant.device.host_bytes import Bytes, check_intact, copy_bytes
-from qdequant.device.interop import Interop, is_on_gpu, is_torch_tensor, stream_handle
+from qdequant.device.interop import Interop, from_host_dlpack, is_on_gpu, is_torch_tensor, stream_handle
 from qdequant.device.memory import Array, DeviceMemory
-from qdequant.dtypes import bfloat16
 from qdequant.structs import Struct
 
 # The oldest GPU that runs every kernel, with few multiprocessors so that small inputs still split and loop.
@@ -167,11 +166,7 @@ class _EmulatedInterop(Interop):
         return tensor.detach().flatten().view(torch.uint8).numpy().view(dtype).reshape(shape)
 
     def _from_dlpack(self, value: Any) -> Array:
-        if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # which NumPy's DLPack import refuses
-            import torch
-
-            return np.from_dlpack(value.view(torch.int16)).view(bfloat16())
-        return np.from_dlpack(value)
+        return from_host_dlpack(value)
 
 
 def _multiply_transposed(x: Array, w: Array, out: Array, scales: Array | None = None) -> None:

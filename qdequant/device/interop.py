@@ -8,6 +8,7 @@ import numpy as np
 
 from qdequant.device.memory import Array, DeviceMemory
 from qdequant.device.torch_rules import untracked
+from qdequant.dtypes import bfloat16
 
 _DLPACK_GPU_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
@@ -23,6 +24,12 @@ def is_on_gpu(value: Any) -> bool:
 
 def is_torch_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def from_host_dlpack(value: Any) -> Array:
+    if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # which NumPy's DLPack import refuses
+        return np.from_dlpack(value.view(sys.modules["torch"].int16)).view(bfloat16())
+    return np.from_dlpack(value)
 
 
 def stream_handle(stream: Any) -> int:

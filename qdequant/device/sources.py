@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from qdequant.device.driver import Driver, Module
 from qdequant.structs import Enumeration, Struct
 
 _PACKAGE = Path(__file__).parent.parent
@@ -16,6 +17,16 @@ def instantiate(file: str, constants: Mapping[str, int], types: Iterable[Enumera
     """`file`, after the constants and types that Python defines for it."""
     lines = [f"constexpr {type(value).__name__} {name} = {str(value).lower()};" for name, value in constants.items()]
     return "\n".join([*lines, *(kind.declaration for kind in types), _with_headers(file)])
+
+
+def shared_module(driver: Driver, text: str) -> Module:
+    """Loaded once for each GPU, so it must keep no caller's state in its constant bank."""
+    return _module(driver, driver.current_device(), text)
+
+
+@functools.cache
+def _module(driver: Driver, device: int, text: str) -> Module:
+    return driver.load_cuda(text)
 
 
 @functools.cache

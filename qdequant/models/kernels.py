@@ -6,7 +6,7 @@ from typing import Any
 
 from qdequant.device import HOPPER, Backend, Geometry, Module
 from qdequant.device.driver import Dimensions
-from qdequant.device.sources import instantiate
+from qdequant.device.sources import instantiate, shared_module
 from qdequant.structs import Struct
 
 
@@ -19,7 +19,7 @@ class Source:
 
     @property
     def module(self) -> Module:
-        return _module(self._backend, self._backend.driver.current_device(), self._text)
+        return shared_module(self._backend.driver, self._text)
 
 
 class ModelKernel:
@@ -33,9 +33,3 @@ class ModelKernel:
 
     def __call__(self, grid: Dimensions, /, **parameters: Any) -> None:
         self._launch(Geometry(grid, *self._geometry), parameters)
-
-
-@functools.cache
-def _module(backend: Backend, device: int, text: str) -> Module:
-    """They have no constant bank, so all models share them. `device` is only a key."""
-    return backend.driver.load_cuda(text)

@@ -1,20 +1,20 @@
 """How far a quantized tensor lies from its source, measured on the device."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from qdequant.device import Backend, Geometry, Kernel
-from qdequant.device.sources import instantiate
+from qdequant.device import Backend, Geometry
+from qdequant.device.sources import instantiate, shared_module
 from qdequant.ops.dequantize import dequantize
+from qdequant.ptx import LANES
 from qdequant.sizes import ceil_div
 from qdequant.structs import Struct, pointer
 from qdequant.tensor import Tensor
 
-_THREADS, _WARPS, _MOST_BLOCKS = 256, 8, 1024
+_THREADS, _MOST_BLOCKS = 256, 1024
 _PARAMETERS = Struct(
     "Parameters",
     originals=pointer("const float"),
@@ -22,6 +22,7 @@ _PARAMETERS = Struct(
     sums=pointer("float"),
     count=np.uint64,
 )
+_SOURCE = instantiate("quantizer/error.cu", {"THREADS": _THREADS}, [_PARAMETERS])
 
 
 @dataclass(frozen=True)
@@ -43,15 +44,9 @@ def compare_later(backend: Backend, original: Tensor, result: Tensor) -> Callabl
     """Queues the work, and gives what waits for just that."""
     count = math.prod(original.shape)
     blocks = min(ceil_div(count, 4 * _THREADS), _MOST_BLOCKS)
-    sums = backend.memory.allocate((blocks * _WARPS, 2), np.float32)
+    sums = backend.memory.allocate((blocks * _THREADS // LANES, 2), np.float32)
     parameters = {"originals": dequantize(original), "results": dequantize(result), "sums": sums, "count": count}
-    _kernel(backend, backend.driver.current_device()).launch(Geometry((blocks, 1, 1), (_THREADS, 1, 1)), parameters)
+    kernel = shared_module(backend.driver, _SOURCE).entry("sum_squares", _PARAMETERS)
+    kernel.launch(Geometry((blocks, 1, 1), (_THREADS, 1, 1)), parameters)
     on_host = backend.memory.download_later(sums)
     return lambda: Squares(*on_host().sum(axis=0, dtype=np.float64).tolist())
-
-
-@functools.cache
-def _kernel(backend: Backend, device: int) -> Kernel:
-    """`device` is only a key: each GPU has its own modules."""
-    text = instantiate("quantizer/error.cu", {"THREADS": _THREADS}, [_PARAMETERS])
-    return backend.driver.load_cuda(text).entry("sum_squares", _PARAMETERS)

@@ -8,9 +8,10 @@ import gguf
 import numpy as np
 
 from qdequant.device import Array, Backend
-from qdequant.device.interop import is_torch_tensor
+from qdequant.device.interop import from_host_dlpack, is_torch_tensor
 from qdequant.device.torch_rules import untracked
-from qdequant.dtypes import FLOAT32, FLOAT_NAMES, FLOAT_QTYPES, float_name, float_type
+from qdequant.dtypes import FLOAT32, FLOAT_NAMES, float_name, float_type
+from qdequant.formats import PlainFormat
 from qdequant.ops.dequantize.launch import launch_dequantize
 from qdequant.ptx import VECTOR_BYTES
 from qdequant.tensor import Tensor, as_packed
@@ -20,15 +21,13 @@ from qdequant.tensor.packed import PackedData
 SLAB_VALUES = 2**25
 """Bounds the scratch memory. A multiple of every block size."""
 
-_DTYPE_NAMES = {qtype: name for name, qtype in FLOAT_QTYPES.items()}
-
 
 def as_values(backend: Backend, x: Any) -> Array | PackedData:
     """A float array on either side, or packed data of another type."""
     if isinstance(x, Tensor | gguf.ReaderTensor):
         packed = as_packed(x)
-        if name := _DTYPE_NAMES.get(packed.layout.format.name):
-            return _view_as_floats(backend, packed, name)
+        if isinstance(format := packed.layout.format, PlainFormat) and format.dtype_name in FLOAT_NAMES:
+            return _view_as_floats(backend, packed, format.dtype_name)
         return packed
     array = _as_array(backend, x, "x", "a float array or a Tensor")
     float_name(array.dtype, "x")
@@ -72,21 +71,12 @@ def _as_array(backend: Backend, value: Any, name: str, expected: str) -> Array:
     if backend.interop.is_device_data(value):
         return backend.interop.adopt(value, name)
     if is_torch_tensor(value):
-        return _from_host_torch(untracked(value, name))
+        return from_host_dlpack(untracked(value, name).resolve_neg())
     if isinstance(value, np.ndarray | np.generic) or isinstance(getattr(value, "dtype", None), np.dtype):
         return np.asarray(value)
     if hasattr(value, "__dlpack__"):
         return np.from_dlpack(value)
     raise TypeError(f"{name} must be {expected}, found {type(value).__name__}")
-
-
-def _from_host_torch(tensor: Any) -> Array:
-    import torch
-
-    tensor = tensor.resolve_neg()
-    if tensor.dtype == torch.bfloat16:  # which NumPy's DLPack import refuses
-        return np.from_dlpack(tensor.view(torch.int16)).view(float_type("bfloat16"))
-    return np.from_dlpack(tensor)
 
 
 def _view_as_floats(backend: Backend, packed: PackedData, dtype_name: str) -> Array | PackedData:
@@ -116,8 +106,7 @@ def _pieces(array: Array) -> Iterator[Array]:
 
 def _packed_pieces(packed: PackedData) -> Iterator[PackedData]:
     layout = packed.layout
-    # Rows with padding must stay whole. Otherwise the blocks are one long row, which can be cut anywhere.
-    width = layout.shape[-1] if layout.padded else layout.format.block_values
+    width, _ = layout.unit
     count, step = math.prod(layout.shape) // width, max(SLAB_VALUES // width, 1)
     rows = PackedData(packed.data, layout_of(layout.format, (count, width), layout.nbytes))
     for start in range(0, count, step):

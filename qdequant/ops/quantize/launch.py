@@ -1,6 +1,5 @@
 """Queues the kernel of a type on each slab, and turns the faults that it finds into errors."""
 
-import functools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from qdequant.device import Array, Backend, Geometry, Kernel
+from qdequant.device import Array, Backend, Geometry
+from qdequant.device.sources import shared_module
 from qdequant.dtypes import FLOAT_NAMES, float_name
 from qdequant.formats import Format
 from qdequant.ops.quantize.source import FAULTS, PARAMETERS, THREADS, source_for
@@ -22,7 +22,7 @@ def launch_quantize(
 ) -> Array:
     """Fills the flat bytes `out`. Gives a device array with the first place of each of `FAULTS`."""
     text, values_per_thread_block = source_for(format, importance is not None)
-    kernel = _kernel(backend, backend.driver.current_device(), text)
+    kernel = shared_module(backend.driver, text).entry("quantize", PARAMETERS)
     faults = backend.memory.upload_to_scratch(np.full(len(FAULTS), _NOWHERE, np.uint64))
     per_expert = importance is not None and importance.ndim > 1
     shared = {
@@ -65,9 +65,3 @@ def _span(name: str, place: int, block_values: int, shape: tuple[int, ...]) -> s
 
 def _type_number(array: Array) -> int:
     return FLOAT_NAMES.index(float_name(array.dtype))
-
-
-@functools.cache
-def _kernel(backend: Backend, device: int, text: str) -> Kernel:
-    """`device` is only a key: each GPU has its own modules."""
-    return backend.driver.load_cuda(text).entry("quantize", PARAMETERS)
