@@ -19,7 +19,7 @@ DEVICE void store(const Block* blocks, u32 count, u8* out) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantize(const Parameters given) {
-    __shared__ Block blocks[RESIDENT_BLOCKS];
+    __shared__ __align__(2) Block blocks[RESIDENT_BLOCKS];
     const u32 first_block = blockIdx.x * RESIDENT_BLOCKS;
     // Lanes past the end repeat the last block, since the others' shuffles need them.
     const u32 block_start = min(first_block + own_block(), given.blocks - 1) * BLOCK_VALUES;

@@ -9,9 +9,9 @@ DEVICE void fill(u8 (&field)[BYTES], ByteAt byte_at) {
     for (u32 at = lane_in_block(); at < BYTES; at += BLOCK_LANES) field[at] = byte_at(at);
 }
 
+// In one store. For a byte of a float16, ptxas 12.9 and 13.0 store its value as an integer, and not its low bits.
 DEVICE void put_half(u8 (&field)[2], Real value) {
-    const u16 bits = float_to_half(value.value);
-    if (lane_in_block() == 0) field[0] = bits, field[1] = bits >> 8;
+    if (lane_in_block() == 0) *reinterpret_cast<u16*>(field) = float_to_half(value.value);
 }
 
 // `BITS` bits of each item, from `from_bit` up, fill the lowest bits of `SPAN` bytes, then the next bits of the same
