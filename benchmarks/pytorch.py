@@ -21,11 +21,12 @@ BLOCKS = 8
 """Enough that the packed weights rotate past the L2."""
 TYPES = ("Q4_K", "Q8_0")
 ROWS = (256, 4608)
-SWITCH_ROWS = (512, 1024, 1536, 2048, 3072, 4608)
+SWITCH_ROWS = (384, 512, 768, 1024, 1536, 2048, 4096)
 HOST_ROWS = (1, 256, 4608)
 RANK = 16
 DEVICE, DTYPE = "cuda", torch.bfloat16
 
+_MODES = ("plain", "autocast", "gradient")
 _MOST_ERROR = 0.02
 
 
@@ -59,8 +60,8 @@ def run(options: Options) -> Iterator[Table]:
         yield Table("blocks", "The five products of a Flux block in bfloat16, in µs by the host's clock.", blocks)
         caption = "The same, with the weights always left packed or always dequantized first."
         yield Table("switch", caption, [row for type in TYPES for row in _both_ways(type)])
-        calls = [_host_time(rows) for rows in HOST_ROWS]
-        yield Table("host", f"The host's µs for one `F.linear` with a bias, on {WIDTH} x {WIDTH} in Q4_K.", calls)
+    calls = [_host_time(rows, mode) for mode in _MODES for rows in HOST_ROWS]
+    yield Table("host", f"The host's µs for one `F.linear` with a bias, on {WIDTH} x {WIDTH} in Q4_K.", calls)
     steps: list[Row] = [{"type": type, **{kind: _lora_peak_mb(kind, type) for kind in _KINDS}} for type in TYPES]
     caption = f"Peak MB of a LoRA step of rank {RANK} through {BLOCKS} blocks at {ROWS[-1]:,} rows, weights included."
     yield Table("lora", caption, steps)
@@ -115,6 +116,7 @@ def _both_ways(type: str) -> Iterator[Row]:
         for way, limit in ("packed", rows + 1), ("dequantized", rows):
             with mock.patch.object(compute, "DENSE_ROWS", limit):
                 row[way] = _block_us(blocks, _inputs(rows))
+            compute._plan_linear.cache_clear()
         yield row
 
 
@@ -131,12 +133,13 @@ def _block_us(blocks: list[Any], inputs: list[torch.Tensor], passes: int = 3, ro
     return statistics.median(times[1:])
 
 
-def _host_time(rows: int) -> Row:
-    row: Row = {"rows": rows}
-    x, _ = _inputs(rows)
+def _host_time(rows: int, mode: str) -> Row:
+    row: Row = {"mode": mode, "rows": rows}
+    x = _inputs(rows)[0].requires_grad_(mode == "gradient")
     for kind in "qdequant", "dense":
-        layer = _KINDS[kind](pack(Block(), "Q4_K")).layers[0]
-        row[kind] = host_us(functools.partial(torch.nn.functional.linear, x, layer.weight, layer.bias))
+        layer = _KINDS[kind](pack(Block(), "Q4_K")).layers[0].requires_grad_(False)
+        with torch.autocast(DEVICE, DTYPE, enabled=mode == "autocast"):
+            row[kind] = host_us(functools.partial(torch.nn.functional.linear, x, layer.weight, layer.bias))
     return row
 
 

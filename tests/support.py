@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -64,7 +65,9 @@ def assert_same_bits(found, expected, any_nan=False):
 @contextlib.contextmanager
 def planning_anew():
     """For a test that changes what plans depend on."""
-    caches = linear._product, launch._loaded, launch._entry
+    caches = [linear._product, launch.loaded_steps, launch._entry]
+    if compute := sys.modules.get("qdequant.torch.compute"):
+        caches += [compute._plan_linear, compute._plan_dequantize]
     for cache in caches:
         cache.cache_clear()
     try:

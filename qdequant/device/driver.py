@@ -77,6 +77,7 @@ class Module(Protocol):
         """
 
 
+Launches = Sequence[tuple[Kernel, Geometry]]
 Chain = Callable[[Sequence[Any]], None]
 """Queues some kernels on the current stream, given an array or None for each of their pointers."""
 
@@ -134,9 +135,7 @@ class Driver(ABC):
     def relay(self) -> Relay:
         """Its first turn follows the work that the current stream has by now."""
 
-    def chain(
-        self, launches: Sequence[tuple[Kernel, Geometry]], parameters: Struct, numbers: Mapping[str, int]
-    ) -> Chain:
+    def chain(self, launches: Launches, parameters: Struct, numbers: Mapping[str, int]) -> Chain:
         """For kernels that take the same parameters: pointers first, and then these numbers."""
 
         def launch(arrays: Sequence[Any]) -> None:
@@ -145,3 +144,7 @@ class Driver(ABC):
                 kernel.launch(geometry, values)
 
         return launch
+
+    @abstractmethod
+    def torch_chain(self, launches: Launches, parameters: Struct, numbers: Mapping[str, int]) -> Chain:
+        """As `chain`, for contiguous torch tensors. It keeps to this device, and follows torch's stream there."""

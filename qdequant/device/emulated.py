@@ -13,7 +13,18 @@ import numpy.typing as npt
 from qdequant import emulator
 from qdequant.device.backend import Backend
 from qdequant.device.compiler import compile_to_ptx
-from qdequant.device.driver import AMPERE, DEFAULT_SHARED_BYTES, HOPPER, Driver, Geometry, Kernel, Module, Properties
+from qdequant.device.driver import (
+    AMPERE,
+    DEFAULT_SHARED_BYTES,
+    HOPPER,
+    Chain,
+    Driver,
+    Geometry,
+    Kernel,
+    Launches,
+    Module,
+    Properties,
+)
 from qdequant.device.host_bytes import Bytes, check_intact, copy_bytes
 from qdequant.device.interop import Interop, from_host_dlpack, is_on_gpu, is_torch_tensor, stream_handle
 from qdequant.device.memory import Array, DeviceMemory
@@ -105,6 +116,10 @@ class _EmulatedDriver(Driver):
     def load_cuda(self, source: str) -> Module:
         return _EmulatedModule(self, compile_to_ptx(source, _PROPERTIES.compute_capability))
 
+    def torch_chain(self, launches: Launches, parameters: Struct, numbers: Mapping[str, int]) -> Chain:
+        launch = self.chain(launches, parameters, numbers)
+        return lambda tensors: launch([None if each is None else from_host_dlpack(each.detach()) for each in tensors])
+
 
 class _EmulatedMemory(DeviceMemory):
     address = operator.attrgetter("ctypes.data")
@@ -159,11 +174,6 @@ class _EmulatedInterop(Interop):
         if writable and not array.flags.writeable:
             raise ValueError(f"{name} must be writable, found a read-only array")
         return array
-
-    def borrow(self, tensor: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        import torch
-
-        return tensor.detach().flatten().view(torch.uint8).numpy().view(dtype).reshape(shape)
 
     def _from_dlpack(self, value: Any) -> Array:
         return from_host_dlpack(value)

@@ -63,10 +63,6 @@ class Interop(ABC):
         `name` is for the error message.
         """
 
-    @abstractmethod
-    def borrow(self, tensor: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """The bytes of a contiguous torch tensor, which the caller keeps alive. No stream waits for it."""
-
     def _adopt_torch(self, tensor: Any, name: str, writable: bool) -> Array:
         tensor = untracked(tensor, name, will_write=writable)
         if not tensor.is_neg():

@@ -1,4 +1,7 @@
-"""What the operators do with real tensors: our kernels on a GPU, and the reference decoder on the CPU."""
+"""What the operators do with real tensors: our kernels on a GPU, and the reference decoder on the CPU.
+
+Checking and planning take longer than a launch, so they are done once for all arguments that look alike.
+"""
 
 import functools
 import math
@@ -6,51 +9,38 @@ from collections.abc import Sequence
 
 import torch
 
-from qdequant.device import AMPERE, Backend
-from qdequant.device.memory import scratch_from
+from qdequant.device import AMPERE, is_emulated
 from qdequant.errors import warn_caller
 from qdequant.formats import find_format, reference
-from qdequant.ops.dequantize.launch import launch_dequantize
-from qdequant.ops.linear import multiply
-from qdequant.ops.linear.call import Arrays
+from qdequant.ops.linear.call import Stored
 from qdequant.ops.linear.checks import rows_shape
+from qdequant.ptx import VECTOR_BYTES
 from qdequant.tensor.layout import Layout, as_shape, layout_of
-from qdequant.tensor.packed import PackedData
-from qdequant.torch import arrays, checks
-from qdequant.torch.arrays import borrow
+from qdequant.torch import checks, launches
+from qdequant.torch.checks import Outline
 
-DENSE_ROWS = 2048
+DENSE_ROWS = 1024
 """From about here, decoding a weight first costs less than cuBLAS's lead over our product, on an H100."""
 
 _CPU_SLICE_VALUES = 2**20
 """The reference decoder's temporaries are many times its result."""
 
+_Looks = tuple[torch.Size, torch.dtype, torch.device]
+"""The fields of an `Outline`, since a plain tuple is quicker to make."""
+_Weight = tuple[_Looks, int, str, tuple[int, ...], bool]
+"""The bytes' looks and skew, the type, the shape, and whether kernels can read it."""
+
 
 def dequantize(data: torch.Tensor, qtype: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    checks.check_dequantize(data, dtype)
-    layout, data = _layout(qtype, tuple(shape), data.numel()), data.contiguous()
-    if (backend := arrays.backend_for(data)) is None:
-        _say_cpu_is_slow()
-        return decode_on_cpu(data, layout, dtype)
-    out = data.new_empty(shape, dtype=dtype)
-    if layout.nbytes:
-        with backend.driver.torch_scope(data.get_device()):
-            launch_dequantize(backend, PackedData(borrow(backend, data), layout), borrow(backend, out))
-    return out
+    data = data.contiguous()
+    return _plan_dequantize(_describe(data, qtype, shape), dtype)(data)
 
 
 def linear(
     x: torch.Tensor, data: torch.Tensor, qtype: str, shape: Sequence[int], bias: torch.Tensor | None = None
 ) -> torch.Tensor:
-    checks.check_linear(x, data, shape, bias)
-    layout = _layout(qtype, tuple(shape), data.numel())
-    rows = rows_shape(tuple(x.shape), layout, None)
-    if backend := arrays.backend_for(x):
-        with backend.driver.torch_scope(x.get_device()):
-            if _should_stay_packed(backend, layout, rows, x.dtype):
-                return _multiply_packed(backend, x, data, layout, bias, rows)
-    weight = dequantize(data, qtype, shape, x.dtype)
-    return torch.nn.functional.linear(x, weight, None if bias is None else bias.to(x.dtype)).contiguous()
+    data, bias_looks = data.contiguous(), None if bias is None else (bias.shape, bias.dtype, bias.device)
+    return _plan_linear((x.shape, x.dtype, x.device), _describe(data, qtype, shape), bias_looks)(x, data, bias)
 
 
 def decode_on_cpu(data: torch.Tensor, layout: Layout, dtype: torch.dtype) -> torch.Tensor:
@@ -62,33 +52,57 @@ def decode_on_cpu(data: torch.Tensor, layout: Layout, dtype: torch.dtype) -> tor
     return out
 
 
-def _should_stay_packed(backend: Backend, layout: Layout, rows: tuple[int, ...], dtype: torch.dtype) -> bool:
-    count = math.prod(rows)
-    if not (count and layout.nbytes) or layout.is_flat or backend.driver.properties().compute_capability < AMPERE:
+def _describe(data: torch.Tensor, qtype: str, shape: Sequence[int]) -> _Weight:
+    has_kernels = data.is_cuda or is_emulated()  # under the emulator, the CPU stands for the GPU
+    return (data.shape, data.dtype, data.device), data.data_ptr() % VECTOR_BYTES, qtype, tuple(shape), has_kernels
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan_dequantize(weight: _Weight, dtype: torch.dtype) -> launches.Decode:
+    looks, skew, qtype, shape, has_kernels = weight
+    checks.check_dequantize(data := Outline(*looks), dtype)
+    layout = _layout(qtype, shape, data)
+    if has_kernels:
+        return launches.load_decode(data.device, Stored(layout, skew), dtype)
+
+    def decode(data: torch.Tensor) -> torch.Tensor:
+        _say_cpu_is_slow()
+        return decode_on_cpu(data, layout, dtype)
+
+    return decode
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan_linear(x_looks: _Looks, weight: _Weight, bias_looks: _Looks | None) -> launches.Multiply:
+    looks, skew, qtype, shape, has_kernels = weight
+    x, data, bias = Outline(*x_looks), Outline(*looks), bias_looks and Outline(*bias_looks)
+    checks.check_linear(x, data, shape, bias)
+    if _should_stay_packed(x, layout := _layout(qtype, shape, data), has_kernels):
+        return launches.load_multiply(x, Stored(layout, skew), bias)
+    decode = _plan_dequantize(weight, x.dtype)
+
+    def multiply(x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if bias is not None and bias.dtype is not x.dtype:
+            bias = bias.to(x.dtype)
+        out = torch.nn.functional.linear(x, decode(data), bias).contiguous()
+        return out.detach() if out._is_view() else out  # autograd would not let a view change in place
+
+    return multiply
+
+
+def _should_stay_packed(x: Outline, layout: Layout, has_kernels: bool) -> bool:
+    count = math.prod(rows_shape(tuple(x.shape), layout, None))
+    if not (has_kernels and count and layout.nbytes) or layout.is_flat:
         return False
-    return count < DENSE_ROWS or dtype is torch.float32  # for which torch does not use the tensor cores
+    driver = launches.backend_for(x.device).driver
+    with driver.torch_scope(x.device.index):
+        if driver.properties().compute_capability < AMPERE:
+            return False
+    return count < DENSE_ROWS or x.dtype is torch.float32  # for which torch does not use the tensor cores
 
 
-def _multiply_packed(
-    backend: Backend,
-    x: torch.Tensor,
-    data: torch.Tensor,
-    layout: Layout,
-    bias: torch.Tensor | None,
-    rows: tuple[int, ...],
-) -> torch.Tensor:
-    out = x.new_empty((*rows, layout.shape[0]))
-    x, data, bias = x.contiguous(), data.contiguous(), None if bias is None else bias.contiguous()
-    weights, bias_array = borrow(backend, data), None if bias is None else borrow(backend, bias)
-    operands = Arrays(borrow(backend, x), weights, None, None, None, bias_array, None, borrow(backend, out))
-    with scratch_from(arrays.scratch_beside(backend, data)):
-        multiply(backend, operands, PackedData(weights, layout), None, "", rows)
-    return out
-
-
-@functools.lru_cache(maxsize=1024)
-def _layout(qtype: str, shape: tuple[int, ...], nbytes: int) -> Layout:
-    return layout_of(find_format(qtype), as_shape(shape), nbytes)
+def _layout(qtype: str, shape: tuple[int, ...], data: Outline) -> Layout:
+    return layout_of(find_format(qtype), as_shape(shape), math.prod(data.shape))
 
 
 @functools.cache

@@ -32,14 +32,14 @@ def is_whole_blocks(layout: Layout, view: torch.Tensor) -> bool:
 
 
 def bytes_of_view(data: torch.Tensor, layout: Layout, view: torch.Tensor) -> torch.Tensor:
-    """Runs that do not follow each other are copied. Nothing can write to either, so none can tell."""
+    """Runs that do not follow each other are copied, which is safe since nothing can write to either."""
     (values, nbytes), (*outer, (run, _)) = layout.unit, _axes(view)
     if not outer:
         return data.narrow(0, view.storage_offset() // values * nbytes, run // values * nbytes)
     piece = _piece_values(layout)
-    starts = torch.full((), view.storage_offset(), device=data.device)
+    starts = data.new_full((), view.storage_offset(), dtype=torch.int64)  # made from `data`, to be fake if that is
     for size, stride in *outer, (run // piece, piece):
-        starts = starts[..., None] + torch.arange(size, device=data.device) * stride
+        starts = starts[..., None] + (starts.new_ones(size).cumsum(0) - 1) * stride
     return data.view(-1, piece // values * nbytes).index_select(0, starts.flatten() // piece).flatten()
 
 

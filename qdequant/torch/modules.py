@@ -11,7 +11,7 @@ from qdequant.files.gguf_file import GGUFFile, model_of
 from qdequant.formats import PlainFormat
 from qdequant.ops.quantize import quantize
 from qdequant.ops.quantize.recipes import writable_format
-from qdequant.torch import arrays, compute
+from qdequant.torch import checks, compute
 from qdequant.torch.packed import Packed
 from qdequant.torch.read_only import ReadOnly
 
@@ -31,7 +31,7 @@ def load_state_dict(
         dtype: That of all the floats, packed or not. Integers keep their own.
         device: Where the tensors go. On the CPU they are copies, which do not depend on the file.
     """
-    arrays.check_float(dtype, "dtype")
+    checks.check_float(dtype, "dtype")
     tensors = {name: stored.as_tensor() for name, stored in model_of(path).tensors.items()}
     formats = [tensor._packed.layout.format for tensor in tensors.values()]  # refuses a bad one before reading any
     state = {}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from qdequant.torch import arrays, checks, compute
+from qdequant.torch import checks, compute
 
 _LIBRARY = torch.library.Library("qdequant", "DEF")
 _LIBRARY.define("dequantize(Tensor data, str qtype, SymInt[] shape, ScalarType dtype) -> Tensor")
@@ -20,23 +20,26 @@ linear = torch.ops.qdequant.linear.default
 def has_linear(x: torch.Tensor, shape: tuple[int, ...], bias: torch.Tensor | None) -> bool:
     """Whether the operator does all that `F.linear` would. It has no rules for forward mode or `torch.func`."""
     is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-    fits = len(shape) == 2 and x.dtype in arrays.FLOATS and (bias is None or bias.shape == shape[:1])
+    fits = len(shape) == 2 and x.dtype in checks.FLOATS and (bias is None or bias.shape == shape[:1])
     return fits and not is_transformed
 
 
 def fast_linear(
     x: torch.Tensor, data: torch.Tensor, qtype: str, shape: Sequence[int], bias: torch.Tensor | None
 ) -> torch.Tensor:
-    """The way through the dispatcher takes as long as the launch, so it is skipped where nothing would happen on it."""
+    """The way through the dispatcher takes as long as the launch, so it is skipped unless something watches it."""
     is_watched = (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_any_autocast_enabled()
         or torch._C._is_tracing()
         or torch.autograd.profiler._is_profiler_enabled
     )
     if is_watched or type(data) is not torch.Tensor or not (_is_plain(x) and (bias is None or _is_plain(bias))):
         return linear(x, data, qtype, shape, bias)
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device_type := "cuda" if x.is_cuda else "cpu"):
+        x = x.to(torch.get_autocast_dtype(device_type))
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return _TrackedLinear.apply(x, data, qtype, shape, bias)
     return compute.linear(x, data, qtype, shape, bias)
 
 
@@ -46,7 +49,6 @@ def _is_plain(tensor: torch.Tensor) -> bool:
         and (tensor.is_cuda or tensor.is_cpu)
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_neg())
-        and not (tensor.requires_grad and torch.is_grad_enabled())
     )
 
 
@@ -62,7 +64,7 @@ def _fake_linear(
     return x.new_empty((*x.shape[:-1], shape[0]))
 
 
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
     _, data, ctx.qtype, ctx.shape, bias = inputs
     ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
     ctx.save_for_backward(data)
@@ -75,6 +77,15 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ..
     if ctx.bias_dtype is not None:
         of_bias = gradient.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
     return of_x, None, None, None, of_bias
+
+
+class _TrackedLinear(torch.autograd.Function):  # type: ignore[misc]
+    backward = staticmethod(_backward)
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        _save_for_backward(ctx, inputs)
+        return compute.linear(*inputs)
 
 
 def _linear_under_autocast(device_type: str, x: torch.Tensor, *others: object) -> torch.Tensor:

@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from qdequant.device.host_bytes import Bytes, copy_bytes
 from qdequant.errors import FormatError
 from qdequant.formats import find_format
 from qdequant.formats.description import QType
 from qdequant.tensor import as_packed
 from qdequant.tensor.layout import Layout, as_shape, layout_of
-from qdequant.torch import arrays, checks, operators, shortcuts
-from qdequant.torch.read_only import Operator, ReadOnly
+from qdequant.torch import checks, operators, shortcuts
+from qdequant.torch.launches import backend_for
+from qdequant.torch.read_only import Operator, ReadOnly, never_compiled
 
 PICKLE_VERSION = 1
 
@@ -37,10 +39,10 @@ class Packed(ReadOnly):
     ) -> Any:
         if isinstance(source, torch.Tensor):
             return torch.nn.Parameter(source.to(device=device, dtype=dtype), requires_grad)
-        arrays.check_float(dtype := torch.bfloat16 if dtype is None else dtype, "dtype")
+        checks.check_float(dtype := torch.bfloat16 if dtype is None else dtype, "dtype")
         packed = as_packed(source)
         if isinstance(data := packed.flat_bytes(), np.ndarray):
-            data = arrays.upload(data, torch.device("cpu" if device is None else device))
+            data = _upload(data, torch.device("cpu" if device is None else device))
         else:
             data = torch.from_dlpack(data).to(device=device)
         return _wrap(data, packed.layout.format.name, packed.layout.shape, dtype)
@@ -75,6 +77,7 @@ class Packed(ReadOnly):
         return layout_of(find_format(self._qtype), self._shape, self.nbytes)
 
     @classmethod
+    @never_compiled
     def __torch_function__(
         cls, function: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -117,6 +120,20 @@ def _wrap(
     packed: Packed = torch.Tensor._make_wrapper_subclass(Packed, size, dtype=dtype, device=data.device)
     packed.__dict__.update(_inner=data, _qtype=qtype, _shape=shape)
     return packed
+
+
+def _upload(host: Bytes, device: torch.device) -> torch.Tensor:
+    """A copy of flat bytes, which may lie in a mapped file."""
+    data = torch.empty(host.size, dtype=torch.uint8, device=device)
+    if data.is_cuda:
+        backend = backend_for(data.device)
+        with backend.driver.torch_scope(data.get_device()):
+            backend.memory.write(backend.interop.adopt(data, "data"), host)
+    elif data.is_cpu:
+        copy_bytes(host, data.numpy())
+    elif not data.is_meta:
+        raise ValueError(f"device must be a CPU, a CUDA or the meta device, found {data.device}")
+    return data
 
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

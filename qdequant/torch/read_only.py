@@ -1,16 +1,27 @@
 """Tensors that any operation may read, and none may write."""
 
-from typing import Any, NoReturn, Self
+from collections.abc import Callable
+from typing import Any, NoReturn, Self, TypeVar
 
 import numpy.typing as npt
 import torch
 from torch.utils._pytree import tree_any_only, tree_map_only
 
+from qdequant.errors import warn_caller
+
 Operator = Any
 """An overload, such as `torch.ops.aten.add.Tensor`."""
+Hook = TypeVar("Hook", bound=Callable[..., Any])
 
 _HOW_TO_UNPACK = "weight.dequantize() gives an ordinary tensor, and qdequant.torch.unpack(module) an ordinary module"
 _NO_ADDRESS = 1 << 62
+
+
+def never_compiled(hook: Hook) -> Hook:
+    """Or it would be, with all that it calls, where a graph breaks. The public ways take seconds to import."""
+    frames = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    return hook
 
 
 class ReadOnly(torch.Tensor):  # type: ignore[misc]
@@ -38,6 +49,7 @@ class ReadOnly(torch.Tensor):  # type: ignore[misc]
         return NotImplemented
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(
         cls, operator: Operator, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -71,11 +83,15 @@ class ReadOnly(torch.Tensor):  # type: ignore[misc]
                 _refuse_write("assigning to .data")
             super().__setattr__(name, value)
             self.__dict__.update({field: getattr(value, field) for field in self._FIELDS})
-        elif name != "requires_grad":
+        elif name == "requires_grad":
+            self.requires_grad_(value)
+        else:
             super().__setattr__(name, value)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """It stays frozen. Raising will not do, since `Parameter` and most loaders ask for gradients."""
+        """It stays frozen. `Parameter` and most loaders ask for gradients by default, as they make a parameter."""
+        if requires_grad and isinstance(self, torch.nn.Parameter):
+            warn_caller("a packed weight stays frozen: to train it, first call qdequant.torch.unpack on its layer")
         return self
 
     def data_ptr(self) -> int:

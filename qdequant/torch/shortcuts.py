@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from qdequant.torch import arrays, cuts
+from qdequant.torch import checks, cuts
 from qdequant.torch.read_only import Operator
 
 if TYPE_CHECKING:
@@ -24,9 +24,10 @@ def take(packed_class: type["Packed"], operator: Operator, args: tuple[Any, ...]
         return shortcut(*args, **kwargs)
     if operator.is_view or operator is aten._unsafe_view.default:
         return _view(operator, args, kwargs)
-    if operator._opname.startswith("new_") or operator._opname.endswith("_like"):
+    if (takes_shape := operator._opname.endswith("_like")) or operator._opname.startswith("new_"):
         weight, *others = args
-        return operator(weight._inner.new_empty(weight.shape, dtype=weight.dtype), *others, **kwargs)
+        stand_in = weight._inner.new_empty(weight.shape if takes_shape else 0, dtype=weight.dtype)
+        return operator(stand_in, *others, **kwargs)
     return NotImplemented
 
 
@@ -52,7 +53,7 @@ def _convert(
     weight: "Packed", dtype: torch.dtype | None = None, device: Any = None, non_blocking: bool = False, **others: Any
 ) -> Any:
     """A memory format is ignored, or `module.to(memory_format=)` would unpack the convolutions."""
-    if dtype not in (None, *arrays.FLOATS) or others.get("layout") not in (None, torch.strided):
+    if dtype not in (None, *checks.FLOATS) or others.get("layout") not in (None, torch.strided):
         return NotImplemented
     return weight._around(weight._inner.to(device=device, non_blocking=non_blocking), dtype=dtype)
 

@@ -2,8 +2,11 @@
 
 import importlib.util
 import os
+from unittest import mock
 
 import pytest
+
+from tests.support import planning_anew
 
 if importlib.util.find_spec("torch") is None:
     collect_ignore_glob = ["test_*.py"]
@@ -18,3 +21,18 @@ def fresh_torch(monkeypatch):
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture
+def decodings():
+    """The shapes of all that the kernels have dequantized."""
+    from qdequant.torch import launches
+
+    shapes, load_decode = [], launches.load_decode
+
+    def load_watched(device, weight, dtype):
+        decode = load_decode(device, weight, dtype)
+        return lambda data: shapes.append(weight.layout.shape) or decode(data)
+
+    with planning_anew(), mock.patch.object(launches, "load_decode", load_watched):
+        yield shapes

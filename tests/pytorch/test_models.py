@@ -11,6 +11,7 @@ accelerate, peft = pytest.importorskip("accelerate"), pytest.importorskip("peft"
 MODELS = pytest.importorskip("tests.pytorch.small_models").MODELS
 
 TOLERANCE = 5e-3
+pytestmark = pytest.mark.filterwarnings("error:a packed weight stays frozen")
 
 
 def make(name):
@@ -67,6 +68,16 @@ def test_a_lora_step_keeps_no_dense_weight_and_merges_once_unpacked():
     assert error(run(unpack(tuned).merge_and_unload()), expected) < TOLERANCE
 
 
+def test_a_layer_that_peft_trains_whole_must_be_unpacked():
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["down_proj"])
+    with pytest.warns(UserWarning, match="stays frozen: .* qdequant.torch.unpack"):
+        peft.get_peft_model(make("llama")[0], config)
+    packed, _, run = make("llama")
+    unpack(packed.model.layers[0].mlp.down_proj)
+    run(peft.get_peft_model(packed, config)).sum().backward()
+    assert packed.model.layers[0].mlp.down_proj.weight.grad.any()
+
+
 @pytest.mark.parametrize("how", ["cpu_offload", "dispatch_model"])
 def test_accelerates_offloading(how):
     packed, dense, run = make("llama")
@@ -95,6 +106,14 @@ def test_diffusers_group_offloading(level, use_stream):
             assert error(run(packed), run(dense)) < TOLERANCE
     assert packed_names(packed) == names
     assert all(packed.get_parameter(name).packed_bytes.is_cpu for name in names)
+
+
+def test_offloading_by_leaves_goes_with_the_compiler():
+    packed, dense, run = make("flux")
+    packed.cpu().enable_group_offload(torch.device(DEVICE), offload_type="leaf_level")
+    packed.compile_repeated_blocks(backend="aot_eager")
+    with torch.no_grad():
+        assert error(run(packed), run(dense)) < TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["llama", "flux"])

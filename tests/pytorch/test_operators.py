@@ -13,7 +13,7 @@ import qdequant
 from qdequant.formats import FORMATS
 from qdequant.torch import compute
 from tests.pytorch.twins import DEVICE, TOLERANCES, Calls, error, random, saved_for_backward, twins
-from tests.support import ROOT, pretending, stall
+from tests.support import ROOT, planning_anew, pretending, stall
 
 ops = torch.ops.qdequant
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
@@ -21,12 +21,6 @@ each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 
 def facts(weight):
     return weight.packed_bytes, weight.qtype.name, weight.shape
-
-
-@pytest.fixture
-def decodings():
-    with mock.patch.object(compute, "launch_dequantize", wraps=compute.launch_dequantize) as launch:
-        yield launch
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
@@ -44,7 +38,7 @@ def test_linear_stays_packed(qtype, rows, dtype, decodings):
     (weight, _), (_, dense) = twins((24, 256), qtype, dtype), twins((24, 256), qtype)
     x, bias = random(*rows, 256, dtype=dtype), random(24, dtype=dtype) * 10
     assert error(found := linear(x, weight, bias), linear(x.float(), dense, bias.float())) < TOLERANCES[dtype]
-    assert (type(found), found.dtype, decodings.call_count) == (torch.Tensor, dtype, 0)
+    assert (type(found), found.dtype, decodings) == (torch.Tensor, dtype, [])
 
 
 def test_linear_takes_any_strides_and_padded_rows():
@@ -54,9 +48,43 @@ def test_linear_takes_any_strides_and_padded_rows():
         assert error(linear(input=x, weight=weight, bias=bias), linear(x, dense, bias)) < 2e-3
 
 
+def test_one_plan_serves_only_the_calls_that_it_fits():
+    (weight, dense), (other, other_dense) = twins((24, 256), "Q4_0"), twins((24, 256), "IQ4_NL")
+    data, x, bias = weight.packed_bytes, random(3, 256), random(24) * 10
+    odd = torch.cat([data[:1], data])[1:]
+    for found, expected in [
+        (linear(x, weight), linear(x, dense)),
+        (linear(x, other), linear(x, other_dense)),
+        (ops.linear(x, odd, "Q4_0", (24, 256)), linear(x, dense)),
+        (linear(torch.cat([x[0, :1], x.flatten()])[1:].view_as(x), weight), linear(x, dense)),
+        (linear(x, weight, bias), linear(x, dense, bias)),
+        (linear(x, weight, bias.half()), linear(x, dense, bias)),
+        (linear(x[None], weight), linear(x[None], dense)),
+        (ops.dequantize(data, "Q4_0", (24, 256), torch.float32), dense),
+        (ops.dequantize(odd, "Q4_0", (24, 256), torch.float32), dense),
+    ]:
+        assert found.shape == expected.shape
+        assert error(found, expected) < 2e-3
+
+
+def test_a_product_in_parts():
+    (weight, dense), x = twins((24, 256)), random(600, 256)
+    with planning_anew(), mock.patch("qdequant.ops.linear.plan.SCRATCH_BYTES", 150_000):
+        assert error(linear(x, weight), linear(x, dense)) < 2e-3
+
+
+def test_a_tail_that_is_not_a_whole_vector():
+    weight, dense = twins((301,))
+    assert torch.equal(weight.dequantize(), dense)
+
+
 @pytest.mark.parametrize(
     ("rows", "shape", "flat", "gpu"),
-    [(2048, (8, 64), False, {}), (3, (16, 10), True, {}), (3, (8, 64), False, {"compute_capability": 75})],
+    [
+        (compute.DENSE_ROWS, (8, 64), False, {}),
+        (3, (16, 10), True, {}),
+        (3, (8, 64), False, {"compute_capability": 75}),
+    ],
     ids=["many rows", "flat", "Turing"],
 )
 def test_some_products_dequantize_first(rows, shape, flat, gpu, decodings):
@@ -64,7 +92,7 @@ def test_some_products_dequantize_first(rows, shape, flat, gpu, decodings):
     x, bias = random(rows, shape[1], dtype=torch.bfloat16), random(shape[0])
     with pretending(**gpu):
         assert torch.equal(linear(x, weight, bias), linear(x, dense, bias.bfloat16()))
-    assert decodings.call_count == 1
+    assert decodings == [shape]
 
 
 def test_the_other_forms_of_linear():
@@ -93,6 +121,15 @@ def test_gradients_need_only_the_bytes(rows, dtype):
     assert torch.equal(of_bias_alone, found[1])
     (saved,) = saved_for_backward(lambda: linear(x, weight, bias))
     assert saved.data_ptr() == weight.packed_bytes.data_ptr()
+
+
+@pytest.mark.parametrize("rows", [2, compute.DENSE_ROWS])
+def test_a_result_may_change_in_place(rows):
+    weight, dense = twins((8, 64), dtype=torch.float16)
+    x, bias = random(1, rows, 64, dtype=torch.float16, requires_grad=True), random(8, dtype=torch.float16)
+    results = linear(x, dense, bias), linear(x, weight, bias), ops.linear(x, *facts(weight), bias)
+    expected, *found = (torch.autograd.grad(y.mul_(2).sum(), x)[0] for y in results)
+    assert max(error(each, expected) for each in found) < 3e-3
 
 
 def test_second_and_forward_derivatives():
@@ -174,6 +211,18 @@ def test_a_compiled_product_saves_no_values_and_tells_types_apart():
         assert [saved.dtype for saved in saved_for_backward(lambda w=weight: compiled(x, w))] == [torch.uint8]
 
 
+def test_views_cross_the_edges_of_a_graph():
+    (weight, dense), x = twins((8, 64)), random(3, 64)
+
+    def branching(w):
+        transposed = w.T
+        return x @ transposed if x.sum() > 0 else -x @ transposed
+
+    assert error(torch.compile(branching, backend="aot_eager")(weight), branching(dense)) < 2e-3
+    compiled = torch.compile(lambda w: linear(x, w), backend="aot_eager", fullgraph=True)
+    assert error(compiled(weight[::2]), linear(x, dense[::2])) < 2e-3
+
+
 def test_the_compilers_disk_cache_tells_types_apart():
     for qtype in "Q4_0", "IQ4_NL":
         torch.compiler.reset()
@@ -239,6 +288,6 @@ def test_reduce_overhead_replays_a_graph(rows):
     compiled = torch.compile(torch.nn.Sequential(layer, torch.nn.ReLU()), fullgraph=True, mode="reduce-overhead")
     for _ in range(3):
         compiled(random(rows, 256, dtype=torch.float16))
-    with mock.patch.object(compute.checks, "check_linear", side_effect=AssertionError):  # no Python in a replay
+    with mock.patch.object(compute, "_plan_linear", side_effect=AssertionError):  # no Python in a replay
         x = random(rows, 256, dtype=torch.float16)
         assert error(compiled(x), linear(x, dense).relu()) < 3e-3

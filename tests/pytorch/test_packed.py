@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from hypothesis import strategies as st
 from torch.nn import Parameter, functional
 
 import qdequant
-from qdequant.torch import Packed, compute
+from qdequant.torch import Packed
 from tests.pytorch.twins import DEVICE, random, twins
 from tests.support import ROOT
 
@@ -100,11 +99,11 @@ def assert_same(found, expected):
 @each_mode
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("expression", STAY_PACKED)
-def test_what_stays_packed(expression, layout, mode):
+def test_what_stays_packed(expression, layout, mode, decodings):
     evaluate = results(expression, layout)
-    with mode(), mock.patch.object(compute, "launch_dequantize", side_effect=AssertionError):
+    with mode():
         found, expected = evaluate()
-    assert type(found) is Packed
+    assert (type(found), decodings) == (Packed, [])
     assert_same(found, expected.detach())
 
 
@@ -156,20 +155,16 @@ def test_a_write_raises(statement, mode):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("expression", ["w[-ids]", "w[ids.view(1, 3).int()]", "w.index_select(0, ids)"])
-def test_rows_are_looked_up_without_the_others(expression, layout):
-    evaluate = results(expression, layout)
-    with mock.patch.object(compute, "launch_dequantize", wraps=compute.launch_dequantize) as launch:
-        found, expected = evaluate()
-    assert type(found) is torch.Tensor
+def test_rows_are_looked_up_without_the_others(expression, layout, decodings):
+    found, expected = results(expression, layout)()
+    assert (type(found), decodings) == (torch.Tensor, [expected.shape])
     assert_same(found, expected)
-    assert [call.args[2].size for call in launch.call_args_list] == [expected.numel()]
 
 
-def test_embeddings():
+def test_embeddings(decodings):
     (weight, dense), ids = twins((8, 256), "Q6_K"), indices().view(3, 1)
-    with mock.patch.object(compute, "launch_dequantize", wraps=compute.launch_dequantize) as launch:
-        assert_same(functional.embedding(ids, weight, padding_idx=0), functional.embedding(ids, dense))
-    assert launch.call_args.args[2].shape == (3, 1, 256)
+    assert_same(functional.embedding(ids, weight, padding_idx=0), functional.embedding(ids, dense))
+    assert decodings == [(3, 1, 256)]
     assert_same(*(functional.embedding(ids, w) for w in twins((8, 12), flat=True)))
     for bad in -1, 8:  # on a GPU, torch's assertion would end the process
         with pytest.raises(IndexError):
@@ -183,7 +178,8 @@ def test_it_describes_itself_and_stays_frozen():
     assert (weight.tolist(), f"{weight[1, 2]:.5f}") == (dense.tolist(), f"{dense[1, 2]:.5f}")
     assert_same(weight.bfloat16().float(), dense)
     parameter = Parameter(weight)
-    parameter.requires_grad = True
+    with pytest.warns(UserWarning, match="stays frozen"):
+        parameter.requires_grad = True
     assert isinstance(parameter, Parameter)
     assert not parameter.requires_grad
 

@@ -17,6 +17,8 @@ pytest.importorskip("accelerate")
 peft = pytest.importorskip("peft")
 small_models = pytest.importorskip("tests.pytorch.small_models")
 
+pytestmark = pytest.mark.filterwarnings("error:a packed weight stays frozen")
+
 LLAMA_NAMES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",

@@ -6,13 +6,13 @@ import sys
 from typing import Any
 
 import cupy
-from cupy.cuda import get_current_stream, runtime
+from cupy.cuda import runtime
 
 from qdequant.device.compiler import compile_for_gpu
 from qdequant.device.cuda import streams
 from qdequant.device.cuda.graphs import CudaRecorder, CudaRelay
 from qdequant.device.cuda.interop import device_of
-from qdequant.device.cuda.modules import CudaChain, CudaModule, unload_dropped
+from qdequant.device.cuda.modules import CudaChain, CudaModule, TorchChain, unload_dropped
 from qdequant.device.driver import PASCAL, Driver, Module, Properties
 
 _UNCHANGED = contextlib.nullcontext()
@@ -22,6 +22,7 @@ class CudaDriver(Driver):
     current_device = staticmethod(runtime.getDevice)
     is_capturing = staticmethod(streams.is_capturing)
     chain = staticmethod(CudaChain)
+    torch_chain = staticmethod(TorchChain)
     recorder = staticmethod(CudaRecorder)
     relay = staticmethod(CudaRelay)
 
@@ -44,10 +45,7 @@ class CudaDriver(Driver):
         return streams.switched(device, stream)
 
     def torch_scope(self, device: int) -> contextlib.AbstractContextManager[object]:
-        handle = streams.of_torch(device)
-        if device == runtime.getDevice() and handle == get_current_stream(device).ptr:
-            return _UNCHANGED
-        return streams.switched(device, handle)
+        return streams.switched(device, streams.of_torch(device))
 
     def properties(self) -> Properties:
         return _properties(runtime.getDevice())

@@ -1,12 +1,8 @@
 """Other libraries' GPU arrays as CuPy's, by DLPack or the CUDA array interface."""
 
-import functools
-import math
 from typing import Any
 
 import cupy
-import numpy as np
-from cupy.cuda import MemoryPointer, UnownedMemory
 
 from qdequant.device.cuda import streams
 from qdequant.device.interop import Interop, is_on_gpu, is_torch_tensor
@@ -31,22 +27,12 @@ class CudaInterop(Interop):
             raise ValueError(f"{name} must be writable, found a read-only array")
         return _from_array_interface(value)
 
-    def borrow(self, tensor: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        return _array_at(tensor.data_ptr(), tensor.get_device(), shape, dtype)
-
     def _from_dlpack(self, value: Any) -> Array:
         if streams.is_capturing():  # a capturing stream must not wait for one outside the graph
             return cupy.from_dlpack(value.__dlpack__(stream=_DLPACK_NO_WAIT))
         if cupy.cuda.get_current_stream().ptr == streams.PER_THREAD:  # torch refuses it, and it follows the legacy one
             return cupy.from_dlpack(value.__dlpack__(stream=streams.LEGACY))
         return cupy.from_dlpack(value)
-
-
-@functools.lru_cache(maxsize=8192)
-def _array_at(address: int, device: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Making one takes microseconds. It owns nothing, so it serves again when torch hands out the same address."""
-    memory = UnownedMemory(address, math.prod(shape) * dtype.itemsize, None, device)
-    return cupy.ndarray(shape, dtype, MemoryPointer(memory, 0))
 
 
 def device_of(value: Any) -> int | None:

@@ -16,7 +16,7 @@ import cupy
 import numpy as np
 from cupy.cuda import driver, get_current_stream, runtime
 
-from qdequant.device.cuda import bindings
+from qdequant.device.cuda import bindings, streams
 from qdequant.device.driver import DEFAULT_SHARED_BYTES, Geometry
 from qdequant.structs import Struct
 
@@ -115,14 +115,26 @@ class CudaChain:
         """For the last stream and thread."""
 
     def __call__(self, arrays: Sequence[Any]) -> None:
+        self._launch([0 if array is None else array.data.ptr for array in arrays], get_current_stream(self._device).ptr)
+
+    def _launch(self, addresses: list[int], stream: int) -> None:
         buffer, table = self._buffers.own
-        self._pack(buffer, 0, *[0 if array is None else array.data.ptr for array in arrays], self._numbers)
+        self._pack(buffer, 0, *addresses, self._numbers)
         key, launches = self._prepared
-        if key != (wanted := (get_current_stream(self._device).ptr, table)):
+        if key != (wanted := (stream, table)):
             launches = [bindings.prepared_launch(kernel.kernel.ptr, shape, *wanted) for kernel, shape in self._launches]
             self._prepared = wanted, launches
         for launch in launches:
             bindings.checked(launch())
+
+
+class TorchChain(CudaChain):
+    def __call__(self, tensors: Sequence[Any]) -> None:
+        if runtime.getDevice() != self._device:
+            with cupy.cuda.Device(self._device):
+                return self(tensors)
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        return self._launch(addresses, streams.of_torch(self._device))
 
 
 class _ParameterBuffers(threading.local):

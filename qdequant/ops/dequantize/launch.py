@@ -21,14 +21,15 @@ def launch_dequantize(
     (source, layout), address, device = packed, backend.memory.address, backend.driver.current_device()
     misalignment = address(source) % VECTOR_BYTES, address(out) % VECTOR_BYTES
     picks = None if indices is None else (indices.size, indices.itemsize)
-    for step, entry, numbers in _loaded(backend, device, layout, out.dtype, misalignment, picks, divisor is not None):
+    steps = loaded_steps(backend, device, layout, out.dtype, misalignment, picks, divisor is not None)
+    for step, entry, numbers in steps:
         if step.first_value:
             source, out = packed.flat_bytes()[step.first_byte :], out.reshape(-1)[step.first_value :]
         entry.launch(step.geometry, dict(numbers, source=source, out=out, indices=indices, divisor=divisor))
 
 
 @functools.lru_cache(maxsize=4096)
-def _loaded(
+def loaded_steps(
     backend: Backend,
     device: int,
     layout: Layout,

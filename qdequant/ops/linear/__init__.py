@@ -166,7 +166,7 @@ def _product(
     """Remembered, since planning takes longer than launching. `device` is only a key: each GPU has its own modules."""
     # Imported on first use, so that a program that only dequantizes starts sooner.
     from qdequant.ops.linear.problem import request_of
-    from qdequant.ops.linear.product import load_product
+    from qdequant.ops.linear.product import Launcher, load_product
     from qdequant.ops.linear.slabs import SlabProduct
 
     gpu = backend.driver.properties()
@@ -176,4 +176,4 @@ def _product(
         gpu.require(AMPERE, f"linear with {' and '.join(name for name, value in given.items() if value)}")
     if gpu.compute_capability < AMPERE:
         return SlabProduct(backend, request.problem)
-    return load_product(backend, request)
+    return load_product(Launcher(backend.driver, backend.driver.chain, backend.memory.scratch), request)

@@ -1,24 +1,35 @@
 """Carries out the plan of a `linear`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-from qdequant.device import Backend
+from qdequant.device.driver import Chain, Driver, Launches
+from qdequant.device.memory import ScratchAllocator
 from qdequant.dtypes import FLOAT32
 from qdequant.ops.linear.call import Arrays
 from qdequant.ops.linear.launches import KernelSpec, Plan
 from qdequant.ops.linear.module import KERNEL
 from qdequant.ops.linear.plan import Part, plan_linear
 from qdequant.ops.linear.problem import PARAMETERS, Request
+from qdequant.structs import Struct
 from qdequant.tensor.packed import BYTE
 
 Product = Callable[[Arrays], None]
 
 
-def load_product(backend: Backend, request: Request) -> Product:
+class Launcher(NamedTuple):
+    """Decides whose arrays a product takes: the back end's own, or torch's."""
+
+    driver: Driver
+    chain: Callable[[Launches, Struct, Mapping[str, int]], Chain]
+    scratch: ScratchAllocator
+
+
+def load_product(launcher: Launcher, request: Request) -> Product:
     """Most calls are one plan, and so go straight to its launch."""
-    parts = plan_linear(request, backend.driver.properties())
-    products = [_load_part(backend, part) for part in parts]
+    parts = plan_linear(request, launcher.driver.properties())
+    products = [_load_part(launcher, part) for part in parts]
     if len(parts) == 1:
         return products[0]
 
@@ -31,17 +42,17 @@ def load_product(backend: Backend, request: Request) -> Product:
     return run_parts
 
 
-def _load_part(backend: Backend, part: Part) -> Product:
-    product, shape = _load_plan(backend, part.product), (part.problem.rows, part.problem.layout.shape[-2])
-    gate, combine = (plan and _load_plan(backend, plan) for plan in (part.gate, part.combine))
+def _load_part(launcher: Launcher, part: Part) -> Product:
+    product, shape = _load_plan(launcher, part.product), (part.problem.rows, part.problem.layout.shape[-2])
+    gate, combine = (plan and _load_plan(launcher, plan) for plan in (part.gate, part.combine))
 
     def run_passes(arrays: Arrays) -> None:
         if gate:
-            sums = backend.memory.scratch(shape, FLOAT32)
+            sums = launcher.scratch(shape, FLOAT32)
             gate(arrays._replace(weights=arrays.gate, out=sums))
             arrays = arrays._replace(gate=sums)
         if combine:
-            results = backend.memory.scratch(shape, FLOAT32)
+            results = launcher.scratch(shape, FLOAT32)
             product(arrays._replace(out=results))
             combine(arrays._replace(x=results))
         else:
@@ -50,12 +61,12 @@ def _load_part(backend: Backend, part: Part) -> Product:
     return run_passes if gate or combine else product
 
 
-def _load_plan(backend: Backend, plan: Plan) -> Product:
+def _load_plan(launcher: Launcher, plan: Plan) -> Product:
     launches = [
-        (backend.driver.load_ptx(_module_text(kernel)).entry(KERNEL, PARAMETERS, geometry.shared_bytes), geometry)
+        (launcher.driver.load_ptx(_module_text(kernel)).entry(KERNEL, PARAMETERS, geometry.shared_bytes), geometry)
         for kernel, geometry in plan.launches
     ]
-    launch, scratch = backend.driver.chain(launches, PARAMETERS, plan.numbers), backend.memory.scratch
+    launch, scratch = launcher.chain(launches, PARAMETERS, plan.numbers), launcher.scratch
     if not (nbytes := plan.workspace_bytes):
         return lambda arrays: launch((*arrays, None))
     return lambda arrays: launch((*arrays, scratch((nbytes,), BYTE)))

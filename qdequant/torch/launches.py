@@ -1,0 +1,87 @@
+"""Our kernels, bound to one case each, so that a call only allocates and launches: through torch, and on its stream."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from qdequant.device import DEVICE_VARIABLE, Backend, get_backend
+from qdequant.dtypes import float_name, float_type
+from qdequant.errors import NoDeviceError
+from qdequant.ops.dequantize import kernel
+from qdequant.ops.dequantize.launch import loaded_steps
+from qdequant.ops.linear.call import X_COLUMN_MULTIPLE, Arrays, Options, Stored
+from qdequant.ops.linear.problem import request_of
+from qdequant.ops.linear.product import Launcher, load_product
+from qdequant.ptx import VECTOR_BYTES
+from qdequant.torch.checks import Outline
+
+Decode = Callable[[torch.Tensor], torch.Tensor]
+"""Takes the contiguous bytes."""
+Multiply = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+"""Takes `x`, the contiguous bytes and the bias."""
+
+
+def backend_for(device: torch.device) -> Backend:
+    backend = get_backend()
+    if backend.xp is np and device.type != "cpu":
+        raise NoDeviceError(f"{DEVICE_VARIABLE} selects the emulator, which cannot read a tensor on {device}")
+    return backend
+
+
+def load_decode(device: torch.device, weight: Stored, dtype: torch.dtype) -> Decode:
+    backend, (layout, skew) = backend_for(device), weight
+    allocate = functools.partial(torch.empty, layout.shape, dtype=dtype, device=device)
+    if not layout.nbytes:
+        return lambda data: allocate()
+    with backend.driver.torch_scope(device.index):
+        steps = loaded_steps(
+            backend, backend.driver.current_device(), layout, float_type(dtype), (skew, 0), None, False
+        )
+        launches = [
+            (step, backend.driver.torch_chain([(entry, step.geometry)], kernel.parameters(step.kernel, False), numbers))
+            for step, entry, numbers in steps
+        ]
+
+    def decode(data: torch.Tensor) -> torch.Tensor:
+        out = allocate()
+        for step, launch in launches:
+            if step.first_value:
+                launch((data.view(-1)[step.first_byte :], out.view(-1)[step.first_value :], None))
+            else:
+                launch((data, out, None))
+        return out
+
+    return decode
+
+
+def load_multiply(x: Outline, weight: Stored, bias: Outline | None) -> Multiply:
+    """For operands that are checked and not empty, from sm_80 on."""
+    (*rows, columns), dtype, device = x
+    driver, padding = backend_for(device).driver, -columns % X_COLUMN_MULTIPLE
+    allocate = functools.partial(torch.empty, (*rows, weight.layout.shape[0]), dtype=dtype, device=device)
+
+    def scratch(shape: tuple[int, ...], dtype: npt.DTypeLike) -> torch.Tensor:
+        return torch.empty(math.prod(shape) * np.dtype(dtype).itemsize, dtype=torch.uint8, device=device)
+
+    options = Options(bias=bias and _name(bias.dtype))
+    request = request_of(weight, _name(dtype), tuple(rows), is_out_aligned=True, options=options)
+    with driver.torch_scope(device.index):
+        product = load_product(Launcher(driver, driver.torch_chain, scratch), request)
+
+    def multiply(x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        x = (torch.nn.functional.pad(x, (0, padding)) if padding else x).contiguous()
+        if x.data_ptr() % VECTOR_BYTES:
+            x = x.clone()
+        out = allocate()
+        product(Arrays(x, data, None, None, None, None if bias is None else bias.contiguous(), None, out))
+        return out
+
+    return multiply
+
+
+def _name(dtype: torch.dtype) -> str:
+    return float_name(float_type(dtype))
