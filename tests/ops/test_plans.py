@@ -87,3 +87,8 @@ def test_many_picks_are_grouped(tokens, kind):
 def test_slabs_stay_under_256_megabytes():
     (part, *_) = parts_of(MACHINES["sm_80"], layout("Q6_K", 152_064, 8192), 512, "float32")
     assert 128e6 < count_slab_rows(part.problem) * 8192 * 4 < 256e6
+
+
+def test_rows_that_outgrow_the_l2_are_multiplied_tile_by_tile():
+    (part,) = parts_of(MACHINES["sm_90"], layout("Q4_K", 3072, 15360), 4608)
+    assert part.product.numbers["run_steps"] == part.product.numbers["steps"]

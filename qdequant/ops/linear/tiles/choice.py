@@ -21,6 +21,8 @@ _MIN_WGMMA_HEIGHT = 32
 _HOPPER_BLOCKS = [(8, 3, 1), (4, 3, 1)]
 """Warps that multiply, warps that fetch weights, and blocks that share a multiprocessor."""
 _OTHER_BLOCKS = [(4, 1, 2), *_HOPPER_BLOCKS]
+_X_VALUE_BYTES, _CACHED_X_BYTES = 2, 34_000_000
+"""The latter is about as much of `x` as stays in an H100's L2."""
 _SPARE_REGISTERS = 88
 """What a thread needs beside its sums."""
 _STAGES = ((3, 3, 4), (3, 2, 4), (3, 3, 2), (3, 4, 1), (2, 4, 1), (2, 3, 1), (2, 2, 1))
@@ -34,6 +36,7 @@ _ROW_BYTE_TIME = 0.77
 _FEW_WARPS_FACTOR = 1.37
 _WGMMA_ROW_TIME, _MMA_ROW_TIME = 0.355, 0.875
 """Of multiplying a strip's chunk with one row. It partly overlaps the decoding."""
+_MEMORY_BYTE_TIME = 1 / 2800
 _START_TIME, _ITEM_TIME, _ITEM_ROW_TIME = 2700, 300, 6
 
 
@@ -99,6 +102,9 @@ def _estimate_time(choice: Choice, gpu: Properties, problem: Problem, tiles: int
     time = _START_TIME + ceil_div(runs, _slots(tiling, gpu)) * run_time
     if run_steps % steps == 0:
         return time
+    x_bytes = problem.rows * steps * tiling.strip.step_values * _X_VALUE_BYTES
+    if straddles and x_bytes > _CACHED_X_BYTES:  # blocks are out of step, so each reads its own `x` from memory
+        time = max(time, ceil_div(problem.layout.shape[-2], tiling.outputs) * x_bytes * _MEMORY_BYTE_TIME)
     item_bytes = min(tiling.height, problem.rows) * tiling.warps * HALF_ROWS * PAIR_BYTES
     return time + merge.estimate_time(ceil_div(steps, run_steps), max(tiles, runs + straddles * tiles) * item_bytes)
 
