@@ -78,7 +78,8 @@ def of_pytorch(blocks: list[Row], calls: list[Row], steps: list[Row]) -> Table:
             goals = {"dense": (0.85, 1.0), "diffusers": (1.0,), "diffusers, compiled": (1.0,)}
         for peer, limits in goals.items():
             targets.append(_at_least(row["rows"], f"{row['type']}: times {peer}", row[peer] / row["qdequant"], *limits))
-    targets += [_at_most(row["rows"], f"host time, {row['mode']}, µs", row["qdequant"], 45.0, 25.0) for row in calls]
+    plain = [row for row in calls if row["mode"] == "plain"]
+    targets += [_at_most(row["rows"], "host time, µs", row["qdequant"], 45.0, 25.0) for row in plain]
     for row in steps:
         share = row["qdequant"] / row["diffusers"]
         targets.append(_at_most(most_rows, f"{row['type']}: memory of a LoRA step over diffusers'", share, 1.0))

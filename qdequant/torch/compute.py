@@ -84,8 +84,8 @@ def _plan_linear(x_looks: _Looks, weight: _Weight, bias_looks: _Looks | None) ->
     def multiply(x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if bias is not None and bias.dtype is not x.dtype:
             bias = bias.to(x.dtype)
-        out = torch.nn.functional.linear(x, decode(data), bias).contiguous()
-        return out.detach() if out._is_view() else out  # autograd would not let a view change in place
+        with torch._C._AutoDispatchBelowADInplaceOrView():  # or the result is a view, which may not change in place
+            return torch.nn.functional.linear(x, decode(data), bias).contiguous()
 
     return multiply
 

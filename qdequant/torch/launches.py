@@ -34,7 +34,7 @@ def backend_for(device: torch.device) -> Backend:
 
 def load_decode(device: torch.device, weight: Stored, dtype: torch.dtype) -> Decode:
     backend, (layout, skew) = backend_for(device), weight
-    allocate = functools.partial(torch.empty, layout.shape, dtype=dtype, device=device)
+    allocate = _allocator(layout.shape, dtype, device)
     if not layout.nbytes:
         return lambda data: allocate()
     with backend.driver.torch_scope(device.index):
@@ -62,10 +62,11 @@ def load_multiply(x: Outline, weight: Stored, bias: Outline | None) -> Multiply:
     """For operands that are checked and not empty, from sm_80 on."""
     (*rows, columns), dtype, device = x
     driver, padding = backend_for(device).driver, -columns % X_COLUMN_MULTIPLE
-    allocate = functools.partial(torch.empty, (*rows, weight.layout.shape[0]), dtype=dtype, device=device)
+    allocate = _allocator((*rows, weight.layout.shape[0]), dtype, device)
 
     def scratch(shape: tuple[int, ...], dtype: npt.DTypeLike) -> torch.Tensor:
-        return torch.empty(math.prod(shape) * np.dtype(dtype).itemsize, dtype=torch.uint8, device=device)
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        return torch.empty_strided((nbytes,), (1,), dtype=torch.uint8, device=device)
 
     options = Options(bias=bias and _name(bias.dtype))
     request = request_of(weight, _name(dtype), tuple(rows), is_out_aligned=True, options=options)
@@ -81,6 +82,12 @@ def load_multiply(x: Outline, weight: Stored, bias: Outline | None) -> Multiply:
         return out
 
     return multiply
+
+
+def _allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    """`torch.empty` takes half as long again, to tell its overloads apart."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
 def _name(dtype: torch.dtype) -> str:

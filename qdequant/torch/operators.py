@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 from qdequant.torch import checks, compute
 
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 _LIBRARY = torch.library.Library("qdequant", "DEF")
 _LIBRARY.define("dequantize(Tensor data, str qtype, SymInt[] shape, ScalarType dtype) -> Tensor")
 _LIBRARY.define("linear(Tensor x, Tensor data, str qtype, SymInt[] shape, Tensor? bias=None) -> Tensor")
@@ -34,7 +35,7 @@ def fast_linear(
         or torch._C._is_tracing()
         or torch.autograd.profiler._is_profiler_enabled
     )
-    if is_watched or type(data) is not torch.Tensor or not (_is_plain(x) and (bias is None or _is_plain(bias))):
+    if is_watched or not _are_plain(x, data, bias):
         return linear(x, data, qtype, shape, bias)
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device_type := "cuda" if x.is_cuda else "cpu"):
         x = x.to(torch.get_autocast_dtype(device_type))
@@ -43,12 +44,14 @@ def fast_linear(
     return compute.linear(x, data, qtype, shape, bias)
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def _are_plain(x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None) -> bool:
     return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and (tensor.is_cuda or tensor.is_cpu)
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_neg())
+        type(x) in _PLAIN_TYPES
+        and type(data) in _PLAIN_TYPES
+        and (x.is_cuda or x.is_cpu)
+        and x.layout is torch.strided
+        and not (x.is_nested or x.is_neg())
+        and (bias is None or (type(bias) in _PLAIN_TYPES and not bias.is_neg()))
     )
 
 

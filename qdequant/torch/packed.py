@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import linear
 
 from qdequant.device.host_bytes import Bytes, copy_bytes
 from qdequant.errors import FormatError
@@ -82,9 +83,9 @@ class Packed(ReadOnly):
         cls, function: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if function is linear:  # which autograd would take apart before `__torch_dispatch__`
+            return _linear(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
-            if function is torch.nn.functional.linear:  # which autograd would take apart before `__torch_dispatch__`
-                return _linear(*args, **kwargs)
             return function(*args, **kwargs)
 
     @classmethod
@@ -140,7 +141,8 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     """Cases that the operator lacks go by way of the values."""
     if isinstance(weight, Packed) and operators.has_linear(input, weight._shape, bias):
         return operators.fast_linear(input, weight._inner, weight._qtype, weight._shape, bias)
-    return torch.nn.functional.linear(input, weight, bias)
+    with torch._C.DisableTorchFunctionSubclass():
+        return linear(input, weight, bias)
 
 
 def _unpickle(version: int, *fields: Any) -> Any:
