@@ -72,7 +72,8 @@ def timing(source: Path, target: Path, peer: Path | None) -> Table:
         rows[0]["speed-up"] = theirs.seconds / seconds
     caption = (
         f"From {source.stat().st_size / 1e9:.1f} GB of bfloat16 in the page cache to {nbytes / 1e9:.1f} GB of "
-        f"{TIMED_MIX}, from the start of a process to its end. Host memory is the peak of the resident set."
+        f"{TIMED_MIX}, from the start of a process to its end. Host memory is the peak of the resident set, "
+        "which for llama-quantize includes the pages of the source that it maps. It runs once, and ours is a median."
     )
     return Table("time", caption, rows)
 

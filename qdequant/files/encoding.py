@@ -19,6 +19,11 @@ _NUMBERS = STRUCT_CODES.keys() - {Kind.BOOL}
 def encode_metadata(metadata: Mapping[str, Any]) -> dict[str, bytes]:
     """Each key's type and value. Those of a file are copied, so a vocabulary is never decoded."""
     stored, encoded = stored_metadata(metadata), {}
+    if stored is None and "GGUF.tensor_count" in metadata:
+        raise ValueError(
+            "metadata from gguf-py's reader has made-up keys, and its values lose their types: "
+            "pass qdequant.open(path).metadata"
+        )
     for key in metadata:
         check_name(key, "a metadata key")
         encoded[key] = (stored and stored.encoded(key)) or encode_value(key, metadata[key])

@@ -107,7 +107,7 @@ class StoredModel:
 
 def read_model(path: str | os.PathLike[str]) -> StoredModel:
     path = os.fsdecode(path)
-    headers = shards.gather(_read_file(path), _read_file)
+    headers = shards.gather(read_file(path), read_file)
     first = headers[0]
     alignment = alignment_of(first)
     sections = [Section(header, alignment_of(header, alignment)) for header in headers]
@@ -132,7 +132,7 @@ def read_model(path: str | os.PathLike[str]) -> StoredModel:
     return StoredModel(path, headers, tensors, damages)
 
 
-def _read_file(path: str) -> Header:
+def read_file(path: str) -> Header:
     return read_header(path, map_file(path))
 
 

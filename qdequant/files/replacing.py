@@ -21,12 +21,12 @@ def whole_or_not_at_all(
         _check_replaceable(target, final)
         check(final)
         with partial.open("x+b") as file:
+            if final.exists():
+                shutil.copymode(final, partial)
             _check_room(partial, nbytes)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        if final.exists():
-            shutil.copymode(final, partial)
         partial.replace(final)
     except OSError as error:
         if error.errno is None or error.filename not in (None, str(final), str(partial)):  # not about the output

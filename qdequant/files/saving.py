@@ -3,8 +3,10 @@
 import collections
 import math
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -16,10 +18,10 @@ from qdequant.files import writer
 from qdequant.files.cursor import DIMENSIONS
 from qdequant.files.encoding import encode_metadata, encode_shape
 from qdequant.files.gguf_file import GGUFFile, model_of
-from qdequant.files.model import ORIGINAL_SHAPE
+from qdequant.files.model import ORIGINAL_SHAPE, read_file
 from qdequant.files.progress import progress_bar
 from qdequant.files.replacing import whole_or_not_at_all
-from qdequant.files.shards import SHARD_NAME
+from qdequant.files.shards import SHARD_NAME, shard_path
 from qdequant.files.storable import as_tensor, describe, listed_shape
 from qdequant.files.writer import SPLIT_KEYS, Outline
 from qdequant.formats import Format
@@ -51,7 +53,7 @@ def save(
         if not isinstance(value, Mapping):
             raise TypeError(f"{argument} must be a mapping, found {type(value).__name__}")
     names, keys = list(tensors), encode_metadata(metadata)
-    if _has_stale_split_keys(path, metadata, len(names)):
+    if _has_stale_split_keys(path, metadata, names):
         keys = {key: value for key, value in keys.items() if key not in SPLIT_KEYS}
     outline, foreseen = Outline(path, keys, names), type(tensors) in _HOLD_THEIR_VALUES
     if foreseen:
@@ -77,13 +79,28 @@ def save(
             warnings.warn(f"llama.cpp will not open {path!r}: {obstacle}", stacklevel=2)
 
 
-def _has_stale_split_keys(path: str, metadata: Mapping[str, Any], tensor_count: int) -> bool:
+def _has_stale_split_keys(path: str, metadata: Mapping[str, Any], names: list[str]) -> bool:
     """Whether llama.cpp would look for other shards, though the caller is not writing one under its proper name."""
     number, count, all_tensors = map(metadata.get, SPLIT_KEYS)
-    name = SHARD_NAME.fullmatch(path)
-    is_named_so = name is not None and (int(name["number"]) - 1, int(name["count"])) == (number, count)
-    is_whole = (number, all_tensors) == (0, tensor_count)
-    return count not in (None, 0, 1) and (is_whole or not is_named_so)
+    if count in (None, 0, 1):
+        return False
+    if not (name := SHARD_NAME.fullmatch(path)):
+        return True
+    is_whole = number == 0 and all_tensors is not None and len(names) >= all_tensors
+    if not (is_whole and int(name["number"]) == 1):
+        _spare_other_shards(name, set(names))
+    return is_whole or (int(name["number"]) - 1, int(name["count"])) != (number, count)
+
+
+def _spare_other_shards(name: re.Match[str], tensors: set[str]) -> None:
+    for other in (shard_path(name, number) for number in range(1, int(name["count"]) + 1)):
+        if other == name.string or not Path(other).exists():
+            continue
+        if twice := [entry.name for entry in read_file(other).entries if entry.name in tensors]:
+            raise ValueError(
+                f"{name.string!r} is named as a shard, but tensor {twice[0]!r} is in the shard {other!r} too: "
+                "choose a name with no shard number, or first remove the other shards"
+            )
 
 
 def _list_all(outline: Outline, tensors: Mapping[str, Any]) -> None:
@@ -102,6 +119,8 @@ def _list(
         stated = outline.metadata.integers(key, DIMENSIONS.most)
         if math.prod(stated) != entry.values or min(stated, default=0) < 0:
             raise ValueError(f"metadata key {key!r} must be a shape of {entry.values} values, found {stated}")
+        if len(shape) > 2 and tuple(stated) != shape:  # so it is not listed flat
+            raise ValueError(f"metadata key {key!r} must be its tensor's shape {shape}, found {stated}")
     elif entry.shape != shape:
         outline.keys[key] = encode_shape(shape)
 

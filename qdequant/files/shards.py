@@ -44,7 +44,7 @@ def gather(given: Header, read: Callable[[str], Header]) -> list[Header]:
 
     headers = []
     for number in range(1, place.shards + 1):
-        path = f"{name['stem']}-{number:05}-of-{name['count']}{name['suffix']}"
+        path = shard_path(name, number)
         try:
             header = given if number == place.number else read(path)
         except FileNotFoundError:
@@ -60,6 +60,11 @@ def gather(given: Header, read: Callable[[str], Header]) -> list[Header]:
     if place.tensors not in (None, found):
         raise bad_file(given.path, f"mismatched shards: expected {place.tensors} tensors in all, found {found}")
     return headers
+
+
+def shard_path(name: re.Match[str], number: int) -> str:
+    """Beside the one whose `SHARD_NAME` that is."""
+    return f"{name['stem']}-{number:05}-of-{name['count']}{name['suffix']}"
 
 
 def _place(header: Header) -> _Place:

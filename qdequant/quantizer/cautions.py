@@ -13,6 +13,8 @@ _NEED_IMPORTANCE = ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")
 
 
 def cautions(jobs: Sequence[Job], mix: Mix, overrides: Sequence[Override], has_imatrix: bool) -> Iterator[str]:
+    if mix.name in ("Q3_K", "Q4_K", "Q5_K"):
+        yield f"{mix.name} is that type throughout. For the finer mix that llama-quantize means by it, say {mix.name}_M"
     chosen = [job for job in jobs if job.wanted]
     if lossy := [job for job in chosen if job.source.format.block_bytes < 2 * job.source.format.block_values]:
         yield (

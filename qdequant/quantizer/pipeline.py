@@ -17,9 +17,11 @@ import numpy as np
 
 from qdequant.device import Backend, get_backend
 from qdequant.device.host_bytes import Bytes, copy_of
+from qdequant.dtypes import FLOAT_NAMES, float_type
 from qdequant.files.progress import progress_bar
 from qdequant.files.replacing import whole_or_not_at_all
 from qdequant.files.writer import Outline
+from qdequant.formats import PlainFormat
 from qdequant.ops.dequantize import dequantize
 from qdequant.ops.quantize import Pending, start_quantize
 from qdequant.quantizer.error import Squares, compare_later
@@ -81,7 +83,7 @@ def _ahead(items: Iterator[_Item]) -> Iterator[_Item]:
 def _start(backend: Backend, slab: Slab) -> Callable[[], _Result]:
     """Queues a slab's work, and gives what waits for just that."""
     if slab.job.is_copy:
-        return lambda: _Result(copy_of(slab.data), Squares())
+        return lambda: _Result(_finite(copy_of(slab.data), slab), Squares())
     # Unlike `to_device`, this reads even a small slab from the file: pages that are read through the map stay resident.
     (data,) = backend.memory.upload_all([[slab.data]], lambda nbytes: None)
     source = Tensor(data, slab.job.source.format.qtype, slab.shape)
@@ -89,13 +91,8 @@ def _start(backend: Backend, slab: Slab) -> Callable[[], _Result]:
     on_host, squares = backend.memory.download_later(tensor.data), compare_later(backend, source, tensor)
 
     def finish() -> _Result:
-        try:
-            check()
-        except ValueError as error:
-            first_row = slab.first_value // slab.shape[-1]
-            part = f" from row {first_row} on" if first_row else ""
-            raise ValueError(f"tensor {slab.job.source.name!r}{part}, as x: {error}") from None
-        return _Result(on_host(), squares())
+        check()
+        return _Result(_finite(on_host(), slab), squares())
 
     return finish
 
@@ -103,7 +100,18 @@ def _start(backend: Backend, slab: Slab) -> Callable[[], _Result]:
 def _convert(source: Tensor, slab: Slab) -> Pending:
     if slab.job.format.name == "F32":
         return Pending(Tensor(dequantize(source, dtype=np.float32), "F32", slab.shape), lambda: None)
-    return start_quantize(source, slab.job.format.qtype, importance=slab.importance)
+    return start_quantize(source, slab.job.format.qtype, importance=slab.importance, subject=slab.subject)
+
+
+def _finite(data: Bytes, slab: Slab) -> Bytes:
+    """Checks the floats that `quantize` has not seen."""
+    format = slab.job.format
+    is_unseen = slab.job.is_copy or format.name == "F32"
+    if is_unseen and isinstance(format, PlainFormat) and format.dtype_name in FLOAT_NAMES:
+        are_finite = np.isfinite(data.view(float_type(format.dtype_name)))
+        if not are_finite.all():
+            raise slab.subject.not_finite(int(are_finite.argmin()), 1)
+    return data
 
 
 def _write(finish: Callable[[], _Result], path: str, position: int) -> Squares:

@@ -27,6 +27,7 @@ class Role(enum.Enum):
     OTHER = ""
 
 
+# As of the llama.cpp in llama-cpp-python 0.3.38, which knows more models than the build whose choices are recorded.
 _LEFT_ALONE = (
     r"_norm\.weight",
     r"ffn_gate_(inp|tid2eid)\.weight|engram_gate\.weight|indexer\.[qk]_proj\.weight",  # routers and gates

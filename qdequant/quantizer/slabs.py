@@ -7,6 +7,7 @@ from typing import NamedTuple
 from qdequant.device.host_bytes import Bytes
 from qdequant.files import writer
 from qdequant.files.imatrix import Floats
+from qdequant.ops.quantize.faults import Subject
 from qdequant.quantizer.plan import Job
 
 _MOST_VALUES = 2**25
@@ -23,6 +24,10 @@ class Slab(NamedTuple):
     def data(self) -> Bytes:
         bytes_of = self.job.source.format.bytes_of
         return self.job.data[bytes_of(self.first_value) : bytes_of(self.first_value + math.prod(self.shape))]
+
+    @property
+    def subject(self) -> Subject:
+        return Subject(repr(self.job.source.name), self.job.source.shape, self.first_value)
 
 
 def slabs_of(job: Job) -> Iterator[Slab]:

@@ -175,6 +175,10 @@ def test_other_warnings(run, tmp_path, source, target):
     ]
 
 
+def test_a_name_that_llama_quantize_reads_otherwise_gets_a_warning(run, source, target):
+    assert "llama-quantize means by it, say Q3_K_M" in run("quantize", source, target, "q3_k")[2]
+
+
 def test_two_bits_without_importance_get_a_warning(run, tmp_path, target):
     status, _, err = run("quantize", write(tmp_path / "m.gguf", weights({"a.weight": (2, 256)}))[0], target, "Q2_K_S")
     assert (status, tensors_of(target)["a.weight"].tensor_type) == (0, Type.Q2_K)
@@ -235,12 +239,20 @@ def test_no_input_is_ever_replaced_but_an_earlier_output_is(run, tmp_path, targe
 
 
 @pytest.mark.usefixtures("small_slabs")
-def test_a_value_that_is_not_finite_is_named(run, tmp_path, target):
+@pytest.mark.parametrize(
+    ("name", "stored", "mix", "place"),
+    [
+        ("a.weight", Type.F32, "Q8_0", "4, 0:32"),
+        ("a_norm.weight", Type.F32, "Q8_0", "4, 9"),
+        ("a.weight", Type.F16, "F32", "4, 9"),
+        ("a.weight", Type.BF16, "BF16", "4, 9"),
+    ],
+)
+def test_a_value_that_is_not_finite_is_named(run, tmp_path, target, name, stored, mix, place):
     values = np.ones((7, 32), np.float32)
     values[4, 9] = np.nan
-    (source,) = write(tmp_path / "m.gguf", {"a.weight": (values, Type.F32)})
-    cause = "tensor 'a.weight' from row 3 on, as x: x must be finite, found NaN or Inf in x[1, 0:32]"
-    run("quantize", source, target, "Q8_0").assert_failed(cause)
+    (source,) = write(tmp_path / "m.gguf", {name: (quantize(values, stored), stored)} | weights({"b.weight": (2, 32)}))
+    run("quantize", source, target, mix).assert_failed(f"must be finite, found NaN or Inf in '{name}'[{place}]")
     assert list(tmp_path.iterdir()) == [source]
 
 

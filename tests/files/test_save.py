@@ -153,6 +153,24 @@ def test_shards_become_one_file_that_asks_for_no_others(tmp_path, name):
     assert list(qdequant.open(tmp_path / name).metadata) == ["general.architecture"]
 
 
+def test_a_split_model_is_not_broken_by_saving_onto_a_shard(tmp_path):
+    shards = write(tmp_path / "m.gguf", small_model(), split_max_tensors=3)
+    file, before = qdequant.open(shards[0]), [shard.read_bytes() for shard in shards]
+    for shard, tensors in (shards[0], dict(list(file.items())[1:])), (shards[1], file):
+        with pytest.raises(ValueError, match=r"is named as a shard, but tensor .* too"):
+            qdequant.save(shard, tensors, file.metadata)
+    assert [shard.read_bytes() for shard in shards] == before
+    qdequant.save(shards[0], {**file, "more": VALUES}, file.metadata)
+    assert list(qdequant.open(shards[0])) == [*file, "more"]
+
+
+def test_the_metadata_of_gguf_pys_reader_is_refused(tmp_path, path):
+    fields = gguf.GGUFReader(write(tmp_path / "m.gguf", small_model())[0]).fields
+    for metadata in fields, {key: field.contents() for key, field in fields.items()}:
+        with pytest.raises(ValueError, match=r"pass qdequant\.open"):
+            qdequant.save(path, {}, metadata)
+
+
 def test_shards_can_be_written_one_by_one(tmp_path):
     for number, name in enumerate("ab"):
         keys = {"split.no": np.uint16(number), "split.count": np.uint16(2), "split.tensors.count": np.int32(2)}
@@ -176,6 +194,8 @@ def test_a_diffusion_model_keeps_both_shapes(tmp_path, path):
 
     with pytest.raises(ValueError, match=r"must be a shape of 256 values, found \[8, 64\]"):
         qdequant.save(path, {"plain": file["plain"][:4]}, file.metadata)
+    with pytest.raises(ValueError, match=r"its tensor's shape \(3, 16, 16\), found \[16, 16, 3\]"):
+        qdequant.save(path, {"conv": np.ones((3, 16, 16), np.float32)}, file.metadata)
 
 
 def test_ollamas_type_keeps_its_id(tmp_path, path):

@@ -54,6 +54,24 @@ def test_overrides_hold_in_a_file_of_floats():
     assert choose({}, shapes, "F16", ["^a=Q8_0"]) == {"a.weight": "Q8_0", "b.weight": "F16"}
 
 
+@pytest.mark.parametrize(
+    ("architecture", "part"),
+    [
+        ("glm5-next", "ssm_f_a"),
+        ("inkling2", "attn_rel_bias"),
+        ("kimi-k31", "indexer.attn_q_b"),
+        ("limite", "attn_ve_gate"),
+        ("metis16", "attn_pass_lora_a"),
+        ("xing4_0", "hc_attn_fn"),
+        ("zaya1", "ffn_router_down"),
+    ],
+)
+def test_some_tensors_are_left_alone_in_one_architecture_only(architecture, part):
+    shapes = {f"blk.0.{part}.weight": (2, 32)}
+    found = [choose({"general.architecture": name}, shapes, "Q8_0").popitem()[1] for name in (architecture, "llama")]
+    assert found == ["F32", "Q8_0"]
+
+
 def test_integers_are_left_alone():
     assert choose({}, {"table.weight": (2, 32)}, "Q8_0", stored=Type.I32) == {"table.weight": "I32"}
 

@@ -9,8 +9,9 @@ import numpy as np
 from qdequant.device import get_backend
 from qdequant.device.torch_rules import breaks_torch_graph
 from qdequant.formats import Format
+from qdequant.ops.quantize.faults import Subject, raise_fault
 from qdequant.ops.quantize.inputs import as_importance, as_values, shape_of, slabs_of
-from qdequant.ops.quantize.launch import launch_quantize, raise_fault
+from qdequant.ops.quantize.launch import launch_quantize
 from qdequant.ops.quantize.recipes import SEARCHED_TYPES, WRITABLE_TYPES, writable_format
 from qdequant.tensor import Tensor, data_of
 
@@ -47,7 +48,9 @@ class Pending(NamedTuple):
         return self.tensor
 
 
-def start_quantize(x: Any, qtype: object, *, importance: Any = None, stream: object = None) -> Pending:
+def start_quantize(
+    x: Any, qtype: object, *, importance: Any = None, stream: object = None, subject: Subject | None = None
+) -> Pending:
     """`quantize` without the wait. Arguments on the host have been read when it returns."""
     format, backend = writable_format(qtype), get_backend()
     with backend.driver.scope(stream, data_of(x), importance):
@@ -63,8 +66,9 @@ def start_quantize(x: Any, qtype: object, *, importance: Any = None, stream: obj
         faults = launch_quantize(backend, format, shape, slabs_of(backend, values), importance, out)
         if backend.driver.is_capturing():
             return Pending(tensor, lambda: None)
-        places, importance_shape = backend.memory.download_later(faults), getattr(importance, "shape", None)
-    return Pending(tensor, lambda: raise_fault(places(), format, shape, importance_shape))
+        places = backend.memory.download_later(faults)
+    subjects = subject or Subject("x", shape), Subject("importance", getattr(importance, "shape", ()))
+    return Pending(tensor, lambda: raise_fault(places(), format, *subjects))
 
 
 def _check_shape(shape: tuple[int, ...], format: Format) -> None:

@@ -10,12 +10,12 @@ import numpy as np
 from qdequant.device.sources import instantiate
 from qdequant.dtypes import FLOAT_NAMES
 from qdequant.formats import FORMATS, BlockFormat, Format
+from qdequant.ops.quantize.faults import FAULTS
 from qdequant.ops.quantize.recipes import recipe_for
 from qdequant.ops.quantize.trellis import Trellis
 from qdequant.structs import Enumeration, Struct, pointer
 
 THREADS = 128
-FAULTS = ("not_finite", "bad_importance", "too_large")
 
 _FAULT = Enumeration("Fault", FAULTS)
 _FLOAT_TYPE = Enumeration("FloatType", FLOAT_NAMES)
