@@ -27,7 +27,6 @@ class _ContextParameters(ctypes.Structure):
 
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
-    "ggml_version": (c_char_p,),
     "ggml_init": (c_void_p, _ContextParameters),
     "ggml_free": (None, c_void_p),
     "ggml_new_tensor_4d": (c_void_p, c_void_p, c_int, *[c_int64] * 4),
@@ -59,6 +58,13 @@ _LOGGER = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(_log_errors)
 @functools.cache
 def open_ggml(folder: Path | None) -> "Ggml | None":
     return None if folder is None else Ggml(folder)
+
+
+def version_in(folder: Path) -> str:
+    """A build for the CPU will do."""
+    ask = _library(folder, "libggml-base").ggml_version
+    ask.restype = c_char_p
+    return str(ask().decode())
 
 
 class Ggml:

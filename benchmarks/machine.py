@@ -9,10 +9,10 @@ from pathlib import Path
 import cupy
 
 import qdequant
-from benchmarks.ggml import open_ggml
+from benchmarks.ggml import version_in
 from benchmarks.report import Options
 
-_PACKAGES = ("cuda-bindings", "numpy", "gguf", "torch")
+_PACKAGES = ("cuda-bindings", "numpy", "gguf", "torch", "diffusers")
 
 
 def hardware() -> dict[str, str]:
@@ -31,8 +31,8 @@ def versions(options: Options) -> dict[str, str]:
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
-    if ggml := open_ggml(options.ggml):
-        found["ggml"] = ggml.api.ggml_version().decode()
+    if options.ggml:
+        found["ggml"] = version_in(options.ggml)
     return found
 
 

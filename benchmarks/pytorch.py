@@ -3,7 +3,7 @@
 import functools
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -21,12 +21,13 @@ BLOCKS = 8
 """Enough that the packed weights rotate past the L2."""
 TYPES = ("Q4_K", "Q8_0")
 ROWS = (256, 4608)
-SWITCH_ROWS = (384, 512, 768, 1024, 1536, 2048, 4096)
+SWITCH_ROWS = (512, 768, 1024, 1536, 2048)
 HOST_ROWS = (1, 256, 4608)
 RANK = 16
 DEVICE, DTYPE = "cuda", torch.bfloat16
 
 _MODES = ("plain", "autocast", "gradient")
+_PASSES = 24
 _MOST_ERROR = 0.02
 
 
@@ -106,31 +107,43 @@ def _compare(type: str) -> Iterator[Row]:
             found = torch.cat([part.as_subclass(torch.Tensor) for part in blocks[0](*inputs)], -1)
             if not (error := (found - expected).norm() / expected.norm()) < _MOST_ERROR:
                 raise RuntimeError(f"{kind} differs from dense by {error:.3g} in {type} at {rows} rows")
-        yield {"type": type, "rows": rows} | {kind: _block_us(blocks, inputs) for kind, blocks in models.items()}
+        timers = {kind: functools.partial(_block_us, blocks, inputs) for kind, blocks in models.items()}
+        yield {"type": type, "rows": rows} | _in_turns(timers, rounds=5)
 
 
 def _both_ways(type: str) -> Iterator[Row]:
     blocks = _blocks("qdequant", type)
+
+    def with_limit(limit: int, inputs: list[torch.Tensor]) -> float:
+        with mock.patch.object(compute, "DENSE_ROWS", limit):
+            microseconds = _block_us(blocks, inputs)
+        compute._plan_linear.cache_clear()
+        return microseconds
+
     for rows in SWITCH_ROWS:
-        row: Row = {"type": type, "rows": rows}
-        for way, limit in ("packed", rows + 1), ("dequantized", rows):
-            with mock.patch.object(compute, "DENSE_ROWS", limit):
-                row[way] = _block_us(blocks, _inputs(rows))
-            compute._plan_linear.cache_clear()
-        yield row
+        limits = {"packed": rows + 1, "dequantized": rows}
+        timers = {way: functools.partial(with_limit, limit, _inputs(rows)) for way, limit in limits.items()}
+        yield {"type": type, "rows": rows} | _in_turns(timers, rounds=3)
 
 
-def _block_us(blocks: list[Any], inputs: list[torch.Tensor], passes: int = 3, rounds: int = 5) -> float:
-    """The median from an idle GPU to an idle GPU, so that a slow host counts as it does for a user."""
-    times = []
-    for _ in range(rounds + 1):
+def _in_turns(timers: Mapping[str, Callable[[], float]], rounds: int) -> Row:
+    """Medians. Taking turns shares out the drift of the GPU's clock as it heats."""
+    times = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
+    return {name: statistics.median(turn[name] for turn in times) for name in timers}
+
+
+def _block_us(blocks: list[Any], inputs: list[torch.Tensor]) -> float:
+    """From an idle GPU to an idle GPU, so that a slow host counts as it does for a user.
+
+    Only the second of two spells counts: at its power limit, the GPU's clock takes a while to settle on new work.
+    """
+    for _ in range(2):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for block in blocks * passes:
+        for block in blocks * _PASSES:
             block(*inputs)
         torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) * 1e6 / (passes * len(blocks)))
-    return statistics.median(times[1:])
+    return (time.perf_counter() - start) * 1e6 / (_PASSES * len(blocks))
 
 
 def _host_time(rows: int, mode: str) -> Row:

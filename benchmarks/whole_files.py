@@ -23,7 +23,7 @@ from benchmarks.report import Cell, Options, Table, ratio
 TIMED_MIX = "Q4_K_M"
 SCORED_MIXES = ("Q4_K_M", "IQ4_XS", "IQ3_M")
 PEER_THREADS = 16
-CONTEXT, CHUNKS = 512, 24
+CONTEXT, CHUNKS = 512, 12
 _RUNS = 3
 _OURS = (sys.executable, "-m", "qdequant", "quantize")
 
