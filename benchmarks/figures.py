@@ -138,6 +138,17 @@ def _generate(record: Record) -> _Figures:
     yield "start", f"{record.row('start', model='llama-8b')['seconds']:.1f}"
 
 
+def _pytorch(record: Record) -> _Figures:
+    for row in record.rows("blocks"):
+        for name, peer in ("dense", "dense"), ("eager", "diffusers"), ("compiled", "diffusers, compiled"):
+            yield f"{row['type'].lower()}_{row['rows']}.{name}", f"{row[peer] / row['qdequant']:.2f}"
+    for row in record.rows("host"):
+        yield f"{row['mode']}_{row['rows']}", f"{row['qdequant']:.0f}"
+    yield "dense_host", f"{statistics.median(row['dense'] for row in record.rows('host', mode='plain')):.0f}"
+    for kind in "qdequant", "dense", "diffusers":
+        yield f"lora_{kind}", f"{record.row('lora', type='Q4_K')[kind] / 1000:.1f}"
+
+
 _READERS = {
     "dequantize": _dequantize,
     "linear": _linear,
@@ -149,4 +160,5 @@ _READERS = {
     "files": _files,
     "model": _model,
     "generate": _generate,
+    "pytorch": _pytorch,
 }

@@ -103,10 +103,6 @@ class Driver(ABC):
         The arrays may be any library's. Adopt them inside the scope, so that the stream waits for their producer.
         """
 
-    def torch_scope(self, device: int) -> AbstractContextManager[object]:
-        """Makes that device current, with the stream that torch has on it."""
-        return self.scope(None)
-
     @abstractmethod
     def current_device(self) -> int: ...
 
@@ -147,4 +143,4 @@ class Driver(ABC):
 
     @abstractmethod
     def torch_chain(self, launches: Launches, parameters: Struct, numbers: Mapping[str, int]) -> Chain:
-        """As `chain`, for contiguous torch tensors. It keeps to this device, and follows torch's stream there."""
+        """As `chain`, for contiguous torch tensors. It runs on torch's current stream."""

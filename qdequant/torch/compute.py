@@ -32,6 +32,9 @@ _Weight = tuple[_Looks, int, str, tuple[int, ...], bool]
 
 
 def dequantize(data: torch.Tensor, qtype: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    if _is_on_another_gpu(data):
+        with torch.cuda.device(data.device):
+            return dequantize(data, qtype, shape, dtype)
     data = data.contiguous()
     return _plan_dequantize(_describe(data, qtype, shape), dtype)(data)
 
@@ -39,6 +42,9 @@ def dequantize(data: torch.Tensor, qtype: str, shape: Sequence[int], dtype: torc
 def linear(
     x: torch.Tensor, data: torch.Tensor, qtype: str, shape: Sequence[int], bias: torch.Tensor | None = None
 ) -> torch.Tensor:
+    if _is_on_another_gpu(data):
+        with torch.cuda.device(data.device):
+            return linear(x, data, qtype, shape, bias)
     data, bias_looks = data.contiguous(), None if bias is None else (bias.shape, bias.dtype, bias.device)
     return _plan_linear((x.shape, x.dtype, x.device), _describe(data, qtype, shape), bias_looks)(x, data, bias)
 
@@ -50,6 +56,10 @@ def decode_on_cpu(data: torch.Tensor, layout: Layout, dtype: torch.dtype) -> tor
         values = torch.from_numpy(reference.dequantize(rows.numpy(), format))
         target.copy_(values.view(-1, row_bytes // format.block_bytes * format.block_values)[:, :columns])
     return out
+
+
+def _is_on_another_gpu(data: torch.Tensor) -> bool:
+    return bool(data.is_cuda and data.get_device() != torch._C._cuda_getDevice())
 
 
 def _describe(data: torch.Tensor, qtype: str, shape: Sequence[int]) -> _Weight:
@@ -79,11 +89,13 @@ def _plan_linear(x_looks: _Looks, weight: _Weight, bias_looks: _Looks | None) ->
     checks.check_linear(x, data, shape, bias)
     if _should_stay_packed(x, layout := _layout(qtype, shape, data), has_kernels):
         return launches.load_multiply(x, Stored(layout, skew), bias)
-    decode = _plan_dequantize(weight, x.dtype)
+    decode, is_matrix = _plan_dequantize(weight, x.dtype), len(x.shape) == 2
 
     def multiply(x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if bias is not None and bias.dtype is not x.dtype:
             bias = bias.to(x.dtype)
+        if is_matrix:
+            return torch.nn.functional.linear(x, decode(data), bias)
         with torch._C._AutoDispatchBelowADInplaceOrView():  # or the result is a view, which may not change in place
             return torch.nn.functional.linear(x, decode(data), bias).contiguous()
 
@@ -94,10 +106,8 @@ def _should_stay_packed(x: Outline, layout: Layout, has_kernels: bool) -> bool:
     count = math.prod(rows_shape(tuple(x.shape), layout, None))
     if not (has_kernels and count and layout.nbytes) or layout.is_flat:
         return False
-    driver = launches.backend_for(x.device).driver
-    with driver.torch_scope(x.device.index):
-        if driver.properties().compute_capability < AMPERE:
-            return False
+    if launches.backend_for(x.device).driver.properties().compute_capability < AMPERE:
+        return False
     return count < DENSE_ROWS or x.dtype is torch.float32  # for which torch does not use the tensor cores
 
 

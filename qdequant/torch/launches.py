@@ -1,8 +1,12 @@
-"""Our kernels, bound to one case each, so that a call only allocates and launches: through torch, and on its stream."""
+"""Our kernels, bound to one case each, so that a call only allocates and launches: through torch, and on its stream.
+
+The tensors' GPU must be the current one, at loading and at each call.
+"""
 
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -37,14 +41,12 @@ def load_decode(device: torch.device, weight: Stored, dtype: torch.dtype) -> Dec
     allocate = _allocator(layout.shape, dtype, device)
     if not layout.nbytes:
         return lambda data: allocate()
-    with backend.driver.torch_scope(device.index):
-        steps = loaded_steps(
-            backend, backend.driver.current_device(), layout, float_type(dtype), (skew, 0), None, False
-        )
-        launches = [
-            (step, backend.driver.torch_chain([(entry, step.geometry)], kernel.parameters(step.kernel, False), numbers))
-            for step, entry, numbers in steps
-        ]
+    driver = backend.driver
+    steps = loaded_steps(backend, driver.current_device(), layout, float_type(dtype), (skew, 0), None, divides=False)
+    launches = [
+        (step, driver.torch_chain([(entry, step.geometry)], kernel.parameters(step.kernel, divides=False), numbers))
+        for step, entry, numbers in steps
+    ]
 
     def decode(data: torch.Tensor) -> torch.Tensor:
         out = allocate()
@@ -61,17 +63,15 @@ def load_decode(device: torch.device, weight: Stored, dtype: torch.dtype) -> Dec
 def load_multiply(x: Outline, weight: Stored, bias: Outline | None) -> Multiply:
     """For operands that are checked and not empty, from sm_80 on."""
     (*rows, columns), dtype, device = x
-    driver, padding = backend_for(device).driver, -columns % X_COLUMN_MULTIPLE
+    driver, empty, padding = backend_for(device).driver, _empty_strided(device), -columns % X_COLUMN_MULTIPLE
     allocate = _allocator((*rows, weight.layout.shape[0]), dtype, device)
 
     def scratch(shape: tuple[int, ...], dtype: npt.DTypeLike) -> torch.Tensor:
-        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-        return torch.empty_strided((nbytes,), (1,), dtype=torch.uint8, device=device)
+        return empty((math.prod(shape) * np.dtype(dtype).itemsize,), (1,), torch.uint8)
 
     options = Options(bias=bias and _name(bias.dtype))
     request = request_of(weight, _name(dtype), tuple(rows), is_out_aligned=True, options=options)
-    with driver.torch_scope(device.index):
-        product = load_product(Launcher(driver, driver.torch_chain, scratch), request)
+    product = load_product(Launcher(driver, driver.torch_chain, scratch), request)
 
     def multiply(x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         x = (torch.nn.functional.pad(x, (0, padding)) if padding else x).contiguous()
@@ -85,9 +85,14 @@ def load_multiply(x: Outline, weight: Stored, bias: Outline | None) -> Multiply:
 
 
 def _allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
-    """`torch.empty` takes half as long again, to tell its overloads apart."""
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return functools.partial(_empty_strided(device), shape, strides, dtype)
+
+
+def _empty_strided(device: torch.device) -> Any:
+    """As compiled code allocates, in a third of the time of `torch.empty`."""
+    allocators = torch._C._dynamo.guards
+    return allocators._empty_strided_cpu if device.type == "cpu" else allocators._empty_strided_cuda
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -128,7 +128,7 @@ def _upload(host: Bytes, device: torch.device) -> torch.Tensor:
     data = torch.empty(host.size, dtype=torch.uint8, device=device)
     if data.is_cuda:
         backend = backend_for(data.device)
-        with backend.driver.torch_scope(data.get_device()):
+        with backend.driver.scope(torch.cuda.current_stream(data.device), data):
             backend.memory.write(backend.interop.adopt(data, "data"), host)
     elif data.is_cpu:
         copy_bytes(host, data.numpy())

@@ -291,3 +291,16 @@ def test_reduce_overhead_replays_a_graph(rows):
     with mock.patch.object(compute, "_plan_linear", side_effect=AssertionError):  # no Python in a replay
         x = random(rows, 256, dtype=torch.float16)
         assert error(compiled(x), linear(x, dense).relu()) < 3e-3
+
+
+@pytest.mark.gpu
+def test_the_weights_gpu_is_made_current():
+    (weight, dense), x = twins((24, 256)), random(3, 256)
+    for call, expected in (lambda: linear(x, weight), linear(x, dense)), (weight.dequantize, dense):
+        with (
+            mock.patch.object(torch._C, "_cuda_getDevice", side_effect=[1, 0]),
+            mock.patch.object(torch.cuda, "device") as switch,
+        ):
+            found = call()
+        switch.assert_called_once_with(x.device)
+        assert error(found, expected) < 2e-3

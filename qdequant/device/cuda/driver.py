@@ -44,9 +44,6 @@ class CudaDriver(Driver):
                 return _UNCHANGED
         return streams.switched(device, stream)
 
-    def torch_scope(self, device: int) -> contextlib.AbstractContextManager[object]:
-        return streams.switched(device, streams.of_torch(device))
-
     def properties(self) -> Properties:
         return _properties(runtime.getDevice())
 

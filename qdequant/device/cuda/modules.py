@@ -130,11 +130,7 @@ class CudaChain:
 
 class TorchChain(CudaChain):
     def __call__(self, tensors: Sequence[Any]) -> None:
-        if runtime.getDevice() != self._device:
-            with cupy.cuda.Device(self._device):
-                return self(tensors)
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        return self._launch(addresses, streams.of_torch(self._device))
+        self._launch([0 if tensor is None else tensor.data_ptr() for tensor in tensors], streams.of_torch(self._device))
 
 
 class _ParameterBuffers(threading.local):
