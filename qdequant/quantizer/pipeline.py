@@ -25,6 +25,7 @@ from qdequant.formats import PlainFormat
 from qdequant.ops.dequantize import dequantize
 from qdequant.ops.quantize import Pending, start_quantize
 from qdequant.quantizer.error import Squares, compare_later
+from qdequant.quantizer.guess import guess_importance
 from qdequant.quantizer.plan import Plan
 from qdequant.quantizer.slabs import Slab, slabs_of
 from qdequant.tensor import Tensor
@@ -87,7 +88,7 @@ def _start(backend: Backend, slab: Slab) -> Callable[[], _Result]:
     # Unlike `to_device`, this reads even a small slab from the file: pages that are read through the map stay resident.
     (data,) = backend.memory.upload_all([[slab.data]], lambda nbytes: None)
     source = Tensor(data, slab.job.source.format.qtype, slab.shape)
-    tensor, check = _convert(source, slab)
+    tensor, check = _convert(backend, source, slab)
     on_host, squares = backend.memory.download_later(tensor.data), compare_later(backend, source, tensor)
 
     def finish() -> _Result:
@@ -97,10 +98,11 @@ def _start(backend: Backend, slab: Slab) -> Callable[[], _Result]:
     return finish
 
 
-def _convert(source: Tensor, slab: Slab) -> Pending:
+def _convert(backend: Backend, source: Tensor, slab: Slab) -> Pending:
     if slab.job.format.name == "F32":
         return Pending(Tensor(dequantize(source, dtype=np.float32), "F32", slab.shape), lambda: None)
-    return start_quantize(source, slab.job.format.qtype, importance=slab.importance, subject=slab.subject)
+    importance = guess_importance(backend, source) if slab.job.guesses_importance else slab.importance
+    return start_quantize(source, slab.job.format.qtype, importance=importance, subject=slab.subject)
 
 
 def _finite(data: Bytes, slab: Slab) -> Bytes:

@@ -14,6 +14,7 @@ from qdequant.files.imatrix import Floats, Imatrix
 from qdequant.files.model import ORIGINAL_SHAPE, StoredModel
 from qdequant.files.writer import SPLIT_KEYS
 from qdequant.formats import Format
+from qdequant.ops.quantize.recipes import SEARCHED_TYPES, is_searched
 from qdequant.quantizer.places import Role, places, quantizable, role_of, traits_of
 from qdequant.quantizer.rules import Mix, fitted
 
@@ -40,6 +41,12 @@ class Job(NamedTuple):
     @property
     def is_copy(self) -> bool:
         return self.format is self.source.format
+
+    @property
+    def guesses_importance(self) -> bool:
+        """The guess is known to help in the layers of language models. Types with fixed bytes keep them."""
+        has_choice = self.format.name in SEARCHED_TYPES and is_searched(self.format.qtype, has_importance=False)
+        return has_choice and self.imatrix is None and self.source.name.startswith("blk.")
 
     def importance(self) -> Floats | None:
         """A row for each matrix of a stack."""

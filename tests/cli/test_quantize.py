@@ -122,6 +122,19 @@ def test_each_expert_meets_its_own_importance(run, tmp_path, source, target):
         assert expected != quantize(dequantize(*weights()[name]), Type.Q4_0).tobytes()
 
 
+def test_without_an_imatrix_a_layers_heavy_tailed_columns_are_spared(run, tmp_path, target):
+    values = np.random.default_rng(0).normal(size=(64, 32)).astype(np.float32)
+    values[0, 7] = 30
+    (source,) = write(tmp_path / "m.gguf", dict.fromkeys(["blk.0.a.weight", "a.weight"], (values, Type.F32)))
+    assert run("quantize", source, target, "IQ4_NL")[0] == 0
+    layer, other = (dequantize(tensor.data, Type.IQ4_NL) for tensor in tensors_of(target).values())
+    np.testing.assert_array_equal(other, to_host(qdequant.dequantize(qdequant.quantize(values, "IQ4_NL"))))
+    assert relative_error(layer[1:, 7], values[1:, 7]) < 0.7 * relative_error(other[1:, 7], values[1:, 7])
+
+    assert run("quantize", source, target, "Q4_0")[0] == 0
+    assert tensors_of(target)["blk.0.a.weight"].data.tobytes() == quantize(values, Type.Q4_0).tobytes()
+
+
 def test_odd_imatrices_that_llama_quantize_takes_too(run, tmp_path, target):
     """An embedding's entry of another size is skipped, and an earlier imatrix's keys do not pass for this one's."""
     tensors = weights({"token_embd.weight": (3, 32), "four.weight": (2, 3, 1, 32)})
