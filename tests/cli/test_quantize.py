@@ -131,6 +131,10 @@ def test_without_an_imatrix_a_layers_heavy_tailed_columns_are_spared(run, tmp_pa
     np.testing.assert_array_equal(other, to_host(qdequant.dequantize(qdequant.quantize(values, "IQ4_NL"))))
     assert relative_error(layer[1:, 7], values[1:, 7]) < 0.7 * relative_error(other[1:, 7], values[1:, 7])
 
+    imatrix = write_imatrix(tmp_path / "i", {"blk.0.a.weight": np.ones(32, np.float32)})
+    assert run("quantize", source, target, "IQ4_NL", "--imatrix", imatrix)[0] == 0
+    np.testing.assert_array_equal(*(tensor.data for tensor in tensors_of(target).values()))
+
     assert run("quantize", source, target, "Q4_0")[0] == 0
     assert tensors_of(target)["blk.0.a.weight"].data.tobytes() == quantize(values, Type.Q4_0).tobytes()
 
