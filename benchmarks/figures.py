@@ -149,6 +149,24 @@ def _pytorch(record: Record) -> _Figures:
         yield f"lora_{kind}", f"{record.row('lora', type='Q4_K')[kind] / 1000:.1f}"
 
 
+def _quantize(record: Record) -> _Figures:
+    for name, mark in ("k", "_K"), ("iq2", "IQ2"), ("iq3", "IQ3"):
+        yield name, f"{max(row['weighted'] for row in record.rows('times') if mark in row['type']):.2g}"
+    shares = [row["ours / its"] for row in record.rows("errors")]
+    yield "least_error", f"{min(shares):.2f}"
+    yield "most_error", f"{max(shares):.2f}"
+    yield "mean_error", f"{statistics.geometric_mean(shares):.2f}"
+    yield "worst_matrix", f"{max(row['worst'] for row in record.rows('errors')):.2f}"
+
+
+def _whole_files(record: Record) -> _Figures:
+    ours = record.row("time", program="qdequant")
+    yield "seconds", f"{ours['seconds']:.1f}"
+    yield "speed_up", f"{ours['speed-up']:.0f}"
+    yield "memory", f"{ours['host MB'] / 1000:.1f}"
+    yield "disk", f"{record.row('time', program='only writing as many bytes to the disk')['seconds']:.1f}"
+
+
 _READERS = {
     "dequantize": _dequantize,
     "linear": _linear,
@@ -161,4 +179,6 @@ _READERS = {
     "model": _model,
     "generate": _generate,
     "pytorch": _pytorch,
+    "quantize": _quantize,
+    "whole_files": _whole_files,
 }
