@@ -142,7 +142,7 @@ def _pytorch(record: Record) -> _Figures:
     for row in record.rows("blocks"):
         for name, peer in ("dense", "dense"), ("eager", "diffusers"), ("compiled", "diffusers, compiled"):
             yield f"{row['type'].lower()}_{row['rows']}.{name}", f"{row[peer] / row['qdequant']:.2f}"
-    for row in record.rows("host"):
+    for row in *record.rows("host", mode="plain"), *record.rows("host", mode="gradient"):
         yield f"{row['mode']}_{row['rows']}", f"{row['qdequant']:.0f}"
     yield "dense_host", f"{statistics.median(row['dense'] for row in record.rows('host', mode='plain')):.0f}"
     for kind in "qdequant", "dense", "diffusers":
