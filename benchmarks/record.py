@@ -59,8 +59,7 @@ class Record:
 
 
 def load_suites(folder: Path) -> dict[str, Record]:
-    """Those that have been run."""
-    return {suite: Record.load(path) for suite in SUITES if (path := folder / f"{suite}.json").exists()}
+    return {suite: Record.load(folder / f"{suite}.json") for suite in SUITES}
 
 
 def _table_json(table: Table) -> str:

@@ -34,7 +34,6 @@ struct Real {
 REAL_UNARY(operator-, "neg.f32")
 REAL_UNARY(magnitude, "abs.f32")
 REAL_UNARY(reciprocal, "rcp.rn.f32")
-REAL_UNARY(square_root, "sqrt.rn.f32")
 REAL_UNARY(nearest_integer, "cvt.rni.f32.f32")
 REAL_BINARY(operator+, "add.rn.f32")
 REAL_BINARY(operator-, "sub.rn.f32")

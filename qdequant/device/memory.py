@@ -1,8 +1,9 @@
 """Device memory: where it comes from, and copies to and from it."""
 
+import contextlib
 import contextvars
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy.typing as npt
@@ -19,17 +20,14 @@ ScratchAllocator = Callable[[tuple[int, ...], npt.DTypeLike], Array]
 _scratch_allocator: contextvars.ContextVar[ScratchAllocator | None] = contextvars.ContextVar("scratch", default=None)
 
 
-class scratch_from:
+@contextlib.contextmanager
+def scratch_from(allocator: ScratchAllocator) -> Iterator[None]:
     """Has this thread's calls take their scratch from `allocator`, which then answers for it in graphs too."""
-
-    def __init__(self, allocator: ScratchAllocator) -> None:
-        self._allocator = allocator
-
-    def __enter__(self) -> None:
-        self._token = _scratch_allocator.set(self._allocator)
-
-    def __exit__(self, *exception: object) -> None:
-        _scratch_allocator.reset(self._token)
+    token = _scratch_allocator.set(allocator)
+    try:
+        yield
+    finally:
+        _scratch_allocator.reset(token)
 
 
 class DeviceMemory(ABC):
