@@ -13,6 +13,7 @@ from typing import Any
 
 import cupy
 
+from benchmarks.libraries import load_library
 from benchmarks.timing import copies_past_l2, random_bytes, random_floats, repeats
 
 F32, F16, I32 = 0, 1, 26
@@ -62,14 +63,14 @@ def open_ggml(folder: Path | None) -> "Ggml | None":
 
 def version_in(folder: Path) -> str:
     """A build for the CPU will do."""
-    ask = _library(folder, "libggml-base").ggml_version
+    ask = load_library(folder, "libggml-base").ggml_version
     ask.restype = c_char_p
     return str(ask().decode())
 
 
 class Ggml:
     def __init__(self, folder: Path) -> None:
-        self.api, self._cuda = _library(folder, "libggml-base"), _library(folder, "libggml-cuda")
+        self.api, self._cuda = load_library(folder, "libggml-base"), load_library(folder, "libggml-cuda")
         for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(self.api, name)
             function.restype, function.argtypes = result, arguments
@@ -186,10 +187,3 @@ class _Context:
                 raise RuntimeError(f"ggml failed with status {status}")
         self._api.ggml_backend_synchronize(self._backend)
         return (time.perf_counter() - start) * 1e6
-
-
-def _library(folder: Path, stem: str) -> ctypes.CDLL:
-    paths = sorted(folder.glob(f"{stem}.so*"))
-    if not paths:
-        raise FileNotFoundError(f"{folder} holds no {stem}.so")
-    return ctypes.CDLL(str(paths[0]), ctypes.RTLD_GLOBAL)

@@ -14,15 +14,14 @@ import numpy as np
 import numpy.typing as npt
 
 import qdequant
+from benchmarks.libraries import load_library
 from benchmarks.report import Cell, Table
 from qdequant.device import get_backend
-from qdequant.files.imatrix import read_imatrix
+from qdequant.device.host_bytes import Bytes
+from qdequant.files.imatrix import Floats, read_imatrix
 from qdequant.formats import Format, find_format, reference
 from qdequant.ops.quantize import SEARCHED_TYPES
 from qdequant.ops.quantize.recipes import is_searched
-
-Floats = npt.NDArray[np.float32]
-Bytes = npt.NDArray[np.uint8]
 
 ROWS, COLUMNS = 16, 512
 """Of each matrix: rows from all over it, and the first columns."""
@@ -62,10 +61,7 @@ def ours(sample: Sample, format: Format) -> Bytes:
 
 
 def ggml_in(folder: Path) -> Quantizer:
-    paths = sorted(folder.glob("libggml-base.so*"))
-    if not paths:
-        raise FileNotFoundError(f"{folder} holds no libggml-base.so")
-    library = ctypes.CDLL(str(paths[0]))
+    library = load_library(folder, "libggml-base")
     library.ggml_quantize_requires_imatrix.restype = ctypes.c_bool
     chunk = library.ggml_quantize_chunk
     chunk.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
