@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qdequant.device import Backend, Geometry
+from qdequant.device import Array, Backend, Geometry
 from qdequant.device.sources import instantiate, shared_module
 from qdequant.ops.dequantize import dequantize
 from qdequant.ptx import LANES
@@ -40,12 +40,12 @@ class Squares:
         return math.sqrt(self.errors / self.originals) if self.originals else 0.0
 
 
-def compare_later(backend: Backend, original: Tensor, result: Tensor) -> Callable[[], Squares]:
-    """Queues the work, and gives what waits for just that."""
-    count = math.prod(original.shape)
+def compare_later(backend: Backend, originals: Array, result: Tensor) -> Callable[[], Squares]:
+    """Queues the work, and gives what waits for just that. `originals` is contiguous float32."""
+    count = originals.size
     blocks = min(ceil_div(count, 4 * _THREADS), _MOST_BLOCKS)
     sums = backend.memory.allocate((blocks * _THREADS // LANES, 2), np.float32)
-    parameters = {"originals": dequantize(original), "results": dequantize(result), "sums": sums, "count": count}
+    parameters = {"originals": originals, "results": dequantize(result), "sums": sums, "count": count}
     kernel = shared_module(backend.driver, _SOURCE).entry("sum_squares", _PARAMETERS)
     kernel.launch(Geometry((blocks, 1, 1), (_THREADS, 1, 1)), parameters)
     on_host = backend.memory.download_later(sums)

@@ -9,10 +9,8 @@ import numpy as np
 
 from qdequant.device import Array, Backend, Geometry
 from qdequant.device.sources import instantiate, shared_module
-from qdequant.ops.dequantize import dequantize
 from qdequant.ptx import LANES
 from qdequant.structs import Struct, pointer
-from qdequant.tensor import Tensor
 
 _WARPS = 16
 _PARAMETERS = Struct(
@@ -21,11 +19,11 @@ _PARAMETERS = Struct(
 _SOURCE = instantiate("quantizer/kurtosis.cu", {"WARPS": _WARPS}, [_PARAMETERS])
 
 
-def guess_importance(backend: Backend, weights: Tensor) -> Array:
-    """For each matrix of a stack on the device, whose rows are whole blocks."""
+def guess_importance(backend: Backend, weights: Array) -> Array:
+    """For each matrix of a contiguous float32 stack on the device, whose rows are whole blocks."""
     *stack, rows, columns = weights.shape
     out = backend.memory.allocate((*stack, columns), np.float32)
     geometry = Geometry((math.prod(out.shape) // LANES, 1, 1), (_WARPS * LANES, 1, 1))
     kernel = shared_module(backend.driver, _SOURCE).entry("kurtosis", _PARAMETERS)
-    kernel.launch(geometry, {"values": dequantize(weights), "out": out, "rows": rows, "columns": columns})
+    kernel.launch(geometry, {"values": weights, "out": out, "rows": rows, "columns": columns})
     return out

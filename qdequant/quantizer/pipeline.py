@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from qdequant.device import Backend, get_backend
+from qdequant.device import Array, Backend, get_backend
 from qdequant.device.host_bytes import Bytes, copy_of
 from qdequant.dtypes import FLOAT_NAMES, float_type
 from qdequant.files.progress import progress_bar
@@ -88,8 +88,9 @@ def _start(backend: Backend, slab: Slab) -> Callable[[], _Result]:
     # Unlike `to_device`, this reads even a small slab from the file: pages that are read through the map stay resident.
     (data,) = backend.memory.upload_all([[slab.data]], lambda nbytes: None)
     source = Tensor(data, slab.job.source.format.qtype, slab.shape)
-    tensor, check = _convert(backend, source, slab)
-    on_host, squares = backend.memory.download_later(tensor.data), compare_later(backend, source, tensor)
+    values = dequantize(source)
+    tensor, check = _convert(backend, source, values, slab)
+    on_host, squares = backend.memory.download_later(tensor.data), compare_later(backend, values, tensor)
 
     def finish() -> _Result:
         check()
@@ -98,10 +99,11 @@ def _start(backend: Backend, slab: Slab) -> Callable[[], _Result]:
     return finish
 
 
-def _convert(backend: Backend, source: Tensor, slab: Slab) -> Pending:
+def _convert(backend: Backend, source: Tensor, values: Array, slab: Slab) -> Pending:
+    """`values` is the source in float32."""
     if slab.job.format.name == "F32":
-        return Pending(Tensor(dequantize(source, dtype=np.float32), "F32", slab.shape), lambda: None)
-    importance = guess_importance(backend, source) if slab.job.guesses_importance else slab.importance
+        return Pending(Tensor(values, "F32", slab.shape), lambda: None)
+    importance = guess_importance(backend, values) if slab.job.guesses_importance else slab.importance
     return start_quantize(source, slab.job.format.qtype, importance=importance, subject=slab.subject)
 
 

@@ -1,13 +1,12 @@
 import numpy as np
 import pytest
 
-from qdequant import Tensor
 from qdequant.quantizer.guess import guess_importance
-from tests.support import to_host
+from tests.support import to_device, to_host
 
 
 def guess(backend, values):
-    return to_host(guess_importance(backend, Tensor(values, "F32").to_device()))
+    return to_host(guess_importance(backend, to_device(values)))
 
 
 @pytest.mark.parametrize("shape", [(70, 64), (3, 5, 32), (1, 32)])
