@@ -4,9 +4,19 @@ import operator
 
 from qdequant.errors import UnsupportedTypeError
 from qdequant.formats import code_books, k_quants, legacy, nonlinear, plain, ternary  # noqa: F401 (they register)
-from qdequant.formats.description import QUAD, REGISTRY, BlockFormat, Codes, ForkType, Format, PlainFormat
+from qdequant.formats.description import QUAD, REGISTRY, BlockFormat, Codes, Factors, ForkType, Format, PlainFormat
 
-__all__ = ["FORMATS", "FORMATS_BY_ID", "QUAD", "BlockFormat", "Codes", "Format", "PlainFormat", "find_format"]
+__all__ = [
+    "FORMATS",
+    "FORMATS_BY_ID",
+    "QUAD",
+    "BlockFormat",
+    "Codes",
+    "Factors",
+    "Format",
+    "PlainFormat",
+    "find_format",
+]
 
 FORMATS: tuple[Format, ...] = tuple(sorted(REGISTRY, key=operator.attrgetter("id")))
 FORMATS_BY_ID = {format.id: format for format in FORMATS}

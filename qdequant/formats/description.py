@@ -21,6 +21,18 @@ SCALE_GROUP = 16
 INT8_ZERO = 128
 
 
+class Factors(NamedTuple):
+    """A scale of `d * scale` and an offset of `-dmin * minimum`, as K-quants with a minimum store them.
+
+    `d` and `dmin` are float16 numbers. The integers are under 64, and their codes under 32.
+    """
+
+    d: Float
+    scale: Int
+    dmin: Float
+    minimum: Int
+
+
 class Codes(NamedTuple):
     """Four values, each `scale * (code - zero) + offset`.
 
@@ -34,6 +46,8 @@ class Codes(NamedTuple):
     offset: Float | None = None
     signs: Int | None = None
     """Negates each code whose byte has its top bit set here. Such codes are 1 to 63, and have no `zero`."""
+    factors: Factors | None = None
+    """Required where there is an offset, unless both it and the scale are float16 numbers."""
 
     @classmethod
     def from_int8(cls, word: Int, scale: Float) -> "Codes":

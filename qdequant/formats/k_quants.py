@@ -1,6 +1,6 @@
 """Blocks of 256 whose groups of 16 or 32 have small integer scales of their own."""
 
-from qdequant.formats.description import Codes, block_format
+from qdequant.formats.description import Codes, Factors, block_format
 from qdequant.formats.fields import Block
 from qdequant.ptx import Index, Int
 
@@ -43,7 +43,8 @@ def q8_k(block: Block, at: Index) -> Codes:
 
 
 def _with_minimum(block: Block, codes: Int, scale: Int, minimum: Int) -> Codes:
-    return Codes(codes, block.d.f16() * scale.to_float(), offset=-block.dmin.f16() * minimum.to_float())
+    whole_scale, offset = block.d.f16() * scale.to_float(), -block.dmin.f16() * minimum.to_float()
+    return Codes(codes, whole_scale, offset=offset, factors=Factors(block.d.f16(), scale, block.dmin.f16(), minimum))
 
 
 def _six_bit_pair(block: Block, group: Index) -> tuple[Int, Int]:

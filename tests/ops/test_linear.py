@@ -74,6 +74,29 @@ def test_activations_of_one_sign_on_long_rows(name, rows):
     check(activations((rows, 14336), scale=2**-5) ** 2, *weight_of(name, (16, 14336)))
 
 
+@pytest.mark.parametrize("rows", [2, 16, 40])
+@pytest.mark.parametrize("name", ["Q2_K", "Q4_K", "Q5_K", "Q4_1", "Q5_1"])
+def test_a_mean_or_a_spike_in_x_meets_weights_with_a_minimum(name, rows):
+    """These weights are small differences of a scaled code and the minimum, and their rows add up to nothing."""
+    trained = np.random.default_rng(0).normal(0, 0.02, (32, 1024)).astype(np.float32)
+    trained[:, 5] *= 0.01
+    weight = qdequant.quantize(to_device(trained - trained.mean(1, keepdims=True)), name)
+    values = reference.dequantize(to_host(weight.data), find_format(name)).reshape(trained.shape)
+    x = activations((rows, 1024), "float32", scale=1)
+    check(x + 3, weight, values)
+    x[:, 5] = 1000
+    check(x, weight, values)
+
+
+@pytest.mark.parametrize(("d", "dmin"), [(0, 1), (1, 0), (-1, -7), (1, -7), (2**-12, 1), (1, 2**-12), (2**-24, 2**-21)])
+def test_any_ratio_of_a_blocks_minimum_to_its_scale(d, dmin):
+    format = find_format("Q5_K")
+    blocks = tame_weights(format, (20, 512))[0].reshape(-1, format.block_bytes)
+    blocks[:, :4] = np.float16([d, dmin]).view(np.uint8)
+    values = reference.dequantize(blocks, format).reshape(20, 512)
+    check(activations((FEW, 512), "float32"), qdequant.Tensor(to_device(blocks), "Q5_K", (20, 512)), values)
+
+
 @each_path
 @pytest.mark.parametrize("dtype", FLOAT_NAMES)
 @pytest.mark.parametrize("name", ["Q4_0", "IQ1_S"])

@@ -9,17 +9,13 @@ from collections.abc import Callable, Sequence
 
 from qdequant.formats import QUAD, BlockFormat, Codes, PlainFormat
 from qdequant.ops.floats import packed_words
-from qdequant.ops.linear import halves
+from qdequant.ops.linear import halves, minimums
 from qdequant.ops.linear.strip import Strip
 from qdequant.ptx import WORD_BYTES, Float, Index, Int, Memory, Predicate, Variable
 
 _LIMIT = 60000.0
 """A little under float16's largest."""
-_RAISE_CODES = 2.0**15
-"""Float16's largest power of two."""
-_CODE_UNIT = halves.SMALLEST * _RAISE_CODES
-"""Codes count in this, so even one of 255 is less than its scale."""
-_OFFSET_WEIGHT = 2 * _CODE_UNIT
+_OFFSET_WEIGHT = 2 * halves.CODE_UNIT
 """Leaves half of the range to the code that is added."""
 
 
@@ -38,12 +34,15 @@ class RowDecoder:
     def largest(self, row: Memory) -> Float:
         """Of what this lane's share of a step must fit into float16."""
         if isinstance(self._format, PlainFormat):
-            sizes = [value for at in self._strip.positions(self._code) for value in self._values(row, at)]
-        else:
-            firsts = [self._codes(row, group[0]) for group in self._strip.scale_groups(self._code)]
-            offsets = [codes.offset for codes in firsts if codes.offset is not None]
-            sizes = [codes.scale for codes in firsts] + ([halves.largest(offsets) * _OFFSET_WEIGHT] if offsets else [])
-        return halves.largest(sizes)
+            return halves.largest(
+                [value for at in self._strip.positions(self._code) for value in self._values(row, at)]
+            )
+        firsts = [self._codes(row, group[0]) for group in self._strip.scale_groups(self._code)]
+        if factors := firsts[0].factors:  # a step is one such block
+            return minimums.largest(factors)
+        offsets = [codes.offset for codes in firsts if codes.offset is not None]
+        weighted = [halves.largest(offsets) * _OFFSET_WEIGHT] if offsets else []
+        return halves.largest([codes.scale for codes in firsts] + weighted)
 
     def overflows(self, largest: Float) -> Predicate:
         return largest * self._factor.get() >= _LIMIT
@@ -70,17 +69,20 @@ class RowDecoder:
         if isinstance(self._format, PlainFormat):
             return packed_words([value * factor for value in self._values(row, at)], "float16")
         code, codes = self._code, self._codes(row, at)
-        raising, zero = (halves.constant_pair(code, value) for value in (_RAISE_CODES, -codes.zero * _CODE_UNIT))
+        if codes.factors:
+            return minimums.weights(halves.code_pairs(codes), codes.factors, factor)
+        raising = halves.constant_pair(code, halves.LARGEST_POWER)
+        zero = halves.constant_pair(code, -codes.zero * halves.CODE_UNIT)
         (scale,) = packed_words([codes.scale * factor], "float16")
         offset = halves.constant_pair(code, 0)
         if codes.offset is not None:
-            (offset,) = packed_words([codes.offset * (factor * _CODE_UNIT)], "float16")
+            (offset,) = packed_words([codes.offset * (factor * halves.CODE_UNIT)], "float16")
         centred = [halves.fma_pairs(pair, raising, zero) for pair in halves.code_pairs(codes)]
         return [halves.fma_pairs(pair, scale, offset) for pair in centred]
 
     def restoring_factor(self, x_unit: float) -> Float:
         """What turns the row's sums into true ones, if `x` counts in that unit."""
-        unit = x_unit / _CODE_UNIT if isinstance(self._format, BlockFormat) else x_unit
+        unit = x_unit / halves.CODE_UNIT if isinstance(self._format, BlockFormat) else x_unit
         factor = self._factor.get() if self.needs_factor else self._code.value(Float, 0) + 1.0
         return factor.reciprocal_of_power_of_two() * unit
 
@@ -89,6 +91,7 @@ class RowDecoder:
         codes = self._format.codes(row, self._book, at)
         if (exists := self._exists(at)) is None:
             return codes
+        assert codes.factors is None  # its blocks are whole steps
         offset = None if codes.offset is None else exists.select(codes.offset, 0)
         return codes._replace(scale=exists.select(codes.scale, 0), offset=offset)
 

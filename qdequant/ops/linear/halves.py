@@ -12,6 +12,9 @@ TOP_EXPONENT = 14
 """Numbers are scaled so that the largest has this exponent, which leaves room to round up."""
 SMALLEST = 2.0**-24
 """A code with a zero byte above it is already a float16: so many times this subnormal."""
+LARGEST_POWER = 2.0**15
+CODE_UNIT = SMALLEST * LARGEST_POWER
+"""Decoded weights count their codes in this, so even one of 255 is less than its scale."""
 
 
 def constant_pair(code: Code, value: float) -> Int:
@@ -33,6 +36,10 @@ def pair_selectors(pairing: Sequence[int]) -> list[int]:
 
 def fma_pairs(a: Int, b: Int, addend: Int) -> Int:
     return a.code.compute(Int, "fma.rn.f16x2", f"{a}, {b}, {addend}")
+
+
+def multiply_pairs(a: Int, b: Int) -> Int:
+    return a.code.compute(Int, "mul.rn.f16x2", f"{a}, {b}")
 
 
 def fitting_factor(largest: Float) -> Float:

@@ -1,0 +1,65 @@
+"""K-quants with a minimum as float16, with each weight rounded only once.
+
+A weight is `d * scale * code - dmin * minimum`. Either product is a few times larger than most weights, and to round it
+would move a whole group of them one way: an `x` with a mean adds such errors up. So most of the minimum is taken off in
+units of `d`, where float16 is exact:
+
+    weight = d * (scale * code - ratio * minimum) + (d * ratio - dmin) * minimum
+
+`ratio` is `dmin / d`, cut to 5 bits so that its product with a 6-bit minimum fits. The last term is under 1/16 of the
+offset, so its own rounding hardly counts.
+"""
+
+from collections.abc import Sequence
+
+from qdequant.formats import Factors
+from qdequant.ops.floats import packed_words
+from qdequant.ops.linear import halves
+from qdequant.ptx import Float, Int
+
+_SCALE_LIMIT = 64.0
+"""`d` is multiplied by this and the ratio divided, so that they count as the scales and the codes of other types do."""
+_RATIO_BITS = 0xFFF80000
+"""A float32's sign, exponent and 5 significant bits."""
+_BOTH_HALVES = 0x00010001
+_BASE, _BASE_BITS = 1024.0, 0x6400
+"""This float16's mantissa counts ones."""
+_SCALE_SPREAD = 16
+"""A scale this many times larger still fits that mantissa, and spares a second multiplication."""
+_SCALE_UNIT = halves.LARGEST_POWER / _SCALE_LIMIT
+
+
+def largest(factors: Factors) -> Float:
+    """What must fit into float16 once it is multiplied by the row's factor."""
+    return halves.largest([factors.d * _SCALE_LIMIT, factors.dmin])
+
+
+def weights(code_pairs: Sequence[Int], factors: Factors, row_factor: Float) -> list[Int]:
+    """The codes' weights times `row_factor`, in `halves.CODE_UNIT`."""
+    d, dmin = factors.d * _SCALE_LIMIT * row_factor, factors.dmin * row_factor
+    ratio = _ratio(dmin, d)
+    d_pair, negated_ratio, remainder = (
+        packed_words([value], "float16")[0] for value in (d, -ratio, d.fma(ratio, -dmin))
+    )
+    scale, minimum = _scale_pair(factors.scale), _minimum_pair(factors.minimum)
+    zero, offset = halves.multiply_pairs(minimum, negated_ratio), halves.multiply_pairs(minimum, remainder)
+    return [halves.fma_pairs(halves.fma_pairs(pair, scale, zero), d_pair, offset) for pair in code_pairs]
+
+
+def _ratio(dmin: Float, d: Float) -> Float:
+    """From 0 to 1, even if `d` is 0. Any ratio gives the right weights, and past those ends little cancels."""
+    reciprocal = d.code.compute(Float, "rcp.approx.ftz.f32", d.name)
+    ratio = d.code.compute(Int, "mul.rn.sat.f32", f"{dmin}, {reciprocal}")
+    return (ratio & _RATIO_BITS).as_float()
+
+
+def _scale_pair(scale: Int) -> Int:
+    """`scale * _SCALE_UNIT` in both halves."""
+    above_base = scale * (_SCALE_SPREAD * _BOTH_HALVES) + _BASE_BITS * _BOTH_HALVES
+    step = _SCALE_UNIT / _SCALE_SPREAD
+    return halves.fma_pairs(above_base, *(halves.constant_pair(scale.code, value) for value in (step, -_BASE * step)))
+
+
+def _minimum_pair(minimum: Int) -> Int:
+    """`minimum * halves.CODE_UNIT` in both halves."""
+    return halves.multiply_pairs(minimum * _BOTH_HALVES, halves.constant_pair(minimum.code, halves.LARGEST_POWER))
