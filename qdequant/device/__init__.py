@@ -5,12 +5,23 @@ import os
 from types import ModuleType
 
 from qdequant.device.backend import Backend
-from qdequant.device.driver import AMPERE, HOPPER, MAX_GRID_HEIGHT, PASCAL, Geometry, Kernel, Module, Properties
+from qdequant.device.driver import (
+    AMPERE,
+    BLACKWELL,
+    HOPPER,
+    MAX_GRID_HEIGHT,
+    PASCAL,
+    Geometry,
+    Kernel,
+    Module,
+    Properties,
+)
 from qdequant.device.memory import Array
 from qdequant.errors import NoDeviceError
 
 __all__ = [
     "AMPERE",
+    "BLACKWELL",
     "HOPPER",
     "MAX_GRID_HEIGHT",
     "PASCAL",

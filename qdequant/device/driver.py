@@ -15,6 +15,8 @@ AMPERE = 80
 """The first with `cp.async` and `mma.m16n8k16`."""
 HOPPER = 90
 """The first with clusters and dependent launch."""
+BLACKWELL = 100
+"""The first whose drivers all know PTX 8.6."""
 _GENERATIONS = {PASCAL: "Pascal", AMPERE: "Ampere", HOPPER: "Hopper"}
 
 DEFAULT_SHARED_BYTES = 48 * 1024

@@ -35,8 +35,8 @@ def wait_for_previous_kernel(code: Code, target: Target) -> None:
 class Barrier:
     """An `mbarrier` in shared memory. A phase ends when all its arrivals, and all the bytes it expects, have come."""
 
-    def __init__(self, address: Int) -> None:
-        self._code, self._address = address.code, address
+    def __init__(self, address: Int, target: Target) -> None:
+        self._code, self._address, self._target = address.code, address, target
 
     def initialize(self, arrivals: int, when: Predicate) -> None:
         self._code.emit(f"mbarrier.init.shared.b64 [{self._address}], {arrivals}", when)
@@ -52,19 +52,20 @@ class Barrier:
         self._code.emit(f"mbarrier.arrive.expect_tx.shared.b64 _, [{self._address}], {nbytes}", when)
 
     def copy_in_bulk(
-        self, target: Int, source: Long, nbytes: Int | int, when: Predicate, is_read_once: bool = False
+        self, destination: Int, source: Long, nbytes: Int | int, when: Predicate, is_read_once: bool = False
     ) -> None:
         """What is read once leaves the L2 first, and so does not push out what later kernels need."""
-        name = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-        operands = f"[{target}], [{source}], {nbytes}, [{self._address}]"
+        space = "shared::cta" if self._target.copies_within_block else "shared::cluster"
+        name = f"cp.async.bulk.{space}.global.mbarrier::complete_tx::bytes"
+        operands = f"[{destination}], [{source}], {nbytes}, [{self._address}]"
         if is_read_once:
             policy = self._code.compute(Long, "createpolicy.fractional.L2::evict_first.b64", "1.0")
             name, operands = f"{name}.L2::cache_hint", f"{operands}, {policy}"
         self._code.emit(f"{name} {operands}", when)
 
-    def wait(self, parity: Int, target: Target) -> None:
+    def wait(self, parity: Int) -> None:
         """For the end of the last phase of that parity. A new barrier counts as past a phase of parity 1."""
-        action = "try_wait" if target.has_bulk_copies else "test_wait"
+        action = "try_wait" if self._target.has_bulk_copies else "test_wait"
         self._code.spin(f"mbarrier.{action}.parity.shared.b64", f"[{self._address}], {parity}")
 
 
@@ -103,13 +104,13 @@ class Ring:
     def next_empty(self) -> tuple[Int, Barrier]:
         """Waits for it, and gives the barrier at which its fillers arrive."""
         stage, parity = self._filling.take()
-        self._empty(stage).wait(parity, self._target)
+        self._empty(stage).wait(parity)
         return stage, self._full(stage)
 
     def acquire(self) -> Int:
         """Waits for the next stage to be full."""
         stage, parity = self._reading.take()
-        self._full(stage).wait(parity, self._target)
+        self._full(stage).wait(parity)
         return stage
 
     def release(self, stage: Int, when: Predicate | None = None) -> None:
@@ -123,7 +124,7 @@ class Ring:
         self._code.emit("fence.proxy.async.shared::cta")
 
     def _full(self, stage: Int) -> Barrier:
-        return Barrier(self._barriers + stage * self.STAGE_BYTES)
+        return Barrier(self._barriers + stage * self.STAGE_BYTES, self._target)
 
     def _empty(self, stage: Int) -> Barrier:
-        return Barrier(self._barriers + stage * self.STAGE_BYTES + _BARRIER_BYTES)
+        return Barrier(self._barriers + stage * self.STAGE_BYTES + _BARRIER_BYTES, self._target)

@@ -11,6 +11,11 @@ class Target(NamedTuple):
     capability: int
     has_wgmma: bool = False
     """Only Hopper itself has it, so such a module runs on no later GPU."""
+    copies_within_block: bool = False
+    """Whether bulk copies say that they go to the block's own shared memory, which takes PTX 8.6.
+
+    Otherwise they name the cluster's. For sm_120 that compiles to a call into the driver, which reserves gigabytes.
+    """
 
     @property
     def name(self) -> str:
@@ -18,6 +23,8 @@ class Target(NamedTuple):
 
     @property
     def version(self) -> str:
+        if self.copies_within_block:
+            return "8.6"
         return "8.0" if self.capability >= _HOPPER else "7.5"
 
     @property

@@ -22,7 +22,9 @@ def _check_sizes(sizes: Value, threads: Threads) -> Value:
 def copy_in_bulk(instruction: Instruction) -> Step:
     if instruction.take("prefetch"):
         return _prefetch_in_bulk(instruction)
-    for modifier in ("shared::cluster", "global", "mbarrier::complete_tx::bytes"):
+    if not instruction.take("shared::cta"):
+        instruction.require("shared::cluster")
+    for modifier in ("global", "mbarrier::complete_tx::bytes"):
         instruction.require(modifier)
     operands = instruction.operands(4 + bool(instruction.take("L2::cache_hint")))
     destination, source = instruction.address(operands[0], "shared"), instruction.address(operands[1], "global")

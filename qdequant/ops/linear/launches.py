@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, Protocol
 
-from qdequant.device import AMPERE, HOPPER, Geometry, Properties
+from qdequant.device import AMPERE, BLACKWELL, HOPPER, Geometry, Properties
 from qdequant.device.driver import Dimensions
 from qdequant.ops.linear.call import X_COLUMN_MULTIPLE
 from qdequant.ops.linear.problem import NUMBERS, Problem
@@ -27,7 +27,9 @@ class Plan(NamedTuple):
 
 
 def target_for(gpu: Properties, uses_wgmma: bool = False) -> Target:
-    return Target(AMPERE) if gpu.compute_capability < HOPPER else Target(HOPPER, uses_wgmma)
+    if gpu.compute_capability < HOPPER:
+        return Target(AMPERE)
+    return Target(HOPPER, uses_wgmma, copies_within_block=gpu.compute_capability >= BLACKWELL)
 
 
 def launch_of(
