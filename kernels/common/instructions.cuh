@@ -56,6 +56,18 @@ DEVICE u32 pack_bfloats(float low, float high) {
     return pair;
 }
 
+DEVICE Half2 add_halves(Half2 a, Half2 b) {
+    Half2 sum;
+    asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
+DEVICE Half2 fma_halves(Half2 a, Half2 b, Half2 addend) {
+    Half2 result;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(addend));
+    return result;
+}
+
 DEVICE Half2 subtract_halves(Half2 a, Half2 b) {
     Half2 difference;
     asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
@@ -69,11 +81,7 @@ DEVICE Half2 multiply_halves(Half2 a, Half2 b) {
 }
 
 // Finite values stay as they are, and infinities become NaN. An infinite score would pass for a masked one.
-DEVICE Half2 finite_or_nan(Half2 pair) {
-    Half2 result;
-    asm("fma.rn.f16x2 %0, %1, %2, %1;" : "=r"(result) : "r"(pair), "r"(0));
-    return result;
-}
+DEVICE Half2 finite_or_nan(Half2 pair) { return fma_halves(pair, 0, pair); }
 
 // Not by widening to a pair: ptxas 13.0 then leaves garbage in the upper half.
 DEVICE u16 finite_or_nan(u16 half) {
@@ -138,7 +146,9 @@ DEVICE void copy_async(u8* to_shared, const u8* from_global) {
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+// Until only the last PENDING groups are in flight.
+template <int PENDING = 0>
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 // Two 8 x 8 matrices of 16-bit units, from 16 rows of 16 bytes in shared memory. Lane i gives row i % 16.
 template <bool TRANSPOSED>

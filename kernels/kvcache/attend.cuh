@@ -1,6 +1,7 @@
 // A block of `attend`, around a main loop. work.cuh says how the work is shared out.
 //
-// A Loop lies in shared memory. It has `queries` to `put` operands in, and its `run` leaves each team's partials.
+// A Loop lies in shared memory. It has `queries` to `put` operands in, and its `run` waits for the centres and leaves
+// each team's partials.
 #pragma once
 #include "../common/dependent.cuh"
 #include "output.cuh"
@@ -73,10 +74,9 @@ DEVICE void attend_with(const AttendParameters& given) {
         __shared__ Goal goal;  // the loop has no registers to keep it in
         if (threadIdx.x == 0) goal = task;
         Shared<Loop>& shared = Shared<Loop>::of_block();
-        shared.centers.fetch_values(task.head);
+        shared.centers.fetch(task);
         stage_queries(task, shared.loop.queries, shared.centers);  // first, or its loads would queue behind the tiles
         shared.loop.run(task, shared.centers, shared.partials);
-        shared.centers.wait();
         __syncthreads();
         finish(given, goal, shared);
     });
@@ -93,12 +93,12 @@ DEVICE void merge_apart(const AttendParameters& given) {
         task.columns.count = min(share, task.columns.count - first);
 
         Shared<Loop>& shared = Shared<Loop>::of_block();
-        shared.centers.fetch_values(task.head);
+        shared.centers.fetch(task);
         if (Keys::CENTERED && given.sinks) {  // for the products with the centre
             stage_queries(task, shared.loop.queries, shared.centers);
             __syncthreads();
         }
-        shared.centers.wait();
+        wait_for_copies();
         const Partial* published = published_parts(given, task) + first;
         const int teams = collect(shared.partials, task.columns.count, published, task.parts);
         write_output(shared.partials, teams, given, task, shared.centers);

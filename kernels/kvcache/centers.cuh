@@ -1,25 +1,28 @@
 // Attention works on centred keys and values. This is what it keeps in shared memory to make up for that.
 //
 // The keys' centre moves all of a column's scores alike, so only a cap or a sink needs its product with the query. The
-// values' centre joins the sums with their whole weight.
+// values' centre joins the sums with their whole weight. Groups that were coded with the centre left in get it taken off.
 #pragma once
 #include "codec.cuh"
 #include "work.cuh"
 
 class __align__(16) Centers {
 public:
-    DEVICE void fetch_values(const Head& head) {
-        if constexpr (Values::CENTERED) {
-            for (int i = threadIdx.x; i < Values::GROUPS * Alone::PIECES; i += THREADS) {
-                const u8* piece = head.opening_tile<Values>() + Values::Opening::piece_at(0, i, CENTER_TOKEN);
-                copy_async(values + Alone::piece_at(0, i, 0), piece);
-            }
-        }
+    // Starts a group of copies. A wait for that group and a barrier must follow.
+    DEVICE void fetch(const Task& task) {
+        fetch_side<Keys>(task.head, keys);
+        fetch_side<Values>(task.head, values);
+        commit_copies();
+        if (threadIdx.x == 0) uncentered_bit = task.entry.uncentered_bit;
     }
 
-    // For this thread's share of `fetch_values`, with all its other copies.
-    DEVICE void wait() const {
-        if constexpr (Values::CENTERED) commit_copies(), wait_for_copies();
+    // Whether the lowest bits of this sequence's scales are marks.
+    DEVICE bool has_marks() const { return uncentered_bit; }
+
+    // A piece of a 16-bit tile: value `j` of each of a group's quads. T is the whole, or its `index`th part.
+    template <typename S, typename T>
+    DEVICE T piece(int group, int j, int index = 0) const {
+        return at<T>(S::IS_VALUES ? values : keys, Alone<S>::piece_at(group, j, 0) + index * int(sizeof(T)));
     }
 
     // Whole warps call it, with rotated queries.
@@ -50,15 +53,27 @@ public:
     DEVICE void add_to_sums(Octet& sums, int octet, float weight) const {
         if constexpr (Values::CENTERED) {
             Octet center;
-            read_octet<Alone>(values, 0, octet, center);
+            read_octet<Alone<Values>>(values, 0, octet, center);
 #pragma unroll
             for (int j = 0; j < OCTET; ++j) sums[j] = fmaf(center[j], weight, sums[j]);
         }
     }
 
 private:
-    using Alone = TileFormat<Values::GROUPS, 16, 1>;
+    template <typename S>
+    using Alone = TileFormat<S::GROUPS, 16, 1>;
 
-    u8 values[Alone::TILE_BYTES];
+    template <typename S>
+    static DEVICE void fetch_side(const Head& head, u8* to) {
+        if constexpr (S::CENTERED) {
+            for (int i = threadIdx.x; i < S::GROUPS * Alone<S>::PIECES; i += THREADS) {
+                const u8* piece = head.opening_tile<S>() + S::Opening::piece_at(0, i, CENTER_TOKEN);
+                copy_async(to + Alone<S>::piece_at(0, i, 0), piece);
+            }
+        }
+    }
+
+    u8 keys[Alone<Keys>::TILE_BYTES], values[Alone<Values>::TILE_BYTES];
     float products[COLUMNS][Keys::ROTATIONS];
+    u32 uncentered_bit;
 };

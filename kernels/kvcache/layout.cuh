@@ -28,6 +28,10 @@ struct TileFormat {
 
 constexpr int CENTER_TOKEN = OPENING;  // in an opening, after the sequence's first positions
 
+// On a centred side, this bit of a group's scale says that the group was coded with the centre left in. It says so only
+// in sequences whose `uncentered_bit` is this, and not 0: those restored from version 1 of the export have no such mark.
+constexpr u32 UNCENTERED_BIT = 1;
+
 // Keys or values. Latent values are the first groups of the keys, so their formats have the keys' width.
 template <bool SECOND>
 struct Side {

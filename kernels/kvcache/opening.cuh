@@ -8,7 +8,6 @@ template <typename F>
 DEVICE void estimate_center(const u8* opening, int octet, Octet& center) {
     constexpr int SAMPLES = OPENING - 1, KEPT = SAMPLES - 2;
     constexpr float NOISE_PER_VARIANCE = 2.0f;  // the best of those tried on a real model
-    constexpr float REPEATED = 0x1p-22f;        // rows this alike are one row, as of padding, and show nothing
     Octet rows[SAMPLES];
 #pragma unroll
     for (int i = 0; i < SAMPLES; ++i) read_octet<F>(opening, 1 + i, octet, rows[i]);
@@ -27,7 +26,7 @@ DEVICE void estimate_center(const u8* opening, int octet, Octet& center) {
     }
     const float noise = __fmul_rn(sum_across<GROUP_LANES>(squares), NOISE_PER_VARIANCE / (KEPT - 1));
     const float noise_share = __fdiv_rn(noise, sum_across<GROUP_LANES>(signal));
-    const bool is_clear = REPEATED < noise_share && noise_share < 1.0f;  // and not NaN
+    const bool is_clear = noise_share < 1.0f;  // and not NaN
 #pragma unroll
     for (float& value : center) value = is_clear ? value * (1.0f - noise_share) : 0.0f;
 }
@@ -68,19 +67,45 @@ public:
         }
     }
 
-    DEVICE void take_from(Octet (&octets)[N]) const { add(-1.0f, octets); }
-    DEVICE void add_to(Octet (&octets)[N]) const { add(1.0f, octets); }
+    DEVICE void take_from(Octet (&octets)[N]) const {
+#pragma unroll
+        for (int i = 0; i < N; ++i) add(-1.0f, i, octets[i]);
+    }
+
+    // The first rows may be unlike the rest, as padding is, and RoPE turns keys away from them. So a group that the
+    // centre would make larger keeps it, and gets `uncentered_bit` as its mark.
+    DEVICE void take_where_it_helps(Octet (&octets)[N], u32 uncentered_bit, u32 (&marks)[N]) const {
+        constexpr float TOLERATED_GROWTH = 1.25f;  // of the sum of squares: each marked group slows attention
+        if constexpr (S::CENTERED) {
+#pragma unroll
+            for (int i = 0; i < N; ++i) {
+                float squares = 0.0f, centered_squares = 0.0f;
+#pragma unroll
+                for (int j = 0; j < OCTET; ++j) {
+                    const float value = octets[i][j], centered = value - at(i, j);
+                    squares = fmaf(value, value, squares), centered_squares = fmaf(centered, centered, centered_squares);
+                }
+                const float excess = sum_across<GROUP_LANES>(fmaf(squares, -TOLERATED_GROWTH, centered_squares));
+                marks[i] = excess > 0.0f ? uncentered_bit : 0;
+                add(marks[i] ? 0.0f : -1.0f, i, octets[i]);
+            }
+        }
+    }
+
+    DEVICE void add_to_unmarked(Octet (&octets)[N], const u32 (&marks)[N]) const {
+#pragma unroll
+        for (int i = 0; i < N; ++i) add(marks[i] ? 0.0f : 1.0f, i, octets[i]);
+    }
 
 private:
     using F = typename S::Opening;
 
-    DEVICE void add(float sign, Octet (&octets)[N]) const {
+    DEVICE float at(int i, int j) const { return half_to_float(code_in<F>(words[i], j)); }
+
+    DEVICE void add(float factor, int i, Octet& octet) const {
         if constexpr (S::CENTERED) {
 #pragma unroll
-            for (int i = 0; i < N; ++i) {
-#pragma unroll
-                for (int j = 0; j < OCTET; ++j) octets[i][j] += sign * half_to_float(code_in<F>(words[i], j));
-            }
+            for (int j = 0; j < OCTET; ++j) octet[j] = fmaf(factor, at(i, j), octet[j]);
         }
     }
 

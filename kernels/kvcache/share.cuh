@@ -15,12 +15,16 @@ struct Share : Spread<S, N> {
         head = rows_and_head % kv_heads;
     }
 
-    // Every lane quantizes, since the lanes of a warp shuffle together.
+    // Every lane quantizes, since the lanes of a warp shuffle together. The marks replace that bit of the scales.
     template <typename F>
-    DEVICE void write(u8* tile, u32 position, const Octet (&octets)[N], bool wanted) const {
+    DEVICE void write(u8* tile, u32 position, const Octet (&octets)[N], bool wanted, u32 uncentered_bit = 0,
+                      const u32 (&marks)[N] = {}) const {
         Quantized quantized[N];
 #pragma unroll
-        for (int i = 0; i < N; ++i) quantized[i] = quantize<S, F>(octets[i]);
+        for (int i = 0; i < N; ++i) {
+            quantized[i] = quantize<S, F>(octets[i]);
+            if constexpr (S::CENTERED) quantized[i].scale = quantized[i].scale & ~uncentered_bit | marks[i];
+        }
         if (!wanted) return;
 #pragma unroll
         for (int i = 0; i < N; ++i) store_octet<F>(tile, position % TILE, octet(i), quantized[i]);
@@ -30,5 +34,15 @@ struct Share : Spread<S, N> {
     DEVICE void read(const u8* tile, u32 position, Octet (&octets)[N]) const {
 #pragma unroll
         for (int i = 0; i < N; ++i) read_octet<F>(tile, position % TILE, octet(i), octets[i]);
+    }
+
+    template <typename F>
+    DEVICE void read_marks(const u8* tile, u32 position, u32 uncentered_bit, u32 (&marks)[N]) const {
+        if constexpr (S::CENTERED) {
+#pragma unroll
+            for (int i = 0; i < N; ++i) {
+                marks[i] = at<u16>(tile, F::scale_at(octet(i) / GROUP_LANES, position % TILE)) & uncentered_bit;
+            }
+        }
     }
 };

@@ -33,17 +33,19 @@ struct StepRow {
 
     DEVICE Entry entry(const Section& section) const { return entry_of_row(section, is_planned ? share.row : 0); }
 
-    DEVICE void rotate_and_center(const Head& head) {
+    // The centre is loaded first, for the same reason.
+    DEVICE Center<S, N> rotate_beside_center(const Head& head) {
         const Center<S, N> center(head, share);
         if constexpr (S::ROTATED) rotate<S>(octets);
-        center.take_from(octets);
+        return center;
     }
 };
 
 // With few rows, all threads of a new sequence write its opening, which spares a launch of `open_sequences`.
 template <typename S, bool FEW>
 DEVICE void append_side(const StoreParameters& given) {
-    StepRow<S, FEW ? 1 : S::BULK_OCTETS> row(given);
+    constexpr int N = FEW ? 1 : S::BULK_OCTETS;
+    StepRow<S, N> row(given);
     if (!__any_sync(ALL_LANES, row.is_planned)) return;
     const Section section = section_of(given.memory);
     const Entry entry = row.entry(section);
@@ -51,16 +53,19 @@ DEVICE void append_side(const StoreParameters& given) {
     if constexpr (FEW && S::HAS_OPENING) {
         write_opening(head, entry, rows_of<S>(given), given.rows, row.share, row.is_planned);
     }
-    row.rotate_and_center(head);
+    u32 marks[N] = {};
+    row.rotate_beside_center(head).take_where_it_helps(row.octets, entry.uncentered_bit, marks);
 
     const u32 position = first_new_position(entry) + (row.is_planned ? row.share.row - entry.first_row : 0);
     const u32 page = page_id(entry, head.page_index(position));
-    row.share.template write<typename S::Old>(head.old_tile<S>(page, position), position, row.octets, row.is_planned);
+    const auto write = [&]<typename F>(F, u8* tile, bool wanted) {
+        row.share.template write<F>(tile, position, row.octets, wanted, entry.uncentered_bit, marks);
+    };
+    write(typename S::Old{}, head.old_tile<S>(page, position), row.is_planned);
     // Older rows of a long step stay out of the ring, where they would race with the newer ones for a slot.
     const bool is_recent = row.is_planned && position >= entry.recent_start;
     if (S::HAS_RING && __any_sync(ALL_LANES, is_recent)) {
-        u8* tile = head.recent_tile<S>(page, position);
-        row.share.template write<typename S::Recent>(tile, position, row.octets, is_recent);
+        write(typename S::Recent{}, head.recent_tile<S>(page, position), is_recent);
     }
 }
 
@@ -91,7 +96,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) stage_fresh(const StorePar
     for_stored_side([&]<typename S>(S) {
         StepRow<S, S::BULK_OCTETS> row(given);
         if (!__any_sync(ALL_LANES, row.is_planned)) return;
-        row.rotate_and_center(Head(given.memory, nullptr, row.entry(section_of(given.memory)).slot, row.share.head));
+        const Head head(given.memory, nullptr, row.entry(section_of(given.memory)).slot, row.share.head);
+        row.rotate_beside_center(head).take_from(row.octets);
         u8* tile = fresh_tile<S>(given.fresh, row.share.head, row.share.row);
         row.share.template write<typename S::Fresh>(tile, row.share.row, row.octets, row.is_planned);
     });
@@ -108,15 +114,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) read_rows(const ReadParame
 
         const Center<S, S::BULK_OCTETS> center(head, share);
         Octet octets[S::BULK_OCTETS];
+        const auto read_coded = [&]<typename F>(F, const u8* tile) {
+            u32 marks[S::BULK_OCTETS] = {};
+            share.template read<F>(tile, position, octets);
+            share.template read_marks<F>(tile, position, given.uncentered_bit, marks);
+            center.add_to_unmarked(octets, marks);
+        };
         if (S::HAS_OPENING && position < OPENING) {
             share.template read<typename S::Opening>(head.opening_tile<S>(), position, octets);
+        } else if (S::HAS_RING && position >= given.recent_start) {
+            read_coded(typename S::Recent{}, head.recent_tile<S>(page, position));
         } else {
-            if (S::HAS_RING && position >= given.recent_start) {
-                share.template read<typename S::Recent>(head.recent_tile<S>(page, position), position, octets);
-            } else {
-                share.template read<typename S::Old>(head.old_tile<S>(page, position), position, octets);
-            }
-            center.add_to(octets);
+            read_coded(typename S::Old{}, head.old_tile<S>(page, position));
         }
         if constexpr (S::ROTATED) rotate<S>(octets);
         const Output<S> out = {S::IS_VALUES ? given.v : given.k, given.type, given.memory.kv_heads};

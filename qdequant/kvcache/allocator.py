@@ -7,8 +7,10 @@ from qdequant.errors import CacheFullError
 from qdequant.kvcache.layout import WAY_BACK, CacheLayout
 from qdequant.kvcache.page_lists import PageList
 from qdequant.kvcache.pools import Copy, FixedShares, SharedPool
-from qdequant.kvcache.sequences import Growth, SequenceHandle, State
+from qdequant.kvcache.sequences import Extent, Growth, SequenceHandle, State
 from qdequant.kvcache.settings import MAX_LENGTH
+
+_EMPTY = Extent(0, 0, 0)
 
 Undo = list[tuple[State, int, int, list[PageList]]]
 """Sequences, each with its length, `recent_start` and pages."""
@@ -80,12 +82,12 @@ class Allocator:
             )
         return length
 
-    def add(self, sequence: SequenceHandle, length: int = 0, recent_start: int = 0, floor: int = 0) -> State:
+    def add(self, sequence: SequenceHandle, extent: Extent = _EMPTY) -> State:
         """A sequence with pages of its own, for the caller to fill. If it has any, `check_room_to_add` comes first."""
         self._check_free_slot()
         self._is_torn = True
         state = State(self._free_slots.pop(), len(self.pools))
-        state.length, state.recent_start, state.floor = length, recent_start, floor
+        state.length, state.recent_start, state.floor, state.marks_uncentered = extent
         for pool in self.pools:
             pool.fill(state)
         self._adopt(sequence, state)
@@ -96,7 +98,7 @@ class Allocator:
         self._check_free_slot()
         self._is_torn = True
         child = State(self._free_slots.pop(), len(self.pools))
-        child.length, child.recent_start, child.floor = length, parent.recent_start, parent.floor
+        child.length, child.recent_start, child.floor, child.marks_uncentered = parent.extent._replace(length=length)
         self._fit_to_length(child)
         copies = [copy for pool in self.pools for copy in pool.inherit(parent, child)]
         self._adopt(sequence, child)

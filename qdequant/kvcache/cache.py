@@ -42,7 +42,7 @@ class KVCache:
         k_bits, v_bits: 2 to 8, or 16 for float16.
         recent: For sides under 8 bits, how many of a sequence's newest positions are also kept at 8 bits.
         rotate: For sides under 8 bits, whether rows are stored in a Hadamard basis, which spreads outliers.
-        center: Whether a mean is taken off each channel before coding. By default, on the sides that are rotated.
+        center: Whether a mean is taken off each channel before coding. By default, if `rotate` is true.
         page_size: A power of two from 64 to 4,096.
         paged: If false, each sequence owns a contiguous `capacity // max_sequences` positions.
     """
@@ -377,7 +377,7 @@ class KVCache:
             self._allocator.check_room_to_add(extent.length, extent.floor)
             self._step = None
             self._slide_windows()
-            state = self._allocator.add(sequence, *extent)
+            state = self._allocator.add(sequence, extent)
             self._fit_annexes()
             self._write_tables([])  # a stale graph must not find an annex that has moved
             records.upload(self._backend, self._layout, self._storage, state, payload)

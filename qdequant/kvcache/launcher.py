@@ -75,6 +75,7 @@ class Launcher:
             "length": state.length,
             "recent_start": state.recent_start,
             "slot": state.slot,
+            "uncentered_bit": state.marks_uncentered,
         }
         self._store_kernel(spec.variant, name, READ).launch(geometry, parameters)
 

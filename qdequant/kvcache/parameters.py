@@ -52,6 +52,7 @@ READ = Struct(
     length=np.uint32,
     recent_start=np.uint32,
     slot=np.uint32,
+    uncentered_bit=np.uint32,
 )
 
 ATTEND = Struct(

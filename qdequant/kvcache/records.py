@@ -3,6 +3,7 @@
 A record is one position of one side: for each head, its codes and then its scales. See docs/kvcache-export.md.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ class _Stretch(NamedTuple):
     """Consecutive records, in tiles that lie in a slot or in pages."""
 
     layer: int
+    side: int
     format: TileFormat
     tokens: range
     """Counted from the first tile's start, and round a ring."""
@@ -32,6 +34,13 @@ class _Stretch(NamedTuple):
 
 def records_size(layout: CacheLayout, sequence: Extent) -> int:
     return sum(_size(layout, stretch) for stretch in _stretches(layout, sequence))
+
+
+def split_by_side(layout: CacheLayout, sequence: Extent, records: Bytes) -> Iterator[Bytes]:
+    """The records of each stored side of each layer, in turn."""
+    for _, stretches in itertools.groupby(_stretches(layout, sequence), lambda stretch: (stretch.layer, stretch.side)):
+        own, records = np.split(records, [sum(_size(layout, stretch) for stretch in stretches)])
+        yield own
 
 
 def download(backend: Backend, layout: CacheLayout, storage: Storage, state: State, records: Bytes) -> None:
@@ -59,18 +68,20 @@ def _stretches(layout: CacheLayout, sequence: Extent) -> Iterator[_Stretch]:
         begin, opening_bytes = group.window_start(sequence.floor), variant.opening_bytes
         skipped = begin - begin % group.page_size
         in_opening = in_page = in_ring = 0
-        for side in variant.stored:
+        for number, side in enumerate(variant.stored):
             first = max(begin, OPENING * side.has_opening)
             if side.has_opening:
                 tokens = range(length if length < OPENING else side.opening.tokens)
-                yield _Stretch(layer, side.opening, tokens, slice(opening_bytes), opening_bytes, in_opening)
+                yield _Stretch(layer, number, side.opening, tokens, slice(opening_bytes), opening_bytes, in_opening)
                 in_opening += side.opening.nbytes
             tokens = range(first - skipped, length - skipped)
-            yield _Stretch(layer, side.old, tokens, None, variant.page_tile_bytes, in_page)
+            yield _Stretch(layer, number, side.old, tokens, None, variant.page_tile_bytes, in_page)
             in_page += side.old.nbytes
             if side.has_ring:
                 tokens = range(max(first, sequence.recent_start), length)
-                yield _Stretch(layer, side.recent, tokens, slice(opening_bytes, None), variant.ring_tile_bytes, in_ring)
+                yield _Stretch(
+                    layer, number, side.recent, tokens, slice(opening_bytes, None), variant.ring_tile_bytes, in_ring
+                )
                 in_ring += side.recent.nbytes
 
 

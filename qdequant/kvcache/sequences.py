@@ -31,10 +31,11 @@ class Extent(NamedTuple):
     length: int
     recent_start: int
     floor: int
+    marks_uncentered: bool = True
 
 
 class State:
-    __slots__ = ("floor", "length", "pages", "recent_start", "slot")
+    __slots__ = ("floor", "length", "marks_uncentered", "pages", "recent_start", "slot")
 
     def __init__(self, slot: int, groups: int) -> None:
         self.slot = slot
@@ -42,11 +43,13 @@ class State:
         self.recent_start = 0
         self.floor = 0
         """The least length whose windows are still held."""
+        self.marks_uncentered = True
+        """Whether a scale's lowest bit marks a group that is not centred. Version 1 of the export has no such marks."""
         self.pages = [PageList()] * groups
 
     @property
     def extent(self) -> Extent:
-        return Extent(self.length, self.recent_start, self.floor)
+        return Extent(self.length, self.recent_start, self.floor, self.marks_uncentered)
 
 
 Growth = list[tuple[State, int]]

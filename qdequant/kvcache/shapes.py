@@ -51,7 +51,7 @@ class Shape(ABC):
     def shared_bytes(self, variant: Variant) -> int:
         keys, values, _ = variant
         loop = self.columns * 2 * keys.dim + self.loop_bytes(variant)
-        centers = round_up(2 * values.dim + 4 * self.columns * keys.dim // keys.rotation, 16)
+        centers = round_up(2 * (keys.dim + values.dim) + 4 * self.columns * keys.dim // keys.rotation + 4, 16)
         return max(loop, self.teams * self.partial_bytes(variant)) + centers
 
 

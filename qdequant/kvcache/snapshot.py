@@ -10,12 +10,13 @@ import numpy as np
 
 from qdequant.device.host_bytes import Bytes
 from qdequant.errors import FormatError
+from qdequant.kvcache import migration
 from qdequant.kvcache.layout import CacheLayout
 from qdequant.kvcache.records import records_size
 from qdequant.kvcache.sequences import Extent
 from qdequant.kvcache.settings import MAX_LENGTH, Layer
 
-VERSION = 1
+VERSION = 2
 
 _MAGIC = b"QDKV"
 _HEAD = struct.Struct("<4sIIIII")  # magic, version, length, recent_start, floor, bytes of the settings
@@ -25,7 +26,8 @@ _CHECKSUM = struct.Struct("<I")
 def encode(layout: CacheLayout, sequence: Extent, fill: Callable[[Bytes], None]) -> bytes:
     """`fill` writes the records."""
     settings = json.dumps(_settings(layout), separators=(",", ":")).encode()
-    head = _HEAD.pack(_MAGIC, VERSION, *sequence, len(settings)) + settings
+    *numbers, marks_uncentered = sequence
+    head = _HEAD.pack(_MAGIC, VERSION if marks_uncentered else 1, *numbers, len(settings)) + settings
     fill(records := np.empty(records_size(layout, sequence), np.uint8))
     return b"".join([head, records.data, _CHECKSUM.pack(zlib.crc32(records.data, zlib.crc32(head)))])
 
@@ -41,21 +43,31 @@ def decode(layout: CacheLayout, data: Any) -> tuple[Extent, Bytes]:
     magic, version, *numbers, settings_size = _HEAD.unpack_from(view)
     if magic != _MAGIC:
         raise FormatError(f"an exported sequence starts with {_MAGIC!r}, found {magic!r}")
-    if version != VERSION:
-        raise FormatError(f"this release reads exported sequences of version {VERSION}, found version {version}")
+    if not 1 <= version <= VERSION:
+        raise FormatError(f"this release reads exported sequences of versions 1 to {VERSION}, found version {version}")
     body = view[: -_CHECKSUM.size]
     if _CHECKSUM.pack(zlib.crc32(body)) != view[-_CHECKSUM.size :]:
         raise FormatError("the exported sequence is damaged or cut short: its checksum does not match")
 
-    _check_settings(_settings(layout), body[_HEAD.size : _HEAD.size + settings_size])
-    sequence, records = Extent(*numbers), np.frombuffer(body[_HEAD.size + settings_size :], np.uint8)
-    length, recent_start, floor = sequence
+    found = _parse_settings(body[_HEAD.size : _HEAD.size + settings_size])
+    written_as = _layout_of_version_1(layout, found) if version == 1 else layout
+    _check_settings(_settings(written_as), found)
+    length, recent_start, floor = numbers
+    sequence = Extent(length, recent_start, floor, marks_uncentered=version > 1)
+    records = np.frombuffer(body[_HEAD.size + settings_size :], np.uint8)
     highest_floor = length if layout.narrowest_window else 0
     if not (length - _recent(layout) <= recent_start <= length <= MAX_LENGTH and floor <= highest_floor):
         raise FormatError(f"no sequence has length {length}, recent_start {recent_start} and floor {floor}")
-    if len(records) != (expected := records_size(layout, sequence)):
+    if len(records) != (expected := records_size(written_as, sequence)):
         raise FormatError(f"a sequence of {length} positions has {expected} bytes of records, found {len(records)}")
-    return sequence, records
+    return sequence, records if written_as is layout else migration.add_openings(written_as, layout, sequence, records)
+
+
+def _layout_of_version_1(layout: CacheLayout, found: dict[str, Any]) -> CacheLayout:
+    """That which the same arguments gave, unless the sequence has today's centres."""
+    if layout.settings.center is not None or found.get("center") == _settings(layout)["center"]:
+        return layout
+    return migration.with_8_bits_uncentered(layout)
 
 
 def _recent(layout: CacheLayout) -> int:
@@ -84,11 +96,14 @@ def _layer_settings(layer: Layer) -> dict[str, Any]:
     }
 
 
-def _check_settings(own: dict[str, Any], text: memoryview) -> None:
+def _parse_settings(text: memoryview) -> dict[str, Any]:
     try:
-        found = dict(json.loads(bytes(text)))
+        return dict(json.loads(bytes(text)))
     except (ValueError, TypeError, RecursionError) as error:
         raise FormatError(f"the settings of the exported sequence are not a JSON object: {error}") from None
+
+
+def _check_settings(own: dict[str, Any], found: dict[str, Any]) -> None:
     for name, expected in own.items():
         if (value := found.get(name)) == expected:
             continue

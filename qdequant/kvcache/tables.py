@@ -44,6 +44,7 @@ _ENTRY = Struct(
     recent_start=np.uint32,
     slot=np.uint32,
     directory_at=np.int32,
+    uncentered_bit=np.uint32,
 )
 
 # An entry with many rows, and the rows of all earlier ones.
@@ -111,7 +112,9 @@ class Tables:
             self._directories[group] = Directories.of(*pages)
         directories, pack, entries, row = self._directories[group], _ENTRY.packer.pack, [], 0
         for (state, count), place in zip(growth, directories.places, strict=True):
-            entries.append(pack(row, count, state.length, state.recent_start, state.slot, place))
+            entries.append(
+                pack(row, count, state.length, state.recent_start, state.slot, place, state.marks_uncentered)
+            )
             row += count
         return b"".join([*entries, directories.data])
 

@@ -58,7 +58,7 @@ class Side(NamedTuple):
     @classmethod
     def of(cls, width: int, bits: int, rotate: bool, center: bool | None) -> "Side":
         dim, rotated = round_up(width, GROUP), rotate and bits < RING_BITS
-        centered = (rotated if center is None else center) and bits < FLOAT16_BITS
+        centered = (rotate if center is None else center) and bits < FLOAT16_BITS
         return cls(width, bits, min(dim & -dim, _MAX_ROTATION), rotated, centered)
 
     @property

@@ -7,17 +7,28 @@ GGUF_TYPES = {bits: gguf.GGMLQuantizationType[f"Q{bits}_0"] for bits in (4, 5, 8
 OPENING = 8
 
 
-def round_trip(rows, bits):
+def marked(scales, marks):
+    """Float16 scales, whose lowest bits are the groups' marks if there are any."""
+    halves = scales.astype(np.float16)
+    if marks is not None:
+        halves = (halves.view(np.uint16) & 0xFFFE | marks.reshape(halves.shape)).view(np.float16)
+    return halves.astype(np.float32)
+
+
+def round_trip(rows, bits, marks=None):
     """gguf's own quantizers where it has one, and Q4_0's rule at the other widths."""
     if bits == 16:
         return rows.astype(np.float16).astype(np.float32)
     if bits in GGUF_TYPES:
-        return gguf.dequantize(gguf.quantize(rows, GGUF_TYPES[bits]), GGUF_TYPES[bits])
+        blocks = gguf.quantize(rows.reshape(-1, 32), GGUF_TYPES[bits])
+        if marks is not None:
+            blocks[:, 0] = blocks[:, 0] & 0xFE | marks.ravel()
+        return gguf.dequantize(blocks, GGUF_TYPES[bits]).reshape(rows.shape)
     groups, zero = rows.reshape(-1, 32), np.float32(2 ** (bits - 1))
     scale = np.take_along_axis(groups, abs(groups).argmax(-1, keepdims=True), -1) / -zero
     inverse = np.divide(1, scale, out=np.zeros_like(scale), where=scale != 0)
     codes = np.trunc(groups * inverse + (zero + np.float32(0.5))).clip(0, 2 * zero - 1)
-    return (scale.astype(np.float16).astype(np.float32) * (codes - zero)).reshape(rows.shape)
+    return (marked(scale, marks) * (codes - zero)).reshape(rows.shape)
 
 
 def fused(a, b, c):
@@ -29,15 +40,19 @@ def sum_of_lanes(parts):
     return (parts[:, :1] + parts[:, 1:2]) + (parts[:, 2:3] + parts[:, 3:])
 
 
-def dot_of_group(a, b):
-    """Of (groups, 4, 8), as (groups, 1, 1)."""
+def dot_of_lane(a, b):
     total = np.zeros_like(a[..., :1])
     for j in range(8):
         total = fused(a[..., j : j + 1], b[..., j : j + 1], total)
-    return sum_of_lanes(total)
+    return total
 
 
-def searched_round_trip(rows, bits):
+def dot_of_group(a, b):
+    """Of (groups, 4, 8), as (groups, 1, 1)."""
+    return sum_of_lanes(dot_of_lane(a, b))
+
+
+def searched_round_trip(rows, bits, marks=None):
     groups, zero = rows.reshape(-1, 32), np.float32(2 ** (bits - 1))
     size = -np.take_along_axis(groups, abs(groups).argmax(-1, keepdims=True), -1)[..., None]
     units = groups.reshape(-1, 4, 8) * np.divide(1, size, out=np.zeros_like(size), where=size != 0)
@@ -51,7 +66,7 @@ def searched_round_trip(rows, bits):
         levels, cross, squares = (
             np.where(is_better, *pair) for pair in zip(found, (levels, cross, squares), strict=True)
         )
-    return (round_trip(size * (cross / squares), 16) * levels).reshape(rows.shape)
+    return (marked(size * (cross / squares), marks) * levels).reshape(rows.shape)
 
 
 def center_of(opening):
@@ -65,7 +80,14 @@ def center_of(opening):
     noise = sum_of_lanes(sum(squares[..., j : j + 1] for j in range(8))) * np.float32(2 / 4)
     with np.errstate(divide="ignore", invalid="ignore"):
         share = noise / dot_of_group(mean, mean)
-    return round_trip(np.where((share > 2.0**-22) & (share < 1), mean * (1 - share), 0), 16).reshape(opening.shape[1:])
+    return round_trip(np.where(share < 1, mean * (1 - share), 0), 16).reshape(opening.shape[1:])
+
+
+def is_harmed(rows, center):
+    """For each group, whether the centre would add over a quarter to its sum of squares."""
+    plain, centered = rows.reshape(-1, 4, 8), (rows - center).reshape(-1, 4, 8)
+    excess = sum_of_lanes(fused(dot_of_lane(plain, plain), -1.25, dot_of_lane(centered, centered)))
+    return excess.reshape(*rows.shape[:-1], -1) > 0
 
 
 def hadamard(rows, largest=256):
@@ -83,7 +105,7 @@ def stored(rows, bits, recent_start, rotate, center=None, largest_rotation=256):
     if not len(rows):
         return rows
     dim, rotated = rows.shape[-1], rotate and bits < 8
-    centered = (rotated if center is None else center) and bits < 16
+    centered = (rotate if center is None else center) and bits < 16
     first = OPENING if rotated or centered else 0
 
     def turn(rows):
@@ -92,11 +114,19 @@ def stored(rows, bits, recent_start, rotate, center=None, largest_rotation=256):
     rows = turn(np.pad(rows, [(0, 0), (0, 0), (0, -dim % 32)]))
     result = round_trip(rows, 16) if first else rows.copy()
     if len(rows) > first:
-        middle = center_of(result[:first]) if centered else None
-        rows = rows - middle if centered else rows
-        result[first:] = (searched_round_trip if first and bits <= 4 else round_trip)(rows[first:], bits)
-        if bits < 8 and (start := max(recent_start, first)) < len(rows):
-            result[start:] = round_trip(rows[start:], 8)
+        marks, start = None, max(recent_start, first)
         if centered:
-            result[first:] += middle
+            middle = center_of(result[:first])
+            marks = is_harmed(rows, middle)
+            middle = np.where(marks.repeat(32, -1), 0, middle)
+            rows = rows - middle
+
+        def coded(code, bits, start):
+            return code(rows[start:], bits, None if marks is None else marks[start:])
+
+        result[first:] = coded(searched_round_trip if first and bits <= 4 else round_trip, bits, first)
+        if bits < 8 and start < len(rows):
+            result[start:] = coded(round_trip, 8, start)
+        if centered:
+            result[first:] += middle[first:]
     return turn(result)[..., :dim]

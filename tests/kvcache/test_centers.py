@@ -5,9 +5,10 @@ import pytest
 
 from tests.kvcache.codes import round_trip
 from tests.kvcache.model import Mirror, attention
-from tests.kvcache.variants import CENTERED, USUAL, cases, variant
-from tests.support import assert_same_bits, relative_error, to_host
+from tests.kvcache.variants import CENTERED, LATENT, MIXED, USUAL, cases, variant
+from tests.support import ON_GPU, assert_same_bits, relative_error, to_host
 
+DEFAULT = variant(64, 8, 8)
 BIASED = [3, 10, 21, 38]
 
 
@@ -18,7 +19,7 @@ def biased_rows(mirror, length, bias):
 
 
 @pytest.mark.parametrize("steps", [[300], [1, 299], [1] * 9 + [291]], ids=len)
-@pytest.mark.parametrize("options", cases([USUAL, CENTERED]))
+@pytest.mark.parametrize("options", cases([USUAL, CENTERED, DEFAULT]))
 def test_a_key_bias_at_most_doubles_the_error(options, steps):
     def error(bias):
         mirror = Mirror(**options)
@@ -71,13 +72,57 @@ def test_without_a_ring_the_steps_change_no_bit():
     assert_same_bits(read([1, 6, 1, 142]), read([150]))
 
 
-def test_first_rows_that_are_huge_or_nan_or_repeated_spoil_no_later_one():
-    for first, factor in (slice(8), 1000), (slice(8), np.nan), (0, 30):
-        mirror = Mirror(**USUAL, recent=0)
-        rows, seq = biased_rows(mirror, 40, 0), mirror.new()
-        rows[:8] = factor * rows[first]
-        mirror.step({seq: 40}, rows)
-        assert relative_error(to_host(mirror.cache.read(seq, 0)[0])[8:], rows[8:, 0, 0]) < 0.09
+def read_error(mirror, rows, first):
+    mirror.step({(seq := mirror.new()): len(rows)}, rows)
+    found = np.stack([to_host(side) for side in mirror.cache.read(seq, 0)], 1)
+    return relative_error(found[first:], rows[first:, 0])
+
+
+@pytest.mark.parametrize("factor", [1000, np.nan])
+def test_first_rows_that_are_huge_or_nan_spoil_no_later_one(factor):
+    mirror = Mirror(**USUAL, recent=0)
+    rows = biased_rows(mirror, 40, 0)
+    rows[:8] *= factor
+    assert read_error(mirror, rows, first=8) < 0.09
+
+
+@pytest.mark.parametrize(("size", "noise"), [(0.6, 0.1), (1, 0), (3, 0.01), (3, 1), (30, 1)])
+@pytest.mark.parametrize("options", cases([USUAL, DEFAULT]))
+def test_first_rows_that_are_alike_do_no_harm(options, size, noise):
+    def error(**centring):
+        mirror = Mirror(**options, recent=0, **centring)
+        rows = biased_rows(mirror, 60, 0)
+        rows[:20] = size * rows[20] + noise * rows[:20]
+        return read_error(mirror, rows, first=21)
+
+    assert error() < 1.08 * error(center=False)
+
+
+@pytest.mark.parametrize("options", cases([USUAL, DEFAULT]))
+def test_a_bias_in_every_channel_and_behind_padding_is_taken_off(options):
+    def error(bias):
+        mirror = Mirror(**options, recent=0)
+        rows = biased_rows(mirror, 60, 0)
+        rows[:20] = rows[0]
+        biased = rows + bias * rows[-1]
+        return read_error(mirror, biased, first=20) * np.linalg.norm(biased[20:]) / np.linalg.norm(rows[20:])
+
+    assert error(100) < 1.5 * error(0)
+
+
+@pytest.mark.parametrize(("rows", "gpu"), [(2, "geforce"), (20, "geforce"), (20, "hopper")], indirect=["gpu"])
+@pytest.mark.parametrize("options", cases([USUAL, MIXED, LATENT, *([DEFAULT, variant(512, 8, 4)] if ON_GPU else [])]))
+def test_attention_over_groups_with_and_without_the_centre(options, rows, gpu):
+    mirror = Mirror(**options, num_kv_heads=1, recent=24)
+    kv, seq = biased_rows(mirror, 70 + rows, 0), mirror.new()
+    has_mean = mirror.random.random((len(kv), 1, 2, 1, 1)) < 0.5
+    has_mean[:8] = True
+    kv += has_mean * mirror.random.choice([-1.5, 1.5], mirror.row_shape)
+    mirror.step({seq: 70}, kv[:70])
+    mirror.step({seq: rows}, kv[70:])
+    mirror.check_read(seq)
+    mirror.check_attend(mirror.queries(2))
+    mirror.check_attend(mirror.queries(2), softcap=4.0, sinks=np.float32([3, 5]), fresh=True)
 
 
 def test_searched_scales_beat_ggmls():

@@ -8,11 +8,11 @@ import pytest
 
 from qdequant import CacheFullError, FormatError, KVCache
 from tests.kvcache.codes import round_trip
-from tests.kvcache.model import Mirror
+from tests.kvcache.model import Mirror, attention
 from tests.kvcache.variants import CENTERED, FLOAT16, LATENT, MIXED, UNROTATED, USUAL, VARIANTS, cases
-from tests.support import ON_GPU, ROOT, assert_same_bits, to_host
+from tests.support import ON_GPU, ROOT, assert_same_bits, relative_error, to_device, to_host
 
-SAMPLE = ROOT / "tests" / "released" / "sequence-v1.qdkv"
+SAMPLES = ROOT / "tests" / "released"
 SAMPLE_SETTINGS = {
     "num_layers": 4,
     "num_kv_heads": [2, 1, 1, 1],
@@ -101,7 +101,7 @@ def test_every_truncation_and_every_flipped_byte_is_refused():
 @pytest.mark.parametrize(
     ("at", "value", "message"),
     [
-        (4, 2, "version 1, found version 2"),
+        (4, 3, "versions 1 to 2, found version 3"),
         (8, 10, "10 positions has .* bytes of records"),
         (8, 2**32 - 1, "no sequence has length 4294967295"),
         (12, 0, "recent_start 0"),
@@ -141,11 +141,44 @@ def test_too_little_room_changes_nothing(paged, message):
     target.new(90)
 
 
-def test_the_sample_of_version_1_opens():
-    cache = KVCache(**SAMPLE_SETTINGS, capacity=256)
-    seq = cache.restore(SAMPLE.read_bytes())
-    assert (cache.length(seq), cache.recent_start(seq)) == (100, 88)
-    with np.load(SAMPLE.with_suffix(".npz")) as recorded:
+def assert_reads_as_recorded(cache, seq, name, version):
+    with np.load(SAMPLES / f"{name}.npz") as recorded:
         for layer in range(cache.num_layers):
-            for name, side in zip("kv", cache.read(seq, layer, np.float16), strict=True):
-                assert_same_bits(to_host(side), recorded[f"{name}{layer}"])
+            for side, found in zip("kv", cache.read(seq, layer, np.float16), strict=True):
+                assert_same_bits(to_host(found), recorded[f"{side}{layer}"])
+    assert struct.unpack_from("<I", cache.export(seq), 4) == (version,)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_sample_of_each_version_opens(version):
+    cache, name = KVCache(**SAMPLE_SETTINGS, capacity=512), f"sequence-v{version}"
+    seq = cache.restore((SAMPLES / f"{name}.qdkv").read_bytes())
+    assert (cache.length(seq), cache.recent_start(seq)) == (100, 88)
+    for same in seq, cache.fork(seq), cache.restore(cache.export(seq)):
+        assert_reads_as_recorded(cache, same, name, version)
+
+
+@pytest.mark.parametrize("length", [0, 5, 8, 90])
+def test_the_default_cache_of_version_1_opens(length):
+    """At 90 positions, the first window has lost 3 of the opening and the second all of it."""
+    cache = KVCache(3, 2, 32, capacity=256, window=[23, 4, None])
+    with np.load(SAMPLES / "sequences-8-bit-v1.npz") as recorded:
+        seq = cache.restore(recorded[f"data{length}"].tobytes())
+        for layer in range(3):
+            found = np.stack([to_host(side) for side in cache.read(seq, layer, np.float16)])
+            assert_same_bits(found, recorded[f"rows{length}_{layer}"])
+
+
+@pytest.mark.parametrize(("rows", "gpu"), [(1, "geforce"), (20, "geforce"), (20, "hopper")], indirect=["gpu"])
+def test_a_sequence_of_version_1_goes_on(rows, gpu):
+    """Its scales' lowest bits are no marks, and those of its new rows must not be either."""
+    cache, rng = KVCache(**SAMPLE_SETTINGS, capacity=256), np.random.default_rng(0)
+    seq = cache.restore((SAMPLES / "sequence-v1.qdkv").read_bytes())
+    before = [to_host(side) for side in cache.read(seq, 0)]
+    cache.plan({seq: rows})
+    q, k, v = rng.standard_normal((3, rows, 2, 64), np.float32)
+    k, v = k - before[0].mean(0), v - before[1].mean(0)
+    cache.append(0, to_device(k), to_device(v))
+    seen = [to_host(side) for side in cache.read(seq, 0)]
+    assert relative_error([side[-rows:] for side in seen], [k, v]) < 0.2
+    assert relative_error(to_host(cache.attend(0, to_device(q))), attention(q, *seen, sliding_window=20)) < 3e-3

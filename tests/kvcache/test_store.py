@@ -147,5 +147,5 @@ def test_memory_is_the_codes_the_scales_the_rings_and_the_openings(bits, paged, 
     values_per_position = 3 * 2 * 2 * 128
     pool = 4096 * values_per_position * (bits / 8 + (1 / 16 if bits < 16 else 0))
     rings = max_sequences * 64 * values_per_position * (1 + 1 / 16) if bits < 8 else 0
-    openings = max_sequences * 9 * values_per_position * 2 if bits < 8 else 0
+    openings = max_sequences * 9 * values_per_position * 2 if bits < 16 else 0
     assert cache.nbytes == pool + rings + openings

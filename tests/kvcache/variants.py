@@ -23,7 +23,7 @@ FLOAT16 = variant(16, 16, 16)
 UNROTATED = [variant(32, 5, 4, rotate=False), variant(32, 2, 8, rotate=False), variant(32, 7, 6, rotate=False)]
 
 WIDE_VALUES = variant(32, 8, 8, v_dim=160)
-CENTERED = variant(72, 8, 8, v_dim=40, center=True)
+CENTERED = variant(72, 8, 8, v_dim=40, rotate=False, center=True)
 LATENT = variant(72, 4, 8, v_dim=64, latent=True)
 DEEPSEEK = variant(576, 8, 8, v_dim=512, latent=True)
 

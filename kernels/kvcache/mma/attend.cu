@@ -8,7 +8,7 @@
 template <bool BY_COLUMNS, bool BY_SLICES>
 struct TeamMemory {
     template <typename R>
-    DEVICE const PackedStep<R>& operands(const PackedStep<R>& packed) { return packed; }
+    DEVICE const PackedStep<R>& operands(const PackedStep<R>& packed, const UncenteredGroups<R>&) { return packed; }
     DEVICE Exchange* exchange() { return nullptr; }
 };
 
@@ -17,8 +17,8 @@ struct TeamMemory<true, false> : TeamMemory<false, false> {
     UnpackedStep unpacked[TEAMS];
 
     template <typename R>
-    DEVICE const UnpackedStep& operands(const PackedStep<R>& packed) {
-        unpacked[team_id()].fill(packed);
+    DEVICE const UnpackedStep& operands(const PackedStep<R>& packed, const UncenteredGroups<R>& uncentered) {
+        unpacked[team_id()].fill(packed, uncentered);
         return unpacked[team_id()];
     }
 };
@@ -41,6 +41,7 @@ struct MmaLoop : TeamMemory<(COLUMN_WARPS > 1), (SLICES > 1)> {
         int step = (TEAMS == 1 ? 0 : TEAMS - 1 - uniform(team_id())) * task.parts + task.part;
         const Runs runs(task.view, task.row_at(task.view.fresh_begin));
         Pipeline pipeline(task, runs, step, stride, stages[team_id()]);
+        wait_for_copies<1>();  // for the centres, and not yet for the first step
         __syncthreads();
 
         Attention attention(queries, task.columns, task.scoring, centers, exchange());
@@ -49,9 +50,11 @@ struct MmaLoop : TeamMemory<(COLUMN_WARPS > 1), (SLICES > 1)> {
             for (const int end_step = run.end_step(); step < end_step; step += stride) {
                 const int position = run.position(step);
                 const bool needs_mask = run.needs_mask(task.view, position);
-                PackedStep<R> packed(pipeline.take(step));
+                const u8* tiles = pipeline.take(step);
+                PackedStep<R> packed(tiles);
                 if (needs_mask) packed.hide_values_outside(run, position);
-                attention.add(operands(packed), run, position, needs_mask);
+                const UncenteredGroups<R> uncentered(tiles, centers);
+                attention.add(operands(packed, uncentered), uncentered, run, position, needs_mask);
             }
         };
         if constexpr (HAS_OPENING) walk(runs.opening);

@@ -5,6 +5,7 @@
 #include "../merge.cuh"
 #include "fragments.cuh"
 #include "teams.cuh"
+#include "uncentered.cuh"
 
 // Queries in shared memory, as B operands: for each column tile and group, a lane has quads 2t and 2t + 1 of column g.
 struct QueryFragments {
@@ -32,9 +33,17 @@ public:
 
     // Takes in the step of `run` at `position`, from one of the sources in operands.cuh.
     template <typename R, typename Operands>
-    DEVICE void add(const Operands& operands, const R& run, int position, bool needs_mask) {
+    DEVICE void add(const Operands& operands, const UncenteredGroups<R>& uncentered, const R& run, int position,
+                    bool needs_mask) {
+        const bool has_uncentered_keys = !Operands::ALL_CENTERED && uncentered.in_keys();
+        const bool has_uncentered_values = !Operands::ALL_CENTERED && uncentered.in_values();
         Scores scores[R::TILES] = {};
-        score<R::KeyFormat::SCALED>(operands, scores);
+#pragma unroll
+        for (int i = 0; i < SLICE_GROUPS<Keys>; ++i) score<R::KeyFormat::SCALED>(operands, i, scores);
+        if (has_uncentered_keys) {
+#pragma unroll 1
+            for (int i = 0; i < SLICE_GROUPS<Keys>; ++i) score<false>(uncentered, i, scores);
+        }
         if constexpr (SLICES > 1) add_slices(scores);
         if (scoring.capped) {
             for_each(scores, [&](float& score, int n, int c) {
@@ -47,8 +56,12 @@ public:
             for (int tile = 0; tile < R::TILES; ++tile) mask(run, position + tile * TILE, scores[tile]);
         }
         if (__any_sync(ALL_LANES, would_overflow(scores))) move_references(scores);
+        if (has_uncentered_values) {
 #pragma unroll
-        for (int tile = 0; tile < R::TILES; ++tile) accumulate(operands, tile, scores[tile]);
+            for (int tile = 0; tile < R::TILES; ++tile) accumulate<false>(uncentered, tile, scores[tile]);
+        }
+#pragma unroll
+        for (int tile = 0; tile < R::TILES; ++tile) accumulate<true>(operands, tile, scores[tile]);
     }
 
     // Writes the warp's share of its team's partials.
@@ -98,22 +111,20 @@ private:
         }
     }
 
+    // Adds the products with the warp's `i`th group of the keys.
     template <bool SCALED, typename Operands, int TILES>
-    DEVICE void score(const Operands& operands, Scores (&scores)[TILES]) const {
+    DEVICE void score(const Operands& operands, int i, Scores (&scores)[TILES]) const {
+        if (!slice_has<Keys>(i)) return;
+        const int group = slice_group(i);
+        KeyGroup keys[TILES];
 #pragma unroll
-        for (int i = 0; i < SLICE_GROUPS<Keys>; ++i) {
-            if (!slice_has<Keys>(i)) break;
-            const int group = slice_group(i);
-            KeyGroup keys[TILES];
+        for (int tile = 0; tile < TILES; ++tile) keys[tile] = operands.keys(tile, group);
 #pragma unroll
-            for (int tile = 0; tile < TILES; ++tile) keys[tile] = operands.keys(tile, group);
+        for (int n = 0; n < COLUMN_TILES; ++n) {
+            const uint4 query = queries.by_lane[first_warp_column() / COLUMN_TILE + n][group][lane_id()];
 #pragma unroll
-            for (int n = 0; n < COLUMN_TILES; ++n) {
-                const uint4 query = queries.by_lane[first_warp_column() / COLUMN_TILE + n][group][lane_id()];
-#pragma unroll
-                for (int tile = 0; tile < TILES; ++tile) {
-                    score_group<SCALED, Operands::CHAINED_SCALES>(keys[tile], query, scores[tile][n]);
-                }
+            for (int tile = 0; tile < TILES; ++tile) {
+                score_group<SCALED, Operands::CHAINED_SCALES>(keys[tile], query, scores[tile][n]);
             }
         }
     }
@@ -160,13 +171,15 @@ private:
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const int position = tile_position + half * HALF_TILE + lane_g();
-            const int from = columns.first_at(position - columns.lookahead);
-            const int to = run.has(position) ? columns.first_at(position + columns.window) : 0;
+            // Counted from the lane's first column, so that no register goes to the numbers of its others.
+            const int from = columns.first_at(position - columns.lookahead) - column(0, 0);
+            const int to = (run.has(position) ? columns.first_at(position + columns.window) : 0) - column(0, 0);
 #pragma unroll
             for (int n = 0; n < COLUMN_TILES; ++n) {
 #pragma unroll
                 for (int c = 0; c < 2; ++c) {
-                    if (column(n, c) < from || column(n, c) >= to) scores[n][2 * half + c] = masked_score();
+                    const int own = n * COLUMN_TILE + c;
+                    if (own < from || own >= to) scores[n][2 * half + c] = masked_score();
                 }
             }
         }
@@ -201,7 +214,7 @@ private:
         }
     }
 
-    template <typename Operands>
+    template <bool ADDS_WEIGHTS, typename Operands>
     DEVICE void accumulate(const Operands& operands, int tile, const Scores& scores) {
         Half2 weights[COLUMN_TILES][2];
 #pragma unroll
@@ -212,7 +225,7 @@ private:
 #pragma unroll
                 for (int c = 0; c < 2; ++c) {
                     pair[c] = power_of_two(scores[n][2 * half + c] - reference[n][c]);
-                    weight[n][c] += pair[c];
+                    if constexpr (ADDS_WEIGHTS) weight[n][c] += pair[c];
                 }
                 weights[n][half] = transpose_matrix(pack_halves(pair[0], pair[1]));
             }

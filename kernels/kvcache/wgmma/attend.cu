@@ -17,6 +17,7 @@ struct WgmmaLoop {
     DEVICE void run(const Task& task, const Centers& centers, TeamPartials& partials) {
         __shared__ Gates key_gates, value_gates;  // outside this struct, which the partials overwrite
         if (threadIdx.x == 0) key_gates.set_up(), value_gates.set_up();
+        wait_for_copies();
         fence_for_products();
         __syncthreads();
         const int warpgroup = uniform(threadIdx.x / WARPGROUP);
@@ -26,8 +27,8 @@ struct WgmmaLoop {
             lower_registers<EVEN_REGISTERS>();
         } else {
             lower_registers<UNPACKING_REGISTERS>();
-            if (warpgroup % 2 == 0) Unpacker<Keys>::fill_all(task, keys, key_gates);
-            else Unpacker<Values>::fill_all(task, values, value_gates);
+            if (warpgroup % 2 == 0) Unpacker<Keys>::fill_all(task, centers, keys, key_gates);
+            else Unpacker<Values>::fill_all(task, centers, values, value_gates);
             meet_after_loop();
             raise_registers<EVEN_REGISTERS>();
         }

@@ -1,5 +1,6 @@
 // The warpgroup that fills one side's stages. A thread takes one position, wherever it lies, and makes float16 of it.
 #pragma once
+#include "../centers.cuh"
 #include "../quads.cuh"
 #include "ring.cuh"
 
@@ -61,12 +62,12 @@ private:
 template <typename S>
 class Unpacker {
 public:
-    static DEVICE void fill_all(const Task& task, Stage<S> (&stages)[STAGES], Gates& gates) {
+    static DEVICE void fill_all(const Task& task, const Centers& centers, Stage<S> (&stages)[STAGES], Gates& gates) {
         const Steps steps(task);
 #pragma unroll 1
         for (int turn = 0; turn < steps.count; ++turn) {
             gates.wait_until_empty(turn);
-            fill(task, steps.position(turn) + row(), stages[u32(turn) % STAGES]);
+            fill(task, centers, steps.position(turn) + row(), stages[u32(turn) % STAGES]);
             fence_for_products();
             gates.mark_full(turn);
         }
@@ -76,13 +77,14 @@ private:
     static constexpr int ROW_THREADS = WARPGROUP / STEP, OWN_GROUPS = (S::GROUPS + ROW_THREADS - 1) / ROW_THREADS;
 
     static DEVICE int row() { return threadIdx.x % STEP; }
+    static DEVICE int own_group(int i) { return i * ROW_THREADS + threadIdx.x % WARPGROUP / STEP; }
 
     // Calls `visit(i, group)` for the thread's groups of its row.
     template <typename Visit>
     static DEVICE void for_own_groups(Visit visit) {
 #pragma unroll
         for (int i = 0; i < OWN_GROUPS; ++i) {
-            const int group = i * ROW_THREADS + threadIdx.x % WARPGROUP / STEP;
+            const int group = own_group(i);
             if ((i + 1) * ROW_THREADS <= S::GROUPS || group < S::GROUPS) visit(i, group);
         }
     }
@@ -96,34 +98,38 @@ private:
         });
     }
 
-    static DEVICE void fill(const Task& task, int position, Stage<S>& stage) {
+    static DEVICE void fill(const Task& task, const Centers& centers, int position, Stage<S>& stage) {
         const View& view = task.view;
         if (position < view.begin || position >= view.end) {  // a weight of 0 would not silence a stale NaN
             for_own_pieces(stage, [](int, int, uint4& piece) { piece = {}; });
         } else if (FRESH && position >= view.fresh_begin) {
             const u32 fresh_row = task.row_at(position);
-            unpack<typename S::Fresh>(fresh_tile<S>(task.given.fresh, task.head_index, fresh_row), fresh_row, stage);
+            const u8* tile = fresh_tile<S>(task.given.fresh, task.head_index, fresh_row);
+            unpack<typename S::Fresh>(centers, tile, fresh_row, stage);
         } else if (S::HAS_OPENING && position < view.old_begin) {
-            center_opening(task.head.opening_tile<S>(), position, stage);
+            center_opening(centers, task.head.opening_tile<S>(), position, stage);
         } else if (S::HAS_RING && position >= view.recent_begin) {
-            unpack<typename S::Recent>(task.head.recent_tile<S>(0, position), position, stage);
+            unpack<typename S::Recent>(centers, task.head.recent_tile<S>(0, position), position, stage);
         } else {
-            unpack<typename S::Old>(task.head.old_tile<S>(task.page_at(position), position), position, stage);
+            unpack<typename S::Old>(centers, task.head.old_tile<S>(task.page_at(position), position), position, stage);
         }
     }
 
     // `index` counts tokens from the start of any earlier tile.
     template <typename F>
-    static DEVICE void unpack(const u8* tile, u32 index, Stage<S>& stage) {
+    static DEVICE void unpack(const Centers& centers, const u8* tile, u32 index, Stage<S>& stage) {
         const int token = index % TILE;
         if constexpr (F::SCALED) {
             PackedGroup<F> packed[OWN_GROUPS];
             for_own_groups([&](int i, int group) { packed[i].load(tile, group, token); });
+            u32 marks = 0;
             for_own_groups([&](int i, int group) {
                 const Half2 scales = packed[i].scales();
+                marks |= (packed[i].scale & UNCENTERED_BIT) << i;
 #pragma unroll
                 for (int j = 0; j < QUAD; ++j) stage.pieces[group][j][row()] = packed[i].piece(j, scales);
             });
+            if (S::CENTERED && marks && centers.has_marks()) center_groups(centers, marks, stage);
         } else {
             for_own_pieces(stage, [&](int group, int j, uint4& piece) {
                 copy_async(reinterpret_cast<u8*>(&piece), tile + F::piece_at(group, j, token));
@@ -133,12 +139,29 @@ private:
         }
     }
 
-    static DEVICE void center_opening(const u8* opening, int token, Stage<S>& stage) {
+    // `marks` has a bit for each of the thread's own groups that was coded with the centre left in.
+    static DEVICE void center_groups(const Centers& centers, u32 marks, Stage<S>& stage) {
+#pragma unroll 1
+        for (int i = 0; marks; ++i, marks >>= 1) {
+            if (!(marks & 1)) continue;
+            const int group = own_group(i);
+#pragma unroll
+            for (int j = 0; j < QUAD; ++j) {
+                uint4& piece = stage.pieces[group][j][row()];
+                piece = less_center(centers, piece, group, j);
+            }
+        }
+    }
+
+    static DEVICE void center_opening(const Centers& centers, const u8* opening, int token, Stage<S>& stage) {
         for_own_pieces(stage, [&](int group, int j, uint4& piece) {
-            const uint4 x = at<uint4>(opening, S::Opening::piece_at(group, j, token));
-            const uint4 center = at<uint4>(opening, S::Opening::piece_at(group, j, CENTER_TOKEN));
-            const auto less = [](Half2 a, Half2 b) { return finite_or_nan(subtract_halves(a, b)); };
-            piece = {less(x.x, center.x), less(x.y, center.y), less(x.z, center.z), less(x.w, center.w)};
+            piece = less_center(centers, at<uint4>(opening, S::Opening::piece_at(group, j, token)), group, j);
         });
+    }
+
+    static DEVICE uint4 less_center(const Centers& centers, const uint4 piece, int group, int j) {
+        const uint4 center = S::CENTERED ? centers.piece<S, uint4>(group, j) : uint4{};
+        const auto less = [](Half2 a, Half2 b) { return finite_or_nan(subtract_halves(a, b)); };
+        return {less(piece.x, center.x), less(piece.y, center.y), less(piece.z, center.z), less(piece.w, center.w)};
     }
 };
