@@ -27,9 +27,6 @@ _NEUTRAL = {
     "expert_weights_scale": (0, 1),
     "logit_scale": (0, 1),
     "residual_scale": (0, 1),
-    "rope.scaling.yarn_attn_factor": (1,),
-    "rope.scaling.yarn_ext_factor": (-1, 1),
-    "rope.scaling.yarn_log_multiplier": (0,),
 }
 """Keys that the decoder does not follow, and the values at which they change nothing."""
 
@@ -55,7 +52,7 @@ class Settings:
         self.picks = self.experts and _at_most(keys, "expert_used_count", min(self.experts, _MAX_PICKS))
         self._read_attention(keys)
         self.usual_capacity = min(self.context, _MOST_USUAL_CAPACITY)
-        self.context = max(self.context, int(self.rope.yarn_context * self.rope.slowing))  # files may state the old one
+        self.context = max(self.context, self.rope.scaled_context)  # files may state the original one
         self._read_windows(keys)
         self._read_delta_rule(keys)
 
