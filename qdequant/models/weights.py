@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from qdequant.device import Array, Backend
-from qdequant.device.host_bytes import Bytes, check_intact
+from qdequant.device.host_bytes import Bytes, copy_of
 from qdequant.errors import FormatError
 from qdequant.files.loading import upload
 from qdequant.files.model import StoredModel
@@ -67,8 +67,7 @@ class Weights:
 
     def values(self, name: str, shape: Shape) -> Floats:
         data, layout = self.take(name, shape)
-        check_intact(data)
-        return reference.dequantize(data, layout.format).reshape(layout.shape)
+        return reference.dequantize(copy_of(data), layout.format).reshape(layout.shape)
 
     def matrix(self, name: str, shape: Shape) -> Matrix:
         return self.stacked([self.take(name, shape)])
