@@ -16,6 +16,7 @@ from qdequant.models.jobs import Job
 from qdequant.models.runner import Runner
 from qdequant.models.seats import PAGE_SIZE, Seats
 from qdequant.models.settings import Settings
+from qdequant.models.spellings import respell
 from qdequant.models.steps import Share
 from qdequant.models.text import Text
 
@@ -38,8 +39,9 @@ class Scorer:
     """The parts of a `Model`, since that takes only a cache's widths, and lets a prompt see its own rows exactly."""
 
     def __init__(self, file: GGUFFile) -> None:
-        self._backend, self.settings = get_backend(), Settings(file.metadata)
-        self._decoder = Decoder(self._backend, self.settings, model_of(file), progress=False)
+        metadata, stored = respell(model_of(file))
+        self._backend, self.settings = get_backend(), Settings(metadata)
+        self._decoder = Decoder(self._backend, self.settings, stored, progress=False)
 
     def logits(self, setting: Setting, chunks: list[list[int]]) -> Array:
         length, seats = len(chunks[0]), self._seats(setting, sum(map(len, chunks)), len(chunks))

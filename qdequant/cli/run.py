@@ -14,8 +14,10 @@ from typing import Any
 
 from qdequant.cli.terminal import counted, printable
 from qdequant.files import GGUFFile
+from qdequant.files.gguf_file import model_of
 from qdequant.models.model import Model
 from qdequant.models.settings import Settings
+from qdequant.models.spellings import respell
 from qdequant.models.text import Text
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -26,7 +28,7 @@ def run(
     path: str, prompt: str | None, chat: bool, capacity: int | None, k_bits: int, v_bits: int, **generation: Any
 ) -> None:
     with GGUFFile(path) as file:
-        settings, text = Settings(file.metadata), Text(file.metadata)
+        settings, text = Settings(respell(model_of(file))[0]), Text(file.metadata)
         context = min(capacity or settings.usual_capacity, settings.context)
         text.check(chat=chat)
         prompt = _find_prompt(prompt, text)

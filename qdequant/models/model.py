@@ -19,6 +19,7 @@ from qdequant.models.jobs import Job, Order, with_prefixes
 from qdequant.models.sampling import NOT_FINITE, Sampling
 from qdequant.models.seats import Seats
 from qdequant.models.settings import Settings
+from qdequant.models.spellings import respell
 from qdequant.models.text import Text, stop_tokens
 
 _MAX_CAPACITY, _MAX_SEQUENCES = 2**22, 2**14
@@ -52,7 +53,8 @@ class Model:
         progress: bool = False,
     ) -> None:
         stored, progress = model_of(path), flag(progress, "progress")
-        settings = Settings(stored.metadata)
+        metadata, stored = respell(stored)
+        settings = Settings(metadata)
         self._context, seat_count = settings.context, integer(max_sequences, "max_sequences", 1, _MAX_SEQUENCES)
         self._capacity = integer(
             settings.usual_capacity if capacity is None else capacity, "capacity", 1, _MAX_CAPACITY
