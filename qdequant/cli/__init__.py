@@ -92,7 +92,9 @@ def _parser() -> argparse.ArgumentParser:
 def _add_run_arguments(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("path", metavar="FILE", help=_FILE_HELP)
-    add("-p", "--prompt", help="default: all of stdin, or a chat of many turns if that is a terminal")
+    add(
+        "-p", "--prompt", help="follows any text that is piped in; without either, a terminal gets a chat of many turns"
+    )
     add("--chat", action="store_true", help="answer the prompt as a user's message, by the file's chat template")
     add(
         "-n",
@@ -107,7 +109,7 @@ def _add_run_arguments(command: argparse.ArgumentParser) -> None:
         metavar="T",
         type=_number(lambda text: real(float(text), "T", 0, 1e30)),
         default=0.0,
-        help="the temperature; default: 0, which takes the likeliest token",
+        help="the temperature; default: 0, which takes the likeliest token; above 0, top-k and top-p are the file's",
     )
     add(
         "--seed",

@@ -2,60 +2,77 @@
 
 import contextlib
 import functools
+import io
 import re
 import signal
 import sys
 import time
+import warnings
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from threading import Event
 from typing import Any
 
-from qdequant.cli.terminal import counted, printable
+from qdequant.cli.prompts import checked, line_editor, read_prompt, stdin_is_terminal
+from qdequant.cli.terminal import counted, printable, warn
 from qdequant.files import GGUFFile
 from qdequant.files.gguf_file import model_of
 from qdequant.models.model import Model
+from qdequant.models.sampling_defaults import sampling_defaults
 from qdequant.models.settings import Settings
 from qdequant.models.spellings import respell
 from qdequant.models.text import Text
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-"""All but the tab and the line feed."""
+"""The control characters, but for the tab and the line feed."""
 
 
 def run(
     path: str, prompt: str | None, chat: bool, capacity: int | None, k_bits: int, v_bits: int, **generation: Any
 ) -> None:
-    with GGUFFile(path) as file:
-        settings, text = Settings(respell(model_of(file))[0]), Text(file.metadata)
-        context = min(capacity or settings.usual_capacity, settings.context)
+    if sys.stdout is None:
+        raise ValueError("stdout is closed, so the reply has nowhere to go")
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")  # the locale's might lack some of the reply's characters
+    is_conversation = prompt is None and stdin_is_terminal()
+    with contextlib.redirect_stderr(sys.stderr or io.StringIO()), contextlib.ExitStack() as terminal:
+        with GGUFFile(path) as file:
+            metadata = model_of(file).metadata
+            settings, text = Settings(respell(model_of(file))[0]), Text(metadata)
+            context = min(capacity or settings.usual_capacity, settings.context)
+            if generation["temperature"] > 0:
+                defaults = sampling_defaults(metadata)
+                generation |= {"top_k": defaults.top_k, "top_p": defaults.top_p}
+            _check_text(text, chat, is_conversation)
+            if is_conversation:
+                typed = terminal.enter_context(line_editor())
+            else:
+                prompt = read_prompt(prompt, most_characters=context * text.longest_token)
+            with ThreadPoolExecutor() as pool:
+                pool.submit(text.encode, " ")  # the first use takes up to a second, which passes while the weights load
+                model = Model(
+                    file, capacity=context, max_sequences=1, k_bits=k_bits, v_bits=v_bits, progress=sys.stderr.isatty()
+                )
+        speaker = _Speaker(functools.partial(model.generate, **generation), text, context)
+        if prompt is None:
+            _converse(speaker, text, typed)
+        else:
+            ids = text.chat_prompt([{"role": "user", "content": prompt}]) if chat else text.encode(prompt)
+            speaker.check_room(ids, "the prompt")
+            speaker.reply(ids, ends_line=sys.stdout.isatty())
+
+
+def _check_text(text: Text, chat: bool, is_conversation: bool) -> None:
+    """Tells what is wrong with the vocabulary or the template, before the weights take their time to load."""
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as doubts:
         text.check(chat=chat)
-        prompt = _find_prompt(prompt, text)
-        with ThreadPoolExecutor() as pool:
-            pool.submit(text.encode, " ")  # the first use takes up to a second, which can pass while the weights load
-            model = Model(
-                file, capacity=context, max_sequences=1, k_bits=k_bits, v_bits=v_bits, progress=sys.stderr.isatty()
-            )
-    speaker = _Speaker(functools.partial(model.generate, **generation), text, context)
-    if prompt is None:
-        _converse(speaker, text)
-    else:
-        ids = text.chat_prompt([{"role": "user", "content": prompt}]) if chat else text.encode(prompt)
-        speaker.check_room(ids, "the prompt")
-        speaker.reply(ids, ends_line=sys.stdout.isatty())
-
-
-def _find_prompt(given: str | None, text: Text) -> str | None:
-    """None if the user will type messages."""
-    if given is None and sys.stdin.isatty():
+    for doubt in doubts:
+        warn(str(doubt.message))
+    if is_conversation:
         if not text.has_chat_template:
             raise ValueError("the file has no chat template, so give it a text to continue with -p")
         text.check(chat=True)
-        return None
-    if not (prompt := sys.stdin.read() if given is None else given):
-        raise ValueError("the prompt is empty: give one with -p or on stdin")
-    return prompt
 
 
 @dataclass(frozen=True)
@@ -81,7 +98,7 @@ class _Speaker:
                         return
 
         try:
-            for piece in self.text.stream(tokens()):
+            for piece in filter(None, map(self.text.detokenizer().add, tokens())):
                 pieces.append(piece)
                 _show(piece)
         finally:
@@ -93,12 +110,12 @@ class _Speaker:
         return "".join(pieces)
 
 
-def _converse(speaker: _Speaker, text: Text) -> None:
+def _converse(speaker: _Speaker, text: Text, typed: Iterator[str]) -> None:
     _note("Ctrl-C ends a reply, and Ctrl-D the chat.")
     history: list[dict[str, str]] = []
-    for line in _typed_lines():
-        messages = [*history, {"role": "user", "content": line}]
+    for line in typed:
         try:
+            messages = [*history, {"role": "user", "content": checked(line, "a message")}]
             ids = text.chat_prompt(messages)
             speaker.check_room(ids, "with this message the chat")
         except ValueError as error:
@@ -107,16 +124,6 @@ def _converse(speaker: _Speaker, text: Text) -> None:
         with _noticing_ctrl_c() as interrupted:
             reply = speaker.reply(ids, ends_line=True, interrupted=interrupted)
         history = [*messages, {"role": "assistant", "content": reply}]
-
-
-def _typed_lines() -> Iterator[str]:
-    while True:
-        print("\n> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            print(file=sys.stderr)
-            return
-        if line.strip():
-            yield line.removesuffix("\n")
 
 
 @contextlib.contextmanager

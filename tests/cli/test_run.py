@@ -1,15 +1,20 @@
 import io
 import itertools
+import os
 import signal
 import subprocess
 import sys
+import time
+from threading import Thread
 from types import SimpleNamespace
 
 import pytest
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input.typeahead import clear_typeahead
 
 from qdequant.cli import run as command
 from qdequant.kvcache.variant import WIDTHS
-from tests.models import samples
+from tests.models import samples, vocabularies
 from tests.support import ROOT
 
 CONTEXT = 40
@@ -29,9 +34,11 @@ class FakeModel:
 
     def __init__(self):
         self.replies, self.loads, self.prompts, self.open_calls = [], [], [], 0
+        self.on_load, self.context = lambda: None, CONTEXT
 
     def __call__(self, file, **options):
         self.loads.append(options)
+        self.on_load()
         return self
 
     def generate(self, prompts, **options):
@@ -40,7 +47,7 @@ class FakeModel:
         assert not self.open_calls  # which would hold the only seat
         self.open_calls += 1
         try:
-            yield from ((0, token) for token in itertools.islice(self.replies.pop(0), CONTEXT - len(ids)))
+            yield from ((0, token) for token in itertools.islice(self.replies.pop(0), self.context - len(ids)))
         finally:
             self.open_calls -= 1
 
@@ -56,13 +63,41 @@ def path(tmp_path):
     return samples.write("llama", tmp_path / "m.gguf", metadata=BYTES)
 
 
-@pytest.fixture
-def stdin(monkeypatch):
-    def give(text, is_terminal):
-        monkeypatch.setattr(sys, "stdin", io.StringIO(text))
-        sys.stdin.isatty = lambda: is_terminal
+@pytest.fixture(autouse=True)
+def pipe(monkeypatch):
+    """Gives stdin its bytes, under a locale that is not UTF-8. It starts empty."""
 
+    def give(content):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content), "latin-1", newline="\n"))
+
+    give(b"")
     return give
+
+
+@pytest.fixture
+def keyboard(monkeypatch, fake):
+    """Makes stdin a terminal, at which keys are typed while the model loads, and then Ctrl-D."""
+    termios = pytest.importorskip("termios")
+    outer, inner = os.openpty()
+
+    def type_keys(keys, then=""):
+        """`then` waits for the editor to show an unsent question mark, since keys typed ahead have no history."""
+
+        def press():
+            os.write(outer, keys.encode(errors="surrogateescape"))
+            while then and not (session.app and session.app.current_buffer.text == "?"):
+                time.sleep(0.01)
+            os.write(outer, f"{then}\x04".encode())
+
+        fake.on_load = Thread(target=press, daemon=True).start
+
+    with open(inner, encoding="utf-8") as terminal, create_app_session() as session:  # noqa: PTH123
+        monkeypatch.setattr(sys, "stdin", terminal)
+        modes = termios.tcgetattr(terminal)
+        yield type_keys
+        assert termios.tcgetattr(terminal) == modes
+        clear_typeahead(session.input)  # which the library keeps for the next terminal of this number
+    os.close(outer)
 
 
 def with_ctrl_c(presses):
@@ -111,7 +146,7 @@ def test_flags_reach_the_model(run, fake, path):
         "--capacity",
         9,
     )
-    assert fake.options == {"max_tokens": 5, "temperature": 0.5, "seed": 7}
+    assert fake.options == {"max_tokens": 5, "temperature": 0.5, "seed": 7, "top_k": None, "top_p": None}
     assert fake.prompts == ["a", "u:a;"]
     common = {"capacity": CONTEXT, "max_sequences": 1, "progress": False}
     assert fake.loads == [common | {"k_bits": 8, "v_bits": 8}, common | {"k_bits": 16, "v_bits": 3, "capacity": 9}]
@@ -162,24 +197,118 @@ def test_only_a_terminal_gets_control_characters_as_escapes(run, fake, path, mon
     assert run("run", path, "-p", "a").out == "\\x1b[2J\\x9b\\r\\x07\\x7f\t👩‍🚀\n\n"
 
 
-def test_piped_stdin_is_one_prompt(run, fake, path, stdin):
+def test_a_pipe_gets_utf8_whatever_the_locale(run, fake, path, monkeypatch):
+    fake.replies, out = ["é🦙".encode()], io.TextIOWrapper(io.BytesIO(), "ascii")
+    with monkeypatch.context() as piping:
+        piping.setattr(sys, "stdout", out)
+        run("run", path, "-p", "a")
+    assert out.buffer.getvalue().decode() == "é🦙"
+
+
+def test_piped_stdin_is_one_prompt(run, fake, path, pipe):
     fake.replies = [b"c", b"c"]
     for flags in [], ["--chat"]:
-        stdin("a\nb\n", is_terminal=False)
+        pipe(b"a\nb\n")
         assert run("run", path, *flags).out == "c"
     assert fake.prompts == ["a\nb\n", "u:a\nb\n;"]
 
 
-def test_a_chat_remembers_its_turns(run, fake, path, stdin):
-    stdin("Hi\n\nMore\n", is_terminal=True)
+@pytest.mark.parametrize(
+    ("piped", "flags", "prompt"),
+    [
+        ("notes\n", ["-p", "Sum up"], "notes\n Sum up"),
+        ("notes", ["-p", "Sum up", "--chat"], "u:notes Sum up;"),
+        ("notes", ["-p", ""], "notes"),
+        ("\ufeffé\ufeff", [], "é\ufeff"),
+        ("\ufeff", ["-p", "\ufeffé"], "é"),
+    ],
+)
+def test_what_is_piped_leads_the_prompt_and_neither_keeps_a_byte_order_mark(
+    run, fake, path, pipe, piped, flags, prompt
+):
+    pipe(piped.encode())
+    fake.replies = [b""]
+    assert (run("run", path, *flags).status, fake.prompts) == (0, [prompt])
+
+
+@pytest.mark.parametrize(
+    ("piped", "flags", "cause"),
+    [
+        (b"a\ncaf\xe9", [], "stdin must be UTF-8 text, found the byte 0xe9 in line 2"),
+        ("a".encode("utf-16"), ["-p", "a"], "stdin must be UTF-8 text, found the byte 0xff in line 1"),
+        (b"", ["-p", "caf\udce9"], "the prompt must be UTF-8 text, found the byte 0xe9"),
+        (b"a" * 241, [], "stdin has more than 240 characters, which cannot fit in the context"),
+        (b"\xef\xbb\xbf", [], "the prompt is empty"),
+    ],
+    ids=["Latin-1", "UTF-16", "an argument", "too long", "only a mark"],
+)
+def test_bad_input_is_named_before_the_weights_load(run, fake, path, pipe, piped, flags, cause):
+    pipe(piped)
+    run("run", path, *flags).assert_failed(cause)
+    assert not fake.loads
+
+
+def test_a_closed_stdin_matters_only_without_a_prompt(run, fake, path, monkeypatch):
+    with open(os.open(os.devnull, os.O_WRONLY), encoding="utf-8") as as_under_nohup:  # noqa: PTH123
+        for closed in None, as_under_nohup:
+            monkeypatch.setattr(sys, "stdin", closed)
+            fake.replies = [b"b"]
+            assert run("run", path, "-p", "a")[:2] == (0, "b")
+            run("run", path).assert_failed("stdin is closed")
+
+
+def test_a_closed_stdout_is_named_and_a_closed_stderr_loses_only_the_speeds(run, fake, path, monkeypatch):
+    fake.replies = [b"b"]
+    with monkeypatch.context() as closing:
+        closing.setattr(sys, "stdout", None)
+        run("run", path, "-p", "a").assert_failed("stdout is closed")
+    with monkeypatch.context() as closing:
+        closing.setattr(sys, "stderr", None)
+        assert run("run", path, "-p", "a") == (0, "b", "")
+
+
+def test_above_a_temperature_of_0_the_cuts_are_the_files(run, fake, tmp_path):
+    advice = {"general.sampling.top_k": 20, "general.sampling.top_p": 0.5, "general.sampling.temp": 0.7}
+    path = samples.write("llama", tmp_path / "m.gguf", metadata=BYTES | advice)
+    fake.replies = [b"", b""]
+    run("run", path, "-p", "a")
+    assert fake.options == {"max_tokens": None, "temperature": 0, "seed": None}
+    run("run", path, "-p", "a", "--temp", 2)
+    assert fake.options == {"max_tokens": None, "temperature": 2, "seed": None, "top_k": 20, "top_p": 0.5}
+
+
+def test_a_terminal_is_not_read_if_a_prompt_is_given(run, fake, path, keyboard):
+    keyboard("Hi\n")
+    fake.replies = [b"b"]
+    assert (run("run", path, "-p", "a").out, fake.prompts) == ("b", ["a"])
+
+
+def test_a_chat_has_editing_and_history_and_takes_a_paste_whole(run, fake, tmp_path, keyboard):
+    left, up, backspace, long = "\x1b[D", "\x1b[A", "\x7f", "🦙" * 1100
+    keyboard(f"{long}\nacd{backspace}{left}b\n\x1b[200~two\nlines\x1b[201~\n?", then=f"{up}{up}{up}!\n")
+    fake.replies, fake.context = [b""] * 4, 9000
+    path = samples.write("llama", tmp_path / "m.gguf", metadata=BYTES | {"llama.context_length": fake.context})
+    assert run("run", path).status == 0
+    assert fake.prompts[-1] == f"u:{long};a:;u:abc;a:;u:two\nlines;a:;u:abc!;"
+
+
+def test_a_typed_message_that_is_not_utf8_is_not_sent(run, fake, path, keyboard):
+    keyboard("caf\udce9 \nHi\n")
+    fake.replies = [b""]
+    assert "a message must be UTF-8 text, found the byte 0xe9" in run("run", path).err
+    assert fake.prompts == ["u:Hi;"]
+
+
+def test_a_chat_remembers_its_turns(run, fake, path, keyboard):
+    keyboard("Hi\n\nMore\n")
     fake.replies = [b"Yes", b"No"]
     assert run("run", path)[:2] == (0, "Yes\nNo\n")
     assert fake.prompts == ["u:Hi;", "u:Hi;a:Yes;u:More;"]
 
 
 @pytest.mark.usefixtures("usual_ctrl_c")
-def test_ctrl_c_ends_only_the_reply_of_a_chat(run, fake, path, stdin):
-    stdin("Hi\nMore\n", is_terminal=True)
+def test_ctrl_c_ends_only_the_reply_of_a_chat(run, fake, path, keyboard):
+    keyboard("Hi\nMore\n")
     fake.replies = [with_ctrl_c(presses=1), b"No"]
     assert run("run", path)[:2] == (0, "Once\nNo\n")
     assert fake.prompts[1] == "u:Hi;a:Once;u:More;"
@@ -187,15 +316,15 @@ def test_ctrl_c_ends_only_the_reply_of_a_chat(run, fake, path, stdin):
 
 @pytest.mark.usefixtures("usual_ctrl_c")
 @pytest.mark.parametrize(("flags", "presses"), [([], 2), (["-p", "a"], 1)])
-def test_ctrl_c_ends_the_command_otherwise(run, fake, path, stdin, flags, presses):
-    stdin("Hi\nMore\n", is_terminal=True)
+def test_ctrl_c_ends_the_command_otherwise(run, fake, path, keyboard, flags, presses):
+    keyboard("Hi\nMore\n")
     fake.replies = [with_ctrl_c(presses)]
     status, out, _ = run("run", path, *flags)
     assert (status, out.strip()) == (130, "Onc")
 
 
-def test_a_message_beyond_the_context_loses_nothing(run, fake, path, stdin):
-    stdin(f"Hi\n{'x' * 26}\nMore\n", is_terminal=True)
+def test_a_message_beyond_the_context_loses_nothing(run, fake, path, keyboard):
+    keyboard(f"Hi\n{'x' * 26}\nMore\n")
     fake.replies = [b"Yes", b"No"]
     status, _, err = run("run", path)
     assert (status, fake.prompts) == (0, ["u:Hi;", "u:Hi;a:Yes;u:More;"])
@@ -237,12 +366,21 @@ def test_bad_flags_are_usage_errors(run, flags, cause):
         ({"tokenizer.chat_template": None}, ["-p", "a", "--chat"], "the file has no chat template"),
         ({"tokenizer.chat_template": None}, [], "give it a text to continue with -p"),
         ({"tokenizer.chat_template": "{% for %}"}, [], "template is broken"),
+        ({"tokenizer.chat_template": "rwkv-world"}, [], "found 'rwkv-world'"),
+        ({"general.sampling.top_p": "high"}, ["--temp", 1], "general.sampling.top_p must be a finite number"),
         ({}, ["-p", ""], "the prompt is empty"),
     ],
 )
-def test_what_cannot_work_is_reported_before_the_weights_load(run, fake, tmp_path, stdin, changes, flags, cause):
-    stdin("Hi\n", is_terminal=True)
+def test_what_cannot_work_is_reported_before_the_weights_load(run, fake, tmp_path, keyboard, changes, flags, cause):
+    keyboard("Hi\n")
     run("run", samples.write("llama", tmp_path / "m.gguf", metadata=BYTES | changes), *flags).assert_failed(cause)
+    assert not fake.loads
+
+
+def test_a_missing_line_editor_names_the_extra(run, fake, path, keyboard, monkeypatch):
+    with monkeypatch.context() as removing:
+        removing.setitem(sys.modules, "prompt_toolkit", None)
+        run("run", path).assert_failed("text needs prompt_toolkit: pip install 'qdequant[text]'")
     assert not fake.loads
 
 
@@ -252,6 +390,12 @@ def test_a_missing_extra_is_reported_before_the_weights_load(run, fake, tmp_path
     path = samples.write("llama", tmp_path / "m.gguf", metadata=metadata)
     run("run", path, "-p", "a").assert_failed("pip install 'qdequant[text]'")
     assert not fake.loads
+
+
+def test_a_doubtful_vocabulary_gets_one_line(run, fake, tmp_path):
+    fake.replies = [b""]
+    path = samples.write("llama", tmp_path / "m.gguf", metadata=vocabularies.changed("qwen2", pre=None))
+    assert run("run", path, "-p", "a").err.startswith("qdequant: warning: tokenizer.ggml.pre names no pre-tokenizer")
 
 
 def test_logits_that_are_not_finite_give_one_line(run, fake, path):

@@ -6,6 +6,7 @@ ids. After any change here, record again: `python -m tests.models.vocabularies p
 
 import functools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -13,13 +14,18 @@ import tempfile
 import zlib
 from pathlib import Path
 
+import pytest
 from gguf import TokenType
 from gguf.vocab import bytes_to_unicode
 
-from qdequant.models.text.pre_tokenizers import PRE_TOKENIZERS
 from tests.models import samples
 
 RECORD = Path(__file__).parents[1] / "data" / "token-ids.json"
+
+LLAMA_CPP_MODELS = Path(os.environ.get("QDEQUANT_LLAMA_CPP", ""), "models")
+needs_llama_cpp = pytest.mark.skipif(
+    "QDEQUANT_LLAMA_CPP" not in os.environ, reason="QDEQUANT_LLAMA_CPP does not name a folder of llama.cpp's source"
+)
 
 TEXTS = {
     "empty": "",
@@ -28,6 +34,7 @@ TEXTS = {
     "cases": "HTTPServer getURL iPhone ÉCOLEÉté ПриВет aÉ bÜc dÑ",
     "numbers": "1 22 333 4444 1234567 3.14 x2 x² ٣٤٥٦",
     "spaces": "  a   b\t\tc \n d\r\n\r\n  \n\u00a0e\u3000\u3000f\n g \nh\n  i    ",
+    "symbols": "a=`b`+$1; (x|y).z ,中\u3002カナ\uff01 a\u0561b ბa c;\n\nd\t!",
     "repeats": "aaaaaaa ababab =====",
     "scripts": "中文、日本語 한국어 🦙👩‍🚀 \x1b[0m",
     "marks": "e\u0301a किताब",
@@ -49,7 +56,7 @@ def byte_level(pre, controls=CONTROLS, normal=()):
 
 
 def sentencepiece(controls=CONTROLS, **keys):
-    """With many equal scores, and with only bytes for the characters beyond ASCII."""
+    """A vocabulary with many equal scores, and with only bytes for the characters beyond ASCII."""
     runs = _runs(part.replace(" ", "▁") for text in TEXTS.values() for part in re.split("[^\0-\x7f]", text))
     # As in real vocabularies, few tokens reach across a space.
     runs = [run for run in runs if "▁" not in run.lstrip("▁") or run.startswith(",")]
@@ -58,6 +65,21 @@ def sentencepiece(controls=CONTROLS, **keys):
     metadata = _metadata("llama", controls, kinds, **keys)
     scores = [-float(zlib.crc32(token.encode()) % 3) for token in metadata["tokenizer.ggml.tokens"]]
     return metadata | {"tokenizer.ggml.scores": scores}
+
+
+def changed(name, **keys):
+    """A vocabulary with other `tokenizer.ggml` keys. None drops a key."""
+    metadata = vocabulary(name) | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    return {key: value for key, value in metadata.items() if value is not None}
+
+
+def with_tokens(metadata, tokens, kind):
+    """A vocabulary that has these tokens with this type. New ones go to its end."""
+    types = dict(zip(metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"], strict=True))
+    types |= dict.fromkeys(tokens, int(kind))
+    scores = [*metadata.get("tokenizer.ggml.scores", []), *[0.0] * len(types)]
+    keys = {"tokens": list(types), "token_type": list(types.values()), "scores": scores[: len(types)]}
+    return metadata | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
 def _runs(texts):
@@ -74,10 +96,14 @@ def _metadata(model, controls, kinds, **keys):
     return {f"tokenizer.ggml.{key}": value for key, value in ({"bos_token_id": 0, "eos_token_id": 1} | keys).items()}
 
 
-# The recording is of llama.cpp b9222, which does not yet cut "pixtral" as "tekken".
-VOCABULARIES = {pre: functools.partial(byte_level, pre) for pre in PRE_TOKENIZERS if pre != "pixtral"} | {
+# One name for each way to cut a text that llama.cpp b9222 knows, of which the recording is.
+_PRE_TOKENIZERS = (
+    *("default", "falcon", "gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "qwen35", "tekken", "deepseek-coder"),
+    *("deepseek-llm", "deepseek-v3", "seed-coder", "bloom", "viking"),
+)
+VOCABULARIES = {pre: functools.partial(byte_level, pre) for pre in _PRE_TOKENIZERS} | {
     "gpt-4o": lambda: byte_level("gpt-4o", CONTROLS + HARMONY),
-    "untyped ends": lambda: byte_level("qwen2", CONTROLS[:1], normal=CONTROLS[1:4]),
+    "untyped ends": lambda: byte_level("qwen2", CONTROLS[:2], normal=CONTROLS[3:5]),
     "llama2": sentencepiece,
     "gemma": lambda: sentencepiece(add_space_prefix=False),
     "phi-3": lambda: sentencepiece([*CONTROLS, "<unk>", "<|endoftext|>"]) | {"general.name": "Phi-3-mini"},

@@ -9,8 +9,8 @@ from gguf.vocab import bytes_to_unicode
 
 from qdequant.errors import FormatError
 from qdequant.models.text.extra import require
-from qdequant.models.text.keys import array, setting, token_texts
-from qdequant.models.text.pre_tokenizers import PRE_TOKENIZERS
+from qdequant.models.text.keys import array, token_texts
+from qdequant.models.text.pre_tokenizers import find_pre_tokenizer
 
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 """A token spells each byte as one printable character."""
@@ -20,10 +20,7 @@ class ByteLevel:
     adds_space = False
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
-        name = setting(metadata, "pre", "default")
-        if name not in PRE_TOKENIZERS:
-            raise NotImplementedError(f"the pre-tokenizer must be one of {', '.join(PRE_TOKENIZERS)}, found {name!r}")
-        self._metadata, self._pre = metadata, PRE_TOKENIZERS[name]
+        self._metadata, self._pre = metadata, find_pre_tokenizer(metadata)
         self.adds_bos = self._pre.adds_bos
         self._library = require("tokenizers")
 
@@ -54,7 +51,7 @@ class ByteLevel:
             raise FormatError(f"the file's tokens and merges do not make a tokenizer: {error}") from error
 
     def _describe(self) -> dict[str, Any]:
-        """A tokenizer.json, the one way to build a tokenizer that all versions of the library share."""
+        """The tokenizer as a tokenizer.json, the one way to build it that all versions of the library share."""
         byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         splits = [
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

@@ -4,73 +4,96 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qdequant.errors import FormatError
+from qdequant.models.text.capabilities import Capabilities
+from qdequant.models.text.chat_formats import NAMED_TEMPLATES, TEMPLATE_KEY, template_source
+from qdequant.models.text.escaping import escape_special_tokens, split_escaped
 from qdequant.models.text.extra import require
-from qdequant.models.text.shield import shield, split_shielded
-from qdequant.models.text.tokenizer import Tokenizer, check_text
+from qdequant.models.text.losses import find_losses
+from qdequant.models.text.messages import Message, read_messages, text_of
+from qdequant.models.text.template import Renderer
+from qdequant.models.text.tokenizer import Tokenizer
 
-_KEY = "tokenizer.chat_template"
-_CHATML = (
-    "{% for message in messages %}{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
-    "{% endfor %}{{ '<|im_start|>assistant\n' }}"
-)
 _CHANNEL, _FINAL_CHANNEL = "<|channel|>", "<|channel|>final<|message|>"
-
-
-def template_source(metadata: Mapping[str, Any]) -> Any:
-    """llama.cpp takes ChatML for every file without a template. Here the vocabulary must have its tokens."""
-    if source := metadata.get(_KEY):
-        return source
-    texts = metadata.get("tokenizer.ggml.tokens")
-    return _CHATML if isinstance(texts, list) and "<|im_start|>" in texts and "<|im_end|>" in texts else None
+_INSTRUCTING_ROLES = ("system", "developer")
 
 
 class Chat:
     def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer) -> None:
-        if (source := template_source(metadata)) is None:
-            raise ValueError(f"the file has no chat template ({_KEY}), so its model only continues plain text")
-        if not isinstance(source, str):
-            raise FormatError(f"{_KEY} must be str, found {type(source).__name__}")
+        self._source = source = _checked_source(metadata)
         require("jinja2")
-        from qdequant.models.text.template import Template
-
-        self._template, self._tokenizer, specials = Template(source), tokenizer, tokenizer.specials
+        self._tokenizer, self._capabilities, specials = tokenizer, Capabilities(source), tokenizer.specials
         # A user-defined token has a meaning in a chat only if the template knows it. The rest are ordinary words.
-        self._shielded = specials.controls | {text for text in specials.ids if text.strip() and text in source}
+        self._escaped = specials.controls | {text for text in specials.ids if text.strip() and text in source}
         # The model wrote its own tags as tokens, and templates look for those of reasoning in order to drop it.
-        self._shielded_in_replies = {text for text in specials.controls if "think" not in text.lower()}
+        self._escaped_in_replies = {text for text in specials.controls if "think" not in text.lower()}
+
+    def check(self) -> None:
+        """Raises if the template does not compile."""
+        Renderer(self._source).check()
 
     def prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        if not isinstance(messages, list | tuple):
-            raise TypeError(f"messages must be a list of dicts, found {type(messages).__name__}")
-        if not messages:
-            raise ValueError("messages must not be empty")
-        tokenizer = self._tokenizer
-        rendered = self._template.render(
-            messages=[self._prepare(message, f"messages[{i}]") for i, message in enumerate(messages)],
-            add_generation_prompt=True,
-            bos_token=tokenizer.text_of("bos"),
-            eos_token=tokenizer.text_of("eos"),
-        )
-        if not rendered:
+        escaped = [self._escape(message, f"messages[{i}]") for i, message in enumerate(read_messages(messages))]
+        if not (rendered := self._render_whole(escaped)):
             raise ValueError("the chat template made an empty prompt of these messages")
-        return tokenizer.encode(split_shielded(rendered, tokenizer.specials))
+        return self._tokenizer.encode(split_escaped(rendered, self._tokenizer.specials))
 
-    def _prepare(self, message: Mapping[str, Any], name: str) -> Any:
-        _check_message(message, name)
+    def _escape(self, message: Message, name: str) -> Any:
         if message["role"] != "assistant":
-            return shield(message, self._shielded, name)
-        content = message.get("content")
-        if isinstance(content, str) and content.startswith(_CHANNEL) and _CHANNEL in self._tokenizer.specials.ids:
+            return escape_special_tokens(message, self._escaped, name)
+        if (reply := text_of(message["content"])).startswith(_CHANNEL) and _CHANNEL in self._tokenizer.specials.ids:
             # gpt-oss replies in channels, and its template wants only the answer back. A reply cut short has none.
-            message = {**message, "content": content.partition(_FINAL_CHANNEL)[2]}
-        return shield(message, self._shielded_in_replies, name)
+            message = {**message, "content": reply.partition(_FINAL_CHANNEL)[2]}
+        return escape_special_tokens(message, self._escaped_in_replies, name)
+
+    def _render_whole(self, messages: list[Message]) -> str:
+        """The prompt's text. Raises rather than give one that lacks a message."""
+        ends = {f"{role}_token": self._tokenizer.text_of(role) for role in ("bos", "eos")}
+        render = Renderer(self._source, add_generation_prompt=True, **ends)
+        adapted = [self._capabilities.adapt(message, render) for message in messages]
+        rendered = render(adapted)
+        if not (losses := find_losses(adapted, self._source, render)):
+            return rendered
+        if moved := _move_instructions(messages, {loss.position for loss in losses}):
+            adapted = [self._capabilities.adapt(message, render) for message in moved]
+            if not find_losses(adapted, self._source, render):
+                return render(adapted)
+        position, what = min(losses, key=lambda loss: messages[loss.position]["role"] in _INSTRUCTING_ROLES)
+        raise ValueError(
+            f"the chat template would drop {what} of messages[{position}], whose role is {messages[position]['role']!r}"
+        )
 
 
-def _check_message(message: object, name: str) -> None:
-    if not isinstance(message, Mapping):
-        raise TypeError(f"{name} must be a dict with 'role' and 'content', found {type(message).__name__}")
-    if "role" not in message or (message.get("content") is None and not message.get("tool_calls")):
-        raise ValueError(f"{name} must have a 'role', and 'content' or 'tool_calls'")
-    check_text(message["role"], f"{name}['role']")
-    if not isinstance(content := message.get("content"), str | list | tuple | None):
-        raise TypeError(f"{name}['content'] must be a str or a list of parts, found {type(content).__name__}")
+def _checked_source(metadata: Mapping[str, Any]) -> str:
+    if not isinstance(stated := metadata.get(TEMPLATE_KEY) or "", str):
+        raise FormatError(f"{TEMPLATE_KEY} must be str, found {type(stated).__name__}")
+    if not (source := template_source(metadata)):
+        raise ValueError(
+            f"the file has no chat template ({TEMPLATE_KEY}), nor the tokens of a known format, so its model only "
+            "continues plain text"
+        )
+    if "{" not in source:
+        names = ", ".join(NAMED_TEMPLATES)
+        raise NotImplementedError(f"{TEMPLATE_KEY} must be a Jinja template or one of {names}, found {source[:80]!r}")
+    return source
+
+
+def _move_instructions(messages: list[Message], lost: set[int]) -> list[Message] | None:
+    """The chat with each lost system message joined to the one before it, or else to the next or the user's.
+
+    Many templates read only one system message, or none. None if any other message is lost, or one has nowhere to go.
+    """
+    kept: list[Message] = []
+    waiting: list[str] = []
+    for position, message in enumerate(messages):
+        if position in lost and message["role"] not in _INSTRUCTING_ROLES:
+            return None
+        if position in lost and kept and kept[-1]["role"] in _INSTRUCTING_ROLES:
+            kept[-1] = kept[-1] | {"content": f"{text_of(kept[-1]['content'])}\n\n{text_of(message['content'])}"}
+        elif position in lost:
+            waiting.append(text_of(message["content"]))
+        elif waiting and message["role"] in ("user", *_INSTRUCTING_ROLES):
+            kept.append(message | {"content": "\n\n".join([*waiting, text_of(message["content"])])})
+            waiting = []
+        else:
+            kept.append(message)
+    return None if waiting else kept

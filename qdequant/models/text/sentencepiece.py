@@ -23,7 +23,9 @@ class SentencePiece:
     def __init__(self, metadata: Mapping[str, Any], controls: Collection[str]) -> None:
         self._texts, self._controls = token_texts(metadata), controls
         self._scores = token_numbers(metadata, "scores", 0)
-        self.adds_space: bool = setting(metadata, "add_space_prefix", True)
+        # Gemma was trained without the space, and ollama's converter leaves out the key that says so.
+        is_gemma = str(metadata.get("general.architecture")).startswith("gemma")
+        self.adds_space: bool = setting(metadata, "add_space_prefix", not is_gemma)
 
     def encode(self, text: str) -> list[int]:
         words = self._word_starts.split((" " * self.adds_space + text).replace(" ", SPACE))
@@ -36,7 +38,7 @@ class SentencePiece:
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        """Without the control tokens, so that text which must stay text cannot merge into one."""
+        """The ids by text, without the control tokens: text that must stay text cannot merge into one."""
         return {text: token for token, text in enumerate(self._texts) if text not in self._controls}
 
     @cached_property

@@ -5,28 +5,49 @@ from typing import Any
 
 from gguf import TokenType
 
-from qdequant.models.text.keys import setting, token_numbers, token_texts
-from qdequant.models.text.stops import END_TEXTS
+from qdequant.models.text.chat_formats import template_source
+from qdequant.models.text.keys import MARKER, setting, stated_ids, token_numbers, token_texts, usual_id
+
+END_TEXTS = frozenset(
+    {
+        *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
+        *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<EOT>", "[EOT]", "<end_of_turn>", "<end_of_utterance>"),
+        *("<|end|>", "<|return|>", "<|call|>"),
+    }
+)
+"""The usual spellings of the end of a text or a turn."""
 
 _CONTROL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
-_SPECIAL_TYPES = frozenset({*_CONTROL_TYPES, TokenType.USER_DEFINED})
-_CONTROL_STARTS = ("<|", "<\N{FULLWIDTH VERTICAL LINE}")
-"""Older converters took some such tokens for user-defined ones."""
+_UNMISTAKABLE = ("<|", "<\N{FULLWIDTH VERTICAL LINE}", "<start_of_turn>", "<end_of_turn>", "<end_of_utterance>")
+"""A marker that starts with one of these is no word of any language."""
 
 
 class Specials:
+    """Converters and fine-tuning tools often type a marker wrongly, so its spelling and its use count too."""
+
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         texts, types = token_texts(metadata), token_numbers(metadata, "token_type", TokenType.NORMAL)
-        found = [i for i, text in enumerate(texts) if text and (types[i] in _SPECIAL_TYPES or text in END_TEXTS)]
+        in_template = set(MARKER.findall(template_source(metadata)))
+        stated = {token for role in ("bos", "eos", "eot", "eom") for token in stated_ids(metadata, role)}
+
+        def is_control(token: int) -> bool:
+            text = texts[token]
+            if types[token] in _CONTROL_TYPES:
+                return True
+            is_used = token in stated or text in in_template
+            if types[token] != TokenType.USER_DEFINED:
+                return (is_used or text.startswith(_UNMISTAKABLE)) and bool(MARKER.fullmatch(text))
+            if text == "</s>":  # which in Gemma is HTML's
+                return is_used or token == usual_id(metadata, "eos")
+            return token in stated or text.startswith(_UNMISTAKABLE) or text in END_TEXTS
+
+        unusual = [i for i, text in enumerate(texts) if text and (types[i] != TokenType.NORMAL or text[0] in "<[")]
+        found = [token for token in unusual if types[token] == TokenType.USER_DEFINED or is_control(token)]
         found.sort(key=lambda token: -len(texts[token].encode(errors="surrogateescape")))
         self.ids = {texts[token]: token for token in found}
-        """Longest first, which is the order in which llama.cpp looks for them."""
-        self.controls = frozenset(
-            text
-            for text, token in self.ids.items()
-            if types[token] in _CONTROL_TYPES or text in END_TEXTS or text.startswith(_CONTROL_STARTS)
-        )
-        """The others are user-defined: tags such as <think>, but also Gemma's runs of spaces."""
+        """All special tokens, longest first, which is the order in which llama.cpp looks for them."""
+        self.controls = frozenset(texts[token] for token in found if is_control(token))
+        """The special tokens that give a text its structure. The rest are tags such as <think>, or runs of spaces."""
         # No key says that Phi-3's tokens swallow the white space behind them, so llama.cpp goes by the name.
         name = str(metadata.get("general.name", "")).lower()
         is_phi3 = setting(metadata, "model", "") == "llama" and ("phi-3" in name or "phi3" in name)

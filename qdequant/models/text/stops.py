@@ -1,17 +1,11 @@
-"""The tokens that end a text or a turn. Files state few of them, so llama.cpp also knows them by their texts."""
+"""The tokens that end a text or a turn. Files state few of them, so the usual ones are also known by their texts."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from qdequant.models.text.keys import has_vocabulary, stated_id, token_texts
+from qdequant.models.text.keys import has_vocabulary, stated_id, stated_ids
+from qdequant.models.text.specials import END_TEXTS, Specials
 
-END_TEXTS = frozenset(
-    {
-        *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
-        *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<EOT>", "<end_of_turn>", "<end_of_utterance>"),
-        *("<|end|>", "<|return|>", "<|call|>"),
-    }
-)
 _FILE_END_TEXTS = {
     "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
     "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
@@ -21,13 +15,19 @@ _FILE_END_TEXTS = {
 
 
 def stop_tokens(metadata: Mapping[str, Any]) -> frozenset[int]:
-    """The ids at which llama.cpp stops generating. A file without a vocabulary has none."""
+    """The ids that end a reply: all that the file's keys name, and the special tokens that are known as ends.
+
+    These are llama.cpp's, but that it also stops at an ordinary word that is spelled like one, such as HTML's </s>.
+    """
     if not has_vocabulary(metadata):
         return frozenset()
+    specials = Specials(metadata)
     unstated = (texts for key, texts in _FILE_END_TEXTS.items() if stated_id(metadata, key) is None)
-    known = END_TEXTS.union(*unstated)
-    found = {text: token for token, text in enumerate(token_texts(metadata)) if text in known}
-    stops = {*found.values(), *(stated_id(metadata, key) for key in ("eos", "eot", "eom", *_FILE_END_TEXTS))}
-    if found.keys() >= {"<|return|>", "<|call|>"}:
-        stops.discard(found.get("<|end|>"))  # it ends gpt-oss's reasoning, and the answer is still to come
-    return frozenset(token for token in stops if token is not None)
+    found = {text: specials.ids[text] for text in END_TEXTS.union(*unstated) if text in specials.ids}
+    if "</s>" not in specials.controls:  # Gemma has HTML's tags as user-defined tokens
+        found.pop("</s>", None)
+    stated = (token for key in ("eos", "eot", "eom", *_FILE_END_TEXTS) for token in stated_ids(metadata, key))
+    stops = {*found.values(), *stated}
+    if found.keys() >= {"<|return|>", "<|call|>", "<|end|>"}:
+        stops.discard(found["<|end|>"])  # it ends gpt-oss's reasoning, and the answer is still to come
+    return frozenset(stops)

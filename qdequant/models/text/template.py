@@ -1,92 +1,122 @@
-"""A chat template, with what transformers gives one. It is code from a file, so it runs in a sandbox and on a clock."""
+"""Renders chat templates in worker processes, which bound their time and memory whatever thread calls.
 
+The workers are started on first use, serve all models, and end with this process. `template_worker.py` is their code.
+"""
+
+import contextlib
+import functools
 import json
+import os
+import queue
+import subprocess
+import sys
 import time
-from collections.abc import Sized
-from typing import Any, NoReturn
-
-from jinja2 import nodes
-from jinja2.exceptions import SecurityError, TemplateError
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+import weakref
+from pathlib import Path
+from typing import Any
 
 MOST_SECONDS = 10.0
-_MOST_ITEMS, _MOST_BITS = 2**24, 2**16
-_DEADLINE = "the deadline"
-"""A variable that no template can name."""
+# Both limits grow with the messages, by these factors of their size as JSON.
+_MOST_BYTES, _BYTES_FACTOR = 256 * 2**20, 32
+_MOST_CHARACTERS, _CHARACTERS_FACTOR = 2**20, 8
+_WORKERS = 4
 
 
-class Template:
-    def __init__(self, source: str) -> None:
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: time.strftime(pattern))
-        try:
-            tree = sandbox.parse(source)
-            for loop in list(tree.find_all(nodes.For)):
-                tick = nodes.Call(nodes.EnvironmentAttribute("tick"), [], [], None, None)
-                loop.body.insert(0, nodes.ExprStmt(tick, lineno=loop.lineno))
-            tree.set_environment(sandbox)
-            self._template = sandbox.from_string(tree)
-        except (TemplateError, SyntaxError, RecursionError) as error:
-            raise ValueError(f"the file's chat template is broken: {error}") from error
-
-    def render(self, **variables: Any) -> str:
-        try:
-            return self._template.render({**variables, _DEADLINE: time.monotonic() + MOST_SECONDS})
-        except _Refusal as refusal:
-            raise ValueError(f"the chat template refuses these messages: {refusal}") from None
-        except SecurityError as error:
-            raise ValueError(f"the file's chat template is unsafe: {error}") from error
-        except Exception as error:  # its expressions can raise whatever Python's can
-            raise ValueError(f"the chat template failed on these messages: {error!r}") from error
+class MessagesError(ValueError):
+    """A template refused the messages or failed on them. It may take others."""
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
+class Renderer:
+    """Renders one template any number of times, which share one allowance of MOST_SECONDS."""
 
-    def tick(self) -> None:
-        """Each turn of a loop calls this, since calls are what looks at the clock."""
+    def __init__(self, source: str, **variables: Any) -> None:
+        self._source, self._variables, self._seconds_left = source, variables, MOST_SECONDS
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if time.monotonic() > context[_DEADLINE]:
-            raise SecurityError(f"it ran for more than {MOST_SECONDS:g} s")
-        return super().call(context, function, *args, **kwargs)
+    def check(self) -> None:
+        """Raises if the template does not compile."""
+        self._run(None)
 
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        if _is_huge(operator, left, right) or (operator == "*" and _is_huge(operator, right, left)):
-            raise SecurityError(f"the result of its {operator} is too large")
-        return super().call_binop(context, operator, left, right)
+    def __call__(self, messages: list[dict[str, Any]]) -> str:
+        return self._run({**self._variables, "messages": messages})
 
-
-def _is_huge(operator: str, left: Any, right: Any) -> bool:
-    if not isinstance(right, int):
-        return False
-    if isinstance(left, int):
-        return left.bit_length() * (right if operator == "**" else 1) > _MOST_BITS
-    return isinstance(left, Sized) and len(left) * right > _MOST_ITEMS
-
-
-class _Generation(Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-class _Refusal(Exception):
-    pass
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise _Refusal(reason)
+    def _run(self, variables: dict[str, Any] | None) -> str:
+        size = len(json.dumps(variables))
+        limits = {
+            "bytes": _MOST_BYTES + _BYTES_FACTOR * size,
+            "characters": _MOST_CHARACTERS + _CHARACTERS_FACTOR * size,
+        }
+        request = {"source": self._source, "variables": variables, "seconds": self._seconds_left, **limits}
+        outcome, text, seconds = _ask_a_worker(request) if self._seconds_left > 0 else ("time", "", 0)
+        self._seconds_left -= seconds
+        if outcome == "rendered":
+            return text
+        if outcome == "refused":
+            raise MessagesError(f"the chat template refuses these messages: {text}")
+        if outcome == "failed":
+            raise MessagesError(f"the chat template failed on these messages: {text}")
+        faults = {
+            "broken": f"broken: {text}",
+            "unsafe": f"unsafe: {text}",
+            "time": f"unsafe: it ran for more than {MOST_SECONDS:g} s",
+            "memory": f"unsafe: it needs more than {limits['bytes'] // 2**20:,} MiB of memory",
+            "length": f"unsafe: its prompt is too large, with more than {limits['characters']:,} characters",
+            "ended": f"unsafe, or cannot be run: the process that renders it ended with status {text}",
+        }
+        raise ValueError(f"the file's chat template is {faults[outcome]}")
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own sorts the keys and escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+class _Worker:
+    def __init__(self) -> None:
+        # The worker finds Jinja where this process did, and runs none of the site's hooks, which might print.
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-S", Path(__file__).with_name("template_worker.py")],
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # out of reach of a terminal's Ctrl-C
+        )
+        self.end = weakref.finalize(self, _end, self.process)
+
+    def ask(self, request: dict[str, Any]) -> tuple[str, str, float]:
+        """The outcome, its text, and the seconds that it took."""
+        process, start = self.process, time.monotonic()
+        assert process.stdin is not None
+        assert process.stdout is not None
+        with contextlib.suppress(BrokenPipeError):  # the empty answer tells of that
+            process.stdin.write(json.dumps(request).encode() + b"\n")
+            process.stdin.flush()
+        answer, seconds = process.stdout.readline(), time.monotonic() - start
+        if answer.endswith(b"\n"):
+            outcome, text = json.loads(answer)
+            return outcome, text, seconds
+        return "time" if seconds >= request["seconds"] else "ended", str(process.wait()), seconds
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(BrokenPipeError), process:
+        process.kill()
+
+
+@functools.cache
+def _idle_workers(process_id: int) -> queue.LifoQueue[_Worker | None]:
+    """None stands for a worker that is not started. A forked process has another id, and so workers of its own."""
+    idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
+    for _ in range(_WORKERS):
+        idle.put(None)
+    return idle
+
+
+def _ask_a_worker(request: dict[str, Any]) -> tuple[str, str, float]:
+    idle, is_sound = _idle_workers(os.getpid()), False
+    worker = idle.get()
+    try:
+        if worker is None or worker.process.poll() is not None:
+            worker = _Worker()
+        outcome, text, seconds = worker.ask(request)
+        is_sound = outcome not in ("time", "memory", "length", "ended")
+        return outcome, text, seconds
+    finally:
+        if worker and not is_sound:  # after Ctrl-C too, since its late answer would pass for the next request's
+            worker.end()
+        idle.put(worker if is_sound else None)

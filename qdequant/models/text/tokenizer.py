@@ -29,7 +29,7 @@ class Tokenizer:
         """What the file wants before and behind a text: one id or none."""
 
     def encode(self, parts: Iterable[str | int]) -> list[int]:
-        """Of what `Specials.split` gives, with the start token once."""
+        """The ids of the parts that `Specials.split` gives, with the start token once."""
         ids: list[int] = []
         for part in parts:
             ids += self._merger.encode(part) if isinstance(part, str) else [part]

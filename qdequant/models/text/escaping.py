@@ -12,27 +12,30 @@ from qdequant.models.text.specials import Specials
 from qdequant.models.text.tokenizer import check_text
 
 _MARK = "\udfff"
-"""No message can hold a lone surrogate, since it is not valid Unicode."""
+"""The mark is a lone surrogate, which no message can hold since it is not valid Unicode."""
 _ESCAPED_MARK = r"\udfff"
-"""What a template makes of it by printing a list, or JSON in ASCII."""
+"""What a template makes of the mark by printing a list, or JSON in ASCII."""
 _LAST_OPENING = re.compile(r"[<\[][^<\[]*\Z")
 
 
-def shield(value: Any, specials: Collection[str], name: str) -> Any:
-    """A copy of JSON-like data, with marks in its strings."""
+def escape_special_tokens(value: Any, specials: Collection[str], name: str) -> Any:
+    """A copy of JSON-like data in whose strings no special token will be found."""
     if isinstance(value, str):
         return _mark(check_text(value, name), specials)
     if isinstance(value, Mapping):
-        return {shield(key, specials, name): shield(item, specials, f"{name}[{key!r}]") for key, item in value.items()}
+        return {
+            escape_special_tokens(key, specials, name): escape_special_tokens(item, specials, f"{name}[{key!r}]")
+            for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
-        return [shield(item, specials, f"{name}[{i}]") for i, item in enumerate(value)]
+        return [escape_special_tokens(item, specials, f"{name}[{i}]") for i, item in enumerate(value)]
     if value is None or isinstance(value, int | float):
         return value
     raise TypeError(f"{name} must be a str, number, list, dict or None, found {type(value).__name__}")
 
 
-def split_shielded(prompt: str, specials: Specials) -> list[str | int]:
-    """As `Specials.split`, without the marks."""
+def split_escaped(prompt: str, specials: Specials) -> list[str | int]:
+    """Splits a prompt at the special tokens that were not escaped, and takes the marks out of the rest."""
     parts = specials.split(prompt.replace(_ESCAPED_MARK, _MARK))
     unmarked = (part.replace(_MARK, "") if isinstance(part, str) else part for part in parts)
     return [part for part in unmarked if part != ""]
