@@ -34,7 +34,7 @@ TEXTS = {
     "cases": "HTTPServer getURL iPhone ÉCOLEÉté ПриВет aÉ bÜc dÑ",
     "numbers": "1 22 333 4444 1234567 3.14 x2 x² ٣٤٥٦",
     "spaces": "  a   b\t\tc \n d\r\n\r\n  \n\u00a0e\u3000\u3000f\n g \nh\n  i    ",
-    "symbols": "a=`b`+$1; (x|y).z ,中\u3002カナ\uff01 a\u0561b ბa c;\n\nd\t!",
+    "symbols": "a=`b`+$1; (x|y).z ,中\u3002カナ\uff01 \u0561b\u0562c\u0563d\u0564 ბa c;\n\nd\t!",
     "repeats": "aaaaaaa ababab =====",
     "scripts": "中文、日本語 한국어 🦙👩‍🚀 \x1b[0m",
     "marks": "e\u0301a किताब",
