@@ -15,16 +15,16 @@ struct Signed {
     u32 signs = 0;
     Values targets;
 
-    DEVICE explicit Signed(const Share& share) {
-        for_own_values([&](int i) { signs |= u32(share.x[i] < 0) << i; });
-        if constexpr (HAS_EVEN_SIGNS) signs ^= __popc(signs) % 2 << cheapest_to_flip(share);
-        for_own_values([&](int i) { targets[i] = signs >> i & 1 ? -share.x[i] : share.x[i]; });
+    DEVICE explicit Signed(const Fragment& fragment) {
+        for_own_values([&](int i) { signs |= u32(fragment.x[i] < 0) << i; });
+        if constexpr (HAS_EVEN_SIGNS) signs ^= __popc(signs) % 2 << cheapest_to_flip(fragment);
+        for_own_values([&](int i) { targets[i] = signs >> i & 1 ? -fragment.x[i] : fragment.x[i]; });
     }
 
     // A wrong sign costs four times weight * magnitude * decoded magnitude, and the last is mostly the lowest level.
-    DEVICE static int cheapest_to_flip(const Share& share) {
-        Best<int> best = {};
-        for_own_values([&](int i) { best.offer(i, share.weights[i] * magnitude(share.x[i])); });
+    DEVICE static int cheapest_to_flip(const Fragment& fragment) {
+        ArgMin<int> best = {};
+        for_own_values([&](int i) { best.offer(i, fragment.weights[i] * magnitude(fragment.x[i])); });
         return best.choice;
     }
 };
@@ -34,8 +34,8 @@ DEVICE u32 nearest_entry(const Real* targets, const Real* weights, Real scale) {
     Real bound = 0;
 #pragma unroll
     for (int i = 0; i < RUN_VALUES; ++i) {
-        const Real miss = fused(scale, -level(0), targets[i]);
-        bound = fused(weights[i] * miss, miss, bound);
+        const Real residual = fused(scale, -level(0), targets[i]);
+        bound = fused(weights[i] * residual, residual, bound);
     }
     const Real unit = reciprocal(bound);
     u32 keys[RUN_VALUES][LEVELS], place = 1;
@@ -44,8 +44,8 @@ DEVICE u32 nearest_entry(const Real* targets, const Real* weights, Real scale) {
         const Real weight = weights[i] * unit;
 #pragma unroll
         for (int digit = 0; digit < LEVELS; ++digit) {
-            const Real miss = fused(scale, -level(digit), targets[i]);
-            const Real cost = fused(fused_to_unit(weight * miss, miss, 0), TOP_COST, INTEGER_BIAS);
+            const Real residual = fused(scale, -level(digit), targets[i]);
+            const Real cost = fused(fused_to_unit(weight * residual, residual, 0), TOP_COST, INTEGER_BIAS);
             keys[i][digit] = shift_and_add(bits_of(cost), DIGIT_BITS, digit * place);  // the bias is shifted out
         }
     }
@@ -78,22 +78,22 @@ struct BookLevels {
     }
 };
 
-DEVICE bool encode(const Share& share, Block& block) {
-    __shared__ Entries drafts[RESIDENT_BLOCKS];
-    const Signed values(share);
-    const BookLevels levels = {values.targets, share.weights};
-    const Real peak = magnitude(peak_of_group(share.x));
+DEVICE bool encode(const Fragment& fragment, Block& block) {
+    __shared__ UnpackedEntries unpacked_blocks[RESIDENT_BLOCKS];
+    const Signed values(fragment);
+    const BookLevels levels = {values.targets, fragment.weights};
+    const Real peak = magnitude(peak_of_group(fragment.x));
     const Scales scales = search(levels, peak);
 
-    Entries& draft = drafts[own_block()];
+    UnpackedEntries& unpacked = unpacked_blocks[own_block()];
 #pragma unroll
     for (int run = 0; run < RUNS; ++run) {
-        draft.numbers[lane_in_block() * RUNS + run] = levels.entry(run, scales.of_group());
+        unpacked.numbers[lane_in_block() * RUNS + run] = levels.entry(run, scales.of_group());
     }
-    draft.signs[lane_in_block()] = values.signs;
-    if (lane_in_block() % GROUP_LANES == 0) draft.scales[own_group()] = truncated(scales.multiplier.number);
+    unpacked.signs[lane_in_block()] = values.signs;
+    if (lane_in_block() % GROUP_LANES == 0) unpacked.scales[own_group()] = truncated(scales.multiplier.number);
     __syncwarp();
     put_half(block.d, scales.d);
-    pack(block, draft);
+    pack(block, unpacked);
     return is_in_range<BookLevels>(peak);
 }

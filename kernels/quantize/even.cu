@@ -7,7 +7,7 @@ struct EvenLevels {
     static constexpr float OUTERMOST = -ZERO;
     static constexpr float OTHER_SIDE = ZERO > 8 ? OUTERMOST : ZERO - 1;  // among many levels, one more hardly matters
 
-    const Share& share;
+    const Fragment& fragment;
 
     DEVICE static Rounding<TOP_CODE> rounding(Real scale) { return {scale, scale * OUTERMOST}; }
 
@@ -15,19 +15,19 @@ struct EvenLevels {
         const auto nearest = rounding(scale);
         Parabola parabola;
         for_own_values([&](int i) {
-            parabola.add(share.x[i], share.weights[i], nearest.biased(share.x[i]) - (INTEGER_BIAS + ZERO));
+            parabola.add(fragment.x[i], fragment.weights[i], nearest.biased(fragment.x[i]) - (INTEGER_BIAS + ZERO));
         });
         return parabola;
     }
 };
 
-DEVICE bool encode(const Share& share, Block& block) {
-    const Real peak = peak_of_group(share.x);
-    const Scales scales = search(EvenLevels{share}, peak);
+DEVICE bool encode(const Fragment& fragment, Block& block) {
+    const Real peak = peak_of_group(fragment.x);
+    const Scales scales = search(EvenLevels{fragment}, peak);
     const auto nearest = EvenLevels::rounding(scales.of_group());
-    Draft& draft = own_draft();
-    draft.scales[own_group()] = truncated(scales.multiplier.number);
-    for_own_values([&](int i) { draft.set_code(i, nearest.code(share.x[i])); });
-    finish(block, draft, scales.d);
+    UnpackedBlock& unpacked = own_unpacked_block();
+    unpacked.scales[own_group()] = truncated(scales.multiplier.number);
+    for_own_values([&](int i) { unpacked.set_code(i, nearest.code(fragment.x[i])); });
+    finish(block, unpacked, scales.d);
     return is_in_range<EvenLevels>(peak);
 }

@@ -2,8 +2,8 @@
 #pragma once
 #include "real.cuh"
 
-// The host learns the first place at which each kind of fault occurs.
-DEVICE void report(const Parameters& given, Fault fault, u64 place) { atomicMin(given.faults + fault, place); }
+// The host learns the first index at which each kind of fault occurs.
+DEVICE void report_fault(const Parameters& params, Fault fault, u64 index) { atomicMin(params.faults + fault, index); }
 
 DEVICE Real widened(u16 bits, FloatType type) {
     return type == FLOAT16 ? half_to_float(bits) : bfloat16_to_float(bits);

@@ -15,8 +15,8 @@ constexpr int RESIDENT_BLOCKS = THREADS / BLOCK_LANES;  // those that one thread
 
 using Values = Real[LANE_VALUES];
 
-// A lane's share of a block, and the weight of each value's squared error.
-struct Share {
+// A lane's part of a block, and the weight of each value's squared error.
+struct Fragment {
     Values x, weights;
 };
 
@@ -34,7 +34,7 @@ DEVICE void for_own_values(Visit visit) {
 
 // A butterfly, so every lane ends with the same bits. `combine` also learns whether its own values are the later ones.
 template <int LANES, typename Combine>
-DEVICE Real across(Real value, Combine combine) {
+DEVICE Real reduce_across(Real value, Combine combine) {
 #pragma unroll
     for (int distance = 1; distance < LANES; distance *= 2) {
         const Real other = __shfl_xor_sync(ALL_LANES, value.value, distance);
@@ -44,18 +44,18 @@ DEVICE Real across(Real value, Combine combine) {
 }
 
 template <int LANES>
-DEVICE Real sum_across(Real value) { return across<LANES>(value, [](Real a, Real b, bool) { return a + b; }); }
+DEVICE Real sum_across(Real value) { return reduce_across<LANES>(value, [](Real a, Real b, bool) { return a + b; }); }
 
 template <int LANES>
 DEVICE Real largest_across(Real value) {
-    return across<LANES>(value, [](Real a, Real b, bool) { return larger(a, b); });
+    return reduce_across<LANES>(value, [](Real a, Real b, bool) { return larger(a, b); });
 }
 
 // The first of those that are furthest from zero.
 template <int LANES>
 DEVICE Real peak_across(Real value) {
-    return across<LANES>(value, [](Real own, Real other, bool is_later) {
-        return is_later ? further(other, own) : further(own, other);
+    return reduce_across<LANES>(value, [](Real own, Real other, bool is_later) {
+        return is_later ? larger_magnitude(other, own) : larger_magnitude(own, other);
     });
 }
 
@@ -73,7 +73,7 @@ DEVICE Real fold(const Values& values, Combine combine) {
 }
 
 DEVICE Real peak_of_group(const Values& values) {
-    return peak_across<GROUP_LANES>(fold(values, [](Real a, Real b) { return further(a, b); }));
+    return peak_across<GROUP_LANES>(fold(values, [](Real a, Real b) { return larger_magnitude(a, b); }));
 }
 
 DEVICE Real highest_of_lane(const Values& values) { return fold(values, [](Real a, Real b) { return larger(a, b); }); }

@@ -40,17 +40,17 @@ DEVICE Real rounded_to_level(Real ratio) {
 }
 
 // A smaller scale clips the peak, and a larger one spares it.
-DEVICE int best_exponent_near(int usual, const Share& share) {
+DEVICE int best_exponent_near(int usual, const Fragment& fragment) {
     constexpr int BELOW = 2, ABOVE = 1, HIGHEST = 252;  // above that, the top level is infinite
-    Best<int> best = {usual};
+    ArgMin<int> best = {usual};
 #pragma unroll 1
     for (int step = -BELOW; step <= ABOVE; ++step) {
         const int exponent = min(max(usual + step, 0), HIGHEST);
         const Real half_inverse = 0.5f / scale_of(exponent);  // the whole one may overflow
         Real error = 0;
         for_own_values([&](int i) {
-            const Real ratio = magnitude(share.x[i]) * half_inverse * 2, miss = ratio - rounded_to_level(ratio);
-            error = fused(share.weights[i] * miss, miss, error);
+            const Real ratio = magnitude(fragment.x[i]) * half_inverse * 2, residual = ratio - rounded_to_level(ratio);
+            error = fused(fragment.weights[i] * residual, residual, error);
         });
         const Real relative = scale_of(exponent) / scale_of(usual);
         best.offer(exponent, error * relative * relative);
@@ -58,12 +58,12 @@ DEVICE int best_exponent_near(int usual, const Share& share) {
     return best.choice;
 }
 
-DEVICE bool encode(const Share& share, Block& block) {
-    int exponent = exponent_for(peak_of_group(share.x));
-    if constexpr (IS_SEARCHED) exponent = best_exponent_near(exponent, share);
-    Draft& draft = own_draft();
-    draft.scales[0] = exponent;
-    for_own_values([&](int i) { draft.set_code(i, nearest_code(share.x[i], scale_of(exponent))); });
-    finish(block, draft, scale_of(exponent));
+DEVICE bool encode(const Fragment& fragment, Block& block) {
+    int exponent = exponent_for(peak_of_group(fragment.x));
+    if constexpr (IS_SEARCHED) exponent = best_exponent_near(exponent, fragment);
+    UnpackedBlock& unpacked = own_unpacked_block();
+    unpacked.scales[0] = exponent;
+    for_own_values([&](int i) { unpacked.set_code(i, nearest_code(fragment.x[i], scale_of(exponent))); });
+    finish(block, unpacked, scale_of(exponent));
     return true;
 }

@@ -3,7 +3,7 @@
 #include "fields.cuh"
 
 // A block before it is packed, in shared memory.
-struct Entries {
+struct UnpackedEntries {
     u16 numbers[BLOCK_VALUES / RUN_VALUES];
     u8 signs[BLOCK_VALUES / 8];
     u8 scales[GROUPS];
@@ -20,31 +20,33 @@ struct Entries {
     }
 };
 
-DEVICE void pack(IQ2_XXS& block, const Entries& draft) {
+DEVICE void pack(IQ2_XXS& block, const UnpackedEntries& unpacked) {
     fill(block.qs, [&](u32 at) {
         const u32 group = at / 8, byte = at % 4;
-        return at % 8 < 4 ? draft.numbers[4 * group + byte] : draft.sign_word(group) >> 8 * byte;
+        return at % 8 < 4 ? unpacked.numbers[4 * group + byte] : unpacked.sign_word(group) >> 8 * byte;
     });
 }
 
-DEVICE void pack(IQ2_XS& block, const Entries& draft) {
-    fill(block.qs, [&](u32 at) { return (draft.seven_signs(at / 2) << 9 | draft.numbers[at / 2]) >> at % 2 * 8; });
-    put_planes<4, 1>(block.scales, draft.scales);
+DEVICE void pack(IQ2_XS& block, const UnpackedEntries& unpacked) {
+    fill(block.qs, [&](u32 at) {
+        return (unpacked.seven_signs(at / 2) << 9 | unpacked.numbers[at / 2]) >> at % 2 * 8;
+    });
+    put_planes<4, 1>(block.scales, unpacked.scales);
 }
 
-DEVICE void pack(IQ3_XXS& block, const Entries& draft) {
-    put_planes<8, 1>(block.qs, draft.numbers);
-    fill(block.scales_and_signs, [&](u32 at) { return draft.sign_word(at / 4) >> at % 4 * 8; });
+DEVICE void pack(IQ3_XXS& block, const UnpackedEntries& unpacked) {
+    put_planes<8, 1>(block.qs, unpacked.numbers);
+    fill(block.scales_and_signs, [&](u32 at) { return unpacked.sign_word(at / 4) >> at % 4 * 8; });
 }
 
 template <int HIGH_BITS, typename WithEightSigns>
-DEVICE void pack_with_eight_signs(WithEightSigns& block, const Entries& draft) {
-    put_planes<8, 1>(block.qs, draft.numbers);
-    put_planes<HIGH_BITS, 1>(block.qh, draft.numbers, 8);
-    put_planes<8, 1>(block.signs, draft.signs);
-    put_planes<4, 1>(block.scales, draft.scales);
+DEVICE void pack_with_eight_signs(WithEightSigns& block, const UnpackedEntries& unpacked) {
+    put_planes<8, 1>(block.qs, unpacked.numbers);
+    put_planes<HIGH_BITS, 1>(block.qh, unpacked.numbers, 8);
+    put_planes<8, 1>(block.signs, unpacked.signs);
+    put_planes<4, 1>(block.scales, unpacked.scales);
 }
 
-DEVICE void pack(IQ2_S& block, const Entries& draft) { pack_with_eight_signs<2>(block, draft); }
+DEVICE void pack(IQ2_S& block, const UnpackedEntries& unpacked) { pack_with_eight_signs<2>(block, unpacked); }
 
-DEVICE void pack(IQ3_S& block, const Entries& draft) { pack_with_eight_signs<1>(block, draft); }
+DEVICE void pack(IQ3_S& block, const UnpackedEntries& unpacked) { pack_with_eight_signs<1>(block, unpacked); }

@@ -57,13 +57,13 @@ struct Scales {
 // side in turn. The first is that of plain rounding, and one more probe refines the best.
 template <typename Levels>
 DEVICE Parabola sweep(const Levels& levels, Real peak) {
-    Best<Parabola> best = {};
+    ArgMin<Parabola> best = {};
 #pragma unroll 1
     for (int i = 0; i <= PROBES; ++i) {
         const Real reach = i ? spaced(i - 1, PROBES - 1, SWEEP_FROM / 100.0f, SWEEP_TO / 100.0f) : 1;
         const Real outermost = i % 2 ? Levels::OTHER_SIDE : Levels::OUTERMOST;
         const Parabola found = levels.probe(i < PROBES ? peak / (reach * outermost) : best.choice.best_scale());
-        best.offer(found, found.at(GROUPS == 1 ? storable(found.best_scale()) : found.best_scale()));
+        best.offer(found, found.at(GROUPS == 1 ? saturated_half(found.best_scale()) : found.best_scale()));
     }
     return best.choice;
 }
@@ -71,25 +71,25 @@ DEVICE Parabola sweep(const Levels& levels, Real peak) {
 // Step 2. The largest scale may lose a little to the others, or leave the last multipliers unused.
 DEVICE Real choose_d(const Parabola& own) {
     const Real scale = own.best_scale(), usual = peak_across<BLOCK_LANES>(scale) * (1 / Multiplier::FURTHEST);
-    Best<Real> best = {storable_unit(usual)};
+    ArgMin<Real> best = {nonzero_half(usual)};
 #pragma unroll 1
     for (int i = 0; i < D_CANDIDATES; ++i) {
-        const Real d = storable_unit(usual * spaced(i, D_CANDIDATES, D_FROM / 100.0f, D_TO / 100.0f));
-        const Real miss = fused(d, Multiplier::nearest(scale / d).value(), -scale);
-        best.offer(d, sum_across<BLOCK_LANES>(own.squares * miss * miss));
+        const Real d = nonzero_half(usual * spaced(i, D_CANDIDATES, D_FROM / 100.0f, D_TO / 100.0f));
+        const Real residual = fused(d, Multiplier::nearest(scale / d).value(), -scale);
+        best.offer(d, sum_across<BLOCK_LANES>(own.squares * residual * residual));
     }
     return best.choice;
 }
 
 // Steps 3 and 4.
 template <typename Levels>
-DEVICE Scales settle(const Levels& levels, Parabola swept, Real d) {
+DEVICE Scales choose_multipliers(const Levels& levels, Parabola swept, Real d) {
     struct Choice {
         Parabola parabola;
         Multiplier multiplier;
     };
     const Real inverse = reciprocal(d), ratio = swept.best_scale() * inverse;
-    Best<Choice> best = {{swept, Multiplier::nearest(ratio)}};
+    ArgMin<Choice> best = {{swept, Multiplier::nearest(ratio)}};
     best.cost = swept.at(d * best.choice.multiplier.value());
 #pragma unroll 1
     for (int steps = -1; steps <= 1; ++steps) {
@@ -100,14 +100,14 @@ DEVICE Scales settle(const Levels& levels, Parabola swept, Real d) {
     const auto [parabola, multiplier] = best.choice;
     const Real factor = multiplier.value();
     const Parabola in_d = {parabola.products * factor, parabola.squares * factor * factor};
-    return {storable(in_d.summed<BLOCK_LANES>().best_scale()), multiplier};
+    return {saturated_half(in_d.summed<BLOCK_LANES>().best_scale()), multiplier};
 }
 
 template <typename Levels>
 DEVICE Scales search(const Levels& levels, Real peak) {
     const Parabola swept = sweep(levels, peak);
-    if constexpr (GROUPS == 1) return {storable(swept.best_scale()), {0}};
-    else return settle(levels, swept, choose_d(swept));
+    if constexpr (GROUPS == 1) return {saturated_half(swept.best_scale()), {0}};
+    else return choose_multipliers(levels, swept, choose_d(swept));
 }
 
 template <typename Levels>

@@ -71,4 +71,4 @@ DEVICE Real rounded_to_half(Real a) { return half_to_float(float_to_half(a.value
 DEVICE bool fits_half(Real a) { return is_finite(rounded_to_half(a)); }
 
 // Of the two, the one that is further from zero; or else the first.
-DEVICE Real further(Real a, Real b) { return magnitude_bits(b) > magnitude_bits(a) ? b : a; }
+DEVICE Real larger_magnitude(Real a, Real b) { return magnitude_bits(b) > magnitude_bits(a) ? b : a; }

@@ -4,7 +4,7 @@
 
 // The cheapest of the candidates that it was offered; or the first of equals. A cost of NaN never wins.
 template <typename T>
-struct Best {
+struct ArgMin {
     T choice;
     Real cost = infinity();
 
@@ -18,13 +18,13 @@ DEVICE Real spaced(int i, int count, float first, float last) {
     return fused(i, (last - first) / (count - 1), first);
 }
 
-DEVICE Real storable(Real scale) { return rounded_to_half(clamped(scale, -LARGEST_HALF, LARGEST_HALF)); }
+DEVICE Real saturated_half(Real scale) { return rounded_to_half(clamped(scale, -LARGEST_HALF, LARGEST_HALF)); }
 
 // For a unit whose multiples must reach some scale. It is never zero, and among the subnormals, whose steps are
 // coarse, it is rounded away from zero.
-DEVICE Real storable_unit(Real unit) {
+DEVICE Real nonzero_half(Real unit) {
     constexpr float OVER_HALF_A_STEP = 0x1.1p-25f;
-    return storable(unit + (is_negative(unit) ? -OVER_HALF_A_STEP : OVER_HALF_A_STEP));
+    return saturated_half(unit + (is_negative(unit) ? -OVER_HALF_A_STEP : OVER_HALF_A_STEP));
 }
 
 // Adding this to a small number rounds it to an integer, which is then in the low bits.

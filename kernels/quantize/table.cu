@@ -18,7 +18,7 @@ struct TableLevels {
     static constexpr float LOWEST = level(0), OUTERMOST = LOWEST, OTHER_SIDE = level(CODES - 1);
     static constexpr int SPAN = OTHER_SIDE - LOWEST;
 
-    const Share& share;
+    const Fragment& fragment;
     const u8* nearest_above_lowest;
 
     DEVICE static const u8* make_table() {
@@ -40,20 +40,20 @@ struct TableLevels {
         const Rounding<SPAN> rounding(scale, scale * LOWEST);
         Parabola parabola;
         for_own_values([&](int i) {
-            const Real biased = from_bits(bits_of(INTEGER_BIAS) + nearest_above_lowest[rounding.code(share.x[i])]);
-            parabola.add(share.x[i], share.weights[i], biased - (INTEGER_BIAS - LOWEST));
+            const Real biased = from_bits(bits_of(INTEGER_BIAS) + nearest_above_lowest[rounding.code(fragment.x[i])]);
+            parabola.add(fragment.x[i], fragment.weights[i], biased - (INTEGER_BIAS - LOWEST));
         });
         return parabola;
     }
 };
 
-DEVICE bool encode(const Share& share, Block& block) {
-    const Real peak = peak_of_group(share.x);
-    const Scales scales = search(TableLevels{share, TableLevels::make_table()}, peak);
+DEVICE bool encode(const Fragment& fragment, Block& block) {
+    const Real peak = peak_of_group(fragment.x);
+    const Scales scales = search(TableLevels{fragment, TableLevels::make_table()}, peak);
     const Real inverse = reciprocal(scales.of_group());
-    Draft& draft = own_draft();
-    draft.scales[own_group()] = truncated(scales.multiplier.number);
-    for_own_values([&](int i) { draft.set_code(i, nearest_code(share.x[i] * inverse)); });
-    finish(block, draft, scales.d);
+    UnpackedBlock& unpacked = own_unpacked_block();
+    unpacked.scales[own_group()] = truncated(scales.multiplier.number);
+    for_own_values([&](int i) { unpacked.set_code(i, nearest_code(fragment.x[i] * inverse)); });
+    finish(block, unpacked, scales.d);
     return is_in_range<TableLevels>(peak);
 }
