@@ -14,10 +14,10 @@ from qdequant.files.model import read_model
 from qdequant.formats import find_format
 from qdequant.ops.quantize import WRITABLE_TYPES
 from qdequant.quantizer.cautions import cautions
-from qdequant.quantizer.error import Squares
+from qdequant.quantizer.error import SquaredError
 from qdequant.quantizer.mixes import MIXES
 from qdequant.quantizer.pipeline import execute
-from qdequant.quantizer.plan import Job, Override, make_plan
+from qdequant.quantizer.plan import Override, TensorPlan, make_plan
 from qdequant.quantizer.rules import Mix
 
 _TENSOR_TYPES = ("F32", *WRITABLE_TYPES)
@@ -26,13 +26,13 @@ _TENSOR_TYPES = ("F32", *WRITABLE_TYPES)
 def quantize(path: str, target: str, mix: Mix, imatrix: str | None, overrides: Sequence[Override] | None) -> None:
     overrides = overrides or ()
     plan = make_plan(read_model(path), mix, overrides, None if imatrix is None else read_imatrix(imatrix))
-    for caution in cautions(plan.jobs, mix, overrides, imatrix is not None):
+    for caution in cautions(plan.tensors, mix, overrides, imatrix is not None):
         warn(caution)
     with unwinding_on_signals():
         squares = execute(plan, target, progress=sys.stderr.isatty())
-    weights, nbytes = _sizes(plan.jobs)
-    facts = counted(len(plan.jobs), "tensor"), counted(Path(target).stat().st_size, "byte")
-    print(_errors_by_type(plan.jobs, squares), end="\n\n")
+    weights, nbytes = _sizes(plan.tensors)
+    facts = counted(len(plan.tensors), "tensor"), counted(Path(target).stat().st_size, "byte")
+    print(_errors_by_type(plan.tensors, squares), end="\n\n")
     print(f"{printable(target)}: {mix.name}, {', '.join(facts)}, {8 * nbytes / max(weights, 1):.2f} bits per weight")
 
 
@@ -54,20 +54,21 @@ def parse_override(text: str) -> Override:
         raise argparse.ArgumentTypeError(f"expected a regular expression, found {pattern!r}: {error}") from None
 
 
-def _errors_by_type(jobs: Sequence[Job], squares: Mapping[str, Squares]) -> str:
+def _errors_by_type(tensors: Sequence[TensorPlan], squares: Mapping[str, SquaredError]) -> str:
     groups = collections.defaultdict(list)
-    for job in jobs:
-        groups[job.format.name, job.is_copy].append(job)
+    for tensor in tensors:
+        groups[tensor.format.name, tensor.is_copy].append(tensor)
     rows: list[Sequence[str]] = [("type", "tensors", "weights", "bytes", "error", "worst", "in")]
     for (type_name, is_copy), group in sorted(groups.items(), key=lambda item: -_sizes(item[1])[1]):
-        found = {job.source.name: squares[job.source.name] for job in group}
+        found = {tensor.name: squares[tensor.name] for tensor in group}
         worst = max(found, key=lambda name: found[name].relative_error)
-        errors = (f"{each.relative_error:.2%}" for each in (sum(found.values(), Squares()), found[worst]))
+        errors = (f"{each.relative_error:.2%}" for each in (sum(found.values(), SquaredError()), found[worst]))
         counts = (f"{count:,}" for count in (len(group), *_sizes(group)))
         rows.append((type_name, *counts, *(("copied", "", "") if is_copy else (*errors, worst))))
     return table("<>>>>><", rows)
 
 
-def _sizes(jobs: Sequence[Job]) -> tuple[int, int]:
+def _sizes(tensors: Sequence[TensorPlan]) -> tuple[int, int]:
     """Weights, and their bytes in the output."""
-    return sum(job.source.values for job in jobs), sum(job.format.bytes_of(job.source.values) for job in jobs)
+    weights = sum(tensor.source.values for tensor in tensors)
+    return weights, sum(tensor.format.bytes_of(tensor.source.values) for tensor in tensors)

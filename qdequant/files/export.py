@@ -14,7 +14,7 @@ from qdequant.files.cursor import U64, bad_file
 from qdequant.files.header import MAGIC
 from qdequant.files.model import Stored, StoredModel
 from qdequant.files.progress import progress_bar
-from qdequant.files.replacing import whole_or_not_at_all
+from qdequant.files.replacing import atomic_write
 from qdequant.ops.dequantize import dequantize
 
 _RESERVED_NAME = "__metadata__"
@@ -43,7 +43,7 @@ def export(model: StoredModel, target: str, dtype: str | None, *, progress: bool
     outputs = sorted((_plan(stored, dtype) for stored in model.tensors.values()), key=lambda output: -output.itemsize)
     backend = get_backend()
     with (
-        whole_or_not_at_all(target, functools.partial(_check_target, target)) as file,
+        atomic_write(target, functools.partial(_check_target, target)) as file,
         progress_bar("convert", sum(output.nbytes for output in outputs), shown=progress) as advance,
     ):
         file.write(_header(outputs))

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 
 @contextlib.contextmanager
-def whole_or_not_at_all(
+def atomic_write(
     target: str, check: Callable[[Path], None] = lambda final: None, nbytes: int = 0
 ) -> Iterator[BinaryIO]:
     """`check` may refuse the path that `target` leads to, by an `OSError`. The output will take at least `nbytes`."""

@@ -20,10 +20,10 @@ from qdequant.files.encoding import encode_metadata, encode_shape
 from qdequant.files.gguf_file import GGUFFile, model_of
 from qdequant.files.model import ORIGINAL_SHAPE, read_file
 from qdequant.files.progress import progress_bar
-from qdequant.files.replacing import whole_or_not_at_all
+from qdequant.files.replacing import atomic_write
 from qdequant.files.shards import SHARD_NAME, shard_path
 from qdequant.files.storable import as_tensor, describe, listed_shape
-from qdequant.files.writer import SPLIT_KEYS, Outline
+from qdequant.files.writer import SPLIT_KEYS, HeaderBuilder
 from qdequant.formats import Format
 from qdequant.tensor import Tensor
 
@@ -55,27 +55,27 @@ def save(
     names, keys = list(tensors), encode_metadata(metadata)
     if _has_stale_split_keys(path, metadata, names):
         keys = {key: value for key, value in keys.items() if key not in SPLIT_KEYS}
-    outline, foreseen = Outline(path, keys, names), type(tensors) in _HOLD_THEIR_VALUES
+    builder, foreseen = HeaderBuilder(path, keys, names), type(tensors) in _HOLD_THEIR_VALUES
     if foreseen:
-        _list_all(outline, tensors)
-    start = len(outline.header())
+        _list_all(builder, tensors)
+    start = len(builder.header())
     with (
-        whole_or_not_at_all(path, nbytes=start + outline.data_bytes) as file,
-        progress_bar("save", sum(entry.nbytes for entry in outline.entries) or None, shown=progress) as advance,
+        atomic_write(path, nbytes=start + builder.data_bytes) as file,
+        progress_bar("save", sum(entry.nbytes for entry in builder.entries) or None, shown=progress) as advance,
     ):
         file.seek(start)
         for name in names:
             value = tensors[name]
             if not foreseen:
-                _list(outline, name, *describe(name, value))
-            _write(file, as_tensor(name, value), outline.alignment, advance)
+                _list(builder, name, *describe(name, value))
+            _write(file, as_tensor(name, value), builder.alignment, advance)
             del value  # before the next is made
         # The header's size depends on every tensor's rank, and GGUF allows no gap after it.
-        header = outline.header()
-        writer.move(file, start, len(header), outline.data_bytes)
+        header = builder.header()
+        writer.move(file, start, len(header), builder.data_bytes)
         file.seek(0)
         file.write(header)
-        if obstacle := next(_obstacles_to_ggml(outline), None):
+        if obstacle := next(_obstacles_to_ggml(builder), None):
             warnings.warn(f"llama.cpp will not open {path!r}: {obstacle}", stacklevel=2)
 
 
@@ -103,26 +103,26 @@ def _spare_other_shards(name: re.Match[str], tensors: set[str]) -> None:
             )
 
 
-def _list_all(outline: Outline, tensors: Mapping[str, Any]) -> None:
+def _list_all(builder: HeaderBuilder, tensors: Mapping[str, Any]) -> None:
     entries = model_of(tensors).listed_entries if isinstance(tensors, GGUFFile) else []
     listed = {entry.name: entry.shape for entry in entries}
     for name, value in tensors.items():
-        _list(outline, name, *describe(name, value), listed.get(name))
+        _list(builder, name, *describe(name, value), listed.get(name))
 
 
 def _list(
-    outline: Outline, name: str, format: Format, shape: tuple[int, ...], listed: tuple[int, ...] | None = None
+    builder: HeaderBuilder, name: str, format: Format, shape: tuple[int, ...], listed: tuple[int, ...] | None = None
 ) -> None:
     """A tensor that is listed under another shape gets ComfyUI's key for its own."""
-    entry, key = outline.add(name, format, listed or listed_shape(format, shape)), ORIGINAL_SHAPE + name
-    if key in outline.metadata:
-        stated = outline.metadata.integers(key, DIMENSIONS.most)
+    entry, key = builder.add(name, format, listed or listed_shape(format, shape)), ORIGINAL_SHAPE + name
+    if key in builder.metadata:
+        stated = builder.metadata.integers(key, DIMENSIONS.most)
         if math.prod(stated) != entry.values or min(stated, default=0) < 0:
             raise ValueError(f"metadata key {key!r} must be a shape of {entry.values} values, found {stated}")
         if len(shape) > 2 and tuple(stated) != shape:  # so it is not listed flat
             raise ValueError(f"metadata key {key!r} must be its tensor's shape {shape}, found {stated}")
     elif entry.shape != shape:
-        outline.keys[key] = encode_shape(shape)
+        builder.keys[key] = encode_shape(shape)
 
 
 def _write(file: BinaryIO, tensor: Tensor, alignment: int, advance: Callable[[int], object]) -> None:
@@ -139,16 +139,16 @@ def _on_host(data: Any) -> Bytes:
         return backend.memory.download(data)
 
 
-def _obstacles_to_ggml(outline: Outline) -> Iterator[str]:
+def _obstacles_to_ggml(builder: HeaderBuilder) -> Iterator[str]:
     """GGUF has room for these, and diffusion models use it."""
-    for key, field in outline.metadata.fields.items():
+    for key, field in builder.metadata.fields.items():
         if field.kind == GGUFValueType.ARRAY:
             yield f"metadata key {key!r} has arrays inside an array"
         elif not key:
             yield "a metadata key is empty"
         elif key == Keys.General.ALIGNMENT and field.kind != GGUFValueType.UINT32:
             yield f"metadata key {key!r} is {field}, not uint32"
-    for name, _, shape, *_ in outline.entries:
+    for name, _, shape, *_ in builder.entries:
         if len(name.encode()) > _GGML_NAME_BYTES:
             yield f"tensor {name!r} has a name of more than {_GGML_NAME_BYTES} bytes"
         elif len(shape) > _GGML_DIMENSIONS:

@@ -12,8 +12,8 @@ from qdequant.files.header import Header
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.I | re.S)
 
 
-class _Place(NamedTuple):
-    """What a file says about its place in a model."""
+class _SplitInfo(NamedTuple):
+    """What a file says about its position in a split model."""
 
     number: int
     """From 1, as in file names."""
@@ -29,36 +29,36 @@ class _Place(NamedTuple):
 
 def gather(given: Header, read: Callable[[str], Header]) -> list[Header]:
     """The headers of all files of the model that `given` belongs to, in order."""
-    place = _place(given)
+    split = _split_info(given)
     name = SHARD_NAME.fullmatch(given.path)
     # A later shard may hold every tensor too, after a first that has only the metadata.
-    has_metadata = place.number == 1 or (not name and Keys.General.ARCHITECTURE in given.metadata.fields)
-    is_merged = has_metadata and place.tensors == len(given.entries)  # and has kept a shard's keys
-    if place.shards == 1 or is_merged:
+    has_metadata = split.number == 1 or (not name and Keys.General.ARCHITECTURE in given.metadata.fields)
+    is_merged = has_metadata and split.tensors == len(given.entries)  # and has kept a shard's keys
+    if split.shards == 1 or is_merged:
         return [given]
-    if not name or (int(name["number"]), int(name["count"])) != place[:2]:
-        ending = f"-{place.number:05}-of-{place.shards:05}.gguf"
-        raise bad_file(given.path, f"mismatched shard: the file is {place}, so its name must end in {ending}")
-    if not 1 <= place.number <= place.shards:
-        raise bad_file(given.path, f"mismatched shard: there cannot be a {place}")
+    if not name or (int(name["number"]), int(name["count"])) != split[:2]:
+        ending = f"-{split.number:05}-of-{split.shards:05}.gguf"
+        raise bad_file(given.path, f"mismatched shard: the file is {split}, so its name must end in {ending}")
+    if not 1 <= split.number <= split.shards:
+        raise bad_file(given.path, f"mismatched shard: there cannot be a {split}")
 
     headers = []
-    for number in range(1, place.shards + 1):
+    for number in range(1, split.shards + 1):
         path = shard_path(name, number)
         try:
-            header = given if number == place.number else read(path)
+            header = given if number == split.number else read(path)
         except FileNotFoundError:
-            raise bad_file(given.path, f"shard {number} of {place.shards} is missing: there is no {path}") from None
-        expected = place._replace(number=number)
-        if _place(header) != expected:
+            raise bad_file(given.path, f"shard {number} of {split.shards} is missing: there is no {path}") from None
+        expected = split._replace(number=number)
+        if _split_info(header) != expected:
             raise bad_file(
-                path, f"mismatched shard: expected {expected} to go with {given.path}, found {_place(header)}"
+                path, f"mismatched shard: expected {expected} to go with {given.path}, found {_split_info(header)}"
             )
         headers.append(header)
 
     found = sum(len(header.entries) for header in headers)
-    if place.tensors not in (None, found):
-        raise bad_file(given.path, f"mismatched shards: expected {place.tensors} tensors in all, found {found}")
+    if split.tensors not in (None, found):
+        raise bad_file(given.path, f"mismatched shards: expected {split.tensors} tensors in all, found {found}")
     return headers
 
 
@@ -67,9 +67,9 @@ def shard_path(name: re.Match[str], number: int) -> str:
     return f"{name['stem']}-{number:05}-of-{name['count']}{name['suffix']}"
 
 
-def _place(header: Header) -> _Place:
+def _split_info(header: Header) -> _SplitInfo:
     integer = header.metadata.integer
     shards = integer(Keys.Split.LLM_KV_SPLIT_COUNT) or 1  # merging shards leaves a count of 0
-    return _Place(
+    return _SplitInfo(
         (integer(Keys.Split.LLM_KV_SPLIT_NO) or 0) + 1, shards, integer(Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT)
     )

@@ -19,7 +19,7 @@ SLAB_BYTES = 2**26
 """The most of a tensor that is moved at a time."""
 
 
-class Outline:
+class HeaderBuilder:
     """A header that grows by a tensor at a time. As ggml demands, each follows the last with only padding between."""
 
     def __init__(self, path: str, keys: dict[str, bytes], names: Iterable[str]) -> None:

@@ -26,21 +26,21 @@ _SOURCE = instantiate("quantizer/error.cu", {"THREADS": _THREADS}, [_PARAMETERS]
 
 
 @dataclass(frozen=True)
-class Squares:
+class SquaredError:
     """Two sums of squares."""
 
     errors: float = 0.0
     originals: float = 0.0
 
-    def __add__(self, other: "Squares") -> "Squares":
-        return Squares(self.errors + other.errors, self.originals + other.originals)
+    def __add__(self, other: "SquaredError") -> "SquaredError":
+        return SquaredError(self.errors + other.errors, self.originals + other.originals)
 
     @property
     def relative_error(self) -> float:
         return math.sqrt(self.errors / self.originals) if self.originals else 0.0
 
 
-def compare_later(backend: Backend, originals: Array, result: Tensor) -> Callable[[], Squares]:
+def compare_later(backend: Backend, originals: Array, result: Tensor) -> Callable[[], SquaredError]:
     """Queues the work, and gives what waits for just that. `originals` is contiguous float32."""
     count = originals.size
     blocks = min(ceil_div(count, 4 * _THREADS), _MOST_BLOCKS)
@@ -49,4 +49,4 @@ def compare_later(backend: Backend, originals: Array, result: Tensor) -> Callabl
     kernel = shared_module(backend.driver, _SOURCE).entry("sum_squares", _PARAMETERS)
     kernel.launch(Geometry((blocks, 1, 1), (_THREADS, 1, 1)), parameters)
     on_host = backend.memory.download_later(sums)
-    return lambda: Squares(*on_host().sum(axis=0, dtype=np.float64).tolist())
+    return lambda: SquaredError(*on_host().sum(axis=0, dtype=np.float64).tolist())

@@ -6,7 +6,7 @@ from gguf import LlamaFileType
 
 from qdequant.formats import find_format
 from qdequant.quantizer import rules as when
-from qdequant.quantizer.places import Role
+from qdequant.quantizer.roles import Role
 from qdequant.quantizer.rules import Mix, Rule, unless
 
 OUTPUT, EMBEDDING, VALUES, KEYS, QUERIES, ATTENTION_OUTPUT, UP, GATE, DOWN, _ = Role
@@ -73,16 +73,16 @@ for _name in ("TQ2_0", "TQ1_0"):
     _usual(_name, _name, Rule(EMBEDDING, "Q4_K"))
 
 _usual("Q6_K", "Q6_K")
-_usual("Q5_K_M", "Q5_K", Rule(VALUES, "Q6_K", when.favoured), Rule(DOWN, "Q6_K", when.favoured))
+_usual("Q5_K_M", "Q5_K", Rule(VALUES, "Q6_K", when.more_bits), Rule(DOWN, "Q6_K", when.more_bits))
 _usual("Q5_K_S", "Q5_K")
 _usual(
     "Q4_K_M",
     "Q4_K",
     _MIXTRAL,
-    Rule(VALUES, "Q6_K", when.favoured),
+    Rule(VALUES, "Q6_K", when.more_bits),
     Rule(DOWN, "Q6_K", when.falcon, when.first_sixteenth),
-    Rule(DOWN, "Q5_K", when.falcon, when.favoured),
-    Rule(DOWN, "Q6_K", when.favoured),
+    Rule(DOWN, "Q5_K", when.falcon, when.more_bits),
+    Rule(DOWN, "Q6_K", when.more_bits),
 )
 _usual(
     "Q4_K_S",
@@ -107,7 +107,7 @@ _usual(
     Rule(VALUES, "Q5_K", when.first(2)),
     Rule(VALUES, "Q4_K"),
     Rule(DOWN, "Q5_K", when.first_sixteenth),
-    Rule(DOWN, "Q3_K", when.falcon, unless(when.favoured)),
+    Rule(DOWN, "Q3_K", when.falcon, unless(when.more_bits)),
     Rule(DOWN, "Q4_K"),
     Rule(ATTENTION_OUTPUT, "Q4_K", unless(when.falcon)),
 )
@@ -137,7 +137,7 @@ _usual(
     _MIXTRAL,
     Rule(VALUES, "Q4_K"),
     Rule(DOWN, "Q4_K", when.first_eighth),
-    Rule(DOWN, "Q4_K", when.eight_experts, when.favoured),
+    Rule(DOWN, "Q4_K", when.eight_experts, when.more_bits),
     Rule(ATTENTION_OUTPUT, "Q4_K", unless(when.falcon)),
 )
 _usual("IQ3_S", "IQ3_S", _MIXTRAL, _GROUPED)

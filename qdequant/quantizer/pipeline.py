@@ -19,12 +19,12 @@ from qdequant.device import Array, Backend, get_backend
 from qdequant.device.host_bytes import Bytes, copy_of
 from qdequant.dtypes import FLOAT_NAMES, float_type
 from qdequant.files.progress import progress_bar
-from qdequant.files.replacing import whole_or_not_at_all
-from qdequant.files.writer import Outline
+from qdequant.files.replacing import atomic_write
+from qdequant.files.writer import HeaderBuilder
 from qdequant.formats import PlainFormat
 from qdequant.ops.dequantize import dequantize
 from qdequant.ops.quantize import Pending, start_quantize
-from qdequant.quantizer.error import Squares, compare_later
+from qdequant.quantizer.error import SquaredError, compare_later
 from qdequant.quantizer.guess import guess_importance
 from qdequant.quantizer.plan import Plan
 from qdequant.quantizer.slabs import Slab, slabs_of
@@ -39,34 +39,36 @@ _SLABS_UNDER_WAY = 6
 
 class _Result(NamedTuple):
     data: Bytes
-    squares: Squares
+    squares: SquaredError
 
 
-def execute(plan: Plan, target: str, *, progress: bool) -> dict[str, Squares]:
+def execute(plan: Plan, target: str, *, progress: bool) -> dict[str, SquaredError]:
     """Writes the file, and gives each tensor's error."""
-    outline = Outline(target, plan.keys, (job.source.name for job in plan.jobs))
-    offsets = {job.source.name: outline.add(job.source.name, job.format, job.source.shape).offset for job in plan.jobs}
-    header, squares = outline.header(), dict.fromkeys(offsets, Squares())
-    nbytes = len(header) + outline.data_bytes
+    builder = HeaderBuilder(target, plan.keys, (tensor.name for tensor in plan.tensors))
+    offsets = {
+        tensor.name: builder.add(tensor.name, tensor.format, tensor.source.shape).offset for tensor in plan.tensors
+    }
+    header, squares = builder.header(), dict.fromkeys(offsets, SquaredError())
+    nbytes = len(header) + builder.data_bytes
     with (
-        whole_or_not_at_all(target, functools.partial(_spare, plan.inputs), nbytes) as file,
-        progress_bar("quantize", sum(job.source.nbytes for job in plan.jobs), shown=progress) as advance,
+        atomic_write(target, functools.partial(_refuse_inputs, plan.inputs), nbytes) as file,
+        progress_bar("quantize", sum(tensor.source.nbytes for tensor in plan.tensors), shown=progress) as advance,
         futures.ThreadPoolExecutor(_WRITERS, thread_name_prefix="qdequant-write") as writers,
     ):
         file.write(header)
         file.truncate(nbytes)  # which makes the padding
 
-        def submit(slab: Slab) -> futures.Future[Squares]:
-            position = len(header) + offsets[slab.job.source.name] + slab.job.format.bytes_of(slab.first_value)
+        def submit(slab: Slab) -> futures.Future[SquaredError]:
+            position = len(header) + offsets[slab.tensor.name] + slab.tensor.format.bytes_of(slab.first_value)
             return writers.submit(_write, _start(get_backend(), slab), file.name, position)
 
-        for slab, written in _ahead((slab, submit(slab)) for job in plan.jobs for slab in slabs_of(job)):
-            squares[slab.job.source.name] += written.result()
+        for slab, written in _ahead((slab, submit(slab)) for tensor in plan.tensors for slab in slabs_of(tensor)):
+            squares[slab.tensor.name] += written.result()
             advance(slab.data.size)
     return squares
 
 
-def _spare(inputs: Sequence[str], final: Path) -> None:
+def _refuse_inputs(inputs: Sequence[str], final: Path) -> None:
     if final.exists() and any(map(final.samefile, inputs)):
         raise FileExistsError(errno.EEXIST, "the output would replace the input")
 
@@ -83,14 +85,14 @@ def _ahead(items: Iterator[_Item]) -> Iterator[_Item]:
 
 def _start(backend: Backend, slab: Slab) -> Callable[[], _Result]:
     """Queues a slab's work, and gives what waits for just that."""
-    if slab.job.is_copy:
-        return lambda: _Result(_finite(copy_of(slab.data), slab), Squares())
+    if slab.tensor.is_copy:
+        return lambda: _Result(_finite(copy_of(slab.data), slab), SquaredError())
     # Unlike `to_device`, this reads even a small slab from the file: pages that are read through the map stay resident.
     (data,) = backend.memory.upload_all([[slab.data]], lambda nbytes: None)
-    source = Tensor(data, slab.job.source.format.qtype, slab.shape)
+    source = Tensor(data, slab.tensor.source.format.qtype, slab.shape)
     values = dequantize(source)
-    tensor, check = _convert(backend, source, values, slab)
-    on_host, squares = backend.memory.download_later(tensor.data), compare_later(backend, values, tensor)
+    result, check = _convert(backend, source, values, slab)
+    on_host, squares = backend.memory.download_later(result.data), compare_later(backend, values, result)
 
     def finish() -> _Result:
         check()
@@ -101,24 +103,24 @@ def _start(backend: Backend, slab: Slab) -> Callable[[], _Result]:
 
 def _convert(backend: Backend, source: Tensor, values: Array, slab: Slab) -> Pending:
     """`values` is the source in float32."""
-    if slab.job.format.name == "F32":
+    if slab.tensor.format.name == "F32":
         return Pending(Tensor(values, "F32", slab.shape), lambda: None)
-    importance = guess_importance(backend, values) if slab.job.guesses_importance else slab.importance
-    return start_quantize(source, slab.job.format.qtype, importance=importance, subject=slab.subject)
+    importance = guess_importance(backend, values) if slab.tensor.guesses_importance else slab.importance
+    return start_quantize(source, slab.tensor.format.qtype, importance=importance, part=slab.part)
 
 
 def _finite(data: Bytes, slab: Slab) -> Bytes:
     """Checks the floats that `quantize` has not seen."""
-    format = slab.job.format
-    is_unseen = slab.job.is_copy or format.name == "F32"
+    format = slab.tensor.format
+    is_unseen = slab.tensor.is_copy or format.name == "F32"
     if is_unseen and isinstance(format, PlainFormat) and format.dtype_name in FLOAT_NAMES:
         are_finite = np.isfinite(data.view(float_type(format.dtype_name)))
         if not are_finite.all():
-            raise slab.subject.not_finite(int(are_finite.argmin()), 1)
+            raise slab.part.not_finite(int(are_finite.argmin()), 1)
     return data
 
 
-def _write(finish: Callable[[], _Result], path: str, position: int) -> Squares:
+def _write(finish: Callable[[], _Result], path: str, position: int) -> SquaredError:
     data, squares = finish()
     with Path(path).open("r+b") as file:
         file.seek(position)

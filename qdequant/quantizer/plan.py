@@ -15,10 +15,10 @@ from qdequant.files.model import ORIGINAL_SHAPE, StoredModel
 from qdequant.files.writer import SPLIT_KEYS
 from qdequant.formats import Format
 from qdequant.ops.quantize.recipes import SEARCHED_TYPES, is_searched
-from qdequant.quantizer.places import Role, places, quantizable, role_of, traits_of
-from qdequant.quantizer.rules import Mix, fitted
+from qdequant.quantizer.roles import Role, model_info, quantizable, role_of, tensor_infos
+from qdequant.quantizer.rules import Mix, with_fallback
 
-_IMATRIX_KEYS = "quantize.imatrix."
+_IMATRIX_PREFIX = "quantize.imatrix."
 
 
 class Override(NamedTuple):
@@ -26,7 +26,7 @@ class Override(NamedTuple):
     format: Format
 
 
-class Job(NamedTuple):
+class TensorPlan(NamedTuple):
     source: Entry
     data: Bytes
     wanted: Format | None
@@ -35,8 +35,12 @@ class Job(NamedTuple):
     """Only if it has an entry that is used."""
 
     @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
     def format(self) -> Format:
-        return self.source.format if self.wanted is None else fitted(self.wanted, self.source.shape[-1])
+        return self.source.format if self.wanted is None else with_fallback(self.wanted, self.source.shape[-1])
 
     @property
     def is_copy(self) -> bool:
@@ -46,17 +50,17 @@ class Job(NamedTuple):
     def guesses_importance(self) -> bool:
         """The guess is known to help in the layers of language models. Types with fixed bytes keep them."""
         has_choice = self.format.name in SEARCHED_TYPES and is_searched(self.format.qtype, has_importance=False)
-        return has_choice and self.imatrix is None and self.source.name.startswith("blk.")
+        return has_choice and self.imatrix is None and self.name.startswith("blk.")
 
     def importance(self) -> Floats | None:
         """A row for each matrix of a stack."""
         if self.imatrix is None:
             return None
-        return self.imatrix.importance(self.source.name).reshape(-1, self.source.shape[-1])
+        return self.imatrix.importance(self.name).reshape(-1, self.source.shape[-1])
 
 
 class Plan(NamedTuple):
-    jobs: list[Job]
+    tensors: list[TensorPlan]
     keys: dict[str, bytes]
     """The output's metadata, encoded."""
     inputs: list[str]
@@ -74,27 +78,30 @@ def make_plan(model: StoredModel, mix: Mix, overrides: Sequence[Override], imatr
     if imatrix and not wanted.keys() & imatrix.entries.keys():
         found = f"such as {next(iter(wanted))!r}, found only others such as {next(iter(imatrix.entries))!r}"
         raise bad_file(imatrix.path, f"made for another model: expected entries for tensors {found}")
-    jobs = [Job(entry, model.tensors[entry.name].data, wanted.get(entry.name), None) for entry in entries]
-    jobs = [job._replace(imatrix=imatrix) if not job.is_copy and _serves(imatrix, job.source) else job for job in jobs]
+    tensors = [TensorPlan(entry, model.tensors[entry.name].data, wanted.get(entry.name), None) for entry in entries]
+    tensors = [
+        tensor._replace(imatrix=imatrix) if not tensor.is_copy and _serves(imatrix, tensor.source) else tensor
+        for tensor in tensors
+    ]
     inputs = [file.path for file in (*model.headers, imatrix) if file]
     keys = _keys(model.metadata, mix, imatrix)
     for entry in entries:
         if (shape := model.tensors[entry.name].entry.shape) != entry.shape:  # which only a later shard may state
             keys.setdefault(ORIGINAL_SHAPE + entry.name, encode_shape(shape))
-    return Plan(jobs, keys, inputs)
+    return Plan(tensors, keys, inputs)
 
 
 def wanted_formats(
     metadata: Mapping[str, Any], entries: Sequence[Entry], mix: Mix, overrides: Sequence[Override], has_imatrix: bool
 ) -> dict[str, Format]:
     """For the tensors that are not left alone, before any fallback."""
-    model, wanted, free = traits_of(metadata, entries, has_imatrix), {}, []
+    model, wanted, free = model_info(metadata, entries, has_imatrix), {}, []
     for entry in quantizable(entries, model.architecture):
         if format := next((format for pattern, format in overrides if pattern.search(entry.name)), None):
             wanted[entry.name] = format
         else:
             free.append(entry)
-    return wanted | {place.entry.name: mix.choose(place) for place in places(model, entries, free)}
+    return wanted | {info.entry.name: mix.choose(info) for info in tensor_infos(model, entries, free)}
 
 
 def _serves(imatrix: Imatrix | None, entry: Entry) -> bool:
@@ -113,16 +120,16 @@ def _keys(metadata: Mapping[str, Any], mix: Mix, imatrix: Imatrix | None) -> dic
     kept = {
         key: value
         for key, value in encode_metadata(metadata).items()
-        if key not in (*new, *SPLIT_KEYS) and not (imatrix and key.startswith(_IMATRIX_KEYS))
+        if key not in (*new, *SPLIT_KEYS) and not (imatrix and key.startswith(_IMATRIX_PREFIX))
     }
-    return kept | {key: encode_value(key, value) for key, value in (*new.items(), *_credits(imatrix))}
+    return kept | {key: encode_value(key, value) for key, value in (*new.items(), *_imatrix_keys(imatrix))}
 
 
-def _credits(imatrix: Imatrix | None) -> Iterator[tuple[str, object]]:
+def _imatrix_keys(imatrix: Imatrix | None) -> Iterator[tuple[str, object]]:
     if imatrix:
-        yield f"{_IMATRIX_KEYS}file", imatrix.path.encode(errors="replace")
+        yield f"{_IMATRIX_PREFIX}file", imatrix.path.encode(errors="replace")
         if imatrix.dataset is not None:
-            yield f"{_IMATRIX_KEYS}dataset", imatrix.dataset
-        yield f"{_IMATRIX_KEYS}entries_count", len(imatrix.entries)
+            yield f"{_IMATRIX_PREFIX}dataset", imatrix.dataset
+        yield f"{_IMATRIX_PREFIX}entries_count", len(imatrix.entries)
         if imatrix.chunks > 0:
-            yield f"{_IMATRIX_KEYS}chunks_count", imatrix.chunks
+            yield f"{_IMATRIX_PREFIX}chunks_count", imatrix.chunks

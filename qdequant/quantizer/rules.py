@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from qdequant.formats import Format, find_format
-from qdequant.quantizer.places import Place, Role
+from qdequant.quantizer.roles import Role, TensorInfo
 
-Condition = Callable[[Place], bool]
+Condition = Callable[[TensorInfo], bool]
 
 _SMALL_BLOCKS = {
     **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS"), "IQ4_NL"),
@@ -23,8 +23,8 @@ class Rule:
     def __init__(self, role: Role | None, type_name: str, *conditions: Condition) -> None:
         self.role, self.format, self._conditions = role, find_format(type_name), conditions
 
-    def holds(self, place: Place) -> bool:
-        return self.role in (place.role, None) and all(condition(place) for condition in self._conditions)
+    def holds(self, tensor: TensorInfo) -> bool:
+        return self.role in (tensor.role, None) and all(condition(tensor) for condition in self._conditions)
 
 
 class Mix(NamedTuple):
@@ -35,74 +35,74 @@ class Mix(NamedTuple):
     rules: tuple[Rule, ...]
     """The first that holds counts."""
 
-    def choose(self, place: Place) -> Format:
-        return next((rule.format for rule in self.rules if rule.holds(place)), self.base)
+    def choose(self, tensor: TensorInfo) -> Format:
+        return next((rule.format for rule in self.rules if rule.holds(tensor)), self.base)
 
 
-def fitted(format: Format, columns: int) -> Format:
+def with_fallback(format: Format, columns: int) -> Format:
     """`format`, or what takes its place where a row is not whole blocks."""
     candidates = format, find_format(_SMALL_BLOCKS.get(format.name, "F16")), find_format("F16")
     return next(candidate for candidate in candidates if columns % candidate.block_values == 0)
 
 
 def first(count: int) -> Condition:
-    return lambda place: place.rank < count
+    return lambda tensor: tensor.ordinal < count
 
 
-def first_eighth(place: Place) -> bool:
-    return place.depth < place.depths // 8
+def first_eighth(tensor: TensorInfo) -> bool:
+    return tensor.layer < tensor.layers // 8
 
 
-def first_eighth_by_count(place: Place) -> bool:
-    return place.rank < place.depths // 8
+def first_eighth_by_count(tensor: TensorInfo) -> bool:
+    return tensor.ordinal < tensor.layers // 8
 
 
-def first_sixteenth(place: Place) -> bool:
-    return place.depth < place.depths // 16
+def first_sixteenth(tensor: TensorInfo) -> bool:
+    return tensor.layer < tensor.layers // 16
 
 
-def inner(place: Place) -> bool:
+def inner(tensor: TensorInfo) -> bool:
     """In neither the first nor the last eighth."""
-    return place.depths // 8 <= place.depth < 7 * place.depths // 8
+    return tensor.layers // 8 <= tensor.layer < 7 * tensor.layers // 8
 
 
-def favoured(place: Place) -> bool:
+def more_bits(tensor: TensorInfo) -> bool:
     """About half of the layers: both outer eighths, and every third between them."""
-    return not inner(place) or (place.depth - place.depths // 8) % 3 == 2
+    return not inner(tensor) or (tensor.layer - tensor.layers // 8) % 3 == 2
 
 
-def grouped(place: Place) -> bool:
+def grouped(tensor: TensorInfo) -> bool:
     """Keys and values are then small beside the queries, so more bits cost little."""
-    return place.model.group >= 4
+    return tensor.model.group >= 4
 
 
-def several_experts(place: Place) -> bool:
-    return place.model.experts >= 4
+def several_experts(tensor: TensorInfo) -> bool:
+    return tensor.model.experts >= 4
 
 
-def eight_experts(place: Place) -> bool:
-    return place.model.experts == 8
+def eight_experts(tensor: TensorInfo) -> bool:
+    return tensor.model.experts == 8
 
 
-def stacked(place: Place) -> bool:
-    return len(place.entry.shape) > 2 and place.entry.shape[-3] > 1
+def stacked(tensor: TensorInfo) -> bool:
+    return len(tensor.entry.shape) > 2 and tensor.entry.shape[-3] > 1
 
 
-def is_70b(place: Place) -> bool:
-    return place.model.is_70b
+def is_70b(tensor: TensorInfo) -> bool:
+    return tensor.model.is_70b
 
 
-def falcon(place: Place) -> bool:
-    return place.model.architecture == "falcon"
+def falcon(tensor: TensorInfo) -> bool:
+    return tensor.model.architecture == "falcon"
 
 
-def calibrated(place: Place) -> bool:
-    return place.model.has_imatrix
+def calibrated(tensor: TensorInfo) -> bool:
+    return tensor.model.has_imatrix
 
 
 def ragged(format: Format) -> Condition:
-    return lambda place: place.entry.shape[-1] % format.block_values != 0
+    return lambda tensor: tensor.entry.shape[-1] % format.block_values != 0
 
 
 def unless(condition: Condition) -> Condition:
-    return lambda place: not condition(place)
+    return lambda tensor: not condition(tensor)

@@ -7,42 +7,42 @@ from typing import NamedTuple
 from qdequant.device.host_bytes import Bytes
 from qdequant.files import writer
 from qdequant.files.imatrix import Floats
-from qdequant.ops.quantize.faults import Subject
-from qdequant.quantizer.plan import Job
+from qdequant.ops.quantize.faults import TensorPart
+from qdequant.quantizer.plan import TensorPlan
 
 _MOST_VALUES = 2**25
 """They are widened to float32 on the device, twice."""
 
 
 class Slab(NamedTuple):
-    job: Job
+    tensor: TensorPlan
     first_value: int
     shape: tuple[int, ...]
     importance: Floats | None
 
     @property
     def data(self) -> Bytes:
-        bytes_of = self.job.source.format.bytes_of
-        return self.job.data[bytes_of(self.first_value) : bytes_of(self.first_value + math.prod(self.shape))]
+        bytes_of = self.tensor.source.format.bytes_of
+        return self.tensor.data[bytes_of(self.first_value) : bytes_of(self.first_value + math.prod(self.shape))]
 
     @property
-    def subject(self) -> Subject:
-        return Subject(repr(self.job.source.name), self.job.source.shape, self.first_value)
+    def part(self) -> TensorPart:
+        return TensorPart(repr(self.tensor.name), self.tensor.source.shape, self.first_value)
 
 
-def slabs_of(job: Job) -> Iterator[Slab]:
-    values, formats = job.source.values, (job.source.format, job.format)
+def slabs_of(tensor: TensorPlan) -> Iterator[Slab]:
+    values, formats = tensor.source.values, (tensor.source.format, tensor.format)
     most = min(_MOST_VALUES, *(writer.SLAB_BYTES // format.block_bytes * format.block_values for format in formats))
-    if job.is_copy:
-        yield from (Slab(job, start, (min(most, values - start),), None) for start in range(0, values, most))
+    if tensor.is_copy:
+        yield from (Slab(tensor, start, (min(most, values - start),), None) for start in range(0, values, most))
     elif values:
-        yield from _matrix_slabs(job, most)
+        yield from _matrix_slabs(tensor, most)
 
 
-def _matrix_slabs(job: Job, most_values: int) -> Iterator[Slab]:
+def _matrix_slabs(tensor: TensorPlan, most_values: int) -> Iterator[Slab]:
     """Some whole matrices of a stack, or some rows of one: each matrix has its own importance."""
-    *stack, rows, columns = job.source.shape
-    matrices, importance = math.prod(stack), job.importance()
+    *stack, rows, columns = tensor.source.shape
+    matrices, importance = math.prod(stack), tensor.importance()
     if importance is not None:
         importance = importance.take(range(matrices), axis=0, mode="wrap")  # a fourth axis repeats it
     step = max(most_values // columns, 1)
@@ -50,9 +50,9 @@ def _matrix_slabs(job: Job, most_values: int) -> Iterator[Slab]:
         for first in range(0, matrices, step // rows):
             count = min(step // rows, matrices - first)
             share = None if importance is None else importance[first : first + count]
-            yield Slab(job, first * rows * columns, (count, rows, columns), share)
+            yield Slab(tensor, first * rows * columns, (count, rows, columns), share)
         return
     for matrix in range(matrices):
         share = None if importance is None else importance[matrix]
         for row in range(0, rows, step):
-            yield Slab(job, (matrix * rows + row) * columns, (min(step, rows - row), columns), share)
+            yield Slab(tensor, (matrix * rows + row) * columns, (min(step, rows - row), columns), share)

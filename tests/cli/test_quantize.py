@@ -94,7 +94,7 @@ def test_the_table_has_each_types_error(run, source, target):
 @pytest.mark.parametrize("form", calibrated.IMATRICES)
 def test_the_header_is_that_of_llama_quantize(run, tmp_path, target, monkeypatch, form):
     def skip_the_work(backend, slab):
-        return lambda: (np.zeros(0, np.uint8), pipeline.Squares())
+        return lambda: (np.zeros(0, np.uint8), pipeline.SquaredError())
 
     monkeypatch.setattr(pipeline, "_start", skip_the_work)
     monkeypatch.chdir(calibrated.DATA)

@@ -9,7 +9,7 @@ from qdequant.files.header import Entry
 from qdequant.formats import find_format
 from qdequant.quantizer.mixes import MIXES
 from qdequant.quantizer.plan import Override, wanted_formats
-from qdequant.quantizer.rules import fitted
+from qdequant.quantizer.rules import with_fallback
 from tests.quantizer.outlines import CHOICES, MIX_NAMES, OUTLINES
 
 
@@ -18,7 +18,9 @@ def choose(metadata, shapes, mix, overrides=(), has_imatrix=False, stored=Type.F
     pairs = (override.split("=") for override in overrides)
     overrides = [Override(re.compile(pattern, re.IGNORECASE), find_format(qtype)) for pattern, qtype in pairs]
     wanted = wanted_formats(metadata, entries, MIXES[mix], overrides, has_imatrix)
-    return {name: fitted(wanted[name], shapes[name][-1]).name if name in wanted else stored.name for name in shapes}
+    return {
+        name: with_fallback(wanted[name], shapes[name][-1]).name if name in wanted else stored.name for name in shapes
+    }
 
 
 @pytest.mark.parametrize("name", OUTLINES)

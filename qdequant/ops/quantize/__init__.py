@@ -9,7 +9,7 @@ import numpy as np
 from qdequant.device import get_backend
 from qdequant.device.torch_rules import breaks_torch_graph
 from qdequant.formats import Format
-from qdequant.ops.quantize.faults import Subject, raise_fault
+from qdequant.ops.quantize.faults import TensorPart, raise_fault
 from qdequant.ops.quantize.inputs import as_importance, as_values, shape_of, slabs_of
 from qdequant.ops.quantize.launch import launch_quantize
 from qdequant.ops.quantize.recipes import SEARCHED_TYPES, WRITABLE_TYPES, writable_format
@@ -49,7 +49,7 @@ class Pending(NamedTuple):
 
 
 def start_quantize(
-    x: Any, qtype: object, *, importance: Any = None, stream: object = None, subject: Subject | None = None
+    x: Any, qtype: object, *, importance: Any = None, stream: object = None, part: TensorPart | None = None
 ) -> Pending:
     """`quantize` without the wait. Arguments on the host have been read when it returns."""
     format, backend = writable_format(qtype), get_backend()
@@ -66,9 +66,9 @@ def start_quantize(
         faults = launch_quantize(backend, format, shape, slabs_of(backend, values), importance, out)
         if backend.driver.is_capturing():
             return Pending(tensor, lambda: None)
-        places = backend.memory.download_later(faults)
-    subjects = subject or Subject("x", shape), Subject("importance", getattr(importance, "shape", ()))
-    return Pending(tensor, lambda: raise_fault(places(), format, *subjects))
+        indices = backend.memory.download_later(faults)
+    parts = part or TensorPart("x", shape), TensorPart("importance", getattr(importance, "shape", ()))
+    return Pending(tensor, lambda: raise_fault(indices(), format, *parts))
 
 
 def _check_shape(shape: tuple[int, ...], format: Format) -> None:

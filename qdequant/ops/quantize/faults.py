@@ -11,26 +11,26 @@ FAULTS = ("not_finite", "bad_importance", "too_large")
 NOWHERE = np.iinfo(np.uint64).max
 
 
-class Subject(NamedTuple):
+class TensorPart(NamedTuple):
     """What an error speaks of. The values that were checked may be only a part of it."""
 
     name: str
     shape: tuple[int, ...]
     first_value: int = 0
 
-    def span(self, place: int, block_values: int) -> str:
+    def span(self, index: int, block_values: int) -> str:
         """The block around a flat index of the part, as Python would index it."""
-        *leading, column = map(int, np.unravel_index(self.first_value + place - place % block_values, self.shape))
+        *leading, column = map(int, np.unravel_index(self.first_value + index - index % block_values, self.shape))
         columns = f"{column}:{column + block_values}" if block_values > 1 else column
         return f"{self.name}[{', '.join(map(str, [*leading, columns]))}]"
 
-    def not_finite(self, place: int, block_values: int) -> ValueError:
-        return ValueError(f"{self.name} must be finite, found NaN or Inf in {self.span(place, block_values)}")
+    def not_finite(self, index: int, block_values: int) -> ValueError:
+        return ValueError(f"{self.name} must be finite, found NaN or Inf in {self.span(index, block_values)}")
 
 
-def raise_fault(places: npt.NDArray[Any], format: Format, x: Subject, importance: Subject) -> None:
-    """`places` has the first of each of `FAULTS`."""
-    not_finite, bad_importance, too_large = (None if place == NOWHERE else int(place) for place in places)
+def raise_fault(indices: npt.NDArray[Any], format: Format, x: TensorPart, importance: TensorPart) -> None:
+    """`indices` has the first of each of `FAULTS`."""
+    not_finite, bad_importance, too_large = (None if index == NOWHERE else int(index) for index in indices)
     if not_finite is not None:
         raise x.not_finite(not_finite, format.block_values)
     if bad_importance is not None:

@@ -17,7 +17,7 @@ from qdequant.sizes import ceil_div
 def launch_quantize(
     backend: Backend, format: Format, shape: tuple[int, ...], slabs: Iterable[Array], importance: Array, out: Array
 ) -> Array:
-    """Fills the flat bytes `out`. Gives a device array with the first place of each of `FAULTS`."""
+    """Fills the flat bytes `out`. Gives a device array with the first flat index of each of `FAULTS`."""
     text, values_per_thread_block = source_for(format, importance is not None)
     kernel = shared_module(backend.driver, text).entry("quantize", PARAMETERS)
     faults = backend.memory.upload_to_scratch(np.full(len(FAULTS), NOWHERE, np.uint64))
@@ -32,9 +32,9 @@ def launch_quantize(
     first_value = 0
     for slab in slabs:
         geometry = Geometry((ceil_div(slab.size, values_per_thread_block), 1, 1), (THREADS, 1, 1))
-        place = {"first_value": first_value, "out": out[format.bytes_of(first_value) :]}
+        position = {"first_value": first_value, "out": out[format.bytes_of(first_value) :]}
         values = {"x": slab, "x_type": _type_number(slab), "blocks": slab.size // format.block_values}
-        kernel.launch(geometry, shared | place | values)
+        kernel.launch(geometry, shared | position | values)
         first_value += slab.size
     return faults
 

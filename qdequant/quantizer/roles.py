@@ -54,7 +54,7 @@ _LAYER = re.compile(r"blk\.([0-9]{1,9})")
 _LAYERS_OF_70B = {"llama": 80, "llama-embed": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
 
 
-class Traits(NamedTuple):
+class ModelInfo(NamedTuple):
     """Of a whole model."""
 
     architecture: str
@@ -68,14 +68,14 @@ class Traits(NamedTuple):
     has_imatrix: bool
 
 
-class Place(NamedTuple):
-    model: Traits
+class TensorInfo(NamedTuple):
+    model: ModelInfo
     entry: Entry
     role: Role
-    rank: int
+    ordinal: int
     """How many tensors of this role came before it."""
-    depth: int
-    depths: int
+    layer: int
+    layers: int
     """Mostly the tensor's layer, and the number of layers."""
 
 
@@ -83,7 +83,7 @@ def role_of(name: str) -> Role:
     return next(role for role in Role if re.search(role.value, name))
 
 
-def traits_of(metadata: Mapping[str, Any], entries: Sequence[Entry], has_imatrix: bool) -> Traits:
+def model_info(metadata: Mapping[str, Any], entries: Sequence[Entry], has_imatrix: bool) -> ModelInfo:
     architecture = str(metadata.get(Keys.General.ARCHITECTURE, ""))
 
     def count(template: str, default: int) -> int:
@@ -99,7 +99,7 @@ def traits_of(metadata: Mapping[str, Any], entries: Sequence[Entry], has_imatrix
     is_65b = architecture.startswith("llama") and heads == key_heads
     is_70b = _LAYERS_OF_70B.get(architecture) == layers and not is_65b
     is_tied = all(entry.name != "output.weight" for entry in entries)
-    return Traits(architecture, layers, experts, key_heads and heads // key_heads, is_70b, is_tied, has_imatrix)
+    return ModelInfo(architecture, layers, experts, key_heads and heads // key_heads, is_70b, is_tied, has_imatrix)
 
 
 def quantizable(entries: Sequence[Entry], architecture: str) -> list[Entry]:
@@ -115,7 +115,7 @@ def quantizable(entries: Sequence[Entry], architecture: str) -> list[Entry]:
     ]
 
 
-def places(model: Traits, entries: Sequence[Entry], chosen: Sequence[Entry]) -> Iterator[Place]:
+def tensor_infos(model: ModelInfo, entries: Sequence[Entry], chosen: Sequence[Entry]) -> Iterator[TensorInfo]:
     """Those of the `chosen` among all `entries`. llama.cpp counts them off by layer and name, and skips the others."""
     value_matrices = sum(role_of(entry.name) is Role.VALUES for entry in entries)
     seen: collections.Counter[Role] = collections.Counter()
@@ -123,12 +123,14 @@ def places(model: Traits, entries: Sequence[Entry], chosen: Sequence[Entry]) -> 
         role = role_of(entry.name)
         if role is Role.EMBEDDING and model.is_tied:
             role = Role.OUTPUT
-        rank = seen[role]
+        ordinal = seen[role]
         seen[role] += 1
         if role is Role.VALUES:
-            yield Place(model, entry, role, rank, rank, value_matrices)
+            yield TensorInfo(model, entry, role, ordinal, ordinal, value_matrices)
         else:  # a layer with experts may have several tensors of a role
-            yield Place(model, entry, role, rank, _layer(entry.name) if model.experts > 1 else rank, model.layers)
+            yield TensorInfo(
+                model, entry, role, ordinal, _layer(entry.name) if model.experts > 1 else ordinal, model.layers
+            )
 
 
 def _layer(name: str) -> int:
