@@ -13,11 +13,8 @@ from concurrent import futures
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
 from qdequant.device import Array, Backend, get_backend
 from qdequant.device.host_bytes import Bytes, copy_of
-from qdequant.dtypes import FLOAT_NAMES, float_type
 from qdequant.files.progress import progress_bar
 from qdequant.files.replacing import atomic_write
 from qdequant.files.writer import HeaderBuilder
@@ -25,6 +22,7 @@ from qdequant.formats import PlainFormat
 from qdequant.ops.dequantize import dequantize
 from qdequant.ops.quantize import Pending, start_quantize
 from qdequant.quantizer.error import SquaredError, compare_later
+from qdequant.quantizer.finite import check_finite, check_finite_later
 from qdequant.quantizer.guess import guess_importance
 from qdequant.quantizer.plan import Plan
 from qdequant.quantizer.slabs import Slab, slabs_of
@@ -84,40 +82,38 @@ def _ahead(items: Iterator[_Item]) -> Iterator[_Item]:
 
 
 def _start(backend: Backend, slab: Slab) -> Callable[[], _Result]:
-    """Queues a slab's work, and gives what waits for just that."""
-    if slab.tensor.is_copy:
-        return lambda: _Result(_finite(copy_of(slab.data), slab), SquaredError())
+    """Queues a slab's work. Returns a function that waits for that work alone."""
+    format = slab.tensor.source.format
+    if slab.tensor.is_copy and isinstance(format, PlainFormat):
+        return functools.partial(_copy_on_host, slab, format)
     # Unlike `to_device`, this reads even a small slab from the file: pages that are read through the map stay resident.
     (data,) = backend.memory.upload_all([[slab.data]], lambda nbytes: None)
-    source = Tensor(data, slab.tensor.source.format.qtype, slab.shape)
+    source = Tensor(data, format.qtype, slab.shape)
     values = dequantize(source)
     result, check = _convert(backend, source, values, slab)
-    on_host, squares = backend.memory.download_later(result.data), compare_later(backend, values, result)
+    on_host = backend.memory.download_later(result.data)
+    squares = SquaredError if slab.tensor.is_copy else compare_later(backend, values, result)
 
     def finish() -> _Result:
         check()
-        return _Result(_finite(on_host(), slab), squares())
+        return _Result(on_host(), squares())
 
     return finish
 
 
+def _copy_on_host(slab: Slab, format: PlainFormat) -> _Result:
+    check_finite(data := copy_of(slab.data), format, slab.part)
+    return _Result(data, SquaredError())
+
+
 def _convert(backend: Backend, source: Tensor, values: Array, slab: Slab) -> Pending:
-    """`values` is the source in float32."""
-    if slab.tensor.format.name == "F32":
-        return Pending(Tensor(values, "F32", slab.shape), lambda: None)
-    importance = guess_importance(backend, values) if slab.tensor.guesses_importance else slab.importance
-    return start_quantize(source, slab.tensor.format.qtype, importance=importance, part=slab.part)
-
-
-def _finite(data: Bytes, slab: Slab) -> Bytes:
-    """Checks the floats that `quantize` has not seen."""
+    """Queues the conversion of a slab to its new type. `values` is `source` in float32."""
     format = slab.tensor.format
-    is_unseen = slab.tensor.is_copy or format.name == "F32"
-    if is_unseen and isinstance(format, PlainFormat) and format.dtype_name in FLOAT_NAMES:
-        are_finite = np.isfinite(data.view(float_type(format.dtype_name)))
-        if not are_finite.all():
-            raise slab.part.not_finite(int(are_finite.argmin()), 1)
-    return data
+    if slab.tensor.is_copy or format.name == "F32":
+        result = source if slab.tensor.is_copy else Tensor(values, "F32", slab.shape)
+        return Pending(result, check_finite_later(backend, values, format.block_values, slab.part))
+    importance = guess_importance(backend, values) if slab.tensor.guesses_importance else slab.importance
+    return start_quantize(source, format.qtype, importance=importance, part=slab.part)
 
 
 def _write(finish: Callable[[], _Result], path: str, position: int) -> SquaredError:

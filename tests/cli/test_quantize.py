@@ -19,6 +19,7 @@ from gguf.quants import dequantize, quantize
 import qdequant
 from qdequant.files import writer
 from qdequant.files.model import read_model
+from qdequant.formats import FORMATS, reference
 from qdequant.quantizer import pipeline
 from qdequant.quantizer.mixes import MIXES
 from qdequant.quantizer.plan import make_plan
@@ -271,6 +272,44 @@ def test_a_value_that_is_not_finite_is_named(run, tmp_path, target, name, stored
     (source,) = write(tmp_path / "m.gguf", {name: (quantize(values, stored), stored)} | weights({"b.weight": (2, 32)}))
     run("quantize", source, target, mix).assert_failed(f"must be finite, found NaN or Inf in '{name}'[{place}]")
     assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize("format", [each for each in FORMATS if "int" not in getattr(each, "dtype_name", "")], ids=str)
+def test_a_copied_tensor_of_any_type_must_be_finite(run, tmp_path, target, monkeypatch, format):
+    monkeypatch.setattr(writer, "SLAB_BYTES", 3 * format.block_bytes)
+    blocks = reference.random_blocks(format, 20_000 // format.block_values + 400, np.random.default_rng(0))
+    blocks = blocks.reshape(-1, format.block_bytes)
+    are_finite = np.isfinite(reference.dequantize(blocks, format)).reshape(len(blocks), -1).all(axis=1)
+    data, bad = blocks[are_finite][:6], blocks[~are_finite][:1]
+    if format.name == "F64":  # whose finite values may pass float32's range, and are copied all the same
+        data[0], bad = np.array([[1e300], [np.nan]]).view(np.uint8)
+
+    def quantize_file():
+        copied = qdequant.Tensor(data, format.qtype, (3, 2 * format.block_values))
+        qdequant.save(tmp_path / "m.gguf", {"copied": copied, "a.weight": np.ones((2, 32), np.float16)})
+        return run("quantize", tmp_path / "m.gguf", target, "F16")
+
+    assert quantize_file().status == 0
+    assert qdequant.open(target)["copied"].data.tobytes() == data.tobytes()
+    if format.name != "NVFP4":  # in which ggml decodes every byte to a number
+        data[4:] = bad
+        columns = f"0:{format.block_values}" if format.block_values > 1 else "0"
+        quantize_file().assert_failed(f"must be finite, found NaN or Inf in 'copied'[2, {columns}]")
+
+
+@pytest.mark.parametrize("scale", [np.nan, np.inf])
+def test_a_matrix_that_already_has_its_type_must_be_finite(run, tmp_path, target, scale):
+    tensors = weights({"a.weight": (40, 64)}, Type.Q8_0)
+    tensors["a.weight"][0][37, 34:36] = np.array([scale], np.float16).view(np.uint8)
+    (source,) = write(tmp_path / "m.gguf", tensors)
+    status, _, err = run("quantize", source, target, "Q8_0")
+    assert (status, list(tmp_path.iterdir())) == (1, [source])
+    assert "found NaN or Inf in 'a.weight'[37, 32:64]" in err
+
+
+def test_a_scalar_must_be_finite(run, tmp_path, target):
+    qdequant.save(tmp_path / "m.gguf", {"gain": np.float32("inf"), "a.weight": np.ones((2, 32), np.float16)})
+    run("quantize", tmp_path / "m.gguf", target, "F16").assert_failed("found NaN or Inf in 'gain'")
 
 
 def fill_the_disk(source):

@@ -20,6 +20,8 @@ class TensorPart(NamedTuple):
 
     def span(self, index: int, block_values: int) -> str:
         """The block around a flat index of the part, as Python would index it."""
+        if not self.shape:
+            return self.name
         *leading, column = map(int, np.unravel_index(self.first_value + index - index % block_values, self.shape))
         columns = f"{column}:{column + block_values}" if block_values > 1 else column
         return f"{self.name}[{', '.join(map(str, [*leading, columns]))}]"
