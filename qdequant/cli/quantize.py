@@ -25,8 +25,9 @@ _TENSOR_TYPES = ("F32", *WRITABLE_TYPES)
 
 def quantize(path: str, target: str, mix: Mix, imatrix: str | None, overrides: Sequence[Override] | None) -> None:
     overrides = overrides or ()
-    plan = make_plan(read_model(path), mix, overrides, None if imatrix is None else read_imatrix(imatrix))
-    for caution in cautions(plan.tensors, mix, overrides, imatrix is not None):
+    model, importance = read_model(path), None if imatrix is None else read_imatrix(imatrix)
+    plan = make_plan(model, mix, overrides, importance)
+    for caution in cautions(plan.tensors, mix, overrides, importance):
         warn(caution)
     with unwinding_on_signals():
         squares = execute(plan, target, progress=sys.stderr.isatty())

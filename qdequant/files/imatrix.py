@@ -37,17 +37,36 @@ class Imatrix:
     entries: dict[str, _Sums]
     dataset: str | None
     chunks: int
+    is_legacy: bool
 
     def importance(self, name: str) -> Floats:
-        """Flat, with each expert's columns in turn. An expert that no token reached weighs all alike."""
+        """A tensor's entry, flat, with each expert's columns in turn. An expert without data weighs all alike."""
+        means = self._means(name)
+        means[~means.any(axis=1)] = 1
+        return means.reshape(-1)
+
+    def has_data(self, name: str) -> bool:
+        """Whether a tensor has an entry, and that holds more than zeros."""
+        return name in self.entries and bool(self._means(name).any())
+
+    def experts_without_data(self, name: str, columns: int) -> int:
+        """How many of a tensor's experts have only zeros, or were reached by no token."""
+        means = self._means(name).reshape(-1, columns)
+        are_blank = ~means.any(axis=1)
+        if self.is_legacy and (means != 1).any():  # that form has no counts, and gives such an expert ones
+            are_blank |= (means == 1).all(axis=1)
+        return int(are_blank.sum())
+
+    def _means(self, name: str) -> Floats:
+        """A row of mean squares for each of an entry's counts, with zeros where that count is zero."""
         data, counts = self.entries[name]
         sums = _floats(data).reshape(counts.size, -1)
         for values in (sums, counts):
             if not (is_sound := np.isfinite(values) & (values >= 0)).all():
                 found = values[~is_sound][0]
                 raise bad_file(self.path, f"the entry for {name!r} must be finite and not negative, found {found}")
-        means: Floats = np.divide(sums, counts[:, None], out=np.ones_like(sums), where=counts[:, None] > 0)
-        return means.reshape(-1)
+        means: Floats = np.divide(sums, counts[:, None], out=np.zeros_like(sums), where=counts[:, None] > 0)
+        return means
 
 
 def read_imatrix(path: str) -> Imatrix:
@@ -63,7 +82,7 @@ def _from_gguf(model: StoredModel) -> Imatrix:
     entries = {name: _pair(model, name) for name in dict.fromkeys(names)}
     datasets = model.metadata.get("imatrix.datasets")
     dataset = str(datasets[0]) if isinstance(datasets, list) and datasets else None
-    return Imatrix(model.path, entries, dataset, model.metadata.integer("imatrix.chunk_count") or 0)
+    return Imatrix(model.path, entries, dataset, model.metadata.integer("imatrix.chunk_count") or 0, is_legacy=False)
 
 
 def _pair(model: StoredModel, name: str) -> _Sums:
@@ -93,10 +112,10 @@ def _from_legacy(path: str, buffer: MappedFile) -> Imatrix:
             raise cursor.error("has no values")
         entries[name] = _Sums(content[start : cursor.position], np.array([max(calls, 1)], np.float32))
     if cursor.position == len(buffer):
-        return Imatrix(path, entries, None, 0)
+        return Imatrix(path, entries, None, 0, is_legacy=True)
     cursor.subject = "the name of the dataset"
     chunks = cursor.integer(_I32)
-    return Imatrix(path, entries, _text(cursor), chunks)
+    return Imatrix(path, entries, _text(cursor), chunks, is_legacy=True)
 
 
 def _text(cursor: Cursor) -> str:

@@ -1,7 +1,8 @@
-"""What a user should hear before a plan is carried out: where the file may be worse than they expect."""
+"""The warnings that precede quantizing: where the file may be worse than a user expects."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from qdequant.files.imatrix import Imatrix
 from qdequant.formats import Format
 from qdequant.ops.quantize import SEARCHED_TYPES
 from qdequant.quantizer.plan import Override, TensorPlan
@@ -9,50 +10,61 @@ from qdequant.quantizer.roles import Role, role_of
 from qdequant.quantizer.rules import Mix
 
 _NEED_IMPORTANCE = ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")
-"""llama-quantize refuses to make these without it, and the Q2_K of the mix Q2_K_S."""
+"""llama-quantize refuses to make these types without an importance matrix, and the Q2_K of the mix Q2_K_S."""
 
 
 def cautions(
-    tensors: Sequence[TensorPlan], mix: Mix, overrides: Sequence[Override], has_imatrix: bool
+    tensors: Sequence[TensorPlan], mix: Mix, overrides: Sequence[Override], imatrix: Imatrix | None
 ) -> Iterator[str]:
     if mix.name in ("Q3_K", "Q4_K", "Q5_K"):
         yield f"{mix.name} is that type throughout. For the finer mix that llama-quantize means by it, say {mix.name}_M"
     chosen = [tensor for tensor in tensors if tensor.wanted]
-    if lossy := [
-        tensor for tensor in chosen if tensor.source.format.block_bytes < 2 * tensor.source.format.block_values
-    ]:
-        names = _names(tensor.source.format for tensor in lossy)
+    sources = {tensor.source.format for tensor in chosen}
+    if lossy := [format for format in sources if format.block_bytes < 2 * format.block_values]:
         yield (
-            f"the source is already quantized, in {names}: its error stays, and "
+            f"the source is already quantized, in {_names(lossy)}: its error stays, and "
             "the table shows only what is added. A source in 16 or 32 bits gives a better file"
         )
     for pattern, _ in overrides:
         if not any(pattern.search(tensor.name) for tensor in chosen):
             yield f"the pattern '{pattern.pattern}' matches no tensor that is quantized"
     if ragged := [tensor for tensor in chosen if tensor.format is not tensor.wanted]:
-        wanted, taken = (
-            _names(tensor.wanted for tensor in ragged if tensor.wanted),
-            _names(tensor.format for tensor in ragged),
-        )
+        wanted, taken = _names(tensor.wanted for tensor in ragged if tensor.wanted), _types(ragged)
         yield f"rows are not whole blocks of {wanted} in {_some(ragged)}, so the type falls back to {taken}"
+    yield from _about_importance(chosen, mix, imatrix)
 
+
+def _about_importance(chosen: Sequence[TensorPlan], mix: Mix, imatrix: Imatrix | None) -> Iterator[str]:
     # llama-imatrix skips both ends of a model.
     inner = [tensor for tensor in chosen if role_of(tensor.name) not in (Role.EMBEDDING, Role.OUTPUT)]
-    uncovered = [
-        tensor for tensor in inner if not tensor.is_copy and not tensor.imatrix and tensor.format.name in SEARCHED_TYPES
-    ]
-    if has_imatrix and uncovered:
-        yield f"the importance matrix has no entry for {_some(uncovered)}"
-    elif sensitive := [
-        tensor for tensor in uncovered if tensor.format.name in _NEED_IMPORTANCE or mix.name == "Q2_K_S"
-    ]:
-        names = _names(tensor.format for tensor in sensitive)
-        yield f"{names} will lose much without an importance matrix: see --imatrix"
+    searched = [tensor for tensor in inner if not tensor.is_copy and tensor.format.name in SEARCHED_TYPES]
+    if imatrix:
+        uncovered = [tensor for tensor in searched if not tensor.imatrix]
+        if missing := [tensor for tensor in uncovered if tensor.name not in imatrix.entries]:
+            yield f"the importance matrix has no entry for {_some(missing)}"
+        if blank := [tensor for tensor in uncovered if tensor.name in imatrix.entries]:
+            yield f"the importance matrix has only zeros for {_some(blank)}, which counts as no entry"
+
+    sensitive = [tensor for tensor in searched if tensor.format.name in _NEED_IMPORTANCE or mix.name == "Q2_K_S"]
+    if bare := [tensor for tensor in sensitive if not tensor.imatrix]:
+        yield f"{_types(bare)} will lose much without an importance matrix" + (
+            f", in {_some(bare)}" if imatrix else ": see --imatrix"
+        )
+    counts = {tensor.name: tensor.experts_without_importance() for tensor in sensitive}
+    if partial := [tensor for tensor in sensitive if counts[tensor.name]]:
+        yield (
+            f"{_types(partial)} will lose much without an importance matrix, and this one has no data for "
+            f"{sum(counts.values()):,} of the experts in {_some(partial)}"
+        )
 
 
 def _names(formats: Iterable[Format]) -> str:
     return ", ".join(sorted({format.name for format in formats}))
 
 
+def _types(tensors: Iterable[TensorPlan]) -> str:
+    return _names(tensor.format for tensor in tensors)
+
+
 def _some(tensors: Sequence[TensorPlan]) -> str:
-    return repr(tensors[0].source.name) + (f" and {len(tensors) - 1:,} more" if len(tensors) > 1 else "")
+    return repr(tensors[0].name) + (f" and {len(tensors) - 1:,} more" if len(tensors) > 1 else "")

@@ -58,6 +58,10 @@ class TensorPlan(NamedTuple):
             return None
         return self.imatrix.importance(self.name).reshape(-1, self.source.shape[-1])
 
+    def experts_without_importance(self) -> int:
+        """How many matrices of a stack lack data in an entry that has some for the others."""
+        return self.imatrix.experts_without_data(self.name, self.source.shape[-1]) if self.imatrix else 0
+
 
 class Plan(NamedTuple):
     tensors: list[TensorPlan]
@@ -72,7 +76,8 @@ def make_plan(model: StoredModel, mix: Mix, overrides: Sequence[Override], imatr
     entries = model.listed_entries
     if unknown := [entry for entry in entries if not entry.is_known]:
         raise unknown[0].unsupported()
-    wanted = wanted_formats(model.metadata, entries, mix, overrides, imatrix is not None)
+    is_calibrated = imatrix is not None and any(map(imatrix.has_data, model.tensors))
+    wanted = wanted_formats(model.metadata, entries, mix, overrides, is_calibrated)
     if not wanted:
         raise bad_file(model.path, "nothing to quantize: expected matrices whose names end in 'weight', found none")
     if imatrix and not wanted.keys() & imatrix.entries.keys():
@@ -84,7 +89,7 @@ def make_plan(model: StoredModel, mix: Mix, overrides: Sequence[Override], imatr
         for tensor in tensors
     ]
     inputs = [file.path for file in (*model.headers, imatrix) if file]
-    keys = _keys(model.metadata, mix, imatrix)
+    keys = _keys(model.metadata, mix, imatrix if is_calibrated else None)
     for entry in entries:
         if (shape := model.tensors[entry.name].entry.shape) != entry.shape:  # which only a later shard may state
             keys.setdefault(ORIGINAL_SHAPE + entry.name, encode_shape(shape))
@@ -105,13 +110,14 @@ def wanted_formats(
 
 
 def _serves(imatrix: Imatrix | None, entry: Entry) -> bool:
+    """Whether the importance matrix has data for a tensor. An entry of the wrong size is refused."""
     if imatrix is None or entry.name not in imatrix.entries:
         return False
     found, expected = imatrix.importance(entry.name).size, entry.shape[-1] * (1, 1, *entry.shape)[-3]
     if found != expected and role_of(entry.name) is not Role.EMBEDDING:  # which old files have by its other axis
         cause = f"tensor {entry.name!r} of shape {entry.shape} needs {expected} values, found {found}"
         raise bad_file(imatrix.path, f"made for another model: {cause}")
-    return found == expected
+    return found == expected and imatrix.has_data(entry.name)
 
 
 def _keys(metadata: Mapping[str, Any], mix: Mix, imatrix: Imatrix | None) -> dict[str, bytes]:

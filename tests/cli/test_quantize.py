@@ -92,12 +92,9 @@ def test_the_table_has_each_types_error(run, source, target):
     assert out.endswith(f"out.gguf: Q4_1, 5 tensors, {target.stat().st_size:,} bytes, 6.66 bits per weight\n")
 
 
+@pytest.mark.usefixtures("no_kernels")
 @pytest.mark.parametrize("form", calibrated.IMATRICES)
 def test_the_header_is_that_of_llama_quantize(run, tmp_path, target, monkeypatch, form):
-    def skip_the_work(backend, slab):
-        return lambda: (np.zeros(0, np.uint8), pipeline.SquaredError())
-
-    monkeypatch.setattr(pipeline, "_start", skip_the_work)
     monkeypatch.chdir(calibrated.DATA)
     source = calibrated.write_model(tmp_path / "m.gguf")
     assert run("quantize", source, target, "Q4_0", "--imatrix", f"imatrix.{form}").status == 0
@@ -201,6 +198,47 @@ def test_two_bits_without_importance_get_a_warning(run, tmp_path, target):
     status, _, err = run("quantize", write(tmp_path / "m.gguf", weights({"a.weight": (2, 256)}))[0], target, "Q2_K_S")
     assert (status, tensors_of(target)["a.weight"].tensor_type) == (0, Type.Q2_K)
     assert "Q2_K will lose much without an importance matrix" in err
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    """Only the header is written."""
+    monkeypatch.setattr(pipeline, "_start", lambda *_: lambda: (np.zeros(0, np.uint8), pipeline.SquaredError()))
+
+
+@pytest.mark.usefixtures("no_kernels")
+@pytest.mark.parametrize("zeroed", ["in_sum2", "counts"])
+@pytest.mark.parametrize(
+    ("name", "rows", "warning"),
+    [
+        ("b.weight", slice(0), ""),
+        ("a.weight", slice(None), "IQ2_XXS will lose much without an importance matrix, in 'a.weight'\n"),
+        ("b.weight", slice(None), "IQ2_XXS will lose much without an importance matrix, in 'b.weight'\n"),
+        ("b.weight", slice(1, 3), "no data for 2 of the experts in 'b.weight'\n"),
+    ],
+    ids=["none", "a matrix", "a stack", "two experts"],
+)
+def test_zeros_in_an_imatrix_do_not_silence_the_warning(run, tmp_path, target, zeroed, name, rows, warning):
+    (source,) = write(tmp_path / "m.gguf", weights({"a.weight": (2, 256), "b.weight": (4, 2, 256)}))
+    rng, entries = np.random.default_rng(0), {}
+    for each, count in ("a.weight", 1), ("b.weight", 4):
+        entries |= {f"{each}.in_sum2": rng.random((count, 256), "f4"), f"{each}.counts": np.ones((count, 1), "f4")}
+    entries[f"{name}.{zeroed}"][rows] = 0
+    qdequant.save(tmp_path / "i", entries)
+    status, _, err = run("quantize", source, target, "IQ2_XXS", "--imatrix", tmp_path / "i")
+    assert (status, bool(err)) == (0, bool(warning))
+    assert err.endswith(warning)
+    assert (f"only zeros for {name!r}" in err) == (rows == slice(None))
+
+
+def test_an_imatrix_of_zeros_gives_the_file_that_none_gives(run, tmp_path, target):
+    """With importance, this mix would give ffn_down fewer bits, and no layer would get the guess."""
+    shapes = {"blk.0.ffn_down.weight": (4, 32), "blk.0.attn_v.weight": (4, 32)}
+    (source,) = write(tmp_path / "m.gguf", weights(shapes))
+    imatrix = write_imatrix(tmp_path / "i", dict.fromkeys(shapes, np.zeros(32, np.float32)))
+    assert "only zeros for 'blk.0.ffn_down" in run("quantize", source, target, "IQ3_XXS", "--imatrix", imatrix).err
+    assert run("quantize", source, tmp_path / "none.gguf", "IQ3_XXS").status == 0
+    assert target.read_bytes() == (tmp_path / "none.gguf").read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ def test_both_forms_give_the_mean_squares(form, tmp_path):
         sums, counts = recorded[f"{name}.in_sum2"], recorded[f"{name}.counts"]
         expected = np.where(counts > 0, sums / np.maximum(counts, 1), 1)
         np.testing.assert_allclose(imatrix.importance(name), expected.reshape(-1), rtol=1e-6)
+        assert imatrix.experts_without_data(name, sums.shape[-1]) == np.count_nonzero(counts == 0)
 
 
 @pytest.mark.parametrize(("calls", "expected"), [(2, [1, 0]), (0, [2, 0])])
