@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from qdequant.device.host_bytes import Backing, Bytes
+from qdequant.files import windows
 from qdequant.files.cursor import bad_file
 from qdequant.files.memory_map import MemoryMap
 
@@ -77,7 +78,7 @@ class MappedFile(MemoryMap, Backing):
     def _open_by_name(self) -> int | None:
         """None if only the map leads to the file."""
         try:
-            descriptor = _open_without_waiting(str(self._location), os.O_RDONLY)
+            descriptor = _open_to_read(str(self._location), os.O_RDONLY)
         except OSError:
             return None
         if os.path.samestat(os.fstat(descriptor), self._status):
@@ -94,7 +95,7 @@ class MappedFile(MemoryMap, Backing):
 
 
 def map_file(path: str) -> MappedFile:
-    with open(path, "rb", buffering=0, opener=_open_without_waiting) as file:
+    with open(path, "rb", buffering=0, opener=_open_to_read) as file:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode):
             raise bad_file(path, "not a regular file: a pipe or a device cannot be memory-mapped")
@@ -106,9 +107,10 @@ def map_file(path: str) -> MappedFile:
             raise OSError(error.errno, f"cannot be memory-mapped: {error.strerror}", path) from None
 
 
-def _open_without_waiting(path: str, flags: int) -> int:
-    """Opening a named pipe would wait for a writer."""
-    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
+def _open_to_read(path: str, flags: int) -> int:
+    if sys.platform == "win32":
+        return windows.open_renamable(path)
+    return os.open(path, flags | os.O_NONBLOCK)  # opening a named pipe would wait for a writer
 
 
 def _can_spare(descriptor: int) -> bool:

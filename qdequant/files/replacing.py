@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -27,7 +28,7 @@ def atomic_write(
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(final)
+        _replace(final, partial)
     except OSError as error:
         if error.errno is None or error.filename not in (None, str(final), str(partial)):  # not about the output
             raise
@@ -35,6 +36,33 @@ def atomic_write(
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _replace(final: Path, partial: Path) -> None:
+    """Renames `partial` to `final`. Windows will not overwrite a mapped file, but lets it be moved out of the way."""
+    try:
+        partial.replace(final)
+        return
+    except PermissionError:
+        if not final.exists():
+            raise
+    old = partial.with_suffix(".replaced")
+    try:
+        final.rename(old)
+        partial.rename(final)
+    finally:
+        if not final.exists():
+            old.rename(final)
+        elif not partial.exists():
+            _delete_when_closed(old)
+
+
+def _delete_when_closed(path: Path) -> None:
+    with contextlib.suppress(OSError):  # the output is complete by now, so this is no reason to fail
+        if sys.platform == "win32":
+            os.close(os.open(path, os.O_RDONLY | os.O_TEMPORARY))
+        else:
+            path.unlink()
 
 
 def _check_replaceable(target: str, final: Path) -> None:

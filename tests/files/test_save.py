@@ -4,6 +4,7 @@ import shutil
 import tracemalloc
 import weakref
 from collections.abc import Mapping
+from pathlib import Path
 
 import gguf
 import ml_dtypes
@@ -14,7 +15,7 @@ from gguf import GGUFValueType as Kind
 
 import qdequant
 from qdequant.files import writer
-from tests.files.builders import packed, random_tensor, small_model, with_unknown_type, write
+from tests.files.builders import packed, packed_bytes, random_tensor, small_model, with_unknown_type, write
 from tests.support import RARE_TYPES, to_device
 
 VALUES = np.random.default_rng(0).normal(0, 50, (3, 4, 5))
@@ -75,6 +76,43 @@ def test_a_file_can_be_saved_over_itself(path):
     qdequant.save(path, file, {**file.metadata, "general.name": "new"})
     assert read_back(path) == before
     assert qdequant.open(path).metadata["general.name"] == "new"
+
+
+@pytest.fixture
+def windows_rules(monkeypatch):
+    """No rename lands on an existing file, as on Windows while that is mapped. Tests may add to the refusals."""
+
+    def move(source, target):
+        if os.path.lexists(target):
+            raise PermissionError(errno.EACCES, "Access is denied", str(source))
+        if error := refusals.get(Path(source).suffix):
+            raise error
+        rename(source, target)
+
+    rename, refusals = os.rename, {}
+    monkeypatch.setattr(os, "replace", move)
+    monkeypatch.setattr(os, "rename", move)
+    return refusals
+
+
+@pytest.mark.usefixtures("windows_rules")
+def test_a_mapped_file_that_cannot_be_overwritten_is_moved_away(path):
+    write(path, small_model())
+    before, file = read_back(path), qdequant.open(path)
+    qdequant.save(path, dict(reversed(dict(file).items())), file.metadata)
+    assert list(read_back(path).items()) == list(before.items())[::-1]
+    assert {name: packed_bytes(tensor) for name, tensor in file.items()} == {name: before[name][2] for name in before}
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("suffix", [".gguf", ".partial"], ids=["moving away", "moving in"])
+@pytest.mark.parametrize("error", [PermissionError(errno.EACCES, "used by another process"), KeyboardInterrupt()])
+def test_a_failure_between_the_two_renames_leaves_the_old_file(path, windows_rules, suffix, error):
+    path.write_bytes(b"old")
+    windows_rules[suffix] = error
+    with pytest.raises(type(error)):
+        qdequant.save(path, {"w": VALUES})
+    assert {file: file.read_bytes() for file in path.parent.iterdir()} == {path: b"old"}
 
 
 @pytest.mark.parametrize("place", [np.asarray, to_device])
