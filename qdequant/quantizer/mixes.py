@@ -9,7 +9,7 @@ from qdequant.quantizer import rules as when
 from qdequant.quantizer.roles import Role
 from qdequant.quantizer.rules import Mix, Rule, unless
 
-OUTPUT, EMBEDDING, VALUES, KEYS, QUERIES, ATTENTION_OUTPUT, UP, GATE, DOWN, _ = Role
+OUTPUT, EMBEDDING, VALUES, KEYS, QUERIES, ATTENTION_OUTPUT, UP, GATE, DOWN, OTHER = Role
 
 MIXES: dict[str, Mix] = {}
 
@@ -19,15 +19,22 @@ def _add(name: str, base: str, *rules: Rule, file_type: str | None = None) -> No
     MIXES[name] = Mix(name, LlamaFileType[label].value, find_format(base), rules)
 
 
-def _output(base: str, type_name: str) -> Iterator[Rule]:
+def _sensitive(base: str, output: str) -> Iterator[Rule]:
+    """The rules for the output matrix, and for the small matrices that some architectures keep in 8 bits."""
+    yield Rule(OTHER, "Q8_0", when.in_architecture("glm5-next"), when.named(r"attn_q_[ab]|nextn\.eh_proj"))
+    yield Rule(OTHER, "Q8_0", when.in_architecture("muse-spark"), when.named(r"ffn_latent|attn_gate\.weight"))
     yield Rule(OUTPUT, "Q8_0", when.falcon)
     yield Rule(OUTPUT, "Q8_0", when.ragged(find_format(base)))
-    yield Rule(OUTPUT, type_name)
+    yield Rule(OUTPUT, output)
 
 
 def _usual(name: str, base: str, *own: Rule, output: str = "Q6_K") -> None:
     """Adds what most mixes share. A 70B's values are never left at Q3_K or Q4_K."""
-    rules = [*_output(base, output), Rule(VALUES, "Q8_0", when.eight_experts), Rule(KEYS, "Q8_0", when.eight_experts)]
+    rules = [
+        *_sensitive(base, output),
+        Rule(VALUES, "Q8_0", when.eight_experts),
+        Rule(KEYS, "Q8_0", when.eight_experts),
+    ]
     for rule in (*own, Rule(VALUES, base)):
         if rule.role is VALUES and rule.format.name in ("Q3_K", "Q4_K"):
             rules.append(Rule(VALUES, "Q5_K", when.is_70b, rule.holds))
@@ -39,7 +46,7 @@ def _two_bits(name: str, base: str, finer: str, *own: Rule) -> None:
     _add(
         name,
         base,
-        *_output(base, "Q5_K"),
+        *_sensitive(base, "Q5_K"),
         Rule(EMBEDDING, finer),
         Rule(VALUES, "Q4_K", when.grouped),
         Rule(VALUES, "Q4_K", when.several_experts),
@@ -62,7 +69,7 @@ for _name in ("Q3_K", "Q4_K", "Q5_K"):
     _add(_name, _name, file_type=f"{_name}_S")
 _add("MXFP4", "MXFP4", file_type="MXFP4_MOE")
 
-_add("MXFP4_MOE", "Q8_0", Rule(OUTPUT, "Q8_0"), Rule(None, "MXFP4", when.stacked))
+_add("MXFP4_MOE", "Q8_0", Rule(OUTPUT, "Q8_0"), Rule(None, "MXFP4", when.named(r"_(ch)?exps\.")))
 
 _usual("Q8_0", "Q8_0", output="Q8_0")
 _usual("Q5_1", "Q5_1")

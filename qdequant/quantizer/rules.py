@@ -1,5 +1,6 @@
 """The terms in which a mix is described: a base type, and rules that give some tensors another."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -84,16 +85,19 @@ def eight_experts(tensor: TensorInfo) -> bool:
     return tensor.model.experts == 8
 
 
-def stacked(tensor: TensorInfo) -> bool:
-    return len(tensor.entry.shape) > 2 and tensor.entry.shape[-3] > 1
+def named(pattern: str) -> Condition:
+    return lambda tensor: bool(re.search(pattern, tensor.entry.name))
+
+
+def in_architecture(architecture: str) -> Condition:
+    return lambda tensor: tensor.model.architecture == architecture
 
 
 def is_70b(tensor: TensorInfo) -> bool:
     return tensor.model.is_70b
 
 
-def falcon(tensor: TensorInfo) -> bool:
-    return tensor.model.architecture == "falcon"
+falcon = in_architecture("falcon")
 
 
 def calibrated(tensor: TensorInfo) -> bool:

@@ -24,6 +24,7 @@ class Outline(NamedTuple):
     columns: int = 256
     ends: str = "token_embd output"
     overrides: tuple[str, ...] = ()
+    stem: str = "blk"
 
     def metadata(self):
         settings = {
@@ -42,12 +43,12 @@ class Outline(NamedTuple):
     def shapes(self):
         """In an order that is neither the layers' nor llama.cpp's."""
         names = self.ends.split()
-        names += [f"blk.{layer}.{part}" for layer, parts in enumerate(self.layers) for part in parts.split()]
+        names += [f"{self.stem}.{layer}.{part}" for layer, parts in enumerate(self.layers) for part in parts.split()]
         shapes = {f"{name}.weight": self._shape(name) for name in sorted(names, reverse=True)}
         return shapes | {"output_norm.weight": (256,), "one_row.weight": (1, 256), "blk.0.ffn_up_exps.bias": (2, 256)}
 
     def _shape(self, name):
-        stack = (2,) if name.endswith(("_exps", "attn_k_b", "attn_v_b")) else ()
+        stack = (2,) if name.endswith(("exps", "attn_k_b", "attn_v_b")) else ()
         return (*stack, 2, 256 if name.endswith("attn_output") else self.columns)
 
 
@@ -86,6 +87,14 @@ OUTLINES = {
     "qwen3.5 experts": Outline("qwen35moe", [f"{parts} {SHARED}" for parts in _HYBRID[:8]], _QWEN35 | _experts(256)),
     "gemma": Outline("gemma3", [DENSE] * 8, _heads(2) | _WINDOW, 1152, "token_embd per_layer_token_embd"),
     "gpt-oss": Outline("gpt-oss", [f"{ATTENTION} {EXPERTS}"] * 8, _heads(1) | _experts(32) | _WINDOW, 2880),
+    "stacks": Outline("deepseek2", ["attn_v_b ffn_up_chexps ffn_down_exps ffn_up_shexp"] * 2, _experts(64) | _LATENT),
+    "text encoder": Outline(
+        "t5encoder",
+        [f"{DENSE} attn_rel_b".replace("attn_output", "attn_o")] * 12,
+        {"attention.relative_buckets_count": 2},
+        ends="token_embd",
+        stem="enc.blk",
+    ),
     "left alone": Outline("gpt2", [LEFT_ALONE], ends="token_embd position_embd"),
     "overridden": Outline(
         "llama", [DENSE] * 9, overrides=(r"blk\.[02]\.(attn_v|FFN_DOWN)=q8_0", "attn_[qv]=iq4_xs", "^output=q4_k")
