@@ -13,12 +13,12 @@ from qdequant.dtypes import FLOAT_BYTES, FLOAT_QTYPES
 from qdequant.files.cursor import U64, bad_file
 from qdequant.files.header import MAGIC
 from qdequant.files.model import Stored, StoredModel
+from qdequant.files.model_kinds import INTEGER_TYPES
 from qdequant.files.progress import progress_bar
 from qdequant.files.replacing import atomic_write
 from qdequant.ops.dequantize import dequantize
 
 _RESERVED_NAME = "__metadata__"
-_INTEGER_TYPES = ("I8", "I16", "I32", "I64")
 
 
 class _Output(NamedTuple):
@@ -57,7 +57,7 @@ def export(model: StoredModel, target: str, dtype: str | None, *, progress: bool
 
 def _plan(stored: Stored, dtype: str | None) -> _Output:
     format = stored.entry.format
-    if format.name in _INTEGER_TYPES or (format.name == "F64" and dtype is None):
+    if format.name in INTEGER_TYPES or (format.name == "F64" and dtype is None):
         return _Output(stored, format.name, format.block_bytes, None)
     dtype = dtype or "float32"
     return _Output(stored, FLOAT_QTYPES[dtype], FLOAT_BYTES[dtype], dtype)

@@ -18,13 +18,15 @@ from qdequant.files import writer
 from qdequant.files.cursor import DIMENSIONS
 from qdequant.files.encoding import encode_metadata, encode_shape
 from qdequant.files.gguf_file import GGUFFile, model_of
+from qdequant.files.header import Entry
 from qdequant.files.model import ORIGINAL_SHAPE, read_file
+from qdequant.files.model_kinds import ModelKind, kind_of, runnable_format
 from qdequant.files.progress import progress_bar
 from qdequant.files.replacing import atomic_write
 from qdequant.files.shards import SHARD_NAME, shard_path
-from qdequant.files.storable import as_tensor, describe, listed_shape
+from qdequant.files.storable import as_tensor, converted, describe, is_array, listed_shape
 from qdequant.files.writer import SPLIT_KEYS, HeaderBuilder
-from qdequant.formats import Format
+from qdequant.formats import find_format
 from qdequant.tensor import Tensor
 
 _HOLD_THEIR_VALUES = (dict, collections.OrderedDict, GGUFFile)
@@ -43,7 +45,8 @@ def save(
     Args:
         path: It may be a file that is open, and that `tensors` come from.
         tensors: Names to `Tensor`s or to float and integer arrays, on the host or the device. A mapping that makes its
-            values is asked for each just once, when its turn comes.
+            values is asked for each just once, when its turn comes. In a model for llama.cpp or ComfyUI, those that
+            must be float32 there, such as norms, are stored so.
         metadata: Values from a `GGUFFile.metadata` keep their stored types, and so do NumPy's. Otherwise an `int` is
             the first of uint32, int32, uint64 and int64 that fits, and a `float` is float32.
         progress: Whether to show a progress bar on stderr.
@@ -56,19 +59,20 @@ def save(
     if _has_stale_split_keys(path, metadata, names):
         keys = {key: value for key, value in keys.items() if key not in SPLIT_KEYS}
     builder, foreseen = HeaderBuilder(path, keys, names), type(tensors) in _HOLD_THEIR_VALUES
+    kind = None if isinstance(tensors, GGUFFile) else kind_of(builder.metadata, names)  # a whole file is copied
     if foreseen:
-        _list_all(builder, tensors)
+        _list_all(builder, tensors, kind)
     start = len(builder.header())
     with (
         atomic_write(path, nbytes=start + builder.data_bytes) as file,
         progress_bar("save", sum(entry.nbytes for entry in builder.entries) or None, shown=progress) as advance,
     ):
         file.seek(start)
-        for name in names:
+        for number, name in enumerate(names):
             value = tensors[name]
             if not foreseen:
-                _list(builder, name, *describe(name, value))
-            _write(file, as_tensor(name, value), builder.alignment, advance)
+                _list(builder, kind, name, value)
+            _write(file, as_tensor(name, value), builder.entries[number], builder.alignment, advance)
             del value  # before the next is made
         # The header's size depends on every tensor's rank, and GGUF allows no gap after it.
         header = builder.header()
@@ -103,17 +107,19 @@ def _spare_other_shards(name: re.Match[str], tensors: set[str]) -> None:
             )
 
 
-def _list_all(builder: HeaderBuilder, tensors: Mapping[str, Any]) -> None:
+def _list_all(builder: HeaderBuilder, tensors: Mapping[str, Any], kind: ModelKind) -> None:
     entries = model_of(tensors).listed_entries if isinstance(tensors, GGUFFile) else []
     listed = {entry.name: entry.shape for entry in entries}
     for name, value in tensors.items():
-        _list(builder, name, *describe(name, value), listed.get(name))
+        _list(builder, kind, name, value, listed.get(name))
 
 
 def _list(
-    builder: HeaderBuilder, name: str, format: Format, shape: tuple[int, ...], listed: tuple[int, ...] | None = None
+    builder: HeaderBuilder, kind: ModelKind, name: str, value: Any, listed: tuple[int, ...] | None = None
 ) -> None:
-    """A tensor that is listed under another shape gets ComfyUI's key for its own."""
+    """Adds a tensor to the header. One that is listed under another shape gets ComfyUI's key for its own."""
+    format, shape = describe(name, value)
+    format = runnable_format(kind, name, shape, format, is_array=is_array(value))
     entry, key = builder.add(name, format, listed or listed_shape(format, shape)), ORIGINAL_SHAPE + name
     if key in builder.metadata:
         stated = builder.metadata.integers(key, DIMENSIONS.most)
@@ -121,14 +127,20 @@ def _list(
             raise ValueError(f"metadata key {key!r} must be a shape of {entry.values} values, found {stated}")
         if len(shape) > 2 and tuple(stated) != shape:  # so it is not listed flat
             raise ValueError(f"metadata key {key!r} must be its tensor's shape {shape}, found {stated}")
+        if kind:  # ComfyUI refuses any type but int32
+            builder.keys[key] = encode_shape(tuple(stated))
     elif entry.shape != shape:
         builder.keys[key] = encode_shape(shape)
 
 
-def _write(file: BinaryIO, tensor: Tensor, alignment: int, advance: Callable[[int], object]) -> None:
-    for start in range(0, tensor.nbytes, writer.SLAB_BYTES):
-        advance(file.write(_on_host(tensor.data[start : start + writer.SLAB_BYTES]).data))
-    file.write(bytes(-tensor.nbytes % alignment))
+def _write(file: BinaryIO, tensor: Tensor, entry: Entry, alignment: int, advance: Callable[[int], object]) -> None:
+    source, target = find_format(tensor.qtype), entry.format
+    block_bytes = max(source.block_bytes, target.bytes_of(source.block_values))
+    step = max(writer.SLAB_BYTES // block_bytes, 1) * source.block_bytes
+    for start in range(0, tensor.nbytes, step):
+        data = _on_host(tensor.data[start : start + step])
+        advance(file.write((data if target is source else converted(entry.name, data, source, target)).data))
+    file.write(bytes(-entry.nbytes % alignment))
 
 
 def _on_host(data: Any) -> Bytes:

@@ -6,8 +6,9 @@ from typing import Any
 import gguf
 import numpy as np
 
+from qdequant.device.host_bytes import Bytes
 from qdequant.device.interop import is_torch_tensor
-from qdequant.formats import FORMATS, Format, PlainFormat
+from qdequant.formats import FORMATS, Format, PlainFormat, reference
 from qdequant.tensor import Tensor, as_packed
 
 _PLAIN_FORMATS = {format.dtype_name: format for format in FORMATS if isinstance(format, PlainFormat)}
@@ -34,6 +35,11 @@ def describe(name: str, value: Any) -> tuple[Format, tuple[int, ...]]:
     return _PLAIN_FORMATS[dtype], tuple(value.shape)
 
 
+def is_array(value: Any) -> bool:
+    """Whether a value has only a dtype, and no ggml type."""
+    return not isinstance(_unwrapped(value), Tensor | gguf.ReaderTensor)
+
+
 def as_tensor(name: str, value: Any) -> Tensor:
     if isinstance(value := _unwrapped(value), Tensor):
         return value
@@ -50,6 +56,17 @@ def _unwrapped(value: Any) -> Any:
     if not is_torch_tensor(value):
         return value
     return Tensor(value.packed_bytes, value.qtype, value.shape) if hasattr(value, "packed_bytes") else value.detach()
+
+
+def converted(name: str, data: Bytes, source: Format, target: Format) -> Bytes:
+    """Whole blocks of `source` as the bytes of `target`, which is F32 or F16."""
+    values = data.view(np.float64) if source.name == "F64" else reference.dequantize(data, source)
+    try:
+        with np.errstate(over="raise"):
+            return values.astype(f"<f{target.block_bytes}").view(np.uint8)
+    except FloatingPointError:
+        found = np.abs(values[np.isfinite(values)]).max()
+        raise ValueError(f"tensor {name!r} must fit {target.name}, the type that it runs in, found {found:g}") from None
 
 
 def listed_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
