@@ -14,10 +14,11 @@ from qdequant.files.model import read_model
 from qdequant.formats import find_format
 from qdequant.ops.quantize import WRITABLE_TYPES
 from qdequant.quantizer.cautions import cautions
+from qdequant.quantizer.choices import Override
 from qdequant.quantizer.error import SquaredError
 from qdequant.quantizer.mixes import MIXES
 from qdequant.quantizer.pipeline import execute
-from qdequant.quantizer.plan import Override, TensorPlan, make_plan
+from qdequant.quantizer.plan import TensorPlan, make_plan
 from qdequant.quantizer.rules import Mix
 
 _TENSOR_TYPES = ("F32", *WRITABLE_TYPES)
@@ -27,7 +28,7 @@ def quantize(path: str, target: str, mix: Mix, imatrix: str | None, overrides: S
     overrides = overrides or ()
     model, importance = read_model(path), None if imatrix is None else read_imatrix(imatrix)
     plan = make_plan(model, mix, overrides, importance)
-    for caution in cautions(plan.tensors, mix, overrides, importance):
+    for caution in cautions(plan, mix, overrides, importance):
         warn(caution)
     with unwinding_on_signals():
         squares = execute(plan, target, progress=sys.stderr.isatty())

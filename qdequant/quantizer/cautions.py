@@ -2,23 +2,26 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from qdequant.files.diffusion import DiffusionModel
 from qdequant.files.imatrix import Imatrix
 from qdequant.formats import Format
 from qdequant.ops.quantize import SEARCHED_TYPES
-from qdequant.quantizer.plan import Override, TensorPlan
+from qdequant.quantizer.choices import Override
+from qdequant.quantizer.plan import Plan, TensorPlan
 from qdequant.quantizer.roles import Role, role_of
 from qdequant.quantizer.rules import Mix
 
 _NEED_IMPORTANCE = ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")
 """llama-quantize refuses to make these types without an importance matrix, and the Q2_K of the mix Q2_K_S."""
+_SLOW_IN_COMFYUI = ("IQ2", "IQ3", "TQ", "MXFP4")
+_CONV3D_LAYERS = ("patch_embedding", "img_in.proj")
+"""ComfyUI-GGUF's converter sets these weights of Wan and HunyuanVideo aside, since ggml has at most four axes."""
 
 
-def cautions(
-    tensors: Sequence[TensorPlan], mix: Mix, overrides: Sequence[Override], imatrix: Imatrix | None
-) -> Iterator[str]:
+def cautions(plan: Plan, mix: Mix, overrides: Sequence[Override], imatrix: Imatrix | None) -> Iterator[str]:
     if mix.name in ("Q3_K", "Q4_K", "Q5_K"):
         yield f"{mix.name} is that type throughout. For the finer mix that llama-quantize means by it, say {mix.name}_M"
-    chosen = [tensor for tensor in tensors if tensor.wanted]
+    chosen = [tensor for tensor in plan.tensors if tensor.wanted]
     sources = {tensor.source.format for tensor in chosen}
     if lossy := [format for format in sources if format.block_bytes < 2 * format.block_values]:
         yield (
@@ -32,6 +35,17 @@ def cautions(
         wanted, taken = _names(tensor.wanted for tensor in ragged if tensor.wanted), _types(ragged)
         yield f"rows are not whole blocks of {wanted} in {_some(ragged)}, so the type falls back to {taken}"
     yield from _about_importance(chosen, mix, imatrix)
+    if isinstance(plan.kind, DiffusionModel):
+        yield from _about_comfyui(plan.tensors, chosen)
+
+
+def _about_comfyui(tensors: Sequence[TensorPlan], chosen: Sequence[TensorPlan]) -> Iterator[str]:
+    if slow := [tensor for tensor in chosen if tensor.format.name.startswith(_SLOW_IN_COMFYUI)]:
+        yield f"ComfyUI-GGUF decodes {_types(slow)} on the CPU at every step, which is very slow"
+    names = {tensor.name for tensor in tensors}
+    for layer in _CONV3D_LAYERS:
+        if f"{layer}.bias" in names and f"{layer}.weight" not in names:
+            yield f"the source lacks '{layer}.weight': run ComfyUI-GGUF's fix_5d_tensors.py on the output to add it"
 
 
 def _about_importance(chosen: Sequence[TensorPlan], mix: Mix, imatrix: Imatrix | None) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """What becomes of each tensor of a file. Everything that can be refused is refused here, before any work."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,36 +10,30 @@ from qdequant.files.cursor import bad_file
 from qdequant.files.encoding import encode_metadata, encode_shape, encode_value
 from qdequant.files.header import Entry
 from qdequant.files.imatrix import Floats, Imatrix
-from qdequant.files.model import ORIGINAL_SHAPE, StoredModel
+from qdequant.files.model import ORIGINAL_SHAPE, Stored, StoredModel
+from qdequant.files.model_kinds import ModelKind, kind_of, runnable_format
 from qdequant.files.writer import SPLIT_KEYS
 from qdequant.formats import Format
 from qdequant.ops.quantize.recipes import SEARCHED_TYPES, is_searched
-from qdequant.quantizer.roles import Role, model_info, quantizable, role_of, tensor_infos
-from qdequant.quantizer.rules import Mix, with_fallback
+from qdequant.quantizer.choices import Choice, Override, choose_types
+from qdequant.quantizer.roles import Role, role_of
+from qdequant.quantizer.rules import Mix
 
 _IMATRIX_PREFIX = "quantize.imatrix."
-
-
-class Override(NamedTuple):
-    pattern: re.Pattern[str]
-    format: Format
 
 
 class TensorPlan(NamedTuple):
     source: Entry
     data: Bytes
+    format: Format
     wanted: Format | None
-    """None for a tensor that is left alone."""
+    """The type before any fallback, or None for a tensor that is not quantized."""
     imatrix: Imatrix | None
     """Only if it has an entry that is used."""
 
     @property
     def name(self) -> str:
         return self.source.name
-
-    @property
-    def format(self) -> Format:
-        return self.source.format if self.wanted is None else with_fallback(self.wanted, self.source.shape[-1])
 
     @property
     def is_copy(self) -> bool:
@@ -64,6 +57,7 @@ class TensorPlan(NamedTuple):
 
 
 class Plan(NamedTuple):
+    kind: ModelKind
     tensors: list[TensorPlan]
     keys: dict[str, bytes]
     """The output's metadata, encoded."""
@@ -77,36 +71,34 @@ def make_plan(model: StoredModel, mix: Mix, overrides: Sequence[Override], imatr
     if unknown := [entry for entry in entries if not entry.is_known]:
         raise unknown[0].unsupported()
     is_calibrated = imatrix is not None and any(map(imatrix.has_data, model.tensors))
-    wanted = wanted_formats(model.metadata, entries, mix, overrides, is_calibrated)
-    if not wanted:
+    choices = choose_types(model.metadata, entries, mix, overrides, is_calibrated)
+    if not choices:
         raise bad_file(model.path, "nothing to quantize: expected matrices whose names end in 'weight', found none")
-    if imatrix and not wanted.keys() & imatrix.entries.keys():
-        found = f"such as {next(iter(wanted))!r}, found only others such as {next(iter(imatrix.entries))!r}"
+    if imatrix and not choices.keys() & imatrix.entries.keys():
+        found = f"such as {next(iter(choices))!r}, found only others such as {next(iter(imatrix.entries))!r}"
         raise bad_file(imatrix.path, f"made for another model: expected entries for tensors {found}")
-    tensors = [TensorPlan(entry, model.tensors[entry.name].data, wanted.get(entry.name), None) for entry in entries]
+    kind = kind_of(model.metadata, model.tensors)
     tensors = [
-        tensor._replace(imatrix=imatrix) if not tensor.is_copy and _serves(imatrix, tensor.source) else tensor
-        for tensor in tensors
+        _plan_tensor(entry, model.tensors[entry.name], choices.get(entry.name), kind, imatrix) for entry in entries
     ]
     inputs = [file.path for file in (*model.headers, imatrix) if file]
     keys = _keys(model.metadata, mix, imatrix if is_calibrated else None)
     for entry in entries:
         if (shape := model.tensors[entry.name].entry.shape) != entry.shape:  # which only a later shard may state
             keys.setdefault(ORIGINAL_SHAPE + entry.name, encode_shape(shape))
-    return Plan(tensors, keys, inputs)
+    return Plan(kind, tensors, keys, inputs)
 
 
-def wanted_formats(
-    metadata: Mapping[str, Any], entries: Sequence[Entry], mix: Mix, overrides: Sequence[Override], has_imatrix: bool
-) -> dict[str, Format]:
-    """For the tensors that are not left alone, before any fallback."""
-    model, wanted, free = model_info(metadata, entries, has_imatrix), {}, []
-    for entry in quantizable(entries, model.architecture):
-        if format := next((format for pattern, format in overrides if pattern.search(entry.name)), None):
-            wanted[entry.name] = format
-        else:
-            free.append(entry)
-    return wanted | {info.entry.name: mix.choose(info) for info in tensor_infos(model, entries, free)}
+def _plan_tensor(
+    entry: Entry, stored: Stored, choice: Choice | None, kind: ModelKind, imatrix: Imatrix | None
+) -> TensorPlan:
+    """`entry` has the shape that the header lists, and `stored` the one that the model uses."""
+    chosen = choice.format if choice else entry.format
+    format = runnable_format(kind, entry.name, stored.entry.shape, chosen)
+    if not choice or format is not chosen:
+        return TensorPlan(entry, stored.data, format, None, None)
+    is_served = format is not entry.format and _serves(imatrix, entry)
+    return TensorPlan(entry, stored.data, format, choice.wanted, imatrix if is_served else None)
 
 
 def _serves(imatrix: Imatrix | None, entry: Entry) -> bool:

@@ -1,4 +1,4 @@
-"""All that the mixes know of a tensor: whether it is quantized at all, its role, and how deep it lies in the model."""
+"""What llama.cpp's mixes know of a tensor: its role, its layer, and the model that it belongs to."""
 
 import collections
 import enum
@@ -10,6 +10,7 @@ from gguf import Keys
 
 from qdequant.errors import FormatError
 from qdequant.files.header import Entry
+from qdequant.files.model_kinds import architecture_of
 
 
 class Role(enum.Enum):
@@ -27,29 +28,6 @@ class Role(enum.Enum):
     OTHER = ""
 
 
-# As of the llama.cpp in llama-cpp-python 0.3.38, which knows more models than the build whose choices are recorded.
-_LEFT_ALONE = (
-    r"_norm\.weight",
-    r"ffn_gate_(inp|tid2eid)\.weight|engram_gate\.weight|indexer\.[qk]_proj\.weight",  # routers and gates
-    r"^(position_embd|token_types)\.weight$|\.position_embd|attn_rel_b\.weight|\.rel_pos",
-    r"ssm_conv1d|shortconv\.conv\.weight|conv2d_spatial\.weight|conv_dw|^a\.conv1d\.",
-    r"altup|laurel|per_layer_model_proj",  # Gemma 3n
-    r"time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight",  # RWKV
-    r"sam\.(pos_embd|neck\.|net_)|\.patch_(embd|merger)",  # vision
-    r"^a\.gen\.wav\.quant\.|a\.rvq\.codebook|mm\.a\.code_embd",  # audio
-)
-_INDEXER = r"indexer\.(attn_q_b|attn_k|proj)"
-_LEFT_ALONE_BY_ARCHITECTURE = {
-    "glm5-next": rf"hc_|{_INDEXER}|indexer_compressor_(gate|ape)|(ssm_([fg]_[ab]|beta)|attn_(kv_a_mqa|[kv]_b))\.weight",
-    **dict.fromkeys(("inkling2", "inkling2_loop"), r"(_conv|_clip|_res_query|attn_rel_bias)\.weight|\.loop_"),
-    "kimi-k31": _INDEXER,
-    "limite": r"attn_(ve_)?gate\.weight|mudd_",
-    "metis16": r"^(depth_mem|cont)_|stream_embd|attn_pass_lora|ffn_exp_embd|hc_",
-    "vllm-decision2": r"^decision\.",
-    "xing4_0": "hc_",
-    "zaya1": "ffn_router_|cca_conv_grp",
-}
-_INTEGER_TYPES = ("I8", "I16", "I32", "I64")
 _LAYER = re.compile(r"blk\.([0-9]{1,9})")
 _LAYERS_OF_70B = {"llama": 80, "llama-embed": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
 
@@ -84,7 +62,7 @@ def role_of(name: str) -> Role:
 
 
 def model_info(metadata: Mapping[str, Any], entries: Sequence[Entry], has_imatrix: bool) -> ModelInfo:
-    architecture = str(metadata.get(Keys.General.ARCHITECTURE, ""))
+    architecture = architecture_of(metadata)
 
     def count(template: str, default: int) -> int:
         value = metadata.get(key := template.format(arch=architecture), default)
@@ -100,19 +78,6 @@ def model_info(metadata: Mapping[str, Any], entries: Sequence[Entry], has_imatri
     is_70b = _LAYERS_OF_70B.get(architecture) == layers and not is_65b
     is_tied = all(entry.name != "output.weight" for entry in entries)
     return ModelInfo(architecture, layers, experts, key_heads and heads // key_heads, is_70b, is_tied, has_imatrix)
-
-
-def quantizable(entries: Sequence[Entry], architecture: str) -> list[Entry]:
-    patterns = filter(None, [*_LEFT_ALONE, _LEFT_ALONE_BY_ARCHITECTURE.get(architecture)])
-    left_alone = re.compile("|".join(patterns))
-    return [
-        entry
-        for entry in entries
-        if entry.name.endswith("weight")
-        and any(size > 1 for size in entry.shape[:-1])
-        and entry.type_name not in _INTEGER_TYPES
-        and not left_alone.search(entry.name)
-    ]
 
 
 def tensor_infos(model: ModelInfo, entries: Sequence[Entry], chosen: Sequence[Entry]) -> Iterator[TensorInfo]:

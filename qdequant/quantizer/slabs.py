@@ -33,7 +33,7 @@ class Slab(NamedTuple):
 def slabs_of(tensor: TensorPlan) -> Iterator[Slab]:
     values, formats = tensor.source.values, (tensor.source.format, tensor.format)
     most = min(_MOST_VALUES, *(writer.SLAB_BYTES // format.block_bytes * format.block_values for format in formats))
-    if tensor.is_copy:
+    if tensor.is_copy or not tensor.wanted:
         yield from (Slab(tensor, start, (min(most, values - start),), None) for start in range(0, values, most))
     elif values:
         yield from _matrix_slabs(tensor, most)

@@ -158,6 +158,38 @@ def test_a_diffusion_model_is_quantized_in_the_shapes_that_it_lists(run, tmp_pat
     assert found.data.tobytes() == quantize(dequantize(*tensors["conv.weight"]), Type.Q8_0).tobytes()
 
 
+def test_a_video_model_keeps_its_ends_and_their_shapes(run, tmp_path, target):
+    kept = weights({"text_embedding.0.weight": (2, 32), "blocks.0.norm3.weight": (32,)})
+    kept |= weights({"patch_embedding.weight": (2, 2, 1, 2, 32), "head.modulation": (1, 2, 32)}, Type.F32)
+    (source,) = write(tmp_path / "m.gguf", kept | weights({"blocks.0.ffn.2.weight": (2, 32)}), architecture="wan")
+    status, _, err = run("quantize", source, target, "Q4_0")
+    before, after = tensors_of(source), tensors_of(target)
+    assert (status, err, after["blocks.0.ffn.2.weight"].tensor_type) == (0, "", Type.Q4_1)
+    for name, (data, qtype) in kept.items():
+        assert (after[name].tensor_type, after[name].data.tobytes()) == (qtype, data.tobytes())
+        assert list(after[name].shape) == list(before[name].shape)
+
+
+@pytest.mark.usefixtures("no_kernels")
+def test_warnings_about_comfyui(run, tmp_path, target):
+    tensors = weights({"patch_embedding.bias": (2,), "blocks.0.ffn.0.weight": (2, 256), "ragged.weight": (2, 32)})
+    (source,) = write(tmp_path / "m.gguf", tensors, architecture="wan")
+    assert run("quantize", source, target, "IQ3_S").err.replace("qdequant: warning: ", "").splitlines() == [
+        "rows are not whole blocks of IQ3_S in 'ragged.weight', so the type falls back to F16",
+        "ComfyUI-GGUF decodes IQ3_S on the CPU at every step, which is very slow",
+        "the source lacks 'patch_embedding.weight': run ComfyUI-GGUF's fix_5d_tensors.py on the output to add it",
+    ]
+
+
+@pytest.mark.usefixtures("no_kernels")
+@pytest.mark.parametrize("mix", ["BF16", "Q8_0"])
+def test_a_projectors_kernels_and_transposed_matrix_keep_their_types(run, tmp_path, target, mix):
+    shapes = {"mm.0.weight": (2, 2, 2, 2), "mm.input_projection.weight": (2, 32), "v.blk.0.ffn_up.weight": (2, 32)}
+    (source,) = write(tmp_path / "m.gguf", weights(shapes, Type.F16), architecture="clip")
+    assert run("quantize", source, target, mix).status == 0
+    assert [tensor.tensor_type.name for tensor in tensors_of(target).values()] == ["F16", "F16", mix]
+
+
 def test_a_shape_that_only_a_later_shard_states_is_kept(run, tmp_path, target):
     for number, name in enumerate(("a.weight", "b.weight")):
         keys = {"split.no": number, "split.count": 2, f"comfy.gguf.orig_shape.{name}": [4, 16]}

@@ -7,9 +7,8 @@ from gguf import GGMLQuantizationType as Type
 from qdequant import FormatError
 from qdequant.files.header import Entry
 from qdequant.formats import find_format
+from qdequant.quantizer.choices import Override, choose_types
 from qdequant.quantizer.mixes import MIXES
-from qdequant.quantizer.plan import Override, wanted_formats
-from qdequant.quantizer.rules import with_fallback
 from tests.quantizer.outlines import CHOICES, MIX_NAMES, OUTLINES
 
 
@@ -17,10 +16,8 @@ def choose(metadata, shapes, mix, overrides=(), has_imatrix=False, stored=Type.F
     entries = [Entry(name, stored, shape, 0, 0) for name, shape in shapes.items()]
     pairs = (override.split("=") for override in overrides)
     overrides = [Override(re.compile(pattern, re.IGNORECASE), find_format(qtype)) for pattern, qtype in pairs]
-    wanted = wanted_formats(metadata, entries, MIXES[mix], overrides, has_imatrix)
-    return {
-        name: with_fallback(wanted[name], shapes[name][-1]).name if name in wanted else stored.name for name in shapes
-    }
+    choices = choose_types(metadata, entries, MIXES[mix], overrides, has_imatrix)
+    return {name: choices[name].format.name if name in choices else stored.name for name in shapes}
 
 
 @pytest.mark.parametrize("name", OUTLINES)
@@ -72,6 +69,27 @@ def test_some_tensors_are_left_alone_in_one_architecture_only(architecture, part
     shapes = {f"blk.0.{part}.weight": (2, 32)}
     found = [choose({"general.architecture": name}, shapes, "Q8_0").popitem()[1] for name in (architecture, "llama")]
     assert found == ["F32", "Q8_0"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "part"),
+    [
+        ("glm5-next", "attn_q_a"),
+        ("glm5-next", "nextn.eh_proj"),
+        ("muse-spark", "ffn_latent_up"),
+        ("muse-spark", "attn_gate"),
+    ],
+)
+def test_some_tensors_keep_eight_bits_in_one_architecture_only(architecture, part):
+    shapes = {f"blk.0.{part}.weight": (2, 256)}
+    found = [choose({"general.architecture": name}, shapes, "Q4_K_M").popitem()[1] for name in (architecture, "llama")]
+    assert found == ["Q8_0", "Q4_K"]
+
+
+def test_a_norm_of_several_rows_is_left_alone():
+    """llama-quantize cuts this one, and llama.cpp then aborts."""
+    shapes = {"blk.0.ple_norm_key.weight": (4, 32)}
+    assert choose({"general.architecture": "qwen4exp"}, shapes, "Q8_0") == dict.fromkeys(shapes, "F32")
 
 
 def test_integers_are_left_alone():
