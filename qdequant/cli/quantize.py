@@ -71,6 +71,6 @@ def _errors_by_type(tensors: Sequence[TensorPlan], squares: Mapping[str, Squared
 
 
 def _sizes(tensors: Sequence[TensorPlan]) -> tuple[int, int]:
-    """Weights, and their bytes in the output."""
+    """The number of weights in these tensors, and their bytes in the output."""
     weights = sum(tensor.source.values for tensor in tensors)
     return weights, sum(tensor.format.bytes_of(tensor.source.values) for tensor in tensors)

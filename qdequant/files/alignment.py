@@ -20,7 +20,7 @@ def alignment_of(header: Header, of_first_shard: int = GGUF_DEFAULT_ALIGNMENT) -
 
 
 def _infer(header: Header, of_first_shard: int) -> int:
-    """Later shards state none: llama.cpp pads them by default, but gguf-py as it does the first.
+    """A later shard's alignment, which it does not state: llama.cpp pads it to 32, and gguf-py as it does the first.
 
     The file's size speaks only for the smaller of the two, as a file with the larger may have been cut to any size.
     """

@@ -57,7 +57,7 @@ class Cursor:
         return count
 
     def spend(self, limit: Limit, count: int) -> None:
-        """Counts toward a limit on the whole file."""
+        """Adds `count` to the whole file's total for `limit`, and raises if that passes it."""
         self._spent[limit] = self.check(limit, self._spent[limit] + count)
 
     def require(self, nbytes: int) -> None:
@@ -70,7 +70,7 @@ class Cursor:
             )
 
     def skip(self, nbytes: int) -> int:
-        """Returns where the skipped bytes start."""
+        """Moves past `nbytes`, and returns the position at which they start."""
         start = self.position
         if start + nbytes > self._size:
             self.require(nbytes)
@@ -101,7 +101,7 @@ class Cursor:
         return name
 
     def skip_strings(self, count: int) -> None:
-        """Opening a model is mostly this loop over its vocabulary, so bounds are checked once, at the end."""
+        """Moves past `count` strings. Opening a model is mostly this loop, so it checks bounds once, at the end."""
         self.require(count * U64.size)
         buffer, position, unpack, prefix = self.buffer, self.position, U64.unpack_from, U64.size
         try:

@@ -42,7 +42,7 @@ FAMILIES = {
     "lumina2": Family(r"context_refiner\.", r"(([tx]|cap)_embedder|final_layer|(context|noise)_refiner)\."),
     "qwen_image": Family(r"transformer_blocks\.\d+\.img_mod\.", r"^(img|txt)_in\."),
 }
-"""By `general.architecture`. ComfyUI-GGUF's quantizer lacks the last, which keeps the same layers as Flux."""
+"""The families by `general.architecture`. ComfyUI-GGUF's quantizer lacks Qwen-Image, so that follows Flux."""
 
 _DIFFUSERS = Family(
     r"(joint_)?transformer_blocks\.|condition_embedder\.",
@@ -81,7 +81,7 @@ class DiffusionModel(NamedTuple):
 
 
 def find_diffusion_model(architecture: str, names: Collection[str]) -> DiffusionModel | None:
-    """Goes by the architecture, and else by the tensors' names: stable-diffusion.cpp states no architecture."""
+    """A file's family, by its architecture or else its tensors' names: stable-diffusion.cpp states no architecture."""
     prefix = next((prefix for prefix in _PREFIXES if any(name.startswith(prefix) for name in names)), "")
     if architecture in FAMILIES:
         return DiffusionModel(FAMILIES[architecture], prefix)

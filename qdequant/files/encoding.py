@@ -17,7 +17,7 @@ _NUMBERS = STRUCT_CODES.keys() - {Kind.BOOL}
 
 
 def encode_metadata(metadata: Mapping[str, Any]) -> dict[str, bytes]:
-    """Each key's type and value. Those of a file are copied, so a vocabulary is never decoded."""
+    """Encodes each key's type and value. A file's own are copied as stored, so a vocabulary is never decoded."""
     stored, encoded = stored_metadata(metadata), {}
     if stored is None and "GGUF.tensor_count" in metadata:
         raise ValueError(
@@ -39,7 +39,7 @@ def encode_value(key: str, value: Any) -> bytes:
 
 
 def encode_shape(shape: tuple[int, ...]) -> bytes:
-    """As ComfyUI wants a tensor's original one."""
+    """Encodes a tensor's original shape as an array of int32, which ComfyUI demands."""
     return encode_value("shape", np.array(shape, np.int32))
 
 
@@ -97,7 +97,7 @@ def _array(items: Any, depth: int) -> bytes:
 
 
 def _common_kind(items: Sequence[Any]) -> Kind:
-    """Plain numbers go with the typed ones among them, as when a token's type is added to a file's."""
+    """The one GGUF type of an array's items. Plain numbers take that of the typed ones among them."""
     types = set(map(type, items))
     kinds = {kind for cls in types if (kind := _kind_of_type(cls)) is not None}
     plain = {cls for cls in types if _kind_of_type(cls) is None}
@@ -115,7 +115,7 @@ def _common_kind(items: Sequence[Any]) -> Kind:
 
 
 def _kind_of_type(cls: type) -> Kind | None:
-    """None for plain numbers, whose values decide."""
+    """The GGUF type of a Python class, or None for plain numbers, whose values decide."""
     if issubclass(cls, np.generic):
         return _kind_of_dtype(np.dtype(cls))
     if issubclass(cls, np.ndarray):

@@ -24,10 +24,10 @@ _RESERVED_NAME = "__metadata__"
 class _Output(NamedTuple):
     stored: Stored
     type_name: str
-    """ggml and safetensors name their plain types alike."""
+    """The type in the output, which ggml and safetensors name alike."""
     itemsize: int
     dtype: str | None
-    """What to dequantize to. Without one, the bytes are copied."""
+    """The dtype to dequantize to, or None if the bytes are copied."""
 
     @property
     def nbytes(self) -> int:
@@ -35,7 +35,7 @@ class _Output(NamedTuple):
 
 
 def export(model: StoredModel, target: str, dtype: str | None, *, progress: bool) -> None:
-    """Integers stay as they are, and so does F64 unless a `dtype` is given. The rest becomes `dtype`, or float32."""
+    """Writes a model as safetensors, in `dtype` or float32. Integers keep their type, as does F64 without a `dtype`."""
     model.check_undamaged()
     if _RESERVED_NAME in model.tensors:
         raise bad_file(model.path, f"safetensors reserves the name of tensor {_RESERVED_NAME!r}")
@@ -75,7 +75,7 @@ def _header(outputs: list[_Output]) -> bytes:
 
 
 def _check_target(target: str, final: Path) -> None:
-    """Looking at the contents protects the input and its shards, whatever links lead to them."""
+    """Refuses an output that is a GGUF file or is named as one. That protects the input, by any link."""
     if final.exists():
         with final.open("rb") as file:
             if file.read(len(MAGIC)) == MAGIC:

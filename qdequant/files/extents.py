@@ -19,11 +19,11 @@ from qdequant.sizes import round_up
 _LARGEST_FILE = 2**63 - 1
 _LARGEST_BLOCK = 256
 _MOST_BITS = 16
-"""A quantized type has fewer for each value."""
+"""Every quantized type has fewer bits than this for each value."""
 _KNOWN_FORK_BLOCKS = {4: (16, 10), 9: (32, 40), 42: (128, 34), 43: (32, 33)}
-"""By type id: the values and bytes of a block that has been met under it."""
+"""The values and bytes of a block in the known forks' types, by the id that each reuses."""
 _ID_WITH_MANY_FORKS = 41
-"""Theirs all have more bits than ggml's Q1_0."""
+"""An id that many forks reuse, each for a type with more bits than ggml's Q1_0."""
 
 
 class _Extent(NamedTuple):
@@ -58,7 +58,7 @@ class _Extent(NamedTuple):
         return any(values % format.block_values == 0 and self.is_exactly(format.bytes_of(values)) for format in FORMATS)
 
     def could_be_like(self, misfit: "_Extent") -> bool:
-        """In a small tensor, padding hides the difference between two types."""
+        """Whether this tensor may be of `misfit`'s type too: in a small one, padding hides the difference."""
         return abs(misfit.room * self.entry.values / misfit.entry.values - self.room) < self.alignment
 
 
@@ -72,7 +72,7 @@ class Section:
         """Why no tensor can be trusted to lie where the header says."""
         self._alignment = alignment
         self._fitting: list[_Extent] = []
-        """Only those whose id a fork may have reused."""
+        """The tensors that fit their room, and whose id a fork may have reused."""
         self._misfits: list[_Extent] = []
         self._check_offsets()
         self._measure()
@@ -105,7 +105,7 @@ class Section:
                 self._fitting.append(_Extent(entry, room, successor, self._alignment))
 
     def _inner_has_another_type(self, misfit: _Extent) -> bool:
-        """If not, its room is a harmless gap, or else this raises."""
+        """Whether a misfit before another tensor is of another type. If not, it has a harmless gap, or this raises."""
         entry, room, reused = misfit.entry, misfit.room, may_be_reused(misfit.entry.type_id)
         if room < entry.nbytes:
             if not reused:
@@ -116,7 +116,7 @@ class Section:
         return not is_gap or misfit.suits_another_type() or (reused and misfit.suits_other_blocks())
 
     def _last_has_another_type(self, misfit: _Extent, peers: Iterable[_Extent], id_is_a_forks: bool) -> bool:
-        """If not, its room is harmless, or else this raises or notes the damage to the whole file.
+        """Whether the last tensor is of another type. If not, its room is harmless, or this raises or sets `damage`.
 
         That room also changes with any byte gained or lost before it, so a fork takes more proof. `peers` are the
         model's tensors that have the same id and fit it.
@@ -142,7 +142,7 @@ class Section:
         return False
 
     def _is_harmless_tail(self, end: int) -> bool:
-        """Zeros, or another GGUF file, as ollama takes a model and its projector in one."""
+        """Whether the file ends in zeros, or in another GGUF file, as ollama joins a model and its projector."""
         header = self.header
         starts = (end, round_up(end, self._alignment))
         return header.is_blank(end, header.file_bytes) or any(

@@ -13,7 +13,7 @@ from qdequant.tensor import Tensor
 
 
 class _MetadataView(Mapping[str, Any]):
-    """Hides the methods that only the reader needs."""
+    """A file's metadata as users see it, without the methods that only the reader needs."""
 
     def __init__(self, metadata: Metadata) -> None:
         self._metadata = metadata

@@ -35,11 +35,11 @@ class Entry(NamedTuple):
     name: str
     type_id: int
     shape: tuple[int, ...]
-    """In NumPy order."""
+    """The tensor's shape in NumPy's order, the reverse of GGUF's."""
     offset: int
-    """From the start of the file's tensor data."""
+    """The tensor's position, in bytes from the start of the file's tensor data."""
     nbytes: int
-    """0 for an unknown type."""
+    """The tensor's size, or 0 if its type is unknown."""
     misfit: str | None = None
     """Why the tensor is not of the type that its id stands for, which makes its type unknown."""
 
@@ -85,7 +85,7 @@ class Header:
 
 
 def may_be_reused(type_id: int) -> bool:
-    """Forks give their own types the ids that are retired, or free at the time."""
+    """Whether a fork may mean another type by this id: forks take the ids that are retired, or free at the time."""
     return type_id > GGMLQuantizationType.BF16 or type_id in _REDEFINED_IDS
 
 
@@ -133,5 +133,5 @@ def _read_entry(cursor: Cursor, name: str) -> Entry:
 
 
 def is_within_limit(shape: Iterable[int]) -> bool:
-    """An empty tensor's other axes count too, since arrays have strides for them."""
+    """Whether a shape has few enough values. An empty tensor's other axes count, since arrays have strides for them."""
     return math.prod(filter(None, shape)) <= VALUES.most

@@ -28,7 +28,7 @@ _FLOAT_BYTES = 4
 class _Sums(NamedTuple):
     data: Bytes
     counts: Floats
-    """How many were summed: one number, or one for each expert."""
+    """How many activations were summed: one number, or one for each expert."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Imatrix:
 
 
 def read_imatrix(path: str) -> Imatrix:
-    """Either form, whatever the file's name: llama-imatrix writes GGUF under `.dat` too."""
+    """Reads an importance matrix in either form, whatever its name: llama-imatrix writes GGUF under `.dat` too."""
     buffer = map_file(path)
     return _from_gguf(read_model(path)) if buffer[: len(MAGIC)] == MAGIC else _from_legacy(path, buffer)
 
@@ -99,7 +99,7 @@ def _pair(model: StoredModel, name: str) -> _Sums:
 
 
 def _from_legacy(path: str, buffer: MappedFile) -> Imatrix:
-    """A count of entries; each one's name, calls and floats; and, in all but the oldest, the chunks and the dataset."""
+    """Reads the `.dat` form: a count; each entry's name, calls and floats; and mostly the chunks and the dataset."""
     cursor, content, entries = Cursor(path, buffer), np.frombuffer(buffer, np.uint8), {}
     if not 0 < (count := cursor.integer(U32)) <= TENSORS.most:
         cause = recognize(buffer[:SIGNATURE_BYTES]) or f"expected GGUF or a count of entries, found {buffer[:4]!r}"

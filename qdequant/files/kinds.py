@@ -28,12 +28,12 @@ INTEGER_RANGES = {
     Kind.UINT64: range(2**64),
     Kind.INT64: range(-(2**63), 2**63),
 }
-"""Plain integers take the first that fits."""
+"""The types in which a plain integer is stored. It takes the first whose range it fits."""
 _UNMARKED = (Kind.UINT32, Kind.FLOAT32, Kind.BOOL, Kind.STRING, Kind.ARRAY)
 
 
 class Marked:
-    """It pickles as the plain value, which any program can read."""
+    """A metadata value that remembers its GGUF type. It pickles as the plain value, which any program can read."""
 
     __slots__ = ()
     kind: ClassVar[Kind]
@@ -73,7 +73,7 @@ _EMPTY_LISTS = {kind: _marked_type(list, kind) for kind in Kind}
 
 
 def marked(value: Any, kind: Kind) -> Any:
-    """`kind` is that of `value`, or of its items."""
+    """Makes a value remember `kind`, its GGUF type or its items', wherever `save` would not infer that."""
     if value == []:
         return _EMPTY_LISTS[kind]()
     if kind in _UNMARKED:

@@ -34,7 +34,7 @@ _LEFT_ALONE_BY_ARCHITECTURE = {
 _ELEMENTWISE = r"_norm\.weight|ple_norm_|ssm_conv1d|shortconv\.conv\.weight|^token_types\.weight$"
 """Weights of several axes that meet no matrix product. ggml's other operations abort on anything but float32."""
 _WEIGHT = r"weight(\.\d+|_v)?$|\.lora_[ab]$"
-"""Anything else is a bias, a scale or the like."""
+"""The names of weights. Any other tensor is a bias, a scale or the like."""
 _WITH_CONVOLUTIONS = ("clip", "wavtokenizer-dec")
 
 

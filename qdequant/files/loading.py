@@ -1,4 +1,4 @@
-"""From a file to the device, still packed."""
+"""Loads a file's tensors onto the device, still packed."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -38,7 +38,7 @@ def load(
 
 
 def upload(backend: Backend, model: StoredModel, sources: Sequence[Sequence[Bytes]], progress: bool) -> list[Array]:
-    """An array for each source, which has some pieces of the model."""
+    """Uploads each source, a list of pieces of the model, into one device array."""
     with progress_bar("load", sum(piece.size for pieces in sources for piece in pieces), shown=progress) as advance:
         try:
             with backend.driver.scope(None):

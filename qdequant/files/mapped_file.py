@@ -22,7 +22,7 @@ _LONGEST_TICK_NS = 10**7
 
 
 class Stamp(NamedTuple):
-    """What a write changes, and renaming, linking or deleting does not."""
+    """A file's size and time of modification, which a write changes, and renaming, linking or deleting does not."""
 
     size: int
     modified_ns: int
@@ -68,7 +68,7 @@ class MappedFile(MemoryMap, Backing):
         raise bad_file(self._path, "modified since it was opened: open it again")
 
     def _status_by_name(self) -> os.stat_result | None:
-        """None once the name has gone, or leads to another file."""
+        """The file's status, or None once its name has gone or leads to another file."""
         try:
             status = self._location.stat()
         except OSError:
@@ -76,7 +76,7 @@ class MappedFile(MemoryMap, Backing):
         return status if os.path.samestat(status, self._status) else None
 
     def _open_by_name(self) -> int | None:
-        """None if only the map leads to the file."""
+        """A new descriptor of the file, or None if only the map still leads to it."""
         try:
             descriptor = _open_to_read(str(self._location), os.O_RDONLY)
         except OSError:
@@ -114,12 +114,12 @@ def _open_to_read(path: str, flags: int) -> int:
 
 
 def _can_spare(descriptor: int) -> bool:
-    """A new descriptor has the lowest free number, so this leaves three quarters of them to the program."""
+    """Whether a new descriptor may be kept. It has the lowest free number, and three quarters are the program's."""
     return sys.platform == "win32" or descriptor < os.sysconf("SC_OPEN_MAX") // 4
 
 
 def outlast_tick(modified_ns: int) -> None:
-    """Linux dates writes by a clock that ticks every few milliseconds. A second one in the same tick would not show."""
+    """Waits for the clock's next tick after a file's last write, or else another write would get the same date."""
     if sys.platform == "linux":
         while 0 <= modified_ns - time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) <= _LONGEST_TICK_NS:
             time.sleep(0.0005)

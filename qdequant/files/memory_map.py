@@ -12,7 +12,7 @@ _MAP_FIXED = 0x10
 
 
 class MemoryMap(mmap.mmap):
-    """Before Python 3.13 `mmap` keeps a copy of its descriptor, so the file is laid over an anonymous map instead."""
+    """A file's map, laid over an anonymous one: before Python 3.13, `mmap` would keep a copy of the descriptor."""
 
     address: int
 

@@ -66,7 +66,7 @@ class Metadata(Mapping[str, Any]):
         return len(self.fields)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The undecoded bytes, which are smaller and quicker to pickle than their values."""
+        """Metadata pickles as its undecoded bytes, which are smaller and quicker than their values."""
         return {**vars(self), "_buffer": self._intact_bytes()[: self._end], "_decoded": {}, "_marked": {}}
 
     def __repr__(self) -> str:
@@ -100,7 +100,7 @@ class Metadata(Mapping[str, Any]):
         return _stream(Cursor(self._path, self._intact_bytes(), field.start), field, run, string_bytes)
 
     def integer(self, key: str) -> int | None:
-        """A value that the reader itself depends on."""
+        """The value of a key that must be an integer, or None if the key is absent."""
         field = self.fields.get(key)
         if field and (field.kind not in _INTEGERS or field.length is not None):
             raise bad_file(self._path, f"metadata key {key!r} must be an integer, found {field}")

@@ -20,7 +20,7 @@ from qdequant.formats.description import QType
 from qdequant.tensor import Tensor
 
 SLICE_VALUES = 2**22
-"""What `Stored.slices` gives at a time: a multiple of every block size."""
+"""The number of values that `Stored.slices` gives at a time: a multiple of every block size."""
 
 ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 
@@ -91,7 +91,7 @@ class StoredModel:
 
     @property
     def listed_entries(self) -> list[Entry]:
-        """With the shapes that the headers list, which are all that ggml knows."""
+        """The tensors' entries with the shapes that the headers list, which are all that ggml knows."""
         entries = (entry for header in self.headers for entry in header.entries)
         return [self.tensors[entry.name].entry._replace(shape=entry.shape) for entry in entries]
 
@@ -137,7 +137,7 @@ def read_file(path: str) -> Header:
 
 
 def _with_original_shape(entry: Entry, own: Header, first: Header) -> Entry:
-    """ComfyUI stores a tensor whose rows are not whole blocks as other rows that are, and notes the real shape."""
+    """An entry with its real shape, which ComfyUI notes in a key when it lists a tensor as rows of whole blocks."""
     key = ORIGINAL_SHAPE + entry.name
     for header in (own, first):
         if key in header.metadata.fields:

@@ -12,7 +12,7 @@ from qdequant.formats import Format
 INTEGER_TYPES = ("I8", "I16", "I32", "I64")
 
 ModelKind: TypeAlias = LlamaCppModel | DiffusionModel | None
-"""None stands for a file that is meant for neither program."""
+"""The program that a file is meant for, or None for neither."""
 
 
 def architecture_of(metadata: Mapping[str, Any]) -> str:

@@ -15,7 +15,10 @@ from typing import BinaryIO
 def atomic_write(
     target: str, check: Callable[[Path], None] = lambda final: None, nbytes: int = 0
 ) -> Iterator[BinaryIO]:
-    """`check` may refuse the path that `target` leads to, by an `OSError`. The output will take at least `nbytes`."""
+    """Gives a file that replaces `target` if the block ends without an error.
+
+    `check` may refuse the path that `target` leads to, by an `OSError`. The output will take at least `nbytes`.
+    """
     final = Path(os.path.realpath(target))  # a link stays, and leads to the new file
     partial = final.parent / f"qdequant-{os.urandom(8).hex()}.partial"
     try:

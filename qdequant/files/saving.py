@@ -152,7 +152,7 @@ def _on_host(data: Any) -> Bytes:
 
 
 def _obstacles_to_ggml(builder: HeaderBuilder) -> Iterator[str]:
-    """GGUF has room for these, and diffusion models use it."""
+    """The reasons why ggml would refuse this header. GGUF allows them all, and diffusion models use some."""
     for key, field in builder.metadata.fields.items():
         if field.kind == GGUFValueType.ARRAY:
             yield f"metadata key {key!r} has arrays inside an array"

@@ -16,10 +16,10 @@ class _SplitInfo(NamedTuple):
     """What a file says about its position in a split model."""
 
     number: int
-    """From 1, as in file names."""
+    """The shard's number, from 1 as in file names."""
     shards: int
     tensors: int | None
-    """In all shards."""
+    """The number of tensors in all shards together."""
 
     def __str__(self) -> str:
         if self.shards == 1:
@@ -63,7 +63,7 @@ def gather(given: Header, read: Callable[[str], Header]) -> list[Header]:
 
 
 def shard_path(name: re.Match[str], number: int) -> str:
-    """Beside the one whose `SHARD_NAME` that is."""
+    """The path of shard `number`, beside the shard whose path `name` has matched."""
     return f"{name['stem']}-{number:05}-of-{name['count']}{name['suffix']}"
 
 

@@ -13,11 +13,11 @@ from qdequant.tensor import Tensor, as_packed
 
 _PLAIN_FORMATS = {format.dtype_name: format for format in FORMATS if isinstance(format, PlainFormat)}
 _FLAT_ROW = 256
-"""What ComfyUI gives a tensor whose own rows are not whole blocks."""
+"""The row length under which ComfyUI lists a tensor whose own rows are not whole blocks."""
 
 
 def describe(name: str, value: Any) -> tuple[Format, tuple[int, ...]]:
-    """Copies nothing, and raises for what GGUF cannot hold."""
+    """A tensor's or an array's type and shape, found without a copy. Raises for what GGUF cannot hold."""
     if isinstance(value := _unwrapped(value), Tensor | gguf.ReaderTensor):
         layout = as_packed(value).layout
         if layout.padded:
@@ -70,7 +70,7 @@ def converted(name: str, data: Bytes, source: Format, target: Format) -> Bytes:
 
 
 def listed_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A header's rows must be whole blocks."""
+    """The shape that a header lists for a tensor: its own, unless its rows are not whole blocks."""
     if math.prod(shape[-1:]) % format.block_values == 0:
         return shape
     values = math.prod(shape)

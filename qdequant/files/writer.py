@@ -16,14 +16,14 @@ from qdequant.sizes import round_up
 
 SPLIT_KEYS = (Keys.Split.LLM_KV_SPLIT_NO, Keys.Split.LLM_KV_SPLIT_COUNT, Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT)
 SLAB_BYTES = 2**26
-"""The most of a tensor that is moved at a time."""
+"""The most bytes of a tensor that are moved at a time."""
 
 
 class HeaderBuilder:
     """A header that grows by a tensor at a time. As ggml demands, each follows the last with only padding between."""
 
     def __init__(self, path: str, keys: dict[str, bytes], names: Iterable[str]) -> None:
-        """`keys` has encoded values. Refuses what could not be opened again."""
+        """Starts a header from `keys`, whose values are encoded. Refuses what could not be opened again."""
         self.keys = keys
         self.entries: list[Entry] = []
         self.data_bytes = 0
@@ -44,7 +44,7 @@ class HeaderBuilder:
         return entry
 
     def header(self) -> bytes:
-        """With its padding, so the data starts at its length."""
+        """The header's bytes with their padding, so the data starts at their length."""
         parts = [MAGIC, struct.pack("<IQQ", GGUF_VERSION, len(self.entries), len(self.keys))]
         for key, value in self.keys.items():
             parts += encode_string(key), value

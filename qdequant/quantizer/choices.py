@@ -28,7 +28,7 @@ class Choice(NamedTuple):
 def choose_types(
     metadata: Mapping[str, Any], entries: Sequence[Entry], mix: Mix, overrides: Sequence[Override], has_imatrix: bool
 ) -> dict[str, Choice]:
-    """The choices by tensor name. Tensors that are left alone have none."""
+    """The type of each tensor that is quantized, by its name."""
     kind, llama_cpp = kind_of(metadata, [entry.name for entry in entries]), LlamaCppModel(architecture_of(metadata))
     matrices = [
         entry

@@ -33,7 +33,7 @@ _FIRST_VALUES_IN_Q5_K = {"Q3_K_M": 2, "Q4_K_S": 4}
 
 
 def is_quantizable(model: DiffusionModel, entry: Entry) -> bool:
-    """Only single matrices are. That includes a convolution which the file lists as rows of 256."""
+    """Whether a tensor is a single matrix in an inner layer. A convolution is one if it is listed as rows of 256."""
     return math.prod(entry.shape[:-2]) == 1 and not model.keeps(entry.name)
 
 

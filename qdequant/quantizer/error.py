@@ -27,7 +27,7 @@ _SOURCE = instantiate("quantizer/error.cu", {"THREADS": _THREADS}, [_PARAMETERS]
 
 @dataclass(frozen=True)
 class SquaredError:
-    """Two sums of squares."""
+    """The sums of the squared errors and of the squared original values."""
 
     errors: float = 0.0
     originals: float = 0.0
@@ -41,7 +41,7 @@ class SquaredError:
 
 
 def compare_later(backend: Backend, originals: Array, result: Tensor) -> Callable[[], SquaredError]:
-    """Queues the work, and gives what waits for just that. `originals` is contiguous float32."""
+    """Queues the comparison of `result` with contiguous float32 `originals`. Returns a function that waits for it."""
     count = originals.size
     blocks = min(ceil_div(count, 4 * _THREADS), _MOST_BLOCKS)
     sums = backend.memory.allocate((blocks * _THREADS // LANES, 2), np.float32)

@@ -20,7 +20,7 @@ _SOURCE = instantiate("quantizer/kurtosis.cu", {"WARPS": _WARPS}, [_PARAMETERS])
 
 
 def guess_importance(backend: Backend, weights: Array) -> Array:
-    """For each matrix of a contiguous float32 stack on the device, whose rows are whole blocks."""
+    """The kurtosis of each column of each matrix in a contiguous float32 stack, whose rows are whole blocks."""
     *stack, rows, columns = weights.shape
     out = backend.memory.allocate((*stack, columns), np.float32)
     geometry = Geometry((math.prod(out.shape) // LANES, 1, 1), (_WARPS * LANES, 1, 1))

@@ -29,7 +29,7 @@ def _sensitive(base: str, output: str) -> Iterator[Rule]:
 
 
 def _usual(name: str, base: str, *own: Rule, output: str = "Q6_K") -> None:
-    """Adds what most mixes share. A 70B's values are never left at Q3_K or Q4_K."""
+    """Adds a mix, with its `own` rules and those that most share. A 70B's values are never left at Q3_K or Q4_K."""
     rules = [
         *_sensitive(base, output),
         Rule(VALUES, "Q8_0", when.eight_experts),

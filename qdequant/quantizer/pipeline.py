@@ -32,7 +32,7 @@ _Item = TypeVar("_Item")
 
 _WRITERS = 4
 _SLABS_UNDER_WAY = 6
-"""Each holds a pinned buffer. CuPy's pool keeps one of each power of two, so each may come to cost two full slabs."""
+"""The most slabs in flight. Each holds a pinned buffer, which may come to cost two full slabs in CuPy's pool."""
 
 
 class _Result(NamedTuple):
@@ -72,7 +72,7 @@ def _refuse_inputs(inputs: Sequence[str], final: Path) -> None:
 
 
 def _ahead(items: Iterator[_Item]) -> Iterator[_Item]:
-    """Gives each only after the next few have been started."""
+    """Yields each item only after the next few have been started."""
     started: collections.deque[_Item] = collections.deque()
     for item in items:
         started.append(item)

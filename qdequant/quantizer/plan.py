@@ -29,7 +29,7 @@ class TensorPlan(NamedTuple):
     wanted: Format | None
     """The type before any fallback, or None for a tensor that is not quantized."""
     imatrix: Imatrix | None
-    """Only if it has an entry that is used."""
+    """The importance matrix, if it has data for this tensor and the tensor is not copied."""
 
     @property
     def name(self) -> str:
@@ -41,12 +41,12 @@ class TensorPlan(NamedTuple):
 
     @property
     def guesses_importance(self) -> bool:
-        """The guess is known to help in the layers of language models. Types with fixed bytes keep them."""
+        """Whether importance is guessed. That helps in a language model's layers, in the types that always search."""
         has_choice = self.format.name in SEARCHED_TYPES and is_searched(self.format.qtype, has_importance=False)
         return has_choice and self.imatrix is None and self.name.startswith("blk.")
 
     def importance(self) -> Floats | None:
-        """A row for each matrix of a stack."""
+        """The tensor's importance, with a row for each matrix of a stack."""
         if self.imatrix is None:
             return None
         return self.imatrix.importance(self.name).reshape(-1, self.source.shape[-1])
@@ -92,7 +92,7 @@ def make_plan(model: StoredModel, mix: Mix, overrides: Sequence[Override], imatr
 def _plan_tensor(
     entry: Entry, stored: Stored, choice: Choice | None, kind: ModelKind, imatrix: Imatrix | None
 ) -> TensorPlan:
-    """`entry` has the shape that the header lists, and `stored` the one that the model uses."""
+    """Plans one tensor. `entry` has the shape that the header lists, and `stored` the one that the model uses."""
     chosen = choice.format if choice else entry.format
     format = runnable_format(kind, entry.name, stored.entry.shape, chosen)
     if not choice or format is not chosen:
@@ -113,7 +113,7 @@ def _serves(imatrix: Imatrix | None, entry: Entry) -> bool:
 
 
 def _keys(metadata: Mapping[str, Any], mix: Mix, imatrix: Imatrix | None) -> dict[str, bytes]:
-    """As in llama-quantize's files, the keys that it sets come last."""
+    """The output's encoded metadata. As in llama-quantize's files, the keys that it sets come last."""
     new = {Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION, Keys.General.FILE_TYPE: mix.file_type}
     kept = {
         key: value

@@ -14,7 +14,7 @@ from qdequant.files.model_kinds import architecture_of
 
 
 class Role(enum.Enum):
-    """Each value is searched for in a tensor's name, and the first that is found counts."""
+    """A tensor's part in the model. It has the first role whose pattern is found in its name."""
 
     OUTPUT = r"^output\.weight$"
     EMBEDDING = r"^(per_layer_)?token_embd\.weight$"
@@ -33,7 +33,7 @@ _LAYERS_OF_70B = {"llama": 80, "llama-embed": 80, "qwen2": 80, "deci": 80, "olmo
 
 
 class ModelInfo(NamedTuple):
-    """Of a whole model."""
+    """The properties of a whole model that mixes depend on."""
 
     architecture: str
     layers: int
@@ -54,7 +54,7 @@ class TensorInfo(NamedTuple):
     """How many tensors of this role came before it."""
     layer: int
     layers: int
-    """Mostly the tensor's layer, and the number of layers."""
+    """The number of layers that `layer` is counted in. For values, both count the value matrices alone."""
 
 
 def role_of(name: str) -> Role:
@@ -81,7 +81,7 @@ def model_info(metadata: Mapping[str, Any], entries: Sequence[Entry], has_imatri
 
 
 def tensor_infos(model: ModelInfo, entries: Sequence[Entry], chosen: Sequence[Entry]) -> Iterator[TensorInfo]:
-    """Those of the `chosen` among all `entries`. llama.cpp counts them off by layer and name, and skips the others."""
+    """Describes the `chosen` among all `entries`. llama.cpp counts them by layer and name, and skips the others."""
     value_matrices = sum(role_of(entry.name) is Role.VALUES for entry in entries)
     seen: collections.Counter[Role] = collections.Counter()
     for entry in sorted(chosen, key=lambda entry: (_layer(entry.name), entry.name)):

@@ -31,10 +31,10 @@ class Rule:
 class Mix(NamedTuple):
     name: str
     file_type: int
-    """For `general.file_type`."""
+    """The mix's number, for `general.file_type`."""
     base: Format
     rules: tuple[Rule, ...]
-    """The first that holds counts."""
+    """The exceptions to `base`. The first that holds for a tensor gives its type."""
 
     def choose(self, tensor: TensorInfo) -> Format:
         return next((rule.format for rule in self.rules if rule.holds(tensor)), self.base)
@@ -63,17 +63,17 @@ def first_sixteenth(tensor: TensorInfo) -> bool:
 
 
 def inner(tensor: TensorInfo) -> bool:
-    """In neither the first nor the last eighth."""
+    """Whether a tensor lies in neither the first nor the last eighth of the layers."""
     return tensor.layers // 8 <= tensor.layer < 7 * tensor.layers // 8
 
 
 def more_bits(tensor: TensorInfo) -> bool:
-    """About half of the layers: both outer eighths, and every third between them."""
+    """Whether a tensor's layer is in an outer eighth, or is every third between them: about half of all."""
     return not inner(tensor) or (tensor.layer - tensor.layers // 8) % 3 == 2
 
 
 def grouped(tensor: TensorInfo) -> bool:
-    """Keys and values are then small beside the queries, so more bits cost little."""
+    """Whether four or more query heads share a key head. Keys and values are then small, so more bits cost little."""
     return tensor.model.group >= 4
 
 

@@ -11,7 +11,7 @@ from qdequant.ops.quantize.faults import TensorPart
 from qdequant.quantizer.plan import TensorPlan
 
 _MOST_VALUES = 2**25
-"""They are widened to float32 on the device, twice."""
+"""The most values in a slab. The device holds them in float32 twice: as they were, and as they are quantized."""
 
 
 class Slab(NamedTuple):
@@ -40,7 +40,7 @@ def slabs_of(tensor: TensorPlan) -> Iterator[Slab]:
 
 
 def _matrix_slabs(tensor: TensorPlan, most_values: int) -> Iterator[Slab]:
-    """Some whole matrices of a stack, or some rows of one: each matrix has its own importance."""
+    """Cuts a stack into slabs of whole matrices, or of rows of one matrix, since each has its own importance."""
     *stack, rows, columns = tensor.source.shape
     matrices, importance = math.prod(stack), tensor.importance()
     if importance is not None:

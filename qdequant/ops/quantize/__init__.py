@@ -39,9 +39,9 @@ class Pending(NamedTuple):
     """A `quantize` whose work is queued."""
 
     tensor: Tensor
-    """Later work on the same stream may use it at once. Blocks that `check` objects to decode to NaN or Inf."""
+    """The result, ready for later work on the same stream. Blocks that `check` refuses decode to NaN or Inf."""
     check: Callable[[], None]
-    """Waits for just this work, and raises what `quantize` would. Any thread may call it."""
+    """A function that waits for this work alone, and raises what `quantize` would. Any thread may call it."""
 
     def result(self) -> Tensor:
         self.check()

@@ -12,7 +12,7 @@ NOWHERE = np.iinfo(np.uint64).max
 
 
 class TensorPart(NamedTuple):
-    """What an error speaks of. The values that were checked may be only a part of it."""
+    """The tensor that an error names, and the flat index in it at which the checked values start."""
 
     name: str
     shape: tuple[int, ...]
@@ -31,7 +31,7 @@ class TensorPart(NamedTuple):
 
 
 def raise_fault(indices: npt.NDArray[Any], format: Format, x: TensorPart, importance: TensorPart) -> None:
-    """`indices` has the first of each of `FAULTS`."""
+    """Raises the error for a fault that a kernel found, if any. `indices` has the first index of each of `FAULTS`."""
     not_finite, bad_importance, too_large = (None if index == NOWHERE else int(index) for index in indices)
     if not_finite is not None:
         raise x.not_finite(not_finite, format.block_values)

@@ -19,11 +19,11 @@ from qdequant.tensor.layout import layout_of
 from qdequant.tensor.packed import PackedData
 
 SLAB_VALUES = 2**25
-"""Bounds the scratch memory. A multiple of every block size."""
+"""The most values in a slab, which bounds the scratch memory. It is a multiple of every block size."""
 
 
 def as_values(backend: Backend, x: Any) -> Array | PackedData:
-    """A float array on either side, or packed data of another type."""
+    """`x` as a float array on the host or the device, or as packed data if it is of another type."""
     if isinstance(x, Tensor | gguf.ReaderTensor):
         packed = as_packed(x)
         if isinstance(format := packed.layout.format, PlainFormat) and format.dtype_name in FLOAT_NAMES:
@@ -40,7 +40,7 @@ def shape_of(values: Array | PackedData) -> tuple[int, ...]:
 
 
 def as_importance(backend: Backend, importance: Any, shape: tuple[int, ...]) -> Array:
-    """A contiguous device array of one of the three float types, for values of that shape."""
+    """`importance` as a contiguous device array of one of the three float types, checked against the values' shape."""
     if isinstance(importance, list | tuple):
         importance = np.asarray(importance)
     array = _as_array(backend, importance, "importance", "an array")
@@ -93,7 +93,7 @@ def _on_device(backend: Backend, array: Array) -> Array:
 
 
 def _pieces(array: Array) -> Iterator[Array]:
-    """Views only: reshaping a strided array would copy all of it."""
+    """Cuts an array into views of up to `SLAB_VALUES`. Reshaping a strided one would copy all of it."""
     slice_values = math.prod(array.shape[1:])
     if slice_values > SLAB_VALUES:
         for index in range(len(array)):

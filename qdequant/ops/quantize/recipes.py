@@ -46,7 +46,7 @@ _ODD_FOUR_BITS = _Scales(range(1, 32, 2), span=(90, 120))
 def _search(
     file: str, scales: _Scales, probes: int, span: tuple[int, int], lane_values: int | None = None, **levels: int
 ) -> Recipe:
-    """The first sweep makes that many `probes` over the `span`, which the file explains. Twice as many gain little."""
+    """A recipe whose first sweep makes that many `probes` over `span`, as `file` explains. More gain little."""
     constants = {
         "PROBES": probes,
         "SWEEP_FROM": span[0],
@@ -90,7 +90,7 @@ _DIRECT = {
     "TQ2_0": _rounded(2, zero=1),
     "MXFP4": _mxfp4(is_searched=False),
 }
-"""These give the bytes of `gguf.quants.quantize`."""
+"""The recipes without a search, which give the bytes of `gguf.quants.quantize`."""
 
 _SEARCHED = {
     "Q4_0": _even(4, _ONLY_D, 32, (80, 135)),
@@ -111,13 +111,13 @@ _SEARCHED = {
     "IQ3_XXS": _code_book(4, has_even_signs=True),
     "IQ3_S": _code_book(1, has_even_signs=False),
 }
-"""A type that is in both tables is searched only with `importance`."""
+"""The recipes that search. A type that is in both tables is searched only with `importance`."""
 
 WRITABLE_TYPES = tuple(format.name for format in FORMATS if format.name in _DIRECT | _SEARCHED)
 """The names of the types that `quantize` writes."""
 
 SEARCHED_TYPES = tuple(name for name in WRITABLE_TYPES if name in _SEARCHED)
-"""Those of them that heed `importance`."""
+"""The names of the types whose search heeds `importance`."""
 
 
 def is_searched(qtype: object, has_importance: bool) -> bool:

@@ -78,5 +78,5 @@ def _block_struct(format: BlockFormat) -> str:
 
 
 def _table_function(name: str, numbers: list[int]) -> str:
-    """For indices that the compiler knows."""
+    """A C++ function that looks up `numbers`, at indices that the compiler knows."""
     return f"constexpr float {name}(int i) {{ constexpr float all[] = {{{str(numbers)[1:-1]}}}; return all[i]; }}"

@@ -20,7 +20,7 @@ class Trellis:
         self.levels, digits = np.unique(book, return_inverse=True)
         self._book, self._digits = book, digits.reshape(book.shape)
         self._numbers = len(self.levels) ** book.shape[1]
-        """How many the digits of an entry could spell."""
+        """How many numbers the digits of an entry could spell."""
 
     def declarations(self) -> Iterator[str]:
         entry_of_digits = np.zeros(self._numbers, int)
