@@ -13,12 +13,12 @@ from qdequant.sizes import round_up
 from .async_races import AsyncRaceDetector
 from .datatypes import Value
 from .mbarriers import Mbarriers
-from .memory import GenericSpace, MappedSpace, PrivateSpace, SharedSpace, Space
+from .memory import GenericSpace, MappedSpace, PrivateSpace, SharedSpace, Space, stride_of
 from .ordering import WarpOrder
 from .pending_copies import PendingCopies
 from .pending_products import PendingProducts
 from .races import RaceDetector
-from .threads import WARP_SIZE, Threads
+from .thread_set import WARP_SIZE, BatchState, ThreadSet
 
 Extents: TypeAlias = tuple[int, ...]
 
@@ -51,31 +51,22 @@ class Launch:
             yield Batch(self, first, min(step, total - first))
 
 
-class Batch:
+class Batch(BatchState):
     def __init__(self, launch: Launch, first_block: int, block_count: int) -> None:
+        super().__init__(block_count, launch.ids_per_block)
         self.launch = launch
         self.first_block = first_block
-        self.block_count = block_count
-        self.ids_per_block = launch.ids_per_block
-        self.id_count = block_count * self.ids_per_block
-        self.warp_count = self.id_count // WARP_SIZE
-        self.warps_per_block = self.ids_per_block // WARP_SIZE
-        self.instruction = ""  # the one that is being executed
-        self.is_ahead_of_wait = np.ones(self.id_count, bool)  # of `griddepcontrol.wait`
-        self.shared = SharedSpace(launch.shared_bytes, block_count)
+        self._shared_stride = stride_of(launch.shared_bytes)
         self.order = WarpOrder(block_count, self.warps_per_block, launch.is_asynchronous)
         self.mbarriers = Mbarriers(self.order)
-        self.races = RaceDetector(self.order, block_count, self.shared.stride, self.warps_per_block)
-        self.spaces: dict[str, Space] = {
-            **launch.spaces,
-            "shared": self.shared,
-            "local": PrivateSpace("local", launch.local_bytes, self.id_count, lambda threads: threads.ids),
-            "generic": GenericSpace(),
-        }
-
-    @cached_property
-    def pending_copies(self) -> PendingCopies:
-        return PendingCopies(self.id_count)
+        self.races = RaceDetector(self.order, block_count, self._shared_stride, self.warps_per_block)
+        async_races = self.async_races if launch.is_asynchronous else None
+        self.pending_copies = PendingCopies(self.id_count, self.races, async_races)
+        self.order.on_publish = self.pending_copies.prolong_writes
+        self.shared = SharedSpace(launch.shared_bytes, block_count, self.races, async_races)
+        local = PrivateSpace("local", launch.local_bytes, self.id_count, lambda threads: threads.ids)
+        windows: dict[str, Space] = {**launch.spaces, "shared": self.shared, "local": local}
+        self.spaces = windows | {"generic": GenericSpace(windows)}
 
     @cached_property
     def pending_products(self) -> PendingProducts:
@@ -83,16 +74,12 @@ class Batch:
 
     @cached_property
     def async_races(self) -> AsyncRaceDetector:
-        return AsyncRaceDetector(self.order, self.block_count, self.shared.stride, self.warps_per_block)
+        return AsyncRaceDetector(self.order, self.block_count, self._shared_stride, self.warps_per_block)
 
-    def pass_barrier(self, threads: Threads) -> None:
+    def pass_barrier(self, threads: ThreadSet) -> None:
         """In each block, those of the threads that belong to it have met."""
         self.races.pass_barrier(threads)
         self.order.meet(threads)
-
-    def all_threads(self) -> Threads:
-        first_ids = np.arange(self.block_count) * self.ids_per_block
-        return Threads(self, (first_ids[:, None] + np.arange(math.prod(self.launch.block))).ravel())
 
     def describe(self, thread: int) -> str:
         block, index = divmod(thread, self.ids_per_block)

@@ -4,7 +4,8 @@ import numpy as np
 
 from .datatypes import Value
 from .races import LINE_BYTES
-from .threads import WARP_SIZE, Indices, Threads
+from .thread_set import WARP_SIZE, Indices
+from .threads import Threads
 
 _MATRIX = 8  # rows and columns
 _ROW_BYTES = 128  # with the swizzle

@@ -8,7 +8,7 @@ import numpy as np
 
 from .datatypes import Value
 from .ordering import Clocks, WarpOrder
-from .threads import Indices, Threads
+from .thread_set import Indices, ThreadSet
 
 MAX_COUNT = (1 << 20) - 1  # of arrivals, and of bytes
 
@@ -17,6 +17,7 @@ MAX_COUNT = (1 << 20) - 1  # of arrivals, and of bytes
 class Mbarrier:
     """A copy counts as complete at once, but its data shows only when a wait has seen its phase end."""
 
+    order: WarpOrder
     column: int  # in the clocks
     expected_arrivals: int
     missing_arrivals: int
@@ -27,7 +28,7 @@ class Mbarrier:
     seen_phase: int = 0
     copies: list[tuple[int, Value, Indices, Value]] = field(default_factory=list)  # each with its phase
 
-    def count(self, threads: Threads, arrivals: int, byte_change: int) -> None:
+    def count(self, threads: ThreadSet, arrivals: int, byte_change: int) -> None:
         # PTX lets nobody arrive in a phase until a wait has seen the one before it end.
         if arrivals > (self.missing_arrivals if self.seen_phase == self.phase else 0):
             raise threads.fault(True, f"more arrivals than the {self.expected_arrivals} that the mbarrier expects")
@@ -35,20 +36,19 @@ class Mbarrier:
         self.missing_bytes += byte_change
         if abs(self.missing_bytes) > MAX_COUNT:
             raise threads.fault(True, f"an mbarrier counts at most {MAX_COUNT} bytes, found {self.missing_bytes}")
-        order = threads.batch.order
         if arrivals:
-            self.released = np.maximum(self.released, order.known[threads.warps].max(axis=0))
+            self.released = np.maximum(self.released, self.order.known[threads.warps].max(axis=0))
         if not self.missing_arrivals and not self.missing_bytes:
             self.phase += 1
             self.missing_arrivals = self.expected_arrivals
             self.completed = self.released.copy()
-            self.completed[self.column] = order.tick()
+            self.completed[self.column] = self.order.tick()
 
     def track(self, items: Value, index: Indices, values: Value) -> None:
         self.copies.append((self.phase, items, index, values))
 
-    def acquire(self, threads: Threads) -> None:
-        known = threads.batch.order.known
+    def acquire(self, threads: ThreadSet) -> None:
+        known = self.order.known
         known[threads.warps] = np.maximum(known[threads.warps], self.completed)
         self.seen_phase = self.phase
         while self.copies and self.copies[0][0] < self.phase:
@@ -61,21 +61,21 @@ class Mbarriers:
         self._order = order
         self._barriers: dict[int, Mbarrier] = {}
 
-    def initialize(self, threads: Threads, address: Value, count: Value) -> None:
+    def initialize(self, threads: ThreadSet, address: Value, count: Value) -> None:
         nothing = np.zeros_like(self._order.known[0])
         for key, run in _runs(threads, address):
             arrivals, column = int(count[run.start]), self._order.mbarrier_column(int(address[run.start]))
-            self._barriers[key] = Mbarrier(column, arrivals, arrivals, nothing, nothing)
+            self._barriers[key] = Mbarrier(self._order, column, arrivals, arrivals, nothing, nothing)
 
-    def find(self, threads: Threads, address: Value) -> Iterator[tuple[Mbarrier, Threads, slice]]:
+    def find(self, threads: ThreadSet, address: Value) -> Iterator[tuple[Mbarrier, ThreadSet, slice]]:
         """Each barrier with a run of threads that name it, and their positions."""
         for key, run in _runs(threads, address):
-            users = Threads(threads.batch, threads.ids[run])
+            users = threads.select(run)
             if key not in self._barriers:
                 raise users.fault(True, f"the mbarrier at {int(address[run.start]):#x} is not initialized")
             yield self._barriers[key], users, run
 
-    def have_ended(self, threads: Threads, address: Value, parity: Value) -> Value:
+    def have_ended(self, threads: ThreadSet, address: Value, parity: Value) -> Value:
         """Whether each thread's wait is over. It is where there is no barrier, so that the instruction can fault."""
         current = np.empty(len(threads), np.int64)
         for key, run in _runs(threads, threads.spread(address)):
@@ -83,7 +83,7 @@ class Mbarriers:
         return current != parity
 
 
-def _runs(threads: Threads, address: Value) -> Iterator[tuple[int, slice]]:
+def _runs(threads: ThreadSet, address: Value) -> Iterator[tuple[int, slice]]:
     """Neighbouring threads mostly name the same barrier, whose key is its block and its address."""
     keys = threads.block << 32 | address.view(np.intp)
     edges = (np.flatnonzero(keys[1:] != keys[:-1]) + 1).tolist()

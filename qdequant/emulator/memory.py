@@ -14,9 +14,10 @@ from qdequant.sizes import round_up
 
 from .access import Access
 from .addresses import ABOVE_HOST_ADDRESSES, WINDOW_SHIFT, WINDOWS
+from .async_races import AsyncRaceDetector
 from .datatypes import POISON, Value
-from .races import LINE_BYTES
-from .threads import Indices, Threads
+from .races import LINE_BYTES, RaceDetector
+from .thread_set import Indices, ThreadSet
 
 # What an access of each size moves. NumPy copies complex numbers bit for bit, and much faster than 16 raw bytes.
 ITEMS: dict[int, np.dtype[Any]] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {16: np.dtype("c16")}
@@ -35,18 +36,18 @@ class Space(ABC):
     """Addresses are uint64 values."""
 
     @abstractmethod
-    def locate(self, address: Value, size: int, threads: Threads, access: Access) -> list[Target]:
+    def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[Target]:
         """Takes aligned addresses."""
 
     def writable_buffers(self) -> list[NDArray[Any]]:
         return []
 
-    def touch(self, address: Value, size: int, threads: Threads, access: Access) -> list[Target]:
+    def touch(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[Target]:
         """Checks an access, and leaves it to the caller to move the data."""
         _check_alignment(address, size, threads)
         return self.locate(address, size, threads, access)
 
-    def load(self, address: Value, size: int, threads: Threads, access: Access = Access.READ) -> Value:
+    def load(self, address: Value, size: int, threads: ThreadSet, access: Access = Access.READ) -> Value:
         targets = self.touch(address, size, threads, access)
         if len(targets) == 1:
             return targets[0].items.take(targets[0].index)
@@ -55,13 +56,13 @@ class Space(ABC):
             values[positions] = items.take(index)
         return values
 
-    def store(self, address: Value, values: Value, threads: Threads, access: Access) -> None:
+    def store(self, address: Value, values: Value, threads: ThreadSet, access: Access) -> None:
         address, values = threads.spread(address), threads.spread(values)
         for positions, items, index in self.touch(address, values.itemsize, threads, access):
             items[index] = values if positions is None else values[positions]
 
 
-def _check_alignment(address: Value, size: int, threads: Threads) -> None:
+def _check_alignment(address: Value, size: int, threads: ThreadSet) -> None:
     if size > 1 and int(np.bitwise_or.reduce(address) if address.ndim else address) % size:
         culprits = address % size != 0
         raise threads.fault(culprits, f"misaligned {size}-byte access at {_first(address, culprits):#x}")
@@ -109,7 +110,7 @@ class MappedSpace(Space):
         self._regions = regions
         self._writable_regions = [region for region in regions if region.writable and name == "global"]
 
-    def locate(self, address: Value, size: int, threads: Threads, access: Access) -> list[Target]:
+    def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[Target]:
         regions = self._writable_regions if access.writes else self._regions
         first = address.item(0)
         for region in regions:
@@ -122,7 +123,7 @@ class MappedSpace(Space):
     def writable_buffers(self) -> list[NDArray[Any]]:
         return [region.data for region in self._writable_regions]
 
-    def _locate_scattered(self, regions: list[Region], address: Value, size: int, threads: Threads) -> list[Target]:
+    def _locate_scattered(self, regions: list[Region], address: Value, size: int, threads: ThreadSet) -> list[Target]:
         targets = []
         homeless = np.ones(len(threads), bool)
         for region in regions:
@@ -148,31 +149,36 @@ class MappedSpace(Space):
 class DependentSpace(MappedSpace):
     """Global memory in a dependent launch, where the kernel ahead may still be using any array."""
 
-    def locate(self, address: Value, size: int, threads: Threads, access: Access) -> list[Target]:
+    def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[Target]:
         early = threads.batch.is_ahead_of_wait[threads.ids] & (address < ABOVE_HOST_ADDRESSES)
         if access is not Access.PREFETCH and early.any():
             raise threads.fault(early, f"{access.description} of an array before griddepcontrol.wait")
         return super().locate(address, size, threads, access)
 
 
+def stride_of(size: int) -> int:
+    """The bytes from one owner's copy of a private space to the next."""
+    return round_up(size, max(ITEMS))
+
+
 class PrivateSpace(Space):
     """Memory of which each owner has a copy: shared, owned by a block, or local, owned by a thread."""
 
-    def __init__(self, name: str, size: int, owner_count: int, owner: Callable[[Threads], Indices]) -> None:
+    def __init__(self, name: str, size: int, owner_count: int, owner: Callable[[ThreadSet], Indices]) -> None:
         self._name = name
         self._size = size
-        self.stride = round_up(size, max(ITEMS))
+        self._stride = stride_of(size)
         self._owner_count = owner_count
         self._owner = owner
 
     @cached_property
     def _data(self) -> NDArray[np.uint64]:
-        return np.full(self._owner_count * self.stride // 8, POISON, np.uint64)
+        return np.full(self._owner_count * self._stride // 8, POISON, np.uint64)
 
     def writable_buffers(self) -> list[NDArray[Any]]:
         return [self._data]
 
-    def locate(self, address: Value, size: int, threads: Threads, access: Access) -> list[Target]:
+    def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[Target]:
         if _highest(address) + size > self._size:
             culprits = address >= max(0, self._size - size + 1)
             raise threads.fault(
@@ -180,24 +186,26 @@ class PrivateSpace(Space):
                 f"{size}-byte {self._name} access at {_first(address, culprits):#x} is out of bounds: "
                 f"there are {self._size} bytes",
             )
-        index = (address.view(np.intp) + self._owner(threads) * self.stride) >> (size.bit_length() - 1)
+        index = (address.view(np.intp) + self._owner(threads) * self._stride) >> (size.bit_length() - 1)
         return [Target(None, self._data.view(ITEMS[size]), index)]
 
 
 class SharedSpace(PrivateSpace):
     """Also checks for races."""
 
-    def __init__(self, size: int, block_count: int) -> None:
+    def __init__(self, size: int, block_count: int, races: RaceDetector, async_races: AsyncRaceDetector | None) -> None:
         super().__init__("shared", size, block_count, lambda threads: threads.block)
+        self._races = races
+        self._async_races = async_races
 
-    def locate(self, address: Value, size: int, threads: Threads, access: Access) -> list[Target]:
+    def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[Target]:
         targets = super().locate(address, size, threads, access)
-        threads.batch.races.check(access, size, targets[0].index, threads)
-        if threads.batch.launch.is_asynchronous:
-            threads.batch.async_races.check_ordinary(access, size, targets[0].index, threads)
+        self._races.check(access, size, targets[0].index, threads)
+        if self._async_races:
+            self._async_races.check_ordinary(access, size, targets[0].index, threads)
         return targets
 
-    def locate_lines(self, address: Value, threads: Threads) -> Target:
+    def locate_lines(self, address: Value, threads: ThreadSet) -> Target:
         """For a bulk copy or a `wgmma`, which checks for races itself."""
         _check_alignment(address, LINE_BYTES, threads)
         return super().locate(address, LINE_BYTES, threads, Access.READ)[0]
@@ -206,10 +214,12 @@ class SharedSpace(PrivateSpace):
 class GenericSpace(Space):
     """Hands each address to the space whose window it lies in."""
 
-    def locate(self, address: Value, size: int, threads: Threads, access: Access) -> list[Target]:
-        spaces = threads.batch.spaces
+    def __init__(self, spaces: dict[str, Space]) -> None:
+        self._spaces = spaces
+
+    def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[Target]:
         if _highest(address) >> WINDOW_SHIFT == 0:
-            return spaces["global"].locate(address, size, threads, access)
+            return self._spaces["global"].locate(address, size, threads, access)
         address = threads.spread(address)
         window = address >> WINDOW_SHIFT << WINDOW_SHIFT
         if (wild := window > max(WINDOWS.values())).any():
@@ -218,7 +228,7 @@ class GenericSpace(Space):
         for name, start in WINDOWS.items():
             members = np.flatnonzero(window == start)
             if members.size:
-                parts = spaces[name].locate(address[members] - start, size, threads.select(members), access)
+                parts = self._spaces[name].locate(address[members] - start, size, threads.select(members), access)
                 targets += [
                     Target(members if positions is None else members[positions], items, index)
                     for positions, items, index in parts

@@ -1,5 +1,6 @@
 """Which warps of a block have synchronized with which: a vector clock for each warp."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .datatypes import Value
-from .threads import Indices, Threads
+from .thread_set import Indices, ThreadSet
 
 # A row for each warp of the batch, and a column for each warp of its block.
 Clocks: TypeAlias = NDArray[np.int32]
@@ -47,6 +48,7 @@ class WarpOrder:
         self._known_at_fence: Clocks = np.zeros(shape, np.int32)  # which any later strong write releases
         self._seen_in_flags: Clocks = np.zeros(shape, np.int32)  # which the next fence acquires
         self._flags: dict[tuple[int, int], Clocks] = {}  # a row, by block and generic address
+        self.on_publish: Callable[[], None] = lambda: None  # dates the copies in flight after what was published
 
     def tick(self) -> int:
         """The time of a new access."""
@@ -63,7 +65,7 @@ class WarpOrder:
         ordered: NDArray[np.bool_] = (times <= self.known[warps, : self._warps_per_block]) | is_own
         return ordered
 
-    def meet(self, threads: Threads) -> None:
+    def meet(self, threads: ThreadSet) -> None:
         """In each block, the warps of these threads pass one barrier together."""
         self.publish(threads)
         present = np.zeros(len(self.known), bool)
@@ -72,17 +74,17 @@ class WarpOrder:
         rows = present.reshape(-1, self._warps_per_block, 1)
         np.copyto(by_block, (by_block * rows).max(axis=1, keepdims=True), where=rows)
 
-    def fence(self, threads: Threads) -> None:
+    def fence(self, threads: ThreadSet) -> None:
         self.publish(threads)
         warps = np.unique(threads.warp)
         self.known[warps] = self._known_at_fence[warps] = np.maximum(self.known[warps], self._seen_in_flags[warps])
 
-    def fence_proxy(self, threads: Threads) -> None:
+    def fence_proxy(self, threads: ThreadSet) -> None:
         if self.proxy_fenced.size:
             self.publish(threads)
             self.proxy_fenced[threads.warps] = self.known[threads.warps, : self._warps_per_block]
 
-    def use_flags(self, threads: Threads, address: Value, use: FlagUse) -> None:
+    def use_flags(self, threads: ThreadSet, address: Value, use: FlagUse) -> None:
         """Follows PTX's release and acquire patterns through generic addresses, in the order of the threads."""
         if use.releases:
             self.publish(threads)
@@ -97,7 +99,7 @@ class WarpOrder:
             if use.writes:
                 self._flags[flag] = np.maximum(released[warp], self._flags.get(flag, 0))
 
-    def publish(self, threads: Threads) -> None:
+    def publish(self, threads: ThreadSet) -> None:
         """Lets these warps pass on all that they have done, but for their copies in flight."""
         self.known[threads.warp, threads.warp_in_block] = self._now
-        threads.batch.pending_copies.prolong_writes()
+        self.on_publish()

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from .access import Access
+from .async_races import AsyncRaceDetector
 from .datatypes import Value
 from .memory import Target
-from .threads import Indices, Threads
+from .races import RaceDetector
+from .thread_set import Indices, ThreadSet
 
 
 @dataclass
 class Copy:
-    threads: Threads
+    threads: ThreadSet
     group: Indices
     target: Target
     values: Value
@@ -30,33 +32,35 @@ class Copy:
 class PendingCopies:
     """Each thread numbers its own groups, since threads may commit different numbers of them."""
 
-    def __init__(self, id_count: int) -> None:
+    def __init__(self, id_count: int, races: RaceDetector, async_races: AsyncRaceDetector | None) -> None:
+        self._races = races
+        self._async_races = async_races
         self._open_group = np.zeros(id_count, np.intp)
         self._copies: list[Copy] = []
 
-    def issue(self, threads: Threads, target: Target, values: Value) -> None:
+    def issue(self, threads: ThreadSet, target: Target, values: Value) -> None:
         group = self._open_group[threads.ids]
         self._copies.append(Copy(threads, group, target, threads.spread(values), threads.batch.instruction))
 
     def prolong_writes(self) -> None:
         """A copy may write at any time up to its wait, so no barrier or flag before that covers it."""
         for copy in self._copies:
-            batch, size, index = copy.threads.batch, copy.values.itemsize, copy.target.index
-            batch.races.prolong_write(size, index, copy.threads, copy.instruction)
-            if batch.launch.is_asynchronous:
-                batch.async_races.record_ordinary(Access.WRITE, size, index, copy.threads, copy.instruction)
+            size, index = copy.values.itemsize, copy.target.index
+            self._races.prolong_write(size, index, copy.threads, copy.instruction)
+            if self._async_races:
+                self._async_races.record_ordinary(Access.WRITE, size, index, copy.threads, copy.instruction)
 
-    def commit(self, threads: Threads) -> None:
+    def commit(self, threads: ThreadSet) -> None:
         self._open_group[threads.ids] += 1
 
-    def wait(self, threads: Threads, groups_left: int) -> None:
+    def wait(self, threads: ThreadSet, groups_left: int) -> None:
         """Delivers all that these threads have committed, but for their newest `groups_left` groups."""
         first_group_left = np.zeros_like(self._open_group)
         first_group_left[threads.ids] = self._open_group[threads.ids] - groups_left
         for copy in self._remove_before(first_group_left):
             copy.deliver()
 
-    def remove(self, threads: Threads) -> list[Copy]:
+    def remove(self, threads: ThreadSet) -> list[Copy]:
         """All copies of these threads, committed or not, for the caller to deliver."""
         first_group_left = np.zeros_like(self._open_group)
         first_group_left[threads.ids] = self._open_group[threads.ids] + 1

@@ -4,7 +4,7 @@ import numpy as np
 
 from .datatypes import Value
 from .ordering import WarpOrder
-from .threads import Indices, Threads
+from .thread_set import Indices, ThreadSet
 
 
 class PendingProducts:
@@ -19,7 +19,7 @@ class PendingProducts:
         self._using_group = np.zeros((slot_count, warp_count), np.int32)
         self._fences_at_write = np.zeros((slot_count, warp_count), np.int32)
 
-    def issue(self, threads: Threads, factors: Indices, accumulators: Indices) -> Value:
+    def issue(self, threads: ThreadSet, factors: Indices, accumulators: Indices) -> Value:
         """Returns each warp's group. Slots come as columns."""
         warps, slots = threads.warps, np.concatenate([factors, accumulators])
         self._check_read(threads, factors)
@@ -28,7 +28,7 @@ class PendingProducts:
         groups = self._using_group[slots, warps] = self._writing_group[accumulators, warps] = self._open_group[warps]
         return groups
 
-    def check_ordinary(self, threads: Threads, reads: Indices, writes: Indices) -> None:
+    def check_ordinary(self, threads: ThreadSet, reads: Indices, writes: Indices) -> None:
         warps = threads.warps
         if reads.size:
             self._check_read(threads, reads)
@@ -37,23 +37,23 @@ class PendingProducts:
             _refuse(threads, in_flight, "it writes a register of a wgmma that has not been waited for")
             self._fences_at_write[writes, warps] = self._fences[warps]
 
-    def fence(self, threads: Threads) -> None:
+    def fence(self, threads: ThreadSet) -> None:
         self._fences[threads.warps] += 1
 
-    def commit(self, threads: Threads) -> None:
+    def commit(self, threads: ThreadSet) -> None:
         self._open_group[threads.warps] += 1
 
-    def wait(self, threads: Threads, groups_left: int) -> None:
+    def wait(self, threads: ThreadSet, groups_left: int) -> None:
         warps = threads.warps
         finished = np.maximum(self._finished_group[warps], self._open_group[warps] - 1 - groups_left)
         self._finished_group[warps] = finished
         self._order.finished_groups[warps, warps % threads.batch.warps_per_block] = finished
 
-    def _check_read(self, threads: Threads, slots: Indices) -> None:
+    def _check_read(self, threads: ThreadSet, slots: Indices) -> None:
         in_flight = self._writing_group[slots, threads.warps] > self._finished_group[threads.warps]
         _refuse(threads, in_flight, "it reads the result of a wgmma that has not been waited for")
 
 
-def _refuse(threads: Threads, culprits: Value, message: str) -> None:
+def _refuse(threads: ThreadSet, culprits: Value, message: str) -> None:
     if culprits.any():
         raise threads.fault(np.isin(threads.warp, threads.warps[culprits.any(axis=0)]), message)

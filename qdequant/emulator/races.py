@@ -5,7 +5,7 @@ import numpy as np
 from .access import Access
 from .errors import Fault
 from .ordering import Clocks, WarpOrder
-from .threads import Indices, Threads
+from .thread_set import Indices, ThreadSet
 
 LINE_BYTES = 16  # the widest access
 _MAX_UNFILED = 256
@@ -23,10 +23,10 @@ class _History:
         self._block_count = block_count
         # The exact record: by size, when each warp last touched each item. It is seldom needed, so it is filled late.
         self._times: dict[int, Clocks] = {}
-        self._unfiled: list[tuple[int, Indices, Threads, int, str]] = []
+        self._unfiled: list[tuple[int, Indices, ThreadSet, int, str]] = []
         self.instructions: dict[int, str] = {}  # by time, of the accesses that are filed
 
-    def add(self, size: int, index: Indices, lines: Indices, threads: Threads, time: int, instruction: str) -> None:
+    def add(self, size: int, index: Indices, lines: Indices, threads: ThreadSet, time: int, instruction: str) -> None:
         np.minimum.at(self._lowest_warp, lines, threads.warp_in_block)
         np.maximum.at(self._highest_warp, lines, threads.warp_in_block)
         self._unfiled.append((size, index, threads, time, instruction))
@@ -39,7 +39,7 @@ class _History:
         if len(blocks) == self._block_count:
             self._unfiled.clear()
 
-    def suspects(self, lines: Indices, threads: Threads) -> Indices:
+    def suspects(self, lines: Indices, threads: ThreadSet) -> Indices:
         """The positions of the threads whose line another warp has touched."""
         warp = threads.warp_in_block
         return ((self._lowest_warp.take(lines) < warp) | (self._highest_warp.take(lines) > warp)).nonzero()[0]
@@ -65,7 +65,7 @@ class RaceDetector:
         self._warps_per_block = warps_per_block
         self._histories: dict[Access, _History] = {}
 
-    def check(self, access: Access, size: int, index: Indices, threads: Threads) -> None:
+    def check(self, access: Access, size: int, index: Indices, threads: ThreadSet) -> None:
         """Records first, so that warps that collide in this very instruction find each other."""
         if self._warps_per_block == 1:
             return
@@ -74,12 +74,12 @@ class RaceDetector:
             if access.conflicts_with(earlier) and (suspects := history.suspects(lines, threads)).size:
                 self._examine(access, size, index[suspects] * size, threads.select(suspects), earlier)
 
-    def prolong_write(self, size: int, index: Indices, threads: Threads, instruction: str) -> None:
+    def prolong_write(self, size: int, index: Indices, threads: ThreadSet, instruction: str) -> None:
         """A write that has been checked is still going on."""
         if self._warps_per_block > 1:
             self._record(Access.WRITE, size, index, threads, instruction)
 
-    def pass_barrier(self, threads: Threads) -> None:
+    def pass_barrier(self, threads: ThreadSet) -> None:
         """Where a whole block meets, nothing that it did before can race any more."""
         present = np.zeros((self._block_count, self._warps_per_block), bool)
         present.ravel()[threads.warp] = True
@@ -87,7 +87,7 @@ class RaceDetector:
         for history in self._histories.values():
             history.forget(whole_blocks)
 
-    def _record(self, access: Access, size: int, index: Indices, threads: Threads, instruction: str) -> Indices:
+    def _record(self, access: Access, size: int, index: Indices, threads: ThreadSet, instruction: str) -> Indices:
         """Returns each thread's line."""
         if access not in self._histories:
             self._histories[access] = _History(self._block_count, self._bytes_per_block, self._warps_per_block)
@@ -95,7 +95,7 @@ class RaceDetector:
         self._histories[access].add(size, index, lines, threads, self._order.tick(), instruction)
         return lines
 
-    def _examine(self, access: Access, size: int, starts: Indices, threads: Threads, earlier: Access) -> None:
+    def _examine(self, access: Access, size: int, starts: Indices, threads: ThreadSet, earlier: Access) -> None:
         history = self._histories[earlier]
         for earlier_size, all_times in history.times().items():
             for offset in range(0, size, earlier_size):

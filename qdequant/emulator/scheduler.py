@@ -19,7 +19,8 @@ from .flow import BasicBlock
 from .instruction import BlockGate, Gate, PhaseGate, WarpGate
 from .kernel import Kernel
 from .steering import find_steering
-from .threads import Indices, Narrowing, Registers, Threads
+from .thread_set import Indices
+from .threads import Narrowing, Registers, Threads
 
 _BARRIERS_PER_BLOCK = 16
 _TRIPS_PER_TURN = 128
@@ -40,7 +41,7 @@ class Scheduler:
         self._registers = self._initial_values.copy()
         for name, slot in kernel.symbols.special_slots.items():
             self._registers[slot] = np.asarray(SPECIAL_REGISTERS[name](batch), np.uint32)
-        self._live = batch.all_threads()
+        self._live = Threads.all_of(batch)
         self._groups = {kernel.start: np.arange(len(self._live))}
         self._resting: set[BasicBlock] = set()
         self._trips = 0  # in this turn

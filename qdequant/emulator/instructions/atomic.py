@@ -8,7 +8,8 @@ from ..access import Access
 from ..datatypes import ARITHMETIC_FLOATS, BITS, Type, Value
 from ..floats import ENCODINGS, F32, is_pair, on_halves
 from ..instruction import Function, Instruction, decodes
-from ..threads import Indices, Registers, Step, Threads
+from ..thread_set import Indices
+from ..threads import Registers, Step, Threads
 from .transfer import as_flag_access, take_ordering, take_space
 
 _UPDATES: dict[str, Function] = {

@@ -10,7 +10,8 @@ from ..datatypes import TYPES, U32, Type, Value
 from ..errors import EmulatorError
 from ..floats import ENCODINGS, F16, F32
 from ..instruction import Instruction, WarpGate, decodes
-from ..threads import WARP_SIZE, Registers, Step, Threads
+from ..thread_set import WARP_SIZE
+from ..threads import Registers, Step, Threads
 from .transfer import take_space
 
 _DEPTHS = {"m16n8k4": 4, "m16n8k8": 8, "m16n8k16": 16, "m16n8k32": 32}

@@ -4,7 +4,8 @@ import numpy as np
 
 from ..datatypes import PRED, U32, Value
 from ..instruction import Function, Instruction, WarpGate, decodes
-from ..threads import WARP_SIZE, Registers, Step, Threads
+from ..thread_set import WARP_SIZE
+from ..threads import Registers, Step, Threads
 
 _ALL_LANES = 0xFFFFFFFF
 
