@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from qdequant.device import torch_internals
 from qdequant.errors import warn_caller
 
 Parameters = ParamSpec("Parameters")
@@ -34,13 +35,11 @@ def breaks_torch_graph(function: Callable[Parameters, Result]) -> Callable[Param
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         nonlocal disabled
         if disabled is None:
-            if "torch._dynamo" not in sys.modules:
+            if not torch_internals.is_compiler_imported():
                 return function(*args, **kwargs)
-            dynamo = sys.modules["torch._dynamo"]
-            dynamo.eval_frame.skip_code(sys._getframe().f_code)  # or this is compiled for each kind of argument
-            disabled = dynamo.disable(function)
+            torch_internals.skip_own_frame(call)  # or this is compiled for each kind of argument
+            disabled = sys.modules["torch"].compiler.disable(function)
         result: Result = disabled(*args, **kwargs)
         return result
 
-    vars(call)["_torchdynamo_disable"] = True  # the graph breaks in the caller
-    return call
+    return torch_internals.break_graph_in_callers(call)

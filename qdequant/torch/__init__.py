@@ -1,5 +1,6 @@
 """Packed weights as ordinary PyTorch tensors. The import registers `torch.ops.qdequant.dequantize` and `linear`."""
 
+from qdequant.torch import intercepts  # noqa: F401 (it acts on import)
 from qdequant.torch.modules import load_state_dict, pack, unpack
 from qdequant.torch.packed import Packed
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from qdequant.device import AMPERE, is_emulated
+from qdequant.device.torch_internals import is_on_another_gpu
 from qdequant.errors import warn_caller
 from qdequant.formats import find_format, reference
 from qdequant.ops.linear.call import Stored
@@ -32,7 +33,7 @@ _Weight = tuple[_Looks, int, str, tuple[int, ...], bool]
 
 
 def dequantize(data: torch.Tensor, qtype: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    if _is_on_another_gpu(data):
+    if is_on_another_gpu(data):
         with torch.cuda.device(data.device):
             return dequantize(data, qtype, shape, dtype)
     data = data.contiguous()
@@ -42,7 +43,7 @@ def dequantize(data: torch.Tensor, qtype: str, shape: Sequence[int], dtype: torc
 def linear(
     x: torch.Tensor, data: torch.Tensor, qtype: str, shape: Sequence[int], bias: torch.Tensor | None = None
 ) -> torch.Tensor:
-    if _is_on_another_gpu(data):
+    if is_on_another_gpu(data):
         with torch.cuda.device(data.device):
             return linear(x, data, qtype, shape, bias)
     data, bias_looks = data.contiguous(), None if bias is None else (bias.shape, bias.dtype, bias.device)
@@ -56,10 +57,6 @@ def decode_on_cpu(data: torch.Tensor, layout: Layout, dtype: torch.dtype) -> tor
         values = torch.from_numpy(reference.dequantize(rows.numpy(), format))
         target.copy_(values.view(-1, row_bytes // format.block_bytes * format.block_values)[:, :columns])
     return out
-
-
-def _is_on_another_gpu(data: torch.Tensor) -> bool:
-    return bool(data.is_cuda and data.get_device() != torch._C._cuda_getDevice())
 
 
 def _describe(data: torch.Tensor, qtype: str, shape: Sequence[int]) -> _Weight:
@@ -96,8 +93,8 @@ def _plan_linear(x_looks: _Looks, weight: _Weight, bias_looks: _Looks | None) ->
             bias = bias.to(x.dtype)
         if is_matrix:
             return torch.nn.functional.linear(x, decode(data), bias)
-        with torch._C._AutoDispatchBelowADInplaceOrView():  # or the result is a view, which may not change in place
-            return torch.nn.functional.linear(x, decode(data), bias).contiguous()
+        product = torch.nn.functional.linear(x, decode(data), bias).contiguous()
+        return product.detach()  # or it is a view, which autograd would not let the caller change in place
 
     return multiply
 

@@ -5,24 +5,42 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.fx.node import map_aggregate
 
+from qdequant.device.torch_internals import without_dispatch_modes
 from qdequant.tensor.layout import Layout
 from qdequant.torch.read_only import Operator
 
 
-def outline_views(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The results as meta tensors, whose strides say where their values lie in the first argument's."""
+def outline_views(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """The results as meta tensors, twice.
+
+    In the first, strides and offsets are those that an ordinary tensor's views would have. In the second, they say
+    where the values lie among the first argument's own.
+    """
     source, *others = args
-    shape, others = tree_map_only(torch.SymInt, int, (tuple(source.shape), others))
-    with _disable_current_modes():  # it is no part of a graph that is being traced
-        return operator(torch.empty(shape, dtype=source.dtype, device="meta"), *others, **kwargs)
+    others = _as_numbers(others)
+    with without_dispatch_modes():
+        outline = _outline(source)
+        views = operator(outline, *others, **kwargs)
+        if outline.is_contiguous() and not outline.storage_offset():
+            return views, views
+        return views, operator(outline.new_empty(outline.shape), *others, **kwargs)
+
+
+def strides_of_copy(source: torch.Tensor, memory_format: torch.memory_format | None) -> tuple[int, ...] | None:
+    """The strides that torch gives a copy of an ordinary tensor, or None if they are the contiguous ones."""
+    if memory_format in (None, torch.preserve_format, torch.contiguous_format) and source.is_contiguous():
+        return None
+    with without_dispatch_modes():
+        return tuple(torch.empty_like(_outline(source), memory_format=memory_format).stride())
 
 
 def is_whole_blocks(layout: Layout, view: torch.Tensor) -> bool:
     """Whether the view is one run of them, or any arrangement of whole rows."""
     if not layout.nbytes or view.is_neg() or (layout.padded and view.shape[-1:] != layout.shape[-1:]):
+        return False
+    if view.numel() and _end(view) > math.prod(layout.shape):  # a meta tensor lets `as_strided` go anywhere
         return False
     *outer, (run, _) = _axes(view)
     strides = [stride for _, stride in outer]
@@ -35,7 +53,8 @@ def bytes_of_view(data: torch.Tensor, layout: Layout, view: torch.Tensor) -> tor
     """Runs that do not follow each other are copied, which is safe since nothing can write to either."""
     (values, nbytes), (*outer, (run, _)) = layout.unit, _axes(view)
     if not outer:
-        return data.narrow(0, view.storage_offset() // values * nbytes, run // values * nbytes)
+        start = view.storage_offset() if run else 0  # an empty view may start past the end
+        return data.narrow(0, start // values * nbytes, run // values * nbytes)
     piece = _piece_values(layout)
     starts = data.new_full((), view.storage_offset(), dtype=torch.int64)  # made from `data`, to be fake if that is
     for size, stride in *outer, (run // piece, piece):
@@ -52,6 +71,21 @@ def can_join(layouts: Sequence[Layout]) -> bool:
 def has_whole_slices(layout: Layout) -> bool:
     """Whether each index along the first axis of several stands for its own bytes."""
     return len(layout.shape) > 1 and bool(layout.nbytes) and not math.prod(layout.shape[1:]) % layout.unit[0]
+
+
+def _as_numbers(arguments: Any) -> Any:
+    """Fixes the sizes that the compiler has as symbols."""
+    return map_aggregate(arguments, lambda value: int(value) if isinstance(value, torch.SymInt) else value)
+
+
+def _outline(source: torch.Tensor) -> torch.Tensor:
+    shape, strides, offset = _as_numbers((tuple(source.shape), source.stride(), source.storage_offset()))
+    return torch.empty(0, dtype=source.dtype, device="meta").as_strided(shape, strides, offset)
+
+
+def _end(view: torch.Tensor) -> int:
+    """The place after the last of a view's values."""
+    return int(view.storage_offset() + sum((size - 1) * stride for size, stride in _axes(view)) + 1)
 
 
 def _axes(view: torch.Tensor) -> list[tuple[int, int]]:

@@ -6,13 +6,13 @@ The tensors' GPU must be the current one, at loading and at each call.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
 from qdequant.device import DEVICE_VARIABLE, Backend, get_backend
+from qdequant.device.torch_internals import strided_allocator
 from qdequant.dtypes import float_name, float_type
 from qdequant.errors import NoDeviceError
 from qdequant.ops.dequantize import kernel
@@ -63,7 +63,7 @@ def load_decode(device: torch.device, weight: Stored, dtype: torch.dtype) -> Dec
 def load_multiply(x: Outline, weight: Stored, bias: Outline | None) -> Multiply:
     """For operands that are checked and not empty, from sm_80 on."""
     (*rows, columns), dtype, device = x
-    driver, empty, padding = backend_for(device).driver, _empty_strided(device), -columns % X_COLUMN_MULTIPLE
+    driver, empty, padding = backend_for(device).driver, strided_allocator(device), -columns % X_COLUMN_MULTIPLE
     allocate = _allocator((*rows, weight.layout.shape[0]), dtype, device)
 
     def scratch(shape: tuple[int, ...], dtype: npt.DTypeLike) -> torch.Tensor:
@@ -86,13 +86,7 @@ def load_multiply(x: Outline, weight: Stored, bias: Outline | None) -> Multiply:
 
 def _allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return functools.partial(_empty_strided(device), shape, strides, dtype)
-
-
-def _empty_strided(device: torch.device) -> Any:
-    """As compiled code allocates, in a third of the time of `torch.empty`."""
-    allocators = torch._C._dynamo.guards
-    return allocators._empty_strided_cpu if device.type == "cpu" else allocators._empty_strided_cuda
+    return functools.partial(strided_allocator(device), shape, strides, dtype)
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -22,16 +22,18 @@ _MOST_NAMES = 3
 
 
 def load_state_dict(
-    path: str | os.PathLike[str] | GGUFFile, *, dtype: torch.dtype = torch.bfloat16, device: Any = "cpu"
+    path: str | os.PathLike[str] | GGUFFile, *, dtype: torch.dtype | None = None, device: Any = "cpu"
 ) -> dict[str, torch.Tensor]:
     """A GGUF's tensors under the file's names: `Packed`, or ordinary for vectors and types of single numbers.
 
     Args:
         path: A GGUF file, any shard of a split model, or an open `GGUFFile`.
-        dtype: That of all the floats, packed or not. Integers keep their own.
+        dtype: That of all the floats, packed or not. By default floats of 16 bits or more keep the file's, so that
+            none is rounded, and the rest are bfloat16. Integers always keep their own.
         device: Where the tensors go. On the CPU they are copies, which do not depend on the file.
     """
-    checks.check_float(dtype, "dtype")
+    if dtype is not None:
+        checks.check_float(dtype, "dtype")
     tensors = {name: stored.as_tensor() for name, stored in model_of(path).tensors.items()}
     formats = [tensor._packed.layout.format for tensor in tensors.values()]  # refuses a bad one before reading any
     state = {}
@@ -39,7 +41,9 @@ def load_state_dict(
         packed = Packed(tensor, dtype=dtype, device=device)
         if isinstance(format, PlainFormat):
             values = packed.packed_bytes.view(getattr(torch, format.dtype_name)).view(tensor.shape)
-            state[name] = values.to(dtype) if values.is_floating_point() else values
+            is_float8 = values.itemsize == 1  # torch can hardly compute with it, and bfloat16 holds it exactly
+            is_converted = values.is_floating_point() and (dtype is not None or is_float8)
+            state[name] = values.to(packed.dtype) if is_converted else values
         else:
             state[name] = packed if packed.ndim > 1 else _quietly_dequantized(packed)
     return state
@@ -51,7 +55,7 @@ def pack(module: Module, qtype: object) -> Module:
     layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, _LAYERS)}
     misfits = [name for name, layer in layers.items() if layer.weight.shape[-1] % format.block_values]
     chosen = {id(layer.weight): name for name, layer in layers.items() if name not in misfits}
-    if computed := [name for name in chosen.values() if "weight" not in layers[name]._parameters]:
+    if computed := [name for name in chosen.values() if not _has_own_weight(layers[name])]:
         raise ValueError(f"a weight to pack must be a parameter, found a computed one in {_some(computed)}")
 
     def packed(weight: torch.Tensor) -> torch.Tensor:
@@ -73,6 +77,10 @@ def unpack(module: Module) -> Module:
     """Makes all packed parameters and buffers ordinary. They stay frozen until `requires_grad_()`."""
     _replace_tensors(module, lambda tensor: _quietly_dequantized(tensor) if isinstance(tensor, ReadOnly) else tensor)
     return module
+
+
+def _has_own_weight(layer: torch.nn.Module) -> bool:
+    return "weight" in dict(layer.named_parameters(recurse=False))
 
 
 def _quantized(weight: torch.Tensor, qtype: object) -> torch.Tensor:

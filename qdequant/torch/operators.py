@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
+from qdequant.device.torch_internals import any_autocast_check, is_dispatcher_watched, is_transformed
 from qdequant.torch import checks, compute
 
 _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
@@ -14,30 +15,25 @@ _LIBRARY = torch.library.Library("qdequant", "DEF")
 _LIBRARY.define("dequantize(Tensor data, str qtype, SymInt[] shape, ScalarType dtype) -> Tensor")
 _LIBRARY.define("linear(Tensor x, Tensor data, str qtype, SymInt[] shape, Tensor? bias=None) -> Tensor")
 
+_is_any_autocast_enabled = any_autocast_check()
+
 dequantize = torch.ops.qdequant.dequantize.default
 linear = torch.ops.qdequant.linear.default
 
 
 def has_linear(x: torch.Tensor, shape: tuple[int, ...], bias: torch.Tensor | None) -> bool:
     """Whether the operator does all that `F.linear` would. It has no rules for forward mode or `torch.func`."""
-    is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
     fits = len(shape) == 2 and x.dtype in checks.FLOATS and (bias is None or bias.shape == shape[:1])
-    return fits and not is_transformed
+    return fits and not is_transformed()
 
 
 def fast_linear(
     x: torch.Tensor, data: torch.Tensor, qtype: str, shape: Sequence[int], bias: torch.Tensor | None
 ) -> torch.Tensor:
     """The way through the dispatcher takes as long as the launch, so it is skipped unless something watches it."""
-    is_watched = (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or torch.autograd.profiler._is_profiler_enabled
-    )
-    if is_watched or not _are_plain(x, data, bias):
+    if is_dynamo_compiling() or is_dispatcher_watched() or not _are_plain(x, data, bias):
         return linear(x, data, qtype, shape, bias)
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device_type := "cuda" if x.is_cuda else "cpu"):
+    if _is_any_autocast_enabled() and torch.is_autocast_enabled(device_type := "cuda" if x.is_cuda else "cpu"):
         x = x.to(torch.get_autocast_dtype(device_type))
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return _TrackedLinear.apply(x, data, qtype, shape, bias)

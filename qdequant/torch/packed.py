@@ -8,19 +8,21 @@ import torch
 from torch.nn.functional import linear
 
 from qdequant.device.host_bytes import Bytes, copy_bytes
+from qdequant.device.torch_internals import never_compiled, without_torch_function
 from qdequant.errors import FormatError
 from qdequant.formats import find_format
 from qdequant.formats.description import QType
 from qdequant.tensor import as_packed
-from qdequant.tensor.layout import Layout, as_shape, layout_of
+from qdequant.tensor.layout import as_shape, layout_of
 from qdequant.torch import checks, operators, shortcuts
+from qdequant.torch.blocks import Blocks
 from qdequant.torch.launches import backend_for
-from qdequant.torch.read_only import Operator, ReadOnly, never_compiled
+from qdequant.torch.read_only import Operator
 
 PICKLE_VERSION = 1
 
 
-class Packed(ReadOnly):
+class Packed(Blocks):
     """A frozen tensor of the values' shape and dtype, which holds packed bytes.
 
     Args:
@@ -30,10 +32,6 @@ class Packed(ReadOnly):
         dtype: The float type that the values have.
         device: By default, where the bytes are.
     """
-
-    _qtype: str
-    _shape: tuple[int, ...]
-    _FIELDS = ("_inner", "_qtype", "_shape")
 
     def __new__(
         cls, source: Any, *, dtype: torch.dtype | None = None, device: Any = None, requires_grad: bool = False
@@ -46,7 +44,7 @@ class Packed(ReadOnly):
             data = _upload(data, torch.device("cpu" if device is None else device))
         else:
             data = torch.from_dlpack(data).to(device=device)
-        return _wrap(data, packed.layout.format.name, packed.layout.shape, dtype)
+        return cls._wrap(data, packed.layout.format.name, packed.layout.shape, dtype)
 
     @property
     def qtype(self) -> QType:
@@ -62,21 +60,6 @@ class Packed(ReadOnly):
         """The packed size."""
         return int(self._inner.numel())
 
-    def dequantize(self) -> torch.Tensor:
-        """The values in an ordinary, new tensor."""
-        return operators.dequantize(self._inner, self._qtype, self._shape, self.dtype)
-
-    _values = dequantize
-
-    def _around(
-        self, inner: torch.Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None
-    ) -> "Packed":
-        return _wrap(inner, self._qtype, self._shape if shape is None else tuple(shape), dtype or self.dtype)
-
-    @property
-    def _layout(self) -> Layout:
-        return layout_of(find_format(self._qtype), self._shape, self.nbytes)
-
     @classmethod
     @never_compiled
     def __torch_function__(
@@ -85,22 +68,12 @@ class Packed(ReadOnly):
         kwargs = kwargs or {}
         if function is linear:  # which autograd would take apart before `__torch_dispatch__`
             return _linear(*args, **kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_torch_function():
             return function(*args, **kwargs)
 
     @classmethod
     def _shortcut(cls, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return shortcuts.take(cls, operator, args, kwargs)
-
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return ["_inner"], (self._qtype, self._shape, self.dtype)
-
-    @staticmethod
-    def __tensor_unflatten__(
-        inner: dict[str, torch.Tensor], facts: tuple[Any, ...], size: Sequence[int], stride: Sequence[int]
-    ) -> "Packed":
-        qtype, shape, dtype = facts
-        return _wrap(inner["_inner"], qtype, shape, dtype, size)
+        return shortcuts.take(operator, args, kwargs)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         facts = self._qtype, self._shape, self.dtype, isinstance(self, torch.nn.Parameter)
@@ -111,16 +84,6 @@ class Packed(ReadOnly):
 
     def __repr__(self) -> str:
         return f"Packed({self._qtype}, shape={self._shape}, dtype={self.dtype}, device='{self.device}')"
-
-
-def _wrap(
-    data: torch.Tensor, qtype: str, shape: tuple[int, ...], dtype: torch.dtype, size: Sequence[int] | None = None
-) -> Packed:
-    """`size` is the shape as the compiler knows it, in symbols."""
-    size = shape if size is None else size
-    packed: Packed = torch.Tensor._make_wrapper_subclass(Packed, size, dtype=dtype, device=data.device)
-    packed.__dict__.update(_inner=data, _qtype=qtype, _shape=shape)
-    return packed
 
 
 def _upload(host: Bytes, device: torch.device) -> torch.Tensor:
@@ -141,7 +104,7 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     """Cases that the operator lacks go by way of the values."""
     if isinstance(weight, Packed) and operators.has_linear(input, weight._shape, bias):
         return operators.fast_linear(input, weight._inner, weight._qtype, weight._shape, bias)
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_torch_function():
         return linear(input, weight, bias)
 
 
@@ -152,7 +115,7 @@ def _unpickle(version: int, *fields: Any) -> Any:
     data, qtype, shape, dtype, is_parameter = fields
     checks.check_dequantize(data, dtype)
     layout = layout_of(find_format(qtype), as_shape(shape), data.numel())
-    packed = _wrap(data.flatten(), layout.format.name, layout.shape, dtype)
+    packed = Packed._wrap(data.flatten(), layout.format.name, layout.shape, dtype)
     return torch.nn.Parameter(packed) if is_parameter else packed
 
 

@@ -1,47 +1,99 @@
 """Tensors that any operation may read, and none may write."""
 
-from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, Self, TypeVar
 
 import numpy.typing as npt
 import torch
-from torch.utils._pytree import tree_any_only, tree_map_only
+from torch.fx.node import map_aggregate
 
+from qdequant.device import torch_internals
 from qdequant.errors import warn_caller
 
 Operator = Any
 """An overload, such as `torch.ops.aten.add.Tensor`."""
-Hook = TypeVar("Hook", bound=Callable[..., Any])
+View = TypeVar("View", bound="ReadOnly")
 
 _HOW_TO_UNPACK = "weight.dequantize() gives an ordinary tensor, and qdequant.torch.unpack(module) an ordinary module"
 _NO_ADDRESS = 1 << 62
 
 
-def never_compiled(hook: Hook) -> Hook:
-    """Or it would be, with all that it calls, where a graph breaks. The public ways take seconds to import."""
-    frames = torch._C._dynamo.eval_frame
-    frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
-    return hook
+@dataclass(frozen=True)
+class Part:
+    """What `__tensor_flatten__` keeps of a view's place in another tensor.
+
+    The compiler needs the offset back, but no values depend on it. So all compare equal, and the views of many experts
+    share one compilation.
+    """
+
+    offset: int = field(compare=False)
 
 
+def _all_that_compiled_code_depends_on(tensor: "ReadOnly") -> str:
+    sizes = tensor.shape, tensor.stride(), tensor._inner.shape, tensor._inner.storage_offset()
+    return repr((type(tensor).__name__, tensor.__tensor_flatten__()[1], sizes, tensor.dtype, tensor.device))
+
+
+@torch_internals.cached_on_disk_under(_all_that_compiled_code_depends_on)
 class ReadOnly(torch.Tensor):  # type: ignore[misc]
-    """Has no memory of its own. Its values come from one inner tensor."""
+    """Has no memory of its own. Its values come from one inner tensor.
+
+    It has the strides and the storage offset that an ordinary tensor would have in its place.
+    """
 
     _inner: torch.Tensor
-    _FIELDS: tuple[str, ...] = ("_inner",)
+    _is_part = False
+    """Whether its strides and offset refer to the storage of another tensor, of which it is a view."""
+    _whole: "ReadOnly | None" = None
+    """That tensor. It is left out of `__tensor_flatten__`, or offloading would move all of it along with each part."""
+    _FIELDS: tuple[str, ...] = ("_inner", "_is_part", "_whole")
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch_internals.no_torch_function()
 
     def dequantize(self) -> torch.Tensor:
         """The values in an ordinary, new tensor."""
         return self._values().clone()
 
     def _values(self) -> torch.Tensor:
+        """An ordinary tensor with the same values and strides, to be read only."""
         raise NotImplementedError
 
     def _around(self, inner: torch.Tensor) -> "ReadOnly":
         """Its like, on a copy or an alias of the inner tensor."""
         raise NotImplementedError
+
+    def _share_storage(self, view: View) -> View:
+        """Tells a view that was made of this tensor what its strides and offset refer to."""
+        view._is_part, view._whole = True, self._whole if self._is_part else self._alias()
+        return view
+
+    def _as_part(self) -> Part | None:
+        return Part(int(self.storage_offset())) if self._is_part else None
+
+    def _alias(self) -> Self:
+        """A twin that keeps these values when this tensor is given others, as by an assignment to `.data`."""
+        twin: Self = torch_internals.make_wrapper(
+            type(self), self.shape, self.stride(), self.storage_offset(), self.dtype, self.device
+        )
+        twin.__dict__.update({name: getattr(self, name) for name in self._FIELDS})
+        return twin
+
+    def _values_in_storage(self) -> torch.Tensor:
+        """An ordinary tensor that also has the same offset, in a storage that holds all the values around it."""
+        if not self._is_part:
+            return self._values()
+        if self._whole is None:
+            raise RuntimeError(
+                "as_strided needs the whole packed weight, and this view of it was parted from the rest by "
+                "torch.compile or by offloading: take the view after that, or clone() it"
+            )
+        storage = self._whole._values().as_strided((self._whole.numel(),), (1,))
+        if self.dtype != storage.dtype:
+            count = storage.nbytes // self.itemsize
+            storage = storage.view(torch.uint8)[: count * self.itemsize].view(self.dtype)
+        values = storage.as_strided(self.shape, self.stride(), self.storage_offset())
+        torch_internals.copy_lazy_bits(self, values)
+        return values
 
     @classmethod
     def _shortcut(cls, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -49,13 +101,13 @@ class ReadOnly(torch.Tensor):  # type: ignore[misc]
         return NotImplemented
 
     @classmethod
-    @never_compiled
+    @torch_internals.never_compiled
     def __torch_dispatch__(
         cls, operator: Operator, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if tree_any_only(ReadOnly, lambda _: True, _written(operator, args, kwargs)):
-            _refuse_write(str(operator))
+        if any(isinstance(tensor, ReadOnly) for tensor in _written(operator, args, kwargs)):
+            refuse_write(str(operator))
         # Under inference mode, the likes of `to` and `reshape` arrive whole.
         if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
             return result
@@ -68,21 +120,26 @@ class ReadOnly(torch.Tensor):  # type: ignore[misc]
     def _read(cls, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (result := cls._shortcut(operator, args, kwargs)) is not NotImplemented:
             return result
-        args, kwargs = tree_map_only(ReadOnly, lambda tensor: tensor._values(), (args, kwargs))
+        if torch_internals.addresses_storage(operator) and isinstance(args[0], ReadOnly):
+            args = args[0]._values_in_storage(), *args[1:]
+        source = args[0] if operator.is_view else None
+        args, kwargs = map_aggregate((args, kwargs), lambda x: x._values() if isinstance(x, ReadOnly) else x)
         result = operator(*args, **kwargs)
-        return tree_map_only(torch.Tensor, DecodedView, result) if operator.is_view else result
-
-    def _stable_hash_for_caching(self) -> str:
-        """All that compiled code depends on. `torch.compile` keeps it on disk under this."""
-        sizes = self.shape, self.stride(), self._inner.shape, self._inner.storage_offset()
-        return repr((type(self).__name__, self.__tensor_flatten__()[1], sizes, self.dtype, self.device))
+        if not operator.is_view:
+            return result
+        if not (isinstance(source, ReadOnly) and source._is_part):
+            return map_aggregate(result, DecodedView)
+        shift = (source.storage_offset() - args[0].storage_offset()) * source.itemsize
+        return map_aggregate(result, lambda values: source._share_storage(DecodedView(values, shift)))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":  # as offloading does. Torch alone would leave the inner tensor behind
             if type(value) is not type(self):
-                _refuse_write("assigning to .data")
+                refuse_write("assigning to .data")
             super().__setattr__(name, value)
-            self.__dict__.update({field: getattr(value, field) for field in self._FIELDS})
+            self.__dict__.update({key: getattr(value, key) for key in self._FIELDS})
+        elif name == "__dict__":  # as `swap_tensors` does, with which diffusers would make a parameter cease to be one
+            super().__setattr__(name, value | torch_internals.parameter_mark(self))
         elif name == "requires_grad":
             self.requires_grad_(value)
         else:
@@ -128,7 +185,7 @@ class ReadOnly(torch.Tensor):  # type: ignore[misc]
 
     def apply_(self, *arguments: object) -> NoReturn:
         """These three go straight to the memory."""
-        _refuse_write("a function applied in place")
+        refuse_write("a function applied in place")
 
     map_ = map2_ = apply_
 
@@ -147,13 +204,14 @@ class ReadOnly(torch.Tensor):  # type: ignore[misc]
 class DecodedView(ReadOnly):
     """A view of a `Packed` that cuts through its blocks. A write to it could not reach them."""
 
-    def __new__(cls, values: torch.Tensor) -> Self:
-        view: Self = torch.Tensor._make_wrapper_subclass(
-            cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=values.device
+    def __new__(cls, values: torch.Tensor, shift: int = 0) -> Self:
+        """`shift` counts the bytes of the whole tensor's values that lie before the storage of `values`."""
+        offset = values.storage_offset() + shift // values.itemsize
+        view: Self = torch_internals.make_wrapper(
+            cls, values.shape, values.stride(), offset, values.dtype, values.device
         )
         view._inner = values
-        torch._C._set_neg(view, values.is_neg())  # the dispatcher looks at the outermost tensor only
-        torch._C._set_conj(view, values.is_conj())
+        torch_internals.copy_lazy_bits(values, view)  # the dispatcher looks at the outermost tensor only
         return view
 
     def _values(self) -> torch.Tensor:
@@ -162,12 +220,15 @@ class DecodedView(ReadOnly):
     def _around(self, inner: torch.Tensor) -> Self:
         return type(self)(inner)
 
-    def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["_inner"], None
+    def __tensor_flatten__(self) -> tuple[list[str], Part | None]:
+        return ["_inner"], self._as_part()
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, torch.Tensor], *facts: object) -> "DecodedView":
-        return DecodedView(inner["_inner"])
+    def __tensor_unflatten__(inner: dict[str, torch.Tensor], part: Part | None, *sizes: object) -> "DecodedView":
+        values = inner["_inner"]
+        view = DecodedView(values, (part.offset - values.storage_offset()) * values.itemsize if part else 0)
+        view._is_part = part is not None
+        return view
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._copy().__reduce_ex__(protocol)
@@ -183,31 +244,23 @@ class DecodedView(ReadOnly):
         return torch.nn.Parameter(values, requires_grad=False) if isinstance(self, torch.nn.Parameter) else values
 
 
+def flattened(arguments: Any) -> list[Any]:
+    """The arguments or results of an operator, with the items of each list in its place."""
+    if not isinstance(arguments, list | tuple):
+        return [arguments]
+    return [item for value in arguments for item in flattened(value)]
+
+
 def _written(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     if operator.namespace == "c10d":  # whose schemas do not say
-        return [args[0]] if operator._opname.endswith("_") else []
+        return flattened(args[0]) if operator.overloadpacket.__name__.endswith("_") else []
     if operator is torch.ops.aten.detach_.default:
         return []
-    return [
-        args[place] if place < len(args) else kwargs.get(argument.name)
-        for place, argument in enumerate(operator._schema.arguments)
-        if argument.alias_info and argument.alias_info.is_write
-    ]
+    written = torch_internals.written_arguments(operator)
+    return flattened([args[place] if place < len(args) else kwargs.get(name) for place, name in written])
 
 
-def _may_become_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
-    """Torch asks this before `tensor.data = data`. An ordinary tensor would get a null pointer, and crash."""
-    if type(tensor) is not type(data) and (isinstance(tensor, ReadOnly) or isinstance(data, ReadOnly)):
-        return False
-    return bool(_HAS_COMPATIBLE_TYPE.decompose(tensor, data))
-
-
-_HAS_COMPATIBLE_TYPE = torch.ops.aten._has_compatible_shallow_copy_type.default
-_ATEN = torch.library.Library("aten", "IMPL")
-_ATEN.impl(_HAS_COMPATIBLE_TYPE, _may_become_data, "PythonTLSSnapshot")  # a key that ordinary tensors lack
-
-
-def _refuse_write(action: str) -> NoReturn:
+def refuse_write(action: str) -> NoReturn:
     raise RuntimeError(
         f"packed weights and their views are read-only, but {action} would write to one: {_HOW_TO_UNPACK}. "
         "To replace them from a state dict, load it with assign=True"

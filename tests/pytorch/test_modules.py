@@ -23,7 +23,9 @@ LAYOUT = {
     "norm": (Type.F32, (5,), torch.Tensor),
     "halves": (Type.F16, (3, 5), torch.Tensor),
     "brains": (Type.BF16, (3, 5), torch.Tensor),
+    "table": (Type.F32, (1, 6, 32), torch.Tensor),
 }
+FILES_OWN_DTYPES = {"norm": torch.float32, "halves": torch.float16, "table": torch.float32}
 
 
 @pytest.fixture
@@ -41,7 +43,7 @@ def file(tmp_path):
 
 
 @each_device
-@pytest.mark.parametrize("options", [{}, {"dtype": torch.float32}], ids=["default", "float32"])
+@pytest.mark.parametrize("options", [{}, {"dtype": torch.float32}, {"dtype": torch.bfloat16}], ids=str)
 def test_a_file_as_a_state_dict(file, options, device):
     path, values = file
     state = load_state_dict(path, device=device, **options)
@@ -49,9 +51,16 @@ def test_a_file_as_a_state_dict(file, options, device):
     assert {name: type(state[name]) for name in LAYOUT} == {name: kind for name, (*_, kind) in LAYOUT.items()}
     assert list(state) == list(values)
     for name, expected in values.items():
-        dtype = options.get("dtype", torch.bfloat16) if expected.is_floating_point() else torch.int32
+        dtype = options.get("dtype", FILES_OWN_DTYPES.get(name, torch.bfloat16)) if name != "ids" else torch.int32
         assert (state[name].dtype, state[name].device.type) == (dtype, device)
         assert torch.equal(state[name].to(DEVICE), expected.to(DEVICE, dtype))
+
+
+def test_no_plain_float_is_rounded_by_default(tmp_path):
+    wide, narrow = torch.randn(3, 5, dtype=torch.float64), torch.randn(3, 5).to(torch.float8_e4m3fn)
+    qdequant.save(tmp_path / "a.gguf", {"wide": wide, "narrow": narrow}, {"general.architecture": "test"})
+    expected = {"wide": wide, "narrow": narrow.bfloat16()}
+    torch.testing.assert_close(load_state_dict(tmp_path / "a.gguf"), expected, rtol=0, atol=0)
 
 
 def test_real_weights_of_rare_types():

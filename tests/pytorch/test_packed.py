@@ -7,13 +7,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.nn import Parameter, functional
 
 import qdequant
 from qdequant.torch import Packed
-from tests.pytorch.twins import DEVICE, random, twins
+from tests.pytorch.twins import DEVICE, assert_same, random, twins
 from tests.support import ROOT
 
 each_mode = pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
@@ -74,6 +72,8 @@ WRITES = [
     "w.data.copy_(dense)",
     "w.data = dense",
     "w.t_()",
+    "w.as_strided_((2, 2), (2, 1))",
+    "w.set_(dense, 0, (2,), (1,))",
     "w.apply_(abs)",
     "torch.add(dense, 1, out=w)",
     "torch._foreach_add_([dense, w], 1)",
@@ -89,11 +89,6 @@ def indices():
 def results(expression, layout):
     pair = twins(**LAYOUTS[layout])
     return lambda: [eval(expression, globals(), {"w": w, "ids": indices()}) for w in pair]
-
-
-def assert_same(found, expected):
-    assert (found.shape, found.dtype, found.device) == (expected.shape, expected.dtype, expected.device)
-    assert torch.equal(found, expected)
 
 
 @each_mode
@@ -116,26 +111,6 @@ def test_what_dequantizes(expression, layout, mode):
         found, expected = evaluate()
     assert not isinstance(found, Packed)
     assert_same(found, expected)
-
-
-@settings(max_examples=150)
-@given(st.data(), st.sampled_from([(6, 64), (6, 40), (3, 2, 32), (2, 3, 40), (8, 12), (4, 4, 8)]), st.booleans())
-def test_any_chain_of_views(data, shape, flat):
-    pair = twins(shape, flat=flat and np.prod(shape) % 32 == 0)
-    for _ in range(data.draw(st.integers(1, 3))):
-        sizes = pair[1].shape
-        axis, other = (data.draw(st.integers(0, len(sizes) - 1)) for _ in range(2))
-        start, step = data.draw(st.integers(0, sizes[axis])), data.draw(st.integers(1, 3))
-        cut = (*[slice(None)] * axis, slice(start, None, step))
-        views = [
-            lambda w, cut=cut: w[cut],
-            lambda w, axis=axis, other=other: w.transpose(axis, other),
-            lambda w, axis=axis: w.flatten(axis),
-            lambda w, axis=axis: w.unsqueeze(axis),
-            lambda w, axis=axis: torch.cat([w, w], axis),
-        ]
-        pair = list(map(data.draw(st.sampled_from(views)), pair))
-    assert_same(*pair)
 
 
 def test_joins_of_unlike_blocks_dequantize():
@@ -204,6 +179,13 @@ def test_assigning_data_takes_the_bytes_along(mode):
         parameter.data = other.clone()
         assert_same(parameter, dense)
     assert isinstance(parameter, Parameter)
+
+
+def test_a_parameter_stays_one_when_it_is_swapped():
+    parameter, (other, dense) = Parameter(twins((8, 64))[0]), twins((4, 32), "Q4_0")
+    torch.utils.swap_tensors(parameter, other)
+    assert isinstance(parameter, Parameter)
+    assert_same(parameter, dense)
 
 
 def test_a_module_converts_its_parameters():

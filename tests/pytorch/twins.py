@@ -35,6 +35,11 @@ def error(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
+def assert_same(found, expected):
+    assert (found.shape, found.dtype, found.device) == (expected.shape, expected.dtype, expected.device)
+    assert torch.equal(found, expected)
+
+
 def quantized(state):
     """What to store of each tensor, as gguf-py codes it, and the values that then stand for it."""
     stored, values = {}, {}

@@ -16,7 +16,8 @@ import cupy
 import numpy as np
 from cupy.cuda import driver, get_current_stream, runtime
 
-from qdequant.device.cuda import bindings, streams
+from qdequant.device import torch_internals
+from qdequant.device.cuda import bindings
 from qdequant.device.driver import DEFAULT_SHARED_BYTES, Geometry
 from qdequant.structs import Struct
 
@@ -130,7 +131,8 @@ class CudaChain:
 
 class TorchChain(CudaChain):
     def __call__(self, tensors: Sequence[Any]) -> None:
-        self._launch([0 if tensor is None else tensor.data_ptr() for tensor in tensors], streams.of_torch(self._device))
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        self._launch(addresses, torch_internals.current_stream(self._device))
 
 
 class _ParameterBuffers(threading.local):

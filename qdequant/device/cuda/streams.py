@@ -8,6 +8,7 @@ from typing import Any
 import cupy
 from cupy.cuda import get_current_stream, runtime
 
+from qdequant.device import torch_internals
 from qdequant.device.cuda import bindings
 from qdequant.device.interop import stream_handle
 
@@ -22,18 +23,12 @@ def is_capturing() -> bool:
     return handle > LEGACY and bool(runtime.streamIsCapturing(handle))
 
 
-def of_torch(device: int) -> int:
-    """Torch's current stream, without the microseconds that its public form takes."""
-    handle: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(device)
-    return handle
-
-
 def capture_by_torch(device: int) -> int | None:
     """The stream of an open `torch.cuda.graph`, unless CuPy's captures too. Work on another would miss the graph."""
     torch: Any = sys.modules["torch"]
-    if torch is None or not torch.cuda._initialized:  # the public form takes as long as a launch
+    if torch is None or not torch.cuda.is_initialized():
         return None
-    handle = of_torch(device)
+    handle = torch_internals.current_stream(device)
     if handle <= LEGACY or not runtime.streamIsCapturing(handle):
         return None
     with cupy.cuda.Device(device):
