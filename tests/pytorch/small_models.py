@@ -63,18 +63,19 @@ def run_unet(model):
     return model(noise(model, 1, 4, 4, 4), 7, noise(model, 1, 3, 32)).sample
 
 
-def llama():
-    config = transformers.LlamaConfig(
-        vocab_size=48,
-        hidden_size=64,
-        intermediate_size=96,
-        num_hidden_layers=1,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
-        initializer_range=0.15,
-    )
-    return transformers.LlamaForCausalLM(config)
+def llama(**changes):
+    settings = {
+        "model_type": "llama",
+        "vocab_size": 48,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "tie_word_embeddings": True,
+        "initializer_range": 0.15,
+    }
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings | changes))
 
 
 def run_llama(model):

@@ -1,5 +1,6 @@
 """Runs the manual's page on PyTorch, and compares what it builds with dense models."""
 
+import json
 import re
 
 import gguf
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+import qdequant.torch
 from qdequant.formats import find_format
 from tests.files.builders import write
 from tests.oracle import tame_weights
@@ -14,7 +16,7 @@ from tests.pytorch.twins import DEVICE, error, packed_names, quantized
 from tests.test_docs import TORCH_PAGE, examples
 
 pytest.importorskip("accelerate")
-peft = pytest.importorskip("peft")
+diffusers, peft = pytest.importorskip("diffusers"), pytest.importorskip("peft")
 small_models = pytest.importorskip("tests.pytorch.small_models")
 
 pytestmark = pytest.mark.filterwarnings("error:a packed weight stays frozen")
@@ -23,21 +25,51 @@ LLAMA_NAMES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
     "model.layers": "blk",
+    "lm_head": "output",
     "input_layernorm": "attn_norm",
     "post_attention_layernorm": "ffn_norm",
     "self_attn.o_proj": "attn_output",
     r"self_attn.(\w)_proj": r"attn_\1",
+    r"self_attn.(\w)_norm": r"attn_\1_norm",
     r"mlp.(\w+)_proj": r"ffn_\1",
 }
+LLAMA_KEYS = {
+    "attention.head_count": 4,
+    "attention.layer_norm_rms_epsilon": 1e-6,
+    "rope.dimension_count": 16,
+    "rope.freq_base": 1e4,
+}
+LINEAR_ROPE = {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}}
+LLAMA3_ROPE = {
+    "rope_parameters": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 3.0,
+        "original_max_position_embeddings": 19,
+        "rope_theta": 1e4,
+    }
+}
+# The first wavelength, 2 pi, is under a third of that context and stays. All the others exceed it.
+LLAMA3_FACTORS = {"rope_freqs.weight": np.array([1] + [8] * 7, np.float32)}
 
 
-def store(model, name, rename=str, reorder=lambda name, rows: rows):
-    """Writes the config and the GGUF, and gives the model the values that the file has."""
+def store(model, name, rename=str, reorder=lambda name, rows: rows, extra=None, **options):
+    """Writes the config and the GGUF, and gives the model the values that the file has.
+
+    As in real files, vectors are F32, and matrices that cannot be quantized are F16.
+    """
     stored, values = quantized(dict(model.named_parameters()))
+    for key, tensor in stored.items():
+        if tensor.qtype.name == "F32" and len(tensor.shape) > 1:
+            values[key] = values[key].half()
+            stored[key] = qdequant.Tensor(values[key].numpy(), "F16")
     model.load_state_dict(values, strict=False)
     model.save_pretrained(name)
     rows = {key: reorder(key, tensor.data.reshape(*tensor.shape[:-1], -1)) for key, tensor in stored.items()}
-    write(f"{name}.gguf", {rename(key): (np.ascontiguousarray(rows[key]), stored[key].qtype) for key in stored})
+    tensors = {rename(key): (np.ascontiguousarray(rows[key]), stored[key].qtype) for key in stored}
+    tensors |= {key: (data, gguf.GGMLQuantizationType.F32) for key, data in (extra or {}).items()}
+    write(f"{name}.gguf", tensors, **options)
     return model.eval().to(DEVICE)
 
 
@@ -51,7 +83,32 @@ def interleaved(name, rows):
     """Row i of a head's first half goes before row i of its second."""
     if not re.search("[qk]_proj", name):
         return rows
-    return rows[[head + half + i for head in range(0, len(rows), 16) for i in range(8) for half in (0, 8)]]
+    heads = rows.view(np.float32) if name.endswith("bias") else rows
+    return heads[[head + half + i for head in range(0, len(heads), 16) for i in range(8) for half in (0, 8)]]
+
+
+def store_llama(model, keys=None, extra=None, architecture="llama"):
+    keys = {f"{architecture}.{key}": value for key, value in (LLAMA_KEYS | (keys or {})).items()}
+    metadata = [(key, value, gguf.GGUFValueType.get_type(value)) for key, value in keys.items()]
+    return store(model, "llama", llama_name, interleaved, extra, metadata=metadata, architecture=architecture)
+
+
+def run_examples(chosen=lambda names: True):
+    """Runs those of the page's examples that `chosen` likes, given the names in each."""
+    namespace = {"__name__": "__main__", "torch": torch, "qdequant": qdequant, "device": DEVICE}
+    for example in examples(TORCH_PAGE):
+        if chosen((code := compile(example.tree, TORCH_PAGE, "exec")).co_names):
+            exec(code, namespace)
+    return namespace
+
+
+def run_llama_recipe():
+    return run_examples(lambda names: "LlamaForCausalLM" in names)["llama"]
+
+
+@pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -60,12 +117,8 @@ def page(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder := tmp_path_factory.mktemp("page"))
         patch.setattr(torch.cuda, "is_available", lambda: DEVICE == "cuda")
-        dense = {"flux": store(small_models.flux(), "flux")}
-        dense["llama"] = store(small_models.llama(), "llama", llama_name, interleaved)
-        namespace = {"__name__": "__main__", "dense": dense, "folder": folder}
-        for example in examples(TORCH_PAGE):
-            exec(compile(example.tree, TORCH_PAGE, "exec"), namespace)
-    return namespace
+        dense = {"flux": store(small_models.flux(), "flux"), "llama": store_llama(small_models.llama())}
+        return run_examples() | {"dense": dense, "folder": folder}
 
 
 @pytest.mark.parametrize("name", ["flux", "llama"])
@@ -73,8 +126,93 @@ def test_loaded_and_offloaded_models(name, page):
     model, dense, (_, run) = page[name], page["dense"][name], small_models.MODELS[name]
     assert packed_names(model) >= {key for key, p in dense.named_parameters() if p.ndim == 2 and not p.shape[1] % 32}
     assert not any(model.get_parameter(key).requires_grad for key in packed_names(model))
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
     with torch.no_grad():
         assert error(run(model), run(dense)) < 4e-2
+
+
+@pytest.mark.usefixtures("in_empty_folder")
+@pytest.mark.filterwarnings("ignore:llama.cpp will not open")
+def test_the_modules_that_diffusers_keeps_in_float32_are_not_rounded():
+    source = small_models.wan()
+    source.save_config("wan")
+    halves = {"condition_embedder.time_embedder.linear_1.weight", "patch_embedding.weight"}
+    tensors = {name: values.half() if name in halves else values for name, values in source.state_dict().items()}
+    matrices = {name: values for name, values in tensors.items() if re.search(r"(attn\d.to|ffn).*weight", name)}
+    qdequant.save("wan.gguf", tensors | quantized(matrices)[0], {"general.architecture": "wan"})
+
+    def load(weights, **options):
+        return type(source).from_single_file(weights, config="wan", torch_dtype=torch.bfloat16, **options).to(DEVICE)
+
+    ours = load(qdequant.torch.load_state_dict("wan.gguf"))
+    theirs = load("wan.gguf", quantization_config=diffusers.GGUFQuantizationConfig(compute_dtype=torch.bfloat16))
+    kept = {name: p for name, p in ours.named_parameters() if re.search("time_embedder|scale_shift_table", name)}
+    assert len(kept) == 6
+    torch.testing.assert_close(kept, {name: tensors[name].to(DEVICE, torch.float32) for name in kept}, rtol=0, atol=0)
+    assert packed_names(ours) == matrices.keys()
+    with torch.no_grad():
+        assert error(small_models.run_wan(ours), small_models.run_wan(theirs)) < 2e-2
+
+
+@pytest.mark.usefixtures("in_empty_folder")
+@pytest.mark.parametrize(
+    ("config", "file"),
+    [
+        ({"tie_word_embeddings": False, "attention_bias": True, "mlp_bias": True}, {}),
+        (LLAMA3_ROPE, {"extra": LLAMA3_FACTORS}),
+        (LINEAR_ROPE, {"keys": {"rope.scaling.type": "linear", "rope.scaling.factor": 4.0}}),
+    ],
+    ids=["head and biases", "Llama 3's RoPE", "linear RoPE"],
+)
+def test_the_llama_recipe_takes_llamas(config, file):
+    dense = small_models.llama(**config)
+    for name, parameter in dense.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter)
+    store_llama(dense, **file)
+    with torch.no_grad():
+        assert error(small_models.run_llama(run_llama_recipe()), small_models.run_llama(dense)) < 4e-2
+
+
+@pytest.mark.usefixtures("in_empty_folder")
+@pytest.mark.parametrize(
+    ("config", "file", "message"),
+    [
+        ({"model_type": "qwen3", "head_dim": 16}, {"architecture": "qwen3"}, "found qwen3 in the file"),
+        ({}, {"architecture": "granite"}, "found granite in the file"),
+        ({"model_type": "mistral", "sliding_window": 2}, {}, "and mistral in the config"),
+        ({}, {"keys": {"rope.freq_base": 5e5}}, "RoPE"),
+        ({}, {"keys": {"rope.dimension_count": 8}}, "RoPE"),
+        ({}, {"keys": {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}}, "RoPE"),
+        ({}, {"keys": {"rope.scale_linear": 4.0}}, "RoPE"),
+        ({}, {"extra": LLAMA3_FACTORS}, "RoPE"),
+        (LLAMA3_ROPE, {}, "RoPE"),
+        ({}, {"keys": {"attention.head_count": 2}}, "head count, 4, found 2"),
+        ({}, {"keys": {"attention.layer_norm_rms_epsilon": 1e-5}}, "epsilon"),
+        ({}, {"extra": {"blk.0.attn_q.bias": np.ones(64, np.float32)}}, "blk.0.attn_q.bias"),
+        ({}, {"extra": {"blk.1.attn_norm.weight": np.ones(64, np.float32)}}, "blk.1.attn_norm.weight"),
+    ],
+)
+def test_the_llama_recipe_refuses_what_it_would_get_wrong(config, file, message):
+    store_llama(small_models.llama(**config), **file)
+    with pytest.raises(ValueError, match=message):
+        run_llama_recipe()
+
+
+@pytest.mark.usefixtures("in_empty_folder")
+def test_the_llama_recipe_refuses_a_file_that_lacks_a_tensor():
+    store_llama(small_models.llama())
+    small_models.llama(tie_word_embeddings=False).config.save_pretrained("llama")
+    with pytest.raises(ValueError, match=r"output\.weight"):
+        run_llama_recipe()
+
+
+def test_the_adapter_names_its_base_model(page):
+    folder = page["folder"] / "adapter"
+    assert (
+        json.loads((folder / "adapter_config.json").read_text(encoding="utf-8"))["base_model_name_or_path"] == "llama"
+    )
+    assert "base_model: llama\n" in (folder / "README.md").read_text(encoding="utf-8")
 
 
 def test_the_adapter_has_learned_and_is_saved(page):
