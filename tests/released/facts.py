@@ -1,11 +1,12 @@
 """The public interface as a list of facts, worded so that an addition leaves every earlier one true.
 
-`python -m tests.released.facts > tests/released/interface.txt` records a release.
+`python -m tests.released.facts > tests/released/interface.txt` records a release, and needs PyTorch.
 """
 
 import argparse
 import inspect
 import re
+from inspect import Parameter
 from unittest import mock
 
 import qdequant
@@ -14,12 +15,36 @@ from qdequant.cli import main
 PROTOCOLS = ("__contains__", "__enter__", "__exit__", "__getitem__", "__hash__", "__iter__", "__len__")
 
 
-def all_facts():
+def core_facts():
     for name in qdequant.__all__:
         value = getattr(qdequant, name)
         yield from (class_facts if isinstance(value, type) else function_facts)(name, value)
     yield f"__version__ is a {type(qdequant.__version__).__name__}"
     yield from command_facts("$ qdequant", find_parser())
+
+
+def torch_facts():
+    """Each starts with "torch.". Of the members of `Packed`, only those that the manual names are a promise."""
+    import torch
+
+    from qdequant import torch as ours
+
+    for name in ours.__all__:
+        yield from function_facts(f"torch.{name}", getattr(ours, name))
+    if issubclass(ours.Packed, torch.Tensor):
+        yield "torch.Packed derives from torch.Tensor"
+    for name in "dequantize", "nbytes", "packed_bytes", "qtype":
+        yield from member_facts(f"torch.Packed.{name}", getattr(ours.Packed, name))
+    for name in "dequantize", "linear":
+        arguments = getattr(torch.ops.qdequant, name).default._schema.arguments
+        yield from function_facts(f"torch.ops.qdequant.{name}", inspect.Signature(map(as_parameter, arguments)))
+
+
+def as_parameter(argument):
+    """An argument of a torch operator's schema, as Python's `inspect` describes one."""
+    kind = Parameter.KEYWORD_ONLY if argument.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD
+    default = argument.default_value if argument.has_default_value() else Parameter.empty
+    return Parameter(argument.name, kind, default=default)
 
 
 def broken_facts(released, current):
@@ -40,7 +65,8 @@ def requirement(fact):
 
 
 def function_facts(name, function):
-    parameters = list(inspect.signature(function).parameters.values())
+    signature = function if isinstance(function, inspect.Signature) else inspect.signature(function)
+    parameters = list(signature.parameters.values())
     required = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     yield f"{name} requires ({', '.join(sorted(required))})"
     for place, parameter in enumerate(parameters):
@@ -61,11 +87,14 @@ def class_facts(name, cls):
         yield from function_facts(name, cls)
     yield from (f"{name} has {protocol}" for protocol in PROTOCOLS if getattr(cls, protocol, None))
     for member_name, member in inspect.getmembers(cls):
-        if member_name.startswith("_"):
-            continue
-        yield f"{name}.{member_name} is a {'method' if callable(member) else 'property'}"
-        if callable(member) and is_ours(member):
-            yield from function_facts(f"{name}.{member_name}", member)
+        if not member_name.startswith("_"):
+            yield from member_facts(f"{name}.{member_name}", member)
+
+
+def member_facts(name, member):
+    yield f"{name} is a {'method' if callable(member) else 'property'}"
+    if callable(member) and is_ours(member):
+        yield from function_facts(name, member)
 
 
 def is_ours(value):
@@ -101,4 +130,4 @@ def command_facts(name, parser):
 
 
 if __name__ == "__main__":
-    print(*all_facts(), sep="\n")
+    print(*core_facts(), *torch_facts(), sep="\n")

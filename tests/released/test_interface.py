@@ -11,16 +11,26 @@ import numpy as np
 import pytest
 
 import qdequant
-from tests.released.facts import all_facts, broken_facts, class_facts, command_facts, function_facts
+from tests.released.facts import broken_facts, class_facts, command_facts, core_facts, function_facts, torch_facts
 from tests.support import ROOT, to_host
 
 HERE = Path(__file__).parent
 
 
-def test_every_released_fact_still_holds():
-    released, current = (HERE / "interface.txt").read_text(encoding="utf-8").splitlines(), set(all_facts())
-    assert released
-    assert broken_facts(released, current) == []
+def released_facts(of_torch):
+    facts = (HERE / "interface.txt").read_text(encoding="utf-8").splitlines()
+    chosen = [fact for fact in facts if fact.startswith("torch.") == of_torch]
+    assert chosen
+    return chosen
+
+
+def test_every_released_fact_of_the_core_still_holds():
+    assert broken_facts(released_facts(of_torch=False), core_facts()) == []
+
+
+def test_every_released_fact_of_the_torch_package_still_holds():
+    pytest.importorskip("torch")
+    assert broken_facts(released_facts(of_torch=True), torch_facts()) == []
 
 
 def test_a_tensor_pickled_by_the_release_opens():
@@ -32,7 +42,7 @@ def test_a_tensor_pickled_by_the_release_opens():
 
 def test_the_released_extras_and_both_ways_to_run_remain():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    assert project["optional-dependencies"].keys() >= {"cuda12", "cuda13", "emulator", "dev"}
+    assert project["optional-dependencies"].keys() >= {"cuda12", "cuda13", "emulator", "text", "torch", "dev"}
     module, function = project["scripts"]["qdequant"].split(":")
     for way in ["-m", "qdequant"], ["-c", f"import {module}; {module}.{function}()"]:
         output = subprocess.check_output([sys.executable, *way, "--version"], cwd=ROOT, text=True)
