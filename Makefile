@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --editable
 COMMA := ,
-TORCH ?= torch==2.13.0
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 6 --dist worksteal
 
 # CUDA 13 needs driver 580, and every GPU to be sm_75 or later. An old driver cannot answer the query.
 ifeq ($(origin CUDA),undefined)
@@ -17,16 +17,24 @@ endif
 OTHER_SETUPS := $(if $(CUDA),$(filter-out %$(CUDA) %library,$(wildcard .venv/has-*)))
 REFUSE_MIXING = $(if $(OTHER_SETUPS),$(error .venv was not set up for $(CUDA): delete it, or set CUDA as it was))
 
+# PyPI's PyTorch is built for CUDA 13, and would bring that one's libraries. A PyTorch that is named is always installed.
+ifeq ($(origin TORCH),undefined)
+TORCH := $(if $(filter cuda12,$(CUDA)),,torch==2.13.0)
+else
+.PHONY: .venv/has-torch$(CUDA)
+endif
+INSTALL_TORCH = $(if $(TORCH),$(INSTALL) '.[dev-torch$(if $(CUDA),$(COMMA)$(CUDA))]' '$(TORCH)' && touch $@,false)
+
 .PHONY: demo test test-torch lint bench report
 
 demo: .venv/has-library$(CUDA)
 	$(BIN)/qdequant verify
 
-test: .venv/has-dev$(CUDA)
-	$(BIN)/pytest -n auto --maxprocesses 6 --dist worksteal
+test: .venv/has-torch$(CUDA)
+	$(PYTEST) -m 'not slow'
 
 test-torch: .venv/has-torch$(CUDA)
-	$(BIN)/pytest -n auto --maxprocesses 6 --dist worksteal tests/pytorch tests/ops/test_torch.py
+	$(PYTEST) tests/pytorch tests/ops/test_torch.py
 
 lint: .venv/has-dev$(CUDA)
 	$(BIN)/ruff check
@@ -53,6 +61,6 @@ $(BIN)/pip:
 	$(INSTALL) '.[dev$(if $(CUDA),$(COMMA)$(CUDA))]'
 	touch $@
 
+# Not every system and Python has a PyTorch. Only in CI is that a failure.
 .venv/has-torch$(CUDA): .venv/has-dev$(CUDA)
-	$(INSTALL) '.[dev-torch$(if $(CUDA),$(COMMA)$(CUDA))]' '$(TORCH)'
-	touch $@
+	$(INSTALL_TORCH) || { echo 'PyTorch was not installed. Without it, its tests are skipped: see docs/pytorch.md'; [ -z "$$CI" ]; }

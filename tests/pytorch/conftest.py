@@ -1,4 +1,4 @@
-"""These need PyTorch and the libraries on top of it, which `make test-torch` installs."""
+"""These need PyTorch and the libraries on top of it, which `make test` installs."""
 
 import importlib.util
 import os
@@ -11,6 +11,7 @@ from tests.support import planning_anew
 if importlib.util.find_spec("torch") is None:
     collect_ignore_glob = ["test_*.py"]
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or Inductor compiles a C++ program for each of the CPU's extensions
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +19,7 @@ def fresh_torch(monkeypatch):
     import torch
 
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.set_num_threads(1)  # each core has a test process of its own
     torch.manual_seed(0)
     yield
     torch.compiler.reset()

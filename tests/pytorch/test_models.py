@@ -1,13 +1,15 @@
 """Other libraries' models on packed weights, against the same models on the dequantized ones."""
 
+import functools
+
 import pytest
 import torch
 
 from qdequant.torch import Packed, unpack
-from tests.pytorch.twins import DEVICE, error, packed_names, saved_for_backward, twin_models
+from tests.pytorch.twins import DEVICE, error, packed_names, random, saved_for_backward, twin_models, twins
 from tests.support import ON_GPU
 
-accelerate, peft = pytest.importorskip("accelerate"), pytest.importorskip("peft")
+accelerate, diffusers, peft = map(pytest.importorskip, ["accelerate", "diffusers", "peft"])
 MODELS = pytest.importorskip("tests.pytorch.small_models").MODELS
 
 TOLERANCE = 5e-3
@@ -28,9 +30,9 @@ def test_forward(name):
         assert error(run(packed), run(dense)) < TOLERANCE
 
 
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"] if ON_GPU else ["default"])
 @pytest.mark.parametrize(
-    ("name", "mode"),
-    [(name, mode) for name in MODELS for mode in ("default", "reduce-overhead") if ON_GPU or mode == "default"],
+    "name", [name if name == "llama" else pytest.param(name, marks=pytest.mark.slow) for name in MODELS]
 )
 def test_compiled_whole(name, mode):
     packed, dense, run = make(name)
@@ -108,10 +110,23 @@ def test_diffusers_group_offloading(level, use_stream):
     assert all(packed.get_parameter(name).packed_bytes.is_cpu for name in names)
 
 
-def test_offloading_by_leaves_goes_with_the_compiler():
+def test_offloading_moves_only_the_own_bytes_of_a_split_weight():
+    (weight, dense), x = twins((96, 32)), random(3, 32)
+    model = torch.nn.Sequential(*(torch.nn.Linear(32, 32, bias=False) for _ in range(3)))
+    model.load_state_dict({f"{i}.weight": part for i, part in enumerate(weight.cpu().chunk(3))}, assign=True)
+    diffusers.hooks.apply_group_offloading(model, torch.device(DEVICE), offload_type="leaf_level")
+    assert error(model(x), functools.reduce(torch.nn.functional.linear, dense.chunk(3), x)) < TOLERANCE
+    moved = [getattr(part, name) for part in model.parameters() for name in part.__tensor_flatten__()[0]]
+    assert sum(tensor.nbytes for tensor in moved) == weight.nbytes
+    assert torch.equal(torch.cat(list(unpack(model).parameters())), dense.cpu())
+
+
+@pytest.mark.parametrize("part", ["transformer_blocks.0.ff", pytest.param(None, marks=pytest.mark.slow, id="blocks")])
+def test_offloading_by_leaves_goes_with_the_compiler(part):
+    """The graph breaks at each layer's hooks, and so each is compiled apart."""
     packed, dense, run = make("flux")
     packed.cpu().enable_group_offload(torch.device(DEVICE), offload_type="leaf_level")
-    packed.compile_repeated_blocks(backend="aot_eager")
+    (packed.get_submodule(part).compile if part else packed.compile_repeated_blocks)(backend="aot_eager")
     with torch.no_grad():
         assert error(run(packed), run(dense)) < TOLERANCE
 

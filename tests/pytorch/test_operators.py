@@ -185,15 +185,16 @@ def test_opcheck():
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_compiled_forward_and_backward(dynamic):
+def test_compiled_forward_and_backward(dynamic, backend):
     (weight, dense), ids = twins((24, 64)), torch.tensor([[3, 1], [0, 9]], device=DEVICE)
 
     def function(x, w):
         hidden = linear(x, w, w[:, 0]).tanh() + linear(x, torch.cat([w[12:], w[:12:2], w[1:12:2]])) / 8
         return hidden.sum(0) + torch.nn.functional.embedding(ids, w).sum((0, 1))[:24]
 
-    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend=backend)
     for rows in 3, 5:
         x = (random(rows, 64) / 16).requires_grad_()
         found, expected = compiled(x, weight), function(x, dense)
@@ -224,10 +225,11 @@ def test_views_cross_the_edges_of_a_graph():
 
 
 def test_the_compilers_disk_cache_tells_types_apart():
+    x = random(64, 3)
     for qtype in "Q4_0", "IQ4_NL":
         torch.compiler.reset()
-        weight, dense = twins((24, 64), qtype)
-        assert torch.equal(torch.compile(lambda w: w * 2, fullgraph=True)(weight), dense * 2)
+        weight, dense = twins((24, 64), qtype)  # Inductor needs no C++ for a product
+        assert error(torch.compile(lambda w: w @ x, fullgraph=True)(weight), dense @ x) < 1e-5
 
 
 def test_bad_arguments():
