@@ -1,18 +1,21 @@
-"""Brings the tables, the charts and the manual's figures in line with benchmarks/results. Needs no GPU."""
+"""Brings the manual's tables and charts in line with benchmarks/results. Needs no GPU."""
 
 import sys
-from collections.abc import Mapping
+import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.chart import all_charts
-from benchmarks.figures import all_figures, fill_in
+from benchmarks.headlines import headlines
 from benchmarks.record import Record, load_suites
 from benchmarks.report import TARGETS
+from benchmarks.tables import TABLES, MakeTable, Results
 
 ROOT = Path(__file__).parent.parent
 RESULTS = Path("benchmarks", "results")
-TABLES = RESULTS / "README.md"
-QUOTING_PAGES = (Path("README.md"), Path("docs", "benchmarks.md"))
+README, BENCHMARKS, ALL_RESULTS = Path("README.md"), Path("docs", "benchmarks.md"), RESULTS / "README.md"
+
+BEGIN, END = "<!-- Written by `make report`, from here to the next comment. -->", "<!-- End of `make report`. -->"
 
 _PREFACE = """\
 # Results
@@ -22,11 +25,17 @@ what the figures mean. An empty cell is a case that the peer cannot do, or that 
 
 
 def publish(root: Path, write: bool = True) -> list[Path]:
-    """The files that were stale, relative to the clone at `root`."""
-    records = load_suites(root / RESULTS)
-    figures = all_figures(records)
-    texts = {TABLES: _tables(records)} | {page: fill_in(_read(root / page), figures) for page in QUOTING_PAGES}
-    charts = {Path("docs", name): chart for name, chart in all_charts(records).items()}
+    """Returns the files that were stale, relative to the clone at `root`."""
+    results = _load(root / RESULTS)
+    texts = {
+        ALL_RESULTS: _all_results(results),
+        README: _between_markers(root / README, _sections(results, headlines, heading="##")),
+        BENCHMARKS: _between_markers(
+            root / BENCHMARKS,
+            f"Times are from an {_gpu(results)}.\n\n{_sections(results, *TABLES, heading='###')}",
+        ),
+    }
+    charts = {Path("docs", name): chart for name, chart in all_charts(results).items()}
     texts = {path: text for path, text in texts.items() if not (root / path).exists() or _read(root / path) != text}
     charts = {path: chart for path, chart in charts.items() if not chart.is_saved(root / path)}
     if write:
@@ -37,9 +46,42 @@ def publish(root: Path, write: bool = True) -> list[Path]:
     return [*texts, *charts]
 
 
-def _tables(records: Mapping[str, Record]) -> str:
+def _load(folder: Path) -> Results:
+    """Every suite's record, and that of quantized files' quality, which was measured apart and without a GPU."""
+    return load_suites(folder) | {"file_quality": Record.load(folder / "file_quality.json")}
+
+
+def _gpu(results: Results) -> str:
+    gpus = {record.hardware["gpu"] for record in results.values() if "gpu" in record.hardware}
+    if len(gpus) != 1:
+        raise ValueError(f"the manual speaks of one GPU, and the results are from {sorted(gpus)}")
+    return gpus.pop()
+
+
+def _sections(results: Results, *makers: MakeTable, heading: str) -> str:
+    sections = []
+    for make in makers:
+        try:
+            table = make(results)
+        except (LookupError, TypeError) as error:
+            raise ValueError(f"the table `{make.__name__}` lacks a figure; did every peer run? {error}") from error
+        caption = textwrap.fill(table.caption, 120, break_on_hyphens=False)
+        sections.append(f"{heading} {table.name}\n\n{replace(table, caption=caption).markdown()}")
+    return "\n\n".join(sections)
+
+
+def _between_markers(page: Path, generated: str) -> str:
+    """The page's text, with `generated` in place of what lies between its markers."""
+    text = _read(page)
+    before, _, rest = text.partition(BEGIN)
+    if (text.count(BEGIN), text.count(END)) != (1, 1) or END not in rest:
+        raise ValueError(f"{page} must have {BEGIN} and then {END}, once each")
+    return f"{before}{BEGIN}\n\n{generated}\n\n{rest[rest.index(END) :]}"
+
+
+def _all_results(results: Results) -> str:
     parts = [_PREFACE]
-    for suite, record in records.items():
+    for suite, record in results.items():
         hardware = " and ".join(record.hardware.values())
         versions = ", ".join(f"{name} {version}" for name, version in record.versions.items())
         parts += [f"## {suite}", f"Measured on {record.date}, on {hardware}, with {versions}."]

@@ -1,0 +1,273 @@
+"""The tables of docs/benchmarks.md. To add one, write a function and list it in `TABLES`, at the end.
+
+A table's name is its heading, to which other pages link. A figure that was not measured is None, so formatting it
+raises, and a run that lacked a peer is not published.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from statistics import geometric_mean
+
+from benchmarks.cases import ROWS
+from benchmarks.record import Record, Row
+from benchmarks.report import TARGETS, Table
+
+Results = Mapping[str, Record]
+MakeTable = Callable[[Results], Table]
+
+DEFAULT_CACHE: Row = {"recent": 128, "rotate": True, "center": "default"}
+LONG_BATCH: Row = {"batch x length": "16 x 8,192"}
+
+
+def whole_models(results: Results) -> Table:
+    cases: dict[str, Row] = {}
+    for row in results["generate"].rows("speeds"):
+        case = cases.setdefault(name := generate_case(row), {"Work": name})
+        case[row["model"]] = f"{row['qdequant']:,.0f} ({row['x llama.cpp']:.2f})"
+    caption = "Tokens a second through `generate`, over all sequences, and in brackets that speed over llama.cpp's."
+    return Table("Whole models", caption, list(cases.values()))
+
+
+def first_token(results: Results) -> Table:
+    rows: list[Row] = [
+        {"Model": row["model"], "File, GB": f"{row['GB']:.1f}", "Seconds": f"{row['seconds']:.1f}"}
+        for row in results["generate"].rows("start")
+    ]
+    return Table("The first token", "From the start of Python, with the file and the kernels cached.", rows)
+
+
+def dequantize(results: Results) -> Table:
+    record = results["dequantize"]
+
+    def line(case: str, mean: float, least: float) -> Row:
+        return {"Case": case, "% of the floor": f"{mean:.1f}", "Slowest type": f"{least:.1f}"}
+
+    rows = [
+        line(f"To {row['output']}", row["% of floor"], row["slowest type, % of floor"])
+        | {"Times ggml": f"{row['times ggml']:.1f}"}
+        for row in record.rows("summary")
+    ]
+    looked_up = [row["% of floor"] for row in record.rows("rows")]
+    floors = {row["type"]: row["floor"] for row in record.rows("float16")}
+    unaligned = [100 * floors[row["type"]] / row["qdequant"] for row in record.rows("unaligned")]
+    rows += [
+        line("4,096 random `rows` of 128256 x 4096, to float16", geometric_mean(looked_up), min(looked_up)),
+        line("From an odd address, by the general kernel, to float16", geometric_mean(unaligned), min(unaligned)),
+    ]
+    return Table("dequantize", "Speed on 14336 x 4096, averaged over block types.", rows)
+
+
+def linear(results: Results) -> Table:
+    figures = ("times ggml", "times ggml, worst case", "times cuBLAS", "times cuBLAS, worst case")
+    rows: list[Row] = [{"Rows": f"{count:,}"} for count in ROWS]
+    for row, count in zip(rows, ROWS, strict=True):
+        for figure in figures:
+            row[f"T{figure[1:]}"] = f"{results['linear'].row(TARGETS, figure=figure, rows=count)['measured']:.2f}"
+    caption = "Speed over ggml's and float16 cuBLAS's, on 13 types in 14336 x 4096, 4096 x 14336 and 4096 x 4096."
+    return Table("linear", caption, rows)
+
+
+def other_products(results: Results) -> Table:
+    cases = {
+        "[Twelve models'](../benchmarks/known_models.py) matrices, at 1 and 32 rows": results["shapes"].rows("models"),
+        "1024 x 4096, from 1 to 4,096 rows": results["shapes"].rows("narrow"),
+        "Experts, from 1 to 4,096 tokens": results["experts"].rows("products"),
+        "The loop for GPUs other than Hopper, from 16 to 128 rows": results["mma"].rows("products"),
+    }
+    speeds = {case: [row["x ggml"] for row in rows] for case, rows in cases.items()}
+    rows: list[Row] = [
+        {"Cases": case, "Times ggml": f"{geometric_mean(found):.2f}", "Worst case": f"{min(found):.2f}"}
+        for case, found in speeds.items()
+    ]
+    return Table("Other products", "The speed of `linear` in the suites `shapes`, `experts` and `mma`.", rows)
+
+
+def attend_decoding(results: Results) -> Table:
+    def line(row: Row) -> Row:
+        case = {"Sequences x length": row["batch x length"], "Heads": row["heads"], "Bits": row["bits"]}
+        return case | {"µs": f"{row['qdequant']:.1f}", "% of the floor": f"{row['% of floor']:.0f}"}
+
+    rows = [
+        line(row) | {f"Times {peer}": f"{row[peer] / row['qdequant']:.1f}" for peer in ("cuDNN", "ggml")}
+        for row in results["attend"].rows("decode")
+    ]
+    rows += map(line, results["attend"].rows("decode_wide", **LONG_BATCH))
+    return Table("attend", "A decode step of one layer. Heads are query heads / K/V heads x dimension.", rows)
+
+
+def attend_prefill(results: Results) -> Table:
+    rows: list[Row] = [
+        {
+            "New rows": f"{row['rows']:,}",
+            "Sequences x length": row["batch x length"],
+            "Bits": row["bits"],
+            "From the cache": f"{row['x cuDNN']:.2f}",
+            "With `k=, v=`": f"{row['x cuDNN, with k, v']:.2f}",
+        }
+        for row in results["attend"].rows("prompt")
+    ]
+    return Table("attend in prefill", "Speed over cuDNN's on a float16 cache.", rows)
+
+
+def cache_widths(results: Results) -> Table:
+    record = results["model"]
+    float16_bytes = record.row("settings", k_bits=16)["bytes per position"]
+
+    def line(row: Row) -> Row:
+        changes = ", ".join(f"`{name}={row[name]}`" for name, default in DEFAULT_CACHE.items() if row[name] != default)
+        return {
+            "Bits of K, V": f"{row['k_bits']}, {row['v_bits']}",
+            "Settings": changes,
+            "% of float16's bytes a position": f"{100 * row['bytes per position'] / float16_bytes:.0f}",
+            "KL": f"{row['KL']:.2g}",
+            "llama.cpp's KL": f"{row['llama.cpp KL']:.2g}" if row["llama.cpp KL"] and not changes else None,
+        }
+
+    caption = (
+        "Mean divergence from a 16-bit cache's predictions, in nats. With 16 bits, our perplexity and llama.cpp's "
+        f"differ by {abs(record.row('perplexity')['% difference']):.2f}%."
+    )
+    return Table("Cache widths", caption, [line(row) for row in record.rows("settings") if row["k_bits"] < 16])
+
+
+def cache_costs(results: Results) -> Table:
+    appends, windows = results["kvcache"].rows("transfers", call="append"), results["kvcache"].row("windows")
+    figures = {
+        f"`append` of a float16 prompt at {row['bits']} bits": f"{row['% of floor']:.0f}% of the floor's speed"
+        for row in appends
+        if row["dtype"] == "float16"
+    }
+    figures[f"{windows['model']}'s cache for 131,072 positions at 8 bits"] = f"{windows['peak GB']:.1f} GB"
+    figures["The same without its windows"] = f"{windows['GB with no window']:.0f} GB"
+    return Table("Filling the cache", "From the `kvcache` suite.", _case_rows(figures))
+
+
+def host_times(results: Results) -> Table:
+    times = {"`dequantize`": results["dequantize"].row("host", what="call on a Tensor, µs")["time"]}
+    times |= {f"`linear`, {rows_text(row['rows'])}": row["host"] for row in results["linear"].rows("direct")}
+    for call in "plan", "append", "attend":
+        times[f"`{call}`, 64 sequences"] = results["kvcache"].row("host", call=call)["host time"]
+    rows: list[Row] = [{"Call": call, "µs": f"{time:.0f}"} for call, time in times.items()]
+    return Table("Host time", "What a call costs the host outside a CUDA graph. Device times leave it out.", rows)
+
+
+def files(results: Results) -> Table:
+    opening, load = results["files"].row("open", tokens=250_000), results["files"].row("load", method="qdequant.load")
+    figures = {
+        "`open`, with 250,000 tokens": f"{opening['speed-up']:.0f} times as fast as gguf-py's reader",
+        "`load` of 8 GB, first in a process": f"{load['first GB/s']:.0f} GB/s",
+        "`load`, later": f"{load['later GB/s']:.0f} GB/s, or {load['speed-up']:.1f} times `cupy.asarray`'s speed",
+    }
+    return Table("Files", "Files lie in the page cache.", _case_rows(figures))
+
+
+def pytorch(results: Results) -> Table:
+    peers = ("dense", "diffusers", "diffusers, compiled")
+    rows: list[Row] = [
+        {"Type": row["type"], "Rows": f"{row['rows']:,}"}
+        | {f"Times {peer}": f"{row[peer] / row['qdequant']:.2f}" for peer in peers}
+        for row in results["pytorch"].rows("blocks")
+    ]
+    caption = "The speed of a Flux block's five linear layers, packed and eager in bfloat16, over each peer's."
+    return Table("PyTorch", caption, rows)
+
+
+def pytorch_host_times(results: Results) -> Table:
+    rows: list[Row] = [
+        {
+            "Rows": f"{row['rows']:,}",
+            "Packed": f"{row['qdequant']:.0f}",
+            "Dense": f"{row['dense']:.0f}",
+            "Packed, if `x` needs a gradient": f"{with_gradient['qdequant']:.0f}",
+        }
+        for row in results["pytorch"].rows("host", mode="plain")
+        for with_gradient in results["pytorch"].rows("host", mode="gradient", rows=row["rows"])
+    ]
+    return Table("Host time in PyTorch", "Microseconds for one `F.linear`.", rows)
+
+
+def lora_memory(results: Results) -> Table:
+    rows: list[Row] = [
+        {"Type": row["type"]} | {layers: f"{row[layers] / 1000:.1f}" for layers in ("qdequant", "dense", "diffusers")}
+        for row in results["pytorch"].rows("lora")
+    ]
+    return Table("LoRA", "Peak GB of a training step through eight Flux blocks, weights included.", rows)
+
+
+def quantize(results: Results) -> Table:
+    def line(family: str, mark: str) -> Row:
+        times = [row["weighted"] for row in results["quantize"].rows("times") if mark in row["type"]]
+        errors = [row for row in results["quantize"].rows("errors") if mark in row["type"]]
+        return {
+            "Types": family,
+            "ms, slowest type": f"{max(times):.2g}",
+            "Error over ggml's": f"{geometric_mean(row['ours / its'] for row in errors):.2f}",
+            "Worst matrix": f"{max(row['worst'] for row in errors):.2f}",
+        }
+
+    families = {"K-quants": "_K", "IQ2": "IQ2", "IQ3": "IQ3", "IQ4": "IQ4", "All that search": ""}
+    caption = "The time for 14336 x 4096 values, and the weighted squared error, without and with importance."
+    return Table("Quantizing", caption, [line(family, mark) for family, mark in families.items()])
+
+
+def file_time(results: Results) -> Table:
+    rows: list[Row] = [
+        {
+            "Program": row["program"],
+            "Seconds": f"{row['seconds']:.1f}",
+            "Host memory, GB": f"{row['host MB'] / 1000:.1f}" if "host MB" in row else None,
+        }
+        for row in results["whole_files"].rows("time")
+    ]
+    caption = "A Llama 8B from bfloat16 to Q4_K_M. llama-quantize's memory includes the source's pages that it maps."
+    return Table("Quantizing a file", caption, rows)
+
+
+def file_quality(results: Results) -> Table:
+    def divergence(row: Row, program: str) -> str:
+        spread = row[f"{program} ±"]
+        return f"{row[program]:.3g}" + (f" ± {spread:.2g}" if spread else "")
+
+    rows: list[Row] = [
+        {"Mix": row["mix"], "Importance matrix": row["imatrix"]}
+        | {program: divergence(row, program) for program in ("qdequant", "llama-quantize")}
+        for row in results["file_quality"].rows("quality")
+    ]
+    caption = "Mean KL from the float16 model, in nats. Both programs' files have one size."
+    return Table("The quality of quantized files", caption, rows)
+
+
+def generate_case(row: Row) -> str:
+    """Names a row of the `generate` suite's speeds."""
+    if row["work"] == "prompt":
+        return f"Prefill of {row['positions']:,} tokens"
+    sequences = "one sequence" if row["sequences"] == 1 else f"{row['sequences']} sequences"
+    return f"Decoding {sequences} at {row['positions']:,} positions"
+
+
+def rows_text(count: int) -> str:
+    return "one row" if count == 1 else f"{count:,} rows"
+
+
+def _case_rows(figures: Mapping[str, str]) -> list[Row]:
+    return [{"Case": case, "Measured": figure} for case, figure in figures.items()]
+
+
+TABLES: Iterable[MakeTable] = (
+    whole_models,
+    first_token,
+    dequantize,
+    linear,
+    other_products,
+    attend_decoding,
+    attend_prefill,
+    cache_widths,
+    cache_costs,
+    host_times,
+    files,
+    pytorch,
+    pytorch_host_times,
+    lora_memory,
+    quantize,
+    file_time,
+    file_quality,
+)
