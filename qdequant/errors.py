@@ -27,6 +27,6 @@ class CacheFullError(Error, MemoryError):
 def warn_caller(message: str) -> None:
     """Points at the user's line, however many frames of ours and of torch's lie between."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("qdequant", "torch"):
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("qdequant", "torch", "functools"):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

@@ -1,6 +1,6 @@
 """Exported sequences of version 1, in which a side of 8 bits had no centre by default, and so no opening.
 
-Such a side gets its first positions as an opening, in float16, and a centre of zero. Its other records stay as they are.
+Such a side gets its first positions as an opening, in float16, and a centre of zero. Its other records stay the same.
 """
 
 import copy

@@ -1,4 +1,4 @@
-"""Runs files in llama.cpp, if `QDEQUANT_LLAMA_CPP` names the folder of its programs."""
+"""Runs files in llama.cpp, if `QDEQUANT_LLAMA_CPP_BIN` names the folder of its programs."""
 
 import os
 import subprocess
@@ -9,8 +9,8 @@ import pytest
 
 from tests.models import samples, vocabularies
 
-FOLDER = os.environ.get("QDEQUANT_LLAMA_CPP")
-needs_llama_cpp = pytest.mark.skipif(not FOLDER, reason="QDEQUANT_LLAMA_CPP is not set")
+FOLDER = os.environ.get("QDEQUANT_LLAMA_CPP_BIN")
+needs_llama_cpp = pytest.mark.skipif(not FOLDER, reason="QDEQUANT_LLAMA_CPP_BIN is not set")
 
 
 def write_sample(name, path):

@@ -154,8 +154,9 @@ def test_the_sample_of_each_version_opens(version):
     cache, name = KVCache(**SAMPLE_SETTINGS, capacity=512), f"sequence-v{version}"
     seq = cache.restore((SAMPLES / f"{name}.qdkv").read_bytes())
     assert (cache.length(seq), cache.recent_start(seq)) == (100, 88)
-    for same in seq, cache.fork(seq), cache.restore(cache.export(seq)):
-        assert_reads_as_recorded(cache, same, name, version)
+    assert_reads_as_recorded(cache, seq, name, version)
+    assert_reads_as_recorded(cache, cache.fork(seq), name, version)
+    assert_reads_as_recorded(cache, cache.restore(cache.export(seq)), name, version)
 
 
 @pytest.mark.parametrize("length", [0, 5, 8, 90])
