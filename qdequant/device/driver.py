@@ -86,15 +86,11 @@ Chain = Callable[[Sequence[Any]], None]
 
 class Recorder(Protocol):
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
-        """What queues the work's launches again, on the current stream. The work must have run once already.
+        """Makes a graph of the kernels that `work` launches, which do not run yet. Returns what queues the graph.
 
-        All of a recorder's graphs share their scratch, which lasts as long as it does. So they must not run together.
+        Only kernels from `Module.entry` are recorded: copies and CuPy's own functions run at once. All of a recorder's
+        graphs share their scratch, which lasts as long as it does. So they must not run together.
         """
-
-
-class Relay(Protocol):
-    def turn(self) -> AbstractContextManager[None]:
-        """Work that is queued inside follows that of the last turn, whatever its stream was."""
 
 
 class Driver(ABC):
@@ -127,11 +123,23 @@ class Driver(ABC):
         """
 
     @abstractmethod
+    def compile_cuda(self, source: str) -> None:
+        """Does the slow part of `load_cuda` ahead. Like `load_ptx`, it may run in many threads at once."""
+
+    @abstractmethod
     def recorder(self) -> Recorder: ...
 
     @abstractmethod
-    def relay(self) -> Relay:
-        """Its first turn follows the work that the current stream has by now."""
+    def new_stream(self) -> object:
+        """A stream for `scope` that waits for no other."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for the current stream."""
+
+    @abstractmethod
+    def attach(self, device: int) -> None:
+        """Readies a thread of our own for work on that GPU, which then breaks no other thread's graph capture."""
 
     def chain(self, launches: Launches, parameters: Struct, numbers: Mapping[str, int]) -> Chain:
         """For kernels that take the same parameters: pointers first, and then these numbers."""

@@ -1,6 +1,7 @@
 """The back end that runs kernels on the CPU, on NumPy arrays."""
 
 import contextlib
+import contextvars
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -38,6 +39,10 @@ _PROPERTIES = Properties(
     shared_bytes_per_block=99 * 1024,
     shared_bytes_per_multiprocessor=100 * 1024,
 )
+_FREE_BYTES = 8 * 2**30
+
+_recording: contextvars.ContextVar[list[Callable[[], None]] | None] = contextvars.ContextVar("recording", default=None)
+"""The launches of the graph that this thread is recording."""
 
 
 def open_backend() -> Backend:
@@ -54,6 +59,9 @@ class _EmulatedKernel:
     max_shared_bytes: int
 
     def launch(self, geometry: Geometry, parameters: Mapping[str, Any]) -> None:
+        if (graph := _recording.get()) is not None:
+            graph.append(functools.partial(self.launch, geometry, dict(parameters)))
+            return
         grid, block, shared_bytes, cluster, dependent = geometry
         properties = self.driver.properties()  # anew each time, since tests pretend to have other GPUs
         if cluster or dependent:
@@ -84,17 +92,20 @@ class _EmulatedModule(emulator.Module):
 _load_ptx = functools.cache(_EmulatedModule)
 
 
-class _InOrder:
-    """The recorder and the relay. Nothing is ever queued, and a replay simply does the work again."""
-
-    turn = contextlib.nullcontext[None]
-
+class _EmulatedRecorder:
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
-        return work
+        token = _recording.set(launches := [])
+        try:
+            work()
+        finally:
+            _recording.reset(token)
+        return lambda: [launch() for launch in launches]
 
 
 class _EmulatedDriver(Driver):
-    recorder = relay = _InOrder
+    """Nothing is ever queued, so there is only one stream."""
+
+    recorder = _EmulatedRecorder
 
     def scope(self, stream: object, *arrays: Any) -> contextlib.AbstractContextManager[object]:
         if stream is not None:
@@ -115,6 +126,18 @@ class _EmulatedDriver(Driver):
 
     def load_cuda(self, source: str) -> Module:
         return _EmulatedModule(self, compile_to_ptx(source, _PROPERTIES.compute_capability))
+
+    def compile_cuda(self, source: str) -> None:
+        compile_to_ptx(source, _PROPERTIES.compute_capability)
+
+    def new_stream(self) -> object:
+        return None
+
+    def synchronize(self) -> None:
+        """All work is done already."""
+
+    def attach(self, device: int) -> None:
+        """Any thread is ready."""
 
     def torch_chain(self, launches: Launches, parameters: Struct, numbers: Mapping[str, int]) -> Chain:
         launch = self.chain(launches, parameters, numbers)
@@ -139,6 +162,17 @@ class _EmulatedMemory(DeviceMemory):
             assert isinstance(module, _EmulatedModule)
             module.write_symbol(symbol, data)
             module.targets = {f"{symbol}'s array {i}": array for i, array in enumerate(targets)}
+
+    def copy(self, target: Array, source: Array) -> None:
+        assert self.is_contiguous(target)
+        assert self.is_contiguous(source)
+        target[...] = source
+
+    def free_bytes(self) -> int:
+        return _FREE_BYTES
+
+    def release_unused(self) -> None:
+        """NumPy keeps none."""
 
     def hold_for_queued_work(self, array: Array) -> None:
         """Nothing is ever queued."""

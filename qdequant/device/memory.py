@@ -52,6 +52,18 @@ class DeviceMemory(ABC):
         """
 
     @abstractmethod
+    def copy(self, target: Array, source: Array) -> None:
+        """Copies between C-contiguous device arrays of one size, in stream order and with no kernel to compile."""
+
+    @abstractmethod
+    def free_bytes(self) -> int:
+        """About how much `allocate` could still give."""
+
+    @abstractmethod
+    def release_unused(self) -> None:
+        """Gives the memory that no array holds back to the driver."""
+
+    @abstractmethod
     def hold_for_queued_work(self, array: Array) -> None:
         """Keeps it alive until the current stream's work is done, which its own stream may know nothing of."""
 

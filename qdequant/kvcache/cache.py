@@ -1,7 +1,7 @@
 """The `KVCache` class: checks every call, then leaves it to the allocator and the launcher."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,7 +14,7 @@ from qdequant.dtypes import float_type
 from qdequant.kvcache import checks, records, snapshot
 from qdequant.kvcache.allocator import Allocator
 from qdequant.kvcache.launcher import Launcher
-from qdequant.kvcache.layout import CacheLayout
+from qdequant.kvcache.layout import FEW_ROWS, CacheLayout
 from qdequant.kvcache.modules import Modules
 from qdequant.kvcache.sequences import Growth, SequenceHandle
 from qdequant.kvcache.settings import Settings
@@ -23,6 +23,7 @@ from qdequant.kvcache.tables import Step, Tables
 from qdequant.ptx import VECTOR_BYTES
 
 _MAX_PADDING = 1 << 15  # each row of it costs `attend` a block for every head
+_NO_STEP = Step.of([], padding=0)
 
 
 class KVCache:
@@ -231,25 +232,7 @@ class KVCache:
         row_counts = [count for _, count in growth]
         rows = sum(row_counts)
         padding = 0 if pad_to is None else integer(pad_to, "pad_to", rows, rows + _MAX_PADDING) - rows
-        step = Step.of(row_counts, padding)
-        before = None
-        try:
-            with self._backend.driver.scope(stream, self._anchor):
-                self._refuse_capture("plan")
-                self._allocator.check_room(growth)
-                self._step = None
-                self._slide_windows()
-                before = self._allocator.undo_of(growth)
-                copies = self._allocator.grow(growth)
-                self._fit_annexes()
-                self._storage.copy_pages(copies)
-                self._write_tables(growth)
-            self._growth, self._step = growth, step
-        except BaseException:
-            if before is not None:
-                self._step = None
-                self._allocator.undo(before)
-            raise
+        self._start_step(growth, Step.of(row_counts, padding), stream)
 
     @breaks_torch_graph
     def positions(self) -> npt.NDArray[np.int32]:
@@ -382,6 +365,26 @@ class KVCache:
             self._write_tables([])  # a stale graph must not find an annex that has moved
             records.upload(self._backend, self._layout, self._storage, state, payload)
 
+    def _start_step(self, growth: Growth, step: Step, stream: object) -> None:
+        before = None
+        try:
+            with self._backend.driver.scope(stream, self._anchor):
+                self._refuse_capture("plan")
+                self._allocator.check_room(growth)
+                self._step = None
+                self._slide_windows()
+                before = self._allocator.undo_of(growth)
+                copies = self._allocator.grow(growth)
+                self._fit_annexes()
+                self._storage.copy_pages(copies)
+                self._write_tables(growth, step)
+            self._growth, self._step = growth, step
+        except BaseException:
+            if before is not None:
+                self._step = None
+                self._allocator.undo(before)
+            raise
+
     def _slide_windows(self) -> None:
         self._allocator.slide_windows()
         if returns := self._allocator.returns():
@@ -392,10 +395,15 @@ class KVCache:
         if self._layout.narrowest_window:
             self._storage.fit_annexes(pool.annex_pages() for pool in self._allocator.pools)
 
-    def _write_tables(self, growth: Growth) -> None:
+    def _write_tables(self, growth: Growth, step: Step = _NO_STEP) -> None:
         annexes = self._storage.annexes
-        tables = self._tables.encode(growth, [self._backend.memory.address(annex) for annex in annexes])
-        self._modules.write_tables(tables, annexes[:])
+        addresses = [self._backend.memory.address(annex) for annex in annexes]
+        tables = self._tables.encode(growth, addresses, 1 if step.is_padded else FEW_ROWS)
+        self._modules.write_tables(tables, annexes[:], self._idle_sources(step))
+
+    def _idle_sources(self, step: Step) -> Collection[str]:
+        """None that are known, since a caller's graph may replay any kernel after any plan."""
+        return ()
 
     def _checked_layer(self, layer: int) -> int:
         return integer(layer, "layer", 0, self.num_layers - 1, IndexError)

@@ -1,6 +1,6 @@
 """A cache's compiled kernels, and the copy of its tables that each of their modules holds."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -19,8 +19,8 @@ class Modules:
         self._loaded: dict[str, Module] = {}
         self._spill: Array | None = None
 
-    def write_tables(self, tables: bytearray, targets: Sequence[Array]) -> None:
-        """`targets` are the arrays whose addresses the tables hold."""
+    def write_tables(self, tables: bytearray, targets: Sequence[Array], idle: Collection[str] = ()) -> None:
+        """`targets` are the arrays whose addresses the tables hold. The step runs no kernel of the `idle` sources."""
         data = np.frombuffer(tables, np.uint8)
         if len(tables) > BANK_BYTES:
             spill = self._spill_of(len(tables))
@@ -28,7 +28,8 @@ class Modules:
             point_to_spill(tables, self._memory.address(spill))
             targets = [*targets, spill]
         self._bank, self._targets = data[:BANK_BYTES], targets
-        self._memory.write_constant(list(self._loaded.values()), _BANK, self._bank, targets)
+        modules = [module for source, module in self._loaded.items() if source not in idle]
+        self._memory.write_constant(modules, _BANK, self._bank, targets)
 
     def entry(self, source: str, name: str, parameters: Struct, shared_bytes: int = 0) -> Kernel:
         if source not in self._loaded:

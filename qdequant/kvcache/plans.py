@@ -88,13 +88,17 @@ def _over_rows(sides: Iterable[Side], kv_heads: int, rows: int, is_bulk: bool = 
 def _prompts(gpu: Properties, layer: Layer, queries: Queries, step: Step) -> AttendPlan:
     shape = shapes.prompt_shape(gpu, layer.variant, queries.fresh)
     blocks = (step.prompt_rows * queries.group_size // shape.columns + step.prompts) * layer.kv_heads
-    parts = min(max(gpu.multiprocessors * shape.blocks_per_sm // blocks, 1), MAX_PARTS)
+    expected = ceil_div(step.prompt_rows * queries.group_size, shape.columns) * layer.kv_heads  # for one prompt
+    parts = min(
+        max(gpu.multiprocessors * shape.blocks_per_sm // (expected if step.is_padded else blocks), 1), MAX_PARTS
+    )
     return _attend_plan(gpu, layer.variant, shape, (blocks, 1, parts), blocks * parts if parts > 1 else 0)
 
 
 def _decoding(gpu: Properties, layer: Layer, queries: Queries, step: Step) -> Iterator[AttendPlan]:
     columns, splitter = step.short_rows * queries.group_size, Splitter(gpu.multiprocessors, layer.kv_heads)
-    shape = shapes.decode_shape(gpu, layer.variant, 1 if columns <= COLUMN_TILE else 2, queries.fresh)
+    is_fresh = queries.fresh and not step.is_padded
+    shape = shapes.decode_shape(gpu, layer.variant, 1 if columns <= COLUMN_TILE else 2, is_fresh)
     column_blocks = ceil_div(columns, shape.columns)
     spans = step.short_entries + splitter.budget(step.short_entries)
     split_spans = min(spans, splitter.largest_budget)  # of any plan, since a graph may replay after any

@@ -33,7 +33,7 @@ class Storage:
         for group, (pages, old) in enumerate(zip(sizes, self.annexes, strict=True)):
             if not pages <= len(old) <= 2 * pages:
                 annex = self._memory.allocate((pages, old.shape[1]), np.uint8)
-                annex[: len(old)] = old[:pages]
+                self._memory.copy(annex[: len(old)], old[:pages])
                 self._memory.hold_for_queued_work(old)
                 self.annexes[group] = annex
 
@@ -43,11 +43,10 @@ class Storage:
 
     def copy_pages(self, copies: list[Copy]) -> None:
         for group, source, target, count in copies:
-            self.pages(group, target, count)[...] = self.pages(group, source, count)
+            self._memory.copy(self.pages(group, target, count), self.pages(group, source, count))
 
     def copy_slot(self, source: int, target: int) -> None:
-        if self.slots.size:
-            self.slots[target] = self.slots[source]
+        self._memory.copy(self.slots[target], self.slots[source])
 
     def workspace(self, nbytes: int) -> Array:
         """Calls are ordered, so all share one. Those that it has outgrown stay, since graphs may still use them."""

@@ -64,6 +64,11 @@ class Step(NamedTuple):
     prompts: int
     prompt_rows: int
     """In all of them together."""
+    is_padded: bool = False
+    """Whether these numbers are only upper bounds, so that one graph serves many steps of a `Model`.
+
+    Only entries of one row are short then, and they never see their own row unquantized. That leaves few kernels.
+    """
 
     @classmethod
     def of(cls, counts: list[int], padding: int) -> "Step":
@@ -82,26 +87,26 @@ class Tables:
         self._splitters = [Splitter(multiprocessors, group.kv_heads) for group in layout.groups]
         self._directories = [Directories.of(0, [])] * len(layout.groups)
 
-    def encode(self, growth: Growth, annexes: Sequence[int]) -> bytearray:
+    def encode(self, growth: Growth, annexes: Sequence[int], few_rows: int = FEW_ROWS) -> bytearray:
         """For sequences that have just grown, given each annex's address. The header's `spill` is left at 0."""
         counts = [count for _, count in growth]
         rows, prompts, prompt_rows = sum(counts), [], 0
-        for i in [i for i, count in enumerate(counts) if count > FEW_ROWS]:
+        for i in [i for i, count in enumerate(counts) if count > few_rows]:
             prompts.append(_PROMPT.packer.pack(i, prompt_rows))
             prompt_rows += counts[i]
         prompts_at = _HEADER.size + len(self._groups) * _SECTION.size
         tables = bytearray(prompts_at) + b"".join(prompts)
         _HEADER.packer.pack_into(tables, 0, 0, rows, len(growth), len(prompts), prompts_at)
         for group, annex in enumerate(annexes):
-            spans_at, spans = len(tables), self._spans(group, growth)
+            spans_at, spans = len(tables), self._spans(group, growth, few_rows)
             tables += b"".join(spans)
             section_at = _HEADER.size + group * _SECTION.size
             _SECTION.packer.pack_into(tables, section_at, annex, len(spans), spans_at, len(tables))
             tables += self._entries(group, growth, len(tables))
         return tables
 
-    def _spans(self, group: int, growth: Growth) -> list[bytes]:
-        seen = {i: state.length for i, (state, count) in enumerate(growth) if count <= FEW_ROWS}
+    def _spans(self, group: int, growth: Growth, few_rows: int) -> list[bytes]:
+        seen = {i: state.length for i, (state, count) in enumerate(growth) if count <= few_rows}
         if window := self._groups[group].window:
             seen = {i: min(length, window) for i, length in seen.items()}
         return list(itertools.starmap(_SPAN.packer.pack, self._splitters[group].split(seen)))

@@ -25,7 +25,6 @@ class Engine:
     def __init__(self, backend: Backend, decoder: Decoder, seats: Seats) -> None:
         self._driver, self._seats = backend.driver, seats
         self._runner, self._scheduler = Runner(backend, decoder, seats), Scheduler(seats)
-        self._relay = backend.driver.relay()
         self._calls: set[Call] = set()
         self._flight: _Flight | None = None
         self._is_torn = False
@@ -51,11 +50,10 @@ class Engine:
         with self.scope():
             if self._driver.is_capturing():
                 raise RuntimeError("a Model cannot be captured in a CUDA graph: it makes its own")
-            with self._relay.turn():
-                if self._is_torn:
-                    self._start_over()
-                self._is_torn = True
-                earlier, self._flight = self._flight, self._start_step(call)
+            if self._is_torn:
+                self._start_over()
+            self._is_torn = True
+            earlier, self._flight = self._flight, self._start_step(call)
             if earlier:
                 for (job, owner), token in zip(earlier.drawing, earlier.drawn().tolist(), strict=False):
                     _deliver(job, owner, token)

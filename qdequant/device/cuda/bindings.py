@@ -17,37 +17,40 @@ Reply = tuple[Any, ...]
 @functools.lru_cache(maxsize=4096)
 def prepared_launch(function: int, geometry: Geometry, stream: int, parameter_table: int) -> Callable[[], Reply]:
     """Launches with whatever the table points to by then."""
-    driver = _driver()
+    api = driver()
     config = _launch_config(geometry, stream)
-    return functools.partial(driver.cuLaunchKernelEx, config, driver.CUfunction(function), parameter_table, 0)
+    return functools.partial(api.cuLaunchKernelEx, config, api.CUfunction(function), parameter_table, 0)
 
 
 def capture_id(stream: int) -> int:
     """Tells the capture that the stream is in from every other of this process."""
-    status, _, number, *_ = _driver().cuStreamGetCaptureInfo(stream)
+    status, _, number, *_ = driver().cuStreamGetCaptureInfo(stream)
     return int(checked((status, number)))
+
+
+def relax_capture() -> Any:
+    """Lets this thread allocate and wait during a capture in the strict mode that torch uses. Gives its old mode."""
+    api = driver()
+    return checked(api.cuThreadExchangeStreamCaptureMode(api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
 
 
 @contextlib.contextmanager
 def relaxed_capture() -> Iterator[None]:
-    """Lets this thread allocate during a capture in the strict mode that torch uses."""
-    driver = _driver()
-    exchange = driver.cuThreadExchangeStreamCaptureMode
-    previous = checked(exchange(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    previous = relax_capture()
     try:
         yield
     finally:
-        checked(exchange(previous))
+        checked(driver().cuThreadExchangeStreamCaptureMode(previous))
 
 
 def device_of_stream(stream: int) -> int:
     """By way of its context, since `cuStreamGetDevice` needs a driver for CUDA 12.8."""
-    driver = _driver()
-    checked(driver.cuCtxPushCurrent(checked(driver.cuStreamGetCtx(stream))))
+    api = driver()
+    checked(api.cuCtxPushCurrent(checked(api.cuStreamGetCtx(stream))))
     try:
-        return int(checked(driver.cuCtxGetDevice()))
+        return int(checked(api.cuCtxGetDevice()))
     finally:
-        checked(driver.cuCtxPopCurrent())
+        checked(api.cuCtxPopCurrent())
 
 
 def checked(reply: Reply) -> Any:
@@ -57,27 +60,27 @@ def checked(reply: Reply) -> Any:
 
 
 @functools.cache
-def _driver() -> Any:
+def driver() -> Any:
     try:
-        from cuda.bindings import driver
+        from cuda.bindings import driver as api
     except ImportError as error:
         raise NoDeviceError(f"this call needs cuda-bindings ({error}): pip install cuda-bindings") from error
-    return driver
+    return api
 
 
 def _launch_config(geometry: Geometry, stream: int) -> Any:
-    driver, attributes = _driver(), []
+    api, attributes = driver(), []
     if geometry.cluster:
-        attributes.append(cluster := driver.CUlaunchAttribute())
-        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        attributes.append(cluster := api.CUlaunchAttribute())
+        cluster.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = geometry.cluster
     if geometry.dependent:
-        attributes.append(dependent := driver.CUlaunchAttribute())
-        dependent.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attributes.append(dependent := api.CUlaunchAttribute())
+        dependent.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         dependent.value.programmaticStreamSerializationAllowed = 1
-    config = driver.CUlaunchConfig()
+    config = api.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = geometry.grid
     config.blockDimX, config.blockDimY, config.blockDimZ = geometry.block
-    config.sharedMemBytes, config.hStream = geometry.shared_bytes, stream or driver.CU_STREAM_LEGACY
+    config.sharedMemBytes, config.hStream = geometry.shared_bytes, stream or api.CU_STREAM_LEGACY
     config.attrs, config.numAttrs = attributes, len(attributes)
     return config

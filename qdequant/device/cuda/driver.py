@@ -9,8 +9,8 @@ import cupy
 from cupy.cuda import runtime
 
 from qdequant.device.compiler import compile_for_gpu
-from qdequant.device.cuda import streams
-from qdequant.device.cuda.graphs import CudaRecorder, CudaRelay
+from qdequant.device.cuda import bindings, streams
+from qdequant.device.cuda.graphs import CudaRecorder
 from qdequant.device.cuda.interop import device_of
 from qdequant.device.cuda.modules import CudaChain, CudaModule, TorchChain, unload_dropped
 from qdequant.device.driver import PASCAL, Driver, Module, Properties
@@ -24,7 +24,6 @@ class CudaDriver(Driver):
     chain = staticmethod(CudaChain)
     torch_chain = staticmethod(TorchChain)
     recorder = staticmethod(CudaRecorder)
-    relay = staticmethod(CudaRelay)
 
     def scope(self, stream: object, *arrays: Any) -> contextlib.AbstractContextManager[object]:
         device = None
@@ -55,6 +54,19 @@ class CudaDriver(Driver):
         if not self.is_capturing():
             unload_dropped()
         return CudaModule(compile_for_gpu(source, self.properties().compute_capability))
+
+    def compile_cuda(self, source: str) -> None:
+        compile_for_gpu(source, self.properties().compute_capability)
+
+    def new_stream(self) -> object:
+        return cupy.cuda.Stream(non_blocking=True)
+
+    def synchronize(self) -> None:
+        cupy.cuda.get_current_stream().synchronize()
+
+    def attach(self, device: int) -> None:
+        runtime.setDevice(device)
+        bindings.relax_capture()
 
 
 @functools.cache

@@ -1,71 +1,92 @@
-"""Work that outlasts a call: graphs, and the order between calls on different streams."""
+"""Graphs that are built node by node.
 
-import contextlib
+Stream capture would be shorter, but while it lasts any other thread that waits for the device gets an error, and a
+`Model` records its graphs in the background.
+"""
+
+import contextvars
+import functools
 import math
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 import cupy
 import numpy as np
 import numpy.typing as npt
 
 from qdequant.device.cuda import bindings
+from qdequant.device.cuda.bindings import checked
+from qdequant.device.driver import Geometry
 from qdequant.device.memory import Array, scratch_from
+
+recording: contextvars.ContextVar["GraphBuilder | None"] = contextvars.ContextVar("recording", default=None)
+"""The graph that this thread's launches go to, if any."""
 
 
 class CudaRecorder:
     def __init__(self) -> None:
-        self._stream, self._blocks = cupy.cuda.Stream(non_blocking=True), _KeptBlocks()
-        self._pool = cupy.cuda.MemoryPool(self._blocks.allocate)
+        self._blocks: list[cupy.cuda.MemoryPointer] = []
+        self._pool = cupy.cuda.MemoryPool(functools.partial(_lend_block, self._blocks))
 
     def record(self, work: Callable[[], object]) -> Callable[[], None]:
-        self._blocks.stream = cupy.cuda.get_current_stream()
-        self._stream.begin_capture()
+        token = recording.set(builder := GraphBuilder())
         try:
-            with _using(self._stream), scratch_from(self._scratch):
+            with scratch_from(self._scratch):
                 work()
         finally:
-            graph = self._stream.end_capture()
-        return graph.launch  # type: ignore[no-any-return]
+            recording.reset(token)
+        return builder.instantiate().launch
 
     def _scratch(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
         return cupy.ndarray(shape, dtype, self._pool.malloc(math.prod(shape) * np.dtype(dtype).itemsize))
 
 
-class _KeptBlocks:
+def _lend_block(kept: list[cupy.cuda.MemoryPointer], nbytes: int) -> cupy.cuda.MemoryPointer:
     """A pool that runs out frees its idle blocks, which graphs still write to. So it gets them only on loan."""
+    kept.append(block := cupy.get_default_memory_pool().malloc(nbytes))
+    owner = None  # or the block would outlive the recorder, in the cycles among the pool's chunks
+    return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.ptr, nbytes, owner, block.device_id), 0)
+
+
+class GraphBuilder:
+    """A chain of kernels, each of which follows the one before."""
 
     def __init__(self) -> None:
-        self.stream = cupy.cuda.get_current_stream()
-        """CuPy's pool keeps each stream's blocks apart, and no later work would use those of the recorder's."""
-        self._kept: list[cupy.cuda.MemoryPointer] = []
+        self._driver = driver = bindings.driver()
+        self._graph = checked(driver.cuGraphCreate(0))
+        weakref.finalize(self, driver.cuGraphDestroy, self._graph).atexit = False
+        self._node = driver.CUDA_KERNEL_NODE_PARAMS()
+        self._last: Any = None
+        self._dependent_launches: list[tuple[Any, Any]] = []
 
-    def allocate(self, nbytes: int) -> cupy.cuda.MemoryPointer:
-        with bindings.relaxed_capture(), _using(self.stream):
-            self._kept.append(block := cupy.get_default_memory_pool().malloc(nbytes))
-        owner = None  # or the block would outlive this, in the cycles among the pool's chunks
-        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.ptr, nbytes, owner, block.device_id), 0)
+    def add(self, function: int, geometry: Geometry, parameter_table: int) -> None:
+        """Copies the parameters as they now are."""
+        assert geometry.cluster is None
+        node, earlier = self._node, self._last
+        node.func, node.kernelParams, node.sharedMemBytes = function, parameter_table, geometry.shared_bytes
+        node.gridDimX, node.gridDimY, node.gridDimZ = geometry.grid
+        node.blockDimX, node.blockDimY, node.blockDimZ = geometry.block
+        waits_for = [] if earlier is None or geometry.dependent else [earlier]
+        self._last = checked(self._driver.cuGraphAddKernelNode(self._graph, waits_for, len(waits_for), node))
+        if earlier is not None and geometry.dependent:
+            self._dependent_launches.append((earlier, self._last))
+
+    def instantiate(self) -> "_Graph":
+        driver = self._driver
+        if count := len(self._dependent_launches):
+            edge = driver.CUgraphEdgeData()
+            edge.from_port = driver.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+            edge.type = int(driver.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+            add_edges = getattr(driver, "cuGraphAddDependencies_v2", driver.cuGraphAddDependencies)  # CUDA 12's name
+            checked(add_edges(self._graph, *zip(*self._dependent_launches, strict=True), [edge] * count, count))
+        return _Graph(checked(driver.cuGraphInstantiate(self._graph, 0)))
 
 
-@contextlib.contextmanager
-def _using(stream: cupy.cuda.Stream) -> Iterator[None]:
-    """CuPy's own `with` would forget a stream that the caller chose by `use`."""
-    previous = cupy.cuda.get_current_stream()
-    try:
-        stream.use()
-        yield
-    finally:
-        previous.use()
+class _Graph:
+    def __init__(self, executable: Any) -> None:
+        self._driver, self._executable = bindings.driver(), executable
+        weakref.finalize(self, self._driver.cuGraphExecDestroy, executable).atexit = False
 
-
-class CudaRelay:
-    def __init__(self) -> None:
-        self._event = cupy.cuda.get_current_stream().record(cupy.cuda.Event(disable_timing=True))
-
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        stream = cupy.cuda.get_current_stream()
-        stream.wait_event(self._event)
-        try:
-            yield
-        finally:
-            stream.record(self._event)
+    def launch(self) -> None:
+        checked(self._driver.cuGraphLaunch(self._executable, cupy.cuda.get_current_stream().ptr))

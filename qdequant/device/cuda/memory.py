@@ -74,6 +74,18 @@ class CudaMemory(DeviceMemory):
     ) -> None:
         self._copy_through_pinned(data, [module.address_of(symbol) for module in modules])
 
+    def copy(self, target: Array, source: Array) -> None:
+        if source.nbytes:
+            target.data.copy_from_device_async(source.data, source.nbytes)
+
+    def free_bytes(self) -> int:
+        pool = cupy.get_default_memory_pool()
+        free: int = runtime.memGetInfo()[0] + pool.free_bytes()
+        return min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free
+
+    def release_unused(self) -> None:
+        cupy.get_default_memory_pool().free_all_blocks()
+
     def hold_for_queued_work(self, array: Array) -> None:
         self._hold_until_done(array, cupy.cuda.get_current_stream())
 

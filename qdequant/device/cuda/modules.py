@@ -18,6 +18,7 @@ from cupy.cuda import driver, get_current_stream, runtime
 
 from qdequant.device import torch_internals
 from qdequant.device.cuda import bindings
+from qdequant.device.cuda.graphs import recording
 from qdequant.device.driver import DEFAULT_SHARED_BYTES, Geometry
 from qdequant.structs import Struct
 
@@ -93,6 +94,9 @@ class CudaKernel(_OwnedKernel):
         for at in self._pointers:
             values[at] = 0 if (array := values[at]) is None else array.data.ptr
         self._pack(buffer, 0, *values)
+        if graph := recording.get():
+            graph.add(self._handle, geometry, table)
+            return
         (x, y, z), (width, height, depth), shared_bytes, cluster, dependent = geometry
         stream = get_current_stream(self._device).ptr
         if cluster or dependent:
@@ -121,6 +125,10 @@ class CudaChain:
     def _launch(self, addresses: list[int], stream: int) -> None:
         buffer, table = self._buffers.own
         self._pack(buffer, 0, *addresses, self._numbers)
+        if graph := recording.get():
+            for kernel, geometry in self._launches:
+                graph.add(kernel.kernel.ptr, geometry, table)
+            return
         key, launches = self._prepared
         if key != (wanted := (stream, table)):
             launches = [bindings.prepared_launch(kernel.kernel.ptr, shape, *wanted) for kernel, shape in self._launches]

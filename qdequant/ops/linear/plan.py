@@ -6,7 +6,7 @@ from qdequant.device import MAX_GRID_HEIGHT, Properties
 from qdequant.ops.linear import combine
 from qdequant.ops.linear.few_rows import choice as few_rows_choice
 from qdequant.ops.linear.few_rows.plan import plan_few_rows
-from qdequant.ops.linear.launches import Plan, launch_of, numbers_of, target_for
+from qdequant.ops.linear.launches import KernelSpec, Plan, launch_of, numbers_of, target_for
 from qdequant.ops.linear.problem import Finish, Problem, Request
 from qdequant.ops.linear.tiles import choice as tile_choice
 from qdequant.ops.linear.tiles import route
@@ -32,6 +32,10 @@ class Part(NamedTuple):
     product: Plan
     combine: Plan | None
     """For `expert_weights`."""
+
+    @property
+    def kernels(self) -> list[KernelSpec]:
+        return [kernel for plan in (self.gate, self.product, self.combine) if plan for kernel, _ in plan.launches]
 
     @property
     def scratch_bytes(self) -> int:

@@ -1,6 +1,5 @@
 """Carries out the plan of a `linear`."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -8,10 +7,11 @@ from qdequant.device.driver import Chain, Driver, Launches
 from qdequant.device.memory import ScratchAllocator
 from qdequant.dtypes import FLOAT32
 from qdequant.ops.linear.call import Arrays
-from qdequant.ops.linear.launches import KernelSpec, Plan
+from qdequant.ops.linear.launches import Plan
 from qdequant.ops.linear.module import KERNEL
 from qdequant.ops.linear.plan import Part, plan_linear
 from qdequant.ops.linear.problem import PARAMETERS, Request
+from qdequant.ops.linear.texts import module_text
 from qdequant.structs import Struct
 from qdequant.tensor.packed import BYTE
 
@@ -26,9 +26,9 @@ class Launcher(NamedTuple):
     scratch: ScratchAllocator
 
 
-def load_product(launcher: Launcher, request: Request) -> Product:
-    """Most calls are one plan, and so go straight to its launch."""
-    parts = plan_linear(request, launcher.driver.properties())
+def load_product(launcher: Launcher, request: Request, parts: list[Part] | None = None) -> Product:
+    """`parts` is the request's plan, if that is made already. Most have one part, and go straight to its launch."""
+    parts = parts or plan_linear(request, launcher.driver.properties())
     products = [_load_part(launcher, part) for part in parts]
     if len(parts) == 1:
         return products[0]
@@ -63,15 +63,10 @@ def _load_part(launcher: Launcher, part: Part) -> Product:
 
 def _load_plan(launcher: Launcher, plan: Plan) -> Product:
     launches = [
-        (launcher.driver.load_ptx(_module_text(kernel)).entry(KERNEL, PARAMETERS, geometry.shared_bytes), geometry)
+        (launcher.driver.load_ptx(module_text(kernel)).entry(KERNEL, PARAMETERS, geometry.shared_bytes), geometry)
         for kernel, geometry in plan.launches
     ]
     launch, scratch = launcher.chain(launches, PARAMETERS, plan.numbers), launcher.scratch
     if not (nbytes := plan.workspace_bytes):
         return lambda arrays: launch((*arrays, None))
     return lambda arrays: launch((*arrays, scratch((nbytes,), BYTE)))
-
-
-@functools.lru_cache(maxsize=None, typed=True)  # kernels are tuples, and those of two kinds may be equal
-def _module_text(kernel: KernelSpec) -> str:
-    return kernel.module_text()

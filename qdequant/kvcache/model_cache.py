@@ -1,0 +1,63 @@
+"""The K/V cache as a `Model` uses it: in padded steps, with kernels that are known ahead."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from qdequant.kvcache.cache import KVCache
+from qdequant.kvcache.layout import WAY_BACK
+from qdequant.kvcache.plans import Queries, is_chained, plan_attend
+from qdequant.kvcache.sequences import SequenceHandle
+from qdequant.kvcache.sources import attend_source, store_source
+from qdequant.kvcache.tables import Step
+
+
+def padded_step(rows: int, decodes: int, prefills: int) -> Step:
+    """Stands for any step with at most so many rows, sequences of one row, and sequences of more."""
+    return Step(rows, decodes, 1, prefills, rows if prefills else 0, is_padded=True)
+
+
+class ModelCache(KVCache):
+    """Each layer has `query_heads` heads, and passes `k` and `v` to `attend` in every step that has a prefill."""
+
+    _prefill_sources: Collection[str] = ()
+    _decode_sources: Collection[str] = ()
+
+    def __init__(self, query_heads: Sequence[int], **arguments: Any) -> None:
+        super().__init__(len(query_heads), **arguments)
+        gpu, kinds = self._backend.driver.properties(), set(zip(self._layout.layers, query_heads, strict=True))
+
+        def attend_sources(step: Step) -> set[str]:
+            return {
+                attend_source(layer.variant, plan.shape, is_chained(gpu))
+                for layer, heads in kinds
+                for plan in plan_attend(gpu, layer, Queries(heads // layer.kv_heads, not layer.variant.is_exact), step)
+            }
+
+        self._prefill_sources = attend_sources(padded_step(2, decodes=0, prefills=1))
+        self._decode_sources = attend_sources(padded_step(1, decodes=1, prefills=0))
+        stores = {store_source(layer.variant, is_chained(gpu)) for layer, _ in kinds}
+        self.sources = [*self._prefill_sources, *self._decode_sources, *stores]
+        """The CUDA C++ of all the kernels that padded steps launch."""
+
+    def plan_padded(self, counts: Mapping[SequenceHandle, int], step: Step) -> None:
+        """As `plan`. Attention leaves the rows that pad the step unwritten, or zero."""
+        self._start_step(self._allocator.growth(counts), step, None)
+
+    def page_ids(self, seq: SequenceHandle) -> tuple[int, ...]:
+        """The sequence's pages among those that `free_pages` counts."""
+        return self._allocator.state(seq).pages[0].ids
+
+    def shortest_fork(self, seq: SequenceHandle) -> int:
+        """The least length above 0 whose windows the sequence will go on holding, or 0 if it has lost no position."""
+        state, window = self._allocator.state(seq), self._layout.narrowest_window
+        floor = max(state.floor, state.length - WAY_BACK)
+        return floor if window is not None and floor > window else 0
+
+    def free_all(self) -> None:
+        for seq in list(self._allocator.states):
+            self.free(seq)
+
+    def _idle_sources(self, step: Step) -> Collection[str]:
+        if not step.prompts:
+            return self._prefill_sources
+        return () if step.short_entries else self._decode_sources
