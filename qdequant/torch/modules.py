@@ -28,8 +28,8 @@ def load_state_dict(
 
     Args:
         path: A GGUF file, any shard of a split model, or an open `GGUFFile`.
-        dtype: That of all the floats, packed or not. By default floats of 16 bits or more keep the file's, so that
-            none is rounded, and the rest are bfloat16. Integers always keep their own.
+        dtype: That of all the floats, packed or not. By default float32 and float64 stay as they are, and the rest
+            are bfloat16. Integers always keep their own.
         device: Where the tensors go. On the CPU they are copies, which do not depend on the file.
     """
     if dtype is not None:
@@ -41,8 +41,7 @@ def load_state_dict(
         packed = Packed(tensor, dtype=dtype, device=device)
         if isinstance(format, PlainFormat):
             values = packed.packed_bytes.view(getattr(torch, format.dtype_name)).view(tensor.shape)
-            is_float8 = values.itemsize == 1  # torch can hardly compute with it, and bfloat16 holds it exactly
-            is_converted = values.is_floating_point() and (dtype is not None or is_float8)
+            is_converted = values.is_floating_point() and (dtype is not None or values.itemsize < 4)
             state[name] = values.to(packed.dtype) if is_converted else values
         else:
             state[name] = packed if packed.ndim > 1 else _quietly_dequantized(packed)

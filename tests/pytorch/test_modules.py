@@ -25,7 +25,7 @@ LAYOUT = {
     "brains": (Type.BF16, (3, 5), torch.Tensor),
     "table": (Type.F32, (1, 6, 32), torch.Tensor),
 }
-FILES_OWN_DTYPES = {"norm": torch.float32, "halves": torch.float16, "table": torch.float32}
+FILES_OWN_DTYPES = {"norm": torch.float32, "table": torch.float32}
 
 
 @pytest.fixture
