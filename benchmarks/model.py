@@ -11,13 +11,13 @@ from benchmarks.report import Options, Table
 from qdequant import GGUFFile
 from qdequant.device import Array, get_backend
 from qdequant.files.gguf_file import model_of
-from qdequant.models.decoder import Decoder
-from qdequant.models.jobs import Job
-from qdequant.models.runner import Runner
-from qdequant.models.seats import PAGE_SIZE, Seats
-from qdequant.models.settings import Settings
-from qdequant.models.spellings import respell
-from qdequant.models.steps import Share
+from qdequant.models.engine.batch import batch_of
+from qdequant.models.engine.request import Call, EngineRequest, SamplingParams, ScheduledRequest, token_array
+from qdequant.models.engine.runner import Runner
+from qdequant.models.engine.sampler import Sampler
+from qdequant.models.engine.shapes import Shapes
+from qdequant.models.engine.state import PAGE_SIZE, StateStore
+from qdequant.models.loader import build_decoder, read_config
 from qdequant.models.text import Text
 
 xp = qdequant.array_module()
@@ -39,26 +39,32 @@ class Scorer:
     """The parts of a `Model`, since that takes only a cache's widths, and lets a prompt see its own rows exactly."""
 
     def __init__(self, file: GGUFFile) -> None:
-        metadata, stored = respell(model_of(file))
-        self._backend, self.settings = get_backend(), Settings(metadata)
-        self._decoder = Decoder(self._backend, self.settings, stored, progress=False)
+        self._backend, (self.config, stored) = get_backend(), read_config(model_of(file))
+        self._decoder, self._loader = build_decoder(self._backend, self.config, stored)
+        self._loader.weights.upload(self._backend, progress=False)
 
     def logits(self, setting: Setting, chunks: list[list[int]]) -> Array:
-        length, seats = len(chunks[0]), self._seats(setting, sum(map(len, chunks)), len(chunks))
-        runner = Runner(self._backend, self._decoder, seats, has_exact_prompts=False)
-        logits = xp.empty((len(chunks), length, self._decoder.vocabulary), xp.float32)
-        seated = {Job(chunk, logits=own): seats.take() for chunk, own in zip(chunks, logits, strict=True)}
+        count, length, vocab_size = len(chunks), len(chunks[0]), self._decoder.vocab_size
+        state, sampler = self._state(setting, count * length, count), Sampler(self._loader.kernels, vocab_size, count)
+        runner = Runner(self._backend, self._decoder, sampler, state, Shapes(count, count * STEP))
+        runner.sees_own_rows = False
+        logits, requests = xp.empty((count, length, vocab_size), xp.float32), []
+        for slot, chunk in enumerate(chunks):
+            requests.append(EngineRequest(token_array(chunk), SamplingParams(), 0, length, Call(), slot=slot))
+            state.start(slot)
         for start in range(0, length, STEP):
-            runner.run([Share(job, seat, start, STEP, draws=False) for job, seat in seated.items()])
+            hidden = runner.forward(batch_of([ScheduledRequest(request, start, STEP, 0) for request in requests]))
+            for slot in range(count):
+                runner.write_logits(hidden, slot * STEP, logits[slot, start : start + STEP])
         return logits
 
     def sizes(self, setting: Setting) -> tuple[int, int]:
-        """The bytes of a position in all layers, and those of a sequence's rings and openings."""
-        one, two = (self._seats(setting, pages * PAGE_SIZE, 1).nbytes for pages in (1, 2))
+        """The bytes of a position in all layers, and those of a sequence's rings and sink tokens."""
+        one, two = (self._state(setting, pages * PAGE_SIZE, 1).nbytes for pages in (1, 2))
         return (two - one) // PAGE_SIZE, 2 * one - two
 
-    def _seats(self, setting: Setting, capacity: int, count: int) -> Seats:
-        return Seats(self._backend, self.settings, capacity, count, **setting._asdict())
+    def _state(self, setting: Setting, capacity: int, num_slots: int) -> StateStore:
+        return StateStore(self._backend, self._loader.states, capacity, num_slots, 0, **setting._asdict())
 
 
 REFERENCE = Setting(16, 16)
@@ -83,8 +89,8 @@ def run(options: Options) -> list[Table]:
     if len(lengths) != 1 or (length := min(lengths)) % STEP or not length:
         raise ValueError(f"chunks must have one length, a multiple of {STEP}, found {sorted(lengths)}")
     model = Scorer(file)
-    if length > model.settings.context:
-        raise ValueError(f"chunks must fit the model's context of {model.settings.context}, found {length}")
+    if length > model.config.context_length:
+        raise ValueError(f"chunks must fit the model's context of {model.config.context_length}, found {length}")
     with ThreadPoolExecutor(len(SETTINGS)) as threads:  # NVRTC takes seconds for each cache, and releases the GIL
         list(threads.map(functools.partial(model.logits, chunks=[chunk[:STEP] for chunk in chunks]), SETTINGS))
 

@@ -1,4 +1,4 @@
-"""GGUF weights and a low-bit K/V cache for CuPy: bit-exact, at the speed of memory."""
+"""GGUF models on NVIDIA GPUs: bit-exact dequantizing for CuPy, packed products, a low-bit K/V cache and an engine."""
 
 import importlib
 import typing
@@ -15,18 +15,23 @@ if typing.TYPE_CHECKING:
     from qdequant.files.saving import save
     from qdequant.kvcache import KVCache, SequenceHandle
     from qdequant.models.model import Model
+    from qdequant.models.reply import Completion, Delta
+    from qdequant.models.request import Request
     from qdequant.ops.quantize import quantize
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CacheFullError",
+    "Completion",
+    "Delta",
     "Error",
     "FormatError",
     "GGUFFile",
     "KVCache",
     "Model",
     "NoDeviceError",
+    "Request",
     "SequenceHandle",
     "Tensor",
     "UnsupportedTypeError",
@@ -40,8 +45,11 @@ __all__ = [
 ]
 
 _LATE = {
+    "Completion": "models.reply",
+    "Delta": "models.reply",
     "KVCache": "kvcache",
     "Model": "models.model",
+    "Request": "models.request",
     "SequenceHandle": "kvcache",
     "quantize": "ops.quantize",
     "save": "files.saving",

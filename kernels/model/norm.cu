@@ -1,7 +1,7 @@
-// RMS norm of the residual stream, a block to a row. A branch may first be normalized and added to the stream.
+// RMS norm of the residual, a block to a row. A branch may first be normalized and added to the residual.
 #include "math.cuh"
 
-constexpr int QUADS = WIDTH / 4;
+constexpr int QUADS = HIDDEN_SIZE / 4;
 constexpr int OWN_QUADS = (QUADS + THREADS - 1) / THREADS;
 
 template <typename Visit>
@@ -35,7 +35,7 @@ struct Row {
             const auto [x, y, z, w] = quads[i];
             squares += x * x + y * y + z * z + w * w;
         });
-        const float factor = reciprocal_root(block_sum<THREADS>(squares) * (1.0f / WIDTH) + epsilon);
+        const float factor = reciprocal_root(block_sum<THREADS>(squares) * (1.0f / HIDDEN_SIZE) + epsilon);
         update(weight, [&](float value, float scale) { return value * factor * scale; });
     }
 
@@ -54,16 +54,16 @@ struct Row {
 extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const NormParameters given) {
     if (blockIdx.x == 0) for_own_quads([&](int, int quad) { prefetch_to_l2(given.weight + 4 * quad); });
     take_turn();
-    const u64 source = u64(given.rows ? given.rows[blockIdx.x] : blockIdx.x) * WIDTH, target = u64(blockIdx.x) * WIDTH;
+    const u64 first = u64(blockIdx.x) * HIDDEN_SIZE;
     const Row weight(given.weight);
-    Row row(given.stream + source);
+    Row row(given.residual + first);
     if (given.branch) {
-        Row branch(given.branch + source);
+        Row branch(given.branch + first);
         branch.normalize(Row(given.branch_weight), given.epsilon);
         row.update(branch, [](float a, float b) { return a + b; });
-        if (!given.rows) row.store(given.stream + source);  // picked rows may repeat, and nothing follows them
+        row.store(given.residual + first);
     }
     row.normalize(weight, given.epsilon);
-    if (given.is_float16) row.store(static_cast<u16*>(given.out) + target);
-    else row.store(static_cast<float*>(given.out) + target);
+    if (given.is_float16) row.store(static_cast<u16*>(given.out) + first);
+    else row.store(static_cast<float*>(given.out) + first);
 }

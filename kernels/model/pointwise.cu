@@ -57,3 +57,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) soft_cap(const PointwisePa
     const float cap = given.constant, slope = 2 * reciprocal(cap);
     apply(given, [&](float value, float) { return cap * (2 * sigmoid(value * slope) - 1); });
 }
+
+// Copies float32 rows of `head_width` values into rows of `width`, which end in zeros.
+extern "C" __global__ void __launch_bounds__(THREADS) pad_rows(const PointwiseParameters given) {
+    take_turn();
+    float* row = static_cast<float*>(given.out) + u64(blockIdx.x) * given.width;
+    for (u32 at = blockIdx.y * THREADS + threadIdx.x; at < given.width; at += gridDim.y * THREADS) {
+        row[at] = at < given.head_width ? load(given.values, 0, at) : 0;
+    }
+}

@@ -1,4 +1,4 @@
-// Picks each row's PICKS best experts, and weighs them by a softmax over their logits. A warp takes one row.
+// Picks each row's best experts, and weighs them by a softmax over their logits. A warp takes one row.
 #include "math.cuh"
 
 constexpr int LANE_EXPERTS = (EXPERTS + WARP - 1) / WARP;
@@ -34,14 +34,14 @@ extern "C" __global__ void __launch_bounds__(WARP) route(const RouteParameters g
     u32 own_expert = 0;  // lane i keeps pick i
     float own_logit = -infinity();
 #pragma unroll
-    for (int pick = 0; pick < PICKS; ++pick) {
+    for (int pick = 0; pick < EXPERTS_PER_TOKEN; ++pick) {
         float logit;
         const u32 expert = take_best(ranks, logit);
         if (pick == lane_id()) own_expert = expert, own_logit = logit;
     }
     const float weight = exponential(own_logit - __shfl_sync(ALL_LANES, own_logit, 0)), total = warp_sum(weight);
-    if (lane_id() < PICKS) {
-        given.ids[blockIdx.x * PICKS + lane_id()] = own_expert;
-        given.weights[blockIdx.x * PICKS + lane_id()] = weight * reciprocal(total);
+    if (lane_id() < EXPERTS_PER_TOKEN) {
+        given.ids[blockIdx.x * EXPERTS_PER_TOKEN + lane_id()] = own_expert;
+        given.weights[blockIdx.x * EXPERTS_PER_TOKEN + lane_id()] = weight * reciprocal(total);
     }
 }

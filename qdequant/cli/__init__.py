@@ -96,6 +96,14 @@ def _add_run_arguments(command: argparse.ArgumentParser) -> None:
         "-p", "--prompt", help="follows any text that is piped in; without either, a terminal gets a chat of many turns"
     )
     add("--chat", action="store_true", help="answer the prompt as a user's message, by the file's chat template")
+    add("--system", metavar="TEXT", help="a system message to begin the chat with; implies --chat")
+    add(
+        "--no-thinking",
+        dest="thinking",
+        action="store_const",
+        const=False,
+        help="ask the chat template for an answer without reasoning; implies --chat",
+    )
     add(
         "-n",
         "--max-tokens",
@@ -109,13 +117,22 @@ def _add_run_arguments(command: argparse.ArgumentParser) -> None:
         metavar="T",
         type=_number(lambda text: real(float(text), "T", 0, 1e30)),
         default=0.0,
-        help="the temperature; default: 0, which takes the likeliest token; above 0, top-k and top-p are the file's",
+        help="the temperature; default: 0, which takes the likeliest token",
     )
+    add(
+        "--top-k",
+        metavar="K",
+        type=_number(lambda text: integer(int(text), "K", 0) or sys.maxsize),
+        help="sample from so many of the likeliest tokens, or all with 0; default: the file's, or all",
+    )
+    share = _number(lambda text: real(float(text), "P", 0, 1))
+    add("--top-p", metavar="P", type=share, help="of those, the fewest that make up P; default: the file's, or 1")
+    add("--min-p", metavar="P", type=share, help="none under P times the likeliest; default: the file's, or 0")
     add(
         "--seed",
         metavar="S",
         type=_number(lambda text: integer(int(text), "S", 0, 2**64 - 1)),
-        help="makes the draws repeatable",
+        help="makes the samples repeatable",
     )
     add(
         "--capacity",
@@ -126,6 +143,12 @@ def _add_run_arguments(command: argparse.ArgumentParser) -> None:
     for flag, side in ("--k-bits", "keys"), ("--v-bits", "values"):
         summary = f"the width of the cached {side}: 2 to 8, or 16; default: 8"
         add(flag, metavar="B", type=int, choices=_CACHE_WIDTHS, default=8, help=summary)
+    add(
+        "--no-prefix-cache",
+        dest="prefix_cache",
+        action="store_false",
+        help="compute a chat's whole history again in each turn",
+    )
 
 
 def _add_quantize_arguments(command: argparse.ArgumentParser) -> None:

@@ -94,7 +94,8 @@ _load_ptx = functools.cache(_EmulatedModule)
 
 class _EmulatedRecorder:
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
-        token = _recording.set(launches := [])
+        launches: list[Callable[[], None]] = []
+        token = _recording.set(launches)
         try:
             work()
         finally:

@@ -28,6 +28,11 @@ class Group(NamedTuple):
     share: int
     """The consecutive pages that each sequence owns, or 0 if it takes them as it grows."""
 
+    @property
+    def window_pages(self) -> int:
+        """The most pages that a decoding sequence holds in a group with a window."""
+        return ceil_div((self.window or 0) + WAY_BACK + FEW_ROWS, self.page_size) + 1
+
     def window_start(self, length: int) -> int:
         """The first position that a sequence of that length must hold."""
         return 0 if self.window is None else max(length - self.window, 0)
@@ -78,10 +83,10 @@ class CacheLayout:
             size = min(size, positions & -positions)
             return Group(window, kv_heads, size, 0, sequences * positions // size, positions // size)
         pages = settings.capacity // size + (0 if settings.paged else sequences)  # a share may end inside a page
-        if window is not None:
-            each = ceil_div(window + WAY_BACK + FEW_ROWS, size) + 1
-            pages = min(pages, sequences * each + ceil_div(_USUAL_PROMPT, size))
-        return Group(window, kv_heads, size, 0, pages, 0)
+        group = Group(window, kv_heads, size, 0, pages, 0)
+        if window is None:
+            return group
+        return group._replace(pool_pages=min(pages, sequences * group.window_pages + ceil_div(_USUAL_PROMPT, size)))
 
 
 def _widest_first(kind: tuple[int | None, int]) -> tuple[int, int]:

@@ -58,4 +58,4 @@ def _as_float16(side: Side, records: Bytes) -> Bytes:
     with np.errstate(over="ignore", invalid="ignore"):
         values = ((by_piece - _ZERO_CODE) * scales.copy().view("<f2")[..., None]).astype("<f2")
     values[np.isinf(values)] = np.nan  # as `append` stores them
-    return values.view(np.uint8).reshape(*groups[:2], side.opening.token_bytes)
+    return np.reshape(values.view(np.uint8), (*groups[:2], side.opening.token_bytes))

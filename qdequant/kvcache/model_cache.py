@@ -39,6 +39,21 @@ class ModelCache(KVCache):
         self.sources = [*self._prefill_sources, *self._decode_sources, *stores]
         """The CUDA C++ of all the kernels that padded steps launch."""
 
+    @property
+    def has_ring(self) -> bool:
+        return self._layout.ring_rows > 0
+
+    @property
+    def page_bytes(self) -> int:
+        """What `page_size` more positions of capacity take in the layers that have no window."""
+        return sum(group.page_bytes for group in self._layout.groups if group.window is None)
+
+    @property
+    def sequence_bytes(self) -> int:
+        """What one more of `max_sequences` takes, at most: its slot, and the pages of its windows."""
+        windows = [group for group in self._layout.groups if group.window is not None]
+        return self._layout.slot_bytes + sum(group.window_pages * group.page_bytes for group in windows)
+
     def plan_padded(self, counts: Mapping[SequenceHandle, int], step: Step) -> None:
         """As `plan`. Attention leaves the rows that pad the step unwritten, or zero."""
         self._start_step(self._allocator.growth(counts), step, None)

@@ -1,9 +1,12 @@
-"""The `Model` class: checks every call, and turns it into jobs for the engine."""
+"""The `Model` class: checks every call, and turns it into requests for the engine's thread."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+import queue
+import weakref
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, NoReturn, Self, Unpack
 
 import numpy as np
 import numpy.typing as npt
@@ -13,29 +16,36 @@ from qdequant.device import AMPERE, Array, get_backend
 from qdequant.dtypes import FLOAT32
 from qdequant.files import GGUFFile
 from qdequant.files.gguf_file import model_of
-from qdequant.models.decoder import Decoder
-from qdequant.models.engine import Engine
-from qdequant.models.jobs import Job, Order, with_prefixes
-from qdequant.models.sampling import NOT_FINITE, Sampling
-from qdequant.models.seats import Seats
-from qdequant.models.settings import Settings
-from qdequant.models.spellings import respell
+from qdequant.files.progress import progress_bar
+from qdequant.models.checkpoint.sampling_defaults import with_file_defaults
+from qdequant.models.engine.request import Call, EngineRequest, Output, SamplingParams, token_array
+from qdequant.models.engine.worker import Listener, Worker
+from qdequant.models.loader import Limits, load_engine, read_config
+from qdequant.models.options import Options, checked_ids, checked_params, split_stops
+from qdequant.models.reply import Completion, Reply
+from qdequant.models.request import Request
 from qdequant.models.text import Text, stop_tokens
 
 _MAX_CAPACITY, _MAX_SEQUENCES = 2**22, 2**14
+_SCORING = SamplingParams(logprobs=0)
+_SECONDS_TO_END = 5
+"""How long a dropped model waits for its engine. The collector may run in a thread that the engine is waiting for."""
 
 Tokens = Sequence[int] | npt.NDArray[np.integer[Any]]
+Prompt = str | Tokens
 
 
 class Model:
-    """A language model from a GGUF file, on the current GPU. Use it from one thread at a time.
+    """A language model from a GGUF file, on the current GPU. Any number of threads may use it at once.
 
     Args:
         path: A GGUF file, any shard of a split model, or an open `GGUFFile`.
         capacity: Positions over all sequences. By default the model's context length, but at most 32,768.
         max_sequences: How many sequences may run together.
         k_bits, v_bits: The widths of the K/V cache: 2 to 8, or 16.
-        progress: Whether to show a progress bar on stderr while the weights load.
+        prefix_cache: Whether a prompt may start from what earlier requests computed. If not, the same call gives the
+            same bits.
+        progress: Whether to show progress bars on stderr while the weights load and the kernels compile.
 
     Raises:
         NotImplementedError: The file has an architecture, a tensor or a setting that would be computed wrongly.
@@ -50,50 +60,85 @@ class Model:
         max_sequences: int = 16,
         k_bits: npt.ArrayLike = 8,
         v_bits: npt.ArrayLike = 8,
+        prefix_cache: bool = True,
         progress: bool = False,
     ) -> None:
-        stored, progress = model_of(path), flag(progress, "progress")
-        metadata, stored = respell(stored)
-        settings = Settings(metadata)
-        self._context, seat_count = settings.context, integer(max_sequences, "max_sequences", 1, _MAX_SEQUENCES)
-        self._capacity = integer(
-            settings.usual_capacity if capacity is None else capacity, "capacity", 1, _MAX_CAPACITY
+        (config, stored), progress = read_config(model_of(path)), flag(progress, "progress")
+        self._context_length = config.context_length
+        self._limits = Limits(
+            integer(config.default_capacity if capacity is None else capacity, "capacity", 1, _MAX_CAPACITY),
+            integer(max_sequences, "max_sequences", 1, _MAX_SEQUENCES),
+            flag(prefix_cache, "prefix_cache"),
         )
         self._backend = backend = get_backend()
         backend.driver.properties().require(AMPERE, "Model")
         with backend.driver.scope(None):
-            try:  # before the weights, which take far longer to find that they do not fit
-                seats = Seats(backend, settings, self._capacity, seat_count, k_bits=k_bits, v_bits=v_bits)
-            except MemoryError as error:
-                sizes = f"capacity={self._capacity} and max_sequences={seat_count}"
-                raise MemoryError(f"{stored.path}: the cache does not fit with {sizes}: {error}") from None
-            try:
-                decoder = Decoder(backend, settings, stored, progress)
-            except MemoryError as error:
-                cache = f"{seats.nbytes:,} bytes, which a smaller capacity or max_sequences would lessen"
-                raise MemoryError(f"{error}. The cache took {cache}") from None
-            self._engine, self._vocabulary = Engine(backend, decoder, seats), decoder.vocabulary
-        stored.metadata.detach()
-        self._metadata, self._text = stored.metadata, Text(stored.metadata)
+            self._refuse_capture()
+            self._anchor: Array = backend.memory.allocate((1,), np.uint8)  # tells a call's scope the model's GPU
+            stream = backend.driver.new_stream()
+            engine, self._vocab_size = load_engine(
+                backend, config, stored, self._limits, stream, progress, k_bits=k_bits, v_bits=v_bits
+            )
+            stored.metadata.detach()
+            self._metadata, self._text = stored.metadata, Text(stored.metadata)
+            self._worker = Worker(backend, engine, stream)
+        weakref.finalize(self, self._worker.close, _SECONDS_TO_END)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Model cannot be copied or pickled; make another from its file")
 
-    def logits(self, tokens: Tokens) -> Array:
-        """What follows each of one fresh sequence's tokens: (len(tokens), vocabulary) in float32, on the device."""
-        ids = self._checked_ids(tokens, "tokens")
-        self._check_length(len(ids), "tokens", spare=0)
-        with self._engine.scope():
-            logits = self._backend.memory.allocate((len(ids), self._vocabulary), FLOAT32)
-        job = Job(ids, logits=logits, is_over=not ids)
-        with self._engine.running([job]) as call:
-            while not job.is_over:
-                self._engine.advance(call)
-        return logits
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels all requests and frees the GPU's memory. Only the calls for text work afterwards."""
+        self._worker.close()
+        self._anchor = None
+
+    @property
+    def context_length(self) -> int:
+        return self._context_length
+
+    @property
+    def capacity(self) -> int:
+        return self._limits.capacity
+
+    @property
+    def vocab_size(self) -> int:
+        return self._vocab_size
+
+    @functools.cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        """The ids at which a reply ends by default: the file's ends of text and of turn."""
+        return stop_tokens(self._metadata)
+
+    def submit(self, prompt: Prompt, **options: Unpack[Options]) -> Request:
+        """Starts a reply to a text or a list of ids, and returns at once. docs/models.md lists the options."""
+        (request,) = self._submit({"prompt": prompt}, options)
+        return request
+
+    def complete(
+        self, prompts: Iterable[Prompt], *, progress: bool = False, **options: Unpack[Options]
+    ) -> list[Completion]:
+        """The replies to all the prompts, in their order. It takes the options of `submit`."""
+        progress, completions = flag(progress, "progress"), []
+        requests = self._submit(_named(prompts), options)
+        try:
+            with progress_bar("complete", len(requests), progress, unit="prompt") as advance:
+                for request in requests:
+                    completions.append(request.result())
+                    advance(1)
+        finally:
+            for request in reversed(requests):  # the waiting ones first, or they would start in the others' place
+                request.cancel()
+        return completions
 
     def generate(
         self,
-        prompts: Iterable[str | Tokens],
+        prompts: Iterable[Prompt],
         *,
         max_tokens: int | None = None,
         temperature: float = 0.0,
@@ -110,21 +155,42 @@ class Model:
             temperature: Divides the logits. At 0 the likeliest token is taken.
             top_k: Keeps so many of the likeliest tokens.
             top_p: Of those, keeps the fewest that have this share of the probability.
-            seed: Makes the draws repeatable.
-            stop: Ids that end a sequence and are not given. By default the file's ends of text and of turn.
+            seed: Makes the samples repeatable.
+            stop: Ids that end a sequence and are not given. By default `stop_tokens`.
         """
-        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
-            raise TypeError(f"prompts must be a list of texts or of lists of ids, found {type(prompts).__name__}")
-        most = self._context if max_tokens is None else integer(max_tokens, "max_tokens", 0)
-        ends = self._usual_stops if stop is None else frozenset(self._checked_ids(stop, "stop"))
-        order, jobs = Order(Sampling.checked(temperature, top_k, top_p, seed), ends), []
-        for index, prompt in enumerate(prompts):
-            ids = self._checked_ids(self.encode(prompt) if isinstance(prompt, str) else prompt, f"prompt {index}")
-            if not ids:
-                raise ValueError(f"prompt {index} must have a token, found none")
-            self._check_length(len(ids), f"prompt {index}", spare=1)
-            jobs.append(Job(ids, order, index, len(ids), longest=min(len(ids) + most, self._context, self._capacity)))
-        return self._generate(with_prefixes(jobs if most else []))
+        named = _named(prompts)
+        stops = self.stop_tokens if stop is None else frozenset(checked_ids(stop, "stop", self._vocab_size))
+        options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        params = checked_params(options, stops, self._vocab_size)
+        return self._generate(self._sampling_requests(named, params, max_tokens))
+
+    def score(self, pairs: Iterable[tuple[Prompt, Prompt]]) -> list[npt.NDArray[np.float32]]:
+        """For each (context, continuation), the log-probability of each of the continuation's tokens.
+
+        Two texts are encoded as one, and a token that spans both counts as the continuation's.
+        """
+        if isinstance(pairs, str | bytes) or not isinstance(pairs, Iterable):
+            raise TypeError(f"pairs must be a list of (context, continuation), found {type(pairs).__name__}")
+        call = Call()
+        requests = [self._scoring_request(pair, index, call) for index, pair in enumerate(pairs)]
+        logprobs: list[list[float | None]] = [[] for _ in requests]
+        with contextlib.closing(self._outputs(requests)) as outputs:
+            for output in outputs:
+                logprobs[output.request.prompt_index].append(output.logprob)
+        return [np.array(own, np.float32) for own in logprobs]
+
+    def logits(self, tokens: Tokens) -> Array:
+        """What follows each of one fresh sequence's tokens: (len(tokens), vocab_size) in float32, on the device."""
+        ids, driver = checked_ids(tokens, "tokens", self._vocab_size), self._backend.driver
+        self._check_length(len(ids), "tokens", spare=0)
+        self._check_open()
+        with driver.scope(None, self._anchor):
+            self._refuse_capture()
+            logits = self._backend.memory.allocate((len(ids), self._vocab_size), FLOAT32)
+            driver.synchronize()  # work on the caller's stream may still use that memory
+        request = EngineRequest(token_array(ids), _SCORING, 0, len(ids), Call(), logits=logits)
+        list(self._outputs([request]))
+        return logits
 
     def encode(self, text: str) -> list[int]:
         """With a start token if the file asks for one. Special tokens that are written out become their ids."""
@@ -133,47 +199,110 @@ class Model:
     def decode(self, tokens: Iterable[int]) -> str:
         return self._text.decode(tokens)
 
-    def chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """The prompt for the assistant's next turn, by the file's template. Special tokens in a message stay text."""
-        return self._text.chat_prompt(messages)
+    def chat_prompt(self, messages: Sequence[Mapping[str, Any]], *, thinking: bool | str | None = None) -> list[int]:
+        """The prompt for the assistant's next turn, by the file's template. Special tokens in a message stay text.
 
-    @functools.cached_property
-    def _usual_stops(self) -> frozenset[int]:
-        """Finding them takes a pass over the vocabulary."""
-        return stop_tokens(self._metadata)
+        `thinking` is None for the template's default, True or False, or an effort such as "low".
+        """
+        return self._text.chat_prompt(messages, thinking=thinking)
 
-    def _generate(self, jobs: list[Job]) -> Generator[tuple[int, int], None, None]:
-        with self._engine.running(jobs) as call:
-            for job in jobs:
-                while call.news or not job.is_over:
-                    if call.news:
-                        yield from _new_tokens(call.news.popleft())
-                    else:
-                        self._engine.advance(call)
+    def _submit(self, prompts: Mapping[str, Prompt], options: Options) -> list[Request]:
+        stop, stop_ids, stop_texts = options.get("stop"), self.stop_tokens, list[str]()
+        if stop is not None:
+            ids, stop_texts = split_stops(stop, self._vocab_size)
+            stop_ids = stop_ids.union(ids) if stop_texts else frozenset(ids)
+        if stop_texts:
+            self._text.check(chat=False)
+        params = checked_params(with_file_defaults(options, self._metadata), stop_ids, self._vocab_size)
+        has_text, listeners, requests = self._text.is_readable, dict[EngineRequest, Listener](), []
+        for request in self._sampling_requests(prompts, params, options.get("max_tokens")):
+            reply = Reply(self._text.detokenizer() if has_text else None, stop_texts, params.logprobs is not None)
+            requests.append(Request(reply, functools.partial(self._cancel, request)))
+            if request.end > request.first_output_row:
+                listeners[request] = reply
+            else:
+                reply(Output(request, finish_reason="length"))
+        self._worker.submit(listeners)
+        return requests
 
-    def _checked_ids(self, tokens: Any, name: str) -> list[int]:
-        tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
-        if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
-            raise TypeError(f"{name} must be a list of token ids, found {type(tokens).__name__}")
-        ids = list(tokens)
-        if set(map(type, ids)) - {int} or min(ids, default=0) < 0 or max(ids, default=0) >= self._vocabulary:
-            return [integer(token, f"a token id of {name}", 0, self._vocabulary - 1) for token in ids]
-        return ids
+    def _cancel(self, request: EngineRequest) -> None:
+        """As a method, it also keeps the model alive for as long as a `Request` has it."""
+        self._worker.cancel([request])
+
+    def _generate(self, requests: list[EngineRequest]) -> Generator[tuple[int, int], None, None]:
+        with contextlib.closing(self._outputs(requests)) as outputs:
+            for request, token, *_ in outputs:
+                if token is not None:
+                    request.call.is_awaited = False
+                    yield request.prompt_index, token
+                    request.call.is_awaited = True
+
+    def _outputs(self, requests: list[EngineRequest]) -> Generator[Output, None, None]:
+        """Runs the requests that have anything to give, and cancels them if it is closed before they end."""
+        requests = [request for request in requests if request.end > request.first_output_row]
+        inbox, unfinished = queue.SimpleQueue[Output](), len(requests)
+        try:
+            self._worker.submit(dict.fromkeys(requests, inbox.put))
+            while unfinished:
+                if (output := inbox.get()).error:
+                    raise output.error
+                if output.finish_reason == "cancelled":
+                    raise ValueError("the model was closed before this call had ended")
+                unfinished -= output.is_last
+                yield output
+        finally:
+            if unfinished:
+                self._worker.cancel(requests)
+
+    def _sampling_requests(
+        self, prompts: Mapping[str, Prompt], params: SamplingParams, max_tokens: int | None
+    ) -> list[EngineRequest]:
+        self._check_open()
+        longest, call, requests = min(self._context_length, self.capacity), Call(), []
+        most = longest if max_tokens is None else integer(max_tokens, "max_tokens", 0)
+        for index, (name, prompt) in enumerate(prompts.items()):
+            if not (ids := self._ids_of(prompt, name)):
+                raise ValueError(f"{name} must have a token, found none")
+            self._check_length(len(ids), name, spare=1)
+            end = min(len(ids) + most, longest) - 1  # the reply's last token is not computed
+            requests.append(EngineRequest(token_array(ids), params, len(ids) - 1, end, call, index))
+        return requests
+
+    def _scoring_request(self, pair: Any, index: int, call: Call) -> EngineRequest:
+        self._check_open()
+        if isinstance(pair, str | bytes) or not isinstance(pair, Sequence) or len(pair) != 2:
+            raise TypeError(f"pair {index} must be a context and a continuation, found {pair!r:.80}")
+        if isinstance(pair[1], str):
+            pair = self._text.encode_pair(*pair)
+        context = self._ids_of(pair[0], f"the context of pair {index}")
+        continuation = checked_ids(pair[1], f"the continuation of pair {index}", self._vocab_size)
+        if not context:
+            raise ValueError(f"the context of pair {index} must have a token, found none")
+        self._check_length(len(context) + len(continuation), f"pair {index}", spare=0)
+        tokens = token_array(context + continuation)[:-1]
+        return EngineRequest(tokens, _SCORING, len(context) - 1, len(tokens), call, index, targets=continuation)
+
+    def _ids_of(self, prompt: Prompt, name: str) -> list[int]:
+        return checked_ids(self.encode(prompt) if isinstance(prompt, str) else prompt, name, self._vocab_size)
 
     def _check_length(self, length: int, name: str, spare: int) -> None:
-        for limit, what in (self._context, "context length"), (self._capacity, "capacity"):
+        for limit, what in (self._context_length, "context length"), (self.capacity, "capacity"):
             if length + spare > limit:
                 raise ValueError(
                     f"{name} must have at most {limit - spare} tokens for the model's {what} of {limit}, found {length}"
                 )
 
+    def _check_open(self) -> None:
+        if self._worker.is_closed:
+            raise ValueError("the model is closed")
 
-def _new_tokens(job: Job) -> Iterator[tuple[int, int]]:
-    for token in job.tokens[job.given : job.given + 1]:
-        if token == NOT_FINITE:
-            raise FloatingPointError(
-                f"the logits of prompt {job.index} are not finite: the file has such weights, "
-                "or its queries, keys or values pass float16's range"
-            )
-        job.given += 1
-        yield job.index, token
+    def _refuse_capture(self) -> None:
+        if self._backend.driver.is_capturing():
+            raise RuntimeError("a Model cannot be captured in a CUDA graph: it makes its own")
+
+
+def _named(prompts: Iterable[Prompt]) -> dict[str, Prompt]:
+    """The prompts by what an error calls them."""
+    if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
+        raise TypeError(f"prompts must be a list of texts or of lists of ids, found {type(prompts).__name__}")
+    return {f"prompt {index}": prompt for index, prompt in enumerate(prompts)}

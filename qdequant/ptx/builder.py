@@ -7,10 +7,8 @@ import numpy as np
 import numpy.typing as npt
 
 from qdequant.ptx.target import Target
-from qdequant.ptx.values import UNBOUND, Code, Register, Variable
+from qdequant.ptx.values import UNBOUND, Code, Register
 from qdequant.structs import Struct, pointer
-
-__all__ = ["Code", "Routine", "Variable", "module_text", "table_text", "wide_parameters"]
 
 _TABLE_WORDS_PER_LINE = 8
 

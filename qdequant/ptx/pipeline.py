@@ -1,9 +1,8 @@
 """What lets work overlap: asynchronous copies, `mbarrier`s, and dependent launch."""
 
-from qdequant.ptx.builder import Code, Variable
 from qdequant.ptx.memory import VECTOR_BYTES
 from qdequant.ptx.target import Target
-from qdequant.ptx.values import LANES, Int, Long, Predicate
+from qdequant.ptx.values import LANES, Code, Int, Long, Predicate, Variable
 
 _BARRIER_BYTES = 8
 

@@ -1,3 +1,4 @@
+import codecs
 import io
 import itertools
 import os
@@ -33,23 +34,36 @@ class FakeModel:
     """Stands for the class and its instance. Each reply is the next of `replies`, an iterable of bytes."""
 
     def __init__(self):
-        self.replies, self.loads, self.prompts, self.open_calls = [], [], [], 0
-        self.on_load, self.context = lambda: None, CONTEXT
+        self.replies, self.loads, self.prompts, self.open_requests = [], [], [], 0
+        self.on_load, self.context, self.cached_tokens = lambda: None, CONTEXT, 0
 
     def __call__(self, file, **options):
         self.loads.append(options)
         self.on_load()
         return self
 
-    def generate(self, prompts, **options):
-        (ids,), self.options = prompts, options
+    def submit(self, ids, **options):
+        self.options = {name: value for name, value in options.items() if value is not None}
         self.prompts.append(bytes(ids).decode())
-        assert not self.open_calls  # which would hold the only seat
-        self.open_calls += 1
-        try:
-            yield from ((0, token) for token in itertools.islice(self.replies.pop(0), self.context - len(ids)))
-        finally:
-            self.open_calls -= 1
+        assert not self.open_requests  # which would hold the only slot
+        self.open_requests += 1
+        return FakeRequest(self, ids)
+
+
+class FakeRequest:
+    def __init__(self, model, ids):
+        self.model, self.ids = model, ids
+
+    def __iter__(self):
+        decode = codecs.getincrementaldecoder("utf-8")().decode
+        for token in itertools.islice(self.model.replies.pop(0), self.model.context - len(self.ids)):
+            yield SimpleNamespace(tokens=[token], text=decode(bytes([token])))
+
+    def cancel(self):
+        self.model.open_requests -= 1
+
+    def result(self):
+        return SimpleNamespace(prompt_tokens=len(self.ids), cached_tokens=self.model.cached_tokens)
 
 
 @pytest.fixture
@@ -100,11 +114,10 @@ def keyboard(monkeypatch, fake):
     os.close(outer)
 
 
-def with_ctrl_c(presses):
-    yield from b"Onc"
-    for _ in range(presses):
-        signal.raise_signal(signal.SIGINT)
-    yield from b"e upon a time"
+def with_ctrl_c():
+    yield from b"Once"
+    signal.raise_signal(signal.SIGINT)
+    yield from b" upon a time"
 
 
 @pytest.fixture
@@ -126,30 +139,29 @@ def test_a_real_model_continues_as_llama_cpp_does(run, tmp_path):
 def test_flags_reach_the_model(run, fake, path):
     fake.replies = [b"", b""]
     run("run", path, "-p", "a")
-    assert fake.options == {"max_tokens": None, "temperature": 0, "seed": None}
-    run(
-        "run",
-        path,
-        "-p",
-        "a",
-        "--chat",
-        "-n",
-        5,
-        "--temp",
-        0.5,
-        "--seed",
-        7,
-        "--k-bits",
-        16,
-        "--v-bits",
-        3,
-        "--capacity",
-        9,
-    )
-    assert fake.options == {"max_tokens": 5, "temperature": 0.5, "seed": 7, "top_k": None, "top_p": None}
+    assert fake.options == {"temperature": 0}
+    flags = "--chat -n 5 --temp 0.5 --seed 7 --top-k 4 --top-p 0.9 --min-p 0.1 --k-bits 16 --v-bits 3 --capacity 9"
+    run("run", path, "-p", "a", *flags.split(), "--no-prefix-cache")
+    assert fake.options == {"max_tokens": 5, "temperature": 0.5, "seed": 7, "top_k": 4, "top_p": 0.9, "min_p": 0.1}
     assert fake.prompts == ["a", "u:a;"]
-    common = {"capacity": CONTEXT, "max_sequences": 1, "progress": False}
-    assert fake.loads == [common | {"k_bits": 8, "v_bits": 8}, common | {"k_bits": 16, "v_bits": 3, "capacity": 9}]
+    usual = {"capacity": CONTEXT, "max_sequences": 1, "k_bits": 8, "v_bits": 8, "prefix_cache": True, "progress": False}
+    assert fake.loads == [usual, usual | {"k_bits": 16, "v_bits": 3, "capacity": 9, "prefix_cache": False}]
+
+
+def test_a_system_message_and_no_thinking_reach_the_template(run, fake, tmp_path, keyboard):
+    template = BYTES["tokenizer.chat_template"] + "{{ enable_thinking }}"
+    path = samples.write("llama", tmp_path / "m.gguf", metadata=BYTES | {"tokenizer.chat_template": template})
+    fake.replies = [b"", b"", b"b", b""]
+    run("run", path, "-p", "a", "--system", "Be")
+    run("run", path, "-p", "a", "--no-thinking")
+    keyboard("a\nc\n")
+    run("run", path, "--system", "Be", "--no-thinking")
+    assert fake.prompts == ["s:Be;u:a;", "u:a;False", "s:Be;u:a;False", "s:Be;u:a;a:b;u:c;False"]
+
+
+def test_cached_tokens_are_told_apart(run, fake, path):
+    fake.replies, fake.cached_tokens = [b""], 3
+    assert run("run", path, "-p", "Hello").err.startswith("prompt: 2 tokens after 3 cached, ")
 
 
 def test_the_widths_are_those_of_the_cache(run):
@@ -270,11 +282,13 @@ def test_a_closed_stdout_is_named_and_a_closed_stderr_loses_only_the_speeds(run,
 def test_above_a_temperature_of_0_the_cuts_are_the_files(run, fake, tmp_path):
     advice = {"general.sampling.top_k": 20, "general.sampling.top_p": 0.5, "general.sampling.temp": 0.7}
     path = samples.write("llama", tmp_path / "m.gguf", metadata=BYTES | advice)
-    fake.replies = [b"", b""]
+    fake.replies = [b""] * 3
     run("run", path, "-p", "a")
-    assert fake.options == {"max_tokens": None, "temperature": 0, "seed": None}
+    assert fake.options == {"temperature": 0}
     run("run", path, "-p", "a", "--temp", 2)
-    assert fake.options == {"max_tokens": None, "temperature": 2, "seed": None, "top_k": 20, "top_p": 0.5}
+    assert fake.options == {"temperature": 2, "top_k": 20, "top_p": 0.5}
+    run("run", path, "-p", "a", "--temp", 2, "--top-k", 0)
+    assert fake.options == {"temperature": 2, "top_k": sys.maxsize, "top_p": 0.5}
 
 
 def test_a_terminal_is_not_read_if_a_prompt_is_given(run, fake, path, keyboard):
@@ -309,18 +323,15 @@ def test_a_chat_remembers_its_turns(run, fake, path, keyboard):
 @pytest.mark.usefixtures("usual_ctrl_c")
 def test_ctrl_c_ends_only_the_reply_of_a_chat(run, fake, path, keyboard):
     keyboard("Hi\nMore\n")
-    fake.replies = [with_ctrl_c(presses=1), b"No"]
+    fake.replies = [with_ctrl_c(), b"No"]
     assert run("run", path)[:2] == (0, "Once\nNo\n")
     assert fake.prompts[1] == "u:Hi;a:Once;u:More;"
 
 
 @pytest.mark.usefixtures("usual_ctrl_c")
-@pytest.mark.parametrize(("flags", "presses"), [([], 2), (["-p", "a"], 1)])
-def test_ctrl_c_ends_the_command_otherwise(run, fake, path, keyboard, flags, presses):
-    keyboard("Hi\nMore\n")
-    fake.replies = [with_ctrl_c(presses)]
-    status, out, _ = run("run", path, *flags)
-    assert (status, out.strip()) == (130, "Onc")
+def test_ctrl_c_ends_the_command_otherwise(run, fake, path):
+    fake.replies = [with_ctrl_c()]
+    assert (run("run", path, "-p", "a")[:2], fake.open_requests) == ((130, "Once"), 0)
 
 
 def test_a_message_beyond_the_context_loses_nothing(run, fake, path, keyboard):
@@ -348,6 +359,8 @@ def test_a_full_context_is_reported(run, fake, path):
         ("--temp nan", "found nan"),
         ("--seed -1", "found -1"),
         (f"--seed {2**64}", f"found {2**64}"),
+        ("--top-k -1", "found -1"),
+        ("--min-p 2", "found 2"),
         ("--v-bits 9", "invalid choice"),
     ],
 )

@@ -3,30 +3,36 @@ import math
 import pytest
 
 import qdequant
-from qdequant.models.sampling_defaults import ALL_TOKENS, SamplingDefaults, sampling_defaults
+from qdequant.models.checkpoint.sampling_defaults import ALL_TOKENS, with_file_defaults
+
+ADVICE = {"temp": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05}
 
 
-def read(**keys):
-    return sampling_defaults({f"general.sampling.{key}": value for key, value in keys.items()})
+def read(keys, **options):
+    found = with_file_defaults(options, {f"general.sampling.{key}": value for key, value in keys.items()})
+    return {name: value for name, value in found.items() if value is not None}
 
 
-def test_each_key_gives_its_field():
-    assert set(read()) == {None}
-    assert read(temp=0.6, top_k=20, top_p=0.95, min_p=0.05, penalty_repeat=1.1, penalty_last_n=64) == SamplingDefaults(
-        temperature=0.6, top_k=20, top_p=0.95, min_p=0.05, repeat_penalty=1.1, repeat_last_n=64
-    )
+def test_the_file_gives_only_what_the_call_does_not():
+    assert read({}) == {}
+    assert read(ADVICE) == {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05}
+    assert read(ADVICE, temperature=2, top_k=None, min_p=0) == {
+        "temperature": 2,
+        "top_k": 20,
+        "top_p": 0.95,
+        "min_p": 0,
+    }
 
 
 def test_what_llama_cpp_takes_as_off_is_neutral():
-    off = SamplingDefaults(0, ALL_TOKENS, 1, 0, 1, 0)
-    assert read(temp=0.0, top_k=0, top_p=1.0, min_p=0.0, penalty_repeat=1.0, penalty_last_n=0) == off
-    assert read(temp=-1.0, top_k=-1, top_p=2, min_p=-1.0, penalty_repeat=1, penalty_last_n=0) == off
-    assert read(penalty_last_n=-1).repeat_last_n == ALL_TOKENS
+    off = {"temperature": 1, "top_k": ALL_TOKENS, "top_p": 1, "min_p": 0}
+    assert read({"top_k": 0, "top_p": 1.0, "min_p": 0.0}, temperature=1) == off
+    assert read({"top_k": -1, "top_p": 2, "min_p": -1.0}, temperature=1) == off
+    assert read({"temp": -1.0}) == {"temperature": 0}
 
 
-@pytest.mark.parametrize(
-    ("key", "value"), [("temp", math.nan), ("top_p", "high"), ("min_p", True), ("top_k", 1.5), ("penalty_repeat", 0.0)]
-)
-def test_a_bad_value_is_named(key, value):
+@pytest.mark.parametrize(("key", "value"), [("temp", math.nan), ("top_p", "high"), ("min_p", True), ("top_k", 1.5)])
+def test_a_bad_value_is_named_where_it_would_count(key, value):
     with pytest.raises(qdequant.FormatError, match=f"general.sampling.{key} must be .* found {value!r}"):
-        read(**{key: value})
+        read(ADVICE | {key: value})
+    assert read(ADVICE | {key: value}, temperature=0) == {"temperature": 0}

@@ -9,9 +9,9 @@ from qdequant.cli import main
 from qdequant.device.host_bytes import copy_of
 from qdequant.files.gguf_file import model_of
 from qdequant.formats.description import ForkType
-from qdequant.models.rearranged import concatenated, every_other_row
+from qdequant.models.checkpoint.rearranged import concatenated, every_other_row
 from qdequant.models.settings import Settings
-from qdequant.models.spellings import respell
+from qdequant.models.checkpoint.spellings import respell
 from tests.models import samples
 from tests.models.samples import HEAD_SIZE, KV_HEADS, SAMPLES, TOKENS, VOCABULARY, recorded_logits
 from tests.models.test_architectures import TOLERANCE

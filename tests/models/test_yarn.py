@@ -8,7 +8,7 @@ import pytest
 
 from qdequant.files.gguf_file import model_of
 from qdequant.models.settings import Settings
-from qdequant.models.spellings import respell
+from qdequant.models.checkpoint.spellings import respell
 from tests.models import samples
 from tests.models.samples import HEAD_SIZE, HEADS, KV_HEADS, SAMPLES, TOKENS, VOCABULARY
 from tests.models.test_architectures import TOLERANCE

@@ -1,4 +1,4 @@
-// Prompts go in chunks of rows. With the state S (keys x values) before a chunk, and the chunk's Q, K and V as rows:
+// Prefills go in chunks of rows. With the state S (keys x values) before a chunk, and the chunk's Q, K and V as rows:
 //
 //     R = V - remaining * K S                what the old state misses of each value
 //     O = remaining * Q S + to_outputs R
@@ -25,7 +25,7 @@ struct KeyRecord {
 };
 static_assert(sizeof(KeyRecord) == KEY_RECORD_BYTES);
 
-// For each chunk and value head. Rows past the prompt's end have no decay, and zeros in their columns.
+// For each chunk and value head. Rows past the prefill's end have no decay, and zeros in their columns.
 struct HeadRecord {
     Matrix<CHUNK, CHUNK> to_outputs, to_updates;  // lower triangles
     float remaining[CHUNK];                       // the product of the decays up to and with each row
@@ -41,36 +41,36 @@ DEVICE HeadRecord& head_record(const DeltaParameters& given, int chunk, int head
     return static_cast<HeadRecord*>(given.head_records)[chunk * VALUE_HEADS + head];
 }
 
-// Chunks are numbered without a running sum, at the price of at most one unused number after each prompt.
-struct Prompt : Entry {
+// Chunks are numbered without a running sum, at the price of at most one unused number after each prefill.
+struct Prefill : Entry {
     int first_chunk;
 
-    DEVICE Prompt(const DeltaParameters& given, int index) : Entry(entry_at(given, given.singles + index)) {
-        first_chunk = (first_row - entry_at(given, given.singles).first_row) / CHUNK + index;
+    DEVICE Prefill(const DeltaParameters& given, int index) : Entry(entry_at(given, given.decodes + index)) {
+        first_chunk = (first_row - entry_at(given, given.decodes).first_row) / CHUNK + index;
     }
 
     DEVICE int chunks() const { return (rows + CHUNK - 1) / CHUNK; }
 };
 
-DEVICE Prompt prompt_of_chunk(const DeltaParameters& given, int chunk) {
+DEVICE Prefill prefill_of_chunk(const DeltaParameters& given, int chunk) {
     int low = 0;
-    for (int high = given.prompts; high - low > 1;) {
+    for (int high = given.prefills; high - low > 1;) {
         const int middle = (low + high) / 2;
-        if (Prompt(given, middle).first_chunk <= chunk) low = middle;
+        if (Prefill(given, middle).first_chunk <= chunk) low = middle;
         else high = middle;
     }
-    return Prompt(given, low);
+    return Prefill(given, low);
 }
 
 struct Chunk {
     int number;
-    int offset;  // in rows, from the prompt's first
+    int offset;  // in rows, from the prefill's first
     int first_row;
     int rows;  // none or fewer if the number is unused
 
-    DEVICE Chunk(const Prompt& prompt, int number)
-        : number(number), offset((number - prompt.first_chunk) * CHUNK), first_row(prompt.first_row + offset),
-          rows(min(prompt.rows - offset, CHUNK)) {}
+    DEVICE Chunk(const Prefill& prefill, int number)
+        : number(number), offset((number - prefill.first_chunk) * CHUNK), first_row(prefill.first_row + offset),
+          rows(min(prefill.rows - offset, CHUNK)) {}
 
     // The last row stands in for those past the end, so that loads need no guard.
     DEVICE int readable_row(int index) const { return first_row + min(index, rows - 1); }

@@ -1,15 +1,14 @@
-// Norms and gates a prompt's outputs in place, and keeps its last inputs. A block has one chunk of one value head.
+// Norms and gates a prefill's outputs in place, and keeps its last inputs. A block has one chunk of one value head.
 #include "chunks.cuh"
 
 constexpr int WARP_ROWS = CHUNK / (FINISH_THREADS / WARP);
 
-// Not in prepare.cu, where the prompt's first chunk still reads the ring.
-DEVICE void keep_last_rows(const DeltaParameters& given, const Prompt& prompt) {
-    Slot& slot = slot_at(given, prompt.slot);
+// Not in prepare.cu, where the prefill's first chunk still reads the ring.
+DEVICE void keep_rows_before(const DeltaParameters& given, const Prefill& prefill, int end, Slot& slot) {
     const int first_channel = blockIdx.x * FINISH_THREADS + threadIdx.x;
-    for (int row = max(prompt.rows - HISTORY, 0); row < prompt.rows; ++row) {
+    for (int row = max(end - HISTORY, 0); row < end; ++row) {
         for (int channel = first_channel; channel < CHANNELS; channel += VALUE_HEADS * FINISH_THREADS) {
-            slot.row_at(prompt.start + row)[channel] = mixed_row(given, prompt.first_row + row)[channel];
+            slot.row_at(prefill.start + row)[channel] = mixed_row(given, prefill.first_row + row)[channel];
         }
     }
 }
@@ -17,8 +16,8 @@ DEVICE void keep_last_rows(const DeltaParameters& given, const Prompt& prompt) {
 extern "C" __global__ void __launch_bounds__(FINISH_THREADS) delta_finish(const DeltaParameters given) {
     take_turn();
     const int head = blockIdx.x, first = warp_id() * WARP_ROWS;
-    const Prompt prompt = prompt_of_chunk(given, blockIdx.y);
-    const Chunk chunk(prompt, blockIdx.y);
+    const Prefill prefill = prefill_of_chunk(given, blockIdx.y);
+    const Chunk chunk(prefill, blockIdx.y);
     if (chunk.rows <= 0) return;
 
     const Share weight = Share::load(given.norm, lane_id());
@@ -34,5 +33,8 @@ extern "C" __global__ void __launch_bounds__(FINISH_THREADS) delta_finish(const 
         const Share result = norm_and_gate(outputs[i], weight, z[i], given.epsilon);
         if (first + i < chunk.rows) result.store(result_of(given, chunk.first_row + first + i, head), lane_id());
     }
-    if (chunk.offset == 0) keep_last_rows(given, prompt);
+    if (chunk.offset == 0) keep_rows_before(given, prefill, prefill.rows, slot_at(given, prefill.slot));
+    if (chunk.offset + CHUNK == prefill.snapshot_rows) {
+        keep_rows_before(given, prefill, prefill.snapshot_rows, slot_at(given, prefill.snapshot_slot));
+    }
 }

@@ -1,4 +1,4 @@
-// All of a prompt's work that does not need the state. A block has one chunk of a key head and of its value heads.
+// All of a prefill's work that does not need the state. A block has one chunk of a key head and of its value heads.
 #include "chunks.cuh"
 
 constexpr int WARPS = PREPARE_THREADS / WARP;
@@ -21,7 +21,7 @@ struct Shared {
 // A warp slides down one head's channels.
 class Convolution {
 public:
-    DEVICE Convolution(const DeltaParameters& given, const Prompt& prompt, const Chunk& chunk, int channel)
+    DEVICE Convolution(const DeltaParameters& given, const Prefill& prefill, const Chunk& chunk, int channel)
         : given(given), chunk(chunk), channel(channel) {
         const float* first_weight = given.convolution + channel * TAPS;
         Share by_channel[TAPS];
@@ -30,7 +30,7 @@ public:
 #pragma unroll
         for (int i = 0; i < SHARE * TAPS; ++i) weights[i % TAPS][i / TAPS] = by_channel[i / SHARE][i % SHARE];
 #pragma unroll
-        for (int tap = 0; tap < HISTORY; ++tap) window[tap + 1] = earlier_row(prompt, chunk.offset - HISTORY + tap);
+        for (int tap = 0; tap < HISTORY; ++tap) window[tap + 1] = earlier_row(prefill, chunk.offset - HISTORY + tap);
     }
 
     // Batches must come in order.
@@ -44,11 +44,11 @@ public:
 private:
     DEVICE Share load(const float* row) const { return Share::load(row + channel, lane_id()); }
 
-    DEVICE Share earlier_row(const Prompt& prompt, int offset) const {
-        const int position = prompt.start + offset;
+    DEVICE Share earlier_row(const Prefill& prefill, int offset) const {
+        const int position = prefill.start + offset;
         if (position < 0) return {};
-        const float* kept = slot_at(given, prompt.slot).row_at(position);
-        return load(offset < 0 ? kept : mixed_row(given, prompt.first_row + offset));
+        const float* kept = slot_at(given, prefill.slot).row_at(position);
+        return load(offset < 0 ? kept : mixed_row(given, prefill.first_row + offset));
     }
 
     DEVICE Share slide(const Share& newest) {
@@ -70,9 +70,9 @@ private:
     Share weights[TAPS], window[TAPS];
 };
 
-DEVICE void write_units(const DeltaParameters& given, const Prompt& prompt, const Chunk& chunk, int key_head, int part,
+DEVICE void write_units(const DeltaParameters& given, const Prefill& prefill, const Chunk& chunk, int key_head, int part,
                         Shared& shared) {
-    Convolution convolution(given, prompt, chunk, part == QUERY ? query_channel(key_head) : key_channel(key_head));
+    Convolution convolution(given, prefill, chunk, part == QUERY ? query_channel(key_head) : key_channel(key_head));
     KeyRecord& record = key_record(given, chunk.number, key_head);
 #pragma unroll 1
     for (int first = 0; first < CHUNK; first += BATCH) {
@@ -95,8 +95,8 @@ DEVICE void write_units(const DeltaParameters& given, const Prompt& prompt, cons
     }
 }
 
-DEVICE void write_values(const DeltaParameters& given, const Prompt& prompt, const Chunk& chunk, int head) {
-    Convolution convolution(given, prompt, chunk, value_channel(head));
+DEVICE void write_values(const DeltaParameters& given, const Prefill& prefill, const Chunk& chunk, int head) {
+    Convolution convolution(given, prefill, chunk, value_channel(head));
     float energy = 0;
 #pragma unroll 1
     for (int first = 0; first < chunk.rows; first += BATCH) {
@@ -171,16 +171,16 @@ extern "C" __global__ void __launch_bounds__(PREPARE_THREADS, RESIDENT_BLOCKS)
     __shared__ Shared shared;
     take_turn();
     const int key_head = blockIdx.x, warp = warp_id();
-    const Prompt prompt = prompt_of_chunk(given, blockIdx.y);
-    const Chunk chunk(prompt, blockIdx.y);
+    const Prefill prefill = prefill_of_chunk(given, blockIdx.y);
+    const Chunk chunk(prefill, blockIdx.y);
     if (chunk.rows <= 0) return;
 
     if (warp < FIRST_VALUE) {
-        write_units(given, prompt, chunk, key_head, warp, shared);
+        write_units(given, prefill, chunk, key_head, warp, shared);
     } else {
 #pragma unroll 1
         for (int member = warp - FIRST_VALUE; member < GROUP; member += WARPS - FIRST_VALUE) {
-            write_values(given, prompt, chunk, member * KEY_HEADS + key_head);
+            write_values(given, prefill, chunk, member * KEY_HEADS + key_head);
         }
     }
     __syncthreads();

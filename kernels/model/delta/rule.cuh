@@ -37,8 +37,9 @@ DEVICE float dot(const Vector<float, N>& a, const Vector<float, N>& b) {
 constexpr int SHARE = HEAD_DIM / WARP;
 using Share = Vector<float, SHARE>;
 
-struct alignas(16) Entry {
-    int first_row, rows, slot, start;
+// qdequant/models/layers/delta_rule.py describes the fields.
+struct alignas(8) Entry {
+    int first_row, rows, slot, start, snapshot_rows, snapshot_slot;
 };
 
 DEVICE Entry entry_at(const DeltaParameters& given, int index) {
@@ -54,7 +55,10 @@ struct Slot {
 };
 static_assert(sizeof(Slot) == SLOT_VALUES * sizeof(float));
 
-DEVICE Slot& slot_at(const DeltaParameters& given, int index) { return static_cast<Slot*>(given.slots)[index]; }
+// The layer's part of a slot.
+DEVICE Slot& slot_at(const DeltaParameters& given, int index) {
+    return static_cast<Slot*>(given.slots)[index * given.layers + given.layer];
+}
 
 DEVICE const float* mixed_row(const DeltaParameters& given, int row) {
     return given.mixed + i64(row) * given.mixed_stride;

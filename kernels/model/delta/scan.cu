@@ -1,4 +1,4 @@
-// Carries the state through a prompt's chunks. Its values do not mix, so each warp has 16 of one head to itself.
+// Carries the state through a prefill's chunks. Its values do not mix, so each warp has 16 of one head to itself.
 //
 // Everything is transposed, with those values as a tile's rows: each product's sums are then the next one's left
 // factor as they lie in the registers. Rows g and g + 8 are the values 2g and 2g + 1, which move as a pair.
@@ -56,26 +56,25 @@ DEVICE void fetch_chunk(const DeltaParameters& given, const Chunk& chunk, Stage&
     });
 }
 
-DEVICE void fetch_prompt(const DeltaParameters& given, const Prompt& prompt, Stage* stages) {
+DEVICE void fetch_prefill(const DeltaParameters& given, const Prefill& prefill, Stage* stages) {
     constexpr int AHEAD = STAGES - 1;
 #pragma unroll 1
-    for (int i = 0; i < prompt.chunks() + AHEAD; ++i) {
+    for (int i = 0; i < prefill.chunks() + AHEAD; ++i) {
         if (i >= AHEAD) {
             asm volatile("cp.async.wait_group %0;" ::"n"(AHEAD - 1) : "memory");
             meet();
         }
-        if (i < prompt.chunks()) fetch_chunk(given, Chunk(prompt, prompt.first_chunk + i), stages[i % STAGES]);
+        if (i < prefill.chunks()) fetch_chunk(given, Chunk(prefill, prefill.first_chunk + i), stages[i % STAGES]);
         commit_copies();
     }
 }
 
 class Scan {
 public:
-    DEVICE Scan(const DeltaParameters& given, const Prompt& prompt)
-        : given(given), pair(threadIdx.x / WARP * HALF_TILE + lane_g()),
-          stored(slot_at(given, prompt.slot).states[own_head()] + first_value()) {
-        if (prompt.start > 0) for_each_of_state([](float& held, const float& in_slot) { held = in_slot; });
-        scale = choose_scale(prompt);
+    DEVICE Scan(const DeltaParameters& given, const Prefill& prefill)
+        : given(given), pair(threadIdx.x / WARP * HALF_TILE + lane_g()) {
+        if (prefill.start > 0) for_each_of_state(prefill.slot, [](float& held, const float& in_slot) { held = in_slot; });
+        scale = choose_scale(prefill);
 #pragma unroll
         for (Tile& tile : state) tile.scale(scale);
     }
@@ -103,15 +102,16 @@ public:
         for (int i = 0; i < CHUNK_TILES; ++i) write_outputs(chunk, stage, i, missed, outputs[i]);
     }
 
-    DEVICE void store() {
-        for_each_of_state([&](float held, float& in_slot) { in_slot = held * reciprocal(scale); });
+    DEVICE void store(int slot) {
+        for_each_of_state(slot, [&](float held, float& in_slot) { in_slot = held * reciprocal(scale); });
     }
 
 private:
     DEVICE int first_value() const { return first_block_value() + Tile::LANE_ROWS * pair; }
 
     template <typename Visit>
-    DEVICE void for_each_of_state(Visit visit) {
+    DEVICE void for_each_of_state(int slot, Visit visit) {
+        float(*const stored)[HEAD_DIM] = slot_at(given, slot).states[own_head()] + first_value();
 #pragma unroll
         for (int k = 0; k < KEY_TILES; ++k) {
             Tile::for_each([&](int r, int c) { visit(state[k](r, c), stored[r][k * TILE + Tile::column(c)]); });
@@ -120,14 +120,14 @@ private:
 
     // A row adds at most the squares of its values to those of the state. So the root of all of them bounds the state
     // throughout, and twice that bounds R and the deltas. A power of two brings the bound near the top of float16.
-    DEVICE float choose_scale(const Prompt& prompt) {
+    DEVICE float choose_scale(const Prefill& prefill) {
         constexpr float SCALED_BOUND = 1 << 14, LEAST_ENERGY = 1e-30f;
         constexpr u32 EXPONENT_BITS = 0x7f800000;
         float energy = LEAST_ENERGY;
-        for (int i = lane_id(); i < prompt.chunks(); i += WARP) {
-            energy += head_record(given, prompt.first_chunk + i, own_head()).energy;
+        for (int i = lane_id(); i < prefill.chunks(); i += WARP) {
+            energy += head_record(given, prefill.first_chunk + i, own_head()).energy;
         }
-        for_each_of_state([&](float held, float&) { energy = fmaf(held, held, energy); });
+        for_each_of_state(prefill.slot, [&](float held, float&) { energy = fmaf(held, held, energy); });
         return __uint_as_float(__float_as_uint(SCALED_BOUND * reciprocal_root(warp_sum(energy))) & EXPONENT_BITS);
     }
 
@@ -183,23 +183,24 @@ private:
     }
 
     const DeltaParameters& given;
-    const int pair;                   // this lane's, among the block's values
-    float (*const stored)[HEAD_DIM];  // that pair's rows of the slot's state
-    float scale;                      // on `state`, and so on all that follows from it
+    const int pair;  // this lane's, among the block's values
+    float scale;     // on `state`, and so on all that follows from it
     Tile state[KEY_TILES];
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) delta_scan(const DeltaParameters given) {
     extern __shared__ Stage stages[];
     take_turn();
-    const Prompt prompt(given, blockIdx.y);
-    if (warp_id() >= SCAN_WARPS) return fetch_prompt(given, prompt, stages);
+    const Prefill prefill(given, blockIdx.y);
+    if (prefill.rows == 0) return;
+    if (warp_id() >= SCAN_WARPS) return fetch_prefill(given, prefill, stages);
 
-    Scan scan(given, prompt);
+    Scan scan(given, prefill);
 #pragma unroll 1
-    for (int i = 0; i < prompt.chunks(); ++i) {
+    for (int i = 0; i < prefill.chunks(); ++i) {
         meet();
-        scan.advance(Chunk(prompt, prompt.first_chunk + i), stages[i % STAGES]);
+        scan.advance(Chunk(prefill, prefill.first_chunk + i), stages[i % STAGES]);
+        if ((i + 1) * CHUNK == prefill.snapshot_rows) scan.store(prefill.snapshot_slot);
     }
-    scan.store();
+    scan.store(prefill.slot);
 }

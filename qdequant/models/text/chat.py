@@ -14,6 +14,8 @@ from qdequant.models.text.template import Renderer
 from qdequant.models.text.tokenizer import Tokenizer
 
 _CHANNEL, _FINAL_CHANNEL = "<|channel|>", "<|channel|>final<|message|>"
+_REASONING_START, _REASONING_END = "<think>", "\n</think>\n\n"
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _INSTRUCTING_ROLES = ("system", "developer")
 
 
@@ -31,10 +33,12 @@ class Chat:
         """Raises if the template does not compile."""
         Renderer(self._source).check()
 
-    def prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def prompt(self, messages: Sequence[Mapping[str, Any]], thinking: bool | str | None) -> list[int]:
         escaped = [self._escape(message, f"messages[{i}]") for i, message in enumerate(read_messages(messages))]
-        if not (rendered := self._render_whole(escaped)):
+        if not (rendered := self._render_whole(escaped, _thinking_variables(thinking))):
             raise ValueError("the chat template made an empty prompt of these messages")
+        if thinking is False and rendered.rstrip().endswith(_REASONING_START):  # the template has no switch
+            rendered += _REASONING_END
         return self._tokenizer.encode(split_escaped(rendered, self._tokenizer.specials))
 
     def _escape(self, message: Message, name: str) -> Any:
@@ -45,10 +49,10 @@ class Chat:
             message = {**message, "content": reply.partition(_FINAL_CHANNEL)[2]}
         return escape_special_tokens(message, self._escaped_in_replies, name)
 
-    def _render_whole(self, messages: list[Message]) -> str:
+    def _render_whole(self, messages: list[Message], variables: dict[str, Any]) -> str:
         """The prompt's text. Raises rather than give one that lacks a message."""
         ends = {f"{role}_token": self._tokenizer.text_of(role) for role in ("bos", "eos")}
-        render = Renderer(self._source, add_generation_prompt=True, **ends)
+        render = Renderer(self._source, add_generation_prompt=True, **ends, **variables)
         adapted = [self._capabilities.adapt(message, render) for message in messages]
         rendered = render(adapted)
         if not (losses := find_losses(adapted, self._source, render)):
@@ -61,6 +65,16 @@ class Chat:
         raise ValueError(
             f"the chat template would drop {what} of messages[{position}], whose role is {messages[position]['role']!r}"
         )
+
+
+def _thinking_variables(thinking: object) -> dict[str, Any]:
+    """The switch and the effort, by the names that templates know. One that has only efforts gets a low one for off."""
+    if thinking is None:
+        return {}
+    if not isinstance(thinking, bool) and thinking not in _EFFORTS:
+        raise ValueError(f"thinking must be None, True, False or one of {', '.join(_EFFORTS)}, found {thinking!r:.80}")
+    effort = {} if thinking is True else {"reasoning_effort": thinking or "low"}
+    return {"enable_thinking": bool(thinking), "thinking": bool(thinking), **effort}
 
 
 def _checked_source(metadata: Mapping[str, Any]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from qdequant.models.text.chat import Chat
 from qdequant.models.text.chat_formats import template_source
 from qdequant.models.text.detokenizer import Detokenizer
-from qdequant.models.text.keys import token_texts
+from qdequant.models.text.keys import has_vocabulary, token_texts
 from qdequant.models.text.tokenizer import Tokenizer, check_text
 
 
@@ -27,6 +27,14 @@ class Text:
         """The most characters that one token stands for."""
         return max(map(len, token_texts(self._metadata)), default=0)
 
+    @cached_property
+    def is_readable(self) -> bool:
+        """Whether ids can be decoded. A model runs on ids even without a vocabulary that we can read."""
+        try:
+            return has_vocabulary(self._metadata) and self._tokenizer is not None
+        except (NotImplementedError, ImportError):
+            return False
+
     def check(self, *, chat: bool) -> None:
         """Raises now if the vocabulary, the template or a library is missing. Leaves the slow part to `encode`."""
         _ = self._tokenizer
@@ -38,6 +46,20 @@ class Text:
         tokenizer = self._tokenizer
         return tokenizer.encode(tokenizer.specials.split(check_text(text, "text"))) + tokenizer.end
 
+    def encode_pair(self, context: str | Iterable[int], continuation: str) -> tuple[Any, list[int]]:
+        """The ids of a context and of the text that follows it. A token that spans two texts is the continuation's."""
+        tokenizer, continuation = self._tokenizer, check_text(continuation, "a continuation")
+        text = check_text(context, "a context") if isinstance(context, str) else self.decode(context)
+        alone, joined = (tokenizer.encode(tokenizer.specials.split(each)) for each in (text, text + continuation))
+        shared = next((i for i, pair in enumerate(zip(alone, joined, strict=False)) if pair[0] != pair[1]), len(alone))
+        if isinstance(context, str):
+            return joined[:shared], joined[shared:]
+        if shared < len(alone):
+            raise ValueError(
+                "a token spans a context of ids and its continuation, so give both as texts or both as ids"
+            )
+        return context, joined[shared:]
+
     def decode(self, tokens: Iterable[int]) -> str:
         """The ids' text, without the special tokens that `encode` adds. Invalid bytes become U+FFFD."""
         return b"".join(self._tokenizer.spell(tokens, may_be_whole=True)).decode(errors="replace")
@@ -46,9 +68,9 @@ class Text:
         """A new incremental decoder, for one reply."""
         return Detokenizer(self._tokenizer)
 
-    def chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def chat_prompt(self, messages: Sequence[Mapping[str, Any]], *, thinking: bool | str | None = None) -> list[int]:
         """The ids that ask for the assistant's next turn. Special tokens in a message stay text."""
-        return self._chat.prompt(messages)
+        return self._chat.prompt(messages, thinking)
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

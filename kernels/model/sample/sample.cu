@@ -1,0 +1,74 @@
+// Samples a token from each row of logits, a block to a row, and hands it to the next step without the host.
+#include "logprobs.cuh"
+#include "penalties.cuh"
+#include "top_k.cuh"
+
+// The finalizer of SplitMix64.
+DEVICE u64 scramble(u64 bits) {
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+    return bits ^ bits >> 31;
+}
+
+// Exponentially distributed. The small times decide a race, and `logarithm` is too coarse for them.
+DEVICE float waiting_time(u64 stream, u32 token) {
+    constexpr u64 GOLDEN_STEP = 0x9e3779b97f4a7c15;
+    const float chance = (u32(scramble(stream + token * GOLDEN_STEP) >> 32) + 0.5f) * 0x1p-32f;
+    return chance < 0x1p-8f ? chance * (1 + chance / 2) : -logarithm(1 - chance);
+}
+
+// The tokens within reach race, each at the rate of its probability. That needs no sum, and depends on no other row.
+DEVICE int race(const SampleRow& row, const Logits& logits, float reach) {
+    const u64 stream = scramble(scramble(row.seed) + (u64(row.prompt_index) << 32 | row.position));
+    Ranked best = 0;
+    logits.for_each_within(reach, [&](u32 token, float distance) {
+        const float score = -distance * row.inverse_temperature - logarithm(waiting_time(stream, token));
+        best = max(best, ranked(token, fmaxf(score, -0x1p127f)));
+    });
+    return token_of(best_in_block(best));
+}
+
+// The sum of the probabilities within reach, in units of the likeliest token's.
+DEVICE float odds_within(const SampleRow& row, const Logits& logits, float reach) {
+    float own = 0;
+    logits.for_each_within(reach, [&](u32, float distance) { own += exponential(-distance * row.inverse_temperature); });
+    return block_sum<THREADS>(own);
+}
+
+// Sorts nothing for top-p. A winner is kept if the likelier tokens have no more than that share, and otherwise those
+// race again. Their waiting times are the same, so the result is that of one race among all that top-p keeps.
+DEVICE int sample_token(const SampleRow& row, const Logits& logits) {
+    const float top_k_reach = row.top_k < VOCAB_SIZE ? reach_of_top_k(logits, row.top_k) : infinity();
+    float reach = fminf(top_k_reach, fabsf(logarithm(row.min_p)) * reciprocal(row.inverse_temperature));
+    if (row.top_p >= 1) return race(row, logits, reach);
+    const float kept_odds = row.top_p * odds_within(row, logits, top_k_reach);
+    while (true) {
+        const int token = race(row, logits, reach);
+        const float distance = logits.top - logits.values[token];
+        if (distance == 0) return token;
+        reach = __uint_as_float(__float_as_uint(distance) - 1);
+        if (odds_within(row, logits, reach) <= kept_odds) return token;
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) sample(const SampleParameters given) {
+    take_turn();
+    const SampleRow row = given.rows[blockIdx.x];
+    float* values = given.logits + u64(blockIdx.x) * VOCAB_SIZE;
+    Adjustment* adjustments = given.adjustments + row.first_adjustment;
+    if (row.num_adjustments) adjust(row, adjustments, given.latest_tokens, values);
+
+    const Logits logits(values);
+    int token = row.target >= 0 ? row.target : logits.top_token;
+    if (fabsf(logits.top) == infinity()) token = NOT_FINITE;
+    else if (row.target < 0 && row.inverse_temperature > 0) token = sample_token(row, logits);
+
+    Sample& result = static_cast<Sample*>(given.results)[blockIdx.x];
+    if (threadIdx.x == 0) {
+        result.token = token;
+        if (row.target < 0) given.latest_tokens[row.slot] = token;
+    }
+    if (row.num_logprobs < 0 || token == NOT_FINITE) return;
+    if (row.num_adjustments) restore(row, adjustments, values);
+    write_logprobs(values, token, row.num_logprobs, result);
+}

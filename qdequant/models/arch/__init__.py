@@ -1,0 +1,19 @@
+"""One file for each family of models. Its `build` reads the tensors, and makes a decoder of them."""
+
+from collections.abc import Callable
+
+from qdequant.models.arch import gemma3, gpt_oss, llama, qwen, qwen35
+from qdequant.models.layers.context import LayerLoader
+from qdequant.models.layers.decoder import Decoder
+
+ARCHITECTURES: dict[str, Callable[[LayerLoader], Decoder]] = {
+    "llama": llama.build,
+    "qwen2": qwen.build,
+    "qwen3": qwen.build,
+    "qwen3moe": qwen.build,
+    "qwen35": qwen35.build,
+    "qwen35moe": qwen35.build,
+    "gemma3": gemma3.build,
+    "gpt-oss": gpt_oss.build,
+}
+"""By `general.architecture`."""

@@ -1,0 +1,41 @@
+"""Qwen3.5's text model: three layers of the gated delta rule to each of gated attention."""
+
+from qdequant.models.checkpoint.config import Config
+from qdequant.models.layers.attention import Attention
+from qdequant.models.layers.context import LayerLoader
+from qdequant.models.layers.decoder import Branch, Decoder, ResidualBlock
+from qdequant.models.layers.delta_rule import DeltaShape
+from qdequant.models.layers.gated_delta import GatedDelta
+from qdequant.models.layers.mlp import MLP
+from qdequant.models.layers.moe import MoE
+from qdequant.models.layers.norm import RMSNorm
+from qdequant.models.layers.rope import Rope
+
+_ATTENTION_INTERVAL = 4
+
+
+def build(model: LayerLoader) -> Decoder:
+    config = model.config
+    rope, blocks = Rope(model, config.rope), []
+    for layer, is_recurrent in zip(model.layers(), recurrent_layers(config), strict=True):
+        mixer_norm, mlp_norm = RMSNorm(layer, "attn_norm"), RMSNorm(layer, "post_attention_norm")
+        mixer: Branch
+        if is_recurrent:
+            mixer = GatedDelta(layer, mixer_norm.dtype, _delta_shape(config))
+        else:
+            mixer = Attention(layer, mixer_norm.dtype, rope, has_head_norms=True, has_gate=True)
+        mlp = MoE(layer, mlp_norm.dtype, has_shared_expert=True) if config.num_experts else MLP(layer, mlp_norm.dtype)
+        blocks += [ResidualBlock(mixer_norm, mixer), ResidualBlock(mlp_norm, mlp)]
+    return Decoder(model, blocks)
+
+
+def recurrent_layers(config: Config) -> list[bool]:
+    listed = config.keys.flags("attention.recurrent_layers", config.num_layers)
+    return listed or config.all_layers_but_every(config.keys.count("full_attention_interval", _ATTENTION_INTERVAL))
+
+
+def _delta_shape(config: Config) -> DeltaShape:
+    sizes = ("group_count", "time_step_rank", "state_size", "conv_kernel")
+    key_heads, value_heads, head_dim, taps = (config.keys.count(f"ssm.{size}") for size in sizes)
+    config.keys.one_of("ssm.inner_size", value_heads * head_dim)
+    return DeltaShape(key_heads, value_heads, head_dim, taps, config.epsilon)

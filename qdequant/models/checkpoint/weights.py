@@ -1,0 +1,111 @@
+"""Takes a model's tensors from its file: checks each, and then uploads all at once."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from qdequant.device import Array, Backend
+from qdequant.device.host_bytes import Bytes, copy_of
+from qdequant.errors import FormatError
+from qdequant.files.loading import upload
+from qdequant.files.model import StoredModel
+from qdequant.formats import reference
+from qdequant.tensor.layout import Layout, layout_of
+from qdequant.tensor.packed import BYTE, PackedData
+
+Floats = npt.NDArray[np.float32]
+Shape = tuple[int | None, ...]
+"""None stands for any size."""
+
+
+@dataclass(eq=False)
+class Resident:
+    """An array on the device, once the weights are uploaded."""
+
+    array: Array = None
+
+
+@dataclass(eq=False)
+class Matrix:
+    layout: Layout
+    data: Resident
+
+    @property
+    def packed(self) -> PackedData:
+        return PackedData(self.data.array, self.layout)
+
+
+class Weights:
+    def __init__(self, model: StoredModel) -> None:
+        model.check_undamaged()
+        self._model, self._untaken = model, dict.fromkeys(model.tensors)
+        self._pending: list[tuple[Resident, Sequence[Bytes], np.dtype[Any]]] = []
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._model.tensors
+
+    def take(self, name: str, shape: Shape) -> PackedData:
+        """The tensor's packed bytes on the host. Leading axes of one count for nothing, as in ggml."""
+        if name not in self:
+            raise FormatError(f"the model lacks the tensor {name}")
+        stored = self._model.tensors[name]
+        found = (1,) * len(shape) + stored.entry.shape
+        extra, found = found[: -len(shape)], found[-len(shape) :]
+        if math.prod(extra) != 1 or 0 in found or any(n not in (None, m) for n, m in zip(shape, found, strict=True)):
+            expected = " x ".join("any" if size is None else str(size) for size in shape)
+            raise FormatError(f"{name} must have the shape {expected}, found {stored.entry.shape}")
+        layout = layout_of(stored.entry.format, found, stored.entry.nbytes)
+        if layout.is_flat:
+            raise NotImplementedError(f"the rows of {name} must be whole {layout.format.name} blocks, found {found}")
+        self._untaken.pop(name, None)
+        return PackedData(stored.data, layout)
+
+    def values(self, name: str, shape: Shape) -> Floats:
+        data, layout = self.take(name, shape)
+        return reference.dequantize(copy_of(data), layout.format).reshape(layout.shape)
+
+    def matrix(self, name: str, shape: Shape) -> Matrix:
+        return self.stacked([self.take(name, shape)])
+
+    def stacked(self, parts: Sequence[PackedData]) -> Matrix:
+        """Matrices of one type and width as one, with their rows in turn."""
+        first = parts[0].layout
+        shape = (sum(part.layout.shape[0] for part in parts), *first.shape[1:])
+        layout = layout_of(first.format, shape, sum(part.layout.nbytes for part in parts))
+        return Matrix(layout, self._keep([part.data for part in parts], BYTE))
+
+    def vector(self, name: str, shape: Shape) -> Resident:
+        """The tensor as flat float32."""
+        return self.keep(self.values(name, shape))
+
+    def keep(self, values: npt.NDArray[Any]) -> Resident:
+        return self._keep([values.reshape(-1).view(BYTE)], values.dtype)
+
+    def ignore_layers(self, numbers: range) -> None:
+        for name in list(self._untaken):
+            if (match := re.match(r"blk\.([0-9]{1,9})\.", name)) and int(match[1]) in numbers:
+                del self._untaken[name]
+
+    def refuse_untaken(self, architecture: str) -> None:
+        for name in self._untaken:
+            raise NotImplementedError(f"the tensor {name} has no part in {architecture} as it is implemented")
+
+    @property
+    def nbytes(self) -> int:
+        """What the upload will take on the device."""
+        return sum(piece.size for _, pieces, _ in self._pending for piece in pieces)
+
+    def upload(self, backend: Backend, progress: bool) -> None:
+        arrays = upload(backend, self._model, [pieces for _, pieces, _ in self._pending], progress)
+        for (resident, _, dtype), array in zip(self._pending, arrays, strict=True):
+            resident.array = array.view(dtype)
+        self._pending.clear()
+
+    def _keep(self, pieces: Sequence[Bytes], dtype: np.dtype[Any]) -> Resident:
+        self._pending.append((resident := Resident(), pieces, dtype))
+        return resident

@@ -1,0 +1,148 @@
+"""A request as the engine knows it, and what the engine says of it."""
+
+import collections
+import enum
+from array import array
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from qdequant.device import Array
+from qdequant.models.checkpoint.sampling_defaults import ALL_TOKENS
+from qdequant.models.engine.penalties import Penalties
+
+if TYPE_CHECKING:
+    TokenArray = array[int]
+else:
+    TokenArray = array  # which takes no subscript before Python 3.12
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+def token_array(ids: list[int]) -> TokenArray:
+    """Four bytes to a token, which slice and compare quickly, and which the garbage collector need not walk."""
+    return array("i", ids)
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How a request's tokens are chosen, and when they end. The values are checked already."""
+
+    seed: int = 0
+    temperature: float = 0
+    top_k: int = ALL_TOKENS
+    top_p: float = 1
+    min_p: float = 0
+    repeat_penalty: float = 1
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    stop_tokens: frozenset[int] = frozenset()
+
+    @property
+    def adjusts_logits(self) -> bool:
+        return bool(self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.logit_bias)
+
+
+class Status(enum.Enum):
+    WAITING = enum.auto()
+    RUNNING = enum.auto()
+    """It has a slot."""
+    COMPUTED = enum.auto()
+    """Its last step is launched, and its slot is free again."""
+    FINISHED = enum.auto()
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """The requests of one call of a `Model`. Calls take turns at the free slots."""
+
+    is_awaited: bool = True
+    """False while a `generate` iterator is suspended, since it may never be resumed. The caller's thread sets this."""
+    has_started: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class EngineRequest:
+    """Computes the rows of `tokens` up to `end`. Each row from `first_output_row` on gives an output.
+
+    An output is a sampled token, which joins `tokens`. With `targets` it is the log-probability of the next of those,
+    and with `logits` it is a row of that array.
+    """
+
+    tokens: TokenArray
+    params: SamplingParams
+    first_output_row: int
+    end: int
+    call: Call
+    prompt_index: int = 0
+    """Its place in the call, on which its samples depend."""
+    targets: list[int] | None = None
+    logits: Array = None
+
+    status: Status = Status.WAITING
+    num_outputs: int = 0
+    """The outputs that the host has seen."""
+    num_pending: int = 0
+    """The outputs of steps that are launched, and that the host has not seen."""
+    num_cached_tokens: int | None = None
+    """How many tokens the prefix cache gave when it first started."""
+    penalties: Penalties | None = None
+
+    # These hold while it runs.
+    slot: int = -1
+    has_state: bool = False
+    """False while it waits for `leader` to compute the `num_shared_tokens` that both begin with."""
+    leader: "EngineRequest | None" = None
+    num_shared_tokens: int = 0
+    num_computed_tokens: int = 0
+    checkpoints: set[int] = field(default_factory=set)
+    """Lengths at which a step must end, so that the state there can be cached."""
+    prompt_checkpoint: int | None = None
+    """A length near the prompt's end, at or a little before which the state is to be cached."""
+    next_reply_checkpoint: int = 0
+    reply_snapshots: collections.deque[bytes] | None = None
+    """The keys of its latest snapshots of the reply."""
+
+    @property
+    def samples(self) -> bool:
+        return self.targets is None and self.logits is None
+
+    @property
+    def num_tokens(self) -> int:
+        """The rows that could be computed by now. The last may be of a token that only the device knows."""
+        return min(len(self.tokens) + self.num_pending, self.end)
+
+    @property
+    def next_output_row(self) -> int:
+        """The first row whose output is still to be asked for. Only the rows before it may come from a cache."""
+        return self.first_output_row + self.num_outputs + self.num_pending
+
+
+class ScheduledRequest(NamedTuple):
+    """A request's part in a step."""
+
+    request: EngineRequest
+    start: int
+    num_rows: int
+    num_outputs: int
+    """So many of its last rows give an output."""
+    snapshot_rows: int = 0
+    """Unless this is 0, the state after so many rows goes to `snapshot_slot`."""
+    snapshot_slot: int = 0
+
+
+class Output(NamedTuple):
+    """News of a request: a token, its end, or both. A stop token is not given."""
+
+    request: EngineRequest
+    token: int | None = None
+    logprob: float | None = None
+    top_logprobs: dict[int, float] | None = None
+    finish_reason: FinishReason | None = None
+    error: BaseException | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return self.finish_reason is not None or self.error is not None

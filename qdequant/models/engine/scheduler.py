@@ -1,0 +1,161 @@
+"""Decides which rows each step computes. It sees only requests, slots and pages, and launches no kernel."""
+
+import heapq
+import itertools
+
+from qdequant.models.engine.prefixes import Prefixes, Source
+from qdequant.models.engine.request import EngineRequest, ScheduledRequest, Status
+from qdequant.models.engine.state import PAGE_SIZE, StateStore, pages_for
+from qdequant.models.engine.waiting import WaitingQueue
+
+_LOOK_AHEAD = 64
+"""So many waiting requests are compared with one that starts, to find where they will branch from it."""
+
+
+class Scheduler:
+    def __init__(self, state: StateStore, max_rows: int, max_rows_beside_decodes: int) -> None:
+        """A step with decoding rows is kept shorter, so that a long prompt does not hold up their tokens."""
+        self._state, self._max_rows, self._max_rows_beside_decodes = state, max_rows, max_rows_beside_decodes
+        self.prefixes, self.waiting = Prefixes(state), WaitingQueue()
+        self.running: list[EngineRequest] = []
+        """The oldest first."""
+        self._free_slots = list(range(state.num_slots))
+        self._was_logits_turn = False
+
+    def add(self, request: EngineRequest) -> None:
+        _reset(request, Status.WAITING)
+        self.waiting.append(request)
+
+    def finish(self, request: EngineRequest, keep_state: bool = True) -> None:
+        if request.status is Status.WAITING:
+            self.waiting.remove(request)
+        elif request.status is Status.RUNNING:
+            self._release(request, keep_state)
+        _reset(request, Status.FINISHED)
+
+    def schedule(self) -> list[ScheduledRequest]:
+        """The next step, with its requests of one row first. Empty if all that is left is outputs to wait for."""
+        self.prefixes.keep_checkpoints(self.running)
+        for request in [request for request in self.running if request.num_computed_tokens == request.end]:
+            self._release(request, keep_state=True)
+            _reset(request, Status.COMPUTED)
+        self._start_followers()
+        self._admit()
+        rows = self._rows_that_fit()
+        self._was_logits_turn = any(request.logits is not None for request in rows)
+        scheduled = [self.prefixes.with_snapshot(_scheduled(request, n)) for request, n in rows.items()]
+        return sorted(scheduled, key=lambda part: part.num_rows > 1)
+
+    def advance(self, scheduled: list[ScheduledRequest]) -> None:
+        """Takes note that the step is launched."""
+        for part in scheduled:
+            part.request.num_computed_tokens += part.num_rows
+            part.request.num_pending += part.num_outputs
+            if part.snapshot_rows:
+                self.prefixes.keep_snapshot(part)
+
+    def _start_followers(self) -> None:
+        for place, request in enumerate(self.running):
+            is_waiting = request.leader and request.leader.num_computed_tokens < request.num_shared_tokens
+            if not request.has_state and not is_waiting:
+                self._start(request, self.prefixes.find_source(request, self.running[:place]))
+
+    def _admit(self) -> None:
+        """Starts waiting requests in their order. A preempted one must first see the token that it has pending."""
+        while (request := self.waiting.first()) and not request.num_pending:
+            source = self.prefixes.find_source(request, self.running) if self._free_slots else None
+            if source and self._fits(request, source):
+                self.waiting.remove(request)
+                request.status, request.slot = Status.RUNNING, heapq.heappop(self._free_slots)
+                request.call.has_started = True
+                self.running.append(request)
+                self._start(request, source)
+            elif not self._make_way_for(request):
+                return
+
+    def _start(self, request: EngineRequest, source: Source) -> None:
+        self.prefixes.start(request, source, self.waiting.upcoming(_LOOK_AHEAD))
+        self.prefixes.keep_checkpoints([request])
+
+    def _make_way_for(self, request: EngineRequest) -> bool:
+        """A new call does not wait for suspended iterators, which nobody may ever resume."""
+        if request.call.has_started or not request.call.is_awaited:
+            return False
+        if victim := next((other for other in reversed(self.running) if not other.call.is_awaited), None):
+            self._preempt(victim, keep_state=True)
+        return victim is not None
+
+    def _fits(self, request: EngineRequest, source: Source) -> bool:
+        """Whether the pages suffice for all the tokens that are known by now, once every snapshot is evicted."""
+        state, everyone = self._state, [*self.running, request]
+        if not self.running or sum(pages_for(each.num_tokens) for each in everyone) <= state.num_pages:
+            return True
+        held = set(itertools.chain(*(state.page_ids(each.slot) for each in self.running if each.has_state)))
+        if source.match.length:
+            held.update(state.page_ids(self.prefixes.cache.slot_of(source.match.key))[: source.length // PAGE_SIZE])
+        needed = sum(map(_missing_pages, self.running)) + pages_for(request.num_tokens) - source.length // PAGE_SIZE
+        return len(held) + needed <= state.num_pages
+
+    def _rows_that_fit(self) -> dict[EngineRequest, int]:
+        """Snapshots give up their pages first, and then the youngest requests."""
+        while True:
+            rows = self._share_rows()
+            if self._state.has_room({request.slot: count for request, count in rows.items()}):
+                return rows
+            if not self.prefixes.cache.evict():
+                self._preempt(self.running[-1], keep_state=False)
+
+    def _share_rows(self) -> dict[EngineRequest, int]:
+        ready = {request: self.prefixes.most_rows(request) for request in self.running if request.has_state}
+        # `logits` gets steps of its own, so that its result does not depend on the others. They get every second one.
+        for_logits = [request for request in ready if request.logits is not None]
+        if for_logits and (len(for_logits) == len(ready) or not self._was_logits_turn):
+            return {for_logits[0]: min(ready[for_logits[0]], self._max_rows)}
+        rows = {request: 1 for request, most in ready.items() if most == 1 and request.logits is None}
+        prefills = [request for request, most in ready.items() if most > 1 and request.logits is None]
+        if not prefills:
+            return rows
+        room = self._max_rows_beside_decodes - len(rows) % self._max_rows_beside_decodes if rows else self._max_rows
+        # Short prompts go first, but half of the room is kept for the oldest, so that they cannot starve it.
+        oldest, *others = prefills
+        room -= (kept := min(ready[oldest], room // 2))
+        for request in sorted(others, key=ready.__getitem__):
+            if ready[request] > ready[oldest]:
+                room, kept = room - (more := min(room, ready[oldest] - kept)), kept + more
+            rows[request] = min(ready[request], room)
+            room -= rows[request]
+        rows[oldest] = min(ready[oldest], kept + room)
+        return {request: count for request, count in rows.items() if count}
+
+    def _preempt(self, request: EngineRequest, keep_state: bool) -> None:
+        """The request later computes its tokens again, as far as the prefix cache has lost them."""
+        self._release(request, keep_state)
+        _reset(request, Status.WAITING)
+        self.waiting.put_first(request)
+
+    def _release(self, request: EngineRequest, keep_state: bool) -> None:
+        if keep_state:
+            self.prefixes.keep(request)
+        self._state.free(request.slot)
+        self.running.remove(request)
+        heapq.heappush(self._free_slots, request.slot)
+        for follower in self.running:
+            if follower.leader is request:
+                follower.leader = None
+
+
+def _reset(request: EngineRequest, status: Status) -> None:
+    """Forgets all that holds only while a request runs."""
+    request.status, request.has_state, request.num_computed_tokens = status, False, 0
+    request.leader = request.prompt_checkpoint = request.reply_snapshots = request.penalties = None
+    request.checkpoints.clear()
+
+
+def _scheduled(request: EngineRequest, num_rows: int) -> ScheduledRequest:
+    start = request.num_computed_tokens
+    return ScheduledRequest(request, start, num_rows, max(start + num_rows - request.next_output_row, 0))
+
+
+def _missing_pages(request: EngineRequest) -> int:
+    held = pages_for(request.num_computed_tokens) if request.has_state else request.num_shared_tokens // PAGE_SIZE
+    return pages_for(request.num_tokens) - held

@@ -1,0 +1,71 @@
+"""The few sizes that steps are padded to, so that a model needs few kernels and graphs."""
+
+from typing import NamedTuple
+
+from qdequant.sizes import round_up
+
+MAX_STEP_ROWS = 4096
+MAX_GRAPH_ROWS = 1024
+"""A longer step keeps the GPU busy for longer than Python takes to launch it."""
+MAX_HEAD_ROWS = 256
+"""The logits of more rows are made in slices."""
+
+_SIZES_TO_AN_OCTAVE, _FINEST_PADDING = 4, 8
+_USUAL_DECODES, _USUAL_PREFILLS = 16, 2
+_ENTRY_GROWTH = 4
+_MIDDLE_HEAD_ROWS = 64
+
+
+class StepShape(NamedTuple):
+    """All that a step's launches depend on: upper bounds on its rows, and on its sequences of each kind."""
+
+    rows: int
+    decodes: int
+    prefills: int
+
+
+def padded(rows: int) -> int:
+    """The next size. Each is at most a quarter more than the one before, or 8."""
+    if rows <= _FINEST_PADDING:
+        return rows and 1 << (rows - 1).bit_length()
+    return round_up(rows, max((1 << (rows - 1).bit_length()) // (2 * _SIZES_TO_AN_OCTAVE), _FINEST_PADDING))
+
+
+def sizes_up_to(rows: int) -> list[int]:
+    sizes = [1]
+    while sizes[-1] < rows:
+        sizes.append(padded(sizes[-1] + 1))
+    return sizes
+
+
+class Shapes:
+    """The shapes of one model's steps."""
+
+    def __init__(self, num_slots: int, max_rows: int) -> None:
+        self._num_slots = num_slots
+        self.row_sizes = sizes_up_to(max_rows)
+        self.head_sizes = sorted({*sizes_up_to(min(num_slots, MAX_HEAD_ROWS)), _MIDDLE_HEAD_ROWS, MAX_HEAD_ROWS})
+
+    def of_step(self, rows: int, decodes: int, prefills: int) -> StepShape:
+        rows = padded(rows)
+        if not prefills:
+            return StepShape(rows, rows, 0)
+        if rows > MAX_GRAPH_ROWS:
+            return StepShape(rows, decodes, prefills)
+        decodes = min(_at_least(decodes, _USUAL_DECODES), self._num_slots - 1, rows)
+        return StepShape(rows, decodes, min(_at_least(prefills, _USUAL_PREFILLS), self._num_slots, rows // 2))
+
+    def of_head(self, rows: int) -> int:
+        return next(size for size in self.head_sizes if size >= rows)
+
+    def usual_graphs(self) -> list[StepShape]:
+        """The largest come first, so that the others find room in their scratch."""
+        sizes = [rows for rows in reversed(self.row_sizes) if rows <= MAX_GRAPH_ROWS]
+        prefills = [self.of_step(rows, 0, 1) for rows in sizes if rows > 1]
+        return prefills + [self.of_step(rows, rows, 0) for rows in sizes if rows <= padded(self._num_slots)]
+
+
+def _at_least(count: int, bound: int) -> int:
+    while bound < count:
+        bound *= _ENTRY_GROWTH
+    return bound

@@ -1,0 +1,121 @@
+"""What a model remembers of its sequences: keys and values in pages, and the states of its recurrent layers.
+
+A slot holds all of that for one sequence. The first slots are for running requests, and the others for the prefix
+cache's snapshots.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from qdequant.device import Backend
+from qdequant.kvcache import SequenceHandle
+from qdequant.kvcache.layout import WAY_BACK as MAX_ROLLBACK
+from qdequant.kvcache.model_cache import ModelCache, padded_step
+from qdequant.models.engine.shapes import StepShape
+from qdequant.models.layers.context import StateShapes
+from qdequant.models.layers.delta_rule import CHUNK_ROWS
+from qdequant.sizes import ceil_div
+
+PAGE_SIZE = 128
+
+
+def pages_for(num_tokens: int) -> int:
+    return ceil_div(num_tokens, PAGE_SIZE)
+
+
+class StateStore:
+    """`cache_options` are arguments of `KVCache`, such as its widths."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        shapes: StateShapes,
+        capacity: int,
+        num_slots: int,
+        num_snapshots: int,
+        **cache_options: Any,
+    ) -> None:
+        self.num_slots, self.num_snapshots = num_slots, num_snapshots
+        self.num_pages = pages_for(capacity) + num_slots - 1  # each sequence may leave one nearly empty
+        heads, kv_heads, head_dims, windows = zip(*shapes.attention, strict=True)
+        self.kv_cache = ModelCache(
+            heads,
+            num_kv_heads=kv_heads,
+            head_dim=head_dims,
+            window=windows,
+            capacity=self.num_pages * PAGE_SIZE,
+            max_sequences=num_slots + num_snapshots,
+            page_size=PAGE_SIZE,
+            **cache_options,
+        )
+        layer_values = max((shape.state_values for shape in shapes.recurrent), default=0)
+        self.recurrent = backend.memory.allocate(
+            (num_slots + num_snapshots, len(shapes.recurrent), layer_values), np.float32
+        )
+        self._memory, self._sequences = backend.memory, dict[int, SequenceHandle]()
+
+        is_recurrent, has_ring = bool(shapes.recurrent), self.kv_cache.has_ring
+        self.can_rewind = not is_recurrent and not any(windows)
+        """Whether a copy of a sequence may end anywhere."""
+        self.max_rollback = 0 if is_recurrent or has_ring else MAX_ROLLBACK
+        """If not, how far before its end a copy surely may, and lose nothing."""
+        self.snapshot_stride = CHUNK_ROWS if is_recurrent and not has_ring else 0
+        """Unless this is 0, a step can also keep the state after any multiple of so many of a prefill's rows."""
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.kv_cache.nbytes + self.recurrent.nbytes)
+
+    @property
+    def slot_bytes(self) -> int:
+        """What one more slot would add to `nbytes`, at most."""
+        return int(self.kv_cache.sequence_bytes + self.recurrent[0].nbytes)
+
+    def start(self, slot: int) -> None:
+        """Gives a free slot an empty sequence."""
+        self._sequences[slot] = self.kv_cache.new_sequence()
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        """Gives a free slot the first `length` positions of another's sequence, whose pages they then share.
+
+        A recurrent state exists only at a sequence's end. That for an earlier length must be in `target` already.
+        """
+        sequence = self._sequences[source]
+        self._sequences[target] = self.kv_cache.fork(sequence, length)
+        if length == self.kv_cache.length(sequence):
+            self._memory.copy(self.recurrent[target], self.recurrent[source])
+
+    def free(self, slot: int) -> None:
+        """Does nothing if the slot holds no sequence."""
+        if sequence := self._sequences.pop(slot, None):
+            self.kv_cache.free(sequence)
+
+    def free_all(self) -> None:
+        """Mends any call that an error has cut short, too."""
+        self._sequences.clear()
+        self.kv_cache.free_all()
+
+    def usable_length(self, slot: int, shared: int, num_tokens: int) -> int:
+        """How much a request of `num_tokens` can copy from the slot, whose first `shared` tokens are its own."""
+        cache, sequence = self.kv_cache, self._sequences[slot]
+        if self.recurrent.size:
+            return shared if shared == cache.length(sequence) else 0
+        if cache.has_ring and cache.recent_start(sequence) > (ring_start := max(num_tokens - cache.recent, 0)):
+            shared = min(shared, ring_start)  # the ring has lost rows that the request would keep at 8 bits
+        return shared if shared >= cache.shortest_fork(sequence) else 0
+
+    def page_ids(self, slot: int) -> tuple[int, ...]:
+        return self.kv_cache.page_ids(self._sequences[slot])
+
+    def has_room(self, rows: Mapping[int, int]) -> bool:
+        """Whether each of those slots can gain so many positions."""
+        return self.kv_cache.pages_needed(self._by_sequence(rows)) <= self.kv_cache.free_pages
+
+    def reserve(self, rows: Mapping[int, int], shape: StepShape) -> None:
+        """Starts a step in which each of those slots gains so many positions."""
+        self.kv_cache.plan_padded(self._by_sequence(rows), padded_step(*shape))
+
+    def _by_sequence(self, rows: Mapping[int, int]) -> dict[SequenceHandle, int]:
+        return {self._sequences[slot]: count for slot, count in rows.items()}

@@ -1,0 +1,61 @@
+"""What a layer is given: a `LayerLoader` when it is built, and a `ForwardContext` in each step."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from qdequant.device import Array
+from qdequant.device.memory import DeviceMemory
+from qdequant.kvcache import KVCache
+from qdequant.models.checkpoint.config import Config
+from qdequant.models.checkpoint.weights import Resident, Weights
+from qdequant.models.layers.delta_rule import DeltaShape, Entries
+from qdequant.models.layers.kernels import Kernels
+
+
+class AttentionShape(NamedTuple):
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    window: int | None
+
+
+@dataclass
+class StateShapes:
+    """The state that a model's layers keep for each sequence. A layer finds its own by its index here."""
+
+    attention: list[AttentionShape] = field(default_factory=list)
+    recurrent: list[DeltaShape] = field(default_factory=list)
+
+
+class LayerLoader(NamedTuple):
+    config: Config
+    weights: Weights
+    kernels: Kernels
+    states: StateShapes
+    prefix: str = ""
+    """How the names of the layer's tensors begin."""
+
+    @property
+    def memory(self) -> DeviceMemory:
+        return self.kernels.backend.memory
+
+    def layers(self) -> Iterator["LayerLoader"]:
+        return (self._replace(prefix=f"blk.{number}.") for number in range(self.config.num_layers))
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.weights
+
+    def vector(self, name: str, *shape: int) -> Resident:
+        return self.weights.vector(self.prefix + name, shape)
+
+
+class ForwardContext(NamedTuple):
+    """A step's sequences. Rows past theirs are padding, which may hold anything."""
+
+    positions: Array
+    entries: Entries
+    kv_cache: KVCache
+    sees_own_rows: bool
+    """Whether a prefill attends to the step's keys and values as they are, and not as the cache stores them."""
+    recurrent_states: Array

@@ -1,0 +1,120 @@
+"""Matrix products on packed weights, with results in float32."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qdequant.device import Array
+from qdequant.dtypes import FLOAT32
+from qdequant.models.checkpoint.weights import Floats, Matrix, Resident, Shape
+from qdequant.models.layers.context import LayerLoader
+from qdequant.models.layers.pointwise import PadRows
+from qdequant.models.layers.products import ProductSpec
+from qdequant.ops.linear.call import X_COLUMN_MULTIPLE, Arrays
+
+
+class Routing(NamedTuple):
+    """Each token's experts and their weights, both (tokens, experts_per_token)."""
+
+    experts: Array
+    weights: Array
+
+
+class Linear:
+    """`options` are fields of `ProductSpec`. With a `gate`, the result is multiplied by the activation of its own."""
+
+    def __init__(
+        self,
+        loader: LayerLoader,
+        names: tuple[str, ...],
+        weight: Matrix,
+        bias: Resident | None,
+        x_dtype: str,
+        gate: Matrix | None = None,
+        **options: Any,
+    ) -> None:
+        self.names = names
+        """The tensors in `weight`, in the order of their rows, and then the gate's."""
+        self.out_features, self.in_features = weight.layout.shape[-2:]
+        self._weight, self._bias, self._gate = weight.data, bias or Resident(), gate.data if gate else Resident()
+        self._spec = ProductSpec(weight.layout, x_dtype, bias is not None, gate.layout if gate else None, **options)
+        self._product, self._scratch = loader.kernels.product(self._spec), loader.memory.scratch
+        self._pad = PadRows(loader, X_COLUMN_MULTIPLE) if self.in_features % X_COLUMN_MULTIPLE else None
+        if not self._spec.is_output_head:
+            matrices = (self._spec.experts_per_token or 1) * (2 if gate else 1)
+            loader.kernels.weights_per_token += matrices * math.prod(weight.layout.shape[-2:])
+
+    @classmethod
+    def load(
+        cls, loader: LayerLoader, name: str, shape: Shape, x_dtype: str, gate: str = "", **options: Any
+    ) -> "Linear":
+        """Reads `name.weight`, its bias if the file has one, and `gate.weight`."""
+        names = tuple(f"{loader.prefix}{own}.weight" for own in (name, gate) if own)
+        weight = loader.weights.matrix(names[0], shape)
+        bias = loader.vector(f"{name}.bias", *weight.layout.shape[:-1]) if loader.has(f"{name}.bias") else None
+        gate_weight = loader.weights.matrix(names[1], weight.layout.shape) if gate else None
+        return cls(loader, names, weight, bias, x_dtype, gate_weight, **options)
+
+    def __call__(self, x: Array, residual: Array = None, routing: Routing | None = None) -> Array:
+        """Adds the result to `residual` in place, if the layer was built to."""
+        spec, num_tokens, out = self._spec, len(x), residual
+        assert (residual is not None) == spec.adds_to_residual
+        if residual is None:
+            picks = (spec.experts_per_token,) if routing and not spec.sums_experts else ()
+            out = self._scratch((num_tokens, *picks, self.out_features), FLOAT32)
+        experts, weights = routing or (None, None)
+        x, weights = self._pad(x) if self._pad else x, weights if spec.sums_experts else None
+        arrays = Arrays(x, self._weight.array, self._gate.array, experts, weights, self._bias.array, residual, out)
+        self._product(num_tokens, arrays)
+        return out
+
+
+class MergedLinear:
+    """Several matrices that take the same rows. Those of one type are stacked at load, and so cost one launch."""
+
+    def __init__(self, loader: LayerLoader, x_dtype: str, out_features: Mapping[str, int], fused: str = "") -> None:
+        """`out_features` gives each matrix's rows. A file may have them stacked already, under the name `fused`."""
+        self._names, self._stacks = list(out_features), list[tuple[Linear, dict[str, slice]]]()
+        hidden_size, weights = loader.config.hidden_size, loader.weights
+        if fused and loader.has(f"{fused}.weight"):
+            name, total = f"{loader.prefix}{fused}.weight", sum(out_features.values())
+            bias = _stacked_bias(loader, {fused: total} if loader.has(f"{fused}.bias") else out_features)
+            linear = Linear(loader, (name,), weights.matrix(name, (total, hidden_size)), bias, x_dtype)
+            self._stacks.append((linear, _columns_of(out_features)))
+            return
+        names = {name: f"{loader.prefix}{name}.weight" for name in out_features}
+        parts = {name: weights.take(names[name], (rows, hidden_size)) for name, rows in out_features.items()}
+        by_type: dict[object, dict[str, int]] = {}
+        for name, rows in out_features.items():
+            by_type.setdefault(parts[name].layout.format, {})[name] = rows
+        for stack in by_type.values():
+            matrix, bias = weights.stacked([parts[name] for name in stack]), _stacked_bias(loader, stack)
+            linear = Linear(loader, tuple(names[name] for name in stack), matrix, bias, x_dtype)
+            self._stacks.append((linear, _columns_of(stack)))
+
+    def __call__(self, x: Array) -> list[Array]:
+        """Each matrix's result, which is some columns of its stack's."""
+        results: dict[str, Array] = {}
+        for linear, columns in self._stacks:
+            stacked = linear(x)
+            results |= {name: stacked[:, own] for name, own in columns.items()}
+        return [results[name] for name in self._names]
+
+
+def _columns_of(out_features: Mapping[str, int]) -> dict[str, slice]:
+    bounds = itertools.pairwise([0, *itertools.accumulate(out_features.values())])
+    return {name: slice(*own) for name, own in zip(out_features, bounds, strict=True)}
+
+
+def _stacked_bias(loader: LayerLoader, out_features: Mapping[str, int]) -> Resident | None:
+    def bias_of(name: str, rows: int) -> Floats:
+        if loader.has(f"{name}.bias"):
+            return loader.weights.values(f"{loader.prefix}{name}.bias", (rows,))
+        return np.zeros(rows, np.float32)
+
+    if not any(loader.has(f"{name}.bias") for name in out_features):
+        return None
+    return loader.weights.keep(np.concatenate(list(itertools.starmap(bias_of, out_features.items()))))

@@ -1,0 +1,58 @@
+"""The gated feed-forward network."""
+
+from qdequant.device import Array
+from qdequant.models.layers.context import ForwardContext, LayerLoader
+from qdequant.models.layers.linear import Linear, Routing
+from qdequant.models.layers.pointwise import GATE_ACTIVATIONS, Gate
+from qdequant.ops.linear.call import ACTIVATIONS
+
+
+class MLP:
+    """`down(activation(gate(x)) * up(x))`. With the suffix "_exps", each matrix is a stack of experts."""
+
+    def __init__(
+        self,
+        loader: LayerLoader,
+        x_dtype: str,
+        activation: str = "silu",
+        *,
+        suffix: str = "",
+        adds_to_residual: bool = True,
+    ) -> None:
+        config, is_routed = loader.config, suffix == "_exps"
+        experts, per_token = ((config.num_experts,), config.experts_per_token) if is_routed else ((), 0)
+        up, gate, both, down = (f"ffn_{name}{suffix}" for name in ("up", "gate", "gate_up", "down"))
+        self.down = Linear.load(
+            loader,
+            down,
+            (*experts, config.hidden_size, None),
+            "float32",
+            experts_per_token=per_token,
+            sums_experts=is_routed,
+            adds_to_residual=adds_to_residual,
+        )
+
+        def load(name: str, stacked: int = 1, **fused: str) -> Linear:
+            shape = *experts, stacked * self.down.in_features, config.hidden_size
+            return Linear.load(loader, name, shape, x_dtype, experts_per_token=per_token, **fused)
+
+        # One product does it all wherever `linear` has the activation, and the file two matrices with no gate's bias.
+        self._gate, self._activation = None, None
+        if activation in GATE_ACTIVATIONS and loader.has(f"{both}.weight"):
+            self._up, self._activation = load(both, stacked=2), Gate(loader, activation)
+        elif activation in GATE_ACTIVATIONS and (activation not in ACTIVATIONS or loader.has(f"{gate}.bias")):
+            self._up, self._gate, self._activation = load(up), load(gate), Gate(loader, activation)
+        else:
+            self._up = load(up, gate=gate, activation=activation)
+
+    def __call__(self, x: Array, context: ForwardContext, residual: Array) -> Array:
+        return self.down(self.intermediate(x), residual)
+
+    def intermediate(self, x: Array, routing: Routing | None = None) -> Array:
+        """The input of `down`."""
+        up, size = self._up(x, routing=routing), self.down.in_features
+        if self._activation is None:
+            return up
+        if self._gate is None:
+            return self._activation(up[..., size:], up[..., :size])
+        return self._activation(up, self._gate(x, routing=routing))

@@ -1,0 +1,63 @@
+"""The plans of a model's matrix products. Their shapes are checked at load, so they skip `linear`'s checks."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from qdequant.device import Backend
+from qdequant.ops.linear.call import Arrays, Options, Routing, Stored, Walk
+from qdequant.ops.linear.plan import Part, plan_linear
+from qdequant.ops.linear.problem import Request, request_of
+from qdequant.ops.linear.product import Launcher, load_product
+from qdequant.ptx import WORD_BYTES
+from qdequant.tensor.layout import Layout
+
+
+class ProductSpec(NamedTuple):
+    """All that a product's plan depends on but the number of tokens. Its result is float32."""
+
+    weight: Layout
+    x_dtype: str
+    has_bias: bool = False
+    gate: Layout | None = None
+    activation: str | None = None
+    adds_to_residual: bool = False
+    experts_per_token: int = 0
+    sums_experts: bool = False
+    """Whether `x` has a row for each of a token's experts, and their results are weighed and summed."""
+    is_output_head: bool = False
+
+
+class Product:
+    def __init__(self, backend: Backend, spec: ProductSpec) -> None:
+        self._spec, self._gpu = spec, backend.driver.properties()
+        self._launcher = Launcher(backend.driver, backend.driver.chain, backend.memory.scratch)
+        self._plans: dict[int, list[Part]] = {}
+        self._loaded: dict[int, Callable[[Arrays], None]] = {}
+
+    def plan(self, num_tokens: int) -> list[Part]:
+        if num_tokens not in self._plans:
+            self._plans[num_tokens] = plan_linear(self._request(num_tokens), self._gpu)
+        return self._plans[num_tokens]
+
+    def __call__(self, num_tokens: int, arrays: Arrays) -> None:
+        if (launch := self._loaded.get(num_tokens)) is None:
+            launch = load_product(self._launcher, self._request(num_tokens), self.plan(num_tokens))
+            self._loaded[num_tokens] = launch
+        launch(arrays)
+
+    def _request(self, num_tokens: int) -> Request:
+        spec, routing = self._spec, None
+        if picks := spec.experts_per_token:
+            each_pick, each_token = Walk(1, num_tokens * picks), Walk(picks, num_tokens)
+            x, weights = (each_pick, "float32") if spec.sums_experts else (each_token, None)
+            routing = Routing(WORD_BYTES, each_pick, x, weights)
+        options = Options(
+            routing,
+            bias="float32" if spec.has_bias else None,
+            gate=Stored(spec.gate, skew=0) if spec.gate else None,
+            activation=spec.activation,
+            add="float32" if spec.adds_to_residual else None,
+            out="float32",
+        )
+        rows = (num_tokens, picks) if picks else (num_tokens,)
+        return request_of(Stored(spec.weight, skew=0), spec.x_dtype, rows, True, options)

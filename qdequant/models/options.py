@@ -1,0 +1,88 @@
+"""Checks a call's token ids and its options for sampling."""
+
+import math
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
+
+from qdequant.arguments import integer, real
+from qdequant.models.checkpoint.sampling_defaults import ALL_TOKENS
+from qdequant.models.engine.request import SamplingParams
+from qdequant.models.engine.sampler import MAX_LOGPROBS
+from qdequant.models.text.tokenizer import check_text
+
+_MAX_TEMPERATURE, _MAX_PENALTY = 1e30, 100
+_MAX_STOP_TEXTS, _MAX_STOP_CHARACTERS = 256, 4096
+
+
+class Options(TypedDict, total=False):
+    """The options of `Model.submit` and `Model.complete`. None is the same as leaving one out."""
+
+    max_tokens: int | None
+    seed: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repeat_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    stop: Iterable[int | str] | str | int | None
+    logprobs: int | None
+
+
+def checked_ids(tokens: Any, name: str, vocab_size: int) -> list[int]:
+    tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+    if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
+        raise TypeError(f"{name} must be a list of token ids, found {type(tokens).__name__}")
+    ids = list(tokens)
+    if set(map(type, ids)) - {int} or min(ids, default=0) < 0 or max(ids, default=0) >= vocab_size:
+        return [integer(token, f"a token id of {name}", 0, vocab_size - 1) for token in ids]
+    return ids
+
+
+def checked_params(options: Mapping[str, Any], stop_tokens: frozenset[int], vocab_size: int) -> SamplingParams:
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"an option must be one of {', '.join(Options.__annotations__)}, found {min(unknown)!r}")
+    given = {name: value for name, value in options.items() if value is not None}
+
+    def number(name: str, default: float, low: float, high: float) -> float:
+        return real(given.get(name, default), name, low, high)
+
+    logprobs = given.get("logprobs")
+    return SamplingParams(
+        seed=integer(given["seed"], "seed", 0, 2**64 - 1) if "seed" in given else secrets.randbits(64),
+        temperature=number("temperature", 0, 0, _MAX_TEMPERATURE),
+        top_k=min(integer(given.get("top_k", ALL_TOKENS), "top_k", 1), ALL_TOKENS),
+        top_p=number("top_p", 1, 0, 1),
+        min_p=number("min_p", 0, 0, 1),
+        repeat_penalty=number("repeat_penalty", 1, 1 / _MAX_TEMPERATURE, _MAX_TEMPERATURE),
+        presence_penalty=number("presence_penalty", 0, -_MAX_PENALTY, _MAX_PENALTY),
+        frequency_penalty=number("frequency_penalty", 0, -_MAX_PENALTY, _MAX_PENALTY),
+        logit_bias=_checked_biases(given.get("logit_bias", {}), vocab_size),
+        logprobs=None if logprobs is None else min(integer(logprobs, "logprobs", 0, MAX_LOGPROBS), vocab_size),
+        stop_tokens=stop_tokens,
+    )
+
+
+def split_stops(stop: Any, vocab_size: int) -> tuple[list[int], list[str]]:
+    """The ids and the texts among `stop`, which may also be just one of them."""
+    stop = stop.tolist() if hasattr(stop, "tolist") else stop
+    stops = [stop] if isinstance(stop, str | bytes) or not isinstance(stop, Iterable) else list(stop)
+    texts = [check_text(each, "a stop text") for each in stops if isinstance(each, str)]
+    integer(len(texts), "the number of stop texts", 0, _MAX_STOP_TEXTS)
+    for text in texts:
+        integer(len(text), "the length of a stop text", 1, _MAX_STOP_CHARACTERS)
+    return checked_ids([each for each in stops if not isinstance(each, str)], "stop", vocab_size), texts
+
+
+def _checked_biases(biases: object, vocab_size: int) -> dict[int, float]:
+    """An id may be a text of digits, as in JSON. A bias of minus infinity bans its token."""
+    if not isinstance(biases, Mapping):
+        raise TypeError(f"logit_bias must map token ids to numbers, found {type(biases).__name__}")
+    ids = [int(key) if isinstance(key, str) and key.isdecimal() else key for key in biases]
+    return {
+        token: -math.inf if bias == -math.inf else real(bias, f"logit_bias[{token}]", -_MAX_PENALTY, _MAX_PENALTY)
+        for token, bias in zip(checked_ids(ids, "logit_bias", vocab_size), biases.values(), strict=True)
+    }

@@ -1,0 +1,86 @@
+"""`Request`: what `Model.submit` returns."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn, Self
+
+from qdequant.arguments import real
+from qdequant.models.reply import Completion, Delta, Reply, Signal
+
+
+class Request:
+    """A reply that is being generated. It is an iterator of `Delta`s, for `for` and `async for` alike.
+
+    The engine never waits for a reader, and keeps the deltas until they are read. Dropping a request cancels it.
+    """
+
+    def __init__(self, reply: Reply, cancel: Callable[[], None]) -> None:
+        self._reply, self._cancel, self._num_read = reply, cancel, 0
+
+    def __del__(self) -> None:
+        self.cancel()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Request cannot be copied or pickled, but its result can")
+
+    def cancel(self) -> None:
+        """Ends the request within a step, with the tokens that it has by then. Does nothing if it has ended."""
+        if not self._has_ended():
+            self._cancel()
+
+    def result(self, timeout: float | None = None) -> Completion:
+        """Waits for the whole reply. After `timeout` seconds it raises `TimeoutError`, and the request goes on."""
+        seconds = None if timeout is None else real(timeout, "timeout", 0, threading.TIMEOUT_MAX)
+        if not wait_until(self._has_ended, self._reply.has_ended, seconds):
+            raise TimeoutError(f"the request has not ended after {timeout} s")
+        return self._reply.completion()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Delta:
+        wait_until(self._has_news, self._reply.has_news)
+        return self._next_delta(StopIteration)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        import asyncio  # slow to import, and loaded already in any program that comes here
+
+        while not self._has_news():
+            event = asyncio.Event()
+            wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, event.set)
+            self._reply.has_news.waiters.append(wake)
+            if not self._has_news():
+                await event.wait()
+        return self._next_delta(StopAsyncIteration)
+
+    def _has_ended(self) -> bool:
+        return self._reply.last is not None
+
+    def _has_news(self) -> bool:
+        return self._has_ended() or self._num_read < len(self._reply.deltas)
+
+    def _next_delta(self, end: type[Exception]) -> Delta:
+        if self._num_read < len(self._reply.deltas):
+            self._num_read += 1
+            return self._reply.deltas[self._num_read - 1]
+        assert self._reply.last
+        raise self._reply.last.error or end
+
+
+def wait_until(condition: Callable[[], bool], signal: Signal, timeout: float | None = None) -> bool:
+    """False if the time ran out."""
+    deadline = None if timeout is None else time.monotonic() + timeout
+    while not condition():
+        sleep = threading.Lock()
+        sleep.acquire()
+        signal.waiters.append(sleep.release)
+        if not condition() and not sleep.acquire(
+            timeout=-1 if deadline is None else max(deadline - time.monotonic(), 0)
+        ):
+            return False
+    return True
