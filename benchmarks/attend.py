@@ -15,7 +15,7 @@ from benchmarks.timing import copies_past_l2, graph_us, stream_us
 from qdequant import KVCache
 
 _GGML_TYPES = {16: GGMLQuantizationType.F16, 8: GGMLQuantizationType.Q8_0, 4: GGMLQuantizationType.Q4_0}
-_PROMPT_COPIES = 4  # a prompt is bound by arithmetic, so it need not rotate past the L2
+_PREFILL_COPIES = 4  # a prefill is bound by arithmetic, so it need not rotate past the L2
 
 
 class Case(NamedTuple):
@@ -30,7 +30,7 @@ class Case(NamedTuple):
     """The first channels of the keys, if those are the values."""
 
     def copies(self, bits: int) -> int:
-        return copies_past_l2(self.cache_bytes(bits)) if self.rows == 1 else _PROMPT_COPIES
+        return copies_past_l2(self.cache_bytes(bits)) if self.rows == 1 else _PREFILL_COPIES
 
     def cache_bytes(self, bits: int) -> int:
         return layer_bytes(self.batch * self.length, bits, self.kv_heads, self.dim, 1 if self.latent_dim else 2)
@@ -53,7 +53,7 @@ WIDE = tuple(
     for change in ({"heads": 16, "kv_heads": 1, "dim": 576, "latent_dim": 512}, {"kv_heads": 4, "dim": 512})
     for case in (Case(16, 8192), Case(1, 32768))
 )
-PROMPTS = (Case(1, 4096, rows=4096), Case(1, 32768 + 512, rows=512))
+PREFILLS = (Case(1, 4096, rows=4096), Case(1, 32768 + 512, rows=512))
 
 
 def run(options: Options) -> Iterator[Table]:
@@ -67,7 +67,7 @@ def run(options: Options) -> Iterator[Table]:
     yield Table("decode_widths", "The same for the other widths.", rows((Case(1, 4096), Case(16, 8192)), other_widths))
     yield Table("decode_wide", "The same for wide heads.", [_wide_row(case, bits) for case in WIDE for bits in (8, 4)])
     caption = "New rows at the end of a sequence, in one layer, in µs: from the cache alone, and with `k=, v=`."
-    yield Table("prompt", caption, [row for case in PROMPTS for row in _prompt_rows(case)])
+    yield Table("prompt", caption, [row for case in PREFILLS for row in _prefill_rows(case)])
 
 
 def _decode_rows(case: Case, widths: tuple[int, ...], options: Options) -> list[dict[str, Cell]]:
@@ -89,7 +89,7 @@ def _wide_row(case: Case, bits: int) -> dict[str, Cell]:
     return {**case.cells(), "bits": bits, "qdequant": ours, "floor": limit, "% of floor": ratio(100 * limit, ours)}
 
 
-def _prompt_rows(case: Case) -> Iterator[dict[str, Cell]]:
+def _prefill_rows(case: Case) -> Iterator[dict[str, Cell]]:
     for bits in (16, 8, 4):
         cudnn, flash = torch_us(case, "CUDNN_ATTENTION"), torch_us(case, "FLASH_ATTENTION")
         ours, fresh = attend_us(case, bits), attend_us(case, bits, fresh=True)

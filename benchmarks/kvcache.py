@@ -99,7 +99,7 @@ def _read_us(rows: int, bits: int, dtype: str) -> tuple[float, float]:
 def _one_row() -> Table:
     table = Table("one_row", "`append` of one row per sequence inside a CUDA graph, in µs.")
     for bits in (8, 4):
-        for position in (0, 200):  # in the opening, and after it
+        for position in (0, 200):  # among the sink tokens, and after them
             times = {f"batch {batch}": _one_row_us(batch, bits, position) for batch in (1, 64)}
             table.rows.append({"bits": bits, "position": position, **times})
     return table

@@ -65,7 +65,7 @@ def assert_same_bits(found, expected, any_nan=False):
 @contextlib.contextmanager
 def planning_anew():
     """For a test that changes what plans depend on."""
-    caches = [linear._product, launch.loaded_steps, launch._entry]
+    caches = [linear._product, launch.loaded_launches, launch._entry]
     if compute := sys.modules.get("qdequant.torch.compute"):
         caches += [compute._plan_linear, compute._plan_dequantize]
     for cache in caches:

@@ -10,17 +10,17 @@
 constexpr int SHORTEST_PART = 256;  // positions: fewer cost more to merge than they save
 
 template <typename Loop>
-struct Shared {
+struct SharedStorage {
     union {
         Loop loop;
         TeamPartials partials;
     };
     Centers centers;
 
-    static DEVICE Shared& of_block() {
-        static_assert(sizeof(Shared) == SHARED_BYTES, "qdequant/kvcache/shapes.py computes the same size");
+    static DEVICE SharedStorage& of_block() {
+        static_assert(sizeof(SharedStorage) == SHARED_BYTES, "qdequant/kvcache/shapes.py computes the same size");
         extern __shared__ __align__(128) u8 dynamic_shared[];
-        return at<Shared>(dynamic_shared, 0);
+        return at<SharedStorage>(dynamic_shared, 0);
     }
 };
 
@@ -30,13 +30,13 @@ DEVICE void with_task(const AttendParameters& given, Visit visit) {
     if (header().spill) take_turn();
     const u32 group_size = given.group_size, span = given.first_span + blockIdx.z;
     const Section section = section_of(given.memory);
-    if (PROMPTS && header().prompts == 0) return;
-    if (!PROMPTS && span >= section.spans) {
+    if (PREFILLS && header().prefills == 0) return;
+    if (!PREFILLS && span >= section.spans) {
         take_turn();
         return clear_padding(given, header().rows + span - section.spans);
     }
-    const Work work =
-        PROMPTS ? prompt_work(given.memory.kv_heads, group_size) : span_work(record<Span>(section.spans_at, span));
+    const WorkItem work =
+        PREFILLS ? prefill_work(given.memory.kv_heads, group_size) : span_work(record<Span>(section.spans_at, span));
     const Entry entry = record<Entry>(section.entries_at, work.entry);
     // A graph that is replayed after an unlike plan skips whole entries: a part of one would leave its ticket drawn.
     if (entry.first_row + entry.rows > given.rows || blockIdx.z - work.part + work.parts > gridDim.z) return;
@@ -45,40 +45,41 @@ DEVICE void with_task(const AttendParameters& given, Visit visit) {
                              int(group_size), given.window, given.lookahead, entry.first_row, work.head * group_size,
                              first_new_position(entry)};
     if (columns.count <= 0) return;
-    const View view(columns, entry);
+    const VisibleRange view(columns, entry);
     const int parts = max(min(min(work.parts, given.max_parts), (view.end - view.begin) / SHORTEST_PART), 1);
     if (work.part >= parts) return;
     take_turn();
-    const Goal goal = {columns, Scoring::of(given.scale, given.softcap), work.part, parts, work.first_part};
-    visit(Task{goal, given, entry, Head(given.memory, section.annex, entry.slot, work.head), work.head, view});
+    const EpilogueArgs epilogue = {columns, Scoring::of(given.scale, given.softcap), work.part, parts, work.first_part};
+    const CachedHead head(given.memory, section.overflow, entry.slot, work.head);
+    visit(BlockTask{epilogue, given, entry, head, work.head, view});
 }
 
-DEVICE Partial* published_parts(const AttendParameters& given, const Goal& goal) {
-    return static_cast<Partial*>(given.published) + u64(goal.first_part) * COLUMNS;
+DEVICE Partial* published_parts(const AttendParameters& given, const EpilogueArgs& epilogue) {
+    return static_cast<Partial*>(given.published) + u64(epilogue.first_part) * COLUMNS;
 }
 
 template <typename Loop>
-DEVICE void finish(const AttendParameters& given, const Goal goal, Shared<Loop>& shared) {
+DEVICE void finish(const AttendParameters& given, const EpilogueArgs epilogue, SharedStorage<Loop>& shared) {
     int teams = TEAMS;
-    if (goal.parts > 1) {
-        publish(shared.partials, goal.columns.count, published_parts(given, goal) + goal.part * COLUMNS);
-        if (MERGES_APART || !is_last_to_publish(given.tickets + goal.first_part, goal.parts)) return;
-        teams = collect(shared.partials, goal.columns.count, published_parts(given, goal), goal.parts);
+    if (epilogue.parts > 1) {
+        publish(shared.partials, epilogue.columns.count, published_parts(given, epilogue) + epilogue.part * COLUMNS);
+        if (MERGES_APART || !is_last_to_publish(given.tickets + epilogue.first_part, epilogue.parts)) return;
+        teams = collect(shared.partials, epilogue.columns.count, published_parts(given, epilogue), epilogue.parts);
     }
-    write_output(shared.partials, teams, given, goal, shared.centers);
+    write_output(shared.partials, teams, given, epilogue, shared.centers);
 }
 
 template <typename Loop>
 DEVICE void attend_with(const AttendParameters& given) {
-    with_task(given, [&](const Task& task) {
-        __shared__ Goal goal;  // the loop has no registers to keep it in
-        if (threadIdx.x == 0) goal = task;
-        Shared<Loop>& shared = Shared<Loop>::of_block();
+    with_task(given, [&](const BlockTask& task) {
+        __shared__ EpilogueArgs epilogue;  // the loop has no registers to keep it in
+        if (threadIdx.x == 0) epilogue = task;
+        SharedStorage<Loop>& shared = SharedStorage<Loop>::of_block();
         shared.centers.fetch(task);
         stage_queries(task, shared.loop.queries, shared.centers);  // first, or its loads would queue behind the tiles
         shared.loop.run(task, shared.centers, shared.partials);
         __syncthreads();
-        finish(given, goal, shared);
+        finish(given, epilogue, shared);
     });
     take_turn();
 }
@@ -86,13 +87,13 @@ DEVICE void attend_with(const AttendParameters& given) {
 // A second launch on the same grid, for results too wide for one block to merge: each part's takes some of the columns.
 template <typename Loop>
 DEVICE void merge_apart(const AttendParameters& given) {
-    with_task(given, [&](Task task) {
+    with_task(given, [&](BlockTask task) {
         const int share = (task.columns.count + task.parts - 1) / task.parts, first = task.part * share;
         if (task.parts == 1 || first >= task.columns.count) return;
         task.columns.first += first;
         task.columns.count = min(share, task.columns.count - first);
 
-        Shared<Loop>& shared = Shared<Loop>::of_block();
+        SharedStorage<Loop>& shared = SharedStorage<Loop>::of_block();
         shared.centers.fetch(task);
         if (Keys::CENTERED && given.sinks) {  // for the products with the centre
             stage_queries(task, shared.loop.queries, shared.centers);

@@ -1,7 +1,8 @@
 // Attention works on centred keys and values. This is what it keeps in shared memory to make up for that.
 //
-// The keys' centre moves all of a column's scores alike, so only a cap or a sink needs its product with the query. The
-// values' centre joins the sums with their whole weight. Groups that were coded with the centre left in get it taken off.
+// The keys' centre moves all of a column's scores alike, so only a cap or a sink logit needs its product with the
+// query. The values' centre joins the sums with their whole weight. Groups that were coded with the centre left in get
+// it taken off.
 #pragma once
 #include "codec.cuh"
 #include "work.cuh"
@@ -9,7 +10,7 @@
 class __align__(16) Centers {
 public:
     // Starts a group of copies. A wait for that group and a barrier must follow.
-    DEVICE void fetch(const Task& task) {
+    DEVICE void fetch(const BlockTask& task) {
         fetch_side<Keys>(task.head, keys);
         fetch_side<Values>(task.head, values);
         commit_copies();
@@ -27,13 +28,14 @@ public:
 
     // Whole warps call it, with rotated queries.
     template <int N>
-    DEVICE void multiply(const Head& head, int column, Spread<Keys, N> spread, const Octet (&query)[N], bool is_real) {
+    DEVICE void multiply(const CachedHead& head, int column, Spread<Keys, N> spread, const Octet (&query)[N],
+                         bool is_real) {
         constexpr int LANES = Spread<Keys, N>::LANES;
         float sum = 0.0f;
 #pragma unroll
         for (int i = 0; i < N; ++i) {
             Octet center;
-            read_octet<Keys::Opening>(head.opening_tile<Keys>(), CENTER_TOKEN, spread.octet(i), center);
+            read_octet<Keys::SinkTokens>(head.sink_token_tile<Keys>(), CENTER_TOKEN, spread.octet(i), center);
 #pragma unroll
             for (int j = 0; j < OCTET; ++j) sum = fmaf(query[i][j], center[j], sum);
         }
@@ -64,10 +66,10 @@ private:
     using Alone = TileFormat<S::GROUPS, 16, 1>;
 
     template <typename S>
-    static DEVICE void fetch_side(const Head& head, u8* to) {
+    static DEVICE void fetch_side(const CachedHead& head, u8* to) {
         if constexpr (S::CENTERED) {
             for (int i = threadIdx.x; i < S::GROUPS * Alone<S>::PIECES; i += THREADS) {
-                const u8* piece = head.opening_tile<S>() + S::Opening::piece_at(0, i, CENTER_TOKEN);
+                const u8* piece = head.sink_token_tile<S>() + S::SinkTokens::piece_at(0, i, CENTER_TOKEN);
                 copy_async(to + Alone<S>::piece_at(0, i, 0), piece);
             }
         }

@@ -26,10 +26,10 @@ struct TileFormat {
     }
 };
 
-constexpr int CENTER_TOKEN = OPENING;  // in an opening, after the sequence's first positions
+constexpr int CENTER_TOKEN = SINK_TOKENS;  // the centre follows the sink tokens in their tile
 
-// On a centred side, this bit of a group's scale says that the group was coded with the centre left in. It says so only
-// in sequences whose `uncentered_bit` is this, and not 0: those restored from version 1 of the export have no such mark.
+// On a centred side, this bit of a group's scale says that the group was coded with the centre left in. Sequences that
+// were restored from version 1 of the export have no such marks: their `uncentered_bit` is 0, and not this.
 constexpr u32 UNCENTERED_BIT = 1;
 
 // Keys or values. Latent values are the first groups of the keys, so their formats have the keys' width.
@@ -40,15 +40,16 @@ struct Side {
     static constexpr int ROTATION = SECOND ? V_ROTATION : K_ROTATION;
     static constexpr int BULK_OCTETS = SECOND ? V_BULK_OCTETS : K_BULK_OCTETS;
     static constexpr bool ROTATED = SECOND ? V_ROTATED : K_ROTATED, CENTERED = SECOND ? V_CENTERED : K_CENTERED;
-    static constexpr bool HAS_RING = BITS < RING_BITS, HAS_OPENING = ROTATED || CENTERED;
-    static constexpr bool SEARCHED = HAS_OPENING && BITS <= MOST_SEARCHED_BITS;
+    static constexpr bool HAS_RING = BITS < RING_BITS, HAS_SINK_TOKENS = ROTATED || CENTERED;
+    static constexpr bool SEARCHED = HAS_SINK_TOKENS && BITS <= MOST_SEARCHED_BITS;
 
     static constexpr int GROUPS = (WIDTH + GROUP - 1) / GROUP, DIM = GROUPS * GROUP;  // of a padded row
     static constexpr int OCTETS = DIM / OCTET, ROTATIONS = DIM / ROTATION;
     static constexpr int STORED_GROUPS = LATENT ? (K_WIDTH + GROUP - 1) / GROUP : GROUPS;
 
-    // The formats of the four stretches of a sequence. A side with no opening or no ring has those in its pages.
-    using Opening = TileFormat<STORED_GROUPS, HAS_OPENING ? 16 : BITS, HAS_OPENING ? CENTER_TOKEN + 1 : TILE>;
+    // The formats of the four stretches of a sequence. A side with no sink tokens or no ring has those in its pages.
+    using SinkTokens =
+        TileFormat<STORED_GROUPS, HAS_SINK_TOKENS ? 16 : BITS, HAS_SINK_TOKENS ? CENTER_TOKEN + 1 : TILE>;
     using Old = TileFormat<STORED_GROUPS, BITS>;
     using Recent = TileFormat<STORED_GROUPS, HAS_RING ? RING_BITS : BITS>;
     using Fresh = TileFormat<STORED_GROUPS, 16>;
@@ -56,32 +57,33 @@ struct Side {
 using Keys = Side<false>;
 using Values = Side<true>;
 
-constexpr bool HAS_OPENING = Keys::HAS_OPENING || Values::HAS_OPENING, HAS_RING = Keys::HAS_RING || Values::HAS_RING;
+constexpr bool HAS_SINK_TOKENS = Keys::HAS_SINK_TOKENS || Values::HAS_SINK_TOKENS;
+constexpr bool HAS_RING = Keys::HAS_RING || Values::HAS_RING;
 
 // A tile of values follows its tile of keys.
 template <int KEY_BYTES, int VALUE_BYTES>
-struct Pair {
+struct TilePair {
     static constexpr int BYTES = KEY_BYTES + (LATENT ? 0 : VALUE_BYTES), VALUES_AT = LATENT ? 0 : KEY_BYTES;
 
     template <typename S>
     static constexpr int AT = S::IS_VALUES ? VALUES_AT : 0;
 };
-using OpeningPair =
-    Pair<Keys::HAS_OPENING * Keys::Opening::TILE_BYTES, Values::HAS_OPENING * Values::Opening::TILE_BYTES>;
-using PagePair = Pair<Keys::Old::TILE_BYTES, Values::Old::TILE_BYTES>;
-using RingPair = Pair<Keys::HAS_RING * Keys::Recent::TILE_BYTES, Values::HAS_RING * Values::Recent::TILE_BYTES>;
-using FreshPair = Pair<Keys::Fresh::TILE_BYTES, Values::Fresh::TILE_BYTES>;
+using SinkTokenPair = TilePair<Keys::HAS_SINK_TOKENS * Keys::SinkTokens::TILE_BYTES,
+                               Values::HAS_SINK_TOKENS * Values::SinkTokens::TILE_BYTES>;
+using PagePair = TilePair<Keys::Old::TILE_BYTES, Values::Old::TILE_BYTES>;
+using RingPair = TilePair<Keys::HAS_RING * Keys::Recent::TILE_BYTES, Values::HAS_RING * Values::Recent::TILE_BYTES>;
+using FreshPair = TilePair<Keys::Fresh::TILE_BYTES, Values::Fresh::TILE_BYTES>;
 
 // One K/V head of one layer of one sequence. Pages are ordered by layer, head, tile and side, and so are slots, with
-// the opening ahead of each ring.
-class Head {
+// the sink tokens ahead of each ring.
+class CachedHead {
 public:
-    DEVICE Head(const LayerMemory& memory, u8* annex, u32 slot, u32 head) : memory(memory) {
+    DEVICE CachedHead(const LayerMemory& memory, u8* overflow, u32 slot, u32 head) : memory(memory) {
         const u64 in_page = memory.layer_in_page + u64(head * PagePair::BYTES) * memory.page_tiles;
         in_pool = memory.pool + in_page;
-        in_annex = annex + in_page - memory.pool_pages * memory.page_bytes;
+        in_overflow = overflow + in_page - memory.pool_pages * memory.page_bytes;
         in_slot = memory.slots + slot * memory.slot_bytes + memory.layer_in_slot +
-                  head * (OpeningPair::BYTES + u64(memory.ring_tiles) * RingPair::BYTES);
+                  head * (SinkTokenPair::BYTES + u64(memory.ring_tiles) * RingPair::BYTES);
     }
 
     DEVICE u32 page_index(u32 position) const { return position >> memory.page_shift; }
@@ -90,7 +92,7 @@ public:
     template <typename S>
     DEVICE u8* old_tile(u32 page, u32 position) const {
         const u32 tile = position / TILE & (memory.page_tiles - 1);
-        u8* in_page_0 = page < memory.pool_pages ? in_pool : in_annex;
+        u8* in_page_0 = page < memory.pool_pages ? in_pool : in_overflow;
         return in_page_0 + page * memory.page_bytes + tile * PagePair::BYTES + PagePair::AT<S>;
     }
 
@@ -98,18 +100,18 @@ public:
     DEVICE u8* recent_tile(u32 page, u32 position) const {
         if constexpr (!S::HAS_RING) return old_tile<S>(page, position);
         const u32 tile = position / TILE % memory.ring_tiles;
-        return in_slot + OpeningPair::BYTES + u64(tile) * RingPair::BYTES + RingPair::AT<S>;
+        return in_slot + SinkTokenPair::BYTES + u64(tile) * RingPair::BYTES + RingPair::AT<S>;
     }
 
     template <typename S>
-    DEVICE u8* opening_tile(u32 page = 0) const {
-        return S::HAS_OPENING ? in_slot + OpeningPair::AT<S> : old_tile<S>(page, 0);
+    DEVICE u8* sink_token_tile(u32 page = 0) const {
+        return S::HAS_SINK_TOKENS ? in_slot + SinkTokenPair::AT<S> : old_tile<S>(page, 0);
     }
 
 private:
     const LayerMemory& memory;
     u8* in_pool;
-    u8* in_annex;  // as if it began with page 0
+    u8* in_overflow;  // as if it began with page 0
     u8* in_slot;
 };
 

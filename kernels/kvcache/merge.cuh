@@ -13,7 +13,7 @@ using TeamPartials = Partial[TEAMS][COLUMNS];
 using OneOctet = Spread<Values, 1>;
 
 // One octet of a partial.
-struct Slice {
+struct PartialOctet {
     Octet sums = {};
     float reference = NO_SCORE, weight = 0.0f;
 
@@ -25,7 +25,7 @@ struct Slice {
     }
 
     template <bool PUBLISHED>
-    static DEVICE Slice load(const Partial& partial, int octet) {
+    static DEVICE PartialOctet load(const Partial& partial, int octet) {
         const auto quad = [&](int which) {
             const float4* from = reinterpret_cast<const float4*>(partial.sums) + quad_index<PUBLISHED>(octet, which);
             return PUBLISHED ? __ldcg(from) : *from;
@@ -45,13 +45,13 @@ struct Slice {
     }
 
     template <int N>
-    static DEVICE Slice merge(const Slice (&slices)[N]) {
+    static DEVICE PartialOctet merge(const PartialOctet (&slices)[N]) {
         if constexpr (N == 1) return slices[0];
-        Slice merged;
+        PartialOctet merged;
 #pragma unroll
-        for (const Slice& slice : slices) merged.reference = fmaxf(merged.reference, slice.reference);
+        for (const PartialOctet& slice : slices) merged.reference = fmaxf(merged.reference, slice.reference);
 #pragma unroll
-        for (const Slice& slice : slices) {
+        for (const PartialOctet& slice : slices) {
             const float factor = power_of_two(slice.reference - merged.reference);
             merged.weight = fmaf(slice.weight, factor, merged.weight);
 #pragma unroll
@@ -61,13 +61,13 @@ struct Slice {
     }
 };
 
-DEVICE Slice merge_teams(const TeamPartials& partials, int teams, int column, int octet) {
-    Slice slices[TEAMS];
+DEVICE PartialOctet merge_teams(const TeamPartials& partials, int teams, int column, int octet) {
+    PartialOctet slices[TEAMS];
 #pragma unroll
     for (int team = 0; team < TEAMS; ++team) {
-        if (team == 0 || team < teams) slices[team] = Slice::load<false>(partials[team][column], octet);
+        if (team == 0 || team < teams) slices[team] = PartialOctet::load<false>(partials[team][column], octet);
     }
-    return Slice::merge(slices);
+    return PartialOctet::merge(slices);
 }
 
 DEVICE void publish(const TeamPartials& partials, int count, Partial* published) {
@@ -91,15 +91,15 @@ DEVICE int collect(TeamPartials& partials, int count, const Partial* published, 
     for_each_column<OneOctet>(shares << column_bits, [&](int index, OneOctet spread, bool is_real) {
         const int share = index >> column_bits, column = index - (share << column_bits), octet = spread.first;
         if (!is_real || column >= count) return;
-        Slice total;
+        PartialOctet total;
         for (int first = share; first < parts; first += BATCH * shares) {
-            Slice slices[1 + BATCH] = {total};
+            PartialOctet slices[1 + BATCH] = {total};
 #pragma unroll
             for (int i = 0; i < BATCH; ++i) {
                 const int part = first + i * shares;
-                if (part < parts) slices[1 + i] = Slice::load<true>(published[part * COLUMNS + column], octet);
+                if (part < parts) slices[1 + i] = PartialOctet::load<true>(published[part * COLUMNS + column], octet);
             }
-            total = Slice::merge(slices);
+            total = PartialOctet::merge(slices);
         }
         total.store<false>(partials[share][column], octet);
     });

@@ -7,7 +7,8 @@ DEVICE Output<Values> output_of(const AttendParameters& given) {
     return {given.out, given.q.type, given.memory.kv_heads * given.group_size};
 }
 
-struct Sinks {
+// The `sinks` of `attend`: a logit for each query head, which joins the softmax's denominator only.
+struct SinkLogits {
     const void* logits;  // null for none
     FloatType type;
 
@@ -30,16 +31,16 @@ DEVICE void keep_in_range(Octet (&octets)[N], FloatType type) {
     }
 }
 
-DEVICE void write_output(const TeamPartials& partials, int teams, const AttendParameters& given, const Goal& goal,
-                         const Centers& centers) {
-    const Columns& columns = goal.columns;
-    const Scoring& scoring = goal.scoring;
-    const Sinks sinks = {given.sinks, given.sink_type};
+DEVICE void write_output(const TeamPartials& partials, int teams, const AttendParameters& given,
+                         const EpilogueArgs& epilogue, const Centers& centers) {
+    const Columns& columns = epilogue.columns;
+    const Scoring& scoring = epilogue.scoring;
+    const SinkLogits sinks = {given.sinks, given.sink_logit_type};
     const Output<Values> out = output_of(given);
-    constexpr int N = PROMPTS ? Values::BULK_OCTETS : 1;  // a prompt's block has many rows, and a decoding block few
+    constexpr int N = PREFILLS ? Values::BULK_OCTETS : 1;  // a prefill's block has many rows, and a decoding block few
     for_each_column<Spread<Values, N>>(columns.count, [&](int column, Spread<Values, N> spread, bool is_real) {
         const u32 row = columns.row(column), head = columns.head(column);
-        Slice slices[N];
+        PartialOctet slices[N];
 #pragma unroll
         for (int i = 0; i < N; ++i) slices[i] = merge_teams(partials, teams, column, spread.octet(i));
         float weight = slices[0].weight;

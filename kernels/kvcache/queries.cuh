@@ -4,7 +4,7 @@
 
 // The octets that a thread takes: few give the shortest wait, unless they need a second round of loads.
 constexpr int query_octets() {
-    const int most = PROMPTS ? Keys::BULK_OCTETS : Keys::ROTATION / OCTET;
+    const int most = PREFILLS ? Keys::BULK_OCTETS : Keys::ROTATION / OCTET;
     int octets = 1;
     while (octets < most && octets * THREADS < COLUMNS * Keys::OCTETS) octets *= 2;
     return octets;
@@ -12,7 +12,7 @@ constexpr int query_octets() {
 
 // Rotated keys need rotated queries. Columns past the block's last are zeros.
 template <typename Queries>
-DEVICE void stage_queries(const Task& task, Queries& queries, Centers& centers) {
+DEVICE void stage_queries(const BlockTask& task, Queries& queries, Centers& centers) {
     constexpr int N = query_octets();
     const Columns& columns = task.columns;
     const bool needs_product = Keys::CENTERED && (task.scoring.capped || task.given.sinks);

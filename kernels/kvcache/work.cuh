@@ -6,7 +6,7 @@
 #include "octets.cuh"
 #include "scoring.cuh"
 
-struct Work {
+struct WorkItem {
     u32 entry;
     u32 head;
     int first_column;  // among the entry's
@@ -15,20 +15,20 @@ struct Work {
 };
 
 // For entries with few rows, `plan` has listed the parts. The grid is (column blocks, heads, spans).
-DEVICE Work span_work(const Span& span) {
+DEVICE WorkItem span_work(const Span& span) {
     const u32 first_span = blockIdx.z - span.part, block = blockIdx.y * gridDim.x + blockIdx.x;
     return {span.entry, blockIdx.y, int(blockIdx.x * COLUMNS), span.part, span.parts,
             first_span * gridDim.x * gridDim.y + block * span.parts};
 }
 
-// Prompts own runs of column blocks, with at most one to spare. The grid is (column blocks x heads, 1, parts).
-DEVICE Work prompt_work(u32 kv_heads, u32 group_size) {
+// Prefills own runs of column blocks, with at most one to spare. The grid is (column blocks x heads, 1, parts).
+DEVICE WorkItem prefill_work(u32 kv_heads, u32 group_size) {
     const auto first_block = [&](u32 index) {
-        return u32(u64(record<Prompt>(header().prompts_at, index).rows_before) * group_size / COLUMNS) + index;
+        return u32(u64(record<Prefill>(header().prefills_at, index).rows_before) * group_size / COLUMNS) + index;
     };
     const u32 block = (gridDim.x - 1 - blockIdx.x) / kv_heads;  // late rows see the most, so they start first
-    const u32 index = search(header().prompts, block, first_block);
-    return {record<Prompt>(header().prompts_at, index).entry, blockIdx.x % kv_heads,
+    const u32 index = search(header().prefills, block, first_block);
+    return {record<Prefill>(header().prefills_at, index).entry, blockIdx.x % kv_heads,
             int((block - first_block(index)) * COLUMNS), int(blockIdx.z), int(gridDim.z), blockIdx.x * gridDim.z};
 }
 
@@ -52,18 +52,18 @@ struct Columns {
 
 // The positions that a block's columns see, in four stretches of which any may be empty:
 //
-//   begin     old_begin           recent_begin    fresh_begin             end
-//     | opening |        pages         |     ring      | the step's own rows |
-struct View {
+//   begin         old_begin           recent_begin    fresh_begin             end
+//     | sink tokens |        pages         |     ring      | the step's own rows |
+struct VisibleRange {
     int begin, old_begin, recent_begin, fresh_begin, end;
     int common_begin, common_end;  // of the positions that every column sees
 
-    DEVICE View(const Columns& columns, const Entry& entry) {
+    DEVICE VisibleRange(const Columns& columns, const Entry& entry) {
         const int earliest = columns.position(0), latest = columns.position(columns.count - 1);
         begin = max(earliest + 1 - columns.window, 0);
         end = min(latest + 1 + columns.lookahead, int(entry.length));
         fresh_begin = FRESH ? max(columns.first_position, begin) : end;
-        old_begin = HAS_OPENING ? min(max(OPENING, begin), fresh_begin) : begin;
+        old_begin = HAS_SINK_TOKENS ? min(max(SINK_TOKENS, begin), fresh_begin) : begin;
         recent_begin = HAS_RING ? min(max(int(entry.recent_start), old_begin), fresh_begin) : fresh_begin;
         common_begin = latest + 1 - columns.window;
         common_end = earliest + 1 + columns.lookahead;
@@ -71,20 +71,20 @@ struct View {
 };
 
 // What a block must know to finish its results.
-struct Goal {
+struct EpilogueArgs {
     Columns columns;
     Scoring scoring;
     int part, parts;
     u32 first_part;
 };
 
-// And all that its main loop must know besides.
-struct Task : Goal {
+// All that a block's main loop and its epilogue must know.
+struct BlockTask : EpilogueArgs {
     const AttendParameters& given;
     Entry entry;
-    Head head;
+    CachedHead head;
     u32 head_index;
-    View view;
+    VisibleRange view;
 
     DEVICE u32 page_at(int position) const { return page_id(entry, head.page_index(position)); }
     DEVICE u32 row_at(int position) const { return entry.first_row + (position - columns.first_position); }

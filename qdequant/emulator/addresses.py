@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from qdequant.sizes import round_up
 
 from .errors import EmulatorError
-from .parser import Entry, Variable
+from .parser import Declaration, ParsedEntry
 
 # The top byte of a generic address names its space. Host addresses, which are global, have a zero there.
 WINDOW_SHIFT = 56
@@ -17,7 +17,7 @@ ABOVE_HOST_ADDRESSES = 1 << 52
 _SPACING = 1 << 20
 
 
-def _spread(variables: Iterable[Variable], address: int) -> dict[Variable, int]:
+def _spread(variables: Iterable[Declaration], address: int) -> dict[Declaration, int]:
     """Leaves wide gaps, so that running off one variable does not land in the next."""
     addresses = {}
     for variable in variables:
@@ -26,7 +26,7 @@ def _spread(variables: Iterable[Variable], address: int) -> dict[Variable, int]:
     return addresses
 
 
-def pack(variables: Iterable[Variable]) -> tuple[dict[Variable, int], int]:
+def pack(variables: Iterable[Declaration]) -> tuple[dict[Declaration, int], int]:
     """Their offsets when each follows the last, aligned, and where the last one ends."""
     addresses = {}
     end = 0
@@ -36,11 +36,11 @@ def pack(variables: Iterable[Variable]) -> tuple[dict[Variable, int], int]:
     return addresses, end
 
 
-def _in_space(variables: Iterable[Variable], space: str) -> list[Variable]:
+def _in_space(variables: Iterable[Declaration], space: str) -> list[Declaration]:
     return [variable for variable in variables if variable.space == space]
 
 
-def place_module_variables(variables: list[Variable]) -> dict[Variable, int]:
+def place_module_variables(variables: list[Declaration]) -> dict[Declaration, int]:
     constants = _in_space(variables, "const")
     _, constant_bytes = pack(constants)
     if constant_bytes > _CONSTANT_BANK_BYTES:
@@ -51,7 +51,7 @@ def place_module_variables(variables: list[Variable]) -> dict[Variable, int]:
 class AddressMap:
     """The addresses of all that one kernel can name."""
 
-    def __init__(self, entry: Entry, module_addresses: dict[Variable, int]) -> None:
+    def __init__(self, entry: ParsedEntry, module_addresses: dict[Declaration, int]) -> None:
         shared = _in_space(entry.variables, "shared")
         static = [variable for variable in shared if variable.size]
         # All dynamic arrays start at one address, behind the static ones, that suits the strictest of them.

@@ -2,7 +2,7 @@
 
 from .batch import Launch
 from .kernel import Kernel
-from .scheduler import Scheduler
+from .scheduler import ThreadScheduler
 from .watchdog import Watchdog
 
 # As many threads as an H100 holds at once. A kernel that needs more to be running would hang there too.
@@ -11,12 +11,12 @@ _MAX_RESIDENT_BATCHES = 17
 
 def run_grid(kernel: Kernel, launch: Launch) -> None:
     batches = launch.batches()
-    resident: list[Scheduler] = []
+    resident: list[ThreadScheduler] = []
     watchdog = Watchdog()
     while True:
         all_may_wait = all(scheduler.is_polling for scheduler in resident)
         if all_may_wait and len(resident) < _MAX_RESIDENT_BATCHES and (batch := next(batches, None)):
-            resident.append(Scheduler(kernel, batch))
+            resident.append(ThreadScheduler(kernel, batch))
         if not resident:
             return
         for scheduler in resident:

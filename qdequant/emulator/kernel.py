@@ -11,13 +11,13 @@ from .datatypes import PRED
 from .errors import EmulatorError
 from .flow import BasicBlock, Operation, analyse
 from .instruction import Instruction, PhaseGate
-from .parser import Entry, Statement, Variable
+from .parser import Declaration, ParsedEntry, Statement
 from .symbols import Symbols
 from .threads import Narrowing, Registers, Step, Threads
 
 
 class Kernel:
-    def __init__(self, entry: Entry, module_addresses: dict[Variable, int]) -> None:
+    def __init__(self, entry: ParsedEntry, module_addresses: dict[Declaration, int]) -> None:
         self.name = entry.name
         self.parameters = entry.parameters
         self.directives = entry.directives

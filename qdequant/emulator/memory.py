@@ -24,7 +24,7 @@ ITEMS: dict[int, np.dtype[Any]] = {size: np.dtype(f"u{size}") for size in (1, 2,
 POISON_ITEMS = {size: np.full(2, POISON, np.uint64).view(item)[0] for size, item in ITEMS.items()}
 
 
-class Target(NamedTuple):
+class BufferAccess(NamedTuple):
     """The part of an access that falls into one buffer."""
 
     positions: Indices | None  # among the accessing threads; None for all of them
@@ -36,13 +36,13 @@ class Space(ABC):
     """Addresses are uint64 values."""
 
     @abstractmethod
-    def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[Target]:
+    def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[BufferAccess]:
         """Takes aligned addresses."""
 
     def writable_buffers(self) -> list[NDArray[Any]]:
         return []
 
-    def touch(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[Target]:
+    def touch(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[BufferAccess]:
         """Checks an access, and leaves it to the caller to move the data."""
         _check_alignment(address, size, threads)
         return self.locate(address, size, threads, access)
@@ -110,27 +110,29 @@ class MappedSpace(Space):
         self._regions = regions
         self._writable_regions = [region for region in regions if region.writable and name == "global"]
 
-    def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[Target]:
+    def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[BufferAccess]:
         regions = self._writable_regions if access.writes else self._regions
         first = address.item(0)
         for region in regions:
             if region.address <= first < region.end:
                 items, index = region.index(address, size)
                 if _highest(index) < len(items):
-                    return [Target(None, items, index.view(np.intp))]
+                    return [BufferAccess(None, items, index.view(np.intp))]
         return self._locate_scattered(regions, threads.spread(address), size, threads)
 
     def writable_buffers(self) -> list[NDArray[Any]]:
         return [region.data for region in self._writable_regions]
 
-    def _locate_scattered(self, regions: list[Region], address: Value, size: int, threads: ThreadSet) -> list[Target]:
+    def _locate_scattered(
+        self, regions: list[Region], address: Value, size: int, threads: ThreadSet
+    ) -> list[BufferAccess]:
         targets = []
         homeless = np.ones(len(threads), bool)
         for region in regions:
             items, index = region.index(address, size)
             positions = np.flatnonzero(homeless & (index < len(items)))
             if positions.size:
-                targets.append(Target(positions, items, index[positions].view(np.intp)))
+                targets.append(BufferAccess(positions, items, index[positions].view(np.intp)))
                 homeless[positions] = False
         if homeless.any():
             raise threads.fault(homeless, self._explain(_first(address, homeless), size))
@@ -149,7 +151,7 @@ class MappedSpace(Space):
 class DependentSpace(MappedSpace):
     """Global memory in a dependent launch, where the kernel ahead may still be using any array."""
 
-    def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[Target]:
+    def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[BufferAccess]:
         early = threads.batch.is_ahead_of_wait[threads.ids] & (address < ABOVE_HOST_ADDRESSES)
         if access is not Access.PREFETCH and early.any():
             raise threads.fault(early, f"{access.description} of an array before griddepcontrol.wait")
@@ -178,7 +180,7 @@ class PrivateSpace(Space):
     def writable_buffers(self) -> list[NDArray[Any]]:
         return [self._data]
 
-    def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[Target]:
+    def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[BufferAccess]:
         if _highest(address) + size > self._size:
             culprits = address >= max(0, self._size - size + 1)
             raise threads.fault(
@@ -187,7 +189,7 @@ class PrivateSpace(Space):
                 f"there are {self._size} bytes",
             )
         index = (address.view(np.intp) + self._owner(threads) * self._stride) >> (size.bit_length() - 1)
-        return [Target(None, self._data.view(ITEMS[size]), index)]
+        return [BufferAccess(None, self._data.view(ITEMS[size]), index)]
 
 
 class SharedSpace(PrivateSpace):
@@ -198,14 +200,14 @@ class SharedSpace(PrivateSpace):
         self._races = races
         self._async_races = async_races
 
-    def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[Target]:
+    def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[BufferAccess]:
         targets = super().locate(address, size, threads, access)
         self._races.check(access, size, targets[0].index, threads)
         if self._async_races:
             self._async_races.check_ordinary(access, size, targets[0].index, threads)
         return targets
 
-    def locate_lines(self, address: Value, threads: ThreadSet) -> Target:
+    def locate_lines(self, address: Value, threads: ThreadSet) -> BufferAccess:
         """For a bulk copy or a `wgmma`, which checks for races itself."""
         _check_alignment(address, LINE_BYTES, threads)
         return super().locate(address, LINE_BYTES, threads, Access.READ)[0]
@@ -217,7 +219,7 @@ class GenericSpace(Space):
     def __init__(self, spaces: dict[str, Space]) -> None:
         self._spaces = spaces
 
-    def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[Target]:
+    def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[BufferAccess]:
         if _highest(address) >> WINDOW_SHIFT == 0:
             return self._spaces["global"].locate(address, size, threads, access)
         address = threads.spread(address)
@@ -230,7 +232,7 @@ class GenericSpace(Space):
             if members.size:
                 parts = self._spaces[name].locate(address[members] - start, size, threads.select(members), access)
                 targets += [
-                    Target(members if positions is None else members[positions], items, index)
+                    BufferAccess(members if positions is None else members[positions], items, index)
                     for positions, items, index in parts
                 ]
         return targets

@@ -15,7 +15,7 @@ from .errors import EmulatorError
 from .grid import run_grid
 from .kernel import Kernel
 from .memory import DependentSpace, MappedSpace, Region
-from .parser import Source
+from .parser import ParsedModule
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
@@ -27,7 +27,7 @@ class _Program:
     """What all modules with the same text have in common."""
 
     def __init__(self, text: str) -> None:
-        self._source = Source(text)
+        self._source = ParsedModule(text)
         self._kernels: dict[str, Kernel] = {}
         self.addresses = place_module_variables(list(self._source.variables.values()))
 

@@ -33,7 +33,7 @@ _TUNING_DIRECTIVES = ("maxntid", "reqntid", "minnctapersm", "maxnreg")
 
 
 @dataclass(eq=False)
-class Variable:
+class Declaration:
     name: str
     space: str
     type: Type
@@ -54,7 +54,7 @@ class Scope:
 
     parent: "Scope | None" = None
     registers: dict[str, Type] = field(default_factory=dict)
-    variables: dict[str, Variable] = field(default_factory=dict)
+    variables: dict[str, Declaration] = field(default_factory=dict)
     labels: dict[str, int] = field(default_factory=dict)  # to the index of the statement that follows
 
     def outwards(self) -> Iterator["Scope"]:
@@ -74,23 +74,23 @@ class Statement:
 
 
 @dataclass
-class Entry:
+class ParsedEntry:
     """A kernel as written."""
 
     name: str
-    parameters: list[Variable]
+    parameters: list[Declaration]
     directives: dict[str, tuple[int, ...]]
     statements: list[Statement] = field(default_factory=list)
-    variables: list[Variable] = field(default_factory=list)  # its own, and those of the module that it mentions
+    variables: list[Declaration] = field(default_factory=list)  # its own, and those of the module that it mentions
 
 
-class Source:
+class ParsedModule:
     """A module's text. An entry is parsed only when it is asked for."""
 
     def __init__(self, text: str) -> None:
         if not text.isascii():
             raise EmulatorError("PTX must be ASCII")
-        self.variables: dict[str, Variable] = {}
+        self.variables: dict[str, Declaration] = {}
         self._entries: dict[str, tuple[str, str, str]] = {}
         text = _LINE_DIRECTIVE.sub("", _COMMENT.sub("", text)).rstrip()
         position = 0
@@ -112,11 +112,11 @@ class Source:
             self._entries[name] = (parameters, directives, text[item.end() : end])
         return end + 1
 
-    def entry(self, name: str) -> Entry:
+    def entry(self, name: str) -> ParsedEntry:
         if name not in self._entries:
             raise EmulatorError(f"no such kernel; the module has {', '.join(self._entries) or 'none'}")
         parameters, directives, body = self._entries[name]
-        entry = Entry(
+        entry = ParsedEntry(
             name,
             [_parse_variable(text) for text in parameters.split(",") if text.strip()],
             _parse_directives(directives),
@@ -143,7 +143,7 @@ def _parse_type(name: str) -> Type:
     return TYPES[name]
 
 
-def _parse_variable(text: str) -> Variable:
+def _parse_variable(text: str) -> Declaration:
     match = _VARIABLE.fullmatch(text.strip())
     if not match:
         raise EmulatorError(f"cannot parse the declaration {text.strip()[:80]!r}")
@@ -153,7 +153,7 @@ def _parse_variable(text: str) -> Variable:
     if len(initializer) > count:
         raise EmulatorError(f"{match['name']} has {count} elements but {len(initializer)} initial values")
     alignment = int(match["alignment"] or kind.size)
-    return Variable(match["name"], match["space"], kind, alignment, count * kind.size, initializer)
+    return Declaration(match["name"], match["space"], kind, alignment, count * kind.size, initializer)
 
 
 def _parse_directives(text: str) -> dict[str, tuple[int, ...]]:
@@ -183,7 +183,7 @@ def _parse_statement(text: str, scope: Scope) -> Statement:
     return Statement(" ".join(text.split()), guard, opcode, _OPERAND.findall("".join(operands.split())), scope)
 
 
-def _parse_body(body: str, entry: Entry, scope: Scope) -> None:
+def _parse_body(body: str, entry: ParsedEntry, scope: Scope) -> None:
     enclosing = []
     position = 0
     while position < len(body):

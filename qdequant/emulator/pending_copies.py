@@ -7,23 +7,23 @@ import numpy as np
 from .access import Access
 from .async_races import AsyncRaceDetector
 from .datatypes import Value
-from .memory import Target
+from .memory import BufferAccess
 from .races import RaceDetector
 from .thread_set import Indices, ThreadSet
 
 
 @dataclass
-class Copy:
+class PendingCopy:
     threads: ThreadSet
     group: Indices
-    target: Target
+    target: BufferAccess
     values: Value
     instruction: str
 
-    def select(self, positions: Indices) -> "Copy":
+    def select(self, positions: Indices) -> "PendingCopy":
         target = self.target._replace(index=self.target.index[positions])
         threads = self.threads.select(positions)
-        return Copy(threads, self.group[positions], target, self.values[positions], self.instruction)
+        return PendingCopy(threads, self.group[positions], target, self.values[positions], self.instruction)
 
     def deliver(self) -> None:
         self.target.items[self.target.index] = self.values
@@ -36,11 +36,11 @@ class PendingCopies:
         self._races = races
         self._async_races = async_races
         self._open_group = np.zeros(id_count, np.intp)
-        self._copies: list[Copy] = []
+        self._copies: list[PendingCopy] = []
 
-    def issue(self, threads: ThreadSet, target: Target, values: Value) -> None:
+    def issue(self, threads: ThreadSet, target: BufferAccess, values: Value) -> None:
         group = self._open_group[threads.ids]
-        self._copies.append(Copy(threads, group, target, threads.spread(values), threads.batch.instruction))
+        self._copies.append(PendingCopy(threads, group, target, threads.spread(values), threads.batch.instruction))
 
     def prolong_writes(self) -> None:
         """A copy may write at any time up to its wait, so no barrier or flag before that covers it."""
@@ -60,13 +60,13 @@ class PendingCopies:
         for copy in self._remove_before(first_group_left):
             copy.deliver()
 
-    def remove(self, threads: ThreadSet) -> list[Copy]:
+    def remove(self, threads: ThreadSet) -> list[PendingCopy]:
         """All copies of these threads, committed or not, for the caller to deliver."""
         first_group_left = np.zeros_like(self._open_group)
         first_group_left[threads.ids] = self._open_group[threads.ids] + 1
         return self._remove_before(first_group_left)
 
-    def _remove_before(self, first_group_left: Indices) -> list[Copy]:
+    def _remove_before(self, first_group_left: Indices) -> list[PendingCopy]:
         removed, remaining = [], []
         for copy in self._copies:
             due = copy.group < first_group_left[copy.threads.ids]

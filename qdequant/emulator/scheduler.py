@@ -29,12 +29,12 @@ _TRIPS_PER_TURN = 128
 Moves: TypeAlias = list[tuple[BasicBlock | None, Indices]]
 
 
-class Snapshot(NamedTuple):
+class SchedulerSnapshot(NamedTuple):
     places: dict[BasicBlock, bytes]  # the ids of the threads at each
     registers: Registers
 
 
-class Scheduler:
+class ThreadScheduler:
     def __init__(self, kernel: Kernel, batch: Batch) -> None:
         self.batch = batch
         self._initial_values = kernel.symbols.initial_values
@@ -73,9 +73,9 @@ class Scheduler:
                 self._trips, turn = 0, set()
         self.visited |= turn
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> SchedulerSnapshot:
         places = {block: self._live.ids[members].tobytes() for block, members in self._groups.items()}
-        return Snapshot(places, self._registers.copy())
+        return SchedulerSnapshot(places, self._registers.copy())
 
     def loop_error(self, message: str) -> EmulatorError:
         """Blames the loop whose turn ended last."""

@@ -5,12 +5,12 @@ import numpy as np
 from .batch import SPECIAL_REGISTERS
 from .datatypes import U32, Type
 from .errors import EmulatorError
-from .parser import Scope, Variable
+from .parser import Declaration, Scope
 from .threads import Registers
 
 
 class Symbols:
-    def __init__(self, addresses: dict[Variable, int]) -> None:
+    def __init__(self, addresses: dict[Declaration, int]) -> None:
         self.initial_values: Registers = []  # poison for a register, and its value for a constant
         self.special_slots: dict[str, int] = {}
         self._addresses = addresses

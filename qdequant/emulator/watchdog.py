@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .flow import BasicBlock
-from .scheduler import Scheduler, Snapshot
+from .scheduler import SchedulerSnapshot, ThreadScheduler
 from .steering import find_steering
 
 # For a loop that never repeats its state, such as one whose counter steps over its limit. The project's kernels
@@ -16,7 +16,7 @@ MAX_INSTRUCTIONS = 1 << 22
 
 @dataclass
 class _Checkpoint:
-    snapshots: list[Snapshot]
+    snapshots: list[SchedulerSnapshot]
     memory_digest: bytes | None
     visited_since: set[BasicBlock] = field(default_factory=set)
 
@@ -31,7 +31,7 @@ class Watchdog:
         self._rounds = 0
         self._checkpoint = _Checkpoint([], None)
 
-    def inspect(self, schedulers: list[Scheduler]) -> None:
+    def inspect(self, schedulers: list[ThreadScheduler]) -> None:
         """To be called after each round."""
         if sum(scheduler.instruction_count for scheduler in schedulers) > MAX_INSTRUCTIONS:
             raise schedulers[0].loop_error(
@@ -53,14 +53,14 @@ class Watchdog:
             self._checkpoint = _Checkpoint(snapshots, digest)
 
 
-def _are_alike(earlier: list[Snapshot], later: list[Snapshot], slots: set[int]) -> bool:
+def _are_alike(earlier: list[SchedulerSnapshot], later: list[SchedulerSnapshot], slots: set[int]) -> bool:
     return len(earlier) == len(later) and all(
         a.places == b.places and all(np.all(a.registers[slot] == b.registers[slot]) for slot in slots)
         for a, b in zip(earlier, later, strict=True)
     )
 
 
-def _digest_memory(schedulers: list[Scheduler]) -> bytes:
+def _digest_memory(schedulers: list[ThreadScheduler]) -> bytes:
     digest = hashlib.sha256()
     for space in dict.fromkeys(space for scheduler in schedulers for space in scheduler.batch.spaces.values()):
         for buffer in space.writable_buffers():

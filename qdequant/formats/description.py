@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 from gguf import GGMLQuantizationType
 
-from qdequant.formats.fields import Block, Field
+from qdequant.formats.fields import Block, BlockField
 from qdequant.ptx import Float, Index, Int, Memory
 
 QUAD = 4
@@ -94,10 +94,10 @@ class PlainFormat(Format):
 
     dtype_name: str
     """What NumPy and torch call an array of such numbers."""
-    decode: Callable[[Field], Float]
+    decode: Callable[[BlockField], Float]
 
     def value(self, memory: Memory, at: Index) -> Float:
-        return self.decode(Field(memory, at * self.block_bytes))
+        return self.decode(BlockField(memory, at * self.block_bytes))
 
 
 Decoder = Callable[[Block, Index], Codes]
@@ -142,8 +142,10 @@ def block_format(
     return register
 
 
-def plain_format(nbytes: int, dtype_name: str) -> Callable[[Callable[[Field], Float]], Callable[[Field], Float]]:
-    def register(decode: Callable[[Field], Float]) -> Callable[[Field], Float]:
+def plain_format(
+    nbytes: int, dtype_name: str
+) -> Callable[[Callable[[BlockField], Float]], Callable[[BlockField], Float]]:
+    def register(decode: Callable[[BlockField], Float]) -> Callable[[BlockField], Float]:
         REGISTRY.append(PlainFormat(*_identify(decode.__name__), 1, nbytes, None, dtype_name, decode))
         return decode
 

@@ -6,7 +6,7 @@ EACH_BYTE = 0x01010101
 _START = Index()
 
 
-class Field:
+class BlockField:
     def __init__(self, memory: Memory, start: Index) -> None:
         self._memory = memory
         self._start = start
@@ -62,13 +62,13 @@ class Block:
         self._offsets = offsets
         self._code_book = code_book
 
-    def __getattr__(self, name: str) -> Field:
-        return Field(self._memory, self._start + self._offsets[name])
+    def __getattr__(self, name: str) -> BlockField:
+        return BlockField(self._memory, self._start + self._offsets[name])
 
     @property
-    def code_book(self) -> Field:
+    def code_book(self) -> BlockField:
         assert self._code_book is not None
-        return Field(self._code_book, _START)
+        return BlockField(self._code_book, _START)
 
     def look_up(self, entry: Int, entry_bytes: int, at: Index) -> Int:
         """The word of a code-book entry that holds value `at`."""

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping
 
 from qdequant.arguments import integer
 from qdequant.errors import CacheFullError
-from qdequant.kvcache.layout import WAY_BACK, CacheLayout
+from qdequant.kvcache.layout import MAX_ROLLBACK, CacheLayout
 from qdequant.kvcache.page_lists import PageList
-from qdequant.kvcache.pools import Copy, FixedShares, SharedPool
-from qdequant.kvcache.sequences import Extent, Growth, SequenceHandle, State
+from qdequant.kvcache.pools import FixedShares, PageCopy, SharedPool
+from qdequant.kvcache.sequences import Growth, SequenceExtent, SequenceHandle, SequenceState
 from qdequant.kvcache.settings import MAX_LENGTH
 
-_EMPTY = Extent(0, 0, 0)
+_EMPTY = SequenceExtent(0, 0, 0)
 
-Undo = list[tuple[State, int, int, list[PageList]]]
+Undo = list[tuple[SequenceState, int, int, list[PageList]]]
 """Sequences, each with its length, `recent_start` and pages."""
 
 
@@ -25,13 +25,13 @@ class Allocator:
 
     def __init__(self, layout: CacheLayout) -> None:
         self.layout = layout
-        self.states: dict[SequenceHandle, State] = {}
+        self.states: dict[SequenceHandle, SequenceState] = {}
         self.pools = [(FixedShares if group.share else SharedPool)(layout, i) for i, group in enumerate(layout.groups)]
-        self._lagging: set[State] = set()
-        """The sequences that may hold more than their windows and the way back."""
+        self._lagging: set[SequenceState] = set()
+        """The sequences that may hold more than their windows and `MAX_ROLLBACK` positions."""
         self._recount()
 
-    def state(self, sequence: SequenceHandle) -> State:
+    def state(self, sequence: SequenceHandle) -> SequenceState:
         self._mend()
         if not isinstance(sequence, SequenceHandle):
             raise TypeError(f"expected a sequence from new_sequence or fork, found {sequence!r}")
@@ -71,7 +71,7 @@ class Allocator:
         if not self.pools[0].group.share and end - first > self.free_pages:
             raise CacheFullError(f"the sequence needs {end - first} pages, and {self.free_pages} are free")
 
-    def earlier_length(self, state: State, length: object) -> int:
+    def earlier_length(self, state: SequenceState, length: object) -> int:
         """Checks that the sequence can go back to it."""
         length, window = integer(length, "length", 0, state.length), self.layout.narrowest_window
         has_lost_positions = window is not None and state.floor > window
@@ -82,11 +82,11 @@ class Allocator:
             )
         return length
 
-    def add(self, sequence: SequenceHandle, extent: Extent = _EMPTY) -> State:
+    def add(self, sequence: SequenceHandle, extent: SequenceExtent = _EMPTY) -> SequenceState:
         """A sequence with pages of its own, for the caller to fill. If it has any, `check_room_to_add` comes first."""
         self._check_free_slot()
         self._is_torn = True
-        state = State(self._free_slots.pop(), len(self.pools))
+        state = SequenceState(self._free_slots.pop(), len(self.pools))
         state.length, state.recent_start, state.floor, state.marks_uncentered = extent
         for pool in self.pools:
             pool.fill(state)
@@ -94,10 +94,10 @@ class Allocator:
         self._is_torn = False
         return state
 
-    def fork(self, sequence: SequenceHandle, parent: State, length: int) -> list[Copy]:
+    def fork(self, sequence: SequenceHandle, parent: SequenceState, length: int) -> list[PageCopy]:
         self._check_free_slot()
         self._is_torn = True
-        child = State(self._free_slots.pop(), len(self.pools))
+        child = SequenceState(self._free_slots.pop(), len(self.pools))
         child.length, child.recent_start, child.floor, child.marks_uncentered = parent.extent._replace(length=length)
         self._fit_to_length(child)
         copies = [copy for pool in self.pools for copy in pool.inherit(parent, child)]
@@ -109,27 +109,29 @@ class Allocator:
         """Lets go of the pages that no window needs any more. The step before must have ended."""
         self._is_torn = True
         for state in self._lagging:
-            state.floor = max(state.floor, state.length - WAY_BACK)
+            state.floor = max(state.floor, state.length - MAX_ROLLBACK)
             self._trim(state)
         self._lagging = set()
         self._is_torn = False
 
-    def returns(self) -> list[Copy]:
-        """Copies that would bring pages back from the annexes."""
-        return [copy for pool in self.pools for copy in pool.returns()] if self.layout.narrowest_window else []
+    def copies_from_overflow(self) -> list[PageCopy]:
+        """The copies that would bring overflow pages back into their pools."""
+        if not self.layout.narrowest_window:
+            return []
+        return [copy for pool in self.pools for copy in pool.copies_from_overflow()]
 
-    def follow(self, returns: list[Copy]) -> None:
+    def remap(self, copies: list[PageCopy]) -> None:
         """Gives the owners of each source its target, once the caller has made the copies."""
         self._is_torn = True
-        for index in {copy.group for copy in returns}:
-            targets = {source: target for group, source, target, _ in returns if group == index}
+        for index in {copy.group for copy in copies}:
+            targets = {source: target for group, source, target, _ in copies if group == index}
             for state in self.states.values():
                 if not targets.keys().isdisjoint((pages := state.pages[index]).ids):
                     state.pages[index] = PageList(pages.first, tuple(targets.get(page, page) for page in pages.ids))
             self.pools[index].recount(self.states.values())
         self._is_torn = False
 
-    def grow(self, growth: Growth) -> list[Copy]:
+    def grow(self, growth: Growth) -> list[PageCopy]:
         """After `check_room` and `slide_windows`. Returns the copies that the caller must make."""
         self._is_torn = True
         copies, ring_rows = [copy for pool in self.pools for copy in pool.grow(growth)], self.layout.ring_rows
@@ -152,7 +154,7 @@ class Allocator:
             state.length, state.recent_start, state.pages = length, recent_start, pages
         self._recount()
 
-    def truncate(self, state: State, length: int) -> None:
+    def truncate(self, state: SequenceState, length: int) -> None:
         self._is_torn = True
         state.length = length
         self._trim(state)
@@ -170,7 +172,7 @@ class Allocator:
                 pool.release(pages.ids)
             self._is_torn = False
 
-    def _adopt(self, sequence: SequenceHandle, state: State) -> None:
+    def _adopt(self, sequence: SequenceHandle, state: SequenceState) -> None:
         self.states[sequence] = state
         if self.layout.narrowest_window:
             self._lagging.add(state)
@@ -179,7 +181,7 @@ class Allocator:
         """What `slide_windows` would release in the first pool."""
         if (pool := self.pools[0]).group.window is not None:
             for state in self._lagging:
-                yield from state.pages[0].between(*pool.indices(state.length - WAY_BACK, state.length))[1]
+                yield from state.pages[0].between(*pool.indices(state.length - MAX_ROLLBACK, state.length))[1]
 
     def _check_free_slot(self) -> None:
         self._mend()
@@ -188,12 +190,12 @@ class Allocator:
                 f"all {self.layout.settings.max_sequences} sequences are in use: free one or raise max_sequences"
             )
 
-    def _trim(self, state: State) -> None:
+    def _trim(self, state: SequenceState) -> None:
         self._fit_to_length(state)
         for pool in self.pools:
             pool.release(pool.trim(state))
 
-    def _fit_to_length(self, state: State) -> None:
+    def _fit_to_length(self, state: SequenceState) -> None:
         # `recent_start` never moves back over rows that the ring has overwritten.
         state.recent_start, state.floor = min(state.recent_start, state.length), min(state.floor, state.length)
 

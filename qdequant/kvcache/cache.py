@@ -11,19 +11,19 @@ from qdequant.arguments import contiguous_floats, integer
 from qdequant.device import AMPERE, Array, get_backend
 from qdequant.device.torch_rules import breaks_torch_graph
 from qdequant.dtypes import float_type
-from qdequant.kvcache import checks, records, snapshot
+from qdequant.kvcache import checks, export_format, records
 from qdequant.kvcache.allocator import Allocator
-from qdequant.kvcache.launcher import Launcher
+from qdequant.kvcache.launcher import CacheLauncher
 from qdequant.kvcache.layout import FEW_ROWS, CacheLayout
 from qdequant.kvcache.modules import Modules
 from qdequant.kvcache.sequences import Growth, SequenceHandle
-from qdequant.kvcache.settings import Settings
+from qdequant.kvcache.settings import CacheSettings
 from qdequant.kvcache.storage import Storage
-from qdequant.kvcache.tables import Step, Tables
+from qdequant.kvcache.tables import StepCounts, Tables
 from qdequant.ptx import VECTOR_BYTES
 
 _MAX_PADDING = 1 << 15  # each row of it costs `attend` a block for every head
-_NO_STEP = Step.of([], padding=0)
+_NO_STEP = StepCounts.of([], padding=0)
 
 
 class KVCache:
@@ -68,7 +68,7 @@ class KVCache:
         latent: bool | Sequence[bool] = False,
         center: bool | None = None,
     ) -> None:
-        self._settings = Settings(
+        self._settings = CacheSettings(
             num_layers,
             num_kv_heads=num_kv_heads,
             head_dim=head_dim,
@@ -95,8 +95,8 @@ class KVCache:
         self._tables = Tables(layout, gpu.multiprocessors)
         self._modules = Modules(backend)
         self._write_tables([])
-        self._launcher = Launcher(backend, layout, self._storage, self._modules)
-        self._step: Step | None = None
+        self._launcher = CacheLauncher(backend, layout, self._storage, self._modules)
+        self._step: StepCounts | None = None
         self._growth: Growth = []
 
     def __reduce__(self) -> NoReturn:
@@ -166,7 +166,7 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
-        """The device memory of the pages, the rings and the openings."""
+        """The device memory of the pages, the rings and the sink tokens."""
         return self._storage.nbytes
 
     @property
@@ -232,7 +232,7 @@ class KVCache:
         row_counts = [count for _, count in growth]
         rows = sum(row_counts)
         padding = 0 if pad_to is None else integer(pad_to, "pad_to", rows, rows + _MAX_PADDING) - rows
-        self._start_step(growth, Step.of(row_counts, padding), stream)
+        self._start_step(growth, StepCounts.of(row_counts, padding), stream)
 
     @breaks_torch_graph
     def positions(self) -> npt.NDArray[np.int32]:
@@ -306,7 +306,7 @@ class KVCache:
         """
         state, layer, dtype = self._allocator.state(seq), self._checked_layer(layer), float_type(dtype)
         (keys, values, _), heads, _ = self._layout.layers[layer]
-        held = state.length - self._layout.groups[self._layout.places[layer].group].window_start(state.floor)
+        held = state.length - self._layout.groups[self._layout.locations[layer].group].window_start(state.floor)
         with self._backend.driver.scope(stream, self._anchor):
             self._refuse_capture("read")
             k, v = (self._backend.memory.allocate((held, heads, side.width), dtype) for side in (keys, values))
@@ -321,7 +321,7 @@ class KVCache:
         with self._backend.driver.scope(stream, self._anchor):
             self._refuse_capture("export")
             fill = functools.partial(records.download, self._backend, self._layout, self._storage, state)
-            return snapshot.encode(self._layout, state.extent, fill)
+            return export_format.encode(self._layout, state.extent, fill)
 
     def restore(self, data: bytes, *, stream: object = None) -> SequenceHandle:
         """A new sequence that behaves as the exported one would, bit for bit. Ends the step.
@@ -354,18 +354,18 @@ class KVCache:
 
     @breaks_torch_graph
     def _start_from_export(self, sequence: SequenceHandle, data: bytes, stream: object) -> None:
-        extent, payload = snapshot.decode(self._layout, data)
+        extent, payload = export_format.decode(self._layout, data)
         with self._backend.driver.scope(stream, self._anchor):
             self._refuse_capture("restore")
             self._allocator.check_room_to_add(extent.length, extent.floor)
             self._step = None
             self._slide_windows()
             state = self._allocator.add(sequence, extent)
-            self._fit_annexes()
-            self._write_tables([])  # a stale graph must not find an annex that has moved
+            self._fit_overflow()
+            self._write_tables([])  # a stale graph must not find overflow pages that have moved
             records.upload(self._backend, self._layout, self._storage, state, payload)
 
-    def _start_step(self, growth: Growth, step: Step, stream: object) -> None:
+    def _start_step(self, growth: Growth, step: StepCounts, stream: object) -> None:
         before = None
         try:
             with self._backend.driver.scope(stream, self._anchor):
@@ -375,7 +375,7 @@ class KVCache:
                 self._slide_windows()
                 before = self._allocator.undo_of(growth)
                 copies = self._allocator.grow(growth)
-                self._fit_annexes()
+                self._fit_overflow()
                 self._storage.copy_pages(copies)
                 self._write_tables(growth, step)
             self._growth, self._step = growth, step
@@ -387,28 +387,28 @@ class KVCache:
 
     def _slide_windows(self) -> None:
         self._allocator.slide_windows()
-        if returns := self._allocator.returns():
-            self._storage.copy_pages(returns)
-            self._allocator.follow(returns)
+        if copies := self._allocator.copies_from_overflow():
+            self._storage.copy_pages(copies)
+            self._allocator.remap(copies)
 
-    def _fit_annexes(self) -> None:
+    def _fit_overflow(self) -> None:
         if self._layout.narrowest_window:
-            self._storage.fit_annexes(pool.annex_pages() for pool in self._allocator.pools)
+            self._storage.fit_overflow(pool.overflow_pages() for pool in self._allocator.pools)
 
-    def _write_tables(self, growth: Growth, step: Step = _NO_STEP) -> None:
-        annexes = self._storage.annexes
-        addresses = [self._backend.memory.address(annex) for annex in annexes]
+    def _write_tables(self, growth: Growth, step: StepCounts = _NO_STEP) -> None:
+        overflow = self._storage.overflow
+        addresses = [self._backend.memory.address(pages) for pages in overflow]
         tables = self._tables.encode(growth, addresses, 1 if step.is_padded else FEW_ROWS)
-        self._modules.write_tables(tables, annexes[:], self._idle_sources(step))
+        self._modules.write_tables(tables, overflow[:], self._idle_sources(step))
 
-    def _idle_sources(self, step: Step) -> Collection[str]:
+    def _idle_sources(self, step: StepCounts) -> Collection[str]:
         """None that are known, since a caller's graph may replay any kernel after any plan."""
         return ()
 
     def _checked_layer(self, layer: int) -> int:
         return integer(layer, "layer", 0, self.num_layers - 1, IndexError)
 
-    def _current_step(self, call: str) -> Step:
+    def _current_step(self, call: str) -> StepCounts:
         if self._step is None:
             raise ValueError(
                 f"{call} needs a step, and there is none: call plan first, and after fork, restore, truncate or free"

@@ -3,14 +3,14 @@
 from qdequant.arguments import flag, float_array, integer, output_array, overlaps, real, shaped_floats
 from qdequant.device import Array, Backend
 from qdequant.kvcache.launcher import Scoring
-from qdequant.kvcache.settings import MAX_LENGTH, Layer
+from qdequant.kvcache.settings import MAX_LENGTH, LayerSpec
 
 _IN_STEP = "shape {} in this step"
 _LARGEST_SCALE = 1e30
 _SOFTCAP_RANGE = 1e-30, 1e30  # beyond it, the kernel's float32 quotient of scale and cap degenerates
 
 
-def keys_and_values(backend: Backend, layer: Layer, rows: int, k: object, v: object) -> tuple[Array, Array]:
+def keys_and_values(backend: Backend, layer: LayerSpec, rows: int, k: object, v: object) -> tuple[Array, Array]:
     """A latent layer's keys serve as both."""
     keys, values, latent = layer.variant
     if latent and v is not None:
@@ -21,7 +21,7 @@ def keys_and_values(backend: Backend, layer: Layer, rows: int, k: object, v: obj
     return k, k if latent else shaped_floats(backend, v, "v", (rows, layer.kv_heads, values.width), _IN_STEP)
 
 
-def queries(backend: Backend, layer: Layer, rows: int, q: object) -> Array:
+def queries(backend: Backend, layer: LayerSpec, rows: int, q: object) -> Array:
     array, width = float_array(backend, q, "q"), layer.variant.keys.width
     heads = array.shape[1] if array.ndim == 3 else 0
     if array.shape != (rows, heads, width) or not heads or heads % layer.kv_heads:
@@ -31,7 +31,7 @@ def queries(backend: Backend, layer: Layer, rows: int, q: object) -> Array:
     return array
 
 
-def scoring(layer: Layer, scale: object, softcap: object, window: object, causal: object, sinks: Array) -> Scoring:
+def scoring(layer: LayerSpec, scale: object, softcap: object, window: object, causal: object, sinks: Array) -> Scoring:
     widest = layer.window or MAX_LENGTH
     return Scoring(
         layer.variant.keys.width**-0.5 if scale is None else real(scale, "scale", -_LARGEST_SCALE, _LARGEST_SCALE),

@@ -21,12 +21,12 @@ from qdequant.kvcache.plans import (
     plan_fresh,
     plan_read,
 )
-from qdequant.kvcache.sequences import State
-from qdequant.kvcache.settings import MAX_LENGTH, Layer
-from qdequant.kvcache.shapes import STATIC_SHARED_BYTES, Shape
+from qdequant.kvcache.sequences import SequenceState
+from qdequant.kvcache.settings import MAX_LENGTH, LayerSpec
+from qdequant.kvcache.shapes import STATIC_SHARED_BYTES, AttendShape
 from qdequant.kvcache.sources import attend_source, store_source
 from qdequant.kvcache.storage import Storage
-from qdequant.kvcache.tables import Step
+from qdequant.kvcache.tables import StepCounts
 from qdequant.kvcache.variant import TILE, Variant
 from qdequant.ptx import VECTOR_BYTES
 from qdequant.sizes import round_up
@@ -34,7 +34,7 @@ from qdequant.structs import Struct
 
 _NO_FRESH_ROWS = None, 0
 
-_StorePlanner = Callable[[Properties, Layer, Step], list[StorePlan]]
+_StorePlanner = Callable[[Properties, LayerSpec, StepCounts], list[StorePlan]]
 
 
 class Scoring(NamedTuple):
@@ -46,27 +46,27 @@ class Scoring(NamedTuple):
     sinks: Array | None
 
 
-class Launcher:
+class CacheLauncher:
     def __init__(self, backend: Backend, layout: CacheLayout, storage: Storage, modules: Modules) -> None:
         self._memory, self._gpu = backend.memory, backend.driver.properties()
         self._layout, self._storage, self._modules = layout, storage, modules
         self._layer_memory = [self._memory_of(layer) for layer in range(len(layout.layers))]
-        self._kernels: dict[tuple[Variant, str, Shape | None], Kernel] = {}
+        self._kernels: dict[tuple[Variant, str, AttendShape | None], Kernel] = {}
         self._kinds = [layout.layers.index(layer) for layer in layout.layers]  # an integer is quick to hash
-        self._planned_step: Step | None = None
+        self._planned_step: StepCounts | None = None
         self._stores: dict[tuple[int, _StorePlanner], list[tuple[Kernel, Geometry]]] = {}
         self._attends: dict[tuple[int, int, bool], list[tuple[AttendPlan, Kernel]]] = {}
 
-    def append(self, layer: int, step: Step, k: Array, v: Array) -> None:
+    def append(self, layer: int, step: StepCounts, k: Array, v: Array) -> None:
         self._store(plan_append, layer, step, k, v, _NO_FRESH_ROWS)
 
-    def read(self, layer: int, state: State, k: Array, v: Array) -> None:
+    def read(self, layer: int, state: SequenceState, k: Array, v: Array) -> None:
         """Fills `k` and `v` with the last positions."""
-        spec, group = self._layout.layers[layer], self._layout.places[layer].group
+        spec, group = self._layout.layers[layer], self._layout.locations[layer].group
         name, geometry = plan_read(spec, len(k))
         parameters = {
             "memory": self._layer_memory[layer],
-            "annex": self._storage.annexes[group],
+            "overflow": self._storage.overflow[group],
             "pages": self._memory.upload_to_scratch(np.array(state.pages[group].ids, np.uint32)),
             "k": k,
             "v": v,
@@ -80,7 +80,7 @@ class Launcher:
         self._store_kernel(spec.variant, name, READ).launch(geometry, parameters)
 
     def attend(
-        self, layer: int, step: Step, q: Array, own_rows: tuple[Array, Array] | None, scoring: Scoring, out: Array
+        self, layer: int, step: StepCounts, q: Array, own_rows: tuple[Array, Array] | None, scoring: Scoring, out: Array
     ) -> None:
         spec = self._layout.layers[layer]
         group_size, is_fresh = q.shape[1] // spec.kv_heads, own_rows is not None and not spec.variant.is_exact
@@ -92,7 +92,7 @@ class Launcher:
             "out": out,
             "sinks": scoring.sinks,
             "tickets": self._storage.tickets[layer],
-            "sink_type": 0 if scoring.sinks is None else _type_code(scoring.sinks.dtype),
+            "sink_logit_type": 0 if scoring.sinks is None else _type_code(scoring.sinks.dtype),
             "rows": step.rows,
             "group_size": group_size,
             "scale": scoring.scale,
@@ -107,7 +107,7 @@ class Launcher:
 
     def _memory_of(self, layer: int) -> tuple[Any, ...]:
         """The fields of `LAYER_MEMORY`."""
-        layout, (index, in_page, in_slot) = self._layout, self._layout.places[layer]
+        layout, (index, in_page, in_slot) = self._layout, self._layout.locations[layer]
         group = layout.groups[index]
         arrays, sizes = (self._storage.pools[index], self._storage.slots), (group.page_bytes, layout.slot_bytes)
         pages = group.pool_pages, group.page_size.bit_length() - 1, group.page_size // TILE
@@ -121,7 +121,7 @@ class Launcher:
             row_stride, head_stride, _ = array.strides
         return array, row_stride // size, head_stride // size, _type_code(array.dtype)
 
-    def _stage_fresh(self, layer: int, step: Step, k: Array, v: Array) -> tuple[Array, int]:
+    def _stage_fresh(self, layer: int, step: StepCounts, k: Array, v: Array) -> tuple[Array, int]:
         """The fields of `FRESH_ROWS`."""
         spec, tiles = self._layout.layers[layer], round_up(step.rows, LONGEST_FETCH) // TILE
         fresh = self._memory.scratch((spec.kv_heads, tiles, spec.variant.fresh_tile_bytes), np.uint8), tiles
@@ -130,7 +130,7 @@ class Launcher:
         return fresh
 
     def _store(
-        self, planner: _StorePlanner, layer: int, step: Step, k: Array, v: Array, fresh: tuple[Array, int]
+        self, planner: _StorePlanner, layer: int, step: StepCounts, k: Array, v: Array, fresh: tuple[Array, int]
     ) -> None:
         self._follow(step)
         if (launches := self._stores.get(key := (self._kinds[layer], planner))) is None:
@@ -144,7 +144,9 @@ class Launcher:
         for kernel, geometry in launches:
             kernel.launch(geometry, parameters)
 
-    def _attend_launches(self, layer: int, step: Step, group_size: int, fresh: bool) -> list[tuple[AttendPlan, Kernel]]:
+    def _attend_launches(
+        self, layer: int, step: StepCounts, group_size: int, fresh: bool
+    ) -> list[tuple[AttendPlan, Kernel]]:
         self._follow(step)
         if (launches := self._attends.get(key := (self._kinds[layer], group_size, fresh))) is None:
             spec = self._layout.layers[layer]
@@ -152,7 +154,7 @@ class Launcher:
             launches = self._attends[key] = [(plan, self._attend_kernel(spec.variant, plan)) for plan in plans]
         return launches
 
-    def _follow(self, step: Step) -> None:
+    def _follow(self, step: StepCounts) -> None:
         if step != self._planned_step:
             self._stores, self._attends, self._planned_step = {}, {}, step
 

@@ -2,21 +2,21 @@
 
 from typing import NamedTuple
 
-from qdequant.kvcache.settings import MAX_LENGTH, Layer, Settings
+from qdequant.kvcache.settings import MAX_LENGTH, CacheSettings, LayerSpec
 from qdequant.kvcache.variant import TILE
 from qdequant.sizes import ceil_div, round_up
 
 LONGEST_FETCH = 2 * TILE
 """The most positions that attention fetches at once. Pages and rings are multiples of it."""
 FEW_ROWS = 8
-"""An entry with more rows than this is a prompt."""
-WAY_BACK = 64
-"""Positions that a sequence with a window can always give up again."""
+"""An entry with more rows than this is a prefill."""
+MAX_ROLLBACK = 64
+"""The positions that `truncate` can always take off a sequence with a window."""
 
-_USUAL_PROMPT = 512  # rows that a window's pool has room for
+_USUAL_PREFILL = 512  # rows that a window's pool has room for
 
 
-class Group(NamedTuple):
+class LayerGroup(NamedTuple):
     """The layers with one window and one number of heads. They share pages."""
 
     window: int | None
@@ -31,15 +31,15 @@ class Group(NamedTuple):
     @property
     def window_pages(self) -> int:
         """The most pages that a decoding sequence holds in a group with a window."""
-        return ceil_div((self.window or 0) + WAY_BACK + FEW_ROWS, self.page_size) + 1
+        return ceil_div((self.window or 0) + MAX_ROLLBACK + FEW_ROWS, self.page_size) + 1
 
     def window_start(self, length: int) -> int:
         """The first position that a sequence of that length must hold."""
         return 0 if self.window is None else max(length - self.window, 0)
 
 
-class Place(NamedTuple):
-    """Of one layer."""
+class LayerLocation(NamedTuple):
+    """A layer's group, and its byte offsets in that group's pages and in a slot."""
 
     group: int
     in_page: int
@@ -47,9 +47,9 @@ class Place(NamedTuple):
 
 
 class CacheLayout:
-    """A slot is what a sequence has besides pages: the openings and rings of all layers."""
+    """A slot is what a sequence has besides pages: the sink tokens and rings of all layers."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: CacheSettings) -> None:
         self.settings, self.layers = settings, settings.layers
         # The widest window comes first. It holds the most pages, so only that group can run out.
         kinds = sorted({(layer.window, layer.kv_heads) for layer in self.layers}, key=_widest_first)
@@ -62,31 +62,31 @@ class CacheLayout:
         self.ring_tiles = round_up(self.ring_rows, LONGEST_FETCH) // TILE
 
         self.groups = [self._empty_group(*kind) for kind in kinds]
-        self.places: list[Place] = []
+        self.locations: list[LayerLocation] = []
         self.slot_bytes = 0
         for layer in self.layers:
             group = self.groups[index := kinds.index((layer.window, layer.kv_heads))]
-            self.places.append(Place(index, group.page_bytes, self.slot_bytes))
+            self.locations.append(LayerLocation(index, group.page_bytes, self.slot_bytes))
             in_page = layer.kv_heads * group.page_size // TILE * layer.variant.page_tile_bytes
             self.groups[index] = group._replace(page_bytes=group.page_bytes + in_page)
             self.slot_bytes += layer.kv_heads * self.head_slot_bytes(layer)
 
-    def head_slot_bytes(self, layer: Layer) -> int:
-        return layer.variant.opening_bytes + self.ring_tiles * layer.variant.ring_tile_bytes
+    def head_slot_bytes(self, layer: LayerSpec) -> int:
+        return layer.variant.sink_token_bytes + self.ring_tiles * layer.variant.ring_tile_bytes
 
-    def _empty_group(self, window: int | None, kv_heads: int) -> Group:
+    def _empty_group(self, window: int | None, kv_heads: int) -> LayerGroup:
         settings = self.settings
         size, sequences = settings.page_size, settings.max_sequences
         if window is None and not settings.paged:
             # A size that divides a sequence's share, so that no share is rounded up to `page_size`.
             positions = round_up(self.max_length, LONGEST_FETCH)
             size = min(size, positions & -positions)
-            return Group(window, kv_heads, size, 0, sequences * positions // size, positions // size)
+            return LayerGroup(window, kv_heads, size, 0, sequences * positions // size, positions // size)
         pages = settings.capacity // size + (0 if settings.paged else sequences)  # a share may end inside a page
-        group = Group(window, kv_heads, size, 0, pages, 0)
+        group = LayerGroup(window, kv_heads, size, 0, pages, 0)
         if window is None:
             return group
-        return group._replace(pool_pages=min(pages, sequences * group.window_pages + ceil_div(_USUAL_PROMPT, size)))
+        return group._replace(pool_pages=min(pages, sequences * group.window_pages + ceil_div(_USUAL_PREFILL, size)))
 
 
 def _widest_first(kind: tuple[int | None, int]) -> tuple[int, int]:

@@ -1,6 +1,6 @@
-"""Exported sequences of version 1, in which a side of 8 bits had no centre by default, and so no opening.
+"""Exported sequences of version 1, in which a side of 8 bits had no centre by default, and so no sink tokens.
 
-Such a side gets its first positions as an opening, in float16, and a centre of zero. Its other records stay the same.
+Such a side gets its first positions as sink tokens, in float16, and a centre of zero. Its other records stay the same.
 """
 
 import copy
@@ -11,16 +11,16 @@ import numpy as np
 from qdequant.device.host_bytes import Bytes
 from qdequant.kvcache.layout import CacheLayout
 from qdequant.kvcache.records import split_by_side
-from qdequant.kvcache.sequences import Extent
-from qdequant.kvcache.settings import Layer
-from qdequant.kvcache.variant import GROUP, OPENING, Side
+from qdequant.kvcache.sequences import SequenceExtent
+from qdequant.kvcache.settings import LayerSpec
+from qdequant.kvcache.variant import GROUP, SINK_TOKENS, Side
 
 _QUAD = 4
 _ZERO_CODE = np.float32(128)
 
 
 def with_8_bits_uncentered(layout: CacheLayout) -> CacheLayout:
-    def uncentered(layer: Layer) -> Layer:
+    def uncentered(layer: LayerSpec) -> LayerSpec:
         keys, values = (side._replace(centered=side.rotated) for side in layer.variant[:2])
         return layer._replace(variant=layer.variant._replace(keys=keys, values=values))
 
@@ -29,24 +29,24 @@ def with_8_bits_uncentered(layout: CacheLayout) -> CacheLayout:
     return CacheLayout(settings)
 
 
-def add_openings(old: CacheLayout, new: CacheLayout, sequence: Extent, records: Bytes) -> Bytes:
+def add_sink_tokens(old: CacheLayout, new: CacheLayout, sequence: SequenceExtent, records: Bytes) -> Bytes:
     return np.concatenate([part.reshape(-1) for part in _parts(old, new, sequence, records)])
 
 
-def _parts(old: CacheLayout, new: CacheLayout, sequence: Extent, records: Bytes) -> Iterator[Bytes]:
+def _parts(old: CacheLayout, new: CacheLayout, sequence: SequenceExtent, records: Bytes) -> Iterator[Bytes]:
     by_side = split_by_side(old, sequence, records)
-    for old_layer, layer, place in zip(old.layers, new.layers, new.places, strict=True):
-        first = new.groups[place.group].window_start(sequence.floor)
+    for old_layer, layer, location in zip(old.layers, new.layers, new.locations, strict=True):
+        first = new.groups[location.group].window_start(sequence.floor)
         for old_side, side in zip(old_layer.variant.stored, layer.variant.stored, strict=True):
             own = next(by_side)
             if old_side == side:
                 yield own
                 continue
             own = own.reshape(sequence.length - first, layer.kv_heads, side.old.token_bytes)
-            early, later = np.split(own, [max(OPENING - first, 0)])
-            opening = np.zeros((side.opening.tokens, layer.kv_heads, side.opening.token_bytes), np.uint8)
-            opening[first : first + len(early)] = _as_float16(side, early)  # a window may have lost the first ones
-            yield opening if sequence.length >= OPENING else opening[: sequence.length]
+            early, later = np.split(own, [max(SINK_TOKENS - first, 0)])
+            tile = np.zeros((side.sink_tokens.tokens, layer.kv_heads, side.sink_tokens.token_bytes), np.uint8)
+            tile[first : first + len(early)] = _as_float16(side, early)  # a window may have lost the first ones
+            yield tile if sequence.length >= SINK_TOKENS else tile[: sequence.length]
             yield later
 
 
@@ -58,4 +58,4 @@ def _as_float16(side: Side, records: Bytes) -> Bytes:
     with np.errstate(over="ignore", invalid="ignore"):
         values = ((by_piece - _ZERO_CODE) * scales.copy().view("<f2")[..., None]).astype("<f2")
     values[np.isinf(values)] = np.nan  # as `append` stores them
-    return np.reshape(values.view(np.uint8), (*groups[:2], side.opening.token_bytes))
+    return np.reshape(values.view(np.uint8), (*groups[:2], side.sink_tokens.token_bytes))

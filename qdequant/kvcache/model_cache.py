@@ -4,16 +4,16 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from qdequant.kvcache.cache import KVCache
-from qdequant.kvcache.layout import WAY_BACK
+from qdequant.kvcache.layout import MAX_ROLLBACK
 from qdequant.kvcache.plans import Queries, is_chained, plan_attend
 from qdequant.kvcache.sequences import SequenceHandle
 from qdequant.kvcache.sources import attend_source, store_source
-from qdequant.kvcache.tables import Step
+from qdequant.kvcache.tables import StepCounts
 
 
-def padded_step(rows: int, decodes: int, prefills: int) -> Step:
+def padded_step(rows: int, decodes: int, prefills: int) -> StepCounts:
     """Stands for any step with at most so many rows, sequences of one row, and sequences of more."""
-    return Step(rows, decodes, 1, prefills, rows if prefills else 0, is_padded=True)
+    return StepCounts(rows, decodes, 1, prefills, rows if prefills else 0, is_padded=True)
 
 
 class ModelCache(KVCache):
@@ -26,7 +26,7 @@ class ModelCache(KVCache):
         super().__init__(len(query_heads), **arguments)
         gpu, kinds = self._backend.driver.properties(), set(zip(self._layout.layers, query_heads, strict=True))
 
-        def attend_sources(step: Step) -> set[str]:
+        def attend_sources(step: StepCounts) -> set[str]:
             return {
                 attend_source(layer.variant, plan.shape, is_chained(gpu))
                 for layer, heads in kinds
@@ -54,7 +54,7 @@ class ModelCache(KVCache):
         windows = [group for group in self._layout.groups if group.window is not None]
         return self._layout.slot_bytes + sum(group.window_pages * group.page_bytes for group in windows)
 
-    def plan_padded(self, counts: Mapping[SequenceHandle, int], step: Step) -> None:
+    def plan_padded(self, counts: Mapping[SequenceHandle, int], step: StepCounts) -> None:
         """As `plan`. Attention leaves the rows that pad the step unwritten, or zero."""
         self._start_step(self._allocator.growth(counts), step, None)
 
@@ -65,14 +65,14 @@ class ModelCache(KVCache):
     def shortest_fork(self, seq: SequenceHandle) -> int:
         """The least length above 0 whose windows the sequence will go on holding, or 0 if it has lost no position."""
         state, window = self._allocator.state(seq), self._layout.narrowest_window
-        floor = max(state.floor, state.length - WAY_BACK)
+        floor = max(state.floor, state.length - MAX_ROLLBACK)
         return floor if window is not None and floor > window else 0
 
     def free_all(self) -> None:
         for seq in list(self._allocator.states):
             self.free(seq)
 
-    def _idle_sources(self, step: Step) -> Collection[str]:
-        if not step.prompts:
+    def _idle_sources(self, step: StepCounts) -> Collection[str]:
+        if not step.prefills:
             return self._prefill_sources
         return () if step.short_entries else self._decode_sources

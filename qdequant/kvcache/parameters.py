@@ -43,7 +43,7 @@ STORE = Struct("StoreParameters", memory=LAYER_MEMORY, k=ROWS, v=ROWS, fresh=FRE
 READ = Struct(
     "ReadParameters",
     memory=LAYER_MEMORY,
-    annex=pointer("unsigned char"),
+    overflow=pointer("unsigned char"),
     pages=pointer("const unsigned int"),  # from that of position `begin` on
     k=pointer(),
     v=pointer(),
@@ -61,10 +61,10 @@ ATTEND = Struct(
     q=ROWS,
     fresh=FRESH_ROWS,
     out=pointer(),  # of the type of q
-    sinks=pointer("const void"),  # null for none
+    sinks=pointer("const void"),  # a logit for each query head, or null
     tickets=pointer("unsigned int"),
     published=pointer(),  # the results of parts
-    sink_type=FLOAT_TYPE,
+    sink_logit_type=FLOAT_TYPE,
     rows=np.uint32,  # with padding
     group_size=np.uint32,  # query heads to a K/V head
     scale=np.float32,

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from qdequant.device import HOPPER, MAX_GRID_HEIGHT, Geometry, Properties
 from qdequant.device.driver import Dimensions
 from qdequant.kvcache import shapes
-from qdequant.kvcache.settings import Layer
-from qdequant.kvcache.shapes import COLUMN_TILE, Shape
+from qdequant.kvcache.settings import LayerSpec
+from qdequant.kvcache.shapes import COLUMN_TILE, AttendShape
 from qdequant.kvcache.spans import MAX_PARTS, Splitter
-from qdequant.kvcache.tables import Step
+from qdequant.kvcache.tables import StepCounts
 from qdequant.kvcache.variant import OCTET, Side, Variant
 from qdequant.sizes import ceil_div
 
@@ -26,7 +26,7 @@ class StorePlan(NamedTuple):
 
 
 class AttendPlan(NamedTuple):
-    shape: Shape
+    shape: AttendShape
     geometry: Geometry
     max_parts: int
     published_bytes: int
@@ -47,29 +47,29 @@ def is_chained(gpu: Properties) -> bool:
     return gpu.compute_capability >= HOPPER
 
 
-def plan_append(gpu: Properties, layer: Layer, step: Step) -> list[StorePlan]:
+def plan_append(gpu: Properties, layer: LayerSpec, step: StepCounts) -> list[StorePlan]:
     if step.rows < _BULK_ROWS:
         return [_store_plan("append_few", gpu, layer, step.rows, is_bulk=False)]
-    opening = _store_plan("open_sequences", gpu, layer, step.short_entries + step.prompts, is_bulk=False)
+    sink_tokens = _store_plan("append_sink_tokens", gpu, layer, step.short_entries + step.prefills, is_bulk=False)
     many = _store_plan("append_many", gpu, layer, step.rows)
-    return [opening, many] if layer.variant.has_opening else [many]
+    return [sink_tokens, many] if layer.variant.has_sink_tokens else [many]
 
 
-def plan_fresh(gpu: Properties, layer: Layer, step: Step) -> list[StorePlan]:
+def plan_fresh(gpu: Properties, layer: LayerSpec, step: StepCounts) -> list[StorePlan]:
     return [_store_plan("stage_fresh", gpu, layer, step.rows)]
 
 
-def plan_read(layer: Layer, rows: int) -> StorePlan:
+def plan_read(layer: LayerSpec, rows: int) -> StorePlan:
     return StorePlan("read_rows", _over_rows((layer.variant.keys, layer.variant.values), layer.kv_heads, rows))
 
 
-def plan_attend(gpu: Properties, layer: Layer, queries: Queries, step: Step) -> list[AttendPlan]:
-    """A launch for the prompts and one for the other entries, where there are any."""
-    prompts = [_prompts(gpu, layer, queries, step)] if step.prompts else []
-    return [*prompts, *_decoding(gpu, layer, queries, step)] if step.short_entries else prompts
+def plan_attend(gpu: Properties, layer: LayerSpec, queries: Queries, step: StepCounts) -> list[AttendPlan]:
+    """A launch for the prefills and one for the other entries, where there are any."""
+    prefills = [_prefills(gpu, layer, queries, step)] if step.prefills else []
+    return [*prefills, *_decoding(gpu, layer, queries, step)] if step.short_entries else prefills
 
 
-def _store_plan(kernel: str, gpu: Properties, layer: Layer, rows: int, is_bulk: bool = True) -> StorePlan:
+def _store_plan(kernel: str, gpu: Properties, layer: LayerSpec, rows: int, is_bulk: bool = True) -> StorePlan:
     geometry = _over_rows(layer.variant.stored, layer.kv_heads, rows, is_bulk)
     return StorePlan(kernel, geometry._replace(dependent=is_chained(gpu)))
 
@@ -85,17 +85,17 @@ def _over_rows(sides: Iterable[Side], kv_heads: int, rows: int, is_bulk: bool = 
     return Geometry((max(by_side), len(by_side), 1), (STORE_THREADS, 1, 1))
 
 
-def _prompts(gpu: Properties, layer: Layer, queries: Queries, step: Step) -> AttendPlan:
-    shape = shapes.prompt_shape(gpu, layer.variant, queries.fresh)
-    blocks = (step.prompt_rows * queries.group_size // shape.columns + step.prompts) * layer.kv_heads
-    expected = ceil_div(step.prompt_rows * queries.group_size, shape.columns) * layer.kv_heads  # for one prompt
+def _prefills(gpu: Properties, layer: LayerSpec, queries: Queries, step: StepCounts) -> AttendPlan:
+    shape = shapes.prefill_shape(gpu, layer.variant, queries.fresh)
+    blocks = (step.prefill_rows * queries.group_size // shape.columns + step.prefills) * layer.kv_heads
+    expected = ceil_div(step.prefill_rows * queries.group_size, shape.columns) * layer.kv_heads  # for one prefill
     parts = min(
         max(gpu.multiprocessors * shape.blocks_per_sm // (expected if step.is_padded else blocks), 1), MAX_PARTS
     )
     return _attend_plan(gpu, layer.variant, shape, (blocks, 1, parts), blocks * parts if parts > 1 else 0)
 
 
-def _decoding(gpu: Properties, layer: Layer, queries: Queries, step: Step) -> Iterator[AttendPlan]:
+def _decoding(gpu: Properties, layer: LayerSpec, queries: Queries, step: StepCounts) -> Iterator[AttendPlan]:
     columns, splitter = step.short_rows * queries.group_size, Splitter(gpu.multiprocessors, layer.kv_heads)
     is_fresh = queries.fresh and not step.is_padded
     shape = shapes.decode_shape(gpu, layer.variant, 1 if columns <= COLUMN_TILE else 2, is_fresh)
@@ -115,7 +115,7 @@ def _decoding(gpu: Properties, layer: Layer, queries: Queries, step: Step) -> It
 
 
 def _attend_plan(
-    gpu: Properties, variant: Variant, shape: Shape, grid: Dimensions, publishers: int, least_shared: int = 0
+    gpu: Properties, variant: Variant, shape: AttendShape, grid: Dimensions, publishers: int, least_shared: int = 0
 ) -> AttendPlan:
     """`publishers` is the most blocks that may have only a part of the positions."""
     # With more blocks than tickets, the columns alone are work enough to go round.

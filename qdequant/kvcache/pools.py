@@ -10,11 +10,11 @@ from typing import NamedTuple
 from qdequant.errors import CacheFullError
 from qdequant.kvcache.layout import CacheLayout
 from qdequant.kvcache.page_lists import PageList
-from qdequant.kvcache.sequences import Growth, State
+from qdequant.kvcache.sequences import Growth, SequenceState
 from qdequant.sizes import ceil_div
 
 
-class Copy(NamedTuple):
+class PageCopy(NamedTuple):
     group: int
     source: int
     target: int
@@ -29,13 +29,13 @@ class Pool(ABC):
         """The first of the pages that such a sequence holds, and their end."""
         return self.group.window_start(floor) // self.group.page_size, ceil_div(length, self.group.page_size)
 
-    def trim(self, state: State) -> Sequence[int]:
+    def trim(self, state: SequenceState) -> Sequence[int]:
         """Fits the sequence's pages to its floor and length, and returns those that it loses."""
         state.pages[self.index], lost = state.pages[self.index].between(*self.indices(state.floor, state.length))
         return lost
 
     @abstractmethod
-    def free_pages(self, states: Iterable[State], leaving: Iterable[int]) -> int:
+    def free_pages(self, states: Iterable[SequenceState], leaving: Iterable[int]) -> int:
         """Once each of `leaving` has lost an owner."""
 
     @abstractmethod
@@ -45,34 +45,34 @@ class Pool(ABC):
     def check_room(self, growth: Growth, leaving: Iterable[int]) -> None: ...
 
     @abstractmethod
-    def grow(self, growth: Growth) -> list[Copy]:
+    def grow(self, growth: Growth) -> list[PageCopy]:
         """Gives the sequences pages of their own for their next positions. Their lengths stay."""
 
     @abstractmethod
-    def fill(self, state: State) -> None:
+    def fill(self, state: SequenceState) -> None:
         """Gives a sequence with no pages all that its floor and length need."""
 
     @abstractmethod
-    def inherit(self, parent: State, child: State) -> list[Copy]: ...
+    def inherit(self, parent: SequenceState, child: SequenceState) -> list[PageCopy]: ...
 
     @abstractmethod
     def release(self, pages: Sequence[int]) -> None: ...
 
     @abstractmethod
-    def recount(self, states: Iterable[State]) -> None: ...
+    def recount(self, states: Iterable[SequenceState]) -> None: ...
 
-    def annex_pages(self) -> int:
-        """How many must exist past `pool_pages`."""
+    def overflow_pages(self) -> int:
+        """How many pages must exist past `pool_pages`."""
         return 0
 
-    def returns(self) -> list[Copy]:
+    def copies_from_overflow(self) -> list[PageCopy]:
         return []
 
 
 class SharedPool(Pool):
     """Pages that are shared by reference count, and copied before a write. The lowest free id is taken first."""
 
-    def free_pages(self, states: Iterable[State], leaving: Iterable[int]) -> int:
+    def free_pages(self, states: Iterable[SequenceState], leaving: Iterable[int]) -> int:
         settings, taken = self.layout.settings, len(self._owners) - len(self._free)
         if self.group.window is not None:
             taken -= sum(owners == self._owners[page] for page, owners in collections.Counter(leaving).items())
@@ -88,11 +88,11 @@ class SharedPool(Pool):
         if at_most > free and (needed := self.pages_needed(growth)) > free:
             raise CacheFullError(f"the step needs {needed} pages, and {free} are free")
 
-    def grow(self, growth: Growth) -> list[Copy]:
+    def grow(self, growth: Growth) -> list[PageCopy]:
         (copying, extending), copies = self._demand(growth), []
         for state in copying:
             pages = state.pages[self.index]
-            copies.append(copy := Copy(self.index, pages.ids[-1], self._take()))
+            copies.append(copy := PageCopy(self.index, pages.ids[-1], self._take()))
             state.pages[self.index] = PageList(pages.first, (*pages.ids[:-1], copy.target))
             self.release([copy.source])
         for state, count in extending:
@@ -100,11 +100,11 @@ class SharedPool(Pool):
             state.pages[self.index] = PageList(pages.first, (*pages.ids, *[self._take() for _ in range(count)]))
         return copies
 
-    def fill(self, state: State) -> None:
+    def fill(self, state: SequenceState) -> None:
         first, end = self.indices(state.floor, state.length)
         state.pages[self.index] = PageList(first, tuple([self._take() for _ in range(first, end)]))
 
-    def inherit(self, parent: State, child: State) -> list[Copy]:
+    def inherit(self, parent: SequenceState, child: SequenceState) -> list[PageCopy]:
         child.pages[self.index] = parent.pages[self.index]
         self.trim(child)
         for page in child.pages[self.index].ids:
@@ -117,26 +117,26 @@ class SharedPool(Pool):
             if not self._owners[page]:
                 heapq.heappush(self._free, page)
 
-    def recount(self, states: Iterable[State]) -> None:
+    def recount(self, states: Iterable[SequenceState]) -> None:
         owners = collections.Counter(page for state in states for page in state.pages[self.index].ids)
         self._owners = [owners[page] for page in range(max(owners, default=-1) + 1)]
         self._free = [page for page, count in enumerate(self._owners) if not count]
 
-    def annex_pages(self) -> int:
-        return max(self._in_annex(), default=self.group.pool_pages - 1) + 1 - self.group.pool_pages
+    def overflow_pages(self) -> int:
+        return max(self._in_overflow(), default=self.group.pool_pages - 1) + 1 - self.group.pool_pages
 
-    def returns(self) -> list[Copy]:
-        """From the annex to free pages of the pool. What survives a long step would otherwise keep the annex alive."""
-        if not (sources := self._in_annex()[::-1]):
+    def copies_from_overflow(self) -> list[PageCopy]:
+        """Copies to free pages of the pool. What survives a long step would otherwise keep overflow pages allocated."""
+        if not (sources := self._in_overflow()[::-1]):
             return []
         targets = [page for page in heapq.nsmallest(len(sources), self._free) if page < self.group.pool_pages]
-        return [Copy(self.index, source, target) for source, target in zip(sources, targets, strict=False)]
+        return [PageCopy(self.index, source, target) for source, target in zip(sources, targets, strict=False)]
 
-    def _in_annex(self) -> list[int]:
+    def _in_overflow(self) -> list[int]:
         first = self.group.pool_pages
         return list(itertools.compress(itertools.count(first), self._owners[first:]))
 
-    def _demand(self, growth: Growth) -> tuple[Collection[State], Growth]:
+    def _demand(self, growth: Growth) -> tuple[Collection[SequenceState], Growth]:
         """The sequences that must copy their last page; and those that need new ones, with how many."""
         size, owners, index = self.group.page_size, self._owners, self.index
         leaving: dict[int, int] = {}
@@ -162,7 +162,7 @@ class SharedPool(Pool):
 class FixedShares(Pool):
     """The same consecutive pages for each slot. Pages of `page_size` are only a unit of account."""
 
-    def free_pages(self, states: Iterable[State], leaving: Iterable[int]) -> int:
+    def free_pages(self, states: Iterable[SequenceState], leaving: Iterable[int]) -> int:
         total = self.layout.settings.max_sequences * self._counted(self.layout.max_length)
         return total - sum(self._counted(state.length) for state in states)
 
@@ -176,29 +176,29 @@ class FixedShares(Pool):
                 f"with paged=False a sequence holds {self.layout.max_length} positions, and the step needs {longest}"
             )
 
-    def grow(self, growth: Growth) -> list[Copy]:
+    def grow(self, growth: Growth) -> list[PageCopy]:
         for state, count in growth:
             if count > -state.length % self.group.page_size:
                 self._cover(state, state.length + count)
         return []
 
-    def fill(self, state: State) -> None:
+    def fill(self, state: SequenceState) -> None:
         self._cover(state, state.length)
 
-    def inherit(self, parent: State, child: State) -> list[Copy]:
+    def inherit(self, parent: SequenceState, child: SequenceState) -> list[PageCopy]:
         self.fill(child)
         share = self.group.share
-        return [Copy(self.index, parent.slot * share, child.slot * share, len(child.pages[self.index].ids))]
+        return [PageCopy(self.index, parent.slot * share, child.slot * share, len(child.pages[self.index].ids))]
 
     def release(self, pages: Sequence[int]) -> None:
         """They stay with their slot."""
 
-    def recount(self, states: Iterable[State]) -> None:
+    def recount(self, states: Iterable[SequenceState]) -> None:
         """There are no counts."""
 
     def _counted(self, length: int) -> int:
         return ceil_div(length, self.layout.settings.page_size)
 
-    def _cover(self, state: State, length: int) -> None:
+    def _cover(self, state: SequenceState, length: int) -> None:
         first = state.slot * self.group.share
         state.pages[self.index] = PageList(0, tuple(range(first, first + ceil_div(length, self.group.page_size))))

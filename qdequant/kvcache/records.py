@@ -13,9 +13,9 @@ import numpy.typing as npt
 from qdequant.device import Backend
 from qdequant.device.host_bytes import Bytes
 from qdequant.kvcache.layout import CacheLayout
-from qdequant.kvcache.sequences import Extent, State
+from qdequant.kvcache.sequences import SequenceExtent, SequenceState
 from qdequant.kvcache.storage import Storage
-from qdequant.kvcache.variant import OPENING, TILE, TileFormat
+from qdequant.kvcache.variant import SINK_TOKENS, TILE, TileFormat
 
 
 class _Stretch(NamedTuple):
@@ -32,18 +32,18 @@ class _Stretch(NamedTuple):
     in_pair: int
 
 
-def records_size(layout: CacheLayout, sequence: Extent) -> int:
+def records_size(layout: CacheLayout, sequence: SequenceExtent) -> int:
     return sum(_size(layout, stretch) for stretch in _stretches(layout, sequence))
 
 
-def split_by_side(layout: CacheLayout, sequence: Extent, records: Bytes) -> Iterator[Bytes]:
+def split_by_side(layout: CacheLayout, sequence: SequenceExtent, records: Bytes) -> Iterator[Bytes]:
     """The records of each stored side of each layer, in turn."""
     for _, stretches in itertools.groupby(_stretches(layout, sequence), lambda stretch: (stretch.layer, stretch.side)):
         own, records = np.split(records, [sum(_size(layout, stretch) for stretch in stretches)])
         yield own
 
 
-def download(backend: Backend, layout: CacheLayout, storage: Storage, state: State, records: Bytes) -> None:
+def download(backend: Backend, layout: CacheLayout, storage: Storage, state: SequenceState, records: Bytes) -> None:
     copy = _HostCopy(layout, state)
     copy.slot[...] = backend.memory.download(storage.slots[state.slot])
     for group, page, host in copy.each_page():
@@ -52,7 +52,7 @@ def download(backend: Backend, layout: CacheLayout, storage: Storage, state: Sta
         listed[...] = stored[places]
 
 
-def upload(backend: Backend, layout: CacheLayout, storage: Storage, state: State, records: Bytes) -> None:
+def upload(backend: Backend, layout: CacheLayout, storage: Storage, state: SequenceState, records: Bytes) -> None:
     copy = _HostCopy(layout, state)
     for stored, places, listed in copy.beside(records):
         stored[places] = listed
@@ -61,26 +61,28 @@ def upload(backend: Backend, layout: CacheLayout, storage: Storage, state: State
         backend.memory.write(storage.pages(group, page), host)
 
 
-def _stretches(layout: CacheLayout, sequence: Extent) -> Iterator[_Stretch]:
+def _stretches(layout: CacheLayout, sequence: SequenceExtent) -> Iterator[_Stretch]:
     length = sequence.length
-    for layer, ((variant, _, _), place) in enumerate(zip(layout.layers, layout.places, strict=True)):
-        group = layout.groups[place.group]
-        begin, opening_bytes = group.window_start(sequence.floor), variant.opening_bytes
+    for layer, ((variant, _, _), location) in enumerate(zip(layout.layers, layout.locations, strict=True)):
+        group = layout.groups[location.group]
+        begin, sink_token_bytes = group.window_start(sequence.floor), variant.sink_token_bytes
         skipped = begin - begin % group.page_size
-        in_opening = in_page = in_ring = 0
+        in_sink_tile = in_page = in_ring = 0
         for number, side in enumerate(variant.stored):
-            first = max(begin, OPENING * side.has_opening)
-            if side.has_opening:
-                tokens = range(length if length < OPENING else side.opening.tokens)
-                yield _Stretch(layer, number, side.opening, tokens, slice(opening_bytes), opening_bytes, in_opening)
-                in_opening += side.opening.nbytes
+            first = max(begin, SINK_TOKENS * side.has_sink_tokens)
+            if side.has_sink_tokens:
+                tokens = range(length if length < SINK_TOKENS else side.sink_tokens.tokens)
+                yield _Stretch(
+                    layer, number, side.sink_tokens, tokens, slice(sink_token_bytes), sink_token_bytes, in_sink_tile
+                )
+                in_sink_tile += side.sink_tokens.nbytes
             tokens = range(first - skipped, length - skipped)
             yield _Stretch(layer, number, side.old, tokens, None, variant.page_tile_bytes, in_page)
             in_page += side.old.nbytes
             if side.has_ring:
                 tokens = range(max(first, sequence.recent_start), length)
                 yield _Stretch(
-                    layer, number, side.recent, tokens, slice(opening_bytes, None), variant.ring_tile_bytes, in_ring
+                    layer, number, side.recent, tokens, slice(sink_token_bytes, None), variant.ring_tile_bytes, in_ring
                 )
                 in_ring += side.recent.nbytes
 
@@ -92,7 +94,7 @@ def _size(layout: CacheLayout, stretch: _Stretch) -> int:
 class _HostCopy:
     """Of a sequence's slot and pages."""
 
-    def __init__(self, layout: CacheLayout, state: State) -> None:
+    def __init__(self, layout: CacheLayout, state: SequenceState) -> None:
         self._layout, self._state = layout, state
         self.slot = np.zeros(layout.slot_bytes, np.uint8)
         shapes = [(len(pages.ids), group.page_bytes) for pages, group in zip(state.pages, layout.groups, strict=True)]
@@ -124,12 +126,16 @@ class _HostCopy:
 
     def _tiles(self, stretch: _Stretch) -> Bytes:
         """(pages, heads, tiles, bytes), where a slot is one page."""
-        layout, layer, place = self._layout, self._layout.layers[stretch.layer], self._layout.places[stretch.layer]
+        layout, layer, location = (
+            self._layout,
+            self._layout.layers[stretch.layer],
+            self._layout.locations[stretch.layer],
+        )
         if stretch.in_slot is None:
-            rows, start, within = self._pages[place.group], place.in_page, slice(None)
-            head_bytes = layout.groups[place.group].page_size // TILE * stretch.pair_bytes
+            rows, start, within = self._pages[location.group], location.in_page, slice(None)
+            head_bytes = layout.groups[location.group].page_size // TILE * stretch.pair_bytes
         else:
-            rows, start, within = self.slot[None], place.in_slot, stretch.in_slot
+            rows, start, within = self.slot[None], location.in_slot, stretch.in_slot
             head_bytes = layout.head_slot_bytes(layer)
         by_head = rows[:, start : start + layer.kv_heads * head_bytes].reshape(len(rows), layer.kv_heads, head_bytes)
         pairs = by_head[..., within].reshape(len(rows), layer.kv_heads, -1, stretch.pair_bytes)

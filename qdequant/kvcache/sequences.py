@@ -25,7 +25,7 @@ class SequenceHandle:
         return self
 
 
-class Extent(NamedTuple):
+class SequenceExtent(NamedTuple):
     """What of a sequence decides which positions are stored, and how."""
 
     length: int
@@ -34,7 +34,7 @@ class Extent(NamedTuple):
     marks_uncentered: bool = True
 
 
-class State:
+class SequenceState:
     __slots__ = ("floor", "length", "marks_uncentered", "pages", "recent_start", "slot")
 
     def __init__(self, slot: int, groups: int) -> None:
@@ -48,9 +48,9 @@ class State:
         self.pages = [PageList()] * groups
 
     @property
-    def extent(self) -> Extent:
-        return Extent(self.length, self.recent_start, self.floor, self.marks_uncentered)
+    def extent(self) -> SequenceExtent:
+        return SequenceExtent(self.length, self.recent_start, self.floor, self.marks_uncentered)
 
 
-Growth = list[tuple[State, int]]
+Growth = list[tuple[SequenceState, int]]
 """Sequences, each with the positions that it gains."""

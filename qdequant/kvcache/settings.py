@@ -41,13 +41,13 @@ class PerLayer(Generic[T]):
         return self.values[0] if self.is_one else self.values
 
 
-class Layer(NamedTuple):
+class LayerSpec(NamedTuple):
     variant: Variant
     kv_heads: int
     window: int | None
 
 
-class Settings:
+class CacheSettings:
     def __init__(self, num_layers: Any, **given: Any) -> None:
         num_layers = integer(num_layers, "num_layers", 1)
 
@@ -85,7 +85,7 @@ class Settings:
         )
         return PerLayer(widths, v_dim.is_one and (v_dim.values[0] is not None or self.head_dim.is_one))
 
-    def _layer(self, i: int) -> Layer:
+    def _layer(self, i: int) -> LayerSpec:
         head_dim, v_dim = self.head_dim.values[i], self.v_dim.values[i]
         keys = Side.of(head_dim, self.k_bits.values[i], self.rotate, self.center)
         if not self.latent.values[i]:
@@ -94,7 +94,7 @@ class Settings:
             variant = Variant.of_latent(keys, v_dim)
         else:
             raise ValueError(f"in a latent layer, v_dim must be at most {head_dim} (head_dim), found {v_dim}")
-        return Layer(variant, self.num_kv_heads.values[i], self.window.values[i])
+        return LayerSpec(variant, self.num_kv_heads.values[i], self.window.values[i])
 
 
 def _width(value: Any, name: str, largest: int) -> int:

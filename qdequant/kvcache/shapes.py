@@ -12,7 +12,7 @@ from qdequant.sizes import round_up
 
 COLUMN_TILE = 8
 STATIC_SHARED_BYTES = 128
-"""For a block's goal and its `mbarrier`s."""
+"""For a block's `EpilogueArgs` and its `mbarrier`s."""
 
 _REGISTERS_PER_SM = 1 << 16
 _OTHER_REGISTERS = 96  # what a thread needs besides its sums, if it is not to spill
@@ -22,8 +22,8 @@ _WIDE_ROW = 256  # over this, warps share out a row
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape(ABC):
-    prompts: bool
+class AttendShape(ABC):
+    prefills: bool
     fresh: bool
     """Whether the step's own rows come from `attend`'s arguments."""
     teams: int = 1
@@ -56,7 +56,7 @@ class Shape(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MmaShape(Shape):
+class MmaShape(AttendShape):
     """Two stages are enough: a step in flight for each team keeps memory busy."""
 
     column_warps: int = 1
@@ -74,10 +74,10 @@ class MmaShape(Shape):
 
     def stage_bytes(self, variant: Variant) -> int:
         return max(
-            sum(side.opening.nbytes for side in variant.stored),
+            sum(side.sink_tokens.nbytes for side in variant.stored),
             self.step_tiles * variant.page_tile_bytes,
             sum(side.recent.nbytes for side in variant.stored),
-            self.fresh * (self.step_tiles if self.prompts else 1) * variant.fresh_tile_bytes,
+            self.fresh * (self.step_tiles if self.prefills else 1) * variant.fresh_tile_bytes,
         )
 
     def loop_bytes(self, variant: Variant) -> int:
@@ -91,7 +91,7 @@ class MmaShape(Shape):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WgmmaShape(Shape):
+class WgmmaShape(AttendShape):
     step: int
 
     @property
@@ -111,10 +111,10 @@ class WgmmaShape(Shape):
 
 
 @functools.cache
-def decode_shape(gpu: Properties, variant: Variant, column_tiles: int, fresh: bool) -> Shape:
+def decode_shape(gpu: Properties, variant: Variant, column_tiles: int, fresh: bool) -> AttendShape:
     """Teams that each stream their own positions, and never wait for one another."""
     step_tiles = 2 if variant.page_tile_bytes <= _SMALL_TILE_BYTES else 1
-    shape = MmaShape(prompts=False, fresh=fresh, column_tiles=column_tiles, step_tiles=step_tiles)
+    shape = MmaShape(prefills=False, fresh=fresh, column_tiles=column_tiles, step_tiles=step_tiles)
     if _widest(variant) <= _WIDE_ROW:
         return _first_to_fit((replace(shape, teams=teams) for teams in (8, 4, 2)), gpu, variant)
     shape = replace(shape, merges_apart=True)
@@ -122,14 +122,14 @@ def decode_shape(gpu: Properties, variant: Variant, column_tiles: int, fresh: bo
 
 
 @functools.cache
-def prompt_shape(gpu: Properties, variant: Variant, fresh: bool) -> Shape:
+def prefill_shape(gpu: Properties, variant: Variant, fresh: bool) -> AttendShape:
     """Warps that share the positions, so that a tile is fetched and unpacked once for many queries."""
     is_narrow = _widest(variant) <= _NARROW_ROW
-    shape = functools.partial(MmaShape, prompts=True, fresh=fresh)
+    shape = functools.partial(MmaShape, prefills=True, fresh=fresh)
     if _widest(variant) > _WIDE_ROW:
         return _first_to_fit((shape(slices=4, column_tiles=n, step_tiles=1) for n in (4, 2)), gpu, variant)
     if gpu.compute_capability == HOPPER:
-        return WgmmaShape(prompts=True, fresh=fresh, step=128 if is_narrow else 64)
+        return WgmmaShape(prefills=True, fresh=fresh, step=128 if is_narrow else 64)
     tiles = 4 if is_narrow else 2
     return _first_to_fit((shape(column_warps=4, column_tiles=tiles, step_tiles=n) for n in (2, 1)), gpu, variant)
 

@@ -7,7 +7,7 @@ from qdequant.device.wgmma_source import shared_product, transposed_product
 from qdequant.kvcache import parameters, tables, variant
 from qdequant.kvcache.page_lists import CHUNK_PAGES
 from qdequant.kvcache.plans import STORE_THREADS
-from qdequant.kvcache.shapes import COLUMN_TILE, MmaShape, Shape, WgmmaShape
+from qdequant.kvcache.shapes import COLUMN_TILE, AttendShape, MmaShape, WgmmaShape
 from qdequant.kvcache.variant import Variant
 
 _COMMON_TYPES = (*parameters.COMMON, *tables.RECORDS)
@@ -15,7 +15,7 @@ _COMMON_CONSTANTS = {
     "GROUP": variant.GROUP,
     "TILE": variant.TILE,
     "OCTET": variant.OCTET,
-    "OPENING": variant.OPENING,
+    "SINK_TOKENS": variant.SINK_TOKENS,
     "RING_BITS": variant.RING_BITS,
     "MOST_SEARCHED_BITS": variant.MOST_SEARCHED_BITS,
     "BANK_BYTES": tables.BANK_BYTES,
@@ -28,7 +28,7 @@ def store_source(variant: Variant, is_dependent: bool) -> str:
     return instantiate("kvcache/store.cu", constants, (*_COMMON_TYPES, parameters.STORE, parameters.READ))
 
 
-def attend_source(variant: Variant, shape: Shape, is_dependent: bool) -> str:
+def attend_source(variant: Variant, shape: AttendShape, is_dependent: bool) -> str:
     constants = {
         **_constants_of(variant, is_dependent),
         **{name.upper(): value for name, value in asdict(shape).items()},

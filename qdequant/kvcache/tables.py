@@ -19,14 +19,14 @@ _HEADER = Struct(
     spill=pointer("const unsigned char"),  # a copy of all the tables, if they pass the bank's end
     rows=np.uint32,  # without padding
     entries=np.uint32,
-    prompts=np.uint32,
-    prompts_at=np.uint32,  # like every `_at`, a byte offset in the tables
+    prefills=np.uint32,
+    prefills_at=np.uint32,  # like every `_at`, a byte offset in the tables
 )
 
 # One for each group of layers, after the header.
 _SECTION = Struct(
     "Section",
-    annex=pointer("unsigned char"),  # the pages past the pool's
+    overflow=pointer("unsigned char"),  # the pages past the pool's
     spans=np.uint32,
     spans_at=np.uint32,
     entries_at=np.uint32,
@@ -48,12 +48,12 @@ _ENTRY = Struct(
 )
 
 # An entry with many rows, and the rows of all earlier ones.
-_PROMPT = Struct("Prompt", entry=np.uint32, rows_before=np.uint32)
+_PREFILL = Struct("Prefill", entry=np.uint32, rows_before=np.uint32)
 
-RECORDS = (_HEADER, _SECTION, _SPAN, _ENTRY, _PROMPT)
+RECORDS = (_HEADER, _SECTION, _SPAN, _ENTRY, _PREFILL)
 
 
-class Step(NamedTuple):
+class StepCounts(NamedTuple):
     """All that launches know of a step. It follows from the row counts alone, so a graph can be replayed."""
 
     rows: int
@@ -61,8 +61,8 @@ class Step(NamedTuple):
     """Those with few rows, padding included."""
     short_rows: int
     """The most that one of them has."""
-    prompts: int
-    prompt_rows: int
+    prefills: int
+    prefill_rows: int
     """In all of them together."""
     is_padded: bool = False
     """Whether these numbers are only upper bounds, so that one graph serves many steps of a `Model`.
@@ -71,7 +71,7 @@ class Step(NamedTuple):
     """
 
     @classmethod
-    def of(cls, counts: list[int], padding: int) -> "Step":
+    def of(cls, counts: list[int], padding: int) -> "StepCounts":
         if (rows := sum(counts)) == len(counts):  # plain decoding, where `plan`'s own time matters most
             return cls(rows + padding, rows + padding, 1, 0, 0)
         short = [count for count in counts if count <= FEW_ROWS]
@@ -80,28 +80,28 @@ class Step(NamedTuple):
 
 
 class Tables:
-    """A header, sections and prompts; and then for each group its spans, entries and directories."""
+    """A header, sections and prefills; and then for each group its spans, entries and directories."""
 
     def __init__(self, layout: CacheLayout, multiprocessors: int) -> None:
         self._groups = layout.groups
         self._splitters = [Splitter(multiprocessors, group.kv_heads) for group in layout.groups]
         self._directories = [Directories.of(0, [])] * len(layout.groups)
 
-    def encode(self, growth: Growth, annexes: Sequence[int], few_rows: int = FEW_ROWS) -> bytearray:
-        """For sequences that have just grown, given each annex's address. The header's `spill` is left at 0."""
+    def encode(self, growth: Growth, overflow: Sequence[int], few_rows: int = FEW_ROWS) -> bytearray:
+        """For sequences that have just grown, given where each group's overflow pages are. `spill` is left at 0."""
         counts = [count for _, count in growth]
-        rows, prompts, prompt_rows = sum(counts), [], 0
+        rows, prefills, prefill_rows = sum(counts), [], 0
         for i in [i for i, count in enumerate(counts) if count > few_rows]:
-            prompts.append(_PROMPT.packer.pack(i, prompt_rows))
-            prompt_rows += counts[i]
-        prompts_at = _HEADER.size + len(self._groups) * _SECTION.size
-        tables = bytearray(prompts_at) + b"".join(prompts)
-        _HEADER.packer.pack_into(tables, 0, 0, rows, len(growth), len(prompts), prompts_at)
-        for group, annex in enumerate(annexes):
+            prefills.append(_PREFILL.packer.pack(i, prefill_rows))
+            prefill_rows += counts[i]
+        prefills_at = _HEADER.size + len(self._groups) * _SECTION.size
+        tables = bytearray(prefills_at) + b"".join(prefills)
+        _HEADER.packer.pack_into(tables, 0, 0, rows, len(growth), len(prefills), prefills_at)
+        for group, address in enumerate(overflow):
             spans_at, spans = len(tables), self._spans(group, growth, few_rows)
             tables += b"".join(spans)
             section_at = _HEADER.size + group * _SECTION.size
-            _SECTION.packer.pack_into(tables, section_at, annex, len(spans), spans_at, len(tables))
+            _SECTION.packer.pack_into(tables, section_at, address, len(spans), spans_at, len(tables))
             tables += self._entries(group, growth, len(tables))
         return tables
 

@@ -10,8 +10,11 @@ TILE = 16
 """Positions that are stored together."""
 OCTET = 8
 """Consecutive values that a thread loads together."""
-OPENING = 8
-"""A sequence's first positions, which a rotated or centred side keeps in float16."""
+SINK_TOKENS = 8
+"""A sequence's first positions, which draw much of the attention. A rotated or centred side keeps them in float16.
+
+They have nothing to do with `attend`'s `sinks`, which are logits.
+"""
 RING_BITS = 8
 FLOAT16_BITS = 16
 WIDTHS = (2, 3, 4, 5, 6, 7, 8, FLOAT16_BITS)
@@ -76,7 +79,7 @@ class Side(NamedTuple):
         return self.bits < RING_BITS
 
     @property
-    def has_opening(self) -> bool:
+    def has_sink_tokens(self) -> bool:
         return self.rotated or self.centered
 
     @property
@@ -84,9 +87,9 @@ class Side(NamedTuple):
         return TileFormat(self.dim // GROUP, self.bits)
 
     @property
-    def opening(self) -> TileFormat:
-        """With the centre as one more token. Like `recent`, it is that of the pages if the side has none."""
-        return self.fresh._replace(tokens=OPENING + 1) if self.has_opening else self.old
+    def sink_tokens(self) -> TileFormat:
+        """Their tile's format, with the centre as one more token. Without sink tokens, it is that of the pages."""
+        return self.fresh._replace(tokens=SINK_TOKENS + 1) if self.has_sink_tokens else self.old
 
     @property
     def recent(self) -> TileFormat:
@@ -114,8 +117,8 @@ class Variant(NamedTuple):
         return (self.keys,) if self.latent else (self.keys, self.values)
 
     @property
-    def has_opening(self) -> bool:
-        return any(side.has_opening for side in self.stored)
+    def has_sink_tokens(self) -> bool:
+        return any(side.has_sink_tokens for side in self.stored)
 
     @property
     def is_exact(self) -> bool:
@@ -127,8 +130,8 @@ class Variant(NamedTuple):
         return sum(side.old.nbytes for side in self.stored)
 
     @property
-    def opening_bytes(self) -> int:
-        return sum(side.opening.nbytes for side in self.stored if side.has_opening)
+    def sink_token_bytes(self) -> int:
+        return sum(side.sink_tokens.nbytes for side in self.stored if side.has_sink_tokens)
 
     @property
     def ring_tile_bytes(self) -> int:

@@ -16,7 +16,7 @@ from qdequant.device.torch_internals import strided_allocator
 from qdequant.dtypes import float_name, float_type
 from qdequant.errors import NoDeviceError
 from qdequant.ops.dequantize import kernel
-from qdequant.ops.dequantize.launch import loaded_steps
+from qdequant.ops.dequantize.launch import loaded_launches
 from qdequant.ops.linear.call import X_COLUMN_MULTIPLE, Arrays, Options, Stored
 from qdequant.ops.linear.problem import request_of
 from qdequant.ops.linear.product import Launcher, load_product
@@ -42,17 +42,17 @@ def load_decode(device: torch.device, weight: Stored, dtype: torch.dtype) -> Dec
     if not layout.nbytes:
         return lambda data: allocate()
     driver = backend.driver
-    steps = loaded_steps(backend, driver.current_device(), layout, float_type(dtype), (skew, 0), None, divides=False)
+    parts = loaded_launches(backend, driver.current_device(), layout, float_type(dtype), (skew, 0), None, divides=False)
     launches = [
-        (step, driver.torch_chain([(entry, step.geometry)], kernel.parameters(step.kernel, divides=False), numbers))
-        for step, entry, numbers in steps
+        (part, driver.torch_chain([(entry, part.geometry)], kernel.parameters(part.kernel, divides=False), numbers))
+        for part, entry, numbers in parts
     ]
 
     def decode(data: torch.Tensor) -> torch.Tensor:
         out = allocate()
-        for step, launch in launches:
-            if step.first_value:
-                launch((data.view(-1)[step.first_byte :], out.view(-1)[step.first_value :], None))
+        for part, launch in launches:
+            if part.first_value:
+                launch((data.view(-1)[part.first_byte :], out.view(-1)[part.first_value :], None))
             else:
                 launch((data, out, None))
         return out
@@ -70,8 +70,8 @@ def load_multiply(x: Outline, weight: Stored, bias: Outline | None) -> Multiply:
         return empty((math.prod(shape) * np.dtype(dtype).itemsize,), (1,), torch.uint8)
 
     options = Options(bias=bias and _name(bias.dtype))
-    request = request_of(weight, _name(dtype), tuple(rows), is_out_aligned=True, options=options)
-    product = load_product(Launcher(driver, driver.torch_chain, scratch), request)
+    call = request_of(weight, _name(dtype), tuple(rows), is_out_aligned=True, options=options)
+    product = load_product(Launcher(driver, driver.torch_chain, scratch), call)
 
     def multiply(x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         x = (torch.nn.functional.pad(x, (0, padding)) if padding else x).contiguous()

@@ -107,13 +107,13 @@ def test_the_ring_multiplies(width, warps, steps):
 
 
 def test_consumers_stay_in_lockstep(monkeypatch):
-    sizes, execute = [], scheduler.Scheduler._execute
+    sizes, execute = [], scheduler.ThreadScheduler._execute
 
     def record(self, block, threads):
         sizes.extend(len(threads) for operation in block.operations if "mma_async" in operation.text)
         execute(self, block, threads)
 
-    monkeypatch.setattr(scheduler.Scheduler, "_execute", record)
+    monkeypatch.setattr(scheduler.ThreadScheduler, "_execute", record)
     run(ring(16, 8))
     assert sizes == [2 * 256] * 16
 

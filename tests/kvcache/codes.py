@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 
 GGUF_TYPES = {bits: gguf.GGMLQuantizationType[f"Q{bits}_0"] for bits in (4, 5, 8)}
-OPENING = 8
+SINK_TOKENS = 8
 
 
 def marked(scales, marks):
@@ -69,8 +69,8 @@ def searched_round_trip(rows, bits, marks=None):
     return (marked(size * (cross / squares), marks) * levels).reshape(rows.shape)
 
 
-def center_of(opening):
-    samples = opening[1:].reshape(OPENING - 1, -1, 4, 8)
+def center_of(sink_tokens):
+    samples = sink_tokens[1:].reshape(SINK_TOKENS - 1, -1, 4, 8)
     low, high = samples.min(0), samples.max(0)
     mean = (sum(samples) - low - high) * np.float32(1 / 5)
     spread = np.zeros_like(mean)
@@ -80,7 +80,7 @@ def center_of(opening):
     noise = sum_of_lanes(sum(squares[..., j : j + 1] for j in range(8))) * np.float32(2 / 4)
     with np.errstate(divide="ignore", invalid="ignore"):
         share = noise / dot_of_group(mean, mean)
-    return round_trip(np.where(share < 1, mean * (1 - share), 0), 16).reshape(opening.shape[1:])
+    return round_trip(np.where(share < 1, mean * (1 - share), 0), 16).reshape(sink_tokens.shape[1:])
 
 
 def is_harmed(rows, center):
@@ -106,7 +106,7 @@ def stored(rows, bits, recent_start, rotate, center=None, largest_rotation=256):
         return rows
     dim, rotated = rows.shape[-1], rotate and bits < 8
     centered = (rotate if center is None else center) and bits < 16
-    first = OPENING if rotated or centered else 0
+    first = SINK_TOKENS if rotated or centered else 0
 
     def turn(rows):
         return hadamard(rows, largest_rotation) if rotated else rows

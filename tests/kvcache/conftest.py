@@ -11,7 +11,7 @@ from tests.support import ON_GPU, pretending
 
 @pytest.fixture
 def gpu(request, backend):
-    """Has `attend` take the shapes of a GeForce, or of Hopper, whose prompts have a main loop of their own."""
+    """Has `attend` take the shapes of a GeForce, or of Hopper, whose prefills have a main loop of their own."""
     own = backend.driver.properties()
     if request.param == "hopper" and not ON_GPU:
         with pretending(**HOPPER):

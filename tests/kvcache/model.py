@@ -12,7 +12,7 @@ from tests.support import assert_same_bits, poisoned, relative_error, to_device,
 DTYPES = (np.dtype(np.float32), np.dtype(np.float16), bfloat16())
 TOLERANCE = 3e-3
 BFLOAT16_ROUNDING = 2e-3
-WAY_BACK = 64
+MAX_ROLLBACK = 64
 
 
 def attention(q, k, v, scale=None, sliding_window=None, softcap=None, sinks=None, causal=True):
@@ -129,7 +129,7 @@ class Mirror:
     def slide_windows(self):
         if any(layer.window for layer in self.layers):
             for history in self.histories.values():
-                history.floor = max(history.floor, len(history.rows) - WAY_BACK)
+                history.floor = max(history.floor, len(history.rows) - MAX_ROLLBACK)
 
     def restore(self, data, history):
         seq = self.cache.restore(data)
@@ -172,7 +172,7 @@ class Mirror:
         self.check_output(q, self.attend(q, layer, **options), layer, tolerance, **options)
 
     def check_output(self, q, found, layer=0, tolerance=TOLERANCE, fresh=False, **options):
-        """Row by row: the large early rows of a prompt would otherwise hide an error in the late ones."""
+        """Row by row: the large early rows of a prefill would otherwise hide an error in the late ones."""
         tolerance += BFLOAT16_ROUNDING if q.dtype == bfloat16() else 0
         for (seq, queries), (_, rows) in zip(self._by_sequence(q), self._by_sequence(found), strict=True):
             spec, seen = self.layers[layer], self.expected(seq, layer)

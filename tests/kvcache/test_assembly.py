@@ -20,13 +20,13 @@ DEEPSEEK = Variant.of_latent(Side.of(576, 8, True, None), 512)
 
 @pytest.mark.emulator
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_100", "sm_120"])
-@pytest.mark.parametrize("kernel", ["store", "decode", "prompt", "latent"])
+@pytest.mark.parametrize("kernel", ["store", "decode", "prefill", "latent"])
 def test_no_spills(kernel, architecture, backend, tmp_path):
     gpu = dataclasses.replace(backend.driver.properties(), **GEFORCE)
     text = {
         "store": store_source(USUAL, False),
         "decode": attend_source(USUAL, shapes.decode_shape(gpu, USUAL, 1, fresh=False), False),
-        "prompt": attend_source(USUAL, shapes.prompt_shape(gpu, USUAL, fresh=False), False),
+        "prefill": attend_source(USUAL, shapes.prefill_shape(gpu, USUAL, fresh=False), False),
         "latent": attend_source(DEEPSEEK, shapes.decode_shape(gpu, DEEPSEEK, 2, fresh=False), False),
     }[kernel]
     assert_no_spills(assemble(compile_to_ptx(text, AMPERE), architecture, tmp_path))
@@ -36,7 +36,7 @@ def test_no_spills(kernel, architecture, backend, tmp_path):
 @pytest.mark.parametrize("variant", [USUAL, Variant(*[Side.of(256, 8, True, None)] * 2)], ids=["128", "256"])
 def test_hoppers_products_overlap(variant, backend, tmp_path):
     gpu = dataclasses.replace(backend.driver.properties(), **HOPPER)
-    text = compile_to_ptx(attend_source(variant, shapes.prompt_shape(gpu, variant, fresh=True), True), AMPERE)
+    text = compile_to_ptx(attend_source(variant, shapes.prefill_shape(gpu, variant, fresh=True), True), AMPERE)
     # In a version that ptxas itself takes, since nvJitLink ignores `setmaxnreg`.
     text = re.sub(r"\.version \S+\s+\.target sm_80", ".version 8.8\n.target sm_90a", text)
     report = assemble(text, "sm_90a", tmp_path)
@@ -51,5 +51,5 @@ def test_every_width_fits_in_shared_memory(properties, backend):
     widths = (32, 128, 160, 256, 288, 512)
     for k, v, bits, fresh in itertools.product((*widths, 544, 576), widths, (2, 4, 8, 16), (False, True)):
         variant = Variant(Side.of(k, bits, True, True), Side.of(v, bits, True, True))
-        for shape in shapes.prompt_shape(gpu, variant, fresh), shapes.decode_shape(gpu, variant, 2, fresh):
+        for shape in shapes.prefill_shape(gpu, variant, fresh), shapes.decode_shape(gpu, variant, 2, fresh):
             assert shape.shared_bytes(variant) + shapes.STATIC_SHARED_BYTES <= gpu.shared_bytes_per_block

@@ -22,8 +22,8 @@ LONG = 9000 if ON_GPU else 600
 )
 def test_every_variant_in_a_ragged_batch(options, gpu):
     mirror = Mirror(**options, num_kv_heads=2 if ON_GPU else 1, recent=20, page_size=64, capacity=4096, max_sequences=4)
-    decoding, speculating, prompting = mirror.new(290), mirror.new(30), mirror.new(25)
-    mirror.step({decoding: 1, prompting: 45, speculating: 2})
+    decoding, speculating, prefilling = mirror.new(290), mirror.new(30), mirror.new(25)
+    mirror.step({decoding: 1, prefilling: 45, speculating: 2})
     mirror.check_attend(mirror.queries(3))
 
 
@@ -36,7 +36,7 @@ def test_the_steps_own_rows_are_seen_unquantized(options, gpu):
 
 
 @each_gpu
-def test_a_prompt_with_its_own_rows_is_exact_in_a_window_of_coarse_codes(gpu):
+def test_a_prefill_with_its_own_rows_is_exact_in_a_window_of_coarse_codes(gpu):
     mirror = Mirror(**USUAL, num_kv_heads=1)
     mirror.new(512)
     q, truth = mirror.queries(1), mirror.layers[0].sides(mirror.rows[:, 0])

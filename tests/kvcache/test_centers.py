@@ -1,4 +1,4 @@
-"""What the centre, the opening and the searched scales gain, against the unquantized truth."""
+"""What the centre, the sink tokens and the searched scales gain, against the unquantized truth."""
 
 import numpy as np
 import pytest
@@ -48,7 +48,7 @@ def test_caps_and_sinks_see_the_centres(scoring, fresh, rows, gpu):
     mirror.check_attend(mirror.queries(2), sinks=np.float32([3, 5]), fresh=fresh, **scoring)
 
 
-def test_going_back_into_the_opening_finds_a_new_centre():
+def test_going_back_into_the_sink_tokens_finds_a_new_centre():
     mirror = Mirror(**USUAL)
     parent = mirror.new()
     mirror.step({parent: 30}, biased_rows(mirror, 30, 12))

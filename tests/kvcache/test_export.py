@@ -58,7 +58,7 @@ def test_a_restored_sequence_goes_on_bit_for_bit(options, other):
 
 
 @pytest.mark.parametrize("length", [0, 3, 8])
-def test_a_sequence_within_its_opening(length):
+def test_a_sequence_within_its_sink_tokens(length):
     mirror = Mirror(**USUAL)
     seq = mirror.new(length)
     twin = mirror.restore(bytearray(mirror.cache.export(seq)), mirror.histories[seq])
@@ -161,7 +161,7 @@ def test_the_sample_of_each_version_opens(version):
 
 @pytest.mark.parametrize("length", [0, 5, 8, 90])
 def test_the_default_cache_of_version_1_opens(length):
-    """At 90 positions, the first window has lost 3 of the opening and the second all of it."""
+    """At 90 positions, the first window has lost 3 of the sink tokens and the second all of them."""
     cache = KVCache(3, 2, 32, capacity=256, window=[23, 4, None])
     with np.load(SAMPLES / "sequences-8-bit-v1.npz") as recorded:
         seq = cache.restore(recorded[f"data{length}"].tobytes())

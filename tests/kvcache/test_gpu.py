@@ -73,29 +73,29 @@ def test_a_graph_follows_tables_that_begin_to_spill(stream):
     captured.replay_and_check(dict.fromkeys([seq, *(mirror.fork(seq) for _ in range(2599))], 1))
 
 
-def test_a_graph_with_its_own_rows_follows_a_window_through_the_annex(stream):
+def test_a_graph_with_its_own_rows_follows_a_window_through_the_overflow_pages(stream):
     mirror = Mirror(1, 1, **USUAL, window=100, page_size=64, capacity=8192, max_sequences=1)
     seq = mirror.new(1000)
-    captured, first_annex = CapturedStep(mirror, stream, group_size=1, fresh=True), mirror.cache._storage.annexes[0]
+    captured, first_overflow = CapturedStep(mirror, stream, group_size=1, fresh=True), mirror.cache._storage.overflow[0]
     mirror.step({seq: 1})
-    first_annex.fill(0xFF)
+    first_overflow.fill(0xFF)
     for _ in range(2):
         captured.replay_and_check({seq: 1000})
-        assert 0 != mirror.cache._storage.annexes[0].data.ptr != first_annex.data.ptr
+        assert 0 != mirror.cache._storage.overflow[0].data.ptr != first_overflow.data.ptr
     mirror.check_read(seq)
 
 
-def test_an_annex_outlives_the_work_that_another_stream_has_queued_on_it(backend):
+def test_overflow_pages_outlive_the_work_that_another_stream_has_queued_on_them(backend):
     cupy, mirror = backend.xp, Mirror(1, 1, **USUAL, window=100, page_size=64, capacity=8192, max_sequences=1)
     seq = mirror.new(3000)
-    annex_bytes = mirror.cache._storage.annexes[0].nbytes
-    cupy.full(annex_bytes, 0xFF, np.uint8)  # loads the kernel, which would wait for the GPU
+    overflow_bytes = mirror.cache._storage.overflow[0].nbytes
+    cupy.full(overflow_bytes, 0xFF, np.uint8)  # loads the kernel, which would wait for the GPU
     cupy.cuda.Device().synchronize()
     cupy.get_default_memory_pool().free_all_blocks()
     with cupy.cuda.Stream(non_blocking=True) as busy:
         stall()
         mirror.plan({})
-    others = [cupy.full(annex_bytes, 0xFF, np.uint8) for _ in range(4)]
+    others = [cupy.full(overflow_bytes, 0xFF, np.uint8) for _ in range(4)]
     busy.synchronize()
     mirror.check_read(seq)
     assert all((other == 0xFF).all() for other in others)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from qdequant import CacheFullError
-from tests.kvcache.model import WAY_BACK, Mirror
+from tests.kvcache.model import MAX_ROLLBACK, Mirror
 from tests.kvcache.variants import UNPAGED, UNROTATED, USUAL
 from tests.support import ON_GPU
 
@@ -47,7 +47,7 @@ class CacheMachine(RuleBasedStateMachine):
 
     def go_back(self, seq, data, call):
         length, floor = self.cache.length(seq), self.mirror.histories[seq].floor
-        length -= data.draw(st.integers(0, min(length, WAY_BACK)) | st.integers(0, length))
+        length -= data.draw(st.integers(0, min(length, MAX_ROLLBACK)) | st.integers(0, length))
         if self.window and length and max(length - self.window, 0) < floor - self.window:
             with pytest.raises(ValueError, match=r"window .* is gone"):
                 call(seq, length)
@@ -111,7 +111,7 @@ class CacheMachine(RuleBasedStateMachine):
                 pages, start = self.states[seq].pages[index], self.cache.length(seq) - count
                 assert all(owners[page] == 1 for page in pages.ids[start // group.page_size - pages.first :])
                 if group.window:
-                    assert (pages.first + 1) * PAGE_SIZE > start - WAY_BACK - group.window
+                    assert (pages.first + 1) * PAGE_SIZE > start - MAX_ROLLBACK - group.window
         if data.draw(st.booleans()):
             layer = data.draw(st.integers(0, 1))
             self.mirror.check_attend(self.mirror.queries(1, layer=layer), layer)

@@ -140,12 +140,12 @@ def test_strided_and_foreign_inputs(view):
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 7, 8, 16])
 @pytest.mark.parametrize(("paged", "max_sequences"), [(True, 3), (False, 4), (False, 64)])
-def test_memory_is_the_codes_the_scales_the_rings_and_the_openings(bits, paged, max_sequences):
+def test_memory_is_the_codes_the_scales_the_rings_and_the_sink_tokens(bits, paged, max_sequences):
     cache = KVCache(
         3, 2, 128, capacity=4096, k_bits=bits, v_bits=bits, paged=paged, max_sequences=max_sequences, recent=64
     )
     values_per_position = 3 * 2 * 2 * 128
     pool = 4096 * values_per_position * (bits / 8 + (1 / 16 if bits < 16 else 0))
     rings = max_sequences * 64 * values_per_position * (1 + 1 / 16) if bits < 8 else 0
-    openings = max_sequences * 9 * values_per_position * 2 if bits < 16 else 0
-    assert cache.nbytes == pool + rings + openings
+    sink_tokens = max_sequences * 9 * values_per_position * 2 if bits < 16 else 0
+    assert cache.nbytes == pool + rings + sink_tokens

@@ -5,7 +5,7 @@ import pytest
 
 from qdequant import CacheFullError, KVCache
 from qdequant.kvcache.layout import CacheLayout
-from qdequant.kvcache.settings import Settings
+from qdequant.kvcache.settings import CacheSettings
 from tests.kvcache.model import Mirror
 from tests.kvcache.variants import USUAL
 from tests.support import to_host
@@ -26,7 +26,7 @@ def test_each_layer_has_its_own_heads_widths_and_window():
 @pytest.mark.parametrize(
     ("steps", "gpu"), [([1100], "hopper"), ([100, 1100, 100], "geforce"), ([130] * 6, "geforce")], indirect=["gpu"]
 )
-def test_a_prompt_longer_than_the_window_and_its_pool(steps, gpu):
+def test_a_prefill_longer_than_the_window_and_its_pool(steps, gpu):
     mirror = Mirror(**USUAL, num_kv_heads=1, window=50, page_size=64, max_sequences=1)
     seq, nbytes = mirror.new(), mirror.cache.nbytes
     for count in steps:
@@ -80,7 +80,7 @@ def test_gemma_3_27b_at_131072_positions_takes_6_2_gb():
     windows = [None if layer % 6 == 5 else 1024 for layer in range(62)]
     others = {"v_dim": None, "latent": False, "center": None, "rotate": True, "paged": True, "recent": 128}
     sizes = {"num_kv_heads": 16, "head_dim": 128, "capacity": 131072, "max_sequences": 1, "page_size": 256}
-    layout = CacheLayout(Settings(62, window=windows, k_bits=8, v_bits=8, **sizes, **others))
+    layout = CacheLayout(CacheSettings(62, window=windows, k_bits=8, v_bits=8, **sizes, **others))
     positions = 10 * 131072 + 52 * 2048
     assert sum(group.pool_pages * group.page_bytes for group in layout.groups) == positions * 16 * 2 * 136 < 6.2e9
 
@@ -93,25 +93,25 @@ def test_decoding_never_leaves_a_windows_pool():
         assert cache.nbytes == nbytes
 
 
-def test_the_annex_follows_the_step_and_no_resting_sequence_keeps_it():
+def test_overflow_pages_follow_the_step_and_no_resting_sequence_keeps_them():
     mirror = Mirror(**USUAL, num_kv_heads=1, window=100, page_size=64, capacity=1 << 14, max_sequences=3)
     cache, nbytes = mirror.cache, mirror.cache.nbytes
 
-    def annex_pages():
+    def overflow_pages():
         return (cache.nbytes - nbytes) // cache._layout.groups[0].page_bytes
 
     resting = mirror.new(6000)
     twin = mirror.fork(resting)
-    assert annex_pages() == 94 - 20
+    assert overflow_pages() == 94 - 20
     seq = mirror.new(1200)
-    assert annex_pages() == 3 + 19 - 20
+    assert overflow_pages() == 3 + 19 - 20
     mirror.step({seq: 1})
-    assert annex_pages() == 0
+    assert overflow_pages() == 0
     for live in resting, twin, seq:
         mirror.check_read(live)
 
 
-def test_a_restored_long_step_goes_to_the_annex():
+def test_a_restored_long_step_goes_to_overflow_pages():
     source = Mirror(**USUAL, num_kv_heads=1, window=100, page_size=64, capacity=4096)
     target = Mirror(**USUAL, num_kv_heads=1, window=100, page_size=64, capacity=4096, max_sequences=1)
     seq = source.new(2000)
@@ -121,18 +121,18 @@ def test_a_restored_long_step_goes_to_the_annex():
         target.cache.positions()
 
 
-def test_an_annex_keeps_its_pages_as_it_grows_and_shrinks(backend):
+def test_overflow_pages_keep_their_bytes_as_their_array_grows_and_shrinks(backend):
     storage = KVCache(1, 1, 32, window=9, capacity=256)._storage
-    storage.fit_annexes([3])
-    pages = np.random.default_rng(0).integers(0, 256, storage.annexes[0].shape, np.uint8)
-    backend.memory.write(storage.annexes[0], pages)
+    storage.fit_overflow([3])
+    pages = np.random.default_rng(0).integers(0, 256, storage.overflow[0].shape, np.uint8)
+    backend.memory.write(storage.overflow[0], pages)
     for size in 7, 3:
-        storage.fit_annexes([size])
-        assert len(storage.annexes[0]) == size
-        np.testing.assert_array_equal(to_host(storage.annexes[0])[:3], pages)
+        storage.fit_overflow([size])
+        assert len(storage.overflow[0]) == size
+        np.testing.assert_array_equal(to_host(storage.overflow[0])[:3], pages)
 
 
-def test_without_paging_short_sequences_need_no_annex():
+def test_without_paging_short_sequences_need_no_overflow_pages():
     cache = KVCache(2, 1, 32, window=[None, 100], capacity=1024, paged=False)
     nbytes = cache.nbytes
     cache.plan({cache.new_sequence(): 1 for _ in range(cache.max_sequences)})

@@ -35,7 +35,7 @@ struct MmaLoop : TeamMemory<(COLUMN_WARPS > 1), (SLICES > 1)> {
     Stage stages[TEAMS][STAGES];
 
     // The teams of all the parts' blocks take turns at the steps.
-    DEVICE void run(const Task& task, const Centers& centers, TeamPartials& partials) {
+    DEVICE void run(const BlockTask& task, const Centers& centers, TeamPartials& partials) {
         // The first warps have staged the queries, so they take the last turn, which may come up once less.
         const int stride = TEAMS * task.parts;
         int step = (TEAMS == 1 ? 0 : TEAMS - 1 - uniform(team_id())) * task.parts + task.part;
@@ -44,7 +44,7 @@ struct MmaLoop : TeamMemory<(COLUMN_WARPS > 1), (SLICES > 1)> {
         wait_for_copies<1>();  // for the centres, and not yet for the first step
         __syncthreads();
 
-        Attention attention(queries, task.columns, task.scoring, centers, exchange());
+        MmaAttention attention(queries, task.columns, task.scoring, centers, exchange());
         const auto walk = [&]<typename R>(const R& run) {
 #pragma unroll 1
             for (const int end_step = run.end_step(); step < end_step; step += stride) {
@@ -57,7 +57,7 @@ struct MmaLoop : TeamMemory<(COLUMN_WARPS > 1), (SLICES > 1)> {
                 attention.add(operands(packed, uncentered), uncentered, run, position, needs_mask);
             }
         };
-        if constexpr (HAS_OPENING) walk(runs.opening);
+        if constexpr (HAS_SINK_TOKENS) walk(runs.sink_tokens);
         walk(runs.old);
         if constexpr (HAS_RING) walk(runs.recent);
         if constexpr (FRESH) walk(runs.fresh);

@@ -24,14 +24,14 @@ DEVICE u32 load_quad(const u8* tile, int group, int token, int lane_token, u32 q
 template <typename F, bool VALUES>
 DEVICE void load_group(const u8* tile, int group, QuadPair<F> (&halves)[2]) {
     if constexpr (F::MATRIX_ROWS) {
-        // An opening has only one half. In place of the other comes the centre, eight times over, to be taken off.
-        constexpr bool IS_OPENING = F::TOKENS < TILE;
-        const int token = IS_OPENING ? min(lane_id() % TILE, CENTER_TOKEN) : lane_id() % TILE;
+        // Sink tokens fill only one half. In place of the other comes the centre, eight times over, to be taken off.
+        constexpr bool IS_SINK_TOKENS = F::TOKENS < TILE;
+        const int token = IS_SINK_TOKENS ? min(lane_id() % TILE, CENTER_TOKEN) : lane_id() % TILE;
 #pragma unroll
         for (int piece = 0; piece < F::PIECES; ++piece) {
             u32 &first = halves[0].words[piece], &second = halves[1].words[piece];
             load_matrices<VALUES>(tile + F::piece_at(group, piece, token), first, second);
-            if constexpr (IS_OPENING) first = finite_or_nan(subtract_halves(first, second));
+            if constexpr (IS_SINK_TOKENS) first = finite_or_nan(subtract_halves(first, second));
         }
     } else {
 #pragma unroll

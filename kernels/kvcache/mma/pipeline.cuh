@@ -7,7 +7,7 @@ static_assert(STAGES == 2, "`take` alternates between two");
 struct __align__(16) Stage {
     u8 tiles[STAGE_BYTES];
 };
-static_assert(OpeningRun::STEP_BYTES <= STAGE_BYTES && OldRun::STEP_BYTES <= STAGE_BYTES);
+static_assert(SinkTokenRun::STEP_BYTES <= STAGE_BYTES && OldRun::STEP_BYTES <= STAGE_BYTES);
 static_assert(RecentRun::STEP_BYTES <= STAGE_BYTES && (!FRESH || FreshRun::STEP_BYTES <= STAGE_BYTES));
 
 template <int BYTES>
@@ -31,9 +31,9 @@ DEVICE void copy_sides(u8* to, const u8* keys, const u8* values) {
 // Serves steps `first`, `first + stride` and so on, fetching one ahead.
 class Pipeline {
 public:
-    DEVICE Pipeline(const Task& task, const Runs& runs, int first, int stride, Stage* stages)
+    DEVICE Pipeline(const BlockTask& task, const Runs& runs, int first, int stride, Stage* stages)
         : task(task), runs(runs), stride(stride), stages(stages) {
-        if (HAS_OPENING && first < runs.old.first_step) fetch_opening(stages[0].tiles);
+        if (HAS_SINK_TOKENS && first < runs.old.first_step) fetch_sink_tokens(stages[0].tiles);
         else fetch(first, stages[0].tiles);
         commit_copies();
     }
@@ -49,13 +49,13 @@ public:
     }
 
 private:
-    DEVICE void fetch_opening(u8* tiles) const {
-        const u32 page = Keys::HAS_OPENING && Values::HAS_OPENING ? 0 : task.page_at(0);
-        copy_sides<OpeningRun>(tiles, task.head.opening_tile<Keys>(page), task.head.opening_tile<Values>(page));
+    DEVICE void fetch_sink_tokens(u8* tiles) const {
+        const u32 page = Keys::HAS_SINK_TOKENS && Values::HAS_SINK_TOKENS ? 0 : task.page_at(0);
+        copy_sides<SinkTokenRun>(tiles, task.head.sink_token_tile<Keys>(page), task.head.sink_token_tile<Values>(page));
     }
 
     DEVICE void fetch(int step, u8* tiles) const {
-        const Head& head = task.head;
+        const CachedHead& head = task.head;
         if (step < runs.recent.first_step) {
             const u32 position = runs.old.position(step);
             copy_as_team<OldRun::STEP_BYTES>(tiles, head.old_tile<Keys>(task.page_at(position), position));
@@ -70,7 +70,7 @@ private:
         }
     }
 
-    const Task& task;
+    const BlockTask& task;
     const Runs& runs;
     const int stride;
     Stage* const stages;

@@ -8,8 +8,8 @@ struct Run {
     using KeyFormat = K;
     using ValueFormat = V;
     static constexpr int TILES = N, STEP = N * TILE;
-    static constexpr int VALUES_AT = Pair<K::TILE_BYTES, V::TILE_BYTES>::VALUES_AT;
-    static constexpr int PAIR_BYTES = Pair<K::TILE_BYTES, V::TILE_BYTES>::BYTES, STEP_BYTES = N * PAIR_BYTES;
+    static constexpr int VALUES_AT = TilePair<K::TILE_BYTES, V::TILE_BYTES>::VALUES_AT;
+    static constexpr int PAIR_BYTES = TilePair<K::TILE_BYTES, V::TILE_BYTES>::BYTES, STEP_BYTES = N * PAIR_BYTES;
     int begin, end, first_step, first_position;
 
     // Steps are aligned in memory, where `begin` is token number `token`.
@@ -20,26 +20,26 @@ struct Run {
     DEVICE int position(int step) const { return first_position + (step - first_step) * STEP; }
     DEVICE bool has(int position) const { return begin <= position && position < end; }
 
-    DEVICE bool needs_mask(const View& view, int position) const {
+    DEVICE bool needs_mask(const VisibleRange& view, int position) const {
         return position < max(begin, view.common_begin) || position > min(end, view.common_end) - STEP;
     }
 };
 
 // Steps of one tile keep the stages small where the tiles are wide, and few.
-using OpeningRun = Run<Keys::Opening, Values::Opening, 1>;
+using SinkTokenRun = Run<Keys::SinkTokens, Values::SinkTokens, 1>;
 using OldRun = Run<Keys::Old, Values::Old, STEP_TILES>;
 using RecentRun = Run<Keys::Recent, Values::Recent, 1>;
-using FreshRun = Run<Keys::Fresh, Values::Fresh, PROMPTS ? STEP_TILES : 1>;
+using FreshRun = Run<Keys::Fresh, Values::Fresh, PREFILLS ? STEP_TILES : 1>;
 
 struct Runs {
-    OpeningRun opening;
+    SinkTokenRun sink_tokens;
     OldRun old;
     RecentRun recent;
     FreshRun fresh;
 
-    DEVICE Runs(const View& view, u32 first_fresh_row)
-        : opening(view.begin, view.old_begin, 0, view.begin),
-          old(view.old_begin, view.recent_begin, opening.end_step(), view.old_begin),
+    DEVICE Runs(const VisibleRange& view, u32 first_fresh_row)
+        : sink_tokens(view.begin, view.old_begin, 0, view.begin),
+          old(view.old_begin, view.recent_begin, sink_tokens.end_step(), view.old_begin),
           recent(view.recent_begin, view.fresh_begin, old.end_step(), view.recent_begin),
           fresh(view.fresh_begin, view.end, recent.end_step(), first_fresh_row) {}
 };

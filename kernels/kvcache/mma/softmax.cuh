@@ -22,10 +22,10 @@ struct Exchange {
     float4 scores[SLICES][STEP_TILES * COLUMN_TILES][WARP];
 };
 
-class Attention {
+class MmaAttention {
 public:
-    DEVICE Attention(const QueryFragments& queries, const Columns& columns, const Scoring& scoring,
-                     const Centers& centers, Exchange* exchange)
+    DEVICE MmaAttention(const QueryFragments& queries, const Columns& columns, const Scoring& scoring,
+                        const Centers& centers, Exchange* exchange)
         : queries(queries), columns(columns), scoring(scoring), centers(centers), exchange(exchange) {
 #pragma unroll
         for (auto& pair : reference) pair[0] = pair[1] = NO_SCORE;

@@ -16,7 +16,7 @@ DEVICE int team_thread() { return threadIdx.x % TEAM_THREADS; }
 DEVICE int first_warp_column() { return COLUMN_WARPS == 1 ? 0 : team_thread() / WARP * COLUMN_TILES * COLUMN_TILE; }
 
 // The warp's number in its team, read anew. The compiler would otherwise keep each address that follows from it in a
-// register for the whole loop, and a prompt's sums leave too few.
+// register for the whole loop, and a prefill's sums leave too few.
 DEVICE int team_warp_anew() {
     u32 thread;
     asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));

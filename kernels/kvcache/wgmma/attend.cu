@@ -1,4 +1,4 @@
-// Prompts on Hopper. Two warpgroups multiply, and one more for each side unpacks the cache for them.
+// Prefills on Hopper. Two warpgroups multiply, and one more for each side unpacks the cache for them.
 #include "../attend.cuh"
 #include "softmax.cuh"
 #include "unpack.cuh"
@@ -14,21 +14,21 @@ struct WgmmaLoop {
     Stage<Keys> keys[STAGES];
     Stage<Values> values[STAGES];
 
-    DEVICE void run(const Task& task, const Centers& centers, TeamPartials& partials) {
-        __shared__ Gates key_gates, value_gates;  // outside this struct, which the partials overwrite
-        if (threadIdx.x == 0) key_gates.set_up(), value_gates.set_up();
+    DEVICE void run(const BlockTask& task, const Centers& centers, TeamPartials& partials) {
+        __shared__ StageBarriers key_barriers, value_barriers;  // outside this struct, which the partials overwrite
+        if (threadIdx.x == 0) key_barriers.set_up(), value_barriers.set_up();
         wait_for_copies();
         fence_for_products();
         __syncthreads();
         const int warpgroup = uniform(threadIdx.x / WARPGROUP);
         if (warpgroup < MULTIPLYING_THREADS / WARPGROUP) {
             raise_registers<MULTIPLYING_REGISTERS>();
-            multiply(task, warpgroup, centers, key_gates, value_gates, partials);
+            multiply(task, warpgroup, centers, key_barriers, value_barriers, partials);
             lower_registers<EVEN_REGISTERS>();
         } else {
             lower_registers<UNPACKING_REGISTERS>();
-            if (warpgroup % 2 == 0) Unpacker<Keys>::fill_all(task, centers, keys, key_gates);
-            else Unpacker<Values>::fill_all(task, centers, values, value_gates);
+            if (warpgroup % 2 == 0) Unpacker<Keys>::fill_all(task, centers, keys, key_barriers);
+            else Unpacker<Values>::fill_all(task, centers, values, value_barriers);
             meet_after_loop();
             raise_registers<EVEN_REGISTERS>();
         }
@@ -39,22 +39,22 @@ private:
     static DEVICE void meet_after_loop() { sync_at<THREADS>(1); }
 
     // A step's softmax runs while the tensor cores add up the step before, and serve the other warpgroup.
-    DEVICE void multiply(const Task& task, int warpgroup, const Centers& centers, Gates& key_gates, Gates& value_gates,
-                         TeamPartials& partials) {
+    DEVICE void multiply(const BlockTask& task, int warpgroup, const Centers& centers, StageBarriers& key_barriers,
+                         StageBarriers& value_barriers, TeamPartials& partials) {
         const Steps steps(task);
-        Attention attention(task, centers);
+        WgmmaAttention attention(task, centers);
         const auto start_scores = [&](u32 turn) {
-            key_gates.wait_until_full(turn);
+            key_barriers.wait_until_full(turn);
             attention.start_scores(queries, warpgroup * GROUP_COLUMNS, keys[turn % STAGES]);
         };
         const auto start_sums = [&](u32 turn) {
-            value_gates.wait_until_full(turn);
+            value_barriers.wait_until_full(turn);
             attention.start_sums(values[turn % STAGES]);
         };
 
         start_scores(0);
         attention.wait_for_scores<0>();
-        key_gates.mark_empty(0);
+        key_barriers.mark_empty(0);
         attention.exponentiate(steps.position(0));
         attention.take_weights();
 #pragma unroll 1
@@ -62,10 +62,10 @@ private:
             start_scores(turn);
             start_sums(turn - 1);
             attention.wait_for_scores<1>();
-            key_gates.mark_empty(turn);
+            key_barriers.mark_empty(turn);
             attention.exponentiate(steps.position(turn));
             attention.wait_for_sums();
-            value_gates.mark_empty(turn - 1);
+            value_barriers.mark_empty(turn - 1);
             attention.take_weights();
         }
         start_sums(steps.count - 1);

@@ -9,7 +9,7 @@ constexpr int MULTIPLYING_THREADS = COLUMNS / GROUP_COLUMNS * WARPGROUP;
 // ROWS rows of float16, in the order of a 16-bit tile: unit c of a group's piece p is value p of quad c. A piece of
 // eight neighbouring rows is one of the 8 x 8 matrices that `wgmma` reads.
 template <int GROUPS, int ROWS>
-struct Operand {
+struct WgmmaOperand {
     static constexpr int PIECE_STRIDE = ROWS * sizeof(uint4), MATRIX_BYTES = 8 * sizeof(uint4);
     uint4 pieces[GROUPS][QUAD][ROWS];
 
@@ -25,10 +25,10 @@ struct Operand {
 };
 
 template <typename S>
-using Stage = Operand<S::GROUPS, STEP>;
+using Stage = WgmmaOperand<S::GROUPS, STEP>;
 
 // A block's steps are counted by `turn`, from 0.
-struct Gates {
+struct StageBarriers {
     Barrier filled[STAGES], emptied[STAGES];
 
     DEVICE void set_up() {
@@ -49,7 +49,7 @@ struct Gates {
 struct Steps {
     int first, stride, count;
 
-    DEVICE explicit Steps(const Task& task) {
+    DEVICE explicit Steps(const BlockTask& task) {
         first = (task.view.begin & -TILE) + task.part * STEP;
         stride = task.parts * STEP;
         count = u32(task.view.end - first + stride - 1) / stride;

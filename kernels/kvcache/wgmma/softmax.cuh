@@ -1,7 +1,7 @@
 // A warpgroup's running attention over its 64 columns. They are the rows of both products: scores = queries x
 // transposed keys, and sums = weights x values. Lane (g, t) of warp w has columns 16w + g and 16w + g + 8:
 //
-//   element 4n + 2 * half + e    column g + 8 * half    position, or channel of an Operand, 8n + 2t + e
+//   element 4n + 2 * half + e    column g + 8 * half    position, or channel of a WgmmaOperand, 8n + 2t + e
 //
 // So two neighbouring n of the scores are the A operand for 16 positions, with no shuffle.
 #pragma once
@@ -9,7 +9,7 @@
 #include "../merge.cuh"
 #include "ring.cuh"
 
-struct Queries : Operand<Keys::GROUPS, COLUMNS> {
+struct Queries : WgmmaOperand<Keys::GROUPS, COLUMNS> {
     DEVICE void put(int column, int octet, const Half2 (&pairs)[QUAD]) {
 #pragma unroll
         for (int j = 0; j < QUAD; ++j) {
@@ -18,10 +18,10 @@ struct Queries : Operand<Keys::GROUPS, COLUMNS> {
     }
 };
 
-class Attention {
+class WgmmaAttention {
 public:
     // Loops over these arrays count, since one by range leaves them in local memory.
-    DEVICE Attention(const Task& task, const Centers& centers) : task(task), centers(centers) {
+    DEVICE WgmmaAttention(const BlockTask& task, const Centers& centers) : task(task), centers(centers) {
 #pragma unroll
         for (int i = 0; i < Values::DIM / 2; ++i) sums[i] = 0.0f;
     }
@@ -56,7 +56,7 @@ public:
 
     // Turns the scores into weights in place. It leaves the sums alone, so their product may be in flight.
     DEVICE void exponentiate(int position) {
-        const View& view = task.view;
+        const VisibleRange& view = task.view;
         const bool needs_mask =
             position < max(view.begin, view.common_begin) || position > min(view.end, view.common_end) - STEP;
         float factor = task.scoring.factor;
@@ -147,7 +147,7 @@ private:
         }
     }
 
-    const Task& task;
+    const BlockTask& task;
     const Centers& centers;
     float scores[STEP / 2], sums[Values::DIM / 2];
     Half2 weights[STEP / 16][4];

@@ -62,14 +62,15 @@ private:
 template <typename S>
 class Unpacker {
 public:
-    static DEVICE void fill_all(const Task& task, const Centers& centers, Stage<S> (&stages)[STAGES], Gates& gates) {
+    static DEVICE void fill_all(const BlockTask& task, const Centers& centers, Stage<S> (&stages)[STAGES],
+                                StageBarriers& barriers) {
         const Steps steps(task);
 #pragma unroll 1
         for (int turn = 0; turn < steps.count; ++turn) {
-            gates.wait_until_empty(turn);
+            barriers.wait_until_empty(turn);
             fill(task, centers, steps.position(turn) + row(), stages[u32(turn) % STAGES]);
             fence_for_products();
-            gates.mark_full(turn);
+            barriers.mark_full(turn);
         }
     }
 
@@ -98,16 +99,16 @@ private:
         });
     }
 
-    static DEVICE void fill(const Task& task, const Centers& centers, int position, Stage<S>& stage) {
-        const View& view = task.view;
+    static DEVICE void fill(const BlockTask& task, const Centers& centers, int position, Stage<S>& stage) {
+        const VisibleRange& view = task.view;
         if (position < view.begin || position >= view.end) {  // a weight of 0 would not silence a stale NaN
             for_own_pieces(stage, [](int, int, uint4& piece) { piece = {}; });
         } else if (FRESH && position >= view.fresh_begin) {
             const u32 fresh_row = task.row_at(position);
             const u8* tile = fresh_tile<S>(task.given.fresh, task.head_index, fresh_row);
             unpack<typename S::Fresh>(centers, tile, fresh_row, stage);
-        } else if (S::HAS_OPENING && position < view.old_begin) {
-            center_opening(centers, task.head.opening_tile<S>(), position, stage);
+        } else if (S::HAS_SINK_TOKENS && position < view.old_begin) {
+            center_sink_tokens(centers, task.head.sink_token_tile<S>(), position, stage);
         } else if (S::HAS_RING && position >= view.recent_begin) {
             unpack<typename S::Recent>(centers, task.head.recent_tile<S>(0, position), position, stage);
         } else {
@@ -153,9 +154,9 @@ private:
         }
     }
 
-    static DEVICE void center_opening(const Centers& centers, const u8* opening, int token, Stage<S>& stage) {
+    static DEVICE void center_sink_tokens(const Centers& centers, const u8* tile, int token, Stage<S>& stage) {
         for_own_pieces(stage, [&](int group, int j, uint4& piece) {
-            piece = less_center(centers, at<uint4>(opening, S::Opening::piece_at(group, j, token)), group, j);
+            piece = less_center(centers, at<uint4>(tile, S::SinkTokens::piece_at(group, j, token)), group, j);
         });
     }
 

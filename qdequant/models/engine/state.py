@@ -11,7 +11,7 @@ import numpy as np
 
 from qdequant.device import Backend
 from qdequant.kvcache import SequenceHandle
-from qdequant.kvcache.layout import WAY_BACK as MAX_ROLLBACK
+from qdequant.kvcache.layout import MAX_ROLLBACK
 from qdequant.kvcache.model_cache import ModelCache, padded_step
 from qdequant.models.engine.shapes import StepShape
 from qdequant.models.layers.context import StateShapes

@@ -8,7 +8,7 @@ import numpy as np
 from qdequant.device import Array, Backend, Kernel
 from qdequant.dtypes import FLOAT_NAMES, float_name
 from qdequant.ops.dequantize import kernel
-from qdequant.ops.dequantize.plan import Step, plan_dequantize
+from qdequant.ops.dequantize.plan import DequantizeLaunch, plan_dequantize
 from qdequant.ptx import VECTOR_BYTES
 from qdequant.tensor.layout import Layout
 from qdequant.tensor.packed import PackedData
@@ -21,15 +21,15 @@ def launch_dequantize(
     (source, layout), address, device = packed, backend.memory.address, backend.driver.current_device()
     misalignment = address(source) % VECTOR_BYTES, address(out) % VECTOR_BYTES
     picks = None if indices is None else (indices.size, indices.itemsize)
-    steps = loaded_steps(backend, device, layout, out.dtype, misalignment, picks, divisor is not None)
-    for step, entry, numbers in steps:
-        if step.first_value:
-            source, out = packed.flat_bytes()[step.first_byte :], out.reshape(-1)[step.first_value :]
-        entry.launch(step.geometry, dict(numbers, source=source, out=out, indices=indices, divisor=divisor))
+    launches = loaded_launches(backend, device, layout, out.dtype, misalignment, picks, divisor is not None)
+    for launch, entry, numbers in launches:
+        if launch.first_value:
+            source, out = packed.flat_bytes()[launch.first_byte :], out.reshape(-1)[launch.first_value :]
+        entry.launch(launch.geometry, dict(numbers, source=source, out=out, indices=indices, divisor=divisor))
 
 
 @functools.lru_cache(maxsize=4096)
-def loaded_steps(
+def loaded_launches(
     backend: Backend,
     device: int,
     layout: Layout,
@@ -37,17 +37,17 @@ def loaded_steps(
     misalignment: tuple[int, int],
     picks: tuple[int, int] | None,
     divides: bool,
-) -> list[tuple[Step, Kernel, dict[str, int]]]:
-    """Each step with its kernel and its numbers. Remembered, since planning takes longer than launching."""
+) -> list[tuple[DequantizeLaunch, Kernel, dict[str, int]]]:
+    """Each launch with its kernel and its numbers. Remembered, since planning takes longer than launching."""
     out_type = float_name(dtype, "out")
     text = kernel.write_dividing_module(layout.format) if divides else kernel.PTX[layout.format.name]
     return [
         (
-            step,
-            _entry(backend, device, text, step.kernel, divides),
-            {**step.extent._asdict(), "out_type": FLOAT_NAMES.index(out_type)},
+            launch,
+            _entry(backend, device, text, launch.kernel, divides),
+            {**launch.sizes._asdict(), "out_type": FLOAT_NAMES.index(out_type)},
         )
-        for step in plan_dequantize(layout, out_type, misalignment, picks)
+        for launch in plan_dequantize(layout, out_type, misalignment, picks)
     ]
 
 

@@ -170,10 +170,10 @@ def _product(
     from qdequant.ops.linear.slabs import SlabProduct
 
     gpu = backend.driver.properties()
-    request = request_of(Stored(layout, skew), float_name(dtype), rows, is_out_aligned, options)
+    call = request_of(Stored(layout, skew), float_name(dtype), rows, is_out_aligned, options)
     if options != _NO_OPTIONS:
         given = {"experts": options.routing, "bias": options.bias, "gate": options.gate, "add": options.add}
         gpu.require(AMPERE, f"linear with {' and '.join(name for name, value in given.items() if value)}")
     if gpu.compute_capability < AMPERE:
-        return SlabProduct(backend, request.problem)
-    return load_product(Launcher(backend.driver, backend.driver.chain, backend.memory.scratch), request)
+        return SlabProduct(backend, call.problem)
+    return load_product(Launcher(backend.driver, backend.driver.chain, backend.memory.scratch), call)

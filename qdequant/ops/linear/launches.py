@@ -15,13 +15,13 @@ class KernelSpec(Hashable, Protocol):
     def module_text(self) -> str: ...
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     kernel: KernelSpec
     geometry: Geometry
 
 
-class Plan(NamedTuple):
-    launches: tuple[Launch, ...]
+class ProductPlan(NamedTuple):
+    launches: tuple[KernelLaunch, ...]
     numbers: Mapping[str, int]
     workspace_bytes: int = 0
 
@@ -34,9 +34,9 @@ def target_for(gpu: Properties, uses_wgmma: bool = False) -> Target:
 
 def launch_of(
     kernel: KernelSpec, target: Target, grid: int | Dimensions, threads: int, shared_bytes: int = 0
-) -> Launch:
+) -> KernelLaunch:
     blocks = (grid, 1, 1) if isinstance(grid, int) else grid
-    return Launch(kernel, Geometry(blocks, (threads, 1, 1), shared_bytes, None, target.has_dependent_launch))
+    return KernelLaunch(kernel, Geometry(blocks, (threads, 1, 1), shared_bytes, None, target.has_dependent_launch))
 
 
 def filling_bytes(gpu: Properties, needed: int, resident_blocks: int) -> int:

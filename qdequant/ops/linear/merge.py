@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from qdequant.device import Properties
 from qdequant.ops.linear.epilogue import PAIR_BYTES, Epilogue, Sums
-from qdequant.ops.linear.launches import Launch, launch_of, target_for
+from qdequant.ops.linear.launches import KernelLaunch, launch_of, target_for
 from qdequant.ops.linear.module import product_module
 from qdequant.ops.linear.problem import Finish, Problem
 from qdequant.ptx import VECTOR_BYTES, Code, Float, Int, Long, Target, Variable
@@ -40,7 +40,7 @@ def estimate_time(shares: int, nbytes: int) -> float:
     return _START_TIME + shares * _SHARE_TIME + nbytes / _BYTES_PER_NANOSECOND
 
 
-def plan_merge(problem: Problem, gpu: Properties, row_pairs: int) -> Launch:
+def plan_merge(problem: Problem, gpu: Properties, row_pairs: int) -> KernelLaunch:
     target, blocks = target_for(gpu), ceil_div(problem.rows * row_pairs, _THREADS * _THREAD_PAIRS)
     return launch_of(MergeKernel(target, problem.finish, problem.stores_pairs), target, blocks, _THREADS)
 

@@ -6,8 +6,8 @@ from qdequant.device import MAX_GRID_HEIGHT, Properties
 from qdequant.ops.linear import combine
 from qdequant.ops.linear.few_rows import choice as few_rows_choice
 from qdequant.ops.linear.few_rows.plan import plan_few_rows
-from qdequant.ops.linear.launches import KernelSpec, Plan, launch_of, numbers_of, target_for
-from qdequant.ops.linear.problem import Finish, Problem, Request
+from qdequant.ops.linear.launches import KernelSpec, ProductPlan, launch_of, numbers_of, target_for
+from qdequant.ops.linear.problem import Finish, LinearCall, Problem
 from qdequant.ops.linear.tiles import choice as tile_choice
 from qdequant.ops.linear.tiles import route
 from qdequant.ops.linear.tiles.plan import plan_tiles
@@ -27,10 +27,10 @@ class Part(NamedTuple):
     """All that is done for some neighbouring rows. Between the passes, results lie in scratch as float32."""
 
     problem: Problem
-    gate: Plan | None
+    gate: ProductPlan | None
     """For a gate of another type than the weight."""
-    product: Plan
-    combine: Plan | None
+    product: ProductPlan
+    combine: ProductPlan | None
     """For `expert_weights`."""
 
     @property
@@ -44,31 +44,31 @@ class Part(NamedTuple):
         return workspace + passed_on * self.problem.rows * self.problem.layout.shape[-2] * WORD_BYTES
 
 
-def plan_linear(request: Request, gpu: Properties) -> list[Part]:
+def plan_linear(call: LinearCall, gpu: Properties) -> list[Part]:
     """As few parts as keep the scratch small. A token's picks stay together."""
-    picks = request.summed_picks or 1
-    tokens = request.problem.rows // picks
-    share = tokens if _may_be_tiled(request.problem, gpu) else min(tokens, MAX_GRID_HEIGHT // picks)
-    while (first := _plan_part(request, 0, share * picks, gpu)).scratch_bytes > SCRATCH_BYTES and share > 1:
+    picks = call.summed_picks or 1
+    tokens = call.problem.rows // picks
+    share = tokens if _may_be_tiled(call.problem, gpu) else min(tokens, MAX_GRID_HEIGHT // picks)
+    while (first := _plan_part(call, 0, share * picks, gpu)).scratch_bytes > SCRATCH_BYTES and share > 1:
         share = min(share - 1, ceil_div(tokens, ceil_div(tokens * first.scratch_bytes, share * SCRATCH_BYTES)))
     starts = range(share, tokens, share)
-    return [first, *(_plan_part(request, at * picks, min(share, tokens - at) * picks, gpu) for at in starts)]
+    return [first, *(_plan_part(call, at * picks, min(share, tokens - at) * picks, gpu) for at in starts)]
 
 
-def _plan_part(request: Request, first_row: int, rows: int, gpu: Properties) -> Part:
-    problem = request.problem._replace(first_row=first_row, rows=rows)
+def _plan_part(call: LinearCall, first_row: int, rows: int, gpu: Properties) -> Part:
+    problem = call.problem._replace(first_row=first_row, rows=rows)
     into_scratch = problem._replace(finish=Finish("float32"), is_out_aligned=True)
     gate = None
-    if request.other_gate:
-        layout, skew = request.other_gate
+    if call.other_gate:
+        layout, skew = call.other_gate
         gate = _plan_product(into_scratch._replace(layout=layout, skew=skew), gpu)
-    if not request.summed_picks:
+    if not call.summed_picks:
         return Part(problem, gate, _plan_product(problem, gpu), None)
     each_pick = into_scratch._replace(finish=problem.finish._replace(out="float32", add=None))
-    return Part(problem, gate, _plan_product(each_pick, gpu), _plan_combine(problem, request.summed_picks, gpu))
+    return Part(problem, gate, _plan_product(each_pick, gpu), _plan_combine(problem, call.summed_picks, gpu))
 
 
-def _plan_product(problem: Problem, gpu: Properties) -> Plan:
+def _plan_product(problem: Problem, gpu: Properties) -> ProductPlan:
     tiled = tile_choice.ranked_choices(problem, gpu)[:_CHOICES_TRIED] if _may_be_tiled(problem, gpu) else []
     if not tiled or (problem.rows <= _MAX_FEW_ROWS and not problem.routing):
         few_rows = few_rows_choice.ranked_choices(problem, gpu)[0]
@@ -89,11 +89,11 @@ def _may_be_tiled(problem: Problem, gpu: Properties) -> bool:
     return problem.rows > (max(_MAX_UNGROUPED_PICKS, min(experts[0], gpu.multiprocessors)) if experts else 1)
 
 
-def _plan_combine(problem: Problem, picks: int, gpu: Properties) -> Plan:
+def _plan_combine(problem: Problem, picks: int, gpu: Properties) -> ProductPlan:
     assert problem.routing
     assert problem.routing.pick_weights
     target, tiles = target_for(gpu), ceil_div(problem.layout.shape[-2], combine.BLOCK_COLUMNS)
     finish = Finish(problem.finish.out, add=problem.finish.add)
     kernel = combine.CombineKernel(target, problem.routing.pick_weights, finish)
     launch = launch_of(kernel, target, problem.rows // picks * tiles, combine.THREADS)
-    return Plan((launch,), numbers_of(problem, steps=picks, tiles=tiles))
+    return ProductPlan((launch,), numbers_of(problem, steps=picks, tiles=tiles))

@@ -59,7 +59,7 @@ class Problem(NamedTuple):
         return Strip(format, alignment, self.finish.has_gate_weights, has_whole_steps)
 
 
-class Request(NamedTuple):
+class LinearCall(NamedTuple):
     """A whole call, which may take more than one product."""
 
     problem: Problem
@@ -69,10 +69,10 @@ class Request(NamedTuple):
     """With `expert_weights`, how many rows make one of the final result."""
 
 
-def request_of(weight: Stored, dtype: str, rows: tuple[int, ...], is_out_aligned: bool, options: Options) -> Request:
+def request_of(weight: Stored, dtype: str, rows: tuple[int, ...], is_out_aligned: bool, options: Options) -> LinearCall:
     (layout, skew), (routing, bias, gate, activation, add, out) = weight, options
     finish = Finish(out or dtype, bias, activation, add=add)
     if gate and (gate.layout.format, gate.layout.nbytes) == (layout.format, layout.nbytes):
         finish, skew, gate = finish._replace(has_gate_weights=True), skew | gate.skew, None
     problem = Problem(layout, skew, dtype, math.prod(rows), finish, is_out_aligned, routing)
-    return Request(problem, gate, rows[-1] if routing and routing.pick_weights else 0)
+    return LinearCall(problem, gate, rows[-1] if routing and routing.pick_weights else 0)

@@ -7,10 +7,10 @@ from qdequant.device.driver import Chain, Driver, Launches
 from qdequant.device.memory import ScratchAllocator
 from qdequant.dtypes import FLOAT32
 from qdequant.ops.linear.call import Arrays
-from qdequant.ops.linear.launches import Plan
+from qdequant.ops.linear.launches import ProductPlan
 from qdequant.ops.linear.module import KERNEL
 from qdequant.ops.linear.plan import Part, plan_linear
-from qdequant.ops.linear.problem import PARAMETERS, Request
+from qdequant.ops.linear.problem import PARAMETERS, LinearCall
 from qdequant.ops.linear.texts import module_text
 from qdequant.structs import Struct
 from qdequant.tensor.packed import BYTE
@@ -26,16 +26,16 @@ class Launcher(NamedTuple):
     scratch: ScratchAllocator
 
 
-def load_product(launcher: Launcher, request: Request, parts: list[Part] | None = None) -> Product:
-    """`parts` is the request's plan, if that is made already. Most have one part, and go straight to its launch."""
-    parts = parts or plan_linear(request, launcher.driver.properties())
+def load_product(launcher: Launcher, call: LinearCall, parts: list[Part] | None = None) -> Product:
+    """`parts` is the call's plan, if that is made already. Most have one part, and go straight to its launch."""
+    parts = parts or plan_linear(call, launcher.driver.properties())
     products = [_load_part(launcher, part) for part in parts]
     if len(parts) == 1:
         return products[0]
 
     def run_parts(arrays: Arrays) -> None:
         for part, product in zip(parts, products, strict=True):
-            start, n = part.problem.first_row // (request.summed_picks or 1), arrays.out.shape[-1]
+            start, n = part.problem.first_row // (call.summed_picks or 1), arrays.out.shape[-1]
             out, add = (None if array is None else array.reshape(-1, n)[start:] for array in (arrays.out, arrays.add))
             product(arrays._replace(out=out, add=add))
 
@@ -61,7 +61,7 @@ def _load_part(launcher: Launcher, part: Part) -> Product:
     return run_passes if gate or combine else product
 
 
-def _load_plan(launcher: Launcher, plan: Plan) -> Product:
+def _load_plan(launcher: Launcher, plan: ProductPlan) -> Product:
     launches = [
         (launcher.driver.load_ptx(module_text(kernel)).entry(KERNEL, PARAMETERS, geometry.shared_bytes), geometry)
         for kernel, geometry in plan.launches

@@ -6,7 +6,7 @@ from qdequant.ops.linear.strip import Strip, lane_row
 from qdequant.ptx import VECTOR_BYTES, Code, Int, Long, Memory, UnalignedSharedMemory
 
 
-class Place(NamedTuple):
+class StripPosition(NamedTuple):
     """Where a stage of a strip begins."""
 
     first_output: Int
@@ -14,11 +14,13 @@ class Place(NamedTuple):
     """Of that row, in the weight's array."""
     step: Int
 
-    def rows_on(self, rows: Int) -> "Place":
-        return Place(self.first_output + rows, self.first_byte + rows.times(rows.code.number("row_bytes")), self.step)
+    def rows_on(self, rows: Int) -> "StripPosition":
+        return StripPosition(
+            self.first_output + rows, self.first_byte + rows.times(rows.code.number("row_bytes")), self.step
+        )
 
 
-class Half(NamedTuple):
+class StripHalf(NamedTuple):
     """The upper or the lower rows of a strip."""
 
     array: Long
@@ -29,23 +31,23 @@ class Half(NamedTuple):
     """Within a stage."""
 
 
-def halves_of(code: Code, strip: Strip) -> list[Half]:
+def halves_of(code: Code, strip: Strip) -> list[StripHalf]:
     arrays = weight_arrays(code, strip)
-    upper = Half(arrays[0], arrays[0], 0, 0)
+    upper = StripHalf(arrays[0], arrays[0], 0, 0)
     if strip.has_gate:
-        return [upper, Half(arrays[1], arrays[1], 0, strip.half_bytes)]
-    return [upper, Half(arrays[0], arrays[0] + code.parameter("row_bytes"), 1, strip.half_bytes)]
+        return [upper, StripHalf(arrays[1], arrays[1], 0, strip.half_bytes)]
+    return [upper, StripHalf(arrays[0], arrays[0] + code.parameter("row_bytes"), 1, strip.half_bytes)]
 
 
-def own_rows(strip: Strip, stage: Int, place: Place) -> list[Memory]:
+def own_rows(strip: Strip, stage: Int, position: StripPosition) -> list[Memory]:
     """This lane's upper and lower row."""
     code = stage.code
 
-    def skew(half: Half) -> Int | int:
-        start = place.step * strip.step_bytes
+    def skew(half: StripHalf) -> Int | int:
+        start = position.step * strip.step_bytes
         if strip.row_alignment < VECTOR_BYTES:
             own_row = lane_row(code) * strip.lane_outputs * code.number("row_bytes")
-            start += half.start.low() + own_row + place.first_byte.low()
+            start += half.start.low() + own_row + position.first_byte.low()
         return start % VECTOR_BYTES if strip.is_skewed else 0
 
     own = stage + lane_row(code) * strip.pitch

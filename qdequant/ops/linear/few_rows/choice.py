@@ -23,7 +23,7 @@ _MAX_SPLIT_STRIPS = 8
 """For each multiprocessor. More are even enough as they are."""
 
 
-class Choice(NamedTuple):
+class RowChoice(NamedTuple):
     nanoseconds: float
     tiling: RowTiling
     blocks: int
@@ -31,12 +31,12 @@ class Choice(NamedTuple):
     run_steps: int
 
 
-def ranked_choices(problem: Problem, gpu: Properties) -> list[Choice]:
+def ranked_choices(problem: Problem, gpu: Properties) -> list[RowChoice]:
     """The quickest first."""
     return sorted(_choices(problem, gpu), key=lambda choice: choice.nanoseconds)
 
 
-def _choices(problem: Problem, gpu: Properties) -> Iterator[Choice]:
+def _choices(problem: Problem, gpu: Properties) -> Iterator[RowChoice]:
     """Picks of experts, and plain types, go a row at a time."""
     strip, (n, k) = problem.strip, problem.layout.shape[-2:]
     is_single = problem.rows == 1 or problem.routing or not isinstance(strip.format, BlockFormat)
@@ -49,7 +49,7 @@ def _choices(problem: Problem, gpu: Properties) -> Iterator[Choice]:
         copies = ceil_div(problem.rows, height) * runs
         for tiling, most_strips in _tilings(strip, height, run_steps, runs > 1, gpu):
             for blocks in _block_counts(tiling, gpu, ceil_div(strips, most_strips), strips, copies):
-                yield Choice(estimate_time(problem, gpu, tiling, blocks, run_steps), tiling, blocks, run_steps)
+                yield RowChoice(estimate_time(problem, gpu, tiling, blocks, run_steps), tiling, blocks, run_steps)
 
 
 @functools.lru_cache(maxsize=256)

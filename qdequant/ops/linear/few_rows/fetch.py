@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from qdequant.ops.linear.strip import HALF_ROWS, Strip, lane
-from qdequant.ops.linear.weights import Place, aligned, array_bytes, halves_of
+from qdequant.ops.linear.weights import StripPosition, aligned, array_bytes, halves_of
 from qdequant.ptx import LANES, VECTOR_BYTES, Int, Long, Predicate, Target
 from qdequant.ptx.pipeline import Barrier, copy_vector, prefetch_to_l2, wait_for_previous_kernel
 
@@ -25,16 +25,16 @@ def count_arrivals(target: Target) -> int:
     return _ROWS if target.has_bulk_copies else LANES
 
 
-def prefetch(strip: Strip, place: Place) -> None:
-    piece = _piece(strip, place, place.step.code.value(Int, strip.stage_steps), lane(place.step.code))
-    with place.step.code.when(piece.exists):
+def prefetch(strip: Strip, position: StripPosition) -> None:
+    piece = _piece(strip, position, position.step.code.value(Int, strip.stage_steps), lane(position.step.code))
+    with position.step.code.when(piece.exists):
         prefetch_to_l2(piece.start, piece.nbytes)
 
 
-def fill(strip: Strip, target: Target, stage: Int, place: Place, end_step: Int, full: Barrier) -> None:
+def fill(strip: Strip, target: Target, stage: Int, position: StripPosition, end_step: Int, full: Barrier) -> None:
     """Each lane works out one row's copy. Only then does it wait for the previous kernel."""
     code, row = stage.code, lane(stage.code)
-    piece = _piece(strip, place, (end_step - place.step).min(strip.stage_steps), row)
+    piece = _piece(strip, position, (end_step - position.step).min(strip.stage_steps), row)
     wait_for_previous_kernel(code, target)
     to, source, nbytes = _whole_vectors(strip, piece, stage + row * strip.pitch)
     if target.has_bulk_copies:
@@ -54,14 +54,14 @@ def _copy_together(strip: Strip, to: Int, source: Long, nbytes: Int) -> None:
         copy_vector(to + own + at, source + own.widen() + at, own + at < nbytes)
 
 
-def _piece(strip: Strip, place: Place, steps: Int, row: Int) -> _Piece:
+def _piece(strip: Strip, position: StripPosition, steps: Int, row: Int) -> _Piece:
     """`row` counts the upper rows first."""
     code, (upper, lower) = row.code, halves_of(row.code, strip)
-    is_upper, row_bytes, skipped = row < HALF_ROWS, code.number("row_bytes"), place.step * strip.step_bytes
+    is_upper, row_bytes, skipped = row < HALF_ROWS, code.number("row_bytes"), position.step * strip.step_bytes
     number = row % HALF_ROWS * strip.lane_outputs + row // HALF_ROWS * lower.first_row
     array = is_upper.select(upper.array, lower.array)
-    start = array + number.times(row_bytes) + place.first_byte + skipped.widen()
-    exists = (row < _ROWS) & (place.first_output + number < code.number("n"))
+    start = array + number.times(row_bytes) + position.first_byte + skipped.widen()
+    exists = (row < _ROWS) & (position.first_output + number < code.number("n"))
     return _Piece(array, start, (row_bytes - skipped).min(steps * strip.step_bytes), exists)
 
 

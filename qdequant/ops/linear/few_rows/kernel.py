@@ -11,12 +11,12 @@ from qdequant.ops.linear.epilogue import PAIR_BYTES, Epilogue, Sums
 from qdequant.ops.linear.few_rows import fetch
 from qdequant.ops.linear.few_rows.one_row import CodeProduct, PlainProduct
 from qdequant.ops.linear.few_rows.several_rows import DecodedProduct, DecodedProductLookingAhead
-from qdequant.ops.linear.few_rows.step import Product, Rows
+from qdequant.ops.linear.few_rows.step import Rows, StepProduct
 from qdequant.ops.linear.few_rows.tiling import RowTiling
 from qdequant.ops.linear.module import SHARED, product_module
 from qdequant.ops.linear.problem import Finish
 from qdequant.ops.linear.strip import warp
-from qdequant.ops.linear.weights import Place, own_rows, row_offset
+from qdequant.ops.linear.weights import StripPosition, own_rows, row_offset
 from qdequant.ptx import LANES, Code, Float, Int, Target
 from qdequant.ptx.pipeline import Ring, let_next_kernel_start, wait_for_previous_kernel
 
@@ -32,12 +32,12 @@ class RowKernel(NamedTuple):
 
     def module_text(self) -> str:
         code, tiling = Code(), self.tiling
-        _Writer(code, self).write()
+        _RowKernelWriter(code, self).write()
         title = f"{tiling.height} rows of {self.dtype} times {tiling.strip.format.name}"
         return product_module(title, self.target, code, tiling.threads, tiling.resident_blocks, tiling.strip.format)
 
 
-class _Writer:
+class _RowKernelWriter:
     def __init__(self, code: Code, kernel: RowKernel) -> None:
         """Writes all that needs no array, which may thus run while the previous kernel does."""
         self._code, self._kernel, self._tiling, self._strip = code, kernel, kernel.tiling, kernel.tiling.strip
@@ -53,7 +53,7 @@ class _Writer:
             self._end_step = self._end_step.min(self._first_step + code.number("run_steps"))
         if target.has_dependent_launch and not kernel.with_experts:
             with code.when(warp(code) < self._strips.min(code.number("prefetched"))):
-                fetch.prefetch(self._strip, self._place(code.value(Int, 0), warp(code), self._first_step))
+                fetch.prefetch(self._strip, self._position(code.value(Int, 0), warp(code), self._first_step))
         barriers, arrivals = shared + tiling.barriers_offset, fetch.count_arrivals(target)
         self._ring = Ring(target, barriers, tiling.stages, arrivals, tiling.warps, target.has_bulk_copies)
         self._shared, x = shared, picks.x_address_of(self._row, kernel.with_experts, kernel.dtype)
@@ -75,8 +75,8 @@ class _Writer:
         code.barrier()
         self._write_results(expert)
 
-    def _place(self, expert: Int, strip_number: Int, step: Int) -> Place:
-        first = Place(self._first_output, row_offset(expert, self._first_output), step)
+    def _position(self, expert: Int, strip_number: Int, step: Int) -> StripPosition:
+        first = StripPosition(self._first_output, row_offset(expert, self._first_output), step)
         return first.rows_on(strip_number * self._strip.outputs)
 
     def _each_pass(self) -> AbstractContextManager[Int]:
@@ -89,8 +89,8 @@ class _Writer:
         code, strip = self._code, self._strip
         with self._each_pass() as step, code.repeat(self._strips) as number:
             stage, full = self._ring.next_empty()
-            address, place = self._shared + stage * strip.stage_bytes, self._place(expert, number, step)
-            fetch.fill(strip, self._kernel.target, address, place, self._end_step, full)
+            address, position = self._shared + stage * strip.stage_bytes, self._position(expert, number, step)
+            fetch.fill(strip, self._kernel.target, address, position, self._end_step, full)
 
     def _multiply(self, expert: Int) -> None:
         """A warp that has no step in the last pass only lets the stages go by."""
@@ -109,8 +109,8 @@ class _Writer:
                 product.take_up(step)
                 with code.repeat(self._strips) as number:
                     stage = self._ring.acquire()
-                    place = self._place(expert, number, first_step)
-                    sums = product.multiply(own_rows(strip, own_start + stage * strip.stage_bytes, place))
+                    position = self._position(expert, number, first_step)
+                    sums = product.multiply(own_rows(strip, own_start + stage * strip.stage_bytes, position))
                     self._ring.release(stage)
                     product.accumulate(sums, own_sums + number * tiling.strip_sums_bytes, is_later_pass)
 
@@ -141,7 +141,7 @@ class _Writer:
         ]
 
 
-def _product_type(tiling: RowTiling) -> type[Product]:
+def _product_type(tiling: RowTiling) -> type[StepProduct]:
     if tiling.height > 1:
         return DecodedProductLookingAhead if tiling.looks_ahead else DecodedProduct
     return CodeProduct if isinstance(tiling.strip.format, BlockFormat) else PlainProduct

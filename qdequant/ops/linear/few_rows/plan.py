@@ -2,16 +2,16 @@
 
 from qdequant.device import Properties
 from qdequant.ops.linear.epilogue import PAIR_BYTES
-from qdequant.ops.linear.few_rows.choice import Choice
+from qdequant.ops.linear.few_rows.choice import RowChoice
 from qdequant.ops.linear.few_rows.kernel import RowKernel
-from qdequant.ops.linear.launches import Plan, filling_bytes, launch_of, numbers_of, target_for
+from qdequant.ops.linear.launches import ProductPlan, filling_bytes, launch_of, numbers_of, target_for
 from qdequant.ops.linear.merge import plan_merge
 from qdequant.ops.linear.problem import Problem
 from qdequant.ops.linear.strip import HALF_ROWS
 from qdequant.sizes import ceil_div
 
 
-def plan_few_rows(problem: Problem, gpu: Properties, choice: Choice) -> Plan:
+def plan_few_rows(problem: Problem, gpu: Properties, choice: RowChoice) -> ProductPlan:
     (n, k), (_, tiling, blocks, run_steps), routing = problem.layout.shape[-2:], choice, problem.routing
     strips, steps = ceil_div(n, tiling.strip.outputs), ceil_div(k, tiling.strip.step_values)
     grid = blocks, ceil_div(problem.rows, tiling.height), ceil_div(steps, run_steps)
@@ -25,7 +25,9 @@ def plan_few_rows(problem: Problem, gpu: Properties, choice: Choice) -> Plan:
     shared_bytes = filling_bytes(gpu, tiling.shared_bytes(ceil_div(strips, blocks)), tiling.resident_blocks)
     launch = launch_of(kernel, target, grid, tiling.threads, shared_bytes)
     if finish:
-        return Plan((launch,), numbers)
+        return ProductPlan((launch,), numbers)
     row_pairs = strips * HALF_ROWS  # to the merging kernel, all is one tile
     numbers.update(run_steps=run_steps, tiles=1, tile_pairs=row_pairs, height=problem.rows)
-    return Plan((launch, plan_merge(problem, gpu, row_pairs)), numbers, grid[2] * problem.rows * row_pairs * PAIR_BYTES)
+    return ProductPlan(
+        (launch, plan_merge(problem, gpu, row_pairs)), numbers, grid[2] * problem.rows * row_pairs * PAIR_BYTES
+    )

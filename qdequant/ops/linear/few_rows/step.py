@@ -46,7 +46,7 @@ class LookAhead:
             variable.set(word)
 
 
-class Product(Protocol):
+class StepProduct(Protocol):
     def __init__(self, strip: Strip, height: int, x: Rows, first_step: Int, staging: Int, book: Memory) -> None:
         """For one warp, which has the shared memory at `staging` to itself."""
 

@@ -40,19 +40,19 @@ _MEMORY_BYTE_TIME = 1 / 2800
 _START_TIME, _ITEM_TIME, _ITEM_ROW_TIME = 2700, 300, 6
 
 
-class Choice(NamedTuple):
+class TileChoice(NamedTuple):
     nanoseconds: float
     tiling: Tiling
     uses_wgmma: bool
     run_steps: int
 
 
-def ranked_choices(problem: Problem, gpu: Properties) -> list[Choice]:
+def ranked_choices(problem: Problem, gpu: Properties) -> list[TileChoice]:
     """The quickest first."""
     return sorted(_choices(problem, gpu), key=lambda choice: choice.nanoseconds)
 
 
-def _choices(problem: Problem, gpu: Properties) -> Iterator[Choice]:
+def _choices(problem: Problem, gpu: Properties) -> Iterator[TileChoice]:
     (n, k), strip = problem.layout.shape[-2:], problem.strip
     steps = ceil_div(k, strip.step_values)
     tallest = next((height for height in _HEIGHTS if height >= problem.rows), _HEIGHTS[-1])
@@ -63,8 +63,8 @@ def _choices(problem: Problem, gpu: Properties) -> Iterator[Choice]:
         if not problem.routing:  # the number of their groups is known only to the GPU
             runs += [ceil_div(tiles * steps, slots), ceil_div(steps, max(1, slots // tiles))]
         for run_steps in dict.fromkeys(runs):
-            choice = Choice(0, tiling, uses_wgmma, run_steps)
-            yield Choice(_estimate_time(choice, gpu, problem, tiles, steps), tiling, uses_wgmma, run_steps)
+            choice = TileChoice(0, tiling, uses_wgmma, run_steps)
+            yield TileChoice(_estimate_time(choice, gpu, problem, tiles, steps), tiling, uses_wgmma, run_steps)
 
 
 @functools.lru_cache(maxsize=256)
@@ -93,7 +93,7 @@ def _slots(tiling: Tiling, gpu: Properties) -> int:
     return gpu.multiprocessors * tiling.resident_blocks
 
 
-def _estimate_time(choice: Choice, gpu: Properties, problem: Problem, tiles: int, steps: int) -> float:
+def _estimate_time(choice: TileChoice, gpu: Properties, problem: Problem, tiles: int, steps: int) -> float:
     _, tiling, _, run_steps = choice
     runs, straddles = ceil_div(tiles * steps, run_steps), run_steps % steps != 0 and steps % run_steps != 0
     blocks_together = min(tiling.resident_blocks, ceil_div(runs, gpu.multiprocessors))
@@ -109,7 +109,7 @@ def _estimate_time(choice: Choice, gpu: Properties, problem: Problem, tiles: int
     return time + merge.estimate_time(ceil_div(steps, run_steps), max(tiles, runs + straddles * tiles) * item_bytes)
 
 
-def _step_time(choice: Choice, blocks_together: int) -> float:
+def _step_time(choice: TileChoice, blocks_together: int) -> float:
     tiling, warps = choice.tiling, choice.tiling.warps * blocks_together
     decoding = max(_DECODE_TIME, tiling.strip.step_bytes * _ROW_BYTE_TIME)
     decoding *= 1 if warps > WARPGROUP_WARPS else _FEW_WARPS_FACTOR

@@ -1,7 +1,7 @@
 """How a warp copies one step of a strip to shared memory."""
 
 from qdequant.ops.linear.strip import Strip, lane
-from qdequant.ops.linear.weights import Place, aligned, array_bytes, halves_of
+from qdequant.ops.linear.weights import StripPosition, aligned, array_bytes, halves_of
 from qdequant.ptx import LANES, VECTOR_BYTES, Code, Int, Long
 from qdequant.ptx.pipeline import copy_vector
 from qdequant.sizes import ceil_div
@@ -20,21 +20,21 @@ class StripCopier:
         places = (self._row_and_offset(lane(code) + first) for first in range(0, self._items, LANES))
         self._own_sources = [row * row_bytes + offset for row, offset in places]
 
-        # A place lies inside if its copies, as they are, stay within the array and its rows fill the step.
+        # A position lies inside if its copies, as they are, stay within the array and its rows fill the step.
         self._nbytes = array_bytes(code)
         self._margin = VECTOR_BYTES * strip.is_skewed
         extent = row_bytes.times(strip.outputs - 1) + (strip.row_vectors * VECTOR_BYTES + self._margin - 1)
         self._inner_bytes = self._nbytes.max(extent) - extent
         self._full_steps = (row_bytes < _MAX_NEAR_ROW_BYTES).select(row_bytes // strip.step_bytes, 0)
 
-    def copy(self, stage: Int, place: Place) -> None:
+    def copy(self, stage: Int, position: StripPosition) -> None:
         """Only starts the copies."""
-        code, offset = self._code, place.first_byte + place.step.times(self._strip.step_bytes)
-        is_inside = (place.step < self._full_steps) & (offset - self._margin < self._inner_bytes)
+        code, offset = self._code, position.first_byte + position.step.times(self._strip.step_bytes)
+        is_inside = (position.step < self._full_steps) & (offset - self._margin < self._inner_bytes)
         with code.when(is_inside):
             self._copy_inside(stage + self._own_target, offset)
         with code.when(~is_inside):
-            self._copy_at_edge(stage, place, offset)
+            self._copy_at_edge(stage, position, offset)
 
     def _row_and_offset(self, item: Int) -> tuple[Int, Int]:
         """Neighbouring lanes copy neighbouring vectors, and the next row follows. The pitch's spare one is a repeat."""
@@ -43,9 +43,9 @@ class StripCopier:
         vector = (item - row * vectors).min(self._strip.row_vectors - 1)
         return row * self._strip.lane_outputs, vector * VECTOR_BYTES
 
-    def _copy_inside(self, own_target: Int, place_offset: Long) -> None:
+    def _copy_inside(self, own_target: Int, position_offset: Long) -> None:
         has_one_skew = self._strip.row_alignment == VECTOR_BYTES
-        sources = [half.start + place_offset for half in self._halves]
+        sources = [half.start + position_offset for half in self._halves]
         if self._strip.is_skewed and has_one_skew:
             sources = [aligned(source) for source in sources]
         for first, offset in zip(range(0, self._items, LANES), self._own_sources, strict=True):
@@ -54,17 +54,17 @@ class StripCopier:
                 address = source + offset.widen() if has_one_skew else aligned(source + offset.widen())
                 copy_vector(own_target + (half.target + first * VECTOR_BYTES), address, wanted)
 
-    def _copy_at_edge(self, stage: Int, place: Place, place_offset: Long) -> None:
+    def _copy_at_edge(self, stage: Int, position: StripPosition, position_offset: Long) -> None:
         """What does not exist arrives as zeros, which decode to finite values in every format."""
         code, strip, row_bytes = self._code, self._strip, self._code.number("row_bytes")
-        bytes_left = (row_bytes - place.step * strip.step_bytes).min(strip.step_bytes)
+        bytes_left = (row_bytes - position.step * strip.step_bytes).min(strip.step_bytes)
         with code.count(lane(code), code.value(Int, self._items), LANES) as item:
             row, offset = self._row_and_offset(item)
             for half in self._halves:
-                start = half.start + (place_offset + row.times(row_bytes))
+                start = half.start + (position_offset + row.times(row_bytes))
                 skew = start.low() % VECTOR_BYTES if strip.is_skewed else 0
                 size = (bytes_left - offset + skew).clamp_signed(0, VECTOR_BYTES)
-                size = (place.first_output + row + half.first_row < code.number("n")).select(size, 0)
+                size = (position.first_output + row + half.first_row < code.number("n")).select(size, 0)
                 target, source = stage + item * VECTOR_BYTES + half.target, start + offset.widen()
                 if strip.is_skewed:
                     self._copy_part(target, aligned(source), size, half.array)

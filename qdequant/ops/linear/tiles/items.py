@@ -27,7 +27,7 @@ class Item(NamedTuple):
     """Its number among the items of its tile."""
 
 
-class Group(NamedTuple):
+class RowGroup(NamedTuple):
     expert: Expert
     rows: Int
 
@@ -71,9 +71,9 @@ def each_item(tiling: Tiling, target: Target, with_experts: bool, code: Code) ->
         again_if(cursor.get() < all_steps)
 
 
-def find_group(tiling: Tiling, group: Int, with_experts: bool) -> Group:
+def find_group(tiling: Tiling, group: Int, with_experts: bool) -> RowGroup:
     code = group.code
     if with_experts:
         expert, rows = code.load("global", workspace.group_address(group), 0, 2 * WORD_BYTES)
-        return Group(Expert(expert.uniform()), rows.uniform())
-    return Group(Expert(code.value(Int, 0)), (code.number("rows") - group * tiling.height).min(tiling.height))
+        return RowGroup(Expert(expert.uniform()), rows.uniform())
+    return RowGroup(Expert(code.value(Int, 0)), (code.number("rows") - group * tiling.height).min(tiling.height))

@@ -14,12 +14,12 @@ from qdequant.ops.linear.problem import Finish
 from qdequant.ops.linear.strip import lane, lane_row, warp
 from qdequant.ops.linear.tiles import items
 from qdequant.ops.linear.tiles.copier import StripCopier
-from qdequant.ops.linear.tiles.items import Group, Item
+from qdequant.ops.linear.tiles.items import Item, RowGroup
 from qdequant.ops.linear.tiles.loops import Loop, MmaLoop, WgmmaLoop
 from qdequant.ops.linear.tiles.rings import WeightRing, XRing
 from qdequant.ops.linear.tiles.slots import Slots
 from qdequant.ops.linear.tiles.tiling import FETCHER_REGISTERS, Tiling
-from qdequant.ops.linear.weights import Place, own_rows, row_offset, weight_arrays
+from qdequant.ops.linear.weights import StripPosition, own_rows, row_offset, weight_arrays
 from qdequant.ptx import LANES, Code, Float, Int, Memory, Target, Variable
 from qdequant.ptx.pipeline import let_next_kernel_start, prefetch_to_l2
 
@@ -35,12 +35,12 @@ class TileKernel(NamedTuple):
 
     def module_text(self) -> str:
         code, tiling = Code(), self.tiling
-        _Writer(code, self).write()
+        _TileKernelWriter(code, self).write()
         title = f"groups of {tiling.height} rows times {tiling.strip.format.name}"
         return product_module(title, self.target, code, tiling.threads, tiling.resident_blocks, tiling.strip.format)
 
 
-class _Writer:
+class _TileKernelWriter:
     def __init__(self, code: Code, kernel: TileKernel) -> None:
         self._code, self._kernel, self._tiling, self._strip = code, kernel, kernel.tiling, kernel.tiling.strip
         target, tiling, shared = kernel.target, kernel.tiling, code.value(Int, SHARED)
@@ -74,7 +74,7 @@ class _Writer:
     def _each_item(self) -> AbstractContextManager[Item]:
         return items.each_item(self._tiling, self._kernel.target, self._kernel.with_experts, self._code)
 
-    def _group(self, item: Item) -> Group:
+    def _group(self, item: Item) -> RowGroup:
         return items.find_group(self._tiling, item.group, self._kernel.with_experts)
 
     def _prefetch(self, item: Item) -> None:
@@ -86,7 +86,7 @@ class _Writer:
             for array in weight_arrays(code, self._strip):
                 prefetch_to_l2(array + row_offset(code.value(Int, 0), row) + start.widen(), nbytes)
 
-    def _multiply(self, item: Item, group: Group) -> None:
+    def _multiply(self, item: Item, group: RowGroup) -> None:
         code, tiling, strip = self._code, self._tiling, self._strip
         first_output = item.first_output + warp(code) * strip.outputs
         first_byte = row_offset(group.expert.matrix, first_output)
@@ -96,7 +96,9 @@ class _Writer:
         loop = loop_type(tiling, self._x, [total.register for total in sums])
         with code.repeat(item.first_step + item.steps, item.first_step) as step:
             stage = self._weights.acquire()
-            rows = own_rows(strip, self._weights.address(stage, warp(code)), Place(first_output, first_byte, step))
+            rows = own_rows(
+                strip, self._weights.address(stage, warp(code)), StripPosition(first_output, first_byte, step)
+            )
             self._multiply_step(loop, list(zip(decoders, rows, strict=True)), sums)
             self._weights.release(stage)
         slots = Slots(tiling.height, item.group, group.rows, self._kernel.with_experts, self._kernel.is_x_scaled)
@@ -116,7 +118,7 @@ class _Writer:
         pairs, positions = [decoder.pairs_of(row) for decoder, row in rows], self._strip.positions(self._code)
         loop.multiply(lambda slab: halves.fragment(*(decode(positions[slab]) for decode in pairs)))
 
-    def _writer(self, item: Item, group: Group, first_output: Int) -> Callable[[Sequence[Sums]], None]:
+    def _writer(self, item: Item, group: RowGroup, first_output: Int) -> Callable[[Sequence[Sums]], None]:
         finish, strip, own = self._kernel.finish, self._strip, lane_row(self._code)
         if finish is None:
             return functools.partial(merge.leave_sums, item.share, first_output // strip.lane_outputs + own)

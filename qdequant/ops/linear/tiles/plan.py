@@ -1,12 +1,12 @@
 """Lays out the tiled product's kernels and their workspace."""
 
 from qdequant.device import Properties
-from qdequant.ops.linear.launches import Launch, Plan, filling_bytes, launch_of, numbers_of, target_for
+from qdequant.ops.linear.launches import KernelLaunch, ProductPlan, filling_bytes, launch_of, numbers_of, target_for
 from qdequant.ops.linear.merge import plan_merge
 from qdequant.ops.linear.problem import Problem
 from qdequant.ops.linear.strip import HALF_ROWS
 from qdequant.ops.linear.tiles import prepare, route
-from qdequant.ops.linear.tiles.choice import Choice
+from qdequant.ops.linear.tiles.choice import TileChoice
 from qdequant.ops.linear.tiles.kernel import TileKernel
 from qdequant.ops.linear.tiles.tiling import Tiling
 from qdequant.ops.linear.tiles.workspace import Workspace
@@ -18,7 +18,7 @@ _PREFETCH_BYTES = 4 << 20
 _PREPARING_BLOCKS_PER_MULTIPROCESSOR = 4
 
 
-def plan_tiles(problem: Problem, gpu: Properties, choice: Choice) -> Plan:
+def plan_tiles(problem: Problem, gpu: Properties, choice: TileChoice) -> ProductPlan:
     (n, k), (_, tiling, uses_wgmma, run_steps) = problem.layout.shape[-2:], choice
     groups, tiles = _most_groups(problem, tiling.height), ceil_div(n, tiling.outputs)
     steps, tile_pairs = ceil_div(k, tiling.strip.step_values), tiling.warps * HALF_ROWS
@@ -39,7 +39,7 @@ def plan_tiles(problem: Problem, gpu: Properties, choice: Choice) -> Plan:
         launch_of(kernel, target, blocks, tiling.threads, shared_bytes),
         *([plan_merge(problem, gpu, tiles * tile_pairs)] if shares else []),
     ]
-    return Plan(tuple(launches), numbers, workspace_bytes)
+    return ProductPlan(tuple(launches), numbers, workspace_bytes)
 
 
 def _most_groups(problem: Problem, height: int) -> int:
@@ -62,7 +62,7 @@ def _workspace(problem: Problem, tiling: Tiling, groups: int, steps: int, merged
     )
 
 
-def _routing(problem: Problem, gpu: Properties) -> Launch:
+def _routing(problem: Problem, gpu: Properties) -> KernelLaunch:
     assert problem.routing
     target, experts = target_for(gpu), problem.layout.shape[0]
     threads = min(round_up(max(problem.rows, experts), LANES), route.MAX_THREADS)
@@ -70,7 +70,7 @@ def _routing(problem: Problem, gpu: Properties) -> Launch:
     return launch_of(kernel, target, 1, threads, route.shared_bytes(experts))
 
 
-def _preparing(problem: Problem, gpu: Properties, row_vectors: int) -> Launch:
+def _preparing(problem: Problem, gpu: Properties, row_vectors: int) -> KernelLaunch:
     """Few rows are each shared by several blocks."""
     target, strip = target_for(gpu), problem.strip
     threads = min(round_up(row_vectors, LANES), prepare.MAX_THREADS)

@@ -5,7 +5,7 @@ from qdequant.ops.linear.tiles import workspace
 from qdequant.ops.linear.tiles.copier import StripCopier
 from qdequant.ops.linear.tiles.items import Item
 from qdequant.ops.linear.tiles.tiling import Tiling
-from qdequant.ops.linear.weights import Place, row_offset
+from qdequant.ops.linear.weights import StripPosition, row_offset
 from qdequant.ptx import LANES, VECTOR_BYTES, Int, Long, Target
 from qdequant.ptx.pipeline import Barrier, Ring, copy_vector
 
@@ -63,6 +63,6 @@ class WeightRing(Ring):
         with code.repeat(item.first_step + item.steps, item.first_step) as step:
             stage, full = self.next_empty()
             with code.count(warp(code) - tiling.first_weight_fetcher, strips, tiling.weight_fetchers) as strip:
-                place = Place(item.first_output, first_byte, step).rows_on(strip * outputs)
-                copier.copy(self.address(stage, strip), place)
+                position = StripPosition(item.first_output, first_byte, step).rows_on(strip * outputs)
+                copier.copy(self.address(stage, strip), position)
             full.arrive_after_copies()

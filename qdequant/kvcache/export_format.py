@@ -13,8 +13,8 @@ from qdequant.errors import FormatError
 from qdequant.kvcache import migration
 from qdequant.kvcache.layout import CacheLayout
 from qdequant.kvcache.records import records_size
-from qdequant.kvcache.sequences import Extent
-from qdequant.kvcache.settings import MAX_LENGTH, Layer
+from qdequant.kvcache.sequences import SequenceExtent
+from qdequant.kvcache.settings import MAX_LENGTH, LayerSpec
 
 VERSION = 2
 
@@ -23,7 +23,7 @@ _HEAD = struct.Struct("<4sIIIII")  # magic, version, length, recent_start, floor
 _CHECKSUM = struct.Struct("<I")
 
 
-def encode(layout: CacheLayout, sequence: Extent, fill: Callable[[Bytes], None]) -> bytes:
+def encode(layout: CacheLayout, sequence: SequenceExtent, fill: Callable[[Bytes], None]) -> bytes:
     """`fill` writes the records."""
     settings = json.dumps(_settings(layout), separators=(",", ":")).encode()
     *numbers, marks_uncentered = sequence
@@ -32,7 +32,7 @@ def encode(layout: CacheLayout, sequence: Extent, fill: Callable[[Bytes], None])
     return b"".join([head, records.data, _CHECKSUM.pack(zlib.crc32(records.data, zlib.crc32(head)))])
 
 
-def decode(layout: CacheLayout, data: Any) -> tuple[Extent, Bytes]:
+def decode(layout: CacheLayout, data: Any) -> tuple[SequenceExtent, Bytes]:
     """The sequence and its records, if `data` is whole and from a cache with the same settings."""
     try:
         view = memoryview(data).cast("B")
@@ -53,14 +53,16 @@ def decode(layout: CacheLayout, data: Any) -> tuple[Extent, Bytes]:
     written_as = _layout_of_version_1(layout, found) if version == 1 else layout
     _check_settings(_settings(written_as), found)
     length, recent_start, floor = numbers
-    sequence = Extent(length, recent_start, floor, marks_uncentered=version > 1)
+    sequence = SequenceExtent(length, recent_start, floor, marks_uncentered=version > 1)
     records = np.frombuffer(body[_HEAD.size + settings_size :], np.uint8)
     highest_floor = length if layout.narrowest_window else 0
     if not (length - _recent(layout) <= recent_start <= length <= MAX_LENGTH and floor <= highest_floor):
         raise FormatError(f"no sequence has length {length}, recent_start {recent_start} and floor {floor}")
     if len(records) != (expected := records_size(written_as, sequence)):
         raise FormatError(f"a sequence of {length} positions has {expected} bytes of records, found {len(records)}")
-    return sequence, records if written_as is layout else migration.add_openings(written_as, layout, sequence, records)
+    return sequence, records if written_as is layout else migration.add_sink_tokens(
+        written_as, layout, sequence, records
+    )
 
 
 def _layout_of_version_1(layout: CacheLayout, found: dict[str, Any]) -> CacheLayout:
@@ -81,7 +83,7 @@ def _settings(layout: CacheLayout) -> dict[str, Any]:
     return {"num_layers": len(layers), "recent": _recent(layout), **by_name}
 
 
-def _layer_settings(layer: Layer) -> dict[str, Any]:
+def _layer_settings(layer: LayerSpec) -> dict[str, Any]:
     keys, values, latent = layer.variant
     return {
         "num_kv_heads": layer.kv_heads,

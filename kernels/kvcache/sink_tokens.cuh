@@ -1,16 +1,17 @@
-// A sequence's first positions, which are kept in float16, and the centre that they give to all the later ones.
+// Sink tokens are a sequence's first positions, which are kept in float16. All later ones are coded around a centre
+// that is estimated from them. (The `sinks` of `attend` are something else: see `SinkLogits`.)
 #pragma once
-#include "share.cuh"
+#include "row_fragment.cuh"
 
 // Each channel's mean, without the first position and without the channel's extremes: any of those may be untypical.
 // So few rows also show a mean where there is none, so a group's is shrunk by how much of it may be noise.
 template <typename F>
-DEVICE void estimate_center(const u8* opening, int octet, Octet& center) {
-    constexpr int SAMPLES = OPENING - 1, KEPT = SAMPLES - 2;
+DEVICE void estimate_center(const u8* tile, int octet, Octet& center) {
+    constexpr int SAMPLES = SINK_TOKENS - 1, KEPT = SAMPLES - 2;
     constexpr float NOISE_PER_VARIANCE = 2.0f;  // the best of those tried on a real model
     Octet rows[SAMPLES];
 #pragma unroll
-    for (int i = 0; i < SAMPLES; ++i) read_octet<F>(opening, 1 + i, octet, rows[i]);
+    for (int i = 0; i < SAMPLES; ++i) read_octet<F>(tile, 1 + i, octet, rows[i]);
 
     float signal = 0.0f, squares = 0.0f;
 #pragma unroll
@@ -31,39 +32,41 @@ DEVICE void estimate_center(const u8* opening, int octet, Octet& center) {
     for (float& value : center) value = is_clear ? value * (1.0f - noise_share) : 0.0f;
 }
 
-// Writes this thread's octet of the entry's new positions in the opening, and of the centre, which is zero until the
-// opening is full. Whole warps call it. Threads that do the same octet write the same bytes, so each may read at once.
+// Writes this thread's octet of the entry's new sink tokens, and of the centre, which is zero until all of them are
+// there. Whole warps call it. Threads that do the same octet write the same bytes, so each may read at once.
 template <typename S>
-DEVICE void write_opening(const Head& head, const Entry& entry, const Rows& rows, u32 row_limit,
-                          const Share<S, 1>& share, bool is_planned) {
-    using F = typename S::Opening;
-    const bool wanted = is_planned && first_new_position(entry) < OPENING;
+DEVICE void write_sink_tokens(const CachedHead& head, const Entry& entry, const Rows& rows, u32 row_limit,
+                              const RowFragment<S, 1>& fragment, bool is_planned) {
+    using F = typename S::SinkTokens;
+    const bool wanted = is_planned && first_new_position(entry) < SINK_TOKENS;
     if (!__any_sync(ALL_LANES, wanted)) return;
-    u8* opening = head.opening_tile<S>();
+    u8* tile = head.sink_token_tile<S>();
 #pragma unroll 1
-    for (int position = 0; position < OPENING; ++position) {
+    for (int position = 0; position < SINK_TOKENS; ++position) {
         const u32 row_in_entry = position - first_new_position(entry);
         const bool is_new = wanted && row_in_entry < entry.rows;
         if (!__any_sync(ALL_LANES, is_new)) continue;
         Octet octets[1];
-        load_octets(rows, min(entry.first_row + row_in_entry, row_limit - 1), share.head, share, octets);
+        load_octets(rows, min(entry.first_row + row_in_entry, row_limit - 1), fragment.head, fragment, octets);
         if constexpr (S::ROTATED) rotate<S>(octets);
-        if (is_new) store_octet<F>(opening, position, share.first, quantize<S, F>(octets[0]));
+        if (is_new) store_octet<F>(tile, position, fragment.first, quantize<S, F>(octets[0]));
     }
     Octet center = {};
-    if constexpr (S::CENTERED) estimate_center<F>(opening, share.first, center);
-    const Quantized stored = entry.length >= OPENING ? quantize<S, F>(center) : Quantized{};
-    if (wanted) store_octet<F>(opening, CENTER_TOKEN, share.first, stored);
+    if constexpr (S::CENTERED) estimate_center<F>(tile, fragment.first, center);
+    const Quantized stored = entry.length >= SINK_TOKENS ? quantize<S, F>(center) : Quantized{};
+    if (wanted) store_octet<F>(tile, CENTER_TOKEN, fragment.first, stored);
 }
 
 // A thread's octets of a sequence's centre.
 template <typename S, int N>
 class Center {
 public:
-    DEVICE Center(const Head& head, Spread<S, N> spread) {
+    DEVICE Center(const CachedHead& head, Spread<S, N> spread) {
         if constexpr (S::CENTERED) {
 #pragma unroll
-            for (int i = 0; i < N; ++i) load_pieces<F>(head.opening_tile<S>(), CENTER_TOKEN, spread.octet(i), words[i]);
+            for (int i = 0; i < N; ++i) {
+                load_pieces<F>(head.sink_token_tile<S>(), CENTER_TOKEN, spread.octet(i), words[i]);
+            }
         }
     }
 
@@ -83,7 +86,8 @@ public:
 #pragma unroll
                 for (int j = 0; j < OCTET; ++j) {
                     const float value = octets[i][j], centered = value - at(i, j);
-                    squares = fmaf(value, value, squares), centered_squares = fmaf(centered, centered, centered_squares);
+                    squares = fmaf(value, value, squares);
+                    centered_squares = fmaf(centered, centered, centered_squares);
                 }
                 const float excess = sum_across<GROUP_LANES>(fmaf(squares, -TOLERATED_GROWTH, centered_squares));
                 marks[i] = excess > 0.0f ? uncentered_bit : 0;
@@ -98,7 +102,7 @@ public:
     }
 
 private:
-    using F = typename S::Opening;
+    using F = typename S::SinkTokens;
 
     DEVICE float at(int i, int j) const { return half_to_float(code_in<F>(words[i], j)); }
 

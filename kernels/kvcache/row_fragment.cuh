@@ -1,15 +1,15 @@
-// How the threads of store.cu share rows out.
+// How the threads of store.cu divide rows among them.
 #pragma once
 #include "codec.cuh"
 
-// A thread's share of the rows: N octets of one rotation. The grid's x is (rows, head, rotation), and its y the side.
+// A thread's part of a row: N octets of one rotation. The grid's x is (rows, head, rotation), and its y the side.
 template <typename S, int N>
-struct Share : Spread<S, N> {
+struct RowFragment : Spread<S, N> {
     static constexpr int LANES = Spread<S, N>::LANES;
     using Spread<S, N>::octet;
     u32 row, head;
 
-    DEVICE explicit Share(u32 kv_heads) : Spread<S, N>(blockIdx.x % S::ROTATIONS * LANES + threadIdx.x % LANES) {
+    DEVICE explicit RowFragment(u32 kv_heads) : Spread<S, N>(blockIdx.x % S::ROTATIONS * LANES + threadIdx.x % LANES) {
         const u32 rows_and_head = blockIdx.x / S::ROTATIONS;
         row = rows_and_head / kv_heads * (THREADS / LANES) + threadIdx.x / LANES;
         head = rows_and_head % kv_heads;
