@@ -17,7 +17,7 @@ public:
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
     }
 
-    // Counts once for the warp.
+    // Arrives once for the whole warp.
     DEVICE void arrive_as_warp() {
         __syncwarp();
         if (lane_id() != 0) return;

@@ -17,7 +17,7 @@ constexpr float LOG2_E = 1.44269504f;
 
 DEVICE int lane_id() { return threadIdx.x % WARP; }
 
-// For a value that all lanes have: it tells the compiler so, which then keeps it out of the lanes' registers.
+// Tells the compiler that all lanes have this value, which it then keeps out of the lanes' registers.
 DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 
 // The PTX manual's names for a lane's row and its pair of columns in a tensor core's operands.
@@ -83,7 +83,7 @@ DEVICE Half2 multiply_halves(Half2 a, Half2 b) {
 // Finite values stay as they are, and infinities become NaN. An infinite score would pass for a masked one.
 DEVICE Half2 finite_or_nan(Half2 pair) { return fma_halves(pair, 0, pair); }
 
-// Not by widening to a pair: ptxas 13.0 then leaves garbage in the upper half.
+// The same for one value. It is not widened to a pair: ptxas 13.0 then leaves garbage in the upper half.
 DEVICE u16 finite_or_nan(u16 half) {
     u16 result;
     asm("fma.rn.f16 %0, %1, %2, %1;" : "=h"(result) : "h"(half), "h"(u16(0)));
@@ -132,7 +132,7 @@ DEVICE u32 draw_ticket(u32* counter, u32 last) {
     return ticket;
 }
 
-// Barrier 0 is that of `__syncthreads`.
+// Waits for THREAD_COUNT threads at a named barrier. Barrier 0 is that of `__syncthreads`.
 template <int THREAD_COUNT>
 DEVICE void sync_at(u32 barrier) { asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREAD_COUNT) : "memory"); }
 
@@ -146,7 +146,7 @@ DEVICE void copy_async(u8* to_shared, const u8* from_global) {
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Until only the last PENDING groups are in flight.
+// Waits until only the last PENDING groups are in flight.
 template <int PENDING = 0>
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 

@@ -84,7 +84,7 @@ DEVICE void attend_with(const AttendParameters& given) {
     take_turn();
 }
 
-// A second launch on the same grid, for results too wide for one block to merge: each part's takes some of the columns.
+// A second launch on the same grid, for results too wide for one block to merge. Each part's block takes some columns.
 template <typename Loop>
 DEVICE void merge_apart(const AttendParameters& given) {
     with_task(given, [&](BlockTask task) {

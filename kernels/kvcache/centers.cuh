@@ -9,7 +9,7 @@
 
 class __align__(16) Centers {
 public:
-    // Starts a group of copies. A wait for that group and a barrier must follow.
+    // Starts to copy the centres, as one group of copies. A wait for that group and a barrier must follow.
     DEVICE void fetch(const BlockTask& task) {
         fetch_side<Keys>(task.head, keys);
         fetch_side<Values>(task.head, values);
@@ -26,7 +26,7 @@ public:
         return at<T>(S::IS_VALUES ? values : keys, Alone<S>::piece_at(group, j, 0) + index * int(sizeof(T)));
     }
 
-    // Whole warps call it, with rotated queries.
+    // Stores a rotated query's product with the keys' centre. Whole warps call it.
     template <int N>
     DEVICE void multiply(const CachedHead& head, int column, Spread<Keys, N> spread, const Octet (&query)[N],
                          bool is_real) {

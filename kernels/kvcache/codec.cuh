@@ -7,8 +7,8 @@ struct Quantized {
     u16 scale;
 };
 
-// A NaN must win, to spoil its group visibly, and only comparing as integers sees to that. A rotation has already
-// spread any NaN over the whole group, so rotated rows can do with the cheaper comparison.
+// Compares magnitudes. A NaN must win, to spoil its group visibly, and only comparing as integers sees to that. A
+// rotation has already spread any NaN over the whole group, so rotated rows can do with the cheaper comparison.
 template <bool ROTATED>
 DEVICE bool is_larger(float a, float b) {
     return ROTATED ? fabsf(a) > fabsf(b) : __float_as_uint(a) << 1 > __float_as_uint(b) << 1;
@@ -29,7 +29,7 @@ DEVICE float extreme_of_group(const Octet& x) {
     return extreme;
 }
 
-// At 8 bits, rounding the scale up would take the very largest float16 values past their range.
+// A scale as float16. At 8 bits, rounding it up would take the very largest float16 values past their range.
 template <typename F>
 DEVICE u16 stored_scale(float scale) {
     constexpr float LARGEST_THAT_FITS = 515.5f, OF_LARGEST_HALF = (LARGEST_HALF + 16.0f) / 127.0f;
@@ -121,7 +121,7 @@ DEVICE constexpr int code_offset(int j) {
     return offset_in_quad / 16 * 32 + j / 4 * 16 + offset_in_quad % 16;
 }
 
-// `octet` counts along the row, and `token` along the tile.
+// Writes an octet's codes and its group's scale. `octet` counts along the row, and `token` along the tile.
 template <typename F>
 DEVICE void store_octet(u8* tile, int token, int octet, const Quantized& quantized) {
     const int group = octet / GROUP_LANES, quarter = octet % GROUP_LANES;

@@ -111,7 +111,7 @@ public:
 private:
     const LayerMemory& memory;
     u8* in_pool;
-    u8* in_overflow;  // as if it began with page 0
+    u8* in_overflow;  // offset as if the overflow pages began with page 0
     u8* in_slot;
 };
 

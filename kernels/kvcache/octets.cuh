@@ -37,7 +37,7 @@ DEVICE void widen(const u32 (&pairs)[N][4], Octet (&octets)[N], Convert convert)
     }
 }
 
-// Octets past the side's width are zeros.
+// Loads a thread's octets of one head of a row. Octets past the side's width are zeros.
 template <typename S, int N>
 DEVICE void load_octets(const Rows& rows, u32 row, u32 head, Spread<S, N> spread, Octet (&octets)[N]) {
     const int dim = spread.first * OCTET, stride = spread.LANES * OCTET;
@@ -114,7 +114,7 @@ struct Output {
     DEVICE u64 index(u32 row, u32 head, int dim) const { return (u64(row) * heads + head) * S::WIDTH + dim; }
 };
 
-// Every one of LANES neighbouring lanes gets the same bits.
+// The sum over LANES neighbouring lanes. Every one of them gets the same bits.
 template <int LANES>
 DEVICE float sum_across(float value) {
 #pragma unroll

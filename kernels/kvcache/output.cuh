@@ -64,7 +64,7 @@ DEVICE void write_output(const TeamPartials& partials, int teams, const AttendPa
     });
 }
 
-// The grid has a plane for each row of padding.
+// Writes zeros to a row of padding. The grid has a plane for each such row.
 DEVICE void clear_padding(const AttendParameters& given, u32 row) {
     if (row >= given.rows || blockIdx.x != 0 || blockIdx.y != 0) return;
     const Output<Values> out = output_of(given);

@@ -32,7 +32,7 @@ struct QuadPair {
     }
 };
 
-// From two quads of a bit stream, each in the low bits.
+// Pairs up two quads of a bit stream, each in the low bits.
 template <typename F>
 DEVICE QuadPair<F> pair_quads(u32 first, u32 second) {
     constexpr u32 LOW_HALVES = 0x5410;

@@ -10,7 +10,7 @@ constexpr int query_octets() {
     return octets;
 }
 
-// Rotated keys need rotated queries. Columns past the block's last are zeros.
+// Puts the block's queries in shared memory, rotated if the keys are. Columns past the block's last are zeros.
 template <typename Queries>
 DEVICE void stage_queries(const BlockTask& task, Queries& queries, Centers& centers) {
     constexpr int N = query_octets();

@@ -15,7 +15,8 @@ struct RowFragment : Spread<S, N> {
         head = rows_and_head % kv_heads;
     }
 
-    // Every lane quantizes, since the lanes of a warp shuffle together. The marks replace that bit of the scales.
+    // Quantizes the octets, and stores them if `wanted`. Every lane must call it, since the lanes of a warp shuffle
+    // together. The marks replace `uncentered_bit` in the scales.
     template <typename F>
     DEVICE void write(u8* tile, u32 position, const Octet (&octets)[N], bool wanted, u32 uncentered_bit = 0,
                       const u32 (&marks)[N] = {}) const {

@@ -33,7 +33,7 @@ struct StepRow {
 
     DEVICE Entry entry(const Section& section) const { return entry_of_row(section, is_planned ? fragment.row : 0); }
 
-    // The centre is loaded first, for the same reason.
+    // Rotates the row and returns the centre, which is loaded first so that the rotation overlaps with the wait.
     DEVICE Center<S, N> rotate_beside_center(const CachedHead& head) {
         const Center<S, N> center(head, fragment);
         if constexpr (S::ROTATED) rotate<S>(octets);
@@ -77,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) append_many(const StorePar
     for_stored_side([&]<typename S>(S) { append_side<S, false>(given); });
 }
 
-// Runs ahead of `append_many`. The grid has an entry where the others have a row.
+// Writes new sink tokens and centres, ahead of `append_many`. The grid has an entry where the others have a row.
 extern "C" __global__ void __launch_bounds__(THREADS) append_sink_tokens(const StoreParameters given) {
     for_stored_side([&]<typename S>(S) {
         if constexpr (S::HAS_SINK_TOKENS) {

@@ -70,7 +70,7 @@ struct VisibleRange {
     }
 };
 
-// What a block must know to finish its results.
+// What a block must know to merge and write its results, after the main loop.
 struct EpilogueArgs {
     Columns columns;
     Scoring scoring;

@@ -45,7 +45,7 @@ def get_backend() -> Backend:
 
 
 def is_emulated() -> bool:
-    """Needs no GPU, as `get_backend` does."""
+    """Whether the emulator is selected. Unlike `get_backend`, this needs no GPU."""
     return os.environ.get(DEVICE_VARIABLE) == "emulator"
 
 

@@ -22,7 +22,7 @@ class Backend:
     """A kind of device. Work goes to its current device and stream, which `driver.scope` sets."""
 
     xp: ModuleType
-    """`cupy` or `numpy`."""
+    """The array module: `cupy` or `numpy`."""
     driver: Driver
     memory: DeviceMemory
     interop: Interop

@@ -29,7 +29,7 @@ def _digest(content: bytes) -> str:
 
 
 def _write_atomically(path: Path, content: bytes) -> None:
-    """Several processes may write the same file at once, and none may see a part of it."""
+    """Writes the file whole or not at all, since several processes may write and read it at once."""
     descriptor, name = tempfile.mkstemp(dir=path.parent, suffix=".partial")
     partial = Path(name)
     try:

@@ -12,15 +12,15 @@ from qdequant.structs import Struct
 PASCAL = 60
 """The oldest compute capability that any kernel is written for."""
 AMPERE = 80
-"""The first with `cp.async` and `mma.m16n8k16`."""
+"""The first compute capability with `cp.async` and `mma.m16n8k16`."""
 HOPPER = 90
-"""The first with clusters and dependent launch."""
+"""The first compute capability with clusters and dependent launch."""
 BLACKWELL = 100
-"""The first whose drivers all know PTX 8.6."""
+"""The first compute capability whose drivers all know PTX 8.6."""
 _GENERATIONS = {PASCAL: "Pascal", AMPERE: "Ampere", HOPPER: "Hopper"}
 
 DEFAULT_SHARED_BYTES = 48 * 1024
-"""What a block may have without asking."""
+"""The shared memory that a block may have without asking."""
 _DRIVER_SHARED_BYTES = 1024  # in each block
 
 MAX_GRID_HEIGHT = 65535
@@ -32,10 +32,10 @@ Dimensions = tuple[int, int, int]
 class Properties:
     name: str
     compute_capability: int
-    """90 for sm_90."""
+    """The major and minor version as one number: 90 for sm_90."""
     multiprocessors: int
     shared_bytes_per_block: int
-    """The most that `Module.entry` can grant."""
+    """The most shared memory that `Module.entry` can grant."""
     shared_bytes_per_multiprocessor: int
 
     def blocks_that_fit(self, shared_bytes: int) -> int:
@@ -43,7 +43,7 @@ class Properties:
         return self.shared_bytes_per_multiprocessor // (shared_bytes + _DRIVER_SHARED_BYTES)
 
     def shared_bytes_for(self, blocks: int) -> int:
-        """The most that each may have, if that many are to share a multiprocessor."""
+        """The most shared memory that each block may have, if that many are to share a multiprocessor."""
         return min(self.shared_bytes_per_block, self.shared_bytes_per_multiprocessor // blocks - _DRIVER_SHARED_BYTES)
 
     def require(self, generation: int, what: str) -> None:
@@ -61,7 +61,7 @@ class Geometry(NamedTuple):
     block: Dimensions
     shared_bytes: int = 0
     cluster: Dimensions | None = None
-    """In blocks. From Hopper on."""
+    """The size of a cluster in blocks. From Hopper on."""
     dependent: bool = False
     """Whether the kernel may start before the one ahead ends, and waits by `griddepcontrol`. From Hopper on."""
 
@@ -142,7 +142,7 @@ class Driver(ABC):
         """Readies a thread of our own for work on that GPU, which then breaks no other thread's graph capture."""
 
     def chain(self, launches: Launches, parameters: Struct, numbers: Mapping[str, int]) -> Chain:
-        """For kernels that take the same parameters: pointers first, and then these numbers."""
+        """Joins launches whose kernels take the same parameters: pointers first, and then these numbers."""
 
         def launch(arrays: Sequence[Any]) -> None:
             values = dict(zip(parameters.names, arrays, strict=False), **numbers)

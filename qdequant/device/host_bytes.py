@@ -29,13 +29,13 @@ def copy_bytes(source: Bytes, into: Bytes) -> None:
 
 
 def copy_of(source: Bytes) -> Bytes:
-    """Unlike reading a file's map, this leaves none of its pages resident."""
+    """A copy of the bytes. Unlike reading a file's map, this leaves none of its pages resident."""
     copy_bytes(source, copy := np.empty_like(source))
     return copy
 
 
 def copy_unchecked(source: Bytes, into: Bytes) -> None:
-    """For many pieces, with `check_all_intact` after the last, since each check is a system call."""
+    """Copies one of many pieces. Call `check_all_intact` after the last, since each check is a system call."""
     if backing := _backing_of(source):
         backing.read_view(source, into)
     else:

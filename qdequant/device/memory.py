@@ -65,18 +65,18 @@ class DeviceMemory(ABC):
 
     @abstractmethod
     def hold_for_queued_work(self, array: Array) -> None:
-        """Keeps it alive until the current stream's work is done, which its own stream may know nothing of."""
+        """Keeps the array alive until the current stream's work is done, which its own stream may know nothing of."""
 
     @abstractmethod
     def upload_all(self, hosts: Sequence[Sequence[Bytes]], advance: Callable[[int], object]) -> list[Array]:
-        """Many flat byte arrays, each joined from some pieces. Calls `advance` with each number of bytes done.
+        """Uploads many flat byte arrays, each joined from some pieces. Calls `advance` with each number of bytes done.
 
         If they do not all fit, raises a `MemoryError` that says how much was needed, and keeps none of them.
         """
 
     @abstractmethod
     def download(self, array: Array) -> npt.NDArray[Any]:
-        """A host copy. Waits for the current stream."""
+        """A host copy of the array. Waits for the current stream."""
 
     def download_later(self, array: Array) -> Callable[[], npt.NDArray[Any]]:
         """Queues a copy of a C-contiguous array, and gives what waits for just that."""

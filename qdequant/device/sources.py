@@ -20,7 +20,7 @@ def instantiate(file: str, constants: Mapping[str, int], types: Iterable[Enumera
 
 
 def shared_module(driver: Driver, text: str) -> Module:
-    """Loaded once for each GPU, so it must keep no caller's state in its constant bank."""
+    """The module of `text`, loaded once for each GPU. So it must keep no caller's state in its constant bank."""
     return _module(driver, driver.current_device(), text)
 
 

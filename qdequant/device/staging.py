@@ -17,14 +17,14 @@ from qdequant.device.host_bytes import Bytes, check_all_intact, copy_unchecked
 
 BUFFER_BYTES = 4 * 2**20
 SMALLEST_PIECE = 2**20
-"""A smaller copy is over before a thread has woken up."""
+"""The fewest bytes that a thread is given. A smaller copy is over before a thread has woken up."""
 _MOST_THREADS = 12
 
 
 class Transfer(NamedTuple):
     source: Bytes
     address: int
-    """On the device."""
+    """The target's address on the device."""
 
 
 class Event(Protocol):
@@ -66,7 +66,7 @@ class Staging:
         self._lock = threading.Lock()
 
     def upload(self, transfers: Sequence[Transfer], bus: Bus, advance: Callable[[int], object]) -> None:
-        """Returns when every source has been read. The last few copies may still be on their way."""
+        """Sends the transfers, and returns when every source has been read. The last may still be on their way."""
         pieces = collections.deque(self._pieces(transfers))
         reporting = threading.Lock()
 

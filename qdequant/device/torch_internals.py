@@ -112,7 +112,7 @@ def conversion_operator() -> Any:
 
 
 def is_view(operator: Any) -> bool:
-    """Also true of the end of a `reshape` that had to copy, which torch hides from autograd."""
+    """Whether an operator makes a view, or is the end of a `reshape` that had to copy, which autograd never sees."""
     return operator.is_view or operator is _modules["torch"].ops.aten._unsafe_view.default
 
 
@@ -150,7 +150,7 @@ def never_compiled(hook: Function) -> Function:
 
 
 def is_compiler_imported() -> bool:
-    """Until it is, nothing can be under `torch.compile`. This works without torch."""
+    """Whether torch's compiler is imported. Until then, nothing can be under it. This works without torch."""
     return "torch._dynamo" in _modules
 
 

@@ -18,7 +18,7 @@ _SPACING = 1 << 20
 
 
 def _spread(variables: Iterable[Declaration], address: int) -> dict[Declaration, int]:
-    """Leaves wide gaps, so that running off one variable does not land in the next."""
+    """Gives the variables addresses with wide gaps, so that running off one variable does not land in the next."""
     addresses = {}
     for variable in variables:
         addresses[variable] = address
@@ -27,7 +27,7 @@ def _spread(variables: Iterable[Declaration], address: int) -> dict[Declaration,
 
 
 def pack(variables: Iterable[Declaration]) -> tuple[dict[Declaration, int], int]:
-    """Their offsets when each follows the last, aligned, and where the last one ends."""
+    """The variables' offsets when each follows the last, aligned, and where the last one ends."""
     addresses = {}
     end = 0
     for variable in variables:

@@ -15,7 +15,7 @@ from .thread_set import Indices, ThreadSet
 
 
 class AsyncRaceDetector:
-    """`lines` has a row for each of the threads."""
+    """Records and checks the asynchronous accesses of a batch. `lines` always has a row for each of the threads."""
 
     def __init__(self, order: WarpOrder, block_count: int, bytes_per_block: int, warps_per_block: int) -> None:
         self._order = order

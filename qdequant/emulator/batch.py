@@ -40,7 +40,7 @@ class Launch:
 
     @property
     def ids_per_block(self) -> int:
-        """Thread ids are padded to whole warps, so that no warp spans two blocks."""
+        """A block's thread ids, which are padded to whole warps, so that no warp spans two blocks."""
         return round_up(math.prod(self.block), WARP_SIZE)
 
     def batches(self) -> Iterator["Batch"]:
@@ -77,7 +77,7 @@ class Batch(BatchState):
         return AsyncRaceDetector(self.order, self.block_count, self._shared_stride, self.warps_per_block)
 
     def pass_barrier(self, threads: ThreadSet) -> None:
-        """In each block, those of the threads that belong to it have met."""
+        """Records that these threads have met at a barrier, each with those of its own block."""
         self.races.pass_barrier(threads)
         self.order.meet(threads)
 

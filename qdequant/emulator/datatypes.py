@@ -18,7 +18,7 @@ POISON = 0x7FF7_7FF7_7FF7_7FF7
 
 @dataclass(frozen=True, eq=False)
 class Type:
-    """Registers hold unsigned bit patterns, in `storage`. `dtype` differs from it only for signed integers."""
+    """A PTX type. Registers hold unsigned bit patterns, in `storage`. `dtype` differs only for signed integers."""
 
     name: str
     bits: int

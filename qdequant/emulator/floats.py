@@ -8,7 +8,7 @@ import numpy as np
 
 from .datatypes import TYPES, Type, Value
 
-# Each rounds to an integer. The keys are PTX's modifiers.
+# The ways to round to an integer, by PTX's modifier.
 ROUNDERS: dict[str, Callable[[Value], Value]] = {
     "rn": np.rint,
     "rz": np.trunc,
@@ -31,7 +31,7 @@ class FloatEncoding(ABC):
 
     @abstractmethod
     def decode(self, patterns: Value) -> Value:
-        """The numbers, as float32 or float64."""
+        """The numbers that the bit patterns stand for, as float32 or float64."""
 
     @abstractmethod
     def _encode_nearest(self, numbers: Value) -> Value: ...
@@ -77,7 +77,7 @@ class _Native(FloatEncoding):
 class _Half(_Native):
     @cached_property
     def _numbers(self) -> Value:
-        """NumPy converts halves in software, and a table is faster."""
+        """Every half's value. NumPy converts halves in software, and this table is faster."""
         return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
     def decode(self, patterns: Value) -> Value:
@@ -109,7 +109,7 @@ TF32 = _TensorFloat(TYPES["tf32"], exponent_bits=8, precision=11)
 F32 = _Native(TYPES["f32"], exponent_bits=8, precision=24)
 F64 = _Native(TYPES["f64"], exponent_bits=11, precision=53)
 
-# By type name. A packed pair has the encoding of its halves.
+# The encodings by type name. A packed pair has the encoding of its halves.
 ENCODINGS: dict[str, FloatEncoding] = {
     "f16": F16,
     "f16x2": F16,

@@ -54,7 +54,7 @@ def analyse(entry: BasicBlock) -> None:
 
 
 def _skip_to_exit(block: BasicBlock | None) -> BasicBlock | None:
-    """A branch to a bare `ret` ends its threads at once, so that the rest count as all threads."""
+    """None for a bare `ret`: a branch to it then ends its threads at once, so that the rest count as all threads."""
     return block if block and (block.operations or block.successors) else None
 
 

@@ -64,7 +64,7 @@ def decodes(*opcodes: str, floats: bool | None = None) -> Callable[[Decoder], De
 
 
 class Instruction:
-    """A decoder takes the modifiers that it understands, and any that is left over is an error.
+    """A statement being decoded. Its decoder takes the modifiers that it understands, and any left over is an error.
 
     It resolves operands to slots through `source` and `destination`, which record what is read and written.
     """

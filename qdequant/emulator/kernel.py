@@ -74,7 +74,7 @@ class _Linker:
             self._append(statement, instruction, step)
 
     def _spins(self, index: int) -> bool:
-        """Only in such a loop is it the same whether a wait fails or holds its threads."""
+        """Whether the wait at `index` repeats until it succeeds. Only then may it hold its threads and never fail."""
         wait, *following = self._statements[index : index + 2]
         return any(
             branch.opcode in ("bra", "bra.uni")

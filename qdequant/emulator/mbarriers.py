@@ -15,7 +15,7 @@ MAX_COUNT = (1 << 20) - 1  # of arrivals, and of bytes
 
 @dataclass
 class Mbarrier:
-    """A copy counts as complete at once, but its data shows only when a wait has seen its phase end."""
+    """One barrier. A copy counts as complete at once, but its data shows only when a wait has seen its phase end."""
 
     order: WarpOrder
     column: int  # in the clocks
@@ -84,7 +84,7 @@ class Mbarriers:
 
 
 def _runs(threads: ThreadSet, address: Value) -> Iterator[tuple[int, slice]]:
-    """Neighbouring threads mostly name the same barrier, whose key is its block and its address."""
+    """The runs of neighbouring threads that name the same barrier, each with a key of its block and its address."""
     keys = threads.block << 32 | address.view(np.intp)
     edges = (np.flatnonzero(keys[1:] != keys[:-1]) + 1).tolist()
     for start, stop in pairwise([0, *edges, len(keys)]):

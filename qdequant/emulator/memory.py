@@ -33,11 +33,11 @@ class BufferAccess(NamedTuple):
 
 
 class Space(ABC):
-    """Addresses are uint64 values."""
+    """A state space of PTX. Its addresses are uint64 values."""
 
     @abstractmethod
     def locate(self, address: Value, size: int, threads: ThreadSet, access: Access) -> list[BufferAccess]:
-        """Takes aligned addresses."""
+        """The buffers and items that the addresses, which are aligned, fall into."""
 
     def writable_buffers(self) -> list[NDArray[Any]]:
         return []
@@ -193,7 +193,7 @@ class PrivateSpace(Space):
 
 
 class SharedSpace(PrivateSpace):
-    """Also checks for races."""
+    """Shared memory, whose accesses are also checked for races."""
 
     def __init__(self, size: int, block_count: int, races: RaceDetector, async_races: AsyncRaceDetector | None) -> None:
         super().__init__("shared", size, block_count, lambda threads: threads.block)
@@ -208,7 +208,7 @@ class SharedSpace(PrivateSpace):
         return targets
 
     def locate_lines(self, address: Value, threads: ThreadSet) -> BufferAccess:
-        """For a bulk copy or a `wgmma`, which checks for races itself."""
+        """Locates the lines of a bulk copy or a `wgmma`, which checks for races itself."""
         _check_alignment(address, LINE_BYTES, threads)
         return super().locate(address, LINE_BYTES, threads, Access.READ)[0]
 

@@ -27,7 +27,7 @@ class FlagUse:
 
 
 class WarpOrder:
-    """Time counts the accesses to shared memory, from 1, so a time also tells which access is meant.
+    """The warps' clocks. Time counts the accesses to shared memory, from 1, so a time also tells which is meant.
 
     In a kernel with `mbarrier` or `wgmma`, further columns tell what a warp knows of asynchronous work, and are passed
     on along with the rest.

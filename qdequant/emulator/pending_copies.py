@@ -30,7 +30,7 @@ class PendingCopy:
 
 
 class PendingCopies:
-    """Each thread numbers its own groups, since threads may commit different numbers of them."""
+    """A batch's copies in flight. Each thread numbers its own groups, since some may commit more than others."""
 
     def __init__(self, id_count: int, races: RaceDetector, async_races: AsyncRaceDetector | None) -> None:
         self._races = races
@@ -43,7 +43,7 @@ class PendingCopies:
         self._copies.append(PendingCopy(threads, group, target, threads.spread(values), threads.batch.instruction))
 
     def prolong_writes(self) -> None:
-        """A copy may write at any time up to its wait, so no barrier or flag before that covers it."""
+        """Records the copies in flight as writing still: no barrier or flag ahead of a copy's wait covers it."""
         for copy in self._copies:
             size, index = copy.values.itemsize, copy.target.index
             self._races.prolong_write(size, index, copy.threads, copy.instruction)

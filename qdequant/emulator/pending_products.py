@@ -8,7 +8,7 @@ from .thread_set import Indices, ThreadSet
 
 
 class PendingProducts:
-    """Each warp numbers its groups from 1. The tables have a row for each slot, and a column for each warp."""
+    """Which group of `wgmma` uses each register, as tables by slot and warp. Each warp numbers its groups from 1."""
 
     def __init__(self, order: WarpOrder, slot_count: int, warp_count: int) -> None:
         self._order = order
@@ -20,7 +20,7 @@ class PendingProducts:
         self._fences_at_write = np.zeros((slot_count, warp_count), np.int32)
 
     def issue(self, threads: ThreadSet, factors: Indices, accumulators: Indices) -> Value:
-        """Returns each warp's group. Slots come as columns."""
+        """Records a `wgmma` on those slots, which come as columns. Returns each warp's group."""
         warps, slots = threads.warps, np.concatenate([factors, accumulators])
         self._check_read(threads, factors)
         unfenced = self._fences_at_write[slots, warps] == self._fences[warps]

@@ -66,7 +66,7 @@ class RaceDetector:
         self._histories: dict[Access, _History] = {}
 
     def check(self, access: Access, size: int, index: Indices, threads: ThreadSet) -> None:
-        """Records first, so that warps that collide in this very instruction find each other."""
+        """Faults if the access races. It is recorded first, so that warps that collide in it find each other."""
         if self._warps_per_block == 1:
             return
         lines = self._record(access, size, index, threads, threads.batch.instruction)
@@ -75,12 +75,12 @@ class RaceDetector:
                 self._examine(access, size, index[suspects] * size, threads.select(suspects), earlier)
 
     def prolong_write(self, size: int, index: Indices, threads: ThreadSet, instruction: str) -> None:
-        """A write that has been checked is still going on."""
+        """Records that a write which has been checked is still going on."""
         if self._warps_per_block > 1:
             self._record(Access.WRITE, size, index, threads, instruction)
 
     def pass_barrier(self, threads: ThreadSet) -> None:
-        """Where a whole block meets, nothing that it did before can race any more."""
+        """Forgets the accesses of each block that meets as a whole, since they can race no more."""
         present = np.zeros((self._block_count, self._warps_per_block), bool)
         present.ravel()[threads.warp] = True
         whole_blocks = np.flatnonzero(present.all(axis=1))
@@ -88,7 +88,7 @@ class RaceDetector:
             history.forget(whole_blocks)
 
     def _record(self, access: Access, size: int, index: Indices, threads: ThreadSet, instruction: str) -> Indices:
-        """Returns each thread's line."""
+        """Adds the access to its history, and returns each thread's line."""
         if access not in self._histories:
             self._histories[access] = _History(self._block_count, self._bytes_per_block, self._warps_per_block)
         lines = index // (LINE_BYTES // size) if size < LINE_BYTES else index

@@ -78,7 +78,7 @@ class ThreadScheduler:
         return SchedulerSnapshot(places, self._registers.copy())
 
     def loop_error(self, message: str) -> EmulatorError:
-        """Blames the loop whose turn ended last."""
+        """An error that blames the loop whose turn ended last."""
         header, thread = self._last_loop
         return self._report(f"{header.label}:", Fault(message, thread))
 
@@ -88,7 +88,7 @@ class ThreadScheduler:
     # Running
 
     def _run_next_group(self, turn: set[BasicBlock]) -> bool:
-        """False if only resting groups could move. `turn` collects the blocks that are visited."""
+        """Moves one group, or returns False if only resting groups could move. `turn` collects the blocks visited."""
         waiting_order = sorted(self._groups.keys() - self._resting, key=lambda block: block.rank)
         # An mbarrier splits a group only as a last resort, since the others may yet end the wait for all of it.
         for may_split in (False, True):
@@ -139,7 +139,7 @@ class ThreadScheduler:
         return moves
 
     def _ends_turn(self, block: BasicBlock, moves: Moves) -> bool:
-        """Counts a trip for a move to the same or a lower rank, which every loop has."""
+        """Whether the turn's trips are used up. A trip is a move to the same or a lower rank, which every loop has."""
         for successor, members in moves:
             if successor and successor.rank <= block.rank:
                 self._trips += 1

@@ -56,12 +56,12 @@ class ThreadSet:
 
     @cached_property
     def leaders(self) -> Self:
-        """The first of each warp."""
+        """The set's first thread in each warp."""
         return self.select(np.flatnonzero(np.concatenate([[True], self.warp[1:] != self.warp[:-1]])))
 
     @property
     def warps(self) -> Indices:
-        """Each of them once."""
+        """The warps of the set's threads, each once."""
         return self.leaders.warp
 
     @cached_property

@@ -9,8 +9,8 @@ from .flow import BasicBlock
 from .scheduler import SchedulerSnapshot, ThreadScheduler
 from .steering import find_steering
 
-# For a loop that never repeats its state, such as one whose counter steps over its limit. The project's kernels
-# take some tens of thousands for a batch, and this many take seconds.
+# The bound for a loop that never repeats its state, such as one whose counter steps over its limit. The project's
+# kernels take some tens of thousands for a batch, and this many take seconds.
 MAX_INSTRUCTIONS = 1 << 22
 
 
@@ -32,7 +32,7 @@ class Watchdog:
         self._checkpoint = _Checkpoint([], None)
 
     def inspect(self, schedulers: list[ThreadScheduler]) -> None:
-        """To be called after each round."""
+        """Raises if the schedulers are in an endless loop. Call it after each round."""
         if sum(scheduler.instruction_count for scheduler in schedulers) > MAX_INSTRUCTIONS:
             raise schedulers[0].loop_error(
                 f"endless loop, probably: still running after {MAX_INSTRUCTIONS:,} instructions"

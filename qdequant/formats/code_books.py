@@ -84,13 +84,13 @@ def _odd_multiple(d: Float, scale: Int) -> Float:
 
 
 def _with_sign_word(block: Block, at: Index, magnitudes: Int, word: Int, unit: float) -> Codes:
-    """`word` serves 32 values: four times seven signs, then a 4-bit scale."""
+    """Codes whose `word` serves 32 values: four times seven signs, then a 4-bit scale."""
     scale = _odd_multiple(block.d.f16() * unit, word >> 28)
     return _with_seven_signs(magnitudes, word.bits((at // 8 % 4 * 7).value, 7), at, scale)
 
 
 def _with_seven_signs(magnitudes: Int, signs: Int, at: Index, scale: Float) -> Codes:
-    """The eighth makes the count of minuses even."""
+    """Codes with seven stored signs to eight values. The eighth makes the count of minuses even."""
     return _signed(magnitudes, (at % 8).choose(signs, signs.popcount() * 128 + signs >> 4), scale)
 
 
@@ -99,7 +99,7 @@ def _with_eight_signs(magnitudes: Int, signs: Int, at: Index, scale: Float) -> C
 
 
 def _signed(magnitudes: Int, four_signs: Int, scale: Float) -> Codes:
-    """Up to three more bits above the signs do no harm."""
+    """Codes whose signs are the low bits of `four_signs`. Up to three more bits above them do no harm."""
     return Codes(magnitudes, scale, signs=four_signs * _NIBBLE_TO_TOP_BITS)
 
 

@@ -47,7 +47,7 @@ class Codes(NamedTuple):
     signs: Int | None = None
     """Negates each code whose byte has its top bit set here. Such codes are 1 to 63, and have no `zero`."""
     factors: Factors | None = None
-    """Required where there is an offset, unless both it and the scale are float16 numbers."""
+    """The parts of the scale and the offset. An offset requires them, unless it and the scale are float16 numbers."""
 
     @classmethod
     def from_int8(cls, word: Int, scale: Float) -> "Codes":

@@ -18,7 +18,7 @@ class BlockField:
         return self._read(offset, 2)
 
     def u32(self, offset: Index | int = _START) -> Int:
-        """Like the other reads, takes its offset in bytes."""
+        """The word at `offset`, which is in bytes, as for the other reads."""
         return self._read(_START + offset, 4)
 
     def f16(self) -> Float:

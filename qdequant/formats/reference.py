@@ -41,7 +41,7 @@ def _f8_e4m3(blocks: Bytes) -> npt.NDArray[Any]:
 
 
 def _mxfp4_ollama(blocks: Bytes) -> npt.NDArray[Any]:
-    """ollama itself moves the nibbles to ggml's places as it loads them."""
+    """Decodes ollama's MXFP4 by moving the nibbles to ggml's places, as ollama itself does when it loads them."""
     nibbles = np.stack([blocks[:, 1:] & 15, blocks[:, 1:] >> 4], axis=-1).reshape(len(blocks), 2, 16)
     return quants.dequantize(np.hstack([blocks[:, :1], nibbles[:, 0] | nibbles[:, 1] << 4]), GGMLQuantizationType.MXFP4)
 
@@ -72,7 +72,7 @@ def dequantize(data: Bytes, format: Format) -> npt.NDArray[np.float32]:
 
 
 def random_blocks(format: Format, count: int, rng: np.random.Generator) -> Bytes:
-    """Any bytes are valid blocks, though some scales come out as Inf or NaN."""
+    """Blocks of random bytes. Any bytes are valid, though some scales come out as Inf or NaN."""
     return rng.integers(0, 256, count * format.block_bytes, dtype=np.uint8)
 
 

@@ -13,11 +13,11 @@ from qdequant.kvcache.settings import MAX_LENGTH
 _EMPTY = SequenceExtent(0, 0, 0)
 
 Undo = list[tuple[SequenceState, int, int, list[PageList]]]
-"""Sequences, each with its length, `recent_start` and pages."""
+"""What `undo` restores: sequences, each with its length, `recent_start` and pages."""
 
 
 class Allocator:
-    """A method that refuses has changed nothing. Only the first pool, that of the widest window, can run out.
+    """Hands out slots and pages. A method that refuses has changed nothing. Only the widest window's pool can run out.
 
     `states` is the truth, and what is free follows from it. Ctrl-C can stop a change at any point, so each is made with
     `_is_torn` set, and the next call that finds it so counts again.
@@ -51,7 +51,7 @@ class Allocator:
 
     @property
     def free_pages(self) -> int:
-        """With those that the next step will find behind the windows."""
+        """The first pool's free pages, with those that the next step will find behind the windows."""
         self._mend()
         return self.pools[0].free_pages(self.states.values(), self._passed_pages())
 
@@ -72,7 +72,7 @@ class Allocator:
             raise CacheFullError(f"the sequence needs {end - first} pages, and {self.free_pages} are free")
 
     def earlier_length(self, state: SequenceState, length: object) -> int:
-        """Checks that the sequence can go back to it."""
+        """Returns `length`, after checking that the sequence can be rolled back to it."""
         length, window = integer(length, "length", 0, state.length), self.layout.narrowest_window
         has_lost_positions = window is not None and state.floor > window
         if has_lost_positions and 0 < length < state.floor:
@@ -83,7 +83,7 @@ class Allocator:
         return length
 
     def add(self, sequence: SequenceHandle, extent: SequenceExtent = _EMPTY) -> SequenceState:
-        """A sequence with pages of its own, for the caller to fill. If it has any, `check_room_to_add` comes first."""
+        """Adds a sequence whose pages the caller will fill. Unless it is empty, `check_room_to_add` comes first."""
         self._check_free_slot()
         self._is_torn = True
         state = SequenceState(self._free_slots.pop(), len(self.pools))
@@ -121,7 +121,7 @@ class Allocator:
         return [copy for pool in self.pools for copy in pool.copies_from_overflow()]
 
     def remap(self, copies: list[PageCopy]) -> None:
-        """Gives the owners of each source its target, once the caller has made the copies."""
+        """Points the owners of each copied page to its copy, once the caller has made the copies."""
         self._is_torn = True
         for index in {copy.group for copy in copies}:
             targets = {source: target for group, source, target, _ in copies if group == index}
@@ -132,7 +132,7 @@ class Allocator:
         self._is_torn = False
 
     def grow(self, growth: Growth) -> list[PageCopy]:
-        """After `check_room` and `slide_windows`. Returns the copies that the caller must make."""
+        """Lengthens the sequences, after `check_room` and `slide_windows`. Returns the copies to make."""
         self._is_torn = True
         copies, ring_rows = [copy for pool in self.pools for copy in pool.grow(growth)], self.layout.ring_rows
         for state, count in growth:
@@ -161,7 +161,7 @@ class Allocator:
         self._is_torn = False
 
     def free(self, sequence: SequenceHandle) -> None:
-        """Does nothing if the sequence is not live."""
+        """Releases the sequence's slot and pages, if it is live."""
         if sequence in self.states:
             self._mend()
             self._is_torn = True
@@ -178,7 +178,7 @@ class Allocator:
             self._lagging.add(state)
 
     def _passed_pages(self) -> Iterator[int]:
-        """What `slide_windows` would release in the first pool."""
+        """The pages that `slide_windows` would release in the first pool."""
         if (pool := self.pools[0]).group.window is not None:
             for state in self._lagging:
                 yield from state.pages[0].between(*pool.indices(state.length - MAX_ROLLBACK, state.length))[1]

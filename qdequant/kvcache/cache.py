@@ -100,7 +100,7 @@ class KVCache:
         self._growth: Growth = []
 
     def __reduce__(self) -> NoReturn:
-        """A copy would go on using the constant banks of the original."""
+        """Refuses, since a copy would go on using the constant banks of the original."""
         raise TypeError("a KVCache cannot be copied or pickled; to reuse a sequence, fork it")
 
     @property
@@ -137,7 +137,7 @@ class KVCache:
 
     @property
     def capacity(self) -> int:
-        """Rounded up to whole pages."""
+        """The positions in the pool, rounded up to whole pages."""
         return self._settings.capacity
 
     @property
@@ -402,7 +402,7 @@ class KVCache:
         self._modules.write_tables(tables, overflow[:], self._idle_sources(step))
 
     def _idle_sources(self, step: StepCounts) -> Collection[str]:
-        """None that are known, since a caller's graph may replay any kernel after any plan."""
+        """The sources whose kernels the step will not run. Here none: a caller's graph may replay any after a plan."""
         return ()
 
     def _checked_layer(self, layer: int) -> int:

@@ -11,7 +11,7 @@ _SOFTCAP_RANGE = 1e-30, 1e30  # beyond it, the kernel's float32 quotient of scal
 
 
 def keys_and_values(backend: Backend, layer: LayerSpec, rows: int, k: object, v: object) -> tuple[Array, Array]:
-    """A latent layer's keys serve as both."""
+    """The checked `k` and `v`. A latent layer's keys serve as both."""
     keys, values, latent = layer.variant
     if latent and v is not None:
         raise ValueError("a latent layer takes no v: its values are the first v_dim channels of k")
@@ -43,7 +43,7 @@ def scoring(layer: LayerSpec, scale: object, softcap: object, window: object, ca
 
 
 def output(backend: Backend, out: object, shape: tuple[int, ...], q: Array, sinks: Array | None) -> Array:
-    """It may overlap `k` and `v`, which are copied before it is written."""
+    """The checked `out`. It may overlap `k` and `v`, which are copied before it is written."""
     array, memory = output_array(backend, out, shape, q.dtype), backend.memory
     is_q = q.shape == shape and memory.is_contiguous(q) and memory.address(q) == memory.address(array)
     if not is_q and overlaps(backend, q, array):

@@ -24,7 +24,7 @@ _CHECKSUM = struct.Struct("<I")
 
 
 def encode(layout: CacheLayout, sequence: SequenceExtent, fill: Callable[[Bytes], None]) -> bytes:
-    """`fill` writes the records."""
+    """The exported bytes of a sequence, whose records `fill` writes."""
     settings = json.dumps(_settings(layout), separators=(",", ":")).encode()
     *numbers, marks_uncentered = sequence
     head = _HEAD.pack(_MAGIC, VERSION if marks_uncentered else 1, *numbers, len(settings)) + settings
@@ -66,7 +66,7 @@ def decode(layout: CacheLayout, data: Any) -> tuple[SequenceExtent, Bytes]:
 
 
 def _layout_of_version_1(layout: CacheLayout, found: dict[str, Any]) -> CacheLayout:
-    """That which the same arguments gave, unless the sequence has today's centres."""
+    """The layout that this cache's arguments gave in version 1, unless the exported sequence has today's centres."""
     if layout.settings.center is not None or found.get("center") == _settings(layout)["center"]:
         return layout
     return migration.with_8_bits_uncentered(layout)
@@ -77,7 +77,7 @@ def _recent(layout: CacheLayout) -> int:
 
 
 def _settings(layout: CacheLayout) -> dict[str, Any]:
-    """Those that decide the bytes: `rotate` and `center` by their effect on each side."""
+    """The settings that decide the stored bytes. `rotate` and `center` are given by their effect on each side."""
     layers = [_layer_settings(layer) for layer in layout.layers]
     by_name = {name: [layer[name] for layer in layers] for name in layers[0]}
     return {"num_layers": len(layers), "recent": _recent(layout), **by_name}

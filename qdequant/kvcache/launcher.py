@@ -40,7 +40,7 @@ _StorePlanner = Callable[[Properties, LayerSpec, StepCounts], list[StorePlan]]
 class Scoring(NamedTuple):
     scale: float
     softcap: float
-    """0 for none."""
+    """The cap on scores, or 0 for none."""
     window: int
     causal: bool
     sinks: Array | None
@@ -61,7 +61,7 @@ class CacheLauncher:
         self._store(plan_append, layer, step, k, v, _NO_FRESH_ROWS)
 
     def read(self, layer: int, state: SequenceState, k: Array, v: Array) -> None:
-        """Fills `k` and `v` with the last positions."""
+        """Fills `k` and `v` with the sequence's last positions."""
         spec, group = self._layout.layers[layer], self._layout.locations[layer].group
         name, geometry = plan_read(spec, len(k))
         parameters = {
@@ -122,7 +122,7 @@ class CacheLauncher:
         return array, row_stride // size, head_stride // size, _type_code(array.dtype)
 
     def _stage_fresh(self, layer: int, step: StepCounts, k: Array, v: Array) -> tuple[Array, int]:
-        """The fields of `FRESH_ROWS`."""
+        """Writes the step's own rows to scratch as float16 tiles, and returns the fields of `FRESH_ROWS`."""
         spec, tiles = self._layout.layers[layer], round_up(step.rows, LONGEST_FETCH) // TILE
         fresh = self._memory.scratch((spec.kv_heads, tiles, spec.variant.fresh_tile_bytes), np.uint8), tiles
         if step.rows:

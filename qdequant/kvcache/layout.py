@@ -9,7 +9,7 @@ from qdequant.sizes import ceil_div, round_up
 LONGEST_FETCH = 2 * TILE
 """The most positions that attention fetches at once. Pages and rings are multiples of it."""
 FEW_ROWS = 8
-"""An entry with more rows than this is a prefill."""
+"""A sequence with more rows than this in a step is a prefill."""
 MAX_ROLLBACK = 64
 """The positions that `truncate` can always take off a sequence with a window."""
 
@@ -24,7 +24,7 @@ class LayerGroup(NamedTuple):
     page_size: int
     page_bytes: int
     pool_pages: int
-    """A group with a window may need more than these for a long step."""
+    """The pages in the pool. For a long step, a group with a window may need overflow pages too."""
     share: int
     """The consecutive pages that each sequence owns, or 0 if it takes them as it grows."""
 
@@ -47,7 +47,7 @@ class LayerLocation(NamedTuple):
 
 
 class CacheLayout:
-    """A slot is what a sequence has besides pages: the sink tokens and rings of all layers."""
+    """The sizes and offsets of pages and slots. A slot has a sequence's sink tokens and rings, for all layers."""
 
     def __init__(self, settings: CacheSettings) -> None:
         self.settings, self.layers = settings, settings.layers

@@ -7,6 +7,7 @@ import copy
 from collections.abc import Iterator
 
 import numpy as np
+import numpy.typing as npt
 
 from qdequant.device.host_bytes import Bytes
 from qdequant.kvcache.layout import CacheLayout
@@ -51,11 +52,11 @@ def _parts(old: CacheLayout, new: CacheLayout, sequence: SequenceExtent, records
 
 
 def _as_float16(side: Side, records: Bytes) -> Bytes:
-    """Records of 8 bits as records of 16. docs/kvcache-layout.md has the order of their values."""
+    """Converts records of 8 bits to records of 16. docs/kvcache-layout.md has the order of their values."""
     groups = *records.shape[:2], side.old.groups
     codes, scales = np.split(records, [side.old.code_bytes], axis=-1)
     by_piece = codes.reshape(*groups, 2, GROUP // _QUAD, 2).swapaxes(-1, -2).reshape(*groups, GROUP)
     with np.errstate(over="ignore", invalid="ignore"):
-        values = ((by_piece - _ZERO_CODE) * scales.copy().view("<f2")[..., None]).astype("<f2")
+        values: npt.NDArray[np.float16] = ((by_piece - _ZERO_CODE) * scales.copy().view("<f2")[..., None]).astype("<f2")
     values[np.isinf(values)] = np.nan  # as `append` stores them
     return np.reshape(values.view(np.uint8), (*groups[:2], side.sink_tokens.token_bytes))

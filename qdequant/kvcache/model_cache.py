@@ -12,12 +12,12 @@ from qdequant.kvcache.tables import StepCounts
 
 
 def padded_step(rows: int, decodes: int, prefills: int) -> StepCounts:
-    """Stands for any step with at most so many rows, sequences of one row, and sequences of more."""
+    """Counts that cover any step with at most so many rows, sequences of one row, and sequences of more."""
     return StepCounts(rows, decodes, 1, prefills, rows if prefills else 0, is_padded=True)
 
 
 class ModelCache(KVCache):
-    """Each layer has `query_heads` heads, and passes `k` and `v` to `attend` in every step that has a prefill."""
+    """A cache whose layers have `query_heads` heads, and pass `k` and `v` to `attend` in every step with a prefill."""
 
     _prefill_sources: Collection[str] = ()
     _decode_sources: Collection[str] = ()
@@ -55,7 +55,7 @@ class ModelCache(KVCache):
         return self._layout.slot_bytes + sum(group.window_pages * group.page_bytes for group in windows)
 
     def plan_padded(self, counts: Mapping[SequenceHandle, int], step: StepCounts) -> None:
-        """As `plan`. Attention leaves the rows that pad the step unwritten, or zero."""
+        """Starts a step as `plan` does, padded to `step`. Attention leaves the padding's rows unwritten, or zero."""
         self._start_step(self._allocator.growth(counts), step, None)
 
     def page_ids(self, seq: SequenceHandle) -> tuple[int, ...]:

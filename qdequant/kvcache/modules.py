@@ -20,7 +20,7 @@ class Modules:
         self._spill: Array | None = None
 
     def write_tables(self, tables: bytearray, targets: Sequence[Array], idle: Collection[str] = ()) -> None:
-        """`targets` are the arrays whose addresses the tables hold. The step runs no kernel of the `idle` sources."""
+        """Copies the tables to each module's bank, but for the `idle` sources. They hold the addresses of `targets`."""
         data = np.frombuffer(tables, np.uint8)
         if len(tables) > BANK_BYTES:
             spill = self._spill_of(len(tables))

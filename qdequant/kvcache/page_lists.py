@@ -28,7 +28,7 @@ class PageList:
         return self.first + len(self.ids)
 
     def between(self, first: int, end: int) -> tuple["PageList", tuple[int, ...]]:
-        """The pages with those indices, and the ids of the others."""
+        """The pages with indices from `first` to `end`, and the ids of the others."""
         start, stop = max(first - self.first, 0), max(end - self.first, 0)
         if not start and stop >= len(self.ids) and first == self.first:
             return self, ()
@@ -36,7 +36,7 @@ class PageList:
 
     @cached_property
     def directory(self) -> tuple[bytes, list[tuple[int, bytes]]]:
-        """Its words as if every list began at byte 0; and for each list, the place of its word and its ids."""
+        """The directory's words as if every list began at byte 0; and for each list, its word's index and its ids."""
         words, lists = array("i"), []
         for chunk_start in range(self.first - self.first % CHUNK_PAGES, self.end, CHUNK_PAGES):
             index = max(chunk_start, self.first)

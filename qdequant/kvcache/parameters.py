@@ -39,12 +39,12 @@ COMMON = (FLOAT_TYPE, LAYER_MEMORY, ROWS, FRESH_ROWS)
 
 STORE = Struct("StoreParameters", memory=LAYER_MEMORY, k=ROWS, v=ROWS, fresh=FRESH_ROWS, rows=np.uint32)
 
-# The sequence need not be in the step, and so in the tables.
+# `read` gets its sequence as parameters, since the tables have only the sequences of the step.
 READ = Struct(
     "ReadParameters",
     memory=LAYER_MEMORY,
     overflow=pointer("unsigned char"),
-    pages=pointer("const unsigned int"),  # from that of position `begin` on
+    pages=pointer("const unsigned int"),  # the page ids, from the page of position `begin` on
     k=pointer(),
     v=pointer(),
     type=FLOAT_TYPE,

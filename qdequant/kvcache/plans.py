@@ -15,7 +15,7 @@ from qdequant.sizes import ceil_div
 
 STORE_THREADS = 128
 TICKETS = 4096
-"""For each layer: the counters by which blocks find out which of them merges."""
+"""The counters that each layer has, by which the blocks of a split sequence find out which of them merges."""
 
 _BULK_ROWS = 128  # from here on, `append` is bound by throughput and not by latency
 
@@ -75,7 +75,7 @@ def _store_plan(kernel: str, gpu: Properties, layer: LayerSpec, rows: int, is_bu
 
 
 def _over_rows(sides: Iterable[Side], kv_heads: int, rows: int, is_bulk: bool = True) -> Geometry:
-    """A block takes one rotation's worth of values from each of some rows."""
+    """The launch of a kernel in store.cu, where a block takes one rotation's worth of values from each of some rows."""
 
     def blocks(side: Side) -> int:
         block_rows = STORE_THREADS * (side.bulk_octets if is_bulk else 1) * OCTET // side.rotation
@@ -117,7 +117,7 @@ def _decoding(gpu: Properties, layer: LayerSpec, queries: Queries, step: StepCou
 def _attend_plan(
     gpu: Properties, variant: Variant, shape: AttendShape, grid: Dimensions, publishers: int, least_shared: int = 0
 ) -> AttendPlan:
-    """`publishers` is the most blocks that may have only a part of the positions."""
+    """One launch of `attend`. `publishers` is the most blocks that may have only a part of the positions."""
     # With more blocks than tickets, the columns alone are work enough to go round.
     published_bytes = publishers * shape.partial_bytes(variant) if publishers <= TICKETS else 0
     shared_bytes = max(shape.shared_bytes(variant), least_shared)

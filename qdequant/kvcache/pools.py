@@ -26,7 +26,7 @@ class Pool(ABC):
         self.layout, self.index, self.group = layout, index, layout.groups[index]
 
     def indices(self, floor: int, length: int) -> tuple[int, int]:
-        """The first of the pages that such a sequence holds, and their end."""
+        """The range of page indices, as (first, end), that a sequence of this floor and length holds."""
         return self.group.window_start(floor) // self.group.page_size, ceil_div(length, self.group.page_size)
 
     def trim(self, state: SequenceState) -> Sequence[int]:
@@ -36,7 +36,7 @@ class Pool(ABC):
 
     @abstractmethod
     def free_pages(self, states: Iterable[SequenceState], leaving: Iterable[int]) -> int:
-        """Once each of `leaving` has lost an owner."""
+        """How many pages are free once each page in `leaving` has lost an owner."""
 
     @abstractmethod
     def pages_needed(self, growth: Growth) -> int: ...
@@ -191,10 +191,10 @@ class FixedShares(Pool):
         return [PageCopy(self.index, parent.slot * share, child.slot * share, len(child.pages[self.index].ids))]
 
     def release(self, pages: Sequence[int]) -> None:
-        """They stay with their slot."""
+        """Does nothing: pages stay with their slot."""
 
     def recount(self, states: Iterable[SequenceState]) -> None:
-        """There are no counts."""
+        """Does nothing: these pages have no reference counts."""
 
     def _counted(self, length: int) -> int:
         return ceil_div(length, self.layout.settings.page_size)

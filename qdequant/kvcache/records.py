@@ -25,9 +25,9 @@ class _Stretch(NamedTuple):
     side: int
     format: TileFormat
     tokens: range
-    """Counted from the first tile's start, and round a ring."""
+    """The records' tokens, counted from the first tile's start. In a ring they wrap round."""
     in_slot: slice | None
-    """Of a head's bytes."""
+    """The tiles' part of a head's bytes in the slot, or None if they lie in pages."""
     pair_bytes: int
     in_pair: int
 
@@ -92,7 +92,7 @@ def _size(layout: CacheLayout, stretch: _Stretch) -> int:
 
 
 class _HostCopy:
-    """Of a sequence's slot and pages."""
+    """A sequence's slot and pages in host memory."""
 
     def __init__(self, layout: CacheLayout, state: SequenceState) -> None:
         self._layout, self._state = layout, state
@@ -125,7 +125,7 @@ class _HostCopy:
                     yield by_token.transpose(0, 2, 4, 1, 3), places, part.view(item)
 
     def _tiles(self, stretch: _Stretch) -> Bytes:
-        """(pages, heads, tiles, bytes), where a slot is one page."""
+        """The stretch's tiles as (pages, heads, tiles, bytes), where a slot is one page."""
         layout, layer, location = (
             self._layout,
             self._layout.layers[stretch.layer],

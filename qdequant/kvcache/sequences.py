@@ -26,7 +26,7 @@ class SequenceHandle:
 
 
 class SequenceExtent(NamedTuple):
-    """What of a sequence decides which positions are stored, and how."""
+    """The numbers that decide which of a sequence's positions are stored, and how."""
 
     length: int
     recent_start: int

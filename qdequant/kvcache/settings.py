@@ -13,7 +13,7 @@ from qdequant.sizes import round_up
 MAX_PAGES = 1 << 16
 MAX_SEQUENCES = 1 << 16
 MAX_LENGTH = (1 << 30) - 1
-"""So that kernels can add any two positions."""
+"""The longest sequence, chosen so that kernels can add any two positions in 32 bits."""
 
 _MAX_HEAD_DIM, _MAX_V_DIM = 576, 512
 

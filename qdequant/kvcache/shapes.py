@@ -12,7 +12,7 @@ from qdequant.sizes import round_up
 
 COLUMN_TILE = 8
 STATIC_SHARED_BYTES = 128
-"""For a block's `EpilogueArgs` and its `mbarrier`s."""
+"""The shared memory for a block's `EpilogueArgs` and its `mbarrier`s."""
 
 _REGISTERS_PER_SM = 1 << 16
 _OTHER_REGISTERS = 96  # what a thread needs besides its sums, if it is not to spill
@@ -45,7 +45,7 @@ class AttendShape(ABC):
         """The main loop's shared memory, without the queries."""
 
     def partial_bytes(self, variant: Variant) -> int:
-        """One team's result: for each column, float32 sums and four more floats."""
+        """The size of one team's result: for each column, float32 sums and four more floats."""
         return self.columns * 4 * (variant.values.dim + 4)
 
     def shared_bytes(self, variant: Variant) -> int:
@@ -57,7 +57,7 @@ class AttendShape(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class MmaShape(AttendShape):
-    """Two stages are enough: a step in flight for each team keeps memory busy."""
+    """Attention by `mma`. Two stages are enough: a step in flight for each team keeps memory busy."""
 
     column_warps: int = 1
     slices: int = 1
@@ -106,13 +106,13 @@ class WgmmaShape(AttendShape):
         return self.stages * self.step * 2 * (variant.keys.dim + variant.values.dim)
 
     def value_products(self, variant: Variant) -> int:
-        """ptxas wants each `wgmma` to fit the registers that a thread has before `setmaxnreg`."""
+        """How many `wgmma` cover a row of values. ptxas wants each to fit a thread's registers before `setmaxnreg`."""
         return 1 if variant.values.dim <= _NARROW_ROW else 2
 
 
 @functools.cache
 def decode_shape(gpu: Properties, variant: Variant, column_tiles: int, fresh: bool) -> AttendShape:
-    """Teams that each stream their own positions, and never wait for one another."""
+    """The shape for decoding: teams that each stream their own positions, and never wait for one another."""
     step_tiles = 2 if variant.page_tile_bytes <= _SMALL_TILE_BYTES else 1
     shape = MmaShape(prefills=False, fresh=fresh, column_tiles=column_tiles, step_tiles=step_tiles)
     if _widest(variant) <= _WIDE_ROW:
@@ -123,7 +123,7 @@ def decode_shape(gpu: Properties, variant: Variant, column_tiles: int, fresh: bo
 
 @functools.cache
 def prefill_shape(gpu: Properties, variant: Variant, fresh: bool) -> AttendShape:
-    """Warps that share the positions, so that a tile is fetched and unpacked once for many queries."""
+    """The shape for prefills: warps share their positions, so a tile is fetched and unpacked once for many queries."""
     is_narrow = _widest(variant) <= _NARROW_ROW
     shape = functools.partial(MmaShape, prefills=True, fresh=fresh)
     if _widest(variant) > _WIDE_ROW:

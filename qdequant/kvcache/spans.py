@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 MAX_PARTS = 64
-"""Of one sequence. A single block merges them."""
+"""The most parts of one sequence. A single block merges them."""
 
 _FINE_WAVES = 2  # as many as are resident at once
 _EVEN_ENOUGH = 1.2

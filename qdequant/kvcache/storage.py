@@ -49,7 +49,7 @@ class Storage:
         self._memory.copy(self.slots[target], self.slots[source])
 
     def workspace(self, nbytes: int) -> Array:
-        """Calls are ordered, so all share one. Those that it has outgrown stay, since graphs may still use them."""
+        """Working memory that all calls share, as they are ordered. Outgrown arrays stay: graphs may still use them."""
         if not self._workspaces or self._workspaces[-1].nbytes < nbytes:
             self._workspaces.append(self._memory.allocate((1 << (nbytes - 1).bit_length(),), np.uint8))
         return self._workspaces[-1]

@@ -47,7 +47,7 @@ _ENTRY = Struct(
     uncentered_bit=np.uint32,
 )
 
-# An entry with many rows, and the rows of all earlier ones.
+# An entry with many rows, and the rows of all earlier prefills.
 _PREFILL = Struct("Prefill", entry=np.uint32, rows_before=np.uint32)
 
 RECORDS = (_HEADER, _SECTION, _SPAN, _ENTRY, _PREFILL)
@@ -58,12 +58,12 @@ class StepCounts(NamedTuple):
 
     rows: int
     short_entries: int
-    """Those with few rows, padding included."""
+    """The number of sequences with few rows, and of rows of padding."""
     short_rows: int
-    """The most that one of them has."""
+    """The most rows that a short entry has."""
     prefills: int
     prefill_rows: int
-    """In all of them together."""
+    """The rows of all prefills together."""
     is_padded: bool = False
     """Whether these numbers are only upper bounds, so that one graph serves many steps of a `Model`.
 
@@ -80,7 +80,7 @@ class StepCounts(NamedTuple):
 
 
 class Tables:
-    """A header, sections and prefills; and then for each group its spans, entries and directories."""
+    """Encodes a step as a header, sections and prefills; and then for each group its spans, entries and directories."""
 
     def __init__(self, layout: CacheLayout, multiprocessors: int) -> None:
         self._groups = layout.groups
@@ -88,7 +88,7 @@ class Tables:
         self._directories = [Directories.of(0, [])] * len(layout.groups)
 
     def encode(self, growth: Growth, overflow: Sequence[int], few_rows: int = FEW_ROWS) -> bytearray:
-        """For sequences that have just grown, given where each group's overflow pages are. `spill` is left at 0."""
+        """The tables for sequences that have just grown, with `spill` at 0. `overflow` has each group's address."""
         counts = [count for _, count in growth]
         rows, prefills, prefill_rows = sum(counts), [], 0
         for i in [i for i, count in enumerate(counts) if count > few_rows]:

@@ -31,12 +31,12 @@ class TileFormat(NamedTuple):
 
     @property
     def pieces(self) -> int:
-        """Of one token's codes in a group."""
+        """The number of pieces into which one token's codes in a group are cut."""
         return 1 if self.bits % 4 else self.bits // 4
 
     @property
     def code_bytes(self) -> int:
-        """Of one token."""
+        """The size of one token's codes."""
         return self.groups * GROUP * self.bits // 8
 
     @property
@@ -71,7 +71,7 @@ class Side(NamedTuple):
 
     @property
     def bulk_octets(self) -> int:
-        """One octet to a thread gives the shortest wait, and this many the fewest instructions for a value."""
+        """The octets that a thread takes in a long step. One gives the shortest wait, and more fewer instructions."""
         return min(self.rotation // GROUP, _MAX_BULK_OCTETS)
 
     @property
@@ -88,7 +88,7 @@ class Side(NamedTuple):
 
     @property
     def sink_tokens(self) -> TileFormat:
-        """Their tile's format, with the centre as one more token. Without sink tokens, it is that of the pages."""
+        """The format of the sink tokens' tile, with the centre as one more token. A side with none has its pages'."""
         return self.fresh._replace(tokens=SINK_TOKENS + 1) if self.has_sink_tokens else self.old
 
     @property
@@ -107,7 +107,7 @@ class Variant(NamedTuple):
 
     @classmethod
     def of_latent(cls, keys: Side, v_dim: int) -> "Variant":
-        """No rotation may mix the values' channels with the others."""
+        """The variant of a latent layer, where no rotation may mix the values' channels with the others."""
         dim = round_up(v_dim, GROUP)
         keys = keys._replace(rotation=min(keys.rotation, dim & -dim))
         return cls(keys, keys._replace(width=v_dim), latent=True)
@@ -126,7 +126,7 @@ class Variant(NamedTuple):
 
     @property
     def page_tile_bytes(self) -> int:
-        """Like the next three, for one head: keys and values together."""
+        """The size of one head's tile in a page. Like the next three, it counts keys and values together."""
         return sum(side.old.nbytes for side in self.stored)
 
     @property

@@ -23,7 +23,7 @@ def nbytes(format: Format) -> int:
 
 
 def in_shared_memory(format: Format, target: Int, threads: int) -> Memory:
-    """Has the block's first `threads` copy it there, and wait for each other."""
+    """Has the block's first `threads` copy the code book to `target`, and wait for each other."""
     code = target.code
     if size := nbytes(format):
         with code.count(code.special("tid.x") * VECTOR_BYTES, code.value(Int, size), threads * VECTOR_BYTES) as at:

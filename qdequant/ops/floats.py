@@ -9,7 +9,7 @@ from qdequant.ptx import Float, Half, Int, Long, Predicate
 
 _SIGNED_ZERO = 64
 _BASE, _BASE_BITS = 2.0**23, 0x4B000000
-"""The lowest byte of its mantissa counts ones, so a code that is moved there is added to it."""
+"""A float whose mantissa's lowest byte counts ones, so a code that is moved there is added to it."""
 
 QUIET_NAN = 0x7FFF7FFF
 """NaN as a float32, and in both halves as a float16 or bfloat16."""
@@ -24,7 +24,7 @@ def _without_signs(codes: Codes) -> Codes:
 
 
 def exact_values(codes: Codes) -> list[Float]:
-    """The four values, with the reference's bits."""
+    """The four values that the codes stand for, with the reference's bits."""
     codes = _without_signs(codes)
     base = codes.word.code.value(Int, hex(_BASE_BITS))
     signed = [codes.word.insert_byte(i, base, 0).as_float() - (_BASE + codes.zero) for i in range(QUAD)]
@@ -49,7 +49,7 @@ def _pack_float16(low: Float, high: Float) -> Int:
 
 
 def _pack_bfloat16(low: Float, high: Float) -> Int:
-    """In integers, since only Ampere and later have such a conversion."""
+    """Rounds two values to bfloat16 in integers, since only Ampere and later have such a conversion."""
 
     def round_upper_half(value: Float) -> Int:
         bits = value.as_int()

@@ -33,7 +33,7 @@ class Routine:
 
 
 def wide_parameters(pointers: Sequence[str], numbers: Sequence[str]) -> Struct:
-    """Each has 64 bits, as `Code.pointer` and `Code.parameter` read them."""
+    """A kernel's parameters, each of 64 bits, as `Code.pointer` and `Code.parameter` read them."""
     return Struct("Parameters", **dict.fromkeys(pointers, pointer()), **dict.fromkeys(numbers, np.uint64))
 
 

@@ -14,7 +14,7 @@ def copy_vector(target: Int, source: Long, when: Predicate | None = None, size: 
 
 
 def prefetch_to_l2(start: Long, nbytes: Int) -> None:
-    """The aligned vectors within that range. Only a hint, so it may run ahead of whatever writes them."""
+    """Prefetches the aligned vectors within that range. It is only a hint, so it may run ahead of their writer."""
     skipped = (start.code.value(Int, 0) - start.low()) % VECTOR_BYTES
     size = (nbytes.max(skipped) - skipped) // VECTOR_BYTES * VECTOR_BYTES
     start.code.emit(f"cp.async.bulk.prefetch.L2.global [{start + skipped.widen()}], {size}", size >= 1)
@@ -26,7 +26,7 @@ def let_next_kernel_start(code: Code, target: Target) -> None:
 
 
 def wait_for_previous_kernel(code: Code, target: Target) -> None:
-    """No array may be touched before this. No thread may leave before it either, or the next kernel would not wait."""
+    """Waits for the kernel ahead. No thread may touch an array before, or leave: the next kernel would not wait."""
     if target.has_dependent_launch:
         code.emit("griddepcontrol.wait")
 
@@ -44,7 +44,7 @@ class Barrier:
         self._code.emit(f"mbarrier.arrive.shared.b64 _, [{self._address}]", when)
 
     def arrive_after_copies(self) -> None:
-        """Once all that this thread began by `copy_vector` is done."""
+        """Arrives once all that this thread began by `copy_vector` is done."""
         self._code.emit(f"cp.async.mbarrier.arrive.noinc.shared.b64 [{self._address}]")
 
     def arrive_expecting(self, nbytes: Int | int, when: Predicate) -> None:
@@ -53,7 +53,7 @@ class Barrier:
     def copy_in_bulk(
         self, destination: Int, source: Long, nbytes: Int | int, when: Predicate, is_read_once: bool = False
     ) -> None:
-        """What is read once leaves the L2 first, and so does not push out what later kernels need."""
+        """Starts a bulk copy. What is read once leaves the L2 first, and does not push out what later kernels need."""
         space = "shared::cta" if self._target.copies_within_block else "shared::cluster"
         name = f"cp.async.bulk.{space}.global.mbarrier::complete_tx::bytes"
         operands = f"[{destination}], [{source}], {nbytes}, [{self._address}]"
@@ -63,7 +63,7 @@ class Barrier:
         self._code.emit(f"{name} {operands}", when)
 
     def wait(self, parity: Int) -> None:
-        """For the end of the last phase of that parity. A new barrier counts as past a phase of parity 1."""
+        """Waits for the end of the last phase of that parity. A new barrier counts as past a phase of parity 1."""
         action = "try_wait" if self._target.has_bulk_copies else "test_wait"
         self._code.spin(f"mbarrier.{action}.parity.shared.b64", f"[{self._address}], {parity}")
 
@@ -90,7 +90,7 @@ class Ring:
     STAGE_BYTES = 2 * _BARRIER_BYTES
 
     def __init__(self, target: Target, barriers: Int, stages: int, fillers: int, readers: int, fences: bool) -> None:
-        """With `fences`, bulk copies follow ordinary reads. A barrier of the whole block must come next."""
+        """Sets up the barriers; a block barrier must come next. With `fences`, bulk copies follow ordinary reads."""
         self._code, self._target, self._barriers, self._fences = barriers.code, target, barriers, fences
         stage = self._code.special("tid.x")
         self._full(stage).initialize(fillers, stage < stages)
@@ -101,7 +101,7 @@ class Ring:
         self._reading = _Cursor(self._code, stages, parity=0)
 
     def next_empty(self) -> tuple[Int, Barrier]:
-        """Waits for it, and gives the barrier at which its fillers arrive."""
+        """Waits for the next stage to be empty, and gives it with the barrier at which its fillers arrive."""
         stage, parity = self._filling.take()
         self._empty(stage).wait(parity)
         return stage, self._full(stage)
@@ -113,7 +113,7 @@ class Ring:
         return stage
 
     def release(self, stage: Int, when: Predicate | None = None) -> None:
-        """Every lane arrives. That costs no more than one doing so for its warp, which racecheck cannot follow."""
+        """Marks a stage as read. Every lane arrives: one for its warp is no quicker, and racecheck cannot follow it."""
         if self._fences:
             self._fence_bulk_copies()
         self._empty(stage).arrive(when)

@@ -6,11 +6,11 @@ _HOPPER = 90
 
 
 class Target(NamedTuple):
-    """The driver compiles a module for that compute capability and for any later one."""
+    """A module's target. The driver compiles the module for that compute capability and for any later one."""
 
     capability: int
     has_wgmma: bool = False
-    """Only Hopper itself has it, so such a module runs on no later GPU."""
+    """Whether the module uses `wgmma`. Only Hopper itself has it, so such a module runs on no later GPU."""
     copies_within_block: bool = False
     """Whether bulk copies say that they go to the block's own shared memory, which takes PTX 8.6.
 

@@ -24,7 +24,7 @@ _BITS_OF_ONE = 127 * EXPONENT_UNIT
 _ACCESS_TYPES = {1: "u8", 2: "u16", 4: "u32", 8: "v2.u32", 16: "v4.u32"}
 _READ_ONLY_SPACE = "global.nc"
 _LEAVE_MEMORY_ALONE = ("bra ", "ld.", "mma.", "mov.", "ret", "shfl.")
-"""Any other instruction may write memory, or let this thread see what others wrote."""
+"""The opcodes that keep earlier loads valid. Any other may write memory, or show this thread what others wrote."""
 
 
 class Register:
@@ -44,7 +44,7 @@ class Register:
         return self.code.compute(type(self), f"shfl.sync.{mode}.b32", f"{self}, {lane}, {LANES - 1}, 0xffffffff")
 
     def uniform(self) -> Self:
-        """Itself, if all lanes agree on it. From the shuffle ptxas learns that, and keeps one copy for the warp."""
+        """This value, on which all lanes must agree. The shuffle tells ptxas so, which keeps one copy for the warp."""
         return self.shuffle("idx", 0)
 
     def __bool__(self) -> bool:
@@ -82,7 +82,7 @@ class Half(Register):
 
 
 class _Integer(Register):
-    """Unsigned and wrapping, unless a method says otherwise."""
+    """An integer register, which is unsigned and wraps, unless a method says otherwise."""
 
     __slots__ = ()
     width: ClassVar[int]
@@ -149,7 +149,7 @@ class _Integer(Register):
         return self._apply("max.s", low)._apply("min.s", high)
 
     def to_float(self) -> Float:
-        """The value, read as signed."""
+        """The value as a float, read as signed."""
         return self.code.compute(Float, f"cvt.rn.f32.s{self.width}", self.name)
 
 
@@ -249,7 +249,7 @@ class _EveryOtherByte(Int):
 
 
 class Float(Register):
-    """Every operation is rounded on its own: an explicit `.rn` also forbids ptxas to fuse it with another."""
+    """A float32 register. Every operation is rounded on its own: an explicit `.rn` forbids ptxas to fuse it."""
 
     __slots__ = ()
     prefix, storage = "%r", "b32"
@@ -273,11 +273,11 @@ class Float(Register):
         return self.code.compute(Predicate, "setp.ge.f32", f"{self.name}, {_operand(other)}")
 
     def max(self, other: Float) -> Float:
-        """Passes over a NaN."""
+        """The greater of the two, passing over a NaN."""
         return self.code.compute(Float, "max.f32", f"{self}, {other}")
 
     def reciprocal_of_power_of_two(self) -> Float:
-        """Mirrors the exponent around that of 1."""
+        """The exact reciprocal, made by mirroring the exponent around that of 1."""
         return self.code.compute(Float, "sub.u32", f"{2 * _BITS_OF_ONE:#x}, {self}")
 
     def fma(self, factor: Float | float, addend: Float) -> Float:
@@ -363,7 +363,7 @@ class Code:
         return known[key]  # type: ignore[no-any-return]
 
     def load_or_zero(self, space: str, address: Int | Long, offset: int, size: int, when: Predicate) -> list[Int]:
-        """Read anew."""
+        """The words at the address, or zeros where `when` fails. No earlier load serves for them."""
         words = [self.register(Int) for _ in range(max(1, size // 4))]
         for word in words:
             self.emit(f"mov.b32 {word}, 0")
@@ -383,7 +383,7 @@ class Code:
         self.emit(f"st.{space}.{_ACCESS_TYPES[size]} [{address}], {vector(words)}", when)
 
     def fetch_and_add(self, space: str, address: Int | Long, addend: Int | int, when: Predicate | None = None) -> Int:
-        """Atomically."""
+        """Adds to a word atomically, and gives its old value."""
         before = self.register(Int)
         self.emit(f"atom.{space}.add.u32 {before}, [{address}], {addend}", when)
         return before
@@ -423,7 +423,7 @@ class Code:
 
     @contextlib.contextmanager
     def repeat(self, stop: Int | int, start: Int | int = 0, stride: Int | int = 1) -> Iterator[Int]:
-        """Like `range`, but the body runs at least once."""
+        """A loop like `range`, but the body runs at least once."""
         counter = Variable(self.value(Int, str(start)))
         with self.loop() as again_if:
             turn = counter.get()
@@ -433,7 +433,7 @@ class Code:
 
     @contextlib.contextmanager
     def count(self, start: Int, stop: Int, stride: Int | int) -> Iterator[Int]:
-        """Like `range`."""
+        """A loop like `range`, whose body may not run at all."""
         with self.when(start < stop), self.repeat(stop, start, stride) as turn:
             yield turn
 
@@ -457,7 +457,7 @@ class Code:
         return "\n".join(declarations + self._lines)
 
     def as_kernel(self, name: str, parameters: Struct, directives: Sequence[str] = ()) -> str:
-        """`parameters` come from `wide_parameters`."""
+        """The text of a kernel with this body. `parameters` come from `wide_parameters`."""
         declared = ",\n".join(f"    .param .u64 {parameter}" for parameter in parameters.names)
         return "\n".join([f".visible .entry {name}(\n{declared}\n)", *directives, "{", self.body(), "    ret;", "}"])
 
@@ -474,7 +474,7 @@ class Variable(Generic[R]):
 
     def __init__(self, initial: R) -> None:
         self.register = initial.code.register(type(initial))
-        """Only for instructions that update it in place."""
+        """The register itself, only for instructions that update it in place."""
         self.set(initial)
 
     def get(self) -> R:

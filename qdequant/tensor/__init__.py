@@ -85,7 +85,7 @@ class Tensor:
         return self._with(packed.slices(index % count, ()))
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> NoReturn:
-        """NumPy would otherwise wrap the tensor in an array of one object."""
+        """Refuses, since NumPy would otherwise wrap the tensor in an array of one object."""
         raise TypeError(f"{self!r} is packed: dequantize gives its values")
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -58,7 +58,7 @@ def from_reader(tensor: gguf.ReaderTensor) -> PackedData:
 
 @functools.lru_cache(maxsize=1024)
 def _judge_items(format: Format, dtype: Any, itemsize: int, has_shape: bool) -> _Items:
-    """A shape that fits the bytes shows that they are meant as bytes, unless it would also fit the array's values."""
+    """Whether an array's items are meant as bytes. A shape that fits them says so, unless it also fits their values."""
     name = getattr(dtype, "name", None) or str(dtype).removeprefix("torch.")
     if not isinstance(format, PlainFormat):  # frameworks keep blocks in arrays of any dtype
         return _Items.LOOK_UNPACKED if name in _VALUE_DTYPES and not has_shape else _Items.FIT

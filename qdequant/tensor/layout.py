@@ -14,7 +14,7 @@ from qdequant.sizes import ceil_div
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Values lie flat in C order, unless `padded`: then each row of the last axis ends with an unfilled block."""
+    """A shape in a format. Values lie flat in C order, unless `padded`: then each row ends with an unfilled block."""
 
     format: Format
     shape: tuple[int, ...]

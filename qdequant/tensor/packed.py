@@ -12,7 +12,7 @@ BYTE = np.dtype(np.uint8)
 
 
 class PackedData(NamedTuple):
-    """`data` is a C-contiguous array of any shape and dtype: NumPy's on the host, or the back end's."""
+    """Packed bytes. `data` is a C-contiguous array of any shape and dtype: NumPy's on the host, or the back end's."""
 
     data: Array
     layout: Layout
@@ -30,7 +30,7 @@ class PackedData(NamedTuple):
         return PackedData(self.flat_bytes()[first_byte : first_byte + layout.nbytes], layout)
 
     def on_device(self, backend: Backend) -> "PackedData":
-        """Itself, or a copy for the length of one call."""
+        """This data on the device: itself, or a copy for the length of one call."""
         if isinstance(self.data, backend.xp.ndarray):
             if backend.xp is np:  # the emulator reads a mapped file where it lies
                 check_intact(self.data)

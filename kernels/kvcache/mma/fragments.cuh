@@ -76,7 +76,8 @@ struct ValueGroup {
     Half2 operands[2][4];  // for values 0 and 1 of each quad, then 2 and 3
 };
 
-// `keep` has ones for the lane's tokens that are in use. Others may hold NaN, which a weight of 0 would not silence.
+// One group of a tile's values, scaled. `keep` has ones for the lane's tokens that are in use. Others may hold NaN,
+// which a weight of 0 would not silence.
 template <typename F>
 DEVICE ValueGroup load_values(const u8* tile, int group, const u32 (&keep)[2]) {
     QuadPair<F> halves[2];

@@ -93,7 +93,7 @@ public:
 private:
     using ByLane = uint4[2][WARP];
 
-    // Whether it has the warp's `group`, in the round that starts with group `first`.
+    // Whether side S has the warp's `group`, in the round that starts with group `first`.
     template <typename S>
     static DEVICE bool side_has(int first, int group) { return first + COLUMN_WARPS <= S::GROUPS || group < S::GROUPS; }
 

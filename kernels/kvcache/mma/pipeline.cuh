@@ -21,7 +21,7 @@ DEVICE void copy_as_team(u8* to, const u8* from) {
     }
 }
 
-// For a step whose keys and values may lie apart.
+// Copies a step whose keys and values may lie apart.
 template <typename R>
 DEVICE void copy_sides(u8* to, const u8* keys, const u8* values) {
     copy_as_team<R::KeyFormat::TILE_BYTES>(to, keys);

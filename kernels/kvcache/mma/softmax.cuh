@@ -144,7 +144,7 @@ private:
         }
     }
 
-    // Every slice adds in the same order, so that all go on with the same bits.
+    // Adds up the slices' scores. Every slice adds in the same order, so that all go on with the same bits.
     template <int TILES>
     DEVICE void add_slices(Scores (&scores)[TILES]) const {
 #pragma unroll

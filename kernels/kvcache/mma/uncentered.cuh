@@ -14,11 +14,11 @@ public:
 
     DEVICE UncenteredGroups(const u8* tiles, const Centers& centers) : tiles(tiles), centers(centers) {}
 
-    // Whole warps call these two.
+    // Whether any of the step's groups of keys, or of values, is marked. Whole warps call these two.
     DEVICE bool in_keys() const { return any_marked<Keys, typename R::KeyFormat>(0); }
     DEVICE bool in_values() const { return any_marked<Values, typename R::ValueFormat>(R::VALUES_AT); }
 
-    // For this lane's token in that half of the tile.
+    // Whether the group is marked, for this lane's token in that half of the tile.
     DEVICE bool has_key_mark(int tile, int group, int half) const {
         const int scale_at = R::KeyFormat::scale_at(group, half * HALF_TILE + lane_g());
         return at<u16>(tiles + tile * R::PAIR_BYTES, scale_at) & UNCENTERED_BIT;

@@ -13,12 +13,12 @@ struct WgmmaOperand {
     static constexpr int PIECE_STRIDE = ROWS * sizeof(uint4), MATRIX_BYTES = 8 * sizeof(uint4);
     uint4 pieces[GROUPS][QUAD][ROWS];
 
-    // For a product that sums over channels: the `k`th 16 of them, from row `first_row` on.
+    // The descriptor for a product that sums over channels: the `k`th 16 of them, from row `first_row` on.
     DEVICE u64 by_channels(int k, int first_row = 0) const {
         return describe_operand(&pieces[0][0][first_row], PIECE_STRIDE, MATRIX_BYTES) + 2 * k * ROWS;
     }
 
-    // For a product that sums over rows: the `k`th 16 of them, from channel `first_channel` on.
+    // The descriptor for a product that sums over rows: the `k`th 16 of them, from channel `first_channel` on.
     DEVICE u64 by_rows(int k, int first_channel) const {
         return describe_operand(pieces, MATRIX_BYTES, PIECE_STRIDE) + 16 * k + first_channel / 8 * ROWS;
     }
@@ -27,7 +27,7 @@ struct WgmmaOperand {
 template <typename S>
 using Stage = WgmmaOperand<S::GROUPS, STEP>;
 
-// A block's steps are counted by `turn`, from 0.
+// The barriers at which one side's stages change hands. A block's steps are counted by `turn`, from 0.
 struct StageBarriers {
     Barrier filled[STAGES], emptied[STAGES];
 

@@ -72,7 +72,7 @@ public:
         }
     }
 
-    // Once no product is in flight.
+    // Rescales the sums and packs the weights for their product. No product may be in flight.
     DEVICE void take_weights() {
         if (has_moved) {
 #pragma unroll

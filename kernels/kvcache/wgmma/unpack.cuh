@@ -116,7 +116,7 @@ private:
         }
     }
 
-    // `index` counts tokens from the start of any earlier tile.
+    // Writes one token of `tile` to the stage. `index` counts tokens from the start of any earlier tile.
     template <typename F>
     static DEVICE void unpack(const Centers& centers, const u8* tile, u32 index, Stage<S>& stage) {
         const int token = index % TILE;
@@ -140,7 +140,7 @@ private:
         }
     }
 
-    // `marks` has a bit for each of the thread's own groups that was coded with the centre left in.
+    // Takes the centre off the thread's own groups that were coded with it left in. `marks` has a bit for each.
     static DEVICE void center_groups(const Centers& centers, u32 marks, Stage<S>& stage) {
 #pragma unroll 1
         for (int i = 0; marks; ++i, marks >>= 1) {

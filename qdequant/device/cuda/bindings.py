@@ -11,19 +11,19 @@ from qdequant.device.driver import Geometry
 from qdequant.errors import NoDeviceError
 
 Reply = tuple[Any, ...]
-"""A status, which is 0 for success, and then any results."""
+"""What a driver call returns: a status, which is 0 for success, and then any results."""
 
 
 @functools.lru_cache(maxsize=4096)
 def prepared_launch(function: int, geometry: Geometry, stream: int, parameter_table: int) -> Callable[[], Reply]:
-    """Launches with whatever the table points to by then."""
+    """A function that launches the kernel with whatever the table points to by then."""
     api = driver()
     config = _launch_config(geometry, stream)
     return functools.partial(api.cuLaunchKernelEx, config, api.CUfunction(function), parameter_table, 0)
 
 
 def capture_id(stream: int) -> int:
-    """Tells the capture that the stream is in from every other of this process."""
+    """The id of the capture that the stream is in, which is unique in this process."""
     status, _, number, *_ = driver().cuStreamGetCaptureInfo(stream)
     return int(checked((status, number)))
 
@@ -44,7 +44,7 @@ def relaxed_capture() -> Iterator[None]:
 
 
 def device_of_stream(stream: int) -> int:
-    """By way of its context, since `cuStreamGetDevice` needs a driver for CUDA 12.8."""
+    """The stream's GPU, found by way of its context, since `cuStreamGetDevice` needs a driver for CUDA 12.8."""
     api = driver()
     checked(api.cuCtxPushCurrent(checked(api.cuStreamGetCtx(stream))))
     try:

@@ -43,7 +43,7 @@ class CudaRecorder:
 
 
 def _lend_block(kept: list[cupy.cuda.MemoryPointer], nbytes: int) -> cupy.cuda.MemoryPointer:
-    """A pool that runs out frees its idle blocks, which graphs still write to. So it gets them only on loan."""
+    """Lends a block to the recorder's pool. If it owned them, it might free idle blocks that graphs still write to."""
     kept.append(block := cupy.get_default_memory_pool().malloc(nbytes))
     owner = None  # or the block would outlive the recorder, in the cycles among the pool's chunks
     return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.ptr, nbytes, owner, block.device_id), 0)
@@ -61,7 +61,7 @@ class GraphBuilder:
         self._dependent_launches: list[tuple[Any, Any]] = []
 
     def add(self, function: int, geometry: Geometry, parameter_table: int) -> None:
-        """Copies the parameters as they now are."""
+        """Appends a kernel node, with a copy of the parameters as they now are."""
         assert geometry.cluster is None
         node, earlier = self._node, self._last
         node.func, node.kernelParams, node.sharedMemBytes = function, parameter_table, geometry.shared_bytes

@@ -45,7 +45,7 @@ def device_of(value: Any) -> int | None:
 
 
 def _from_array_interface(value: Any) -> Array:
-    """`cupy.asarray` would block the host on the producer's stream; our stream waits for it instead."""
+    """Adopts the array, and has our stream wait for its producer's. `cupy.asarray` would block the host on that."""
     producer = value.__cuda_array_interface__.get("stream")
     if producer is not None and not streams.is_capturing():
         cupy.cuda.get_current_stream().wait_event(streams.as_stream(producer).record())

@@ -46,7 +46,7 @@ class CudaMemory(DeviceMemory):
             return self._hold_for_graph(cupy.ndarray, shape, dtype)
 
     def _own_scratch(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
-        """A graph keeps its scratch for good, so its calls take turns with it. A pool keeps each stream's apart."""
+        """Scratch from CuPy. A graph keeps its scratch for good, so its calls reuse a pool, stream by stream."""
         if not is_capturing():
             return cupy.ndarray(shape, dtype)
         capture = bindings.capture_id(cupy.cuda.get_current_stream().ptr)
@@ -141,7 +141,7 @@ class CudaMemory(DeviceMemory):
             self._hold_until_done(pinned, stream)
 
     def _hold_until_done(self, memory: object, stream: cupy.cuda.Stream) -> None:
-        """It must not return to its pool while work on it is pending."""
+        """Keeps `memory` from returning to its pool until the stream's queued work is done."""
         with self._pending_lock:
             pending, spare_event = self._pending_copies[runtime.getDevice()], None
             while pending and pending[0][0].done:

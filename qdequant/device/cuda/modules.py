@@ -117,7 +117,7 @@ class CudaChain:
         self._pack = struct.Struct(f"<{len(pointers)}Q{len(self._numbers)}s").pack_into
         self._buffers = _ParameterBuffers(parameters)
         self._prepared: tuple[tuple[int, int] | None, list[Callable[[], bindings.Reply]]] = None, []
-        """For the last stream and thread."""
+        """The launches that were prepared for the last stream and thread."""
 
     def __call__(self, arrays: Sequence[Any]) -> None:
         self._launch([0 if array is None else array.data.ptr for array in arrays], get_current_stream(self._device).ptr)

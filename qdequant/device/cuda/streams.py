@@ -64,7 +64,7 @@ class _StreamHandle:
 
 
 def _device_of(given: object, stream: cupy.cuda.Stream) -> int:
-    """CuPy knows it only for streams that it made, and torch for all of its own."""
+    """The stream's GPU. CuPy knows it only for streams that it made, and torch for all of its own."""
     if stream.ptr <= PER_THREAD:  # each GPU has a default stream under that handle
         return _ANY_DEVICE
     device = int(getattr(given, "device_index", stream.device_id))

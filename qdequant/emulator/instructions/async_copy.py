@@ -56,7 +56,7 @@ def _issue(instruction: Instruction, sizes: tuple[int, ...]) -> Step:
 
 
 def _source_size(instruction: Instruction, operand: str, size: int) -> Reader:
-    """The last operand is either a number of bytes, or a predicate that says to read none."""
+    """Reads the bytes to copy from the last operand: either their number, or a predicate that says to read none."""
     if instruction.is_predicate(operand):
         ignored = instruction.source(operand, PRED)
         return lambda registers: np.where(registers[ignored], 0, size)

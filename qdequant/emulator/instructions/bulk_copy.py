@@ -71,7 +71,7 @@ def _prefetch_in_bulk(instruction: Instruction) -> Step:
 
 @decodes("createpolicy")
 def create_policy(instruction: Instruction) -> None:
-    """A policy is only a hint, which nothing here reads."""
+    """A cache policy is only a hint, which nothing here reads."""
     for modifier in ("fractional", "L2::evict_first", "b64"):
         instruction.require(modifier)
     instruction.operands(2)

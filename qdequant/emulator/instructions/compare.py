@@ -31,7 +31,7 @@ _COMPARABLE = BITS + INTEGERS + ARITHMETIC_FLOATS
 
 
 def _comparison(instruction: Instruction, kind: Type) -> Function:
-    """The test, as a function of two bit patterns. For a packed pair, it tests one half."""
+    """The instruction's comparison, as a function of two bit patterns. For a packed pair, it tests one half."""
     if kind.is_float:
         test, encoding = _FLOAT[instruction.require(*_FLOAT)], ENCODINGS[kind.name]
         if instruction.take("ftz"):

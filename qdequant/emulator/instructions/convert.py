@@ -40,7 +40,7 @@ def convert(instruction: Instruction) -> Step:
 
 
 def _reader(source: Type, flush: bool) -> Function:
-    """From a register, which may be wider than the type, to numbers."""
+    """The function from a register, which may be wider than the type, to numbers."""
     if not source.is_float:
         return lambda pattern: pattern.astype(source.dtype, copy=False)
     encoding = ENCODINGS[source.name]

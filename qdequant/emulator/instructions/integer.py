@@ -62,7 +62,7 @@ def multiply_add(instruction: Instruction) -> Step:
 
 @decodes("dp2a")
 def dot_of_pairs(instruction: Instruction) -> Step:
-    """NVRTC makes it of offsets that it knows to be small."""
+    """`dp2a`, which NVRTC makes of offsets that it knows to be small."""
     first_bit = 0 if instruction.require("lo", "hi") == "lo" else 16
     kind, _ = instruction.type("u32"), instruction.type("u32")
 

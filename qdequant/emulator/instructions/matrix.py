@@ -36,7 +36,7 @@ def _tile(value: Value) -> Value:
 
 
 def gather_tiles(registers: Registers, slots: list[int], tile_rows: int, warps: int) -> Value:
-    """(warps, 8 * tile_rows, words)"""
+    """The matrix that those registers hold in each warp, as (warps, 8 * tile_rows, words)."""
     words = np.empty((warps, tile_rows, 8, len(slots) // tile_rows, 4), np.uint32)
     for index, slot in enumerate(slots):
         words[:, index % tile_rows, :, index // tile_rows] = _tile(registers[slot])
@@ -44,7 +44,7 @@ def gather_tiles(registers: Registers, slots: list[int], tile_rows: int, warps: 
 
 
 def _numbers(words: Value, kind: Type) -> Value:
-    """float64 holds every product exactly, and every sum of integer ones."""
+    """The words' elements in float64, which holds every product exactly, and every sum of integer ones."""
     elements = words.view(kind.dtype)
     return (ENCODINGS[kind.name].decode(elements) if kind.is_float else elements).astype(np.float64)
 

@@ -20,7 +20,7 @@ def _take_type(instruction: Instruction) -> None:
 
 
 def use_barrier(address: Reader, registers: Registers, threads: Threads) -> Value:
-    """Each thread's address. The use counts as a strong read, and so must be ordered after `mbarrier.init`."""
+    """The barrier's address for each thread. The use is a strong read, and so must be ordered after `mbarrier.init`."""
     location = address(registers)
     if location.ndim:
         # One thread can stand for the like ones in its warp.

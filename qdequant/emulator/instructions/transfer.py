@@ -24,7 +24,7 @@ def take_space(instruction: Instruction, *choices: str) -> str:
 
 
 def take_ordering(instruction: Instruction, default: str = "weak") -> str:
-    """Every access is seen by all threads at once, so this matters only to races, and any scope covers a block."""
+    """Takes the scope and the ordering. All threads see an access at once, so only the race checks need the latter."""
     instruction.take(*SCOPES)
     return instruction.take(*_ORDERINGS) or default
 

@@ -44,7 +44,7 @@ _DIRECTIVES = (f".maxntid {LANES * WARPS}",)
 
 @functools.cache
 def parameters(kernel: str, divides: bool) -> Struct:
-    """A vector kernel has one output type, and its rows are whole slices."""
+    """A kernel's parameters. A vector kernel needs fewer: it has one output type, and its rows are whole slices."""
     numbers = ["index_bytes", "slices", "rows", "columns", "row_bytes"]
     if kernel == GENERAL_KERNEL:
         numbers += ["rows_per_slice", "out_type"]
@@ -66,7 +66,7 @@ def general_run(format: Format) -> int:
 
 
 def source_alignment(format: Format, run: int) -> int:
-    """What a vector kernel needs of the address of each row."""
+    """The alignment that a vector kernel needs of the address of each row."""
     return math.gcd(_unit(format, run)[1], VECTOR_BYTES)
 
 
@@ -233,7 +233,7 @@ def _decode(format: Format, memory: Memory, at: Index, run: int) -> list[Float]:
 
 
 def _divide(values: list[Float]) -> list[Float]:
-    """By the power of two at `divisor`."""
+    """Divides the values by the power of two at `divisor`."""
     code = values[0].code
     (divisor,) = code.load("global.nc", code.pointer("divisor"), 0, 4)
     reciprocal = divisor.as_float().reciprocal_of_power_of_two()

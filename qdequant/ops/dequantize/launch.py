@@ -53,5 +53,5 @@ def loaded_launches(
 
 @functools.cache
 def _entry(backend: Backend, device: int, text: str, name: str, divides: bool) -> Kernel:
-    """`device` is only a key: each GPU has its own modules."""
+    """The loaded kernel. `device` is only a key: each GPU has its own modules."""
     return backend.driver.load_ptx(text).entry(name, kernel.parameters(name, divides))

@@ -11,7 +11,7 @@ from qdequant.tensor.layout import Layout
 
 
 class KernelSizes(NamedTuple):
-    """The kernels' view of the work."""
+    """The sizes that a kernel takes as parameters."""
 
     index_bytes: int
     slices: int
@@ -32,7 +32,7 @@ class DequantizeLaunch(NamedTuple):
 def plan_dequantize(
     layout: Layout, out_type: str, misalignment: tuple[int, int], picks: tuple[int, int] | None
 ) -> tuple[DequantizeLaunch, ...]:
-    """`misalignment` is the source's and the output's, and `picks` is the indices' count and item size."""
+    """The launches. `misalignment` is the source's and the output's, and `picks` the indices' count and item size."""
     format, run, sizes = layout.format, kernel.vector_run(out_type), _sizes(layout, picks)
     if not sizes.rows * sizes.columns:
         return ()
@@ -57,7 +57,7 @@ def plan_dequantize(
 
 
 def _sizes(layout: Layout, picks: tuple[int, int] | None) -> KernelSizes:
-    """Rows are as long as they can be: the whole tensor, one slice of it, or one padded row."""
+    """Cuts the work into rows that are as long as they can be: the whole tensor, one slice of it, or one padded row."""
     shape = layout.shape
     if picks is None:
         rows = math.prod(shape[:-1]) if layout.padded else 1
@@ -70,7 +70,7 @@ def _sizes(layout: Layout, picks: tuple[int, int] | None) -> KernelSizes:
 
 
 def _geometry(sizes: KernelSizes, tile: int) -> Geometry:
-    """Short rows share a block."""
+    """A warp for each tile of each row. Short rows share a block."""
     tiles = ceil_div(sizes.columns, tile)
     width = min(tiles, kernel.WARPS)
     height = min(sizes.rows, kernel.WARPS // width)

@@ -51,7 +51,7 @@ def _gather(packed: PackedData, indices: npt.NDArray[np.int64]) -> PackedData:
 
 
 def _gather_by_device_indices(backend: Backend, packed: PackedData, indices: Array) -> tuple[PackedData, Array]:
-    """The host must see the indices to upload only their rows, so this waits for the stream."""
+    """Gathers a host tensor's rows, so that only they are uploaded. Reading the indices waits for the stream."""
     if backend.driver.is_capturing():
         raise ValueError("device rows of a host tensor cannot be captured in a graph: call to_device() on it first")
     wanted, count = backend.memory.download(indices).reshape(-1).astype(np.int64), packed.layout.slice_count

@@ -134,7 +134,7 @@ def _dtype_name(array: Array | None) -> str | None:
 def _multiply_nothing(
     backend: Backend, arrays: Arrays, shape: checks.Shape, activation: str, rows: checks.Shape
 ) -> None:
-    """With no columns, experts or picks, sums have no terms. Zeros stand in, so that the options apply as ever."""
+    """`linear` with no columns, experts or picks. Zeros stand in for them, so that the options apply as ever."""
     *experts, n, _ = shape
     if all(option is None for option in (arrays.bias, arrays.gate, arrays.pick_weights, arrays.add)):
         operands.fill_empty_product(backend, arrays.ids, shape[0], arrays.out)  # which any GPU can do
@@ -163,7 +163,7 @@ def _product(
     is_out_aligned: bool,
     options: Options,
 ) -> Callable[[Arrays], None]:
-    """Remembered, since planning takes longer than launching. `device` is only a key: each GPU has its own modules."""
+    """The loaded product, cached since planning takes longer than launching. `device` is only a key for that cache."""
     # Imported on first use, so that a program that only dequantizes starts sooner.
     from qdequant.ops.linear.problem import request_of
     from qdequant.ops.linear.product import Launcher, load_product

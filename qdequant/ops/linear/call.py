@@ -46,11 +46,11 @@ class Routing(NamedTuple):
 class Stored(NamedTuple):
     layout: Layout
     skew: int
-    """The address, modulo `VECTOR_BYTES`."""
+    """The weight's address, modulo `VECTOR_BYTES`."""
 
 
 class Options(NamedTuple):
-    """Those of a call, with None for what was not given."""
+    """The options of a call, with None for what was not given."""
 
     routing: Routing | None = None
     bias: str | None = None

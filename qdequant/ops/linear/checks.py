@@ -15,9 +15,9 @@ from qdequant.tensor.layout import Layout
 Shape = tuple[int, ...]
 
 _MAX_SIZE = 2**31 - 2**16
-"""Of rows, columns and a row's bytes: the kernels and cuBLAS count them in 32 bits."""
+"""The limit on rows, columns and a row's bytes: the kernels and cuBLAS count them in 32 bits."""
 _MAX_PICKS = MAX_GRID_HEIGHT
-"""Those of one token go in one grid."""
+"""The most picks of one token, which go in one grid."""
 _WEIGHT_TYPES = Tensor, gguf.ReaderTensor
 
 

@@ -15,7 +15,7 @@ from qdequant.ptx.pipeline import let_next_kernel_start, wait_for_previous_kerne
 THREADS = 128
 BLOCK_COLUMNS = 2 * THREADS
 _PICKS_AT_ONCE = 4
-"""So that their loads overlap."""
+"""The picks in one trip of the loop, whose loads overlap."""
 
 
 class CombineKernel(NamedTuple):

@@ -14,13 +14,13 @@ from qdequant.ops.linear.strip import Strip
 from qdequant.ptx import WORD_BYTES, Float, Index, Int, Memory, Predicate, Variable
 
 _LIMIT = 60000.0
-"""A little under float16's largest."""
+"""The bound on a scale times its row's factor: a little under float16's largest."""
 _OFFSET_WEIGHT = 2 * halves.CODE_UNIT
-"""Leaves half of the range to the code that is added."""
+"""What an offset counts for beside a scale. It leaves half of the range to the code that is added."""
 
 
 class RowDecoder:
-    """For one of a lane's weight rows."""
+    """Decodes one of a lane's weight rows to float16, and keeps that row's factor."""
 
     def __init__(
         self, strip: Strip, book: Memory, exists: Callable[[Index], Predicate | None] = lambda at: None
@@ -32,7 +32,7 @@ class RowDecoder:
         self._factor = Variable(halves.fitting_factor(self._code.value(Float, 0)))
 
     def largest(self, row: Memory) -> Float:
-        """Of what this lane's share of a step must fit into float16."""
+        """The largest magnitude that must fit into float16 in this lane's share of a step."""
         if isinstance(self._format, PlainFormat):
             return halves.largest(
                 [value for at in self._strip.positions(self._code) for value in self._values(row, at)]
@@ -48,22 +48,22 @@ class RowDecoder:
         return largest * self._factor.get() >= _LIMIT
 
     def fit(self, largest: Float) -> None:
-        """For a row that has no sums yet."""
+        """Chooses the factor for a row that has no sums yet."""
         self._factor.set(halves.fitting_factor(_over_row(largest)))
 
     def make_room(self, largest: Float) -> Float:
-        """Gives what the row's sums must be multiplied by."""
+        """Shrinks the factor if `largest` needs that, and gives what the row's sums must be multiplied by."""
         largest, old = _over_row(largest), self._factor.get()
         new = self.overflows(largest).select(halves.fitting_factor(largest), old)
         self._factor.set(new)
         return new * old.reciprocal_of_power_of_two()
 
     def pairs_of(self, row: Memory) -> Callable[[Index], Sequence[Int]]:
-        """For one step."""
+        """The function that decodes one step's values, under the present factor."""
         return functools.partial(self._pairs, row, self._factor.get())
 
     def _pairs(self, row: Memory, factor: Float, at: Index) -> Sequence[Int]:
-        """Values `at` to `at + 3`."""
+        """Values `at` to `at + 3`, as two pairs of float16."""
         if not self.needs_factor:
             return [row.read(Index(), (at + i) * self._format.block_bytes, WORD_BYTES) for i in (0, 2)]
         if isinstance(self._format, PlainFormat):
@@ -101,7 +101,7 @@ class RowDecoder:
 
 
 def _over_row(largest: Float) -> Float:
-    """Over the row's four lanes."""
+    """The maximum over the row's four lanes."""
     for distance in 1, 2:
         largest = largest.max(largest.shuffle("bfly", distance))
     return largest

@@ -10,7 +10,7 @@ from qdequant.ops.linear.problem import Finish
 from qdequant.ptx import WORD_BYTES, Float, Int, Long, Predicate
 
 PAIR_BYTES = 2 * WORD_BYTES
-"""Of an upper and a lower sum."""
+"""The size of a pair of sums: an upper row's and a lower row's."""
 
 # Abramowitz and Stegun's 7.1.26, which gives erfc to within 1.5e-7.
 _ERFC_STRETCH = 0.3275911
@@ -19,7 +19,7 @@ _GELU_CUBIC = 0.044715
 
 
 class Sums(NamedTuple):
-    """Those of a lane's two weight rows, for one row of the result."""
+    """The sums of a lane's two weight rows, for one row of the result."""
 
     row: Int
     exists: Predicate
@@ -38,7 +38,7 @@ class Epilogue:
             self._biases = self._load("bias", finish.bias, expert, self._in_range)
 
     def write(self, batch: Sequence[Sums]) -> None:
-        """All loads come first: `add` may be `out`, so none could overtake a store."""
+        """Finishes and stores the sums. All loads come first: `add` may be `out`, so none could overtake a store."""
         for sums, values in [(sums, self._results(sums)) for sums in batch]:
             dtype, size = self._finish.out, FLOAT_BYTES[self._finish.out]
             address, exist = self._address("out", dtype, sums.row), self._exist(sums)
@@ -90,7 +90,7 @@ def _silu(value: Float) -> Float:
 
 
 def _gelu_tanh(value: Float) -> Float:
-    """(1 + tanh u) / 2 is the sigmoid of 2u."""
+    """GELU's tanh form, where (1 + tanh u) / 2 is the sigmoid of 2u."""
     return value * _sigmoid((value * value * _GELU_CUBIC + 1.0) * value * (2 * math.sqrt(2 / math.pi)))
 
 

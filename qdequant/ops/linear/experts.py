@@ -11,7 +11,7 @@ from qdequant.tensor.packed import PackedData
 
 
 def broadcast(backend: Backend, array: Array, own: tuple[int, ...], full: tuple[int, ...]) -> tuple[Array, Walk]:
-    """`own` is the first axes of the contiguous `array`. It is copied only if no walk leads through it."""
+    """Broadcasts the contiguous `array`'s first axes from `own` to `full`. It is copied only if no `Walk` can do so."""
     if walk := _find_walk(own, full):
         return array, walk
     repeated = backend.xp.broadcast_to(array, full + array.shape[len(own) :])
@@ -27,7 +27,7 @@ def _find_walk(own: tuple[int, ...], full: tuple[int, ...]) -> Walk | None:
 
 
 def picked_experts(backend: Backend, ids: Array, pick_weights: Array | None, experts: int) -> Array:
-    """Their numbers on the host, in order. This waits for the stream."""
+    """The numbers of the picked experts, on the host and in order. This waits for the stream."""
     picked = backend.memory.download(ids)
     if pick_weights is not None:
         picked = picked[backend.memory.download(pick_weights) != 0]
@@ -35,7 +35,7 @@ def picked_experts(backend: Backend, ids: Array, pick_weights: Array | None, exp
 
 
 def upload_experts(backend: Backend, weight: PackedData, picked: Array) -> PackedData:
-    """Each to its own place in scratch of the whole size, so the plan and the result are those of a device weight."""
+    """Uploads the picked experts to their places in full-size scratch, so plan and result are a device weight's."""
     host, size = weight.flat_bytes(), weight.layout.slice_bytes
     scratch = backend.memory.scratch(host.shape, np.uint8)
     for run in np.split(picked, np.flatnonzero(np.diff(picked) > 1) + 1) if picked.size else ():

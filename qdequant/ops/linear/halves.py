@@ -14,7 +14,7 @@ SMALLEST = 2.0**-24
 """A code with a zero byte above it is already a float16: so many times this subnormal."""
 LARGEST_POWER = 2.0**15
 CODE_UNIT = SMALLEST * LARGEST_POWER
-"""Decoded weights count their codes in this, so even one of 255 is less than its scale."""
+"""The unit in which decoded weights count their codes, so that even one of 255 is less than its scale."""
 
 
 def constant_pair(code: Code, value: float) -> Int:
@@ -30,7 +30,7 @@ def code_pairs(codes: Codes) -> Sequence[Int]:
 
 
 def pair_selectors(pairing: Sequence[int]) -> list[int]:
-    """For `permute`, to make the first and the second pair from the two words of four float16."""
+    """The selectors with which `permute` makes the first and the second pair from the two words of four float16."""
     return [0x1010 + 0x22 * low + 0x2200 * high for low, high in (pairing[:2], pairing[2:])]
 
 
@@ -54,7 +54,7 @@ def largest(values: Sequence[Float]) -> Float:
 
 
 def largest_in_warp(values: Sequence[Float]) -> Float:
-    """A magnitude's bits order as an integer's."""
+    """The greatest magnitude over all lanes. A magnitude's bits order as an integer's."""
     own = largest(values)
     return own.code.compute(Float, "redux.sync.max.u32", f"{own}, 0xffffffff")
 

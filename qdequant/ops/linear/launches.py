@@ -47,7 +47,7 @@ def filling_bytes(gpu: Properties, needed: int, resident_blocks: int) -> int:
 
 
 def numbers_of(problem: Problem, **own: int) -> dict[str, int]:
-    """All of a launch's: the problem's, the planner's own, and zero for those that its kernels do not read."""
+    """A launch's numbers: the problem's, the planner's own, and zero for those that its kernels do not read."""
     *experts, n, k = problem.layout.shape
     numbers = dict.fromkeys(NUMBERS, 0)
     numbers.update(n=n, k=round_up(k, X_COLUMN_MULTIPLE), row_bytes=problem.layout.row_bytes)

@@ -20,7 +20,7 @@ from qdequant.sizes import ceil_div
 _THREADS = 256
 _THREAD_PAIRS = VECTOR_BYTES // PAIR_BYTES
 _SHARES_AT_ONCE = 5
-"""So that their loads overlap."""
+"""The shares in one trip of the loop, whose loads overlap."""
 _START_TIME, _SHARE_TIME, _BYTES_PER_NANOSECOND = 1000, 60, 1900
 
 
@@ -52,7 +52,7 @@ def leave_sums(share: Int, pair: Int, batch: Sequence[Sums]) -> None:
 
 
 def _address(share: Int, row: Int, pair: Int) -> Long:
-    """All of them fit the scratch, and so 32 bits."""
+    """The address of one share's pair of sums. All sums fit the scratch, so their offsets fit 32 bits."""
     code = share.code
     row_bytes = code.number("tiles") * code.number("tile_pairs") * PAIR_BYTES
     first = share * code.number("rows") * row_bytes + pair * PAIR_BYTES

@@ -47,7 +47,7 @@ def weights(code_pairs: Sequence[Int], factors: Factors, row_factor: Float) -> l
 
 
 def _ratio(dmin: Float, d: Float) -> Float:
-    """From 0 to 1, even if `d` is 0. Any ratio gives the right weights, and past those ends little cancels."""
+    """`dmin / d`, clamped to [0, 1] even if `d` is 0. Any ratio gives the right weights; past those little cancels."""
     reciprocal = d.code.compute(Float, "rcp.approx.ftz.f32", d.name)
     ratio = d.code.compute(Int, "mul.rn.sat.f32", f"{dmin}, {reciprocal}")
     return (ratio & _RATIO_BITS).as_float()

@@ -8,7 +8,7 @@ from qdequant.ptx import Code, Target, module_text
 KERNEL = "linear"
 SHARED = "shared"
 SHARED_ALIGNMENT = 1024
-"""What `wgmma` needs of a swizzled operand."""
+"""The alignment that `wgmma` needs of a swizzled operand."""
 
 
 def product_module(

@@ -26,7 +26,7 @@ def ready_x(backend: Backend, x: Array) -> Array:
 
 
 def ready_weight(backend: Backend, weight: PackedData, ids: Array | None, pick_weights: Array | None) -> PackedData:
-    """On the device, with rows of whole blocks."""
+    """The weight on the device, with rows of whole blocks."""
     layout = weight.layout
     if layout.is_flat:
         values = backend.memory.scratch(layout.shape, np.float32)
@@ -39,7 +39,7 @@ def ready_weight(backend: Backend, weight: PackedData, ids: Array | None, pick_w
 
 
 def fill_empty_product(backend: Backend, ids: Array | None, experts: int, out: Array) -> None:
-    """Each sum has no terms; but an id out of range still gives NaN."""
+    """Fills `out` with zeros, since its sums have no terms; but an id out of range still gives NaN."""
     out[...] = 0
     if ids is not None:
         is_missing = backend.memory.scratch(ids.shape, np.bool_)

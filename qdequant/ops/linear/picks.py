@@ -9,11 +9,11 @@ from qdequant.ptx import Float, Int, Long, Predicate
 
 class Expert(NamedTuple):
     number: Int
-    """The number of experts stands for any id that is out of range."""
+    """The expert's id, or the count of experts for any id that is out of range."""
 
     @property
     def matrix(self) -> Int:
-        """One that exists."""
+        """The index of the matrix to read, which is in range even if the id is not."""
         return self.number.min(self.number.code.number("experts") - 1)
 
     def nan_if_missing(self, value: Float) -> Float:

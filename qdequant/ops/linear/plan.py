@@ -15,9 +15,9 @@ from qdequant.ptx import WORD_BYTES
 from qdequant.sizes import ceil_div
 
 SCRATCH_BYTES = 240_000_000
-"""Keeps a call's scratch under 256 MB."""
+"""The scratch that one part may plan for, which keeps a call's under 256 MB."""
 _MAX_TILED_COLUMNS = 2**20
-"""Beyond this, a few groups of `x` would fill the scratch."""
+"""With more columns than this, a few groups of `x` would fill the scratch."""
 _MAX_UNGROUPED_PICKS = 8
 _MAX_FEW_ROWS = 32
 _CHOICES_TRIED = 3
@@ -28,10 +28,10 @@ class Part(NamedTuple):
 
     problem: Problem
     gate: ProductPlan | None
-    """For a gate of another type than the weight."""
+    """The gate's own product, if it has another type than the weight."""
     product: ProductPlan
     combine: ProductPlan | None
-    """For `expert_weights`."""
+    """The weighted sum of the picks, with `expert_weights`."""
 
     @property
     def kernels(self) -> list[KernelSpec]:
@@ -45,7 +45,7 @@ class Part(NamedTuple):
 
 
 def plan_linear(call: LinearCall, gpu: Properties) -> list[Part]:
-    """As few parts as keep the scratch small. A token's picks stay together."""
+    """Cuts the call's rows into as few parts as keep the scratch small. A token's picks stay together."""
     picks = call.summed_picks or 1
     tokens = call.problem.rows // picks
     share = tokens if _may_be_tiled(call.problem, gpu) else min(tokens, MAX_GRID_HEIGHT // picks)
@@ -82,7 +82,7 @@ def _plan_product(problem: Problem, gpu: Properties) -> ProductPlan:
 
 
 def _may_be_tiled(problem: Problem, gpu: Properties) -> bool:
-    """Picks that seldom share an expert are not worth grouping. Those that do then run together, and share the L2."""
+    """Whether the tiled product is worth trying. Picks that seldom share an expert are not: the L2 serves repeats."""
     *experts, _, k = problem.layout.shape
     if k > _MAX_TILED_COLUMNS or (experts and experts[0] > route.MAX_EXPERTS):
         return False

@@ -17,7 +17,7 @@ _WORKSPACE_OFFSETS = ("chunks_at", "scales_at", "partials_at", "groups_at", "row
 NUMBERS = _SIZES + _PICKS + _FEW_ROWS + _TILES + _WORKSPACE_OFFSETS
 
 PARAMETERS = wide_parameters((*Arrays._fields, "workspace"), NUMBERS)
-"""All kernels of a product take the same, so that they are packed once."""
+"""All kernels of a product take the same parameters, so that they are packed once."""
 
 
 class Finish(NamedTuple):
@@ -33,16 +33,16 @@ class Finish(NamedTuple):
 
 class Problem(NamedTuple):
     layout: Layout
-    """The weight's, which has three axes with experts."""
+    """The weight's layout, which has three axes with experts."""
     skew: int
     """The weight's address and the gate's, or'ed, modulo `VECTOR_BYTES`."""
     dtype: str
-    """That of `x`."""
+    """The dtype of `x`."""
     rows: int
-    """The result's."""
+    """The rows of the result."""
     finish: Finish
     is_out_aligned: bool = True
-    """To two values."""
+    """Whether the result's address is aligned to two values."""
     routing: Routing | None = None
     first_row: int = 0
     """Where these rows begin, if they are part of a larger result. `out`, `add` and a gate's sums begin with them."""

@@ -27,7 +27,7 @@ class Launcher(NamedTuple):
 
 
 def load_product(launcher: Launcher, call: LinearCall, parts: list[Part] | None = None) -> Product:
-    """`parts` is the call's plan, if that is made already. Most have one part, and go straight to its launch."""
+    """Loads the call's kernels, and returns what launches them. `parts` is its plan, if that is made already."""
     parts = parts or plan_linear(call, launcher.driver.properties())
     products = [_load_part(launcher, part) for part in parts]
     if len(parts) == 1:

@@ -26,7 +26,7 @@ PARAMETERS = wide_parameters(("source", "divisor"), ("count",))
 THREADS = 256
 _PROBES_PER_THREAD = 8
 _HEADROOM = 13
-"""A term ends below 2^14, and a value, which has at most two, below 2^15."""
+"""The exponent that the largest term gets. A term ends below 2^14, and a value, which has at most two, below 2^15."""
 
 
 def values_per_thread_block(format: Format) -> int:
@@ -69,7 +69,7 @@ def _terms(format: Format, memory: Memory, at: Index) -> list[Float]:
 
 
 def _raise_to(target: Long, value: Int, is_leader: Predicate) -> None:
-    """Through shared memory, since atomics on one global address take turns."""
+    """Raises `target` to the block's largest `value`: through shared memory, as atomics on one address take turns."""
     code = target.code
     shared = code.value(Int, "largest")
     code.store("shared", shared, [value], 4, is_leader)

@@ -17,11 +17,11 @@ from qdequant.sizes import ceil_div
 from qdequant.tensor.packed import PackedData
 
 _SLAB_ROW_MULTIPLE = 256
-"""Keeps each slab's part of the result aligned for cuBLAS's fastest kernels."""
+"""Slabs of a multiple of this many rows keep their parts of the result aligned for cuBLAS's fastest kernels."""
 
 
 def count_slab_rows(problem: Problem) -> int | None:
-    """None if cuBLAS can read the weight as it is."""
+    """The weight rows in one slab, or None if cuBLAS can read the weight as it is."""
     if problem.layout.format.name == FLOAT_QTYPES[problem.dtype] and not problem.skew:
         return None
     n, k = problem.layout.shape
@@ -59,7 +59,7 @@ class SlabProduct:
 
     @functools.cached_property
     def _range_launch(self) -> tuple[Kernel, Geometry, int]:
-        """With the number of values, padding included."""
+        """The range kernel, its geometry, and the number of values, padding included."""
         format, nbytes = self._problem.layout.format, self._problem.layout.nbytes
         text = range_kernel.write_module(format, math.gcd(self._problem.skew, format.block_bytes, VECTOR_BYTES))
         kernel = self._backend.driver.load_ptx(text).entry(range_kernel.KERNEL, range_kernel.PARAMETERS)

@@ -20,7 +20,7 @@ from qdequant.sizes import ceil_div
 
 LANES_PER_ROW = 4
 HALF_ROWS = LANES // LANES_PER_ROW
-"""The upper rows, or the lower ones."""
+"""The number of a strip's upper rows, and of its lower ones."""
 
 _BLOCK_STEP, _PLAIN_STEP = 256, 64
 # Pairs of position bits that cut a step in four.
@@ -32,7 +32,7 @@ _PLAIN_QUARTERING = (16, 32)
 class Strip:
     format: Format
     row_alignment: int
-    """Divides the address of every weight row."""
+    """The alignment of every weight row's address."""
     has_gate: bool
     has_whole_steps: bool
     """Whether no row ends within a step."""
@@ -41,7 +41,7 @@ class Strip:
 
     @property
     def outputs(self) -> int:
-        """How many columns of the result it makes."""
+        """How many columns of the result the strip makes."""
         return HALF_ROWS * self.lane_outputs
 
     @property
@@ -58,7 +58,7 @@ class Strip:
 
     @property
     def alignment(self) -> int:
-        """Divides the address of every step."""
+        """The alignment of every step's address."""
         return math.gcd(self.row_alignment, self.step_bytes)
 
     @property
@@ -76,7 +76,7 @@ class Strip:
 
     @property
     def pitch(self) -> int:
-        """Between rows in shared memory. An odd number of vectors puts eight rows in different banks."""
+        """The bytes from row to row in shared memory. An odd number of vectors puts eight rows in different banks."""
         return (self.row_vectors | 1) * VECTOR_BYTES
 
     @property
@@ -85,7 +85,7 @@ class Strip:
 
     @property
     def stage_bytes(self) -> int:
-        """With room for reads past the end."""
+        """The size of a stage, with room for reads past the end."""
         return 2 * self.half_bytes + VECTOR_BYTES
 
     @property
@@ -103,7 +103,7 @@ class Strip:
         return _positions(code, self.step_values, self.quartering)
 
     def scale_groups(self, code: Code) -> list[list[Index]]:
-        """The positions, in runs that share a scale."""
+        """This lane's `positions`, in runs that share a scale."""
         assert isinstance(self.format, BlockFormat)
         span = self.format.scale_values
         return [list(run) for _, run in itertools.groupby(self.positions(code), lambda at: at.constant // span)]

@@ -11,7 +11,7 @@ _PACKAGE = Path(__file__).parents[2]
 _WRITERS = ("*.py", "ptx/*.py", "formats/*.py", "ops/*.py", "ops/linear/**/*.py")
 
 _texts: dict[tuple[type, KernelSpec], str] = {}
-"""By type too, since kernels are tuples, and those of two kinds may be equal."""
+"""The texts written so far. The key has the type too, since kernels are tuples, and those of two kinds may be equal."""
 
 
 def module_text(kernel: KernelSpec, keep_on_disk: bool = False) -> str:
@@ -26,6 +26,6 @@ def _text_on_disk(kernel: KernelSpec) -> str:
 
 @functools.cache
 def _writers_digest() -> str:
-    """Changes with any source file that has a say in the text."""
+    """A digest that changes with any source file that has a say in the text."""
     paths = sorted(path for pattern in _WRITERS for path in _PACKAGE.glob(pattern))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

@@ -11,7 +11,7 @@ class StripPosition(NamedTuple):
 
     first_output: Int
     first_byte: Long
-    """Of that row, in the weight's array."""
+    """The offset of the strip's first row in the weight's array."""
     step: Int
 
     def rows_on(self, rows: Int) -> "StripPosition":
@@ -25,10 +25,10 @@ class StripHalf(NamedTuple):
 
     array: Long
     start: Long
-    """Of its first row, if the strip began at the array's start."""
+    """The address of the half's first row, if the strip began at the array's start."""
     first_row: int
     target: int
-    """Within a stage."""
+    """The half's byte offset within a stage."""
 
 
 def halves_of(code: Code, strip: Strip) -> list[StripHalf]:
@@ -64,7 +64,7 @@ def array_bytes(code: Code) -> Long:
 
 
 def aligned(address: Long) -> Long:
-    """The vector that holds it."""
+    """The address of the aligned vector that holds `address`."""
     return address & -VECTOR_BYTES % 2**64
 
 

@@ -15,29 +15,29 @@ from qdequant.ops.linear.strip import Strip
 from qdequant.sizes import ceil_div
 
 _WARPS = (16, 12, 8, 4, 2, 1)
-"""Multiples of four load a multiprocessor's schedulers evenly."""
+"""The warps that may multiply in a block. Multiples of four load a multiprocessor's schedulers evenly."""
 _STAGES = (3, 2)
 _WAVES_TRIED, _RESIDENCIES_TRIED = 4, 2
 _RUNS = (1, 2, 3, 4, 6, 8)
 _MAX_SPLIT_STRIPS = 8
-"""For each multiprocessor. More are even enough as they are."""
+"""From this many strips for each multiprocessor on, the load is even enough without splitting their steps."""
 
 
 class RowChoice(NamedTuple):
     nanoseconds: float
     tiling: RowTiling
     blocks: int
-    """For each group and run."""
+    """The blocks for each group of rows and each run of steps."""
     run_steps: int
 
 
 def ranked_choices(problem: Problem, gpu: Properties) -> list[RowChoice]:
-    """The quickest first."""
+    """The ways to run the few-row product, from the quickest to the slowest by their estimates."""
     return sorted(_choices(problem, gpu), key=lambda choice: choice.nanoseconds)
 
 
 def _choices(problem: Problem, gpu: Properties) -> Iterator[RowChoice]:
-    """Picks of experts, and plain types, go a row at a time."""
+    """Each tiling and grid with its estimate. Picks of experts, and plain types, go a row at a time."""
     strip, (n, k) = problem.strip, problem.layout.shape[-2:]
     is_single = problem.rows == 1 or problem.routing or not isinstance(strip.format, BlockFormat)
     heights = (1,) if is_single else (8,) if problem.rows <= 8 else (8, 16)
@@ -54,7 +54,7 @@ def _choices(problem: Problem, gpu: Properties) -> Iterator[RowChoice]:
 
 @functools.lru_cache(maxsize=256)
 def _tilings(strip: Strip, height: int, steps: int, is_split: bool, gpu: Properties) -> list[tuple[RowTiling, int]]:
-    """Each with the most strips whose sums a block has room for."""
+    """The tilings that fit, each with the most strips whose sums a block has room for."""
     found = []
     for warps in dict.fromkeys(min(steps, warps) for warps in _WARPS):
         staged, has_one_pass = dataclasses.replace(strip, stage_steps=warps), warps == steps
@@ -72,14 +72,14 @@ def _room_for_strips(tiling: RowTiling, gpu: Properties) -> int:
 
 
 def _resident_warps(height: int, is_simple: bool, gpu: Properties) -> int:
-    """What a multiprocessor's registers hold with no spills: at 168, 96 or 128 for each thread."""
+    """The warps that a multiprocessor's registers hold with no spills: at 168, 96 or 128 for each thread."""
     if height > 8:
         return WARPS_WITH_MOST_REGISTERS
     return 20 if is_simple and gpu.compute_capability == HOPPER else 16
 
 
 def _block_counts(tiling: RowTiling, gpu: Properties, fewest: int, strips: int, copies: int) -> Iterator[int]:
-    """Those that fill the GPU a whole number of times, and one that gives each multiprocessor a single block."""
+    """The block counts that fill the GPU a whole number of times, and one with a block to each multiprocessor."""
     slots = gpu.multiprocessors * tiling.resident_blocks
     first = ceil_div(fewest * copies, slots)
     yield from {min(strips, slots * waves // copies) for waves in range(first, first + _WAVES_TRIED)}

@@ -11,16 +11,16 @@ from qdequant.sizes import ceil_div, round_up
 _START_TIME, _OVERLAPPED_START_TIME, _PILED_START_TIME = 1900, 1300, 2100
 _PASS_TIME, _X_ROW_TIME = 350, 4
 _STRIP_TIMES = {1: 75, 8: 85, 16: 120}
-"""For a multiprocessor, of one step of a strip, at each height."""
+"""A multiprocessor's time for one step of a strip, at each height."""
 _LOOK_UP_TIME = 25
-"""What a code book adds to that with one row."""
+"""What a code book adds to a step's time with one row."""
 _BYTES_PER_NANOSECOND = 3000
 
 # With eight rows.
 _CROWDING_TIME = 1200
-"""Of so many warps that they all wait for `x` at once, and leave the kernels around them no registers."""
+"""The cost of so many warps that they all wait for `x` at once, and leave the kernels around them no registers."""
 _WIDE_X_TIME = 0.003
-"""For each column that a block reads in float32, which may add up to more bytes than the weights have."""
+"""The time for each column of `x` that a block reads in float32. Those may be more bytes than the weights."""
 
 _SCHEDULERS, _ENOUGH_WARPS, _LATENCY_IN_WARPS = 4, 12, 7
 
@@ -28,7 +28,7 @@ _SCHEDULERS, _ENOUGH_WARPS, _LATENCY_IN_WARPS = 4, 12, 7
 _COST_OF_A_MISSING_WARP = 0.015
 _COST_OF_A_SHORT_PASS = 0.04
 _COST_OF_SHORT_COPIES = 0.6
-"""With one warp."""
+"""The cost with one warp. More warps make longer copies, and divide it."""
 _COST_OF_TWO_STAGES = 0.08
 _COST_OF_OTHER_STAGES = 0.015
 """Where memory is the bound, a longer queue of copies only delays the first, unless few warps have eight rows."""
@@ -36,7 +36,7 @@ _COMPUTING_NEVER_HIDDEN = 0.05
 
 
 def estimate_time(problem: Problem, gpu: Properties, tiling: RowTiling, blocks: int, run_steps: int) -> float:
-    """`blocks` are those for each group and run."""
+    """The product's time, where `blocks` are those for each group and run."""
     (n, k), strip, groups = problem.layout.shape[-2:], tiling.strip, ceil_div(problem.rows, tiling.height)
     runs, strips = ceil_div(ceil_div(k, strip.step_values), run_steps), ceil_div(ceil_div(n, strip.outputs), blocks)
     computing = _computing_time(tiling, gpu, run_steps, strips, blocks * groups * runs, bool(problem.routing))
@@ -55,7 +55,7 @@ def _reading_time(tiling: RowTiling, weight_bytes: int) -> float:
 
 
 def _computing_time(tiling: RowTiling, gpu: Properties, steps: int, strips: int, blocks: int, picks: bool) -> float:
-    """Of that many blocks with that many strips each, if memory kept up."""
+    """The time of that many blocks with that many strips each, if memory kept up."""
     together = min(tiling.resident_blocks, ceil_div(blocks, gpu.multiprocessors))
     passes, last = divmod(steps, tiling.warps)
     costs = _COST_OF_TWO_STAGES * (tiling.stages == 2) + _COST_OF_A_SHORT_PASS * (last > 0)
@@ -75,7 +75,7 @@ def _computing_time(tiling: RowTiling, gpu: Properties, steps: int, strips: int,
 
 
 def _load(warps: int) -> float:
-    """Few warps take as long as more: the busiest scheduler decides, and its latencies show."""
+    """The warps that `warps` cost as much as. With few, the busiest scheduler decides, and its latencies show."""
     if warps >= _ENOUGH_WARPS:
         return warps
     return max(round_up(warps, _SCHEDULERS), _LATENCY_IN_WARPS) * (

@@ -21,7 +21,7 @@ class _Piece(NamedTuple):
 
 
 def count_arrivals(target: Target) -> int:
-    """At a stage's barrier."""
+    """The arrivals at a stage's barrier that mean that it is full."""
     return _ROWS if target.has_bulk_copies else LANES
 
 
@@ -32,7 +32,7 @@ def prefetch(strip: Strip, position: StripPosition) -> None:
 
 
 def fill(strip: Strip, target: Target, stage: Int, position: StripPosition, end_step: Int, full: Barrier) -> None:
-    """Each lane works out one row's copy. Only then does it wait for the previous kernel."""
+    """Starts a stage's copies. Each lane works out one row's, and only then waits for the previous kernel."""
     code, row = stage.code, lane(stage.code)
     piece = _piece(strip, position, (end_step - position.step).min(strip.stage_steps), row)
     wait_for_previous_kernel(code, target)
@@ -55,7 +55,7 @@ def _copy_together(strip: Strip, to: Int, source: Long, nbytes: Int) -> None:
 
 
 def _piece(strip: Strip, position: StripPosition, steps: Int, row: Int) -> _Piece:
-    """`row` counts the upper rows first."""
+    """The piece of one of the strip's rows, which are counted with the upper ones first."""
     code, (upper, lower) = row.code, halves_of(row.code, strip)
     is_upper, row_bytes, skipped = row < HALF_ROWS, code.number("row_bytes"), position.step * strip.step_bytes
     number = row % HALF_ROWS * strip.lane_outputs + row // HALF_ROWS * lower.first_row

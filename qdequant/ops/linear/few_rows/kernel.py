@@ -61,7 +61,7 @@ class _RowKernelWriter:
         code.barrier()
 
     def write(self) -> None:
-        """Without experts, each warp waits for the previous kernel as late as it can."""
+        """Writes the kernel's body. Without experts, each warp waits for the previous kernel as late as it can."""
         code, kernel, expert = self._code, self._kernel, picks.Expert(self._code.value(Int, 0))
         if kernel.with_experts:
             wait_for_previous_kernel(code, kernel.target)
@@ -80,7 +80,7 @@ class _RowKernelWriter:
         return first.rows_on(strip_number * self._strip.outputs)
 
     def _each_pass(self) -> AbstractContextManager[Int]:
-        """Gives its first step."""
+        """A loop over the passes, which gives each one's first step."""
         if self._tiling.has_one_pass:
             return nullcontext(self._first_step)
         return self._code.repeat(self._end_step, self._first_step, self._tiling.warps)
@@ -93,7 +93,7 @@ class _RowKernelWriter:
             fetch.fill(strip, self._kernel.target, address, position, self._end_step, full)
 
     def _multiply(self, expert: Int) -> None:
-        """A warp that has no step in the last pass only lets the stages go by."""
+        """Writes the multiplying warps' loop. A warp that has no step in the last pass only lets the stages go by."""
         code, strip, tiling, own = self._code, self._strip, self._tiling, warp(self._code)
         book = code_book.in_shared_memory(strip.format, self._shared + tiling.code_book_offset, tiling.warps * LANES)
         staging = self._shared + tiling.x_offset + own * tiling.staging_bytes
@@ -115,7 +115,7 @@ class _RowKernelWriter:
                     product.accumulate(sums, own_sums + number * tiling.strip_sums_bytes, is_later_pass)
 
     def _write_results(self, expert: picks.Expert) -> None:
-        """A thread to each pair of an upper and a lower row with a row of `x`."""
+        """Stores the results, with a thread for each pair of an upper and a lower row with a row of `x`."""
         code, tiling, strip, finish = self._code, self._tiling, self._strip, self._kernel.finish
         with code.count(code.special("tid.x"), self._strips * tiling.strip_pairs, tiling.threads) as pair:
             row, column = pair % tiling.height, self._first_output + pair // tiling.height * strip.lane_outputs
@@ -126,7 +126,7 @@ class _RowKernelWriter:
                 Epilogue(finish, expert.matrix, column, stores_pairs=False).write([sums])
 
     def _add_up(self, pair: Int) -> list[Float]:
-        """Over the warps, in a fixed order. In a short last run, some had no step."""
+        """Adds a pair's sums over the warps, in a fixed order. In a short last run, some had no step."""
         code, tiling, pairs = self._code, self._tiling, self._tiling.strip_pairs
         own = pair // pairs * tiling.strip_sums_bytes + pair % pairs * PAIR_BYTES
         address, steps = self._shared + tiling.sums_offset + own, self._end_step - self._first_step

@@ -20,7 +20,7 @@ class _OneRow(ABC):
         self._ahead = LookAhead(strip, x, first_step)
 
     def take_up(self, step: Int) -> None:
-        """The next pass's step is then on its way."""
+        """Brings that step of `x` into registers, and starts to load the next pass's."""
         self._code.warp_barrier()  # after which no lane still reads the last step
         self._stage(step, self._ahead.words())
         self._ahead.load_after(step)
@@ -84,7 +84,7 @@ class CodeProduct(_OneRow):
 
 
 class PlainProduct(_OneRow):
-    """In float32, since memory is far slower than that for types of a byte or more to a value."""
+    """Multiplies in float32, since memory is far slower than that for types of a byte or more to a value."""
 
     def _stage(self, step: Int, words: Sequence[Int]) -> None:
         code, strip = self._code, self._strip

@@ -24,7 +24,7 @@ _QUARTER_BYTES = (_LANE_VECTORS + 1) * VECTOR_BYTES
 _ROW_BYTES = LANES_PER_ROW * _QUARTER_BYTES
 STAGING_BYTES = MMA_ROWS * _ROW_BYTES
 _ROWS_IN_FLIGHT = {"float16": 16, "bfloat16": 12, "float32": 8}
-"""As many loads of `x` as there are registers for."""
+"""The rows of `x` that are loaded at once: as many as there are registers for."""
 _CHAINS = 2
 """Independent chains of `mma`, so that one's latency hides behind the other."""
 
@@ -84,7 +84,7 @@ class DecodedProduct:
 
 
 class DecodedProductLookingAhead(DecodedProduct):
-    """With few strips to a block, the ring would run full while a warp waits for `x`."""
+    """Loads `x` a pass ahead. With few strips to a block, the ring would run full while a warp waits for it."""
 
     def __init__(self, strip: Strip, height: int, x: Rows, first_step: Int, staging: Int, book: Memory) -> None:
         super().__init__(strip, height, x, first_step, staging, book)
@@ -115,7 +115,7 @@ def _of_own_quarter(values: Sequence[Float]) -> Float:
 
 
 def _staged_offset(column: Int, quartering: tuple[int, int]) -> Int:
-    """Within a row. The two bits that name the quarter are taken out of the column's number."""
+    """A column's offset in a staged row. The two bits that name the quarter are taken out of the column's number."""
     low, high = quartering
     quarter = column // low % 2 + column // high % 2 * 2
     for bit in high, low:

@@ -10,7 +10,7 @@ from qdequant.ops.linear.strip import Strip, lane
 from qdequant.ptx import VECTOR_BYTES, Float, Index, Int, Long, Memory, Predicate, Variable
 
 LANE_VALUES = 8
-"""Of a step of a row, each lane loads so many."""
+"""The values that each lane loads of one step of a row of `x`."""
 
 
 class Rows(NamedTuple):
@@ -48,7 +48,7 @@ class LookAhead:
 
 class StepProduct(Protocol):
     def __init__(self, strip: Strip, height: int, x: Rows, first_step: Int, staging: Int, book: Memory) -> None:
-        """For one warp, which has the shared memory at `staging` to itself."""
+        """The product of one warp, which has the shared memory at `staging` to itself."""
 
     def take_up(self, step: Int) -> None:
         """Brings that step of `x` into registers."""
@@ -57,7 +57,7 @@ class StepProduct(Protocol):
         """This lane's sums of the step, for a strip's upper and lower row."""
 
     def accumulate(self, sums: Sequence[Float], address: Int, is_later_pass: Predicate) -> None:
-        """Into the warp's pairs of an upper and a lower sum, which lie by the strip's row and then by row of `x`."""
+        """Adds `sums` to the warp's pairs of an upper and a lower sum. Those lie by weight row, then by row of `x`."""
 
 
 def as_float16(strip: Strip, dtype: str, words: Sequence[Int]) -> tuple[list[Int], Float | None]:
@@ -72,7 +72,7 @@ def as_float16(strip: Strip, dtype: str, words: Sequence[Int]) -> tuple[list[Int
 
 
 def is_in_row(strip: Strip, step: Int, at: Index) -> Predicate | None:
-    """None if rows are whole steps. Past a row's end `x` is zero, but a stale weight may be NaN."""
+    """Whether value `at` exists, or None if all do. Past a row's end `x` is zero, but a stale weight may be NaN."""
     format = strip.format
     if strip.has_whole_steps:
         return None

@@ -22,7 +22,7 @@ from qdequant.ptx.pipeline import Ring
 
 _ONE_ROW_STAGING_BYTES = 512
 WARPS_WITH_MOST_REGISTERS = 12
-"""On a multiprocessor. Each thread then has 168."""
+"""The most warps on a multiprocessor that leave each thread 168 registers."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class RowTiling:
     """The rows of a group."""
     stages: int
     resident_blocks: int
-    """How many share a multiprocessor."""
+    """How many blocks share a multiprocessor."""
     has_one_pass: bool
-    """Which spares registers."""
+    """Whether one pass covers all steps, which spares registers."""
 
     @property
     def warps(self) -> int:
-        """Those that multiply. One more fetches the weights."""
+        """The warps that multiply. One more fetches the weights."""
         return self.strip.stage_steps
 
     @property
@@ -60,7 +60,7 @@ class RowTiling:
 
     @property
     def strip_pairs(self) -> int:
-        """Of an upper and a lower sum."""
+        """The pairs of an upper and a lower sum that one strip makes."""
         return HALF_ROWS * self.height
 
     # Shared memory holds the stages, the code book, each warp's step of `x`, the barriers, and each strip's sums.

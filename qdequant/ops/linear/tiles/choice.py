@@ -16,26 +16,26 @@ from qdequant.sizes import ceil_div
 
 _HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _MAX_MMA_HEIGHT, _MAX_MMA_HEIGHT_WITH_BOOK = 128, 96
-"""What the registers hold."""
+"""The tallest groups whose sums fit the registers with `mma`, without a code book and with one."""
 _MIN_WGMMA_HEIGHT = 32
 _HOPPER_BLOCKS = [(8, 3, 1), (4, 3, 1)]
-"""Warps that multiply, warps that fetch weights, and blocks that share a multiprocessor."""
+"""The blocks to try, as warps that multiply, warps that fetch weights, and blocks that share a multiprocessor."""
 _OTHER_BLOCKS = [(4, 1, 2), *_HOPPER_BLOCKS]
 _X_VALUE_BYTES, _CACHED_X_BYTES = 2, 34_000_000
-"""The latter is about as much of `x` as stays in an H100's L2."""
+"""The size of a prepared value of `x`, and about as much of `x` as stays in an H100's L2."""
 _SPARE_REGISTERS = 88
-"""What a thread needs beside its sums."""
+"""The registers that a thread needs beside its sums."""
 _STAGES = ((3, 3, 4), (3, 2, 4), (3, 3, 2), (3, 4, 1), (2, 4, 1), (2, 3, 1), (2, 2, 1))
-"""Those of weights, those of `x` and the chunks in each of the latter, the best first."""
+"""The rings to try, the best first: stages of weights, stages of `x`, and chunks in each stage of `x`."""
 
 # In nanoseconds, as measured on an H100 with Q4_K.
 _DECODE_TIME = 135
-"""For a multiprocessor, of one step of a strip."""
+"""A multiprocessor's time to decode one step of a strip."""
 _ROW_BYTE_TIME = 0.77
-"""Of fetching a byte of each of its rows, which is the bound for the largest types."""
+"""The time to fetch a byte of each of a strip's rows, which is the bound for the largest types."""
 _FEW_WARPS_FACTOR = 1.37
 _WGMMA_ROW_TIME, _MMA_ROW_TIME = 0.355, 0.875
-"""Of multiplying a strip's chunk with one row. It partly overlaps the decoding."""
+"""The time to multiply a strip's chunk with one row. It partly overlaps the decoding."""
 _MEMORY_BYTE_TIME = 1 / 2800
 _START_TIME, _ITEM_TIME, _ITEM_ROW_TIME = 2700, 300, 6
 
@@ -48,7 +48,7 @@ class TileChoice(NamedTuple):
 
 
 def ranked_choices(problem: Problem, gpu: Properties) -> list[TileChoice]:
-    """The quickest first."""
+    """The ways to run the tiled product, from the quickest to the slowest by their estimates."""
     return sorted(_choices(problem, gpu), key=lambda choice: choice.nanoseconds)
 
 
@@ -81,7 +81,7 @@ def _tilings(strip: Strip, gpu: Properties) -> list[Tiling]:
 
 
 def _with_stages(strip: Strip, gpu: Properties, height: int, warps: int, fetchers: int, resident: int) -> Tiling | None:
-    """The best that fit, if any do."""
+    """The tiling with the best stages that fit shared memory, if any do."""
     for weight_stages, x_stages, chunks in _STAGES:
         tiling = Tiling(strip, height, warps, fetchers, weight_stages, x_stages, chunks, resident)
         if chunks <= tiling.step_chunks and gpu.blocks_that_fit(tiling.shared_bytes) >= resident:
@@ -118,7 +118,7 @@ def _step_time(choice: TileChoice, blocks_together: int) -> float:
 
 
 def _estimate_groups(problem: Problem, height: int) -> int:
-    """With experts, for ids drawn at random: each expert that is picked leaves half a group empty."""
+    """The likely number of groups. With ids drawn at random, each expert that is picked leaves half a group empty."""
     if not problem.routing:
         return ceil_div(problem.rows, height)
     experts = problem.layout.shape[0]

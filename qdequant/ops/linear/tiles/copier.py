@@ -7,11 +7,11 @@ from qdequant.ptx.pipeline import copy_vector
 from qdequant.sizes import ceil_div
 
 _MAX_NEAR_ROW_BYTES = 2**28
-"""Below this, the offsets within a strip fit 32 bits."""
+"""With rows shorter than this, the offsets within a strip fit 32 bits."""
 
 
 class StripCopier:
-    """For a whole warp. It computes once what all copies have in common, as ptxas moves nothing out of a branch."""
+    """A warp's copier. It computes once what all copies have in common, as ptxas moves nothing out of a branch."""
 
     def __init__(self, code: Code, strip: Strip) -> None:
         self._code, self._strip, self._halves = code, strip, halves_of(code, strip)
@@ -28,7 +28,7 @@ class StripCopier:
         self._full_steps = (row_bytes < _MAX_NEAR_ROW_BYTES).select(row_bytes // strip.step_bytes, 0)
 
     def copy(self, stage: Int, position: StripPosition) -> None:
-        """Only starts the copies."""
+        """Starts to copy the step at `position` to `stage`, and does not wait for it."""
         code, offset = self._code, position.first_byte + position.step.times(self._strip.step_bytes)
         is_inside = (position.step < self._full_steps) & (offset - self._margin < self._inner_bytes)
         with code.when(is_inside):
@@ -37,7 +37,7 @@ class StripCopier:
             self._copy_at_edge(stage, position, offset)
 
     def _row_and_offset(self, item: Int) -> tuple[Int, Int]:
-        """Neighbouring lanes copy neighbouring vectors, and the next row follows. The pitch's spare one is a repeat."""
+        """The row and byte offset of a stage's vector `item`. A pitch's spare vector repeats the one before it."""
         vectors = self._strip.pitch // VECTOR_BYTES
         row = item * ceil_div(1 << 16, vectors) >> 16  # ptxas would really divide
         vector = (item - row * vectors).min(self._strip.row_vectors - 1)
@@ -55,7 +55,7 @@ class StripCopier:
                 copy_vector(own_target + (half.target + first * VECTOR_BYTES), address, wanted)
 
     def _copy_at_edge(self, stage: Int, position: StripPosition, position_offset: Long) -> None:
-        """What does not exist arrives as zeros, which decode to finite values in every format."""
+        """Copies a step at the array's edge. What does not exist arrives as zeros, which decode to finite values."""
         code, strip, row_bytes = self._code, self._strip, self._code.number("row_bytes")
         bytes_left = (row_bytes - position.step * strip.step_bytes).min(strip.step_bytes)
         with code.count(lane(code), code.value(Int, self._items), LANES) as item:

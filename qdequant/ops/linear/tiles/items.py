@@ -24,7 +24,7 @@ class Item(NamedTuple):
     first_step: Int
     steps: Int
     share: Int
-    """Its number among the items of its tile."""
+    """The item's number among those of its tile."""
 
 
 class RowGroup(NamedTuple):
@@ -33,7 +33,7 @@ class RowGroup(NamedTuple):
 
 
 def _count_steps(code: Code, with_experts: bool) -> Int:
-    """Of all the work."""
+    """The steps of all tiles of all groups."""
     groups = code.number("groups")
     if with_experts:
         (groups,) = code.load("global", workspace.start_of(code, "groups"), 0, WORD_BYTES)

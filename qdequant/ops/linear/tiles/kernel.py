@@ -127,6 +127,6 @@ class _TileKernelWriter:
 
 
 def _scale_rows(sums: Sequence[Variable[Float]], factors: Sequence[Float]) -> None:
-    """`factors` are for the upper and the lower row."""
+    """Multiplies the sums by `factors`, which has one for the upper row and one for the lower."""
     for i, total in enumerate(sums):
         total.set(total.get() * factors[i // 2 % 2])

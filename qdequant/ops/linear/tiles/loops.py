@@ -26,7 +26,7 @@ _NO_STAGE = 0xFFFFFFFF
 
 class Loop(Protocol):
     def __init__(self, tiling: Tiling, ring: XRing, sums: Sequence[Float]) -> None:
-        """For one item. The registers of `sums` are updated in place."""
+        """The loop of one item. The registers of `sums` are updated in place."""
 
     def multiply(self, decode: Decode) -> None: ...
 
@@ -34,7 +34,7 @@ class Loop(Protocol):
         """Lets other instructions use the sums, until the next step."""
 
     def end(self) -> None:
-        """The same, after the last step."""
+        """Lets other instructions use the sums, after the last step."""
 
 
 class MmaLoop:

@@ -14,7 +14,7 @@ from qdequant.ptx import LANES, WORD_BYTES
 from qdequant.sizes import ceil_div, round_up
 
 _PREFETCH_BYTES = 4 << 20
-"""About what memory delivers while the kernels ahead end. More measures slower."""
+"""The bytes that all blocks prefetch: about what memory delivers while the kernels ahead end. More measures slower."""
 _PREPARING_BLOCKS_PER_MULTIPROCESSOR = 4
 
 
@@ -43,7 +43,7 @@ def plan_tiles(problem: Problem, gpu: Properties, choice: TileChoice) -> Product
 
 
 def _most_groups(problem: Problem, height: int) -> int:
-    """With experts, for any ids: each expert, and the ids out of range, may leave one nearly empty."""
+    """The most groups for any ids: each expert, and the ids out of range, may leave one nearly empty."""
     if not problem.routing:
         return ceil_div(problem.rows, height)
     buckets = min(problem.layout.shape[0] + 1, problem.rows)
@@ -71,7 +71,7 @@ def _routing(problem: Problem, gpu: Properties) -> KernelLaunch:
 
 
 def _preparing(problem: Problem, gpu: Properties, row_vectors: int) -> KernelLaunch:
-    """Few rows are each shared by several blocks."""
+    """The launch that prepares `x`. Where rows are few, several blocks share each."""
     target, strip = target_for(gpu), problem.strip
     threads = min(round_up(row_vectors, LANES), prepare.MAX_THREADS)
     wanted = ceil_div(_PREPARING_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors, problem.rows)

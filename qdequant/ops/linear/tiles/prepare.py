@@ -16,7 +16,7 @@ from qdequant.ptx.pipeline import let_next_kernel_start, wait_for_previous_kerne
 
 MAX_THREADS = 256
 _VECTORS_AT_ONCE = 4
-"""Of each thread, so that their loads overlap."""
+"""The vectors that a thread takes in one trip of the loop, whose loads overlap."""
 SHARED_BYTES = MAX_THREADS // LANES * WORD_BYTES
 
 
@@ -63,7 +63,7 @@ def _claim_slot(row: Int) -> Int:
 
 
 def _find_factor(dtype: str, x: Long, slot: Int) -> Float:
-    """From the whole row, in each of its blocks."""
+    """The power of two that fits a row into float16. Each of the row's blocks finds it from the whole row."""
     code, size = x.code, FLOAT_BYTES[dtype]
     thread, threads, shared = code.special("tid.x"), code.special("ntid.x"), code.value(Int, SHARED)
     own, vectors = Variable(code.value(Float, 0)), code.number("k") // (VECTOR_BYTES // size)
@@ -97,7 +97,7 @@ def _load_slab(kernel: PrepareKernel, x: Long, slab: Int) -> list[list[Int]]:
 
 
 def _vector_address(slot: Int, number: Int, slabs: Int) -> Long:
-    """Of the row's vector with that number."""
+    """The address, among the chunks, of the row's vector with that number."""
     code, height, chunk_vectors = slot.code, slot.code.number("height"), CHUNK_ROW_BYTES // VECTOR_BYTES
     chunk = (slot // height).times(slabs // CHUNK_SLABS) + (number // chunk_vectors).widen()
     row = workspace.start_of(code, "chunks") + (chunk * height.widen() + (slot % height).widen()) * CHUNK_ROW_BYTES

@@ -13,7 +13,7 @@ _COPIES_PER_TURN = 2
 
 
 class XRing(Ring):
-    """One warp fills it."""
+    """The stages of `x`, which one warp fills."""
 
     def __init__(self, tiling: Tiling, target: Target, shared: Int) -> None:
         fillers, fences = 1 if target.has_bulk_copies else LANES, target.has_bulk_copies and not target.has_wgmma
@@ -45,7 +45,7 @@ class XRing(Ring):
 
 
 class WeightRing(Ring):
-    """A stage is one step of a tile. The warps that fill it take its strips in turn."""
+    """The stages of weights, each one step of a tile. The warps that fill a stage take its strips in turn."""
 
     def __init__(self, tiling: Tiling, target: Target, shared: Int) -> None:
         barriers, fillers = shared + tiling.weight_barriers_offset, tiling.weight_fetchers * LANES
@@ -56,7 +56,7 @@ class WeightRing(Ring):
         return self._start + strip * self._tiling.strip.stage_bytes + stage * self._tiling.weight_stage_bytes
 
     def fill(self, item: Item, expert: Int, copier: StripCopier) -> None:
-        """Strips past the last row are left as they are. Their sums never reach the result."""
+        """Fetches the item's steps. Strips past the last row are left stale: their sums never reach the result."""
         code, tiling, outputs = self._code, self._tiling, self._tiling.strip.outputs
         strips = ((code.number("n") - item.first_output + (outputs - 1)) // outputs).min(tiling.warps)
         first_byte = row_offset(expert, item.first_output)

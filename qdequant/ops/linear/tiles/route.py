@@ -15,7 +15,7 @@ from qdequant.ptx.pipeline import let_next_kernel_start, wait_for_previous_kerne
 MAX_THREADS = 1024
 MAX_EXPERTS = 8192
 _ROWS_AT_ONCE = 4
-"""Of each thread, so that their loads overlap."""
+"""The rows that a thread takes in one trip of the loop, whose loads overlap."""
 
 
 class RouteKernel(NamedTuple):
@@ -74,7 +74,7 @@ def _draw_numbers(code: Code, kernel: RouteKernel, use: Callable[[Int, Predicate
 
 
 def _open_groups(expert: Int, group_counter: Int) -> None:
-    """Enough for the rows that were counted. The expert's counter then starts at their first slot."""
+    """Gives an expert enough groups for the rows that were counted. Its counter then starts at their first slot."""
     code, height = expert.code, expert.code.number("height")
     (rows,) = code.load("shared", _counter(expert), 0, WORD_BYTES)
     groups = (rows + height - 1) // height

@@ -24,7 +24,7 @@ CHUNK_COLUMNS = 64
 CHUNK_SLABS = CHUNK_COLUMNS // SLAB_COLUMNS
 CHUNK_ROW_BYTES = 128
 SWIZZLE_ROWS = 8
-"""Also the rows of `x` in one `mma`."""
+"""The rows after which the swizzle repeats, which are also the rows of `x` in one `mma`."""
 WARPGROUP_WARPS = 4
 
 _REGISTERS_PER_SCHEDULER_LANE = 512
@@ -38,14 +38,14 @@ class Tiling:
     strip: Strip
     height: int
     warps: int
-    """Those that multiply. Next comes the one that fetches `x`, and then those that fetch the weights."""
+    """The warps that multiply. Next comes the one that fetches `x`, and then those that fetch the weights."""
     weight_fetchers: int
     weight_stages: int
     x_stages: int
     stage_chunks: int
-    """In each stage of `x`."""
+    """The chunks in each stage of `x`."""
     resident_blocks: int = 1
-    """How many share a multiprocessor."""
+    """How many blocks share a multiprocessor."""
     moves_registers: bool = False
     """Whether the fetching warps, which must be one warpgroup, give registers to the others. Needs Hopper."""
 
@@ -59,7 +59,7 @@ class Tiling:
 
     @property
     def registers(self) -> int:
-        """Of a thread that multiplies."""
+        """The registers of a thread that multiplies."""
         per_scheduler = ceil_div(self.threads // LANES * self.resident_blocks, WARPGROUP_WARPS)
         registers = _REGISTERS_PER_SCHEDULER_LANE // per_scheduler // _REGISTER_UNIT * _REGISTER_UNIT
         if self.moves_registers:

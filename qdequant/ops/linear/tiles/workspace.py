@@ -11,10 +11,10 @@ NO_SLOT = 0xFFFFFFFF
 
 
 class Workspace(NamedTuple):
-    """The size of each part in words."""
+    """The size of each part of the workspace, in words."""
 
     chunks: int
-    """Those of `x`, by group and then by column."""
+    """The chunks of `x`, by group and then by column."""
     scales: int
     """For each slot, the power of two by which its row was divided."""
     partials: int
@@ -27,7 +27,7 @@ class Workspace(NamedTuple):
     """With experts: the slot for each of the result's rows, or `NO_SLOT` if it is skipped."""
 
     def offsets(self) -> dict[str, int]:
-        """As parameters, with the end of the last part as "end"."""
+        """The parts' byte offsets by parameter name, with the end of the last part as "end"."""
         sizes = (round_up(words * WORD_BYTES, _PART_ALIGNMENT) for words in self)
         return dict(
             zip((*(f"{part}_at" for part in self._fields), "end"), itertools.accumulate(sizes, initial=0), strict=True)
