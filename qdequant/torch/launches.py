@@ -18,7 +18,7 @@ from qdequant.errors import NoDeviceError
 from qdequant.ops.dequantize import kernel
 from qdequant.ops.dequantize.launch import loaded_launches
 from qdequant.ops.linear.call import X_COLUMN_MULTIPLE, Arrays, Options, Stored
-from qdequant.ops.linear.problem import request_of
+from qdequant.ops.linear.problem import describe_call
 from qdequant.ops.linear.product import Launcher, load_product
 from qdequant.ptx import VECTOR_BYTES
 from qdequant.torch.checks import Outline
@@ -70,7 +70,7 @@ def load_multiply(x: Outline, weight: Stored, bias: Outline | None) -> Multiply:
         return empty((math.prod(shape) * np.dtype(dtype).itemsize,), (1,), torch.uint8)
 
     options = Options(bias=bias and _name(bias.dtype))
-    call = request_of(weight, _name(dtype), tuple(rows), is_out_aligned=True, options=options)
+    call = describe_call(weight, _name(dtype), tuple(rows), is_out_aligned=True, options=options)
     product = load_product(Launcher(driver, driver.torch_chain, scratch), call)
 
     def multiply(x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

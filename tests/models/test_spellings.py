@@ -3,6 +3,7 @@
 import gguf
 import numpy as np
 import pytest
+from qdequant.models.settings import Settings
 
 import qdequant
 from qdequant.cli import main
@@ -10,7 +11,6 @@ from qdequant.device.host_bytes import copy_of
 from qdequant.files.gguf_file import model_of
 from qdequant.formats.description import ForkType
 from qdequant.models.checkpoint.rearranged import concatenated, every_other_row
-from qdequant.models.settings import Settings
 from qdequant.models.checkpoint.spellings import respell
 from tests.models import samples
 from tests.models.samples import HEAD_SIZE, KV_HEADS, SAMPLES, TOKENS, VOCABULARY, recorded_logits

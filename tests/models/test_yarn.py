@@ -5,9 +5,9 @@ import re
 
 import numpy as np
 import pytest
+from qdequant.models.settings import Settings
 
 from qdequant.files.gguf_file import model_of
-from qdequant.models.settings import Settings
 from qdequant.models.checkpoint.spellings import respell
 from tests.models import samples
 from tests.models.samples import HEAD_SIZE, HEADS, KV_HEADS, SAMPLES, TOKENS, VOCABULARY

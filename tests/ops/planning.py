@@ -6,7 +6,7 @@ from qdequant.device import Properties
 from qdequant.formats import find_format
 from qdequant.ops.linear.call import Options, Routing, Stored, Walk
 from qdequant.ops.linear.plan import plan_linear
-from qdequant.ops.linear.problem import request_of
+from qdequant.ops.linear.problem import describe_call
 from qdequant.tensor.layout import layout_of
 
 MACHINES = {
@@ -27,7 +27,7 @@ def parts_of(gpu, layout, tokens, dtype="float16", picks=0, skew=0, **options):
     """With `picks`, they are weighted and summed."""
     routing = Routing(4, Walk(1, tokens * picks), Walk(picks, tokens), "float32") if picks else None
     rows = (tokens, picks) if picks else (tokens,)
-    return plan_linear(request_of(Stored(layout, skew), dtype, rows, True, Options(routing, **options)), gpu)
+    return plan_linear(describe_call(Stored(layout, skew), dtype, rows, True, Options(routing, **options)), gpu)
 
 
 def main_launch(plan):

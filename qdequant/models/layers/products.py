@@ -6,7 +6,7 @@ from typing import NamedTuple
 from qdequant.device import Backend
 from qdequant.ops.linear.call import Arrays, Options, Routing, Stored, Walk
 from qdequant.ops.linear.plan import Part, plan_linear
-from qdequant.ops.linear.problem import Request, request_of
+from qdequant.ops.linear.problem import LinearCall, describe_call
 from qdequant.ops.linear.product import Launcher, load_product
 from qdequant.ptx import WORD_BYTES
 from qdequant.tensor.layout import Layout
@@ -36,16 +36,16 @@ class Product:
 
     def plan(self, num_tokens: int) -> list[Part]:
         if num_tokens not in self._plans:
-            self._plans[num_tokens] = plan_linear(self._request(num_tokens), self._gpu)
+            self._plans[num_tokens] = plan_linear(self._call(num_tokens), self._gpu)
         return self._plans[num_tokens]
 
     def __call__(self, num_tokens: int, arrays: Arrays) -> None:
         if (launch := self._loaded.get(num_tokens)) is None:
-            launch = load_product(self._launcher, self._request(num_tokens), self.plan(num_tokens))
+            launch = load_product(self._launcher, self._call(num_tokens), self.plan(num_tokens))
             self._loaded[num_tokens] = launch
         launch(arrays)
 
-    def _request(self, num_tokens: int) -> Request:
+    def _call(self, num_tokens: int) -> LinearCall:
         spec, routing = self._spec, None
         if picks := spec.experts_per_token:
             each_pick, each_token = Walk(1, num_tokens * picks), Walk(picks, num_tokens)
@@ -60,4 +60,4 @@ class Product:
             out="float32",
         )
         rows = (num_tokens, picks) if picks else (num_tokens,)
-        return request_of(Stored(spec.weight, skew=0), spec.x_dtype, rows, True, options)
+        return describe_call(Stored(spec.weight, skew=0), spec.x_dtype, rows, True, options)

@@ -165,12 +165,12 @@ def _product(
 ) -> Callable[[Arrays], None]:
     """The loaded product, cached since planning takes longer than launching. `device` is only a key for that cache."""
     # Imported on first use, so that a program that only dequantizes starts sooner.
-    from qdequant.ops.linear.problem import request_of
+    from qdequant.ops.linear.problem import describe_call
     from qdequant.ops.linear.product import Launcher, load_product
     from qdequant.ops.linear.slabs import SlabProduct
 
     gpu = backend.driver.properties()
-    call = request_of(Stored(layout, skew), float_name(dtype), rows, is_out_aligned, options)
+    call = describe_call(Stored(layout, skew), float_name(dtype), rows, is_out_aligned, options)
     if options != _NO_OPTIONS:
         given = {"experts": options.routing, "bias": options.bias, "gate": options.gate, "add": options.add}
         gpu.require(AMPERE, f"linear with {' and '.join(name for name, value in given.items() if value)}")

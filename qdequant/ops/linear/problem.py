@@ -69,7 +69,9 @@ class LinearCall(NamedTuple):
     """With `expert_weights`, how many rows make one of the final result."""
 
 
-def request_of(weight: Stored, dtype: str, rows: tuple[int, ...], is_out_aligned: bool, options: Options) -> LinearCall:
+def describe_call(
+    weight: Stored, dtype: str, rows: tuple[int, ...], is_out_aligned: bool, options: Options
+) -> LinearCall:
     (layout, skew), (routing, bias, gate, activation, add, out) = weight, options
     finish = Finish(out or dtype, bias, activation, add=add)
     if gate and (gate.layout.format, gate.layout.nbytes) == (layout.format, layout.nbytes):
