@@ -1,15 +1,12 @@
 """Whole models through `generate`, beside llama.cpp. Needs 20 GB in the temporary folder."""
 
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import cupy
-import numpy as np
 
 import qdequant
 from benchmarks import llama_cpp, shaped_models, targets
@@ -18,15 +15,12 @@ from benchmarks.report import Cell, Options, Table, ratio
 
 DECODED_STEPS = 128
 _RUNS = 3
-_SMALLEST_VOCABULARY = min(shape.vocabulary for shape in shaped_models.SHAPES.values())
 
 PROMPTS = (Case(512, 1, 1), Case(4096, 1, 1))
 DECODING = (
     *(Case(positions, DECODED_STEPS, 1) for positions in (512, 16384)),
     *(Case(512, DECODED_STEPS, sequences) for sequences in (8, 32, 64)),
 )
-
-_FIRST_TOKEN = "import sys, qdequant; print(next(qdequant.Model(sys.argv[1]).generate([[1, 2, 3]])), flush=True)"
 
 
 def run(options: Options) -> Iterator[Table]:
@@ -35,20 +29,15 @@ def run(options: Options) -> Iterator[Table]:
         "speeds",
         f"Tokens a second over all sequences, for a prompt or for {DECODED_STEPS} steps after it.",
     )
-    starts = Table(
-        "start", "Seconds from the start of Python to the first token, with the file and the kernels cached."
-    )
     for name in options.shapes or shaped_models.SHAPES:
         with tempfile.TemporaryDirectory() as folder:
             path = shaped_models.write(name, Path(folder, "model.gguf"), options.vectors)
             speeds.rows += [{"model": name, **row} for row in _compare(path, options.ggml)]
-            starts.rows.append({"model": name, "GB": path.stat().st_size / 1e9, "seconds": _first_token_seconds(path)})
-    yield from (speeds, starts, targets.of_generate(speeds.rows, starts.rows))
+    yield from (speeds, targets.of_generate(speeds.rows))
 
 
 def _compare(path: Path, peer: Path | None) -> Iterator[dict[str, Cell]]:
     ours = our_speeds(path)
-    cupy.get_default_memory_pool().free_all_blocks()
     theirs = llama_cpp.speeds(peer, path, ours) if peer else {}
     for case, speed in ours.items():
         peer_speed = setting = None
@@ -69,25 +58,25 @@ def _compare(path: Path, peer: Path | None) -> Iterator[dict[str, Cell]]:
 
 def our_speeds(path: Path) -> dict[Case, float]:
     capacity = max(case.sequences * (case.prompt + _most_tokens(case)) for case in DECODING)
-    model = qdequant.Model(path, capacity=capacity, max_sequences=max(case.sequences for case in DECODING))
     speeds = {}
-    for case in PROMPTS + DECODING:
-        measure = prompt_speed if case in PROMPTS else decoding_speed
-        measure(model, case)  # loads the kernels, and records the graphs
-        speeds[case] = statistics.median(measure(model, case) for _ in range(_RUNS))
+    with qdequant.Model(path, capacity=capacity, max_sequences=max(case.sequences for case in DECODING)) as model:
+        for case in PROMPTS + DECODING:
+            measure = prompt_speed if case in PROMPTS else decoding_speed
+            measure(model, case)  # records any graph that loading did not
+            speeds[case] = statistics.median(measure(model, case) for _ in range(_RUNS))
     return speeds
 
 
 def prompt_speed(model: qdequant.Model, case: Case) -> float:
     """From the call to its token."""
-    prompts, start = random_prompts(case), time.perf_counter()
+    prompts, start = _fresh_prompts(case), time.perf_counter()
     next(model.generate(prompts, max_tokens=1))
     return case.prompt / (time.perf_counter() - start)
 
 
 def decoding_speed(model: qdequant.Model, case: Case) -> float:
     """Timed by the last sequence's tokens. Once that has its first, every step decodes all sequences and no more."""
-    tokens = model.generate(random_prompts(case), max_tokens=_most_tokens(case))
+    tokens = model.generate(_fresh_prompts(case), max_tokens=_most_tokens(case))
     times, counts = [], [0] * case.sequences
     for index, _ in tokens:
         counts[index] += 1
@@ -101,26 +90,10 @@ def decoding_speed(model: qdequant.Model, case: Case) -> float:
     return (after - before) / (stop - start)
 
 
-def random_prompts(case: Case) -> list[list[int]]:
-    """They share no prefix."""
-    prompts: list[list[int]] = (
-        np.random.default_rng(0).integers(_SMALLEST_VOCABULARY, size=(case.sequences, case.prompt)).tolist()
-    )
-    return prompts
+def _fresh_prompts(case: Case) -> list[list[int]]:
+    return [shaped_models.fresh_prompt(case.prompt) for _ in range(case.sequences)]
 
 
 def _most_tokens(case: Case) -> int:
     """The first sequences decode while the later prompts are read, and must last until the timing ends."""
-    return case.generated + case.sequences + 1
-
-
-def _first_token_seconds(path: Path) -> float:
-    def seconds() -> float:
-        start = time.perf_counter()
-        with subprocess.Popen([sys.executable, "-c", _FIRST_TOKEN, path], stdout=subprocess.PIPE) as process:
-            if not (process.stdout and process.stdout.readline()):
-                raise RuntimeError(f"a new process gave no token of {path}")
-            return time.perf_counter() - start
-
-    seconds()  # fills the caches
-    return seconds()
+    return case.generated + 2 * case.sequences + 1

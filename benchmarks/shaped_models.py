@@ -45,6 +45,8 @@ class Shape(NamedTuple):
     experts: int = 0
     used_experts: int = 0
     delta_rule: DeltaRule | None = None
+    window: int = 0
+    has_tied_output: bool = False
 
 
 def _q4_k_m(layer: int, layers: int) -> dict[str, T]:
@@ -107,7 +109,46 @@ SHAPES = {
         epsilon=1e-6,
         delta_rule=DeltaRule(key_heads=16, value_heads=32, head_dim=128, taps=4, attention_interval=4),
     ),
+    "gemma3-12b": Shape(
+        "gemma3",
+        _q4_k_m,
+        layers=48,
+        width=3840,
+        heads=16,
+        kv_heads=8,
+        ffn=15360,
+        vocabulary=262208,
+        head_dim=256,
+        rope_dims=256,
+        rope_base=1e6,
+        epsilon=1e-6,
+        window=1024,
+        has_tied_output=True,
+    ),
+    "llama-1b": Shape(
+        "llama",
+        _q4_k_m,
+        layers=16,
+        width=2048,
+        heads=32,
+        kv_heads=8,
+        ffn=8192,
+        vocabulary=128256,
+        head_dim=64,
+        rope_dims=64,
+        has_tied_output=True,
+    ),
 }
+
+
+_SMALLEST_VOCABULARY = min(shape.vocabulary for shape in SHAPES.values())
+_PROMPT_TOKENS = np.random.default_rng(0)
+
+
+def fresh_prompt(length: int) -> list[int]:
+    """Random ids of any shape's vocabulary. Each call gives others, so that no prefix cache has them."""
+    prompt: list[int] = _PROMPT_TOKENS.integers(_SMALLEST_VOCABULARY, size=length).tolist()
+    return prompt
 
 
 class _Tensor(NamedTuple):
@@ -189,9 +230,11 @@ def _floats(tensor: _Tensor, random: np.random.Generator) -> NDArray[Any]:
 
 def _tensors(shape: Shape) -> Iterator[_Tensor]:
     types = shape.mix(0, shape.layers)
-    yield _Tensor("token_embd.weight", types["token_embd"], (shape.vocabulary, shape.width))
+    table = shape.vocabulary, shape.width
+    yield _Tensor("token_embd.weight", types["output" if shape.has_tied_output else "token_embd"], table)
     yield _Tensor("output_norm.weight", T.F32, (shape.width,))
-    yield _Tensor("output.weight", types["output"], (shape.vocabulary, shape.width))
+    if not shape.has_tied_output:
+        yield _Tensor("output.weight", types["output"], table)
     for layer in range(shape.layers):
         types = shape.mix(layer, shape.layers)
         for part, dimensions in _layer(shape, layer).items():
@@ -214,6 +257,8 @@ def _layer(shape: Shape, layer: int) -> dict[str, tuple[int, ...]]:
     }
     if attends and shape.architecture != "llama":
         parts["attn_q_norm"] = parts["attn_k_norm"] = (shape.head_dim,)
+    if shape.architecture == "gemma3":
+        parts["post_attention_norm"] = parts["post_ffw_norm"] = (width,)
     if shape.experts:
         parts["ffn_gate_inp"] = (shape.experts, width)
     return parts
@@ -259,6 +304,8 @@ def _add_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_layer_norm_rms_eps(shape.epsilon)
     writer.add_vocab_size(shape.vocabulary)
     writer.add_tokenizer_model("none")
+    if shape.window:
+        writer.add_sliding_window(shape.window)
     if shape.rope_sections:
         writer.add_rope_dimension_sections(shape.rope_sections)
     if shape.experts:

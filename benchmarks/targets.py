@@ -1,4 +1,4 @@
-"""Sets the figures of `linear` beside what they must reach, and what they aim for."""
+"""Sets the suites' figures beside what they must reach, and what they aim for."""
 
 import operator
 import statistics
@@ -58,7 +58,7 @@ def of_experts(products: list[Row]) -> Table:
     return _table([_at_least(row["rows"], f"{row['type']}: times ggml", row["x ggml"], 1.3, 2.5) for row in products])
 
 
-def of_generate(speeds: list[Row], starts: list[Row]) -> Table:
+def of_generate(speeds: list[Row]) -> Table:
     targets = []
     for row in speeds:
         case = f"{row['model']}: {row['work']} at {row['positions']:,}"
@@ -66,8 +66,34 @@ def of_generate(speeds: list[Row], starts: list[Row]) -> Table:
         targets.append(_at_least(rows, f"{case}, times llama.cpp", row["x llama.cpp"], *_times_llama_cpp(row)))
         if (row["model"], row["positions"], rows) == ("llama-8b", 512, 1):
             targets.append(_at_least(rows, f"{case}, tokens a second", row["qdequant"], aim=470.0))
-    dense = [row for row in starts if row["model"].endswith("-8b")]
-    return _table(targets + [_at_most(1, f"{row['model']}: seconds to start", row["seconds"], 4.0) for row in dense])
+    return _table(targets)
+
+
+def of_waits(starts: list[Row], turns: list[Row], prompts: list[Row], gaps: list[Row], sampling: list[Row]) -> Table:
+    def of_8b(rows: list[Row]) -> list[Row]:
+        return [row for row in rows if row["model"] == "llama-8b"]
+
+    targets = []
+    for row in of_8b(starts):
+        case, start = f"{row['caches']} caches", (10.0, 4.0) if row["caches"] == "empty" else (2.3, 1.2)
+        targets += [
+            _at_most(1, f"{case}: seconds to the first token", row["first token"], *start),
+            _at_most(1, f"{case}: seconds of a chat's waits", row["chat's waits"], 1.5, 0.9),
+            *(_at_least(16, f"{case}: {run}", row[run], 2800.0, 3500.0) for run in ("first traffic", "second traffic")),
+        ]
+    targets += [_at_most(200, "ms to an appended turn", row["appended"], 30.0, 15.0) for row in of_8b(turns)]
+    for row in (row for row in turns if row["model"] in ("qwen3.5-9b", "gemma3-12b")):
+        targets.append(_at_most(200, f"{row['model']}: ms to a rewritten turn", row["rewritten"], 60.0, 25.0))
+    for model in dict.fromkeys(row["model"] for row in prompts):
+        worst = min((row for row in prompts if row["model"] == model), key=lambda row: row["x llama.cpp"] or 0)
+        figure = f"{model}: prompts, times llama.cpp, worst case"
+        targets.append(_at_least(worst["tokens"], figure, worst["x llama.cpp"], 1.5, 3.0))
+    for row in of_8b(gaps):
+        gap, share = "longest gap, ms", "% of the prefill's speed alone"
+        targets += [_at_most(1, gap, row[gap], 80.0, 40.0), _at_least(16384, share, row[share], 85.0)]
+    for row in of_8b(sampling):
+        targets.append(_at_least(row["sequences"], "every option, times greedy", row["x greedy"], 0.93, 0.98))
+    return _table(targets)
 
 
 def of_pytorch(blocks: list[Row], calls: list[Row], steps: list[Row]) -> Table:
@@ -101,6 +127,8 @@ def of_quantize(times: list[Row], errors: list[Row]) -> Table:
 def _times_llama_cpp(row: Row) -> tuple[float, ...]:
     """The must and the aim."""
     is_prompt, is_short = row["work"] == "prompt", row["positions"] == 512
+    if row["model"] in ("gemma3-12b", "llama-1b"):
+        return ()
     if row["model"] == "qwen3-30b-a3b":
         return 1.3, 2.5
     if row["model"] == "qwen3.5-9b":

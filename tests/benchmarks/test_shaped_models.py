@@ -32,7 +32,15 @@ def distinct_blocks(tensor):
 
 
 @pytest.mark.parametrize(
-    ("name", "billions"), [("llama-8b", 8.03), ("qwen3-8b", 8.19), ("qwen3-30b-a3b", 30.53), ("qwen3.5-9b", 8.95)]
+    ("name", "billions"),
+    [
+        ("llama-8b", 8.03),
+        ("qwen3-8b", 8.19),
+        ("qwen3-30b-a3b", 30.53),
+        ("qwen3.5-9b", 8.95),
+        ("gemma3-12b", 11.77),
+        ("llama-1b", 1.24),
+    ],
 )
 def test_a_shape_has_as_many_weights_as_its_model(name, billions):
     assert round(sum(math.prod(tensor.shape) for tensor in shaped_models._tensors(SHAPES[name])) / 1e9, 2) == billions
@@ -49,7 +57,7 @@ def test_most_of_the_2_bit_mix_is_in_types_of_2_and_3_bits():
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_file_is_made_of_the_given_blocks(name, tmp_path, monkeypatch):
-    small = SHAPES[name]._replace(width=256, heads=2, kv_heads=1, ffn=256, vocabulary=64)
+    small = SHAPES[name]._replace(width=256, heads=4, kv_heads=1, ffn=256, vocabulary=64)
     if small.experts:
         small = small._replace(experts=2, used_experts=1)
     if small.delta_rule:

@@ -68,7 +68,7 @@ def test_each_model_and_case_has_its_own_target():
         speed("qwen3.5-9b", "prompt", 512, 1),
         speed("qwen3.5-9b", "prompt", 4096, 1),
     ]
-    rows = targets.of_generate(speeds, [{"model": "llama-8b", "seconds": 4.5}]).rows
+    rows = targets.of_generate(speeds).rows
     assert [(row["must"], row["must met"], row["aim"]) for row in rows] == [
         ("≥ 1.4", "yes", None),
         (None, None, "≥ 470"),
@@ -77,5 +77,4 @@ def test_each_model_and_case_has_its_own_target():
         ("≥ 1.3", "yes", "≥ 2.5"),
         (None, None, None),
         ("≥ 1.2", "yes", "≥ 2"),
-        ("≤ 4", "no", None),
     ]
