@@ -30,6 +30,8 @@ EVERY_OPTION: dict[str, Any] = {
     **{"presence_penalty": 0.5, "frequency_penalty": 0.5, "repeat_penalty": 1.1},
     "logit_bias": dict.fromkeys(range(0, 1600, 100), -1.0),
 }
+_MAIN_SHAPE = "llama-8b"
+"""The only one on which new processes and sampling are timed."""
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "CUDA_CACHE_PATH", "CUPY_CACHE_DIR")
 _RUNS = 5
 
@@ -44,13 +46,14 @@ def run(options: Options) -> Iterator[Table]:
     for name in options.shapes or shaped_models.SHAPES:
         with tempfile.TemporaryDirectory() as folder:
             path, own = shaped_models.write(name, Path(folder, "model.gguf"), options.vectors), {"model": name}
-            starts.rows += [own | {"caches": state} | new_process(path, Path(folder)) for state in ("empty", "full")]
             with qdequant.Model(path) as model:
                 ours = {length: _median(first_token_ms, model, length) for length in PROMPT_LENGTHS}
                 turns.rows.append(own | turn_ms(model))
                 gaps.rows.append(own | decoding_beside_a_prefill(model))
-            with qdequant.Model(path, max_sequences=max(SAMPLED_SEQUENCES)) as model:
-                sampling.rows += [own | sampling_speeds(model, count) for count in SAMPLED_SEQUENCES]
+            if name == _MAIN_SHAPE:
+                starts.rows += [own | {"caches": kind} | new_process(path, Path(folder)) for kind in ("empty", "full")]
+                with qdequant.Model(path, max_sequences=max(SAMPLED_SEQUENCES)) as model:
+                    sampling.rows += [own | sampling_speeds(model, count) for count in SAMPLED_SEQUENCES]
             prompts.rows += [own | row for row in _beside_llama_cpp(ours, path, options.ggml)]
     tables = starts, turns, prompts, gaps, sampling
     yield from (*tables, targets.of_waits(*(table.rows for table in tables)))

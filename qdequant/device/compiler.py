@@ -8,6 +8,7 @@ from qdequant.device.driver import HOPPER
 from qdequant.errors import NoDeviceError
 
 _OPTIONS = ("--std=c++20", "-ftz=true", "-default-device")
+_LAST_HEADER_LINE = ".address_size 64"
 
 
 @functools.cache
@@ -18,6 +19,18 @@ def compile_for_gpu(source: str, compute_capability: int) -> bytes:
         return compile_to_ptx(source, known).encode()
     suffix = "a" if known == HOPPER else ""  # for `wgmma`
     return _compile(source, "CUBIN", f"--gpu-architecture=sm_{known}{suffix}")
+
+
+def assemble_for_gpu(ptx: str, compute_capability: int) -> bytes:
+    """As `compile_for_gpu`, for a module of PTX, which gets two empty kernels beside its own.
+
+    The driver assembles one module at a time, and nvJitLink drops `setmaxnreg`, which our widest kernels need. NVRTC
+    does neither, but takes only C++. So the PTX goes in as inline assembly, which closes one kernel and opens another.
+    """
+    _, declarations = ptx.split(_LAST_HEADER_LINE)
+    assembly = f"}} {declarations} .entry after_the_module() {{"
+    source = f'extern "C" __global__ void before_the_module() {{ asm volatile(R"ptx({assembly})ptx"); }}'
+    return compile_for_gpu(source, compute_capability)
 
 
 @functools.cache

@@ -123,8 +123,12 @@ class Driver(ABC):
         """
 
     @abstractmethod
+    def compile_ptx(self, text: str) -> None:
+        """Does the slow part of `load_ptx` ahead. Threads that call it run in parallel."""
+
+    @abstractmethod
     def compile_cuda(self, source: str) -> None:
-        """Does the slow part of `load_cuda` ahead. Like `load_ptx`, it may run in many threads at once."""
+        """Does the slow part of `load_cuda` ahead. Threads that call it run in parallel."""
 
     @abstractmethod
     def recorder(self) -> Recorder: ...

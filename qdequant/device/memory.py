@@ -17,6 +17,9 @@ Array: TypeAlias = Any
 ScratchAllocator = Callable[[tuple[int, ...], npt.DTypeLike], Array]
 """Gives a C-contiguous array, aligned to 16 bytes, that the current stream may use until the array is dropped."""
 
+Advance = Callable[[int], object]
+"""Gets each number of bytes that is done."""
+
 _scratch_allocator: contextvars.ContextVar[ScratchAllocator | None] = contextvars.ContextVar("scratch", default=None)
 
 
@@ -68,11 +71,12 @@ class DeviceMemory(ABC):
         """Keeps the array alive until the current stream's work is done, which its own stream may know nothing of."""
 
     @abstractmethod
-    def upload_all(self, hosts: Sequence[Sequence[Bytes]], advance: Callable[[int], object]) -> list[Array]:
-        """Uploads many flat byte arrays, each joined from some pieces. Calls `advance` with each number of bytes done.
+    def allocate_all(self, sizes: Sequence[int]) -> list[Array]:
+        """Many flat byte arrays. If they do not all fit, `MemoryError` says how much was needed, and none is kept."""
 
-        If they do not all fit, raises a `MemoryError` that says how much was needed, and keeps none of them.
-        """
+    @abstractmethod
+    def write_all(self, arrays: Sequence[Array], hosts: Sequence[Sequence[Bytes]], advance: Advance) -> None:
+        """Fills each flat byte array from some pieces on the host."""
 
     @abstractmethod
     def download(self, array: Array) -> npt.NDArray[Any]:

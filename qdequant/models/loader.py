@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, NamedTuple
 
 from qdequant.device import Backend
@@ -31,13 +31,16 @@ _MAX_COMPILERS = 32
 _MIXED_STEP_PRODUCTS = 2**43
 """Rows times weights. An H100 takes some 30 ms for so many, which is how long a prefill may hold up decoding."""
 _MIXED_STEP_ROWS = (256, 512, 1024, 2048)
+_FEW_SLOTS, _MANY_SLOTS = 16, 32
+"""The default is the second wherever the difference is a small part of the model's memory, and of what is spare."""
 _MIN_SNAPSHOTS, _MAX_SNAPSHOTS = 2, 1024
 _SNAPSHOTS_PER_SLOT, _SPARE_SNAPSHOTS = 2, 6
 
 
 class Limits(NamedTuple):
     capacity: int
-    max_sequences: int
+    max_sequences: int | None
+    """None leaves the choice to `load_engine`."""
     has_prefix_cache: bool
 
 
@@ -72,24 +75,25 @@ def load_engine(
 ) -> tuple[Engine, int]:
     """An engine that must run on `stream`, and the size of the vocabulary. No step of it waits for a compiler."""
     decoder, loader = build_decoder(backend, config, stored)
-    sampler = Sampler(loader.kernels, decoder.vocab_size, limits.max_sequences)
-    try:  # before the weights, which take far longer to find that they do not fit
+    try:
         state = _allocate_state(backend, loader, limits, cache_options)
     except MemoryError as error:
-        sizes = f"capacity={limits.capacity} and max_sequences={limits.max_sequences}"
+        sizes = f"capacity={limits.capacity} and max_sequences={limits.max_sequences or _FEW_SLOTS}"
         raise MemoryError(f"{stored.path}: the cache does not fit with {sizes}: {error}") from None
 
+    sampler = Sampler(loader.kernels, decoder.vocab_size, state.num_slots)
     mixed_rows = _mixed_step_rows(loader.kernels.weights_per_token)
-    most_rows = max(MAX_STEP_ROWS, round_up(limits.max_sequences, mixed_rows))
+    most_rows = max(MAX_STEP_ROWS, round_up(state.num_slots, mixed_rows))
     longest = min(config.context_length, limits.capacity)
-    shapes = Shapes(limits.max_sequences, min(most_rows, longest * limits.max_sequences, state.num_pages * PAGE_SIZE))
+    shapes = Shapes(state.num_slots, min(most_rows, longest * state.num_slots, state.num_pages * PAGE_SIZE))
     try:
-        with _compiling(backend, _compile_jobs(loader.kernels, decoder, state, shapes), progress):
-            loader.weights.upload(backend, progress)
-        backend.driver.synchronize()
+        loader.weights.allocate(backend)
+        backend.driver.synchronize()  # from here on, `stream` uses what this one has set up
         with backend.driver.scope(stream):
             runner = Runner(backend, decoder, sampler, state, shapes)
-            runner.record_usual_graphs()
+        with _preparing(backend, _compile_jobs(loader.kernels, decoder, state, shapes), runner, stream, progress):
+            loader.weights.upload(backend, progress)
+        backend.driver.synchronize()
     except MemoryError as error:
         cache = f"{state.nbytes:,} bytes, which a smaller capacity or max_sequences would lessen"
         raise MemoryError(f"{error}. The cache took {cache}") from None
@@ -106,12 +110,17 @@ def _mixed_step_rows(weights_per_token: int) -> int:
 def _allocate_state(backend: Backend, loader: LayerLoader, limits: Limits, cache_options: dict[str, Any]) -> StateStore:
     """Snapshots get an eighth of the pages' bytes, or two for each slot, but at most a quarter of the spare memory."""
     capacity, num_slots, has_prefix_cache = limits
+    smallest = StateStore(backend, loader.states, 1, 1, 0, **cache_options)
+    slot_bytes, page_bytes = max(smallest.slot_bytes, 1), smallest.kv_cache.page_bytes
+    pool_bytes = pages_for(capacity) * page_bytes
+    spare_bytes = backend.memory.free_bytes() - loader.weights.nbytes - pool_bytes
+    if num_slots is None:
+        small_bytes = min(loader.weights.nbytes + pool_bytes, spare_bytes) // 8
+        num_slots = _MANY_SLOTS if (_MANY_SLOTS - _FEW_SLOTS) * (slot_bytes + page_bytes) <= small_bytes else _FEW_SLOTS
     num_snapshots = 0
     if has_prefix_cache:
-        smallest = StateStore(backend, loader.states, 1, 1, 0, **cache_options)
-        slot_bytes, pool_bytes = max(smallest.slot_bytes, 1), pages_for(capacity) * smallest.kv_cache.page_bytes
         wanted = max(pool_bytes // 8 // slot_bytes, _SNAPSHOTS_PER_SLOT * num_slots + _SPARE_SNAPSHOTS)
-        spare_bytes = backend.memory.free_bytes() - loader.weights.nbytes - pool_bytes - num_slots * slot_bytes
+        spare_bytes -= num_slots * slot_bytes
         num_snapshots = max(min(wanted, spare_bytes // 4 // slot_bytes, _MAX_SNAPSHOTS), _MIN_SNAPSHOTS)
     return StateStore(backend, loader.states, capacity, num_slots, num_snapshots, **cache_options)
 
@@ -124,29 +133,39 @@ def _compile_jobs(
     for source in [*state.kv_cache.sources, *kernels.cuda_sources]:
         yield functools.partial(driver.compile_cuda, source)
     for name in {decoder.embedding.layout.format.name, hidden_format(decoder)}:
-        yield functools.partial(driver.load_ptx, PTX[name])
+        yield functools.partial(driver.compile_ptx, PTX[name])
     seen = set()
     for spec, product in kernels.products.items():
-        for rows in shapes.head_sizes if spec.is_output_head else shapes.row_sizes:
+        for rows in reversed(shapes.head_sizes if spec.is_output_head else shapes.row_sizes):
             for kernel in (kernel for part in product.plan(rows) for kernel in part.kernels):
                 if (text := module_text(kernel, keep_on_disk=True)) not in seen:
                     seen.add(text)
-                    yield functools.partial(driver.load_ptx, text)
+                    yield functools.partial(driver.compile_ptx, text)
 
 
 @contextlib.contextmanager
-def _compiling(backend: Backend, jobs: Iterator[Callable[[], object]], progress: bool) -> Iterator[None]:
-    """Runs the jobs in threads beside the body, and waits for them at its end. The compilers release the GIL."""
+def _preparing(
+    backend: Backend, jobs: Iterator[Callable[[], object]], runner: Runner, stream: object, progress: bool
+) -> Iterator[None]:
+    """Beside the body, threads compile and then record the usual graphs. The compiler releases the GIL."""
     driver = backend.driver
-    threads = min(os.cpu_count() or 1, _MAX_COMPILERS) + 1
+    threads = min(os.cpu_count() or 1, _MAX_COMPILERS) + 2  # one lists the jobs, and one waits to record
     pool = ThreadPoolExecutor(threads, "qdequant-compile", driver.attach, (driver.current_device(),))
+
+    def record() -> None:
+        for future in compiling.result():
+            future.result()
+        with driver.scope(stream):
+            runner.record_usual_graphs()
+
     try:
-        listing = pool.submit(lambda: [pool.submit(job) for job in jobs])
+        compiling = pool.submit(lambda: [pool.submit(job) for job in jobs])
+        recording = pool.submit(record)
         yield
-        unfinished = [future for future in listing.result() if not future.done() or future.exception()]
+        unfinished = [future for future in compiling.result() if not future.done()]
         with progress_bar("compile", len(unfinished), progress and bool(unfinished), unit="kernel") as advance:
-            for future in unfinished:
-                future.result()
+            for _ in as_completed(unfinished):
                 advance(1)
+        recording.result()
     finally:
         pool.shutdown(cancel_futures=True)

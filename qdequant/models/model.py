@@ -41,7 +41,7 @@ class Model:
     Args:
         path: A GGUF file, any shard of a split model, or an open `GGUFFile`.
         capacity: Positions over all sequences. By default the model's context length, but at most 32,768.
-        max_sequences: How many sequences may run together.
+        max_sequences: How many sequences may run together. By default 32, or 16 where more would cost much memory.
         k_bits, v_bits: The widths of the K/V cache: 2 to 8, or 16.
         prefix_cache: Whether a prompt may start from what earlier requests computed. If not, the same call gives the
             same bits.
@@ -57,7 +57,7 @@ class Model:
         path: str | os.PathLike[str] | GGUFFile,
         *,
         capacity: int | None = None,
-        max_sequences: int = 16,
+        max_sequences: int | None = None,
         k_bits: npt.ArrayLike = 8,
         v_bits: npt.ArrayLike = 8,
         prefix_cache: bool = True,
@@ -67,7 +67,7 @@ class Model:
         self._context_length = config.context_length
         self._limits = Limits(
             integer(config.default_capacity if capacity is None else capacity, "capacity", 1, _MAX_CAPACITY),
-            integer(max_sequences, "max_sequences", 1, _MAX_SEQUENCES),
+            None if max_sequences is None else integer(max_sequences, "max_sequences", 1, _MAX_SEQUENCES),
             flag(prefix_cache, "prefix_cache"),
         )
         self._backend = backend = get_backend()

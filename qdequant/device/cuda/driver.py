@@ -8,7 +8,7 @@ from typing import Any
 import cupy
 from cupy.cuda import runtime
 
-from qdequant.device.compiler import compile_for_gpu
+from qdequant.device.compiler import assemble_for_gpu, compile_for_gpu
 from qdequant.device.cuda import bindings, streams
 from qdequant.device.cuda.graphs import CudaRecorder
 from qdequant.device.cuda.interop import device_of
@@ -16,6 +16,8 @@ from qdequant.device.cuda.modules import CudaChain, CudaModule, TorchChain, unlo
 from qdequant.device.driver import PASCAL, Driver, Module, Properties
 
 _UNCHANGED = contextlib.nullcontext()
+_assembled: dict[tuple[str, int], bytes] = {}
+"""What `compile_ptx` made of a text for a device."""
 
 
 class CudaDriver(Driver):
@@ -55,6 +57,9 @@ class CudaDriver(Driver):
             unload_dropped()
         return CudaModule(compile_for_gpu(source, self.properties().compute_capability))
 
+    def compile_ptx(self, text: str) -> None:
+        _assembled[text, runtime.getDevice()] = assemble_for_gpu(text, self.properties().compute_capability)
+
     def compile_cuda(self, source: str) -> None:
         compile_for_gpu(source, self.properties().compute_capability)
 
@@ -71,7 +76,7 @@ class CudaDriver(Driver):
 
 @functools.cache
 def _shared_module(text: str, device: int) -> CudaModule:
-    return CudaModule(text.encode("ascii"))
+    return CudaModule(_assembled.get((text, device)) or text.encode("ascii"))
 
 
 @functools.cache

@@ -5,12 +5,15 @@ from typing import NamedTuple
 from qdequant.sizes import round_up
 
 MAX_STEP_ROWS = 4096
-MAX_GRAPH_ROWS = 1024
+MAX_GRAPH_ROWS = 512
 """A longer step keeps the GPU busy for longer than Python takes to launch it."""
 MAX_HEAD_ROWS = 256
 """The logits of more rows are made in slices."""
 
-_SIZES_TO_AN_OCTAVE, _FINEST_PADDING = 4, 8
+_GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, MAX_GRAPH_ROWS)
+"""The sizes between these would take the products hardly less time."""
+_FEWEST_PREFILL_ROWS = 8
+_FINE_PADDING, _COARSE_PADDING, _MAX_FINELY_PADDED = 128, 256, 2048
 _USUAL_DECODES, _USUAL_PREFILLS = 16, 2
 _ENTRY_GROWTH = 4
 _MIDDLE_HEAD_ROWS = 64
@@ -25,10 +28,9 @@ class StepShape(NamedTuple):
 
 
 def padded(rows: int) -> int:
-    """The next size. Each is at most a quarter more than the one before, or 8."""
-    if rows <= _FINEST_PADDING:
-        return rows and 1 << (rows - 1).bit_length()
-    return round_up(rows, max((1 << (rows - 1).bit_length()) // (2 * _SIZES_TO_AN_OCTAVE), _FINEST_PADDING))
+    if rows <= MAX_GRAPH_ROWS:
+        return next(size for size in _GRAPH_SIZES if size >= rows)
+    return round_up(rows, _FINE_PADDING if rows <= _MAX_FINELY_PADDED else _COARSE_PADDING)
 
 
 def sizes_up_to(rows: int) -> list[int]:
@@ -43,11 +45,11 @@ class Shapes:
 
     def __init__(self, num_slots: int, max_rows: int) -> None:
         self._num_slots = num_slots
-        self.row_sizes = sizes_up_to(max_rows)
+        self.row_sizes = sizes_up_to(max(max_rows, _FEWEST_PREFILL_ROWS))
         self.head_sizes = sorted({*sizes_up_to(min(num_slots, MAX_HEAD_ROWS)), _MIDDLE_HEAD_ROWS, MAX_HEAD_ROWS})
 
     def of_step(self, rows: int, decodes: int, prefills: int) -> StepShape:
-        rows = padded(rows)
+        rows = padded(max(rows, _FEWEST_PREFILL_ROWS) if prefills else rows)
         if not prefills:
             return StepShape(rows, rows, 0)
         if rows > MAX_GRAPH_ROWS:
@@ -61,7 +63,7 @@ class Shapes:
     def usual_graphs(self) -> list[StepShape]:
         """The largest come first, so that the others find room in their scratch."""
         sizes = [rows for rows in reversed(self.row_sizes) if rows <= MAX_GRAPH_ROWS]
-        prefills = [self.of_step(rows, 0, 1) for rows in sizes if rows > 1]
+        prefills = [self.of_step(rows, 0, 1) for rows in sizes if rows >= _FEWEST_PREFILL_ROWS]
         return prefills + [self.of_step(rows, rows, 0) for rows in sizes if rows <= padded(self._num_slots)]
 
 
