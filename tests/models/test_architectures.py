@@ -6,12 +6,13 @@ import pytest
 
 import qdequant
 from qdequant.files.gguf_file import model_of
-from qdequant.models.decoder import Decoder
-from qdequant.models.jobs import Job
-from qdequant.models.runner import Runner
-from qdequant.models.seats import Seats
-from qdequant.models.settings import Settings
-from qdequant.models.steps import Share
+from qdequant.models.engine.batch import batch_of
+from qdequant.models.engine.request import Call, EngineRequest, SamplingParams, ScheduledRequest, token_array
+from qdequant.models.engine.runner import Runner
+from qdequant.models.engine.sampler import Sampler
+from qdequant.models.engine.shapes import Shapes
+from qdequant.models.engine.state import StateStore
+from qdequant.models.loader import build_decoder, read_config
 from tests.models import samples
 from tests.models.samples import SAMPLES, TOKENS, VOCABULARY, recorded_logits
 from tests.support import ON_GPU, poisoned, pretending, relative_error, to_host
@@ -27,21 +28,24 @@ def test_a_prompt_has_the_logits_of_llama_cpp(name, open_sample):
 
 
 def assert_steps_match(backend, name, path, steps):
-    """Each step gives the rows of three sequences of the same tokens."""
-    stored = model_of(samples.write(name, path))
-    settings = Settings(stored.metadata)
-    seats = Seats(backend, settings, capacity=384, count=3, k_bits=16, v_bits=16)
-    runner = Runner(backend, Decoder(backend, settings, stored, progress=False), seats)
-    seated = {Job(TOKENS, logits=poisoned((len(TOKENS), VOCABULARY), np.float32)): seats.take() for _ in range(3)}
+    """Each step gives the rows of three sequences of the same tokens. Most steps are padded."""
+    decoder, loader = build_decoder(backend, *read_config(model_of(samples.write(name, path))))
+    loader.weights.upload(backend, progress=False)
+    state = StateStore(backend, loader.states, capacity=384, num_slots=3, num_snapshots=0, k_bits=16, v_bits=16)
+    state.recurrent[...] = np.nan
+    runner = Runner(backend, decoder, Sampler(loader.kernels, VOCABULARY, 3), state, Shapes(3, max(map(sum, steps))))
+    requests = [EngineRequest(token_array(TOKENS), SamplingParams(), 0, len(TOKENS), Call(), slot=n) for n in range(3)]
+    for request in requests:
+        state.start(request.slot)
     for counts in steps:
-        shares = [
-            Share(job, seat, job.fed, n, False) for (job, seat), n in zip(seated.items(), counts, strict=True) if n
-        ]
-        runner.run(sorted(shares, key=lambda share: share.rows))
-        for job, _, start, rows, _ in shares:
-            job.fed += rows
-            own = slice(start, job.fed)
-            assert relative_error(to_host(job.logits[own]), recorded_logits(name)[own]) < TOLERANCE, (counts, start)
+        parts = [ScheduledRequest(r, r.num_computed_tokens, n, 0) for r, n in zip(requests, counts, strict=True) if n]
+        parts.sort(key=lambda part: part.num_rows > 1)
+        runner.write_logits(runner.forward(batch_of(parts)), 0, logits := poisoned((sum(counts), VOCABULARY), "f4"))
+        rest = to_host(logits)
+        for request, start, rows, *_ in parts:
+            request.num_computed_tokens += rows
+            own, rest = np.split(rest, [rows])
+            assert relative_error(own, recorded_logits(name)[start : start + rows]) < TOLERANCE, (counts, start)
 
 
 @pytest.mark.parametrize("name", SAMPLES if ON_GPU else ["llama", "qwen35moe", "gemma3", "gpt-oss"])

@@ -5,7 +5,8 @@ import pytest
 
 from qdequant.device import get_backend
 from qdequant.device.memory import scratch_from
-from qdequant.models.delta import DeltaRule, DeltaShape, DeltaWeights, Entries
+from qdequant.models.layers.delta_rule import CHUNK_ROWS, ENTRY_FIELDS, DeltaRule, DeltaShape, DeltaWeights, Entries
+from qdequant.models.layers.kernels import Kernels
 from tests.support import ON_GPU, assert_same_bits, poisoned, pretending, relative_error, to_device, to_host
 
 SMALL = DeltaShape(key_heads=2, value_heads=4, head_dim=32, taps=4, epsilon=1e-6)
@@ -52,8 +53,8 @@ class Bench:
 
     def __init__(self, shape=SMALL, slots=SLOTS, decays=(1e-3, 1), key_offset=0, beta_offset=0, value_scale=1):
         self.shape, self.random, self.seen = shape, np.random.default_rng(0), {}
-        self.rule = DeltaRule(get_backend(), shape, LAYERS, slots)
-        self.rule._states[...] = np.nan
+        self.rule = DeltaRule(Kernels(get_backend()), shape)
+        self.states = poisoned((slots, LAYERS, shape.state_values), np.float32)
 
         heads, keys, values = (
             shape.value_heads,
@@ -73,24 +74,37 @@ class Bench:
         weights = convolution, dt_bias, -np.geomspace(*decays, heads), norm
         self.weights = DeltaWeights(*(array.astype(np.float32) for array in weights))
 
-    def step(self, singles=(), prompts=(), tolerance=FLOAT16_ERROR):
-        """Takes (slot, rows) pairs, checks each head of each entry's results, and returns them all."""
-        table, row = [], 0
-        for slot, rows in (*singles, *prompts):
-            table.append((row, rows, slot, len(self.seen.get(slot, ()))))
-            row += rows
-        fused = self.random.normal(self.offsets, self.scales, (row + 2, len(self.offsets))).astype(np.float32)
-        fused[row:] = np.nan
-        entries = Entries(to_device(np.int32(table)), len(singles), sum(rows for _, rows in prompts))
-        weights, on_device = DeltaWeights(*map(to_device, self.weights)), to_device(fused)
-        with scratch_from(poisoned_scratch):
-            found = to_host(self.rule(LAYER, weights, entries, *(on_device[:, part] for part in self.columns)))
+    def step(self, decodes=(), prefills=(), tolerance=FLOAT16_ERROR, padded_rows=2):
+        """Checks each head of each entry's results, and returns them all.
 
-        for first, rows, slot, _ in table:
-            if rows:
-                self.seen[slot] = np.concatenate([self.seen.get(slot, fused[:0]), fused[first : first + rows]])
-                self.check(slot, found[first : first + rows], tolerance)
+        An entry is (slot, rows), or (slot, rows, snapshot_rows, snapshot_slot).
+        """
+        table, row = np.zeros(len(decodes) + len(prefills), [(field, np.int32) for field in ENTRY_FIELDS]), 0
+        for entry, given in zip(table, (*decodes, *prefills), strict=True):
+            for field, value in zip(("slot", "rows", "snapshot_rows", "snapshot_slot"), given, strict=False):
+                entry[field] = value
+            entry["first_row"], entry["start"] = row, len(self.seen.get(entry["slot"], ()))
+            row += entry["rows"]
+        table["first_row"][table["rows"] == 0] = row  # as the runner pads
+        fused = self.random.normal(self.offsets, self.scales, (row + padded_rows, len(self.offsets))).astype(np.float32)
+        fused[row:] = np.nan
+        entries = Entries(to_device(table.view(np.int32).reshape(len(table), -1)), len(decodes))
+        weights, on_device = DeltaWeights(*map(to_device, self.weights)), to_device(fused)
+        inputs = (on_device[:, part] for part in self.columns)
+        with scratch_from(poisoned_scratch):
+            found = to_host(self.rule(self.states, LAYER, weights, entries, *inputs))
+
+        for entry in table[table["rows"] > 0]:
+            slot, own = entry["slot"], slice(entry["first_row"], entry["first_row"] + entry["rows"])
+            self.seen[slot] = np.concatenate([self.seen.get(slot, fused[:0]), fused[own]])
+            self.check(slot, found[own], tolerance)
+            if entry["snapshot_rows"]:
+                self.seen[entry["snapshot_slot"]] = self.seen[slot][: entry["start"] + entry["snapshot_rows"]]
         return found[:row]
+
+    def written(self):
+        """The (slot, layer) of each state that is no longer all poison."""
+        return np.argwhere(~np.isnan(to_host(self.states)).all(axis=-1)).tolist()
 
     def check(self, slot, found, tolerance):
         expected = recurrence(self.shape, self.weights, *(self.seen[slot][:, part] for part in self.columns))
@@ -99,15 +113,15 @@ class Bench:
 
 
 def run_ragged_steps(bench):
-    bench.step(singles=[(4, 1), PADDING], prompts=[(0, 2), (3, 70), (1, 32), (2, 33)])
-    bench.step(singles=[(3, 1), PADDING, (0, 1), (5, 1)], prompts=[(4, 31), (2, 2), (1, 35)])
-    bench.step(singles=[(slot, 1) for slot in range(SLOTS)])
+    bench.step(decodes=[(4, 1), PADDING], prefills=[(0, 2), (3, 70), (1, 32), (2, 33)])
+    bench.step(decodes=[(3, 1), PADDING, (0, 1), (5, 1)], prefills=[(4, 31), (2, 2), (1, 35)])
+    bench.step(decodes=[(slot, 1) for slot in range(SLOTS)])
 
 
-def test_single_rows_keep_float32_accuracy():
+def test_decoding_keeps_float32_accuracy():
     bench = Bench()
     for _ in range(SMALL.taps + 2):
-        bench.step(singles=[(2, 1), (0, 1)], tolerance=FLOAT32_ERROR)
+        bench.step(decodes=[(2, 1), (0, 1)], tolerance=FLOAT32_ERROR)
 
 
 def test_ragged_batches_continue_their_sequences():
@@ -116,25 +130,44 @@ def test_ragged_batches_continue_their_sequences():
 
 def test_position_zero_forgets_what_the_slot_held():
     bench = Bench()
-    bench.step(prompts=[(0, 5), (1, 5)])
+    bench.step(prefills=[(0, 5), (1, 5)])
     bench.seen.clear()
-    bench.step(singles=[(0, 1)], prompts=[(1, 2)])
-    bench.step(singles=[(0, 1), (1, 1)])
+    bench.step(decodes=[(0, 1)], prefills=[(1, 2)])
+    bench.step(decodes=[(0, 1), (1, 1)])
 
 
 def test_padding_and_other_slots_and_layers_are_left_alone():
     bench = Bench()
-    bench.step(singles=[PADDING, (1, 1)], prompts=[(3, 4)])
-    is_written = ~np.isnan(to_host(bench.rule._states)).all(axis=-1)
-    assert np.argwhere(is_written).tolist() == [[LAYER, 1], [LAYER, 3]]
+    bench.step(decodes=[(1, 1), PADDING, PADDING], prefills=[(3, 4), PADDING, PADDING], padded_rows=CHUNK_ROWS + 3)
+    assert bench.written() == [[1, LAYER], [3, LAYER]]
+
+
+def test_a_step_may_have_only_padding_of_one_kind():
+    bench = Bench()
+    bench.step(decodes=[PADDING], prefills=[(0, 3), PADDING])
+    bench.step(decodes=[(0, 1)], prefills=[PADDING])
+    bench.step(decodes=[(0, 1)])
+
+
+def run_snapshots(bench, chunks):
+    """The first begins in mid-sequence, and ends where the convolution's ring has turned. The second is of all rows."""
+    bench.step(prefills=[(2, 3)])
+    rows = chunks * CHUNK_ROWS
+    bench.step(decodes=[PADDING], prefills=[(2, rows + 5, rows, 5), (1, CHUNK_ROWS, CHUNK_ROWS, 4), PADDING])
+    assert bench.written() == [[slot, LAYER] for slot in (1, 2, 4, 5)]
+    bench.step(decodes=[(5, 1), (2, 1)], prefills=[(4, 2)])
+
+
+def test_a_prefill_keeps_a_snapshot_on_its_way():
+    run_snapshots(Bench(), chunks=2)
 
 
 def test_a_copied_state_goes_its_own_way():
     bench = Bench()
-    bench.step(prompts=[(1, 6)])
-    bench.rule.copy_state(1, 4)
+    bench.step(prefills=[(1, 6)])
+    bench.states[4] = bench.states[1]
     bench.seen[4] = bench.seen[1]
-    bench.step(singles=[(4, 1)], prompts=[(1, 3)])
+    bench.step(decodes=[(4, 1)], prefills=[(1, 3)])
 
 
 HARD_INPUTS = {
@@ -149,61 +182,62 @@ HARD_INPUTS = {
 @pytest.mark.parametrize("inputs", HARD_INPUTS)
 def test_hard_inputs(inputs):
     bench = Bench(**HARD_INPUTS[inputs])
-    bench.step(prompts=[(0, 64)])
-    bench.step(singles=[(0, 1)])
+    bench.step(prefills=[(0, 64)])
+    bench.step(decodes=[(0, 1)])
 
 
 def test_the_rounding_of_similar_keys_does_not_pile_up():
     bench = Bench(key_offset=100, beta_offset=12, decays=(1e-9, 1e-6))
-    bench.step(prompts=[(0, 512)])
-    bench.step(singles=[(0, 1)], tolerance=FLOAT16_ERROR / 2)
+    bench.step(prefills=[(0, 512)])
+    bench.step(decodes=[(0, 1)], tolerance=FLOAT16_ERROR / 2)
 
 
 def test_a_large_state_meets_small_values():
     bench = Bench(decays=(1e-4, 1e-3))
     values = slice(2 * SMALL.key_heads * SMALL.head_dim, bench.columns[0].stop)
     bench.scales[values] = 1e5
-    bench.step(prompts=[(0, 20)])
+    bench.step(prefills=[(0, 20)])
     bench.scales[values] = 1
     for _ in range(2):  # the first still has large values in its convolution
-        bench.step(prompts=[(0, 4)])
+        bench.step(prefills=[(0, 4)])
 
 
 @pytest.mark.skipif(ON_GPU, reason="only the emulator sees an access ahead of the wait")
 def test_dependent_launches_wait_their_turn():
     with pretending(compute_capability=90):
-        Bench().step(singles=[(1, 1), PADDING], prompts=[(0, 32)])
+        Bench().step(decodes=[(1, 1), PADDING], prefills=[(0, 32, 32, 2)])
 
 
-def test_nbytes_counts_the_states_and_the_convolutions_rows():
-    assert DeltaRule(get_backend(), SMALL, layers=3, slots=5).nbytes == 3 * 5 * (4 * 32 * 32 + 4 * 256) * 4
+def test_a_slot_has_the_states_and_the_convolutions_rows():
+    assert SMALL.state_values == 4 * 32 * 32 + 4 * 256
 
 
 @pytest.mark.parametrize(("setting", "value"), [("head_dim", 96), ("taps", 1), ("taps", 9), ("value_heads", 3)])
 def test_other_shapes_are_refused_by_name(setting, value):
     with pytest.raises(NotImplementedError, match=f"{setting}.*found {value}"):
-        DeltaRule(get_backend(), SMALL._replace(**{setting: value}), layers=1, slots=1)
+        DeltaRule(Kernels(get_backend()), SMALL._replace(**{setting: value}))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [REAL, DeltaShape(2, 6, 128, 4, 1e-6), DeltaShape(3, 3, 64, 3, 1e-5)], ids=str)
 def test_ragged_batches_in_other_shapes(shape):
     run_ragged_steps(Bench(shape))
+    run_snapshots(Bench(shape), chunks=7)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("inputs", HARD_INPUTS)
-def test_long_prompts(inputs):
+def test_long_prefills(inputs):
     bench = Bench(REAL._replace(key_heads=2, value_heads=4), **HARD_INPUTS[inputs])
-    bench.step(prompts=[(0, 4096), (1, 1000)])
-    bench.step(singles=[(1, 1)], prompts=[(0, 100)])
+    bench.step(prefills=[(0, 4096), (1, 1000)])
+    bench.step(decodes=[(1, 1)], prefills=[(0, 100)])
 
 
 @pytest.mark.gpu
 def test_a_full_gpu_gives_the_same_bits_each_time():
     def run():
         bench = Bench(REAL, slots=34)
-        singles = [(slot, 1) for slot in range(32)]
-        return np.concatenate([bench.step(singles, prompts=[(32, 300), (33, 45)]), bench.step(singles)])
+        decodes = [(slot, 1) for slot in range(32)]
+        return np.concatenate([bench.step(decodes, prefills=[(32, 300), (33, 45)]), bench.step(decodes)])
 
     assert_same_bits(run(), run())

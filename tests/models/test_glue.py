@@ -1,12 +1,21 @@
-"""The small kernels at the sizes of real models, which the samples do not reach, against NumPy."""
+"""The small layers at the sizes of real models, which the samples do not reach, against NumPy."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from qdequant.device.memory import scratch_from
-from qdequant.models.glue import Branch, Glue, Rotation
-from qdequant.models.settings import Settings
-from tests.models.samples import SAMPLES
+from qdequant.files.gguf_file import model_of
+from qdequant.models.checkpoint.weights import Weights
+from qdequant.models.layers.context import LayerLoader, StateShapes
+from qdequant.models.layers.kernels import Kernels
+from qdequant.models.layers.moe import TopExperts
+from qdequant.models.layers.norm import Residual, RMSNorm
+from qdequant.models.layers.pointwise import Gate, PadRows
+from qdequant.models.layers.rope import Rope
+from qdequant.models.loader import read_config
+from tests.models import samples
 from tests.support import relative_error, to_device, to_host
 
 EPSILON = 0.06
@@ -18,8 +27,19 @@ def poisoned_scratch():
         yield
 
 
-def glue_of(backend, name, settings):
-    return Glue(backend, Settings(SAMPLES[name].metadata() | {f"{name}.{k}": v for k, v in settings.items()}))
+@pytest.fixture
+def layer_of(backend, tmp_path):
+    """Gives the layer that `build` makes from a sample's loader, with its weights uploaded."""
+
+    def layer_of(name, settings, build, tensors=None):
+        metadata = {f"{name}.{key}": value for key, value in settings.items()}
+        path = samples.write(name, tmp_path / "model.gguf", metadata=metadata, tensors=tensors)
+        config, stored = read_config(model_of(path))
+        layer = build(LayerLoader(config, weights := Weights(stored), Kernels(backend), StateShapes()))
+        weights.upload(backend, progress=False)
+        return layer
+
+    return layer_of
 
 
 def normal(*shape):
@@ -30,24 +50,27 @@ def rms_norm(x, weight):
     return x / np.sqrt((x.astype(np.float64) ** 2).mean(axis=-1, keepdims=True) + EPSILON) * weight
 
 
-@pytest.mark.parametrize(("width", "narrow"), [(640, True), (2880, False), (4096, True)])
-def test_a_branch_joins_the_stream_before_the_norm(backend, width, narrow):
-    (stream, branch), weights = normal(2, 3, width), normal(2, width)
-    glue, on_device = glue_of(backend, "gemma3", {"embedding_length": width}), to_device(stream)
-    found = glue.normalize(on_device, Branch(to_device(branch), to_device(weights[0])), to_device(weights[1]), narrow)
-    stream = stream + rms_norm(branch, weights[0])
-    assert relative_error(to_host(on_device), stream) < 1e-6
-    assert relative_error(to_host(found), rms_norm(stream, weights[1])) < (4e-4 if narrow else 1e-6)
+@pytest.mark.parametrize(("size", "gain", "dtype"), [(640, 1, "float16"), (2880, 3e4, "float32"), (4096, 1, "float16")])
+def test_a_branch_joins_the_residual_before_the_norm(layer_of, size, gain, dtype):
+    (residual, branch), (branch_weight, weight) = normal(2, 3, size), normal(2, size)
+    tensors, on_device = {"norm.weight": gain * weight}, to_device(residual)
+    norm = layer_of("gemma3", {"embedding_length": size}, lambda loader: RMSNorm(loader, "norm"), tensors)
+    found = to_host(norm(Residual(on_device, to_device(branch), to_device(branch_weight))))
+    residual = residual + rms_norm(branch, branch_weight)
+    assert relative_error(to_host(on_device), residual) < 1e-6
+    assert found.dtype == dtype
+    assert relative_error(found, rms_norm(residual, gain * weight)) < (4e-4 if dtype == "float16" else 1e-6)
 
 
 @pytest.mark.parametrize(("name", "head_dim", "turned"), [("llama", 128, 128), ("qwen3", 256, 64), ("qwen3", 168, 168)])
-def test_heads_are_normalized_and_turned_at_any_position(backend, name, head_dim, turned):
+def test_heads_are_normalized_and_turned_at_any_position(layer_of, name, head_dim, turned):
     sizes = {"attention.key_length": head_dim, "attention.value_length": head_dim, "rope.dimension_count": turned}
     heads, norms, positions = normal(3, 9, head_dim), normal(2, head_dim), np.array([0, 77, 262143], np.int32)
     steps = np.random.default_rng(0).integers(2**30, size=turned // 2, dtype=np.uint32)
     q, k, v = np.split(to_device(heads), [5, 7], axis=1)
-    rotation = Rotation(to_device(steps), 1.5, to_device(positions))
-    found = glue_of(backend, name, sizes).prepare_heads(q, k, v, tuple(map(to_device, norms)), rotation)
+    config = SimpleNamespace(channels=turned, magnitude=1.5, frequencies=lambda divisors: steps)
+    rope = layer_of(name, sizes, lambda loader: Rope(loader, config, name == "llama"), {"rope_freqs.weight": None})
+    found = np.concatenate([to_host(part) for part in rope(q, k, v, *map(to_device, (positions, *norms)))], axis=1)
 
     expected = heads.astype(np.float64)
     expected[:, :7] = rms_norm(heads[:, :7], norms[[0] * 5 + [1] * 2])
@@ -56,20 +79,29 @@ def test_heads_are_normalized_and_turned_at_any_position(backend, name, head_dim
     turns = 1.5 * np.exp(2j * np.pi * positions[:, None, None] * (steps / 2**32))
     pairs = (expected[:, :7, real] + 1j * expected[:, :7, imaginary]) * turns
     expected[:, :7, real], expected[:, :7, imaginary] = pairs.real, pairs.imag
-    assert relative_error(to_host(found), expected) < 4e-4
+    assert relative_error(found, expected) < 4e-4
 
 
 @pytest.mark.parametrize(("experts", "picks"), [(60, 4), (512, 10)])
-def test_the_router_picks_the_best_experts_and_of_equals_the_first(backend, experts, picks):
+def test_the_router_picks_the_best_experts_and_of_equals_the_first(layer_of, experts, picks):
     logits = normal(5, experts + 1).round(1)
-    glue = glue_of(backend, "qwen3moe", {"expert_count": experts, "expert_used_count": picks})
-    ids, weights = map(to_host, glue.route(to_device(logits)[:, :experts]))
+    top_experts = layer_of("qwen3moe", {"expert_count": experts, "expert_used_count": picks}, TopExperts)
+    ids, weights = map(to_host, top_experts(to_device(logits)[:, :experts]))
     np.testing.assert_array_equal(ids, np.argsort(-logits[:, :experts], kind="stable")[:, :picks])
     odds = np.exp(np.take_along_axis(logits, ids, axis=1))
     assert relative_error(weights, odds / odds.sum(axis=1, keepdims=True)) < 1e-5
 
 
-def test_a_gate_takes_long_rows_of_strided_heads(backend):
+def test_a_gate_takes_long_rows_of_strided_heads(layer_of):
     values, gates = normal(3, 5, 256).astype(np.float16), normal(3, 5, 512)
-    found = glue_of(backend, "qwen35", {}).gate("sigmoid", to_device(values), to_device(gates)[..., 256:])
+    found = layer_of("qwen35", {}, lambda loader: Gate(loader, "sigmoid"))(
+        to_device(values), to_device(gates)[..., 256:]
+    )
     assert relative_error(to_host(found), values / (1 + np.exp(-gates[..., 256:]))) < 4e-4
+
+
+@pytest.mark.parametrize("width", [13, 1100])
+def test_rows_are_padded_with_zeros(layer_of, width):
+    values = normal(2, 3, width)
+    found = to_host(layer_of("llama", {}, lambda loader: PadRows(loader, 8))(to_device(values)))
+    np.testing.assert_array_equal(found, np.pad(values.reshape(6, width), ((0, 0), (0, -width % 8))))

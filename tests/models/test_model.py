@@ -1,12 +1,12 @@
 """`generate` through the real decoder, and the checks of every call."""
 
 import copy
+import gc
 
 import numpy as np
 import pytest
 
 import qdequant
-from qdequant.models import jobs
 from tests.models import samples
 from tests.models.samples import SAMPLES, TOKENS, VOCABULARY, recorded_logits
 from tests.support import ON_GPU, stall, to_device, to_host
@@ -27,9 +27,8 @@ def assert_greedy(model, prompt, tokens, slack=0.02):
 
 
 @pytest.mark.parametrize("name", SAMPLES if ON_GPU else ["qwen35", "gemma3"])
-def test_a_batch_with_a_shared_prefix_takes_the_likeliest_tokens(name, open_sample, monkeypatch):
-    monkeypatch.setattr(jobs, "LEAST_SHARED", 16)
-    model, prompts, count = open_sample(name), [TOKENS[:25], TOKENS[:20], TOKENS[:3]], 300 if ON_GPU else 3
+def test_a_batch_with_a_shared_prefix_takes_the_likeliest_tokens(name, open_sample):
+    model, prompts, count = open_sample(name), [TOKENS[:36], TOKENS[:33], TOKENS[:3]], 300 if ON_GPU else 3
     for prompt, tokens in zip(prompts, generated(model, prompts, max_tokens=count), strict=True):
         assert (len(tokens), tokens[0]) == (count, recorded_logits(name)[len(prompt) - 1].argmax())
         if not SAMPLES[name].settings.get("expert_count"):  # where rounding may also change a pick
@@ -65,6 +64,12 @@ def test_a_model_outlives_its_file_and_takes_arrays_of_ids(tmp_path):
     assert model.logits([]).shape == (0, VOCABULARY)
 
 
+@pytest.fixture(scope="module")
+def small_model(tmp_path_factory):
+    with qdequant.Model(samples.write("llama", tmp_path_factory.mktemp("small") / "model.gguf"), capacity=300) as model:
+        yield model
+
+
 @pytest.mark.parametrize(
     ("prompts", "options", "error", "message"),
     [
@@ -88,10 +93,9 @@ def test_a_model_outlives_its_file_and_takes_arrays_of_ids(tmp_path):
         ([[1]], {"stop": [VOCABULARY]}, ValueError, "stop .* found 96"),
     ],
 )
-def test_generate_checks_its_arguments_at_the_call(prompts, options, error, message, open_sample):
-    model = open_sample("llama", capacity=300)
+def test_generate_checks_its_arguments_at_the_call(prompts, options, error, message, small_model):
     with pytest.raises(error, match=message):
-        model.generate(prompts, **options)
+        small_model.generate(prompts, **options)
 
 
 def test_logits_checks_its_tokens(open_sample):
@@ -116,7 +120,7 @@ def test_a_model_that_does_not_fit_says_what_to_change(open_sample, backend, mon
     monkeypatch.setattr(backend.memory, "upload_all", fail)
     with pytest.raises(MemoryError, match=r"\.gguf: out of memory.*smaller capacity"):
         open_sample("llama")
-    monkeypatch.setattr(backend.memory, "allocate", fail)
+    monkeypatch.setattr("qdequant.models.loader.StateStore", lambda *arguments, **widths: fail())
     with pytest.raises(MemoryError, match="does not fit with capacity=512 and max_sequences=16"):
         open_sample("llama")
 
@@ -138,7 +142,7 @@ def test_prompts_that_wait_or_are_evicted_continue_rightly(name, open_sample):
 
 @pytest.mark.gpu
 def test_an_iterator_may_move_between_streams(open_sample, backend):
-    model, found = open_sample("llama"), []
+    model, found = open_sample("llama", prefix_cache=False), []
     expected, tokens = list(model.generate([TOKENS], max_tokens=6)), model.generate([TOKENS], max_tokens=6)
     for turn in range(6):
         with backend.xp.cuda.Stream(non_blocking=True):
@@ -149,12 +153,11 @@ def test_an_iterator_may_move_between_streams(open_sample, backend):
 
 
 @pytest.mark.gpu
-def test_a_decoding_step_launches_nothing_but_its_graph(open_sample, monkeypatch):
+def test_short_steps_launch_no_layer_but_by_their_graphs(open_sample, monkeypatch):
+    expected = list(open_sample("qwen35moe").generate([TOKENS], max_tokens=9))
     model = open_sample("qwen35moe")
-    expected, tokens = list(model.generate([TOKENS], max_tokens=9)), model.generate([TOKENS], max_tokens=9)
-    found = [next(tokens)]
-    monkeypatch.setattr("qdequant.models.runner.Runner._launch", None)
-    assert [*found, *tokens] == expected
+    monkeypatch.setattr("qdequant.models.engine.runner.Runner._launch", None)
+    assert list(model.generate([TOKENS], max_tokens=9)) == expected
 
 
 @pytest.mark.gpu
@@ -170,6 +173,7 @@ def test_memory_does_not_grow_from_call_to_call_and_returns_with_the_model(name,
         model.logits(TOKENS[shift:])
         return used_bytes()
 
+    gc.collect()
     before, model = used_bytes(), open_sample(name)
     sizes = list(map(work, [model] * 24, [*range(8)] * 3))
     assert max(sizes[16:]) <= max(sizes[:16])

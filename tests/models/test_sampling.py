@@ -3,17 +3,22 @@
 import numpy as np
 import pytest
 
-from qdequant.models.sampling import DRAW, NO_SEAT, NOT_FINITE, Sampler, Sampling, latest_of
+from qdequant.models.engine.request import SamplingParams
+from qdequant.models.engine.sampler import NOT_FINITE, SAMPLE, Sampler, latest_token_of, sample_row
+from qdequant.models.layers.kernels import Kernels
 from tests.support import ON_GPU, to_device, to_host
 
 
+def launch(sampler, logits, records):
+    rows, out = np.frombuffer(b"".join(records), np.int32), np.full((len(logits), SAMPLE.itemsize // 4), -99, np.int32)
+    sampler.sample(to_device(logits.astype(np.float32)), to_device(rows), None, out := to_device(out))
+    return to_host(out).view(SAMPLE)[:, 0]
+
+
 def draw(backend, logits, temperature=1.0, top_k=None, top_p=None, seed=0, positions=None):
-    sampling, positions = Sampling.checked(temperature, top_k, top_p, seed), positions or range(len(logits))
-    draws = b"".join(DRAW.packer.pack(*sampling, 0, position, NO_SEAT) for position in positions)
-    out = to_device(np.full(len(logits), -99, np.int32))
-    sampler = Sampler(backend, logits.shape[1], seats=1)
-    sampler.draw(to_device(logits.astype(np.float32)), to_device(np.frombuffer(draws, np.int32)), out)
-    return to_host(out)
+    params = SamplingParams(seed, temperature, top_k or 2**31 - 1, 1 if top_p is None else top_p)
+    records = [sample_row(params, 0, position, 0) for position in positions or range(len(logits))]
+    return launch(Sampler(Kernels(backend), logits.shape[1], 1), logits, records)["token"]
 
 
 def probabilities(logits, temperature, top_k, top_p):
@@ -64,12 +69,9 @@ def test_logits_that_are_not_finite_give_no_token(backend, temperature):
     assert draw(backend, logits, temperature).tolist() == [40, *[NOT_FINITE] * 4]
 
 
-def test_the_next_step_gets_each_seats_token(backend):
-    sampler, draws = (
-        Sampler(backend, 8, seats=3),
-        [DRAW.packer.pack(*Sampling(), 0, 0, seat) for seat in (2, 0, NO_SEAT)],
-    )
-    logits, out = to_device(np.eye(8, dtype=np.float32)[[5, 6, 7]]), to_device(np.zeros(3, np.int32))
-    sampler.draw(logits, to_device(np.frombuffer(b"".join(draws), np.int32)), out)
-    sampler.fill_in(tokens := to_device(np.array([latest_of(0), 1, latest_of(2)], np.int32)))
+def test_the_next_step_gets_each_slots_token(backend):
+    sampler = Sampler(Kernels(backend), 8, num_slots=3)
+    records = [sample_row(SamplingParams(), 0, 0, slot, target) for slot, target in [(2, -1), (0, -1), (0, 3)]]
+    launch(sampler, np.eye(8)[[5, 6, 7]], records)
+    sampler.fill_in(tokens := to_device(np.array([latest_token_of(0), 1, latest_token_of(2)], np.int32)))
     assert to_host(tokens).tolist() == [6, 1, 5]

@@ -3,15 +3,16 @@
 import gguf
 import numpy as np
 import pytest
-from qdequant.models.settings import Settings
 
 import qdequant
 from qdequant.cli import main
 from qdequant.device.host_bytes import copy_of
 from qdequant.files.gguf_file import model_of
 from qdequant.formats.description import ForkType
+from qdequant.models.arch.gemma3 import unscaled_rope
 from qdequant.models.checkpoint.rearranged import concatenated, every_other_row
 from qdequant.models.checkpoint.spellings import respell
+from qdequant.models.loader import read_config
 from tests.models import samples
 from tests.models.samples import HEAD_SIZE, KV_HEADS, SAMPLES, TOKENS, VOCABULARY, recorded_logits
 from tests.models.test_architectures import TOLERANCE
@@ -33,12 +34,12 @@ def error_of(open_sample):
 
 
 @pytest.fixture
-def settings_of(tmp_path):
-    def settings_of(name, metadata, tensors=None):
-        path = samples.write(name, tmp_path / "settings.gguf", metadata=metadata, tensors=tensors)
-        return Settings(respell(model_of(path))[0])
+def config_of(tmp_path):
+    def config_of(name, metadata, tensors=None):
+        path = samples.write(name, tmp_path / "config.gguf", metadata=metadata, tensors=tensors)
+        return read_config(model_of(path))[0]
 
-    return settings_of
+    return config_of
 
 
 def renamed(name, endings):
@@ -78,15 +79,15 @@ GEMMA3_4B = {"mm.tokens_per_image": 256, "attention.layer_norm_rms_epsilon": Non
         ({"rope.freq_base": 700.0, "block_count": 34, "context_length": 131072}, (700, 1e4, 1, 0)),  # llama.cpp's
     ],
 )
-def test_gemma3_has_the_bases_scaling_and_cap_of_its_config(keys, expected, settings_of):
-    settings = settings_of("gemma3", gemma3(BARE_GEMMA3 | keys))
-    assert (settings.rope.base, settings.local_rope.base, settings.rope.factor, settings.logit_cap) == expected
-    assert settings.epsilon == pytest.approx(1e-6 if "mm.tokens_per_image" in keys else 0.06)
+def test_gemma3_has_the_bases_scaling_and_cap_of_its_config(keys, expected, config_of):
+    config = config_of("gemma3", gemma3(BARE_GEMMA3 | keys))
+    assert (config.rope.base, unscaled_rope(config).base, config.rope.factor, config.logit_cap) == expected
+    assert config.epsilon == pytest.approx(1e-6 if "mm.tokens_per_image" in keys else 0.06)
 
 
-def test_gemma3_with_yarn(settings_of):
+def test_gemma3_with_yarn(config_of):
     keys = {"rope.scaling.type": "yarn", "rope.scaling.beta_fast": 64.0, "rope.scaling.beta_slow": 2.0}
-    yarn = settings_of("gemma3", gemma3(keys)).rope.yarn
+    yarn = config_of("gemma3", gemma3(keys)).rope.yarn
     assert (yarn.beta_fast, yarn.beta_slow) == (64, 2)
 
 
@@ -137,9 +138,9 @@ def test_gptoss_with_its_first_mxfp4(open_sample, monkeypatch):
 
 
 @pytest.mark.parametrize("stated", [0, 4096])
-def test_gptoss_has_the_yarn_of_its_config(stated, settings_of):
+def test_gptoss_has_the_yarn_of_its_config(stated, config_of):
     keys = {"context_length": 131072, "rope.scaling.original_context_length": stated}
-    yarn = settings_of("gpt-oss", gptoss_metadata(keys)).rope.yarn
+    yarn = config_of("gpt-oss", gptoss_metadata(keys)).rope.yarn
     assert (yarn.original_context, yarn.truncate) == (4096, False)
 
 

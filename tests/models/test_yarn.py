@@ -5,10 +5,11 @@ import re
 
 import numpy as np
 import pytest
-from qdequant.models.settings import Settings
 
 from qdequant.files.gguf_file import model_of
-from qdequant.models.checkpoint.spellings import respell
+from qdequant.models.arch.gemma3 import unscaled_rope
+from qdequant.models.checkpoint.rope import local_rope
+from qdequant.models.loader import read_config
 from tests.models import samples
 from tests.models.samples import HEAD_SIZE, HEADS, KV_HEADS, SAMPLES, TOKENS, VOCABULARY
 from tests.models.test_architectures import TOLERANCE
@@ -40,7 +41,7 @@ def metadata_of(name, fields):
     return {f"{name}.rope.{key}": value for key, value in keys.items()}
 
 
-def config_of(fields):
+def transformers_config(fields):
     return transformers.Qwen3Config(
         vocab_size=VOCABULARY,
         hidden_size=64,
@@ -55,16 +56,16 @@ def config_of(fields):
 
 
 @pytest.fixture
-def settings_of(tmp_path):
-    def settings_of(name, fields):
+def config_of(tmp_path):
+    def config_of(name, fields):
         path = samples.write(name, tmp_path / "model.gguf", metadata=metadata_of(name, fields))
-        return Settings(respell(model_of(path))[0])
+        return read_config(model_of(path))[0]
 
-    return settings_of
+    return config_of
 
 
 def assert_rope_matches(rope, fields):
-    expected = transformers.models.qwen3.modeling_qwen3.Qwen3RotaryEmbedding(config_of(fields))
+    expected = transformers.models.qwen3.modeling_qwen3.Qwen3RotaryEmbedding(transformers_config(fields))
     unit = math.tau / 2**32
     np.testing.assert_allclose(rope.frequencies(None) * unit, expected.inv_freq.numpy(), rtol=1e-5, atol=unit)
     assert rope.magnitude == pytest.approx(expected.attention_scaling)
@@ -94,21 +95,21 @@ def assert_rope_matches(rope, fields):
     ],
     ids=lambda fields: ",".join(f"{field}={value}" for field, value in fields.items() if SMALL.get(field) != value),
 )
-def test_frequencies_and_magnitude(fields, settings_of):
-    assert_rope_matches(settings_of("qwen3", fields).rope, fields)
+def test_frequencies_and_magnitude(fields, config_of):
+    assert_rope_matches(config_of("qwen3", fields).rope, fields)
 
 
 @pytest.mark.parametrize("stated", [{}, {"truncate": False}, {"truncate": True}])
-def test_gpt_oss_does_not_truncate_unless_its_file_says_so(stated, settings_of):
-    settings = settings_of("gpt-oss", GPT_OSS | stated)
-    for rope in settings.rope, settings.local_rope:
+def test_gpt_oss_does_not_truncate_unless_its_file_says_so(stated, config_of):
+    config = config_of("gpt-oss", GPT_OSS | stated)
+    for rope in config.rope, local_rope(config.keys, config.rope):
         assert_rope_matches(rope, GPT_OSS | {"truncate": False} | stated)
 
 
-def test_gemma3_scales_only_its_global_layers(settings_of):
-    settings = settings_of("gemma3", fields := SMALL | {"attention_factor": 1.3})
-    assert_rope_matches(settings.rope, fields)
-    assert_rope_matches(settings.local_rope, {"rope_type": "default", "rope_theta": 1e4})
+def test_gemma3_scales_only_its_global_layers(config_of):
+    config = config_of("gemma3", fields := SMALL | {"attention_factor": 1.3})
+    assert_rope_matches(config.rope, fields)
+    assert_rope_matches(unscaled_rope(config), {"rope_type": "default", "rope_theta": 1e4})
 
 
 def test_logits(open_sample):
@@ -120,7 +121,7 @@ def test_logits(open_sample):
     for pattern, replacement in names.items():
         state = {re.sub(pattern, replacement, name): values for name, values in state.items()}
     fields = SMALL | {"attention_factor": 0.9, "beta_fast": 8.0, "beta_slow": 2.0, "truncate": False}
-    model = transformers.Qwen3ForCausalLM(config_of(fields))
+    model = transformers.Qwen3ForCausalLM(transformers_config(fields))
     model.load_state_dict(state)
     expected = model(torch.tensor([TOKENS[:32]])).logits[0].detach().numpy()
     found = to_host(open_sample("qwen3", metadata=metadata_of("qwen3", fields)).logits(TOKENS[:32]))
