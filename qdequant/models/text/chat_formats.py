@@ -148,7 +148,8 @@ NAMED_TEMPLATES = {
 # gpt-oss was trained with this header and with channels, which the format that llama.cpp names after it leaves out.
 _HARMONY = (
     _text("<|start|>system<|message|>You are ChatGPT, a large language model trained by OpenAI.\n")
-    + "{{ strftime_now('Knowledge cutoff: 2024-06\\nCurrent date: %Y-%m-%d\\n\\nReasoning: medium\\n\\n') }}"
+    + "{{ strftime_now('Knowledge cutoff: 2024-06\\nCurrent date: %Y-%m-%d') }}"
+    + "{{ '\\n\\nReasoning: ' ~ reasoning_effort | default('medium') ~ '\\n\\n' }}"
     + _turns(
         start="# Valid channels: analysis, commentary, final. Channel must be included for every message.<|end|>",
         system="<|start|>developer<|message|># Instructions\n\n{content}\n\n<|end|>",
