@@ -1,9 +1,10 @@
 """Gathers a request's outputs on the engine's thread, and hands them to readers in other threads and event loops."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from qdequant.models.engine.request import FinishReason, Output
 from qdequant.models.text import Detokenizer
@@ -25,13 +26,15 @@ class Completion:
     """A whole reply.
 
     Attributes:
-        tokens: The reply without its stop. A token in which a stop text begins is left out.
+        tokens: The reply without its stop. After a stop text it ends with the last token that lies wholly before
+            that text and ends a character.
         text: The reply up to its stop, or None for a file whose vocabulary is absent or cannot be read.
         finish_reason: "stop", "length" or "cancelled".
         prompt_tokens: The prompt's length.
         cached_tokens: How much of the prompt was not computed again.
         logprobs: With the option `logprobs`, each token's log-probability.
         top_logprobs: With that option, the log-probabilities of the likeliest tokens in each one's place, by id.
+        drafted_tokens, accepted_tokens: Of speculative decoding, and 0 without it.
     """
 
     tokens: list[int]
@@ -41,6 +44,8 @@ class Completion:
     cached_tokens: int
     logprobs: list[float] | None
     top_logprobs: list[dict[int, float]] | None
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Signal:
@@ -50,12 +55,18 @@ class Signal:
     """
 
     def __init__(self) -> None:
-        self.waiters: list[Callable[[], object]] = []
+        self.waiters = collections.deque[Callable[[], object]]()
 
     def wake_all(self) -> None:
-        while self.waiters:
+        for _ in range(len(self.waiters)):  # one that is woken may be back before the loop ends
             with contextlib.suppress(RuntimeError):  # the waiter's event loop is closed
-                self.waiters.pop()()
+                self.waiters.popleft()()
+
+
+class _HeldOutput(NamedTuple):
+    output: Output
+    text: str
+    is_inside_character: bool
 
 
 class Reply:
@@ -64,9 +75,10 @@ class Reply:
     def __init__(self, detokenizer: Detokenizer | None, stop_texts: Sequence[str], has_logprobs: bool) -> None:
         self._detokenizer, self._has_logprobs = detokenizer, has_logprobs
         self._stop_texts = StopTexts(stop_texts) if stop_texts else None
-        self._held: list[tuple[Output, str]] = []
+        self._held: list[_HeldOutput] = []
         self._num_given_characters = 0
-        self.deltas: list[Delta] = []
+        self._deltas: list[Delta] = []
+        self.unread = collections.deque[Delta]()
         self.has_news, self.has_ended = Signal(), Signal()
         self.last: Output | None = None
         """The output that ended the request. It is set after the last delta is added."""
@@ -75,7 +87,7 @@ class Reply:
         piece = "" if output.token is None or self._detokenizer is None else self._detokenizer.add(output.token)
         if output.finish_reason and self._detokenizer:
             piece += self._detokenizer.finish()
-        self._held.append((output, piece))
+        self._held.append(_HeldOutput(output, piece, bool(self._detokenizer and self._detokenizer.is_inside_character)))
         if self._stop_texts and self._stop_texts.add(piece):
             self._give(self._stop_texts.num_safe_characters, cuts_token=True)
             output = output._replace(finish_reason="stop")
@@ -95,11 +107,11 @@ class Reply:
         assert self.last.finish_reason
 
         def joined(field: str) -> list[Any]:
-            return [item for delta in self.deltas for item in getattr(delta, field)]
+            return [item for delta in self._deltas for item in getattr(delta, field)]
 
         return Completion(
             joined("tokens"),
-            "".join(delta.text or "" for delta in self.deltas) if self._detokenizer else None,
+            "".join(delta.text or "" for delta in self._deltas) if self._detokenizer else None,
             self.last.finish_reason,
             self.last.request.first_output_row + 1,
             self.last.request.num_cached_tokens or 0,
@@ -109,20 +121,21 @@ class Reply:
 
     def _give(self, end: int | None, cuts_token: bool = False) -> None:
         """Makes a delta of the held tokens whose text ends by that character of the reply, or of all if it is None."""
-        text, count = "".join(piece for _, piece in self._held), len(self._held)
+        text, count = "".join(held.text for held in self._held), len(self._held)
         if end is not None:
-            room, count, length = end - self._num_given_characters, 0, 0
-            for number, (_, piece) in enumerate(self._held, 1):
-                if length + len(piece) > room:
+            room, count, length, reached = end - self._num_given_characters, 0, 0, 0
+            for number, (_, piece, is_inside_character) in enumerate(self._held, 1):
+                if (reached := reached + len(piece)) > room:
                     break
-                if piece:  # a token with no text holds part of a later character
-                    count, length = number, length + len(piece)
+                if not is_inside_character:  # which may be the first of a stop text
+                    count, length = number, reached
             text = text[: room if cuts_token else length]
-        outputs = [output for output, _ in self._held[:count] if output.token is not None]
+        outputs = [held.output for held in self._held[:count] if held.output.token is not None]
         del self._held[:count]
         self._num_given_characters += len(text)
         if outputs or text:
-            self.deltas.append(self._delta(outputs, text))
+            self._deltas.append(delta := self._delta(outputs, text))
+            self.unread.append(delta)
 
     def _delta(self, outputs: list[Any], text: str) -> Delta:
         return Delta(

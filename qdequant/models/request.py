@@ -1,5 +1,6 @@
 """`Request`: what `Model.submit` returns."""
 
+import contextlib
 import functools
 import threading
 import time
@@ -17,7 +18,7 @@ class Request:
     """
 
     def __init__(self, reply: Reply, cancel: Callable[[], None]) -> None:
-        self._reply, self._cancel, self._num_read = reply, cancel, 0
+        self._reply, self._cancel = reply, cancel
 
     def __del__(self) -> None:
         self.cancel()
@@ -41,8 +42,9 @@ class Request:
         return self
 
     def __next__(self) -> Delta:
-        wait_until(self._has_news, self._reply.has_news)
-        return self._next_delta(StopIteration)
+        while (delta := self._take_delta(StopIteration)) is None:
+            wait_until(self._has_news, self._reply.has_news)
+        return delta
 
     def __aiter__(self) -> Self:
         return self
@@ -50,26 +52,28 @@ class Request:
     async def __anext__(self) -> Delta:
         import asyncio  # slow to import, and loaded already in any program that comes here
 
-        while not self._has_news():
+        while (delta := self._take_delta(StopAsyncIteration)) is None:
             event = asyncio.Event()
             wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, event.set)
             self._reply.has_news.waiters.append(wake)
             if not self._has_news():
                 await event.wait()
-        return self._next_delta(StopAsyncIteration)
+        return delta
 
     def _has_ended(self) -> bool:
         return self._reply.last is not None
 
     def _has_news(self) -> bool:
-        return self._has_ended() or self._num_read < len(self._reply.deltas)
+        return self._has_ended() or bool(self._reply.unread)
 
-    def _next_delta(self, end: type[Exception]) -> Delta:
-        if self._num_read < len(self._reply.deltas):
-            self._num_read += 1
-            return self._reply.deltas[self._num_read - 1]
-        assert self._reply.last
-        raise self._reply.last.error or end
+    def _take_delta(self, end: type[Exception]) -> Delta | None:
+        """None if the next is yet to come. Each delta goes to one reader, however many threads there are."""
+        last = self._reply.last  # read first, since no delta comes after it
+        with contextlib.suppress(IndexError):
+            return self._reply.unread.popleft()
+        if last:
+            raise last.error or end
+        return None
 
 
 def wait_until(condition: Callable[[], bool], signal: Signal, timeout: float | None = None) -> bool:
