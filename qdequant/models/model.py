@@ -272,12 +272,15 @@ class Model:
         self._check_open()
         if isinstance(pair, str | bytes) or not isinstance(pair, Sequence) or len(pair) != 2:
             raise TypeError(f"pair {index} must be a context and a continuation, found {pair!r:.80}")
-        if isinstance(pair[1], str):
-            pair = self._text.encode_pair(*pair)
-        context = self._ids_of(pair[0], f"the context of pair {index}")
-        continuation = checked_ids(pair[1], f"the continuation of pair {index}", self._vocab_size)
+        (context, continuation), name = pair, f"the context of pair {index}"
+        if not (isinstance(context, str) and isinstance(continuation, str)):
+            context = self._ids_of(context, name)
+        if isinstance(continuation, str):
+            context, continuation = self._text.encode_pair(context, continuation)
+        context = checked_ids(context, name, self._vocab_size)
+        continuation = checked_ids(continuation, f"the continuation of pair {index}", self._vocab_size)
         if not context:
-            raise ValueError(f"the context of pair {index} must have a token, found none")
+            raise ValueError(f"{name} must have a token, found none")
         self._check_length(len(context) + len(continuation), f"pair {index}", spare=0)
         tokens = token_array(context + continuation)[:-1]
         return EngineRequest(tokens, _SCORING, len(context) - 1, len(tokens), call, index, targets=continuation)

@@ -82,7 +82,10 @@ def _checked_biases(biases: object, vocab_size: int) -> dict[int, float]:
     if not isinstance(biases, Mapping):
         raise TypeError(f"logit_bias must map token ids to numbers, found {type(biases).__name__}")
     ids = [int(key) if isinstance(key, str) and key.isdecimal() else key for key in biases]
-    return {
+    checked = {
         token: -math.inf if bias == -math.inf else real(bias, f"logit_bias[{token}]", -_MAX_PENALTY, _MAX_PENALTY)
         for token, bias in zip(checked_ids(ids, "logit_bias", vocab_size), biases.values(), strict=True)
     }
+    if sum(bias == -math.inf for bias in checked.values()) == vocab_size:
+        raise ValueError(f"logit_bias must leave a token to sample, found all {vocab_size} banned")
+    return checked

@@ -46,7 +46,7 @@ class Text:
         tokenizer = self._tokenizer
         return tokenizer.encode(tokenizer.specials.split(check_text(text, "text"))) + tokenizer.end
 
-    def encode_pair(self, context: str | Iterable[int], continuation: str) -> tuple[Any, list[int]]:
+    def encode_pair(self, context: str | list[int], continuation: str) -> tuple[list[int], list[int]]:
         """The ids of a context and of the text that follows it. A token that spans two texts is the continuation's."""
         tokenizer, continuation = self._tokenizer, check_text(continuation, "a continuation")
         text = check_text(context, "a context") if isinstance(context, str) else self.decode(context)
