@@ -14,6 +14,7 @@ from qdequant.models.engine.shapes import Shapes
 from qdequant.models.engine.state import StateStore
 from qdequant.models.loader import build_decoder, read_config
 from tests.models import samples
+from tests.models.poison import poisoned_scratch
 from tests.models.samples import SAMPLES, TOKENS, VOCABULARY, recorded_logits
 from tests.support import ON_GPU, poisoned, pretending, relative_error, to_host
 
@@ -27,8 +28,9 @@ def test_a_prompt_has_the_logits_of_llama_cpp(name, open_sample):
     assert relative_error(found, recorded_logits(name)) < TOLERANCE
 
 
+@poisoned_scratch()
 def assert_steps_match(backend, name, path, steps):
-    """Each step gives the rows of three sequences of the same tokens. Most steps are padded."""
+    """Each step gives the rows of three sequences of the same tokens. Padding holds NaN, where nothing writes it."""
     decoder, loader = build_decoder(backend, *read_config(model_of(samples.write(name, path))))
     loader.weights.allocate(backend)
     loader.weights.upload(backend, progress=False)
@@ -76,6 +78,17 @@ def test_quantized_weights_of_mixed_types_act_as_their_values(open_sample):
         to_host(open_sample("qwen2", tensors=tensors).logits(TOKENS[:9])) for tensors in (packed, values)
     )
     assert relative_error(found, expected) < TOLERANCE < relative_error(found, recorded_logits("qwen2")[:9])
+
+
+@pytest.mark.parametrize(("name", "suffix"), [("llama", ""), *ON_GPU * [("llama-experts", "_exps")]])
+def test_a_feed_forward_width_need_not_be_whole_vectors(name, suffix, open_sample):
+    """Three neurons become two each, with half the weight."""
+    own, tensors, neurons = SAMPLES[name].tensors(), {}, [*range(96), 0, 1, 2]
+    for gate, up, down in ([f"blk.{n}.ffn_{part}{suffix}.weight" for part in ("gate", "up", "down")] for n in (0, 1)):
+        own[down][..., :3] /= 2
+        tensors |= {gate: own[gate].take(neurons, -2), up: own[up].take(neurons, -2), down: own[down].take(neurons, -1)}
+    model, count = open_sample(name, metadata={"llama.feed_forward_length": 99}, tensors=tensors), 75 if ON_GPU else 3
+    assert relative_error(to_host(model.logits(TOKENS[:count])), recorded_logits(name)[:count]) < TOLERANCE
 
 
 def test_layers_that_only_draft_tokens_are_left_out(open_sample):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from qdequant.device import get_backend
-from qdequant.device.memory import scratch_from
 from qdequant.models.layers.delta_rule import CHUNK_ROWS, ENTRY_FIELDS, DeltaRule, DeltaShape, DeltaWeights, Entries
 from qdequant.models.layers.kernels import Kernels
+from tests.models.poison import poisoned_scratch
 from tests.support import ON_GPU, assert_same_bits, poisoned, pretending, relative_error, to_device, to_host
 
 SMALL = DeltaShape(key_heads=2, value_heads=4, head_dim=32, taps=4, epsilon=1e-6)
@@ -42,10 +42,6 @@ def recurrence(shape, weights, mixed, z, beta, alpha):
         outputs[t] = np.einsum("hkv,hk->hv", state, q[t]) / np.sqrt(size)
     normed = outputs / np.sqrt((outputs**2).mean(-1, keepdims=True) + epsilon) * weights.norm
     return normed.reshape(rows, -1) * z * sigmoid(z)
-
-
-def poisoned_scratch(shape, dtype):
-    return to_device(np.full(shape, 0xFF, dtype)) if dtype == np.uint8 else poisoned(shape, dtype)
 
 
 class Bench:
@@ -91,7 +87,7 @@ class Bench:
         entries = Entries(to_device(table.view(np.int32).reshape(len(table), -1)), len(decodes))
         weights, on_device = DeltaWeights(*map(to_device, self.weights)), to_device(fused)
         inputs = (on_device[:, part] for part in self.columns)
-        with scratch_from(poisoned_scratch):
+        with poisoned_scratch():
             found = to_host(self.rule(self.states, LAYER, weights, entries, *inputs))
 
         for entry in table[table["rows"] > 0]:

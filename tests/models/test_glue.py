@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from qdequant.device.memory import scratch_from
 from qdequant.files.gguf_file import model_of
 from qdequant.models.checkpoint.weights import Weights
 from qdequant.models.layers.context import LayerLoader, StateShapes
@@ -16,14 +15,15 @@ from qdequant.models.layers.pointwise import Gate, PadRows
 from qdequant.models.layers.rope import Rope
 from qdequant.models.loader import read_config
 from tests.models import samples
+from tests.models.poison import poisoned_scratch
 from tests.support import relative_error, to_device, to_host
 
 EPSILON = 0.06
 
 
 @pytest.fixture(autouse=True)
-def poisoned_scratch():
-    with scratch_from(lambda shape, dtype: to_device(np.full(shape, -12345, dtype))):
+def poison():
+    with poisoned_scratch():
         yield
 
 

@@ -8,15 +8,9 @@ import pytest
 
 import qdequant
 from tests.models import samples
+from tests.models.bigram import generated
 from tests.models.samples import SAMPLES, TOKENS, VOCABULARY, recorded_logits
 from tests.support import ON_GPU, stall, to_device, to_host
-
-
-def generated(model, prompts, **options):
-    found = [[] for _ in prompts]
-    for index, token in model.generate(prompts, **options):
-        found[index].append(token)
-    return found
 
 
 def assert_greedy(model, prompt, tokens, slack=0.02):
@@ -33,21 +27,6 @@ def test_a_batch_with_a_shared_prefix_takes_the_likeliest_tokens(name, open_samp
         assert (len(tokens), tokens[0]) == (count, recorded_logits(name)[len(prompt) - 1].argmax())
         if not SAMPLES[name].settings.get("expert_count"):  # where rounding may also change a pick
             assert_greedy(model, prompt, tokens)
-
-
-def test_sampling_repeats_with_a_seed_and_differs_between_prompts(open_sample):
-    model, prompts = open_sample("llama", k_bits=4, v_bits=8), [TOKENS[:1]] * 6
-    first, again, other = (generated(model, prompts, max_tokens=1, temperature=2, seed=seed) for seed in (1, 1, 2))
-    assert first == again != other
-    assert len({tokens[0] for tokens in first}) > 2
-
-
-def test_the_files_end_of_text_stops_a_sequence_unless_stop_is_given(open_sample):
-    likeliest = int(recorded_logits("llama")[0].argmax())
-    vocabulary = {"model": "llama", "tokens": [f"t{i}" for i in range(VOCABULARY)], "eos_token_id": likeliest}
-    model = open_sample("llama", metadata={f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()})
-    assert generated(model, [TOKENS[:1]], max_tokens=1) == [[]]
-    assert generated(model, [TOKENS[:1]], max_tokens=1, stop=()) == [[likeliest]]
 
 
 def test_weights_that_are_not_finite_raise(open_sample):
@@ -123,6 +102,12 @@ def test_a_model_that_does_not_fit_says_what_to_change(open_sample, backend, mon
     monkeypatch.setattr("qdequant.models.loader.StateStore", lambda *arguments, **widths: fail())
     with pytest.raises(MemoryError, match="does not fit with capacity=512 and max_sequences=16"):
         open_sample("llama")
+
+
+@pytest.mark.parametrize("side", ["k_bits", "v_bits"])
+def test_each_width_reaches_its_own_side_of_the_cache(side, open_sample):
+    with pytest.raises(ValueError, match=f"^{side}.* found 9"):
+        open_sample("llama", **{side: 9})
 
 
 def test_a_model_cannot_be_copied(open_sample):

@@ -1,77 +1,255 @@
-"""The sampler against NumPy's probabilities."""
+"""The sampler against NumPy.
+
+A sample depends only on the seed, the prompt's index, the position and the tokens that are kept. So a row with cuts or
+penalties must give what a plain row gives, whose logits NumPy has cut and penalized. Plain rows are held to their
+frequencies.
+"""
+
+import collections
+import math
+from typing import NamedTuple
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from qdequant.device import get_backend
+from qdequant.models.engine.penalties import Penalties
 from qdequant.models.engine.request import SamplingParams
-from qdequant.models.engine.sampler import NOT_FINITE, SAMPLE, Sampler, latest_token_of, sample_row
+from qdequant.models.engine.sampler import MAX_LOGPROBS, NOT_FINITE, SAMPLE, Sampler, latest_token_of, sample_row
 from qdequant.models.layers.kernels import Kernels
+from tests.models.bigram import log_softmax
 from tests.support import ON_GPU, to_device, to_host
 
-
-def launch(sampler, logits, records):
-    rows, out = np.frombuffer(b"".join(records), np.int32), np.full((len(logits), SAMPLE.itemsize // 4), -99, np.int32)
-    sampler.sample(to_device(logits.astype(np.float32)), to_device(rows), None, out := to_device(out))
-    return to_host(out).view(SAMPLE)[:, 0]
+LLAMA_CPP_WINDOW = 64
+LARGE = [50257, 151936, 262144] if ON_GPU else []
+UNWRITTEN = -99
 
 
-def draw(backend, logits, temperature=1.0, top_k=None, top_p=None, seed=0, positions=None):
-    params = SamplingParams(seed, temperature, top_k or 2**31 - 1, 1 if top_p is None else top_p)
-    records = [sample_row(params, 0, position, 0) for position in positions or range(len(logits))]
-    return launch(Sampler(Kernels(backend), logits.shape[1], 1), logits, records)["token"]
+class Row(NamedTuple):
+    logits: np.ndarray
+    options: dict
+    position: int = 0
+    prompt_index: int = 0
+    target: int = -1
+    prompt: tuple = ()
+    reply: tuple = ()
+    is_pending: bool = False
+    """Whether only the device knows the reply's last token."""
 
 
-def probabilities(logits, temperature, top_k, top_p):
-    order = np.argsort(-logits)[:top_k]
-    odds = np.exp((logits[order] - logits.max()) / temperature)
-    odds[np.cumsum(odds) - odds >= (top_p or 2) * odds.sum()] = 0
-    found = np.zeros(len(logits))
-    found[order] = odds / odds.sum()
-    return found
+def launch(sampler, logits, records, adjustments=b""):
+    rows, items = (to_device(np.frombuffer(data, np.int32)) for data in (b"".join(records), adjustments))
+    results = to_device(np.full((len(records), SAMPLE.itemsize // 4), UNWRITTEN, np.int32))
+    sampler.sample(to_device(np.array(logits, np.float32)), rows, items if adjustments else None, results)
+    return to_host(results).view(SAMPLE)[:, 0]
 
 
-@pytest.mark.parametrize("vocabulary", [5, 96, 4099, 151936 if ON_GPU else 8200])
-def test_at_temperature_zero_the_first_of_the_likeliest_is_taken(backend, vocabulary):
-    logits = np.random.default_rng(vocabulary).normal(-9, 3, (3, vocabulary)).astype(np.float32)
-    logits[1, [vocabulary // 2, -1]] = logits[2, -1] = 20
-    np.testing.assert_array_equal(draw(backend, logits, 0), logits.argmax(axis=1))
+def sample(rows):
+    """All the rows in one launch, each in a slot of its own."""
+    size, records, items, first = len(rows[0].logits), [], [], 0
+    sampler = Sampler(Kernels(get_backend()), size, len(rows))
+    if any(row.reply for row in rows):
+        logits = [np.arange(size) == (row.reply or [0])[-1] for row in rows]
+        launch(sampler, logits, [sample_row(SamplingParams(), 0, 0, slot) for slot in range(len(rows))])
+    for slot, row in enumerate(rows):
+        params, own = SamplingParams(**row.options), ()
+        if params.adjusts_logits:
+            known = [*row.prompt, *row.reply[: len(row.reply) - row.is_pending]]
+            items.append(own := Penalties(len(row.prompt), params.logit_bias).adjustments(known, row.is_pending))
+        span, first = range(first, first + len(own)), first + len(own)
+        records.append(sample_row(params, row.prompt_index, row.position, slot, row.target, span, row.is_pending))
+    return launch(sampler, [row.logits for row in rows], records, b"".join(own.tobytes() for own in items))
 
 
-@pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"), [(1, None, None), (0.4, None, None), (3, 5, None), (1, None, 0.7), (2, 6, 0.6)]
-)
-def test_draws_follow_the_probabilities(backend, temperature, top_k, top_p):
-    logits, count = np.random.default_rng(1).normal(4, 1, 12), 100_000 if ON_GPU else 500
-    counts = np.bincount(draw(backend, np.tile(logits, (count, 1)), temperature, top_k, top_p), minlength=len(logits))
-    expected = count * probabilities(logits, temperature, top_k, top_p)
+def draw(logits, positions=None, **options):
+    rows = zip(logits, positions or range(len(logits)), strict=True)
+    return sample([Row(own, {"temperature": 1} | options, position) for own, position in rows])["token"]
+
+
+def adjusted(logits, prompt, reply, options):
+    """The repeat penalty sees llama.cpp's window, with the prompt. The other two see the reply, as OpenAI's do."""
+    logits, factor = np.array(logits, np.float64), options.get("repeat_penalty", 1)
+    for token, bias in options.get("logit_bias", {}).items():
+        logits[int(token)] += bias
+    recent = list({*[*prompt, *reply][-LLAMA_CPP_WINDOW:]})
+    logits[recent] *= np.where(logits[recent] > 0, 1 / factor, factor)
+    counts = np.bincount(np.array(reply, int), minlength=len(logits))
+    return logits - counts * options.get("frequency_penalty", 0) - (counts > 0) * options.get("presence_penalty", 0)
+
+
+def probabilities(logits, temperature, top_k=None, top_p=1, min_p=0):
+    """After the temperature come top-k, top-p and min-p, as in transformers. Ties at a cut are kept."""
+    odds = np.exp((np.float64(logits) - np.max(logits)) / temperature)
+    descending = -np.sort(-odds)[:top_k]
+    enough = np.searchsorted(np.cumsum(descending), top_p * descending.sum()) if top_p < 1 else -1
+    odds[odds < max(descending[enough], min_p)] = 0
+    return odds / odds.sum()
+
+
+@pytest.mark.parametrize("size", [5, 96, 4099, *(LARGE or [8200])])
+def test_at_temperature_zero_the_first_of_the_likeliest_is_taken(size):
+    logits = np.random.default_rng(size).normal(-9, 3, (3, size)).astype(np.float32)
+    logits[1, [size // 2, -1]] = logits[2, -1] = 20
+    np.testing.assert_array_equal(draw(logits, temperature=0), logits.argmax(axis=1))
+
+
+CUTS = [
+    {"temperature": 1},
+    {"temperature": 0.4},
+    {"temperature": 3, "top_k": 5},
+    {"temperature": 1, "top_p": 0.7},
+    {"temperature": 2, "top_k": 6, "top_p": 0.6},
+    {"temperature": 0.5, "min_p": 0.2},
+]
+
+
+def assert_frequencies(tokens, expected):
+    counts, expected = np.bincount(tokens, minlength=len(expected)), len(tokens) * expected
     assert (abs(counts - expected) <= 4 * np.sqrt(expected) + (expected > 0)).all(), (counts, expected)
 
 
-def test_the_cuts_are_exact_among_many_close_logits(backend):
+@pytest.mark.parametrize("options", CUTS, ids=str)
+def test_samples_follow_the_probabilities(options):
+    logits, count = np.random.default_rng(1).normal(4, 1, 12), 20_000 if ON_GPU else 500
+    assert_frequencies(draw([logits] * count, **options), probabilities(logits, **options))
+
+
+@pytest.mark.parametrize("size", LARGE or [96])
+def test_a_long_tail_gets_its_share(size):
+    """Tokens are counted in eight groups of about equal probability, from the likeliest to the rarest."""
+    logits = np.float32(-1.1 * np.log(1 + np.random.default_rng(size).permutation(size)))
+    expected, order = probabilities(logits, 1), np.argsort(-logits)
+    groups = np.empty(size, int)
+    groups[order] = 8 * (np.cumsum(expected[order]) - expected[order])
+    sampler, count, found = Sampler(Kernels(get_backend()), size, 1), 128, []
+    for seed in range(12 if ON_GPU else 2):
+        records = [sample_row(SamplingParams(seed, temperature=1), 0, position, 0) for position in range(count)]
+        found += launch(sampler, np.broadcast_to(logits, (count, size)), records)["token"].tolist()
+    assert_frequencies(groups[found], np.bincount(groups, expected))
+
+
+def random_row(random, size):
+    """A few tokens lead, often with ties, so that one more or less at a cut soon changes a sample."""
+
+    def some(**choices):
+        return {name: random.choice(values).item() for name, values in choices.items() if random.random() < 0.5}
+
+    leaders = random.choice(size, min(size, 10), replace=False)
+    logits = random.normal(-12 - 2 * math.log(size), 1, size)
+    logits[leaders] = random.normal(0, 1, len(leaders)).round(random.choice([1, 4])) + 0  # and no -0
+    options = {"temperature": random.choice([0, 0.5, 1, 2]).item(), "seed": int(random.integers(2**63))}
+    options |= some(top_k=[1, 2, 3, 7, 300], top_p=[0, 0.31, 0.63, 0.87], min_p=[0.11, 0.33, 0.71, 1])
+    options |= some(repeat_penalty=[0.5, 4], presence_penalty=[-0.5317, 1.0713], frequency_penalty=[-0.2391, 0.4373])
+    if random.random() < 0.5:
+        options["logit_bias"] = dict(zip(leaders[:3].tolist(), [-math.inf, 1.2937, -1.1311], strict=True))
+    prompt, reply = (random.choice(leaders, count).tolist() for count in random.integers([1, 0], [4, 6]))
+    prompt += leaders[-1:].tolist() * random.choice([0, LLAMA_CPP_WINDOW - len(reply) - 1])  # to the window's edge
+    position, prompt_index = random.integers(2**20, size=2).tolist()
+    is_pending = bool(reply) and random.random() < 0.7
+    return Row(
+        np.float32(logits), options | some(logprobs=[0, 1, 5]), position, prompt_index, -1, prompt, reply, is_pending
+    )
+
+
+def plain_row(row):
+    logits = np.float32(adjusted(row.logits, row.prompt, row.reply, row.options))
+    if temperature := row.options["temperature"]:
+        cuts = {name: row.options[name] for name in row.options.keys() & {"top_k", "top_p", "min_p"}}
+        logits[probabilities(logits, temperature, **cuts) == 0] = -np.inf
+    return Row(logits, {"temperature": temperature, "seed": row.options["seed"]}, row.position, row.prompt_index)
+
+
+def assert_logprobs(result, logits, count):
+    expected, likeliest = log_softmax(logits), np.argsort(-logits, kind="stable")[:count]
+    np.testing.assert_array_equal(result["top_tokens"], [*likeliest, *[UNWRITTEN] * (MAX_LOGPROBS - count)])
+    found = [result["logprob"], *result["top_logprobs"][:count]]
+    np.testing.assert_allclose(found, expected[[result["token"], *likeliest]], rtol=1e-6, atol=2e-5)
+
+
+@pytest.mark.parametrize(("size", "count"), [(12, 4000), *((size, 32) for size in LARGE)] if ON_GPU else [(12, 300)])
+def test_each_row_has_its_own_cuts_penalties_and_logprobs(size, count):
+    random = np.random.default_rng(size)
+    rows = [random_row(random, size) for _ in range(count)]
+    found = sample(rows)
+    np.testing.assert_array_equal(found["token"], sample(list(map(plain_row, rows)))["token"])
+    for row, result in zip(rows, found, strict=True):
+        if "logprobs" in row.options:
+            assert_logprobs(result, row.logits, row.options["logprobs"])
+
+
+def test_the_cuts_are_exact_among_many_close_logits():
     logits = np.random.default_rng(2).permutation(3000) * 2.0**-20
     likeliest, rows = np.argsort(-logits), np.tile(logits, (24, 1))
-    assert set(draw(backend, rows, top_k=3)) == set(likeliest[:3])
-    assert set(draw(backend, rows, top_p=2.5 / 3000)) == set(likeliest[:3])
-    assert set(draw(backend, rows[:2], top_p=0)) == {likeliest[0]}
+    assert set(draw(rows, top_k=3)) == set(likeliest[:3])
+    assert set(draw(rows, top_p=2.5 / 3000)) == set(likeliest[:3])
+    assert set(draw(rows[:2], top_p=0)) == {likeliest[0]}
 
 
-def test_a_draw_depends_on_the_seed_and_the_position_but_not_on_its_row(backend):
+def test_ties_at_a_cut_are_kept():
+    logits, cuts = np.float32([0, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0, 1]), [{"top_k": 1}, {"top_p": 0.01}, {"min_p": 1}]
+    found = sample([Row(logits, {"temperature": 1} | cut, position) for cut in cuts for position in range(20)])
+    assert [set(tokens) for tokens in found["token"].reshape(3, -1)] == [{1, 4, 11}] * 3
+
+
+def test_a_sample_depends_on_the_seed_and_the_position_but_not_on_its_row():
     rows = np.tile(np.random.default_rng(3).normal(size=96), (8, 1))
-    first = draw(backend, rows).tolist()
-    assert draw(backend, rows, positions=range(7, -1, -1)).tolist() == first[::-1]
-    assert draw(backend, rows, seed=2**63).tolist() != first
+    first = draw(rows).tolist()
+    assert draw(rows, positions=range(7, -1, -1)).tolist() == first[::-1]
+    assert draw(rows, seed=2**63).tolist() != first
 
 
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_logits_that_are_not_finite_give_no_token(backend, temperature):
+@pytest.mark.parametrize("size", [5, 96, *(LARGE or [4099])])
+def test_a_target_gets_its_logprob_beside_the_likeliest_tokens(size):
+    """The likeliest lie together, so that one thread has several. Many tie, and one token is impossible."""
+    random, count = np.random.default_rng(size), min(size - 1, MAX_LOGPROBS)
+    logits = random.normal(0, 3, (2, size)).round(0).astype(np.float32) + np.float32([[1000], [-50]])
+    logits[0, :4] += 20
+    logits[1, 2] = -np.inf
+    rows = [Row(logits[0], {"logprobs": count}, target=size - 1), Row(logits[1], {"logprobs": 2}, target=2)]
+    for row, result in zip(rows, sample(rows), strict=True):
+        assert result["token"] == row.target
+        assert_logprobs(result, row.logits, row.options["logprobs"])
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-30, 1, 1e30])
+def test_bans_hold_at_any_temperature_and_cut(temperature):
+    logits, bans = np.random.default_rng(4).normal(size=96), {token: -math.inf for token in range(96) if token != 41}
+    cuts = [{}, {"top_k": 5}, {"top_p": 0.5}, {"min_p": 0.5}, {"repeat_penalty": 1e30}, {"repeat_penalty": 1e-30}]
+    rows = [Row(logits, {"temperature": temperature, "logit_bias": bans} | cut, prompt=[40, 41]) for cut in cuts]
+    assert sample(rows)["token"].tolist() == [41] * len(rows)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 3, "top_p": 0.5, "logprobs": 1}], ids=str)
+def test_logits_that_are_not_finite_give_no_token(options):
     logits = np.full((5, 96), -np.inf)
     logits[:4, 40], logits[1:4, 7] = 1, [np.nan, -np.nan, np.inf]
-    assert draw(backend, logits, temperature).tolist() == [40, *[NOT_FINITE] * 4]
+    rows = [*(Row(own, options) for own in logits), Row(logits[1], options, target=40)]
+    rows.append(Row(logits[0], options | {"logit_bias": {40: -math.inf}}))
+    assert sample(rows)["token"].tolist() == [40, *[NOT_FINITE] * 6]
 
 
 def test_the_next_step_gets_each_slots_token(backend):
-    sampler = Sampler(Kernels(backend), 8, num_slots=3)
+    sampler = Sampler(Kernels(backend), 12, num_slots=3)
     records = [sample_row(SamplingParams(), 0, 0, slot, target) for slot, target in [(2, -1), (0, -1), (0, 3)]]
-    launch(sampler, np.eye(8)[[5, 6, 7]], records)
+    launch(sampler, np.eye(12)[[5, 6, 7]], records)
     sampler.fill_in(tokens := to_device(np.array([latest_token_of(0), 1, latest_token_of(2)], np.int32)))
     assert to_host(tokens).tolist() == [6, 1, 5]
+
+
+@given(st.integers(0, 2**32), st.sampled_from([1, 63, 64, 65, 200]), st.sampled_from([3, 1000]))
+def test_counting_step_by_step_gives_the_counts_of_the_whole(seed, num_prompt_tokens, size):
+    random = np.random.default_rng(seed)
+    tokens = random.integers(size, size=num_prompt_tokens + 200).tolist()
+    penalties = Penalties(num_prompt_tokens, {2: 0.5})
+    for length in sorted(random.choice(range(num_prompt_tokens + 1, len(tokens)), 6, replace=False).tolist()):
+        known = tokens[: length - (num_pending := int(random.integers(2)))]
+        *items, spare = penalties.adjustments(known, num_pending)
+        for field, expected in [
+            ("times_in_window", collections.Counter(known[max(length - LLAMA_CPP_WINDOW, 0) :])),
+            ("times_sampled", collections.Counter(known[num_prompt_tokens:])),
+            ("bias", {2: 0.5}),
+        ]:
+            assert {int(item["token"]): item[field] for item in items if item[field]} == expected
+        assert spare["token"] == -1

@@ -377,9 +377,9 @@ def test_a_file_without_a_template_takes_the_format_of_its_tokens(name):
     assert Text(metadata).chat_prompt(TURNS) == Text(metadata | {"tokenizer.chat_template": name}).chat_prompt(TURNS)
 
 
-def gpt_oss_without_a_template():
+def gpt_oss_without_a_template(thinking=None):
     text = Text(byte_level("gpt-4o", ["<s>", "</s>", "<|start|>", "<|channel|>", "<|message|>", "<|end|>"]))
-    return text.decode(text.chat_prompt(TURNS))
+    return text.decode(text.chat_prompt(TURNS, thinking=thinking))
 
 
 def test_gpt_oss_without_a_template_gets_its_header_and_channels():
@@ -416,6 +416,40 @@ def test_markers_typed_as_normal_give_the_ids_of_the_right_types(name, source, m
     assert stop_tokens(wrong) == stop_tokens(right)
 
 
+# ------------------------------------------------------------------------------------------------------------- thinking
+
+
+def with_thinking(source, thinking, messages=TURNS):
+    text = chatting(source)
+    return text.decode(text.chat_prompt(messages, thinking=thinking))
+
+
+@pytest.mark.parametrize(
+    ("thinking", "expected"),
+    [(None, ",,"), (True, "True,True,"), (False, "False,False,low"), ("high", "True,True,high")],
+)
+def test_thinking_sets_the_switch_and_the_effort_by_their_usual_names(thinking, expected):
+    source = CONTENTS + "{{ enable_thinking }},{{ thinking }},{{ reasoning_effort }}"
+    assert with_thinking(source, thinking, [user("Hi")]) == "Hi" + expected
+
+
+def test_without_thinking_the_reasoning_that_a_template_opens_is_closed():
+    source = CONTENTS + "<think>{{ '\\n' }}"
+    assert with_thinking(source, None, [user("Hi")]) == with_thinking(source, True, [user("Hi")]) == "Hi<think>\n"
+    assert with_thinking(source, False, [user("Hi")]) == "Hi<think>\n\n</think>\n\n"
+
+
+@pytest.mark.parametrize("thinking", ["", "off", "High", 0, 1, ["low"]])
+def test_any_other_thinking_is_refused(thinking):
+    with pytest.raises(ValueError, match="thinking must be None, True, False or one of minimal, low"):
+        with_thinking(CONTENTS, thinking)
+
+
+@pytest.mark.parametrize(("thinking", "effort"), [(True, "medium"), (False, "low"), ("high", "high")])
+def test_gpt_oss_without_a_template_takes_the_effort(thinking, effort):
+    assert f"\n\nReasoning: {effort}\n\n" in gpt_oss_without_a_template(thinking)
+
+
 # ------------------------------------------------------------------------------------------------------- real templates
 
 
@@ -423,9 +457,10 @@ def real_template(name):
     return (LLAMA_CPP_MODELS / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
 
 
-def by_transformers(source, messages):
+def by_transformers(source, messages, **variables):
     render = pytest.importorskip("transformers.utils.chat_template_utils").render_jinja_template
-    return render([messages], chat_template=source, add_generation_prompt=True, bos_token="<s>", eos_token="</s>")[0][0]
+    variables |= {"add_generation_prompt": True, "bos_token": "<s>", "eos_token": "</s>"}
+    return render([messages], chat_template=source, **variables)[0][0]
 
 
 @needs_llama_cpp
@@ -442,6 +477,30 @@ def test_a_clients_chat_gives_what_transformers_makes_of_the_plain_one(name):
     sent = [{"role": "developer", "content": "Be brief"}, user(parts("Tide?")), calling(json.dumps(ARGUMENTS)), RESULT]
     plain, rest = [system("Be brief"), user("Tide?"), calling(ARGUMENTS, content=""), RESULT], TURNS[2:]
     assert prompt(real_template(name), sent + rest)[0] == by_transformers(real_template(name), plain + rest)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("name", "thinking", "variables", "added"),
+    [
+        *(
+            (name, on, {"enable_thinking": on}, "")
+            for name in ("Qwen-Qwen3-0.6B", "Qwen3.5-4B")
+            for on in (True, False)
+        ),
+        ("Qwen3.5-4B", "low", {"enable_thinking": True}, ""),
+        ("openai-gpt-oss-120b", True, {}, ""),
+        ("openai-gpt-oss-120b", False, {"reasoning_effort": "low"}, ""),
+        ("openai-gpt-oss-120b", "high", {"reasoning_effort": "high"}, ""),
+        ("deepseek-ai-DeepSeek-R1-Distill-Llama-8B", True, {}, ""),
+        ("deepseek-ai-DeepSeek-R1-Distill-Llama-8B", False, {}, "\n</think>\n\n"),
+        ("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", True, {"enable_thinking": True}, ""),
+        ("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", False, {"enable_thinking": False}, ""),
+    ],
+)
+def test_thinking_gives_what_transformers_makes_with_the_templates_own_switch(name, thinking, variables, added):
+    expected = by_transformers(source := real_template(name), TURNS, **variables) + added
+    assert with_thinking(source, thinking) == expected
 
 
 @needs_llama_cpp
