@@ -224,11 +224,11 @@ def test_threads_and_event_loops_each_get_their_own_tokens(model):
     with ThreadPoolExecutor(4) as pool:
         calls = [
             pool.submit(asyncio.run, read_two()),
-            pool.submit(lambda: [result.text for result in model.complete("f y".split())]),
+            pool.submit(lambda: [result.text for result in model.complete(["f", "y"])]),
             pool.submit(generated, model, ["A", "B"], max_tokens=3),
-            pool.submit(lambda: to_host(model.logits(ids("kl"))).round(3).tolist()),
+            pool.submit(lambda: np.rint(16 * to_host(model.logits(ids("kl")))).tolist()),
         ]
-    expected = [["défg", "yz"], ["g", "z"], [ids("BCA"), ids("CAB")], TABLE[ids("kl")].astype("f4").round(3).tolist()]
+    expected = [["défg", "yz"], ["g", "z"], [ids("BCA"), ids("CAB")], (16 * TABLE[ids("kl")]).tolist()]
     assert [call.result() for call in calls] == expected
 
 

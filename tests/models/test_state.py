@@ -44,7 +44,7 @@ def test_a_prompt_that_leaves_a_cached_one_has_the_logprobs_of_llama_cpp(name, b
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("bits", "tolerance"), [(16, ROUNDING), (8, 2 * ROUNDING), (4, 0.6)])
+@pytest.mark.parametrize(("bits", "tolerance"), [(16, ROUNDING), (8, 2 * ROUNDING), (4, 0.4)])
 @pytest.mark.parametrize("name", KINDS)
 def test_the_turns_of_a_chat_have_the_logprobs_of_cold_runs(name, bits, tolerance, open_sample):
     model = open_sample(name, metadata={f"{name}.context_length": 2048}, k_bits=bits, v_bits=bits)
