@@ -35,10 +35,10 @@ def ids(text):
 
 
 def _table():
-    """The likeliest tokens spell "cdéfg" and the end, "xyz" and the turn's end, or go round "ABC" for ever."""
+    """The likeliest tokens spell "cdéfg" and the end, "xyz" and the turn's end, or repeat "ABC" or "Q" for ever."""
     table = np.random.default_rng(0).permuted(np.tile(np.arange(SIZE) / 16 - 2, (SIZE, 1)), axis=1)
     accent = [TEXTS.index("<0xC3>"), TEXTS.index("<0xA9>")]
-    for chain in [*ids("cd"), *accent, *ids("fg"), END, *ids("xyz"), TURN_END, *ids("A")], ids("ABCA"):
+    for chain in [*ids("cd"), *accent, *ids("fg"), END, *ids("xyz"), TURN_END, *ids("A")], ids("ABCA"), ids("PQQ"):
         table[chain[:-1], chain[1:]] = 2.5
     return table
 

@@ -1,8 +1,10 @@
 """A model under load: no step waits for a compiler, and memory stays flat."""
 
+import functools
 import gc
 import mmap
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,19 +22,23 @@ THREADS = 8
 
 
 @pytest.fixture
-def compiled_texts(backend, monkeypatch):
-    """All the PTX and CUDA C++ that the driver is given from now on, even if an earlier test has loaded it."""
-    texts = set()
+def compilers(backend, monkeypatch):
+    """The thread that first gives the driver each text of PTX or CUDA C++, even one that an earlier test has loaded."""
+
+    def spy(real, text):
+        threads.setdefault(text, threading.current_thread().name)
+        return real(text)
+
+    threads = {}
     for name in "load_ptx", "load_cuda", "compile_cuda":
-        real = getattr(backend.driver, name)
-        monkeypatch.setattr(backend.driver, name, lambda text, real=real: texts.add(text) or real(text))
+        monkeypatch.setattr(backend.driver, name, functools.partial(spy, getattr(backend.driver, name)))
     sources._module.cache_clear()
     with planning_anew():
-        yield texts
+        yield threads
 
 
 @pytest.mark.parametrize("name", ["qwen35moe", *ON_GPU * ["gemma3", "gpt-oss", "llama"]])
-def test_no_step_needs_a_kernel_that_was_not_compiled_at_load(name, open_sample, compiled_texts, backend, monkeypatch):
+def test_every_kernel_of_every_step_is_compiled_beside_the_upload(name, open_sample, compilers, backend, monkeypatch):
     if not ON_GPU:  # only the launches matter, and without them every sample is token 0
         monkeypatch.setattr(emulator.Module, "launch", lambda *arguments: None)
         monkeypatch.setattr(backend.memory, "allocate", np.zeros)
@@ -40,7 +46,6 @@ def test_no_step_needs_a_kernel_that_was_not_compiled_at_load(name, open_sample,
     model = open_sample(
         name, metadata={f"{name}.context_length": 2 * MAX_STEP_ROWS}, max_sequences=slots, k_bits=8, v_bits=8
     )
-    at_load = set(compiled_texts)
     for length in [*sizes_up_to(MAX_STEP_ROWS), MAX_STEP_ROWS + 100]:
         model.logits(random_tokens(length))
     for most in range(1, slots + 1):
@@ -48,8 +53,8 @@ def test_no_step_needs_a_kernel_that_was_not_compiled_at_load(name, open_sample,
     model.complete([random_tokens(90) + random_tokens(n * n) for n in range(2 * slots)], max_tokens=9, logprobs=5)
     for length in 3, 50, MAX_HEAD_ROWS + 9, 1500:
         model.score([([1], random_tokens(length))])
-    assert at_load
-    assert [text[:300] for text in compiled_texts - at_load] == []
+    assert compilers
+    assert [(name, text[:300]) for text, name in compilers.items() if not name.startswith("qdequant-compile")] == []
 
 
 class Traffic:

@@ -152,11 +152,14 @@ def test_what_a_request_leaves_open_follows_the_file_but_generate_does_not(model
 
 
 def test_requests_that_run_together_each_have_their_own_penalties_and_logprobs(model):
-    """The first prompt's "B" leaves the window of the repeat penalty just before it would be sampled."""
+    """The first prompt's "B" leaves the window of the repeat penalty just before it would be sampled.
+
+    The second reply would repeat a "Q" that only the device knows yet.
+    """
     count = 300 if ON_GPU else 9
     cases = [
         (ids("B" + "q" * 61 + "z"), {"repeat_penalty": 2, "logprobs": 0}),
-        (ids("BCBCA"), {"presence_penalty": 1.03, "logprobs": 20}),
+        (ids("QQP"), {"presence_penalty": 1.03, "logprobs": 20}),
         (ids("A"), {"frequency_penalty": 0.27, "repeat_penalty": 1.1, "logprobs": 1}),
         (ids("A"), {"logit_bias": {str(ids("B")[0]): -math.inf, ids("q")[0]: 3.01}, "logprobs": 3}),
     ]

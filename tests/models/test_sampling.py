@@ -187,6 +187,12 @@ def test_the_cuts_are_exact_among_many_close_logits():
     assert set(draw(rows[:2], top_p=0)) == {likeliest[0]}
 
 
+def test_top_p_takes_its_share_of_what_top_k_keeps_but_comes_before_min_p():
+    logits = np.log([0.4, 0.25, 0.15, 0.1, *[0.1 / 8] * 8])
+    assert set(draw([logits] * 40, top_p=0.7, top_k=3)) == {0, 1}
+    assert set(draw([logits] * 40, top_p=0.7, min_p=0.3)) == {0, 1, 2}
+
+
 def test_ties_at_a_cut_are_kept():
     logits, cuts = np.float32([0, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0, 1]), [{"top_k": 1}, {"top_p": 0.01}, {"min_p": 1}]
     found = sample([Row(logits, {"temperature": 1} | cut, position) for cut in cuts for position in range(20)])
