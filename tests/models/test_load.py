@@ -4,7 +4,6 @@ import functools
 import gc
 import mmap
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import pytest
 from qdequant import emulator
 from qdequant.device import sources
 from qdequant.models.engine.request import EngineRequest
+from qdequant.models.engine.runner import Runner
 from qdequant.models.engine.shapes import MAX_HEAD_ROWS, MAX_STEP_ROWS, sizes_up_to
 from tests.models.test_state import ROUNDING, ask, random_tokens
 from tests.support import ON_GPU, planning_anew, to_device
@@ -22,30 +22,32 @@ THREADS = 8
 
 
 @pytest.fixture
-def compilers(backend, monkeypatch):
-    """The thread that first gives the driver each text of PTX or CUDA C++, even one that an earlier test has loaded."""
+def kernel_texts(backend, monkeypatch):
+    """All the PTX and CUDA C++ that the driver is given from now on, even if an earlier test has loaded it."""
 
     def spy(real, text):
-        threads.setdefault(text, threading.current_thread().name)
+        texts.add(text)
         return real(text)
 
-    threads = {}
-    for name in "load_ptx", "load_cuda", "compile_cuda":
+    texts = set()
+    for name in [name for name in dir(backend.driver) if name.startswith(("load_", "compile_"))]:
         monkeypatch.setattr(backend.driver, name, functools.partial(spy, getattr(backend.driver, name)))
     sources._module.cache_clear()
     with planning_anew():
-        yield threads
+        yield texts
 
 
 @pytest.mark.parametrize("name", ["qwen35moe", *ON_GPU * ["gemma3", "gpt-oss", "llama"]])
-def test_every_kernel_of_every_step_is_compiled_beside_the_upload(name, open_sample, compilers, backend, monkeypatch):
+def test_every_kernel_of_every_step_is_compiled_at_load(name, open_sample, kernel_texts, backend, monkeypatch):
     if not ON_GPU:  # only the launches matter, and without them every sample is token 0
         monkeypatch.setattr(emulator.Module, "launch", lambda *arguments: None)
         monkeypatch.setattr(backend.memory, "allocate", np.zeros)
+    monkeypatch.setattr(Runner, "record_usual_graphs", lambda runner: None)  # which would hide a kernel left out
     slots = 20
     model = open_sample(
         name, metadata={f"{name}.context_length": 2 * MAX_STEP_ROWS}, max_sequences=slots, k_bits=8, v_bits=8
     )
+    at_load = set(kernel_texts)
     for length in [*sizes_up_to(MAX_STEP_ROWS), MAX_STEP_ROWS + 100]:
         model.logits(random_tokens(length))
     for most in range(1, slots + 1):
@@ -53,8 +55,8 @@ def test_every_kernel_of_every_step_is_compiled_beside_the_upload(name, open_sam
     model.complete([random_tokens(90) + random_tokens(n * n) for n in range(2 * slots)], max_tokens=9, logprobs=5)
     for length in 3, 50, MAX_HEAD_ROWS + 9, 1500:
         model.score([([1], random_tokens(length))])
-    assert compilers
-    assert [(name, text[:300]) for text, name in compilers.items() if not name.startswith("qdequant-compile")] == []
+    assert at_load
+    assert [text[:300] for text in kernel_texts - at_load] == []
 
 
 class Traffic:
