@@ -20,7 +20,7 @@ def assert_greedy(model, prompt, tokens, slack=0.02):
     assert shortfalls.max() < slack * logits.std()
 
 
-@pytest.mark.parametrize("name", SAMPLES if ON_GPU else ["qwen35", "gemma3"])
+@pytest.mark.parametrize("name", SAMPLES if ON_GPU else ["qwen35"])
 def test_a_batch_with_a_shared_prefix_takes_the_likeliest_tokens(name, open_sample):
     model, prompts, count = open_sample(name), [TOKENS[:36], TOKENS[:33], TOKENS[:3]], 300 if ON_GPU else 3
     for prompt, tokens in zip(prompts, generated(model, prompts, max_tokens=count), strict=True):

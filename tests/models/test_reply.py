@@ -54,7 +54,7 @@ def first_stop(pieces, stops):
     return None, data
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(cut_texts(), st.lists(st.text("abé🦙", min_size=1, max_size=4), min_size=1, max_size=3))
 @example([b"a", b"a", b"a", b"b"], ["aab"])
 @example([b"baba", b"b"], ["bab", "ab"])

@@ -32,7 +32,13 @@ def cold_logits(model, prompt, result):
 
 
 @pytest.mark.parametrize(
-    ("name", "bits", "length", "cached"), [("llama", 4, 24, 20), ("gemma3", 16, 24, 20), ("qwen35", 16, 100, 32)]
+    ("name", "bits", "length", "cached"),
+    [
+        ("llama", 8, 24, 20),
+        pytest.param("llama", 4, 24, 20, marks=pytest.mark.slow),
+        ("gemma3", 16, 24, 20),
+        ("qwen35", 16, 100, 32),
+    ],
 )
 def test_a_prompt_that_leaves_a_cached_one_has_the_logprobs_of_llama_cpp(name, bits, length, cached, open_sample):
     """The recurrent state is one that the first prompt's only step kept on its way."""
