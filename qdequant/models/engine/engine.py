@@ -1,6 +1,7 @@
 """Turns requests into steps and steps into outputs, one step ahead of the tokens that the host has seen."""
 
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,10 @@ class PendingStep(NamedTuple):
 
 
 class Engine:
-    """One thread owns it. Every request that it is given ends with an output that says so, whatever goes wrong."""
+    """One thread owns it. Every request that it is given ends with an output that says so, whatever goes wrong.
+
+    It raises only if the device is past use.
+    """
 
     def __init__(self, state: StateStore, runner: Runner, new_scheduler: Callable[[StateStore], Scheduler]) -> None:
         self._state, self._runner, self._new_scheduler = state, runner, new_scheduler
@@ -31,8 +35,8 @@ class Engine:
         """The unfinished ones, in order of arrival. All else can be made anew from these."""
         self._pending: PendingStep | None = None
         self._outputs: list[Output] = []
-        self._in_hand: list[ScheduledRequest] = []
-        """The step that is being launched or collected, which an error is laid to."""
+        self._suspects: Sequence[EngineRequest] = ()
+        """The requests that an error would now end."""
 
     @property
     def has_work(self) -> bool:
@@ -45,38 +49,39 @@ class Engine:
     def abort(self, request: EngineRequest) -> None:
         """Frees the request's slot at once. Does nothing if it has ended."""
         if request in self._requests:
-            self._guarded(lambda: self._finish(Output(request, finish_reason="cancelled")))
+            self._guarded(lambda: self._finish(Output(request, finish_reason="cancelled")), [request])
 
     def step(self) -> list[Output]:
         """Launches a step, and then waits for the one before."""
-        self._guarded(self._step)
+        self._guarded(self._step, self._scheduler.running[-1:])
         return self.take_outputs()
 
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
         return outputs
 
-    def _guarded(self, work: Callable[[], None]) -> None:
+    def _guarded(self, work: Callable[[], None], suspects: Sequence[EngineRequest]) -> None:
+        self._suspects = suspects
         try:
             work()
         except BaseException as error:
             self._start_over(error)
-        self._in_hand = []
+        self._suspects = ()
 
     def _step(self) -> None:
         earlier, self._pending = self._pending, self._launch()
         if earlier:
-            self._in_hand = earlier.scheduled
+            self._suspects = _suspects_in(earlier.scheduled)
             self._collect(earlier.scheduled, earlier.samples())
 
     def _launch(self) -> PendingStep | None:
-        self._in_hand = scheduled = self._scheduler.schedule()
-        if not scheduled:
+        if not (scheduled := self._scheduler.schedule()):
             return None
+        self._suspects = _suspects_in(scheduled)
         batch = batch_of(scheduled)
         hidden = self._runner.forward(batch)
         request, start, num_rows, num_outputs, *_ = scheduled[0]
-        if request.logits is not None:
+        if request.logits is not None:  # which has a step to itself
             first = num_rows - num_outputs
             self._runner.write_logits(hidden, first, request.logits[start + first : start + num_rows])
         samples = self._runner.sample(hidden, batch)
@@ -85,7 +90,8 @@ class Engine:
 
     def _collect(self, scheduled: list[ScheduledRequest], samples: npt.NDArray[np.void]) -> None:
         tokens, row = samples["token"].tolist(), 0
-        for request, _, _, num_outputs, *_ in scheduled:
+        for request, _, _, num_outputs, _, _ in scheduled:
+            self._suspects = (request,)
             request.num_pending -= num_outputs
             if request.logits is not None:
                 self._take_logits(request, num_outputs)
@@ -103,8 +109,7 @@ class Engine:
     def _take_token(self, request: EngineRequest, token: int, sample: np.void | None) -> None:
         if token == NOT_FINITE:
             self._finish(Output(request, error=_not_finite(request)), keep_state=False)
-            while self._scheduler.prefixes.cache.evict():  # a NaN may have spread to earlier rows, which others share
-                pass
+            self._scheduler.prefixes.cache.clear()  # a NaN may have spread to earlier rows, which others would copy
             return
         request.num_outputs += 1
         if request.samples:
@@ -122,28 +127,29 @@ class Engine:
             self._outputs.append(output)
 
     def _finish(self, output: Output, keep_state: bool = True) -> None:
-        del self._requests[output.request]
-        self._outputs.append(output)
         self._scheduler.finish(output.request, keep_state)
+        self._outputs.append(output)
+        del self._requests[output.request]
 
     def _start_over(self, error: BaseException) -> None:
-        """Fails the requests that the error is laid to. The others lose their state, and compute their tokens again.
-
-        A prefill needs the most memory, so those in a step are blamed before its decoding rows.
-        """
-        in_hand = [part for part in self._in_hand if part.request in self._requests]
-        suspects = [part.request for part in in_hand if part.num_rows > 1] or [part.request for part in in_hand]
-        if not self._in_hand:
-            suspects = self._scheduler.running or list(self._requests)[:1]
-        for request in [request for request in suspects if request in self._requests]:
-            del self._requests[request]
-            request.status = Status.FINISHED
-            self._outputs.append(Output(request, error=error))
+        """Ends the suspects with the error. The others lose their state, and compute their tokens again."""
+        traceback.clear_frames(error.__traceback__)  # whoever keeps the error must not keep the step's arrays
         self._state.free_all()
+        for request in self._suspects or list(self._requests)[:1]:  # someone must go, or the error might recur for ever
+            if request in self._requests:
+                del self._requests[request]
+                request.reset(Status.FINISHED)
+                self._outputs.append(Output(request, error=error))
         self._scheduler, self._pending = self._new_scheduler(self._state), None
         for request in self._requests:
             request.num_pending = 0
             self._scheduler.add(request)
+
+
+def _suspects_in(scheduled: list[ScheduledRequest]) -> list[EngineRequest]:
+    """A prefill needs the most memory, so a step's prefills are blamed before its decoding rows."""
+    has_prefill = scheduled[-1].num_rows > 1
+    return [part.request for part in scheduled if part.num_rows > 1 or not has_prefill]
 
 
 def _logprobs(sample: np.void | None, count: int | None) -> tuple[float | None, dict[int, float] | None]:

@@ -2,6 +2,9 @@
 
 import bisect
 import collections
+import heapq
+import operator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -40,60 +43,97 @@ class PrefixCache:
         self._slots = collections.OrderedDict[bytes, int]()
         """By key, the least recently used first."""
         self._free_slots = list(range(state.num_slots, state.num_slots + state.num_snapshots))
+        self._branches = set[bytes]()
+        """The keys after which prompts have been seen to differ."""
 
     def slot_of(self, key: bytes) -> int:
         return self._slots[key]
 
     def match(self, tokens: TokenArray, limit: int) -> Match:
         """The snapshot from which a request can copy the most of its first `limit` tokens."""
-        key, best, longest = tokens[:limit].tobytes(), Match(length=MIN_TOKENS - 1), 0
-        place = bisect.bisect_left(self._keys, key)
-        for outward in range(place, len(self._keys)), range(place - 1, -1, -1):
-            for other in map(self._keys.__getitem__, outward):
-                if (shared := shared_length(key, other)) <= best.length:
-                    break
-                longest = max(longest, shared)
-                if (length := self._state.usable_length(self._slots[other], shared, len(tokens))) > best.length:
-                    best = Match(other, length)
-        return best._replace(longest_shared=longest) if best.key else Match(longest_shared=longest)
+        best_key, best_length, longest = b"", 0, 0
+        for shared, key in self._most_alike(tokens[:limit].tobytes()):
+            if shared < MIN_TOKENS or shared <= best_length:
+                break
+            longest = max(longest, shared)
+            length = self._state.usable_length(self._slots[key], shared, len(tokens))
+            if length >= MIN_TOKENS and length > best_length:
+                best_key, best_length = key, length
+        return Match(best_key, best_length, longest)
 
     def restore(self, match: Match, slot: int) -> None:
         self._state.copy(self._slots[match.key], slot, match.length)
-        self._slots.move_to_end(match.key)
+        self.touch(match.key)
+
+    def touch(self, key: bytes) -> None:
+        """Makes the snapshot the last to be evicted, if it exists."""
+        if key in self._slots:
+            self._slots.move_to_end(key)
+
+    def mark_branch(self, key: bytes) -> None:
+        if key in self._slots:
+            self._branches.add(key)
+
+    def touch_branches(self, key: bytes) -> None:
+        """Touches the branches that the key begins with, the shortest last, since that serves the most."""
+        for branch in sorted(filter(key.startswith, self._branches), reverse=True):
+            self.touch(branch)
+
+    def demote(self, key: bytes) -> None:
+        """Makes the snapshot the next to be evicted, if it exists."""
+        if key in self._slots:
+            self._slots.move_to_end(key, last=False)
 
     def take_slot(self) -> int | None:
-        """A slot for a snapshot that a step will write, which `insert` must get next. None if all are so taken."""
+        """A slot for a snapshot that a step will write, which `insert` must then get. None if all are so taken."""
         if not self._free_slots:
             self.evict()
         return self._free_slots.pop() if self._free_slots else None
 
     def insert(self, tokens: TokenArray, source: int, slot: int | None = None) -> bytes:
-        """Keeps the state that `source` has for `tokens`, unless a snapshot serves for them already. Gives the key."""
-        key = tokens.tobytes()
-        place = bisect.bisect_left(self._keys, key)
-        follower = self._keys[place] if place < len(self._keys) else b""
-        if len(tokens) < MIN_TOKENS or (follower.startswith(key) if self._state.can_rewind else follower == key):
-            self._free_slots += [] if slot is None else [slot]
-            if follower.startswith(key) and len(tokens) >= MIN_TOKENS:
-                self._slots.move_to_end(follower)
+        """Keeps the state that the slot `source` has for `tokens`, unless a snapshot serves already. Gives the key.
+
+        `slot` is from `take_slot`, and a step has written the recurrent state there.
+        """
+        if slot is not None:
+            self._free_slots.append(slot)  # to be taken again below, unless it is not needed
+        key, can_rewind = tokens.tobytes(), self._state.can_rewind
+        if len(tokens) < MIN_TOKENS:
             return key
-        if self._state.can_rewind and place and key.startswith(self._keys[place - 1]):
-            self.discard(self._keys[place - 1])
-        if (slot := self.take_slot() if slot is None else slot) is not None:
-            self._state.copy(source, slot, len(tokens))
-            self._slots[key] = slot
+        place = bisect.bisect_left(self._keys, key)
+        longer = self._keys[place] if place < len(self._keys) else b""
+        if longer == key or (can_rewind and longer.startswith(key)):
+            self.touch(longer)
+            return key
+        if can_rewind and place and key.startswith(shorter := self._keys[place - 1]):
+            self._drop(shorter)
+        if (target := self.take_slot()) is not None:
+            self._state.copy(source, target, len(tokens))
+            self._slots[key] = target
             bisect.insort(self._keys, key)
         return key
 
-    def evict(self) -> bool:
-        """Drops the least recently used snapshot. False if there is none."""
-        if not self._slots:
-            return False
-        self.discard(next(iter(self._slots)))
-        return True
+    def evict(self, spared: Container[bytes] = ()) -> bool:
+        """Drops the least recently used snapshot that is not spared. False if there is none."""
+        key = next((key for key in self._slots if key not in spared), None)
+        if key is not None:
+            self._drop(key)
+        return key is not None
 
-    def discard(self, key: bytes) -> None:
-        if (slot := self._slots.pop(key, None)) is not None:
-            del self._keys[bisect.bisect_left(self._keys, key)]
-            self._state.free(slot)
-            self._free_slots.append(slot)
+    def clear(self) -> None:
+        for key in list(self._slots):
+            self._drop(key)
+
+    def _drop(self, key: bytes) -> None:
+        slot = self._slots.pop(key)
+        self._branches.discard(key)
+        del self._keys[bisect.bisect_left(self._keys, key)]
+        self._state.free(slot)
+        self._free_slots.append(slot)
+
+    def _most_alike(self, key: bytes) -> Iterator[tuple[int, bytes]]:
+        """All keys, each after the number of tokens that it shares with this one, the most first."""
+        keys, place = self._keys, bisect.bisect_left(self._keys, key)
+        sides = range(place, len(keys)), range(place - 1, -1, -1)
+        outward = [((shared_length(key, keys[i]), keys[i]) for i in side) for side in sides]
+        return heapq.merge(*outward, key=operator.itemgetter(0), reverse=True)

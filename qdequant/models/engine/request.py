@@ -1,6 +1,5 @@
 """A request as the engine knows it, and what the engine says of it."""
 
-import collections
 import enum
 from array import array
 from collections.abc import Mapping
@@ -87,7 +86,7 @@ class EngineRequest:
     num_pending: int = 0
     """The outputs of steps that are launched, and that the host has not seen."""
     num_cached_tokens: int | None = None
-    """How many tokens the prefix cache gave when it first started."""
+    """How many of its first tokens it has never computed. None until it starts."""
     penalties: Penalties | None = None
 
     # These hold while it runs.
@@ -97,13 +96,28 @@ class EngineRequest:
     leader: "EngineRequest | None" = None
     num_shared_tokens: int = 0
     num_computed_tokens: int = 0
+    """The rows of the steps that are launched, and those from the prefix cache."""
+    start_snapshot: bytes = b""
+    """The key of the snapshot that it started from, if any."""
     checkpoints: set[int] = field(default_factory=set)
     """Lengths at which a step must end, so that the state there can be cached."""
     prompt_checkpoint: int | None = None
     """A length near the prompt's end, at or a little before which the state is to be cached."""
-    next_reply_checkpoint: int = 0
-    reply_snapshots: collections.deque[bytes] | None = None
-    """The keys of its latest snapshots of the reply."""
+    reply_checkpoint: int | None = None
+    """The next length in the reply at which the state is to be cached."""
+    reply_snapshots: tuple[bytes, bytes] = b"", b""
+    """The keys of its last two snapshots of the reply."""
+
+    def reset(self, status: Status) -> None:
+        """Forgets all that holds only while it runs."""
+        self.status, self.has_state, self.num_computed_tokens = status, False, 0
+        self.leader = self.prompt_checkpoint = self.reply_checkpoint = self.penalties = None
+        self.start_snapshot, self.reply_snapshots = b"", (b"", b"")
+        self.checkpoints.clear()
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return self.first_output_row + 1
 
     @property
     def samples(self) -> bool:

@@ -7,12 +7,15 @@ from qdequant.models.engine.prefixes import Prefixes, Source
 from qdequant.models.engine.request import EngineRequest, ScheduledRequest, Status
 from qdequant.models.engine.state import PAGE_SIZE, StateStore, pages_for
 from qdequant.models.engine.waiting import WaitingQueue
+from qdequant.sizes import ceil_div, round_up
 
 _LOOK_AHEAD = 64
 """So many waiting requests are compared with one that starts, to find where they will branch from it."""
 
 
 class Scheduler:
+    """A request waits, runs in a slot, and gives that up when its last step is launched, or when it is preempted."""
+
     def __init__(self, state: StateStore, max_rows: int, max_rows_beside_decodes: int) -> None:
         """A step with decoding rows is kept shorter, so that a long prompt does not hold up their tokens."""
         self._state, self._max_rows, self._max_rows_beside_decodes = state, max_rows, max_rows_beside_decodes
@@ -20,10 +23,11 @@ class Scheduler:
         self.running: list[EngineRequest] = []
         """The oldest first."""
         self._free_slots = list(range(state.num_slots))
+        """A heap, since the kernels of recurrent layers guess that the lowest are in use."""
         self._was_logits_turn = False
 
     def add(self, request: EngineRequest) -> None:
-        _reset(request, Status.WAITING)
+        request.reset(Status.WAITING)
         self.waiting.append(request)
 
     def finish(self, request: EngineRequest, keep_state: bool = True) -> None:
@@ -31,14 +35,14 @@ class Scheduler:
             self.waiting.remove(request)
         elif request.status is Status.RUNNING:
             self._release(request, keep_state)
-        _reset(request, Status.FINISHED)
+        request.reset(Status.FINISHED)
 
     def schedule(self) -> list[ScheduledRequest]:
         """The next step, with its requests of one row first. Empty if all that is left is outputs to wait for."""
         self.prefixes.keep_checkpoints(self.running)
         for request in [request for request in self.running if request.num_computed_tokens == request.end]:
             self._release(request, keep_state=True)
-            _reset(request, Status.COMPUTED)
+            request.reset(Status.COMPUTED)
         self._start_followers()
         self._admit()
         rows = self._rows_that_fit()
@@ -55,9 +59,11 @@ class Scheduler:
                 self.prefixes.keep_snapshot(part)
 
     def _start_followers(self) -> None:
+        """Starts those whose leader has come far enough, or is gone."""
         for place, request in enumerate(self.running):
-            is_waiting = request.leader and request.leader.num_computed_tokens < request.num_shared_tokens
-            if not request.has_state and not is_waiting:
+            if request.has_state:
+                continue
+            if not request.leader or request.leader.num_computed_tokens >= request.num_shared_tokens:
                 self._start(request, self.prefixes.find_source(request, self.running[:place]))
 
     def _admit(self) -> None:
@@ -75,7 +81,6 @@ class Scheduler:
 
     def _start(self, request: EngineRequest, source: Source) -> None:
         self.prefixes.start(request, source, self.waiting.upcoming(_LOOK_AHEAD))
-        self.prefixes.keep_checkpoints([request])
 
     def _make_way_for(self, request: EngineRequest) -> bool:
         """A new call does not wait for suspended iterators, which nobody may ever resume."""
@@ -102,40 +107,31 @@ class Scheduler:
             rows = self._share_rows()
             if self._state.has_room({request.slot: count for request, count in rows.items()}):
                 return rows
-            if not self.prefixes.cache.evict():
+            if not self.prefixes.evict(self.running):
                 self._preempt(self.running[-1], keep_state=False)
 
     def _share_rows(self) -> dict[EngineRequest, int]:
         ready = {request: self.prefixes.most_rows(request) for request in self.running if request.has_state}
         # `logits` gets steps of its own, so that its result does not depend on the others. They get every second one.
-        for_logits = [request for request in ready if request.logits is not None]
-        if for_logits and (len(for_logits) == len(ready) or not self._was_logits_turn):
-            return {for_logits[0]: min(ready[for_logits[0]], self._max_rows)}
-        rows = {request: 1 for request, most in ready.items() if most == 1 and request.logits is None}
-        prefills = [request for request, most in ready.items() if most > 1 and request.logits is None]
-        if not prefills:
-            return rows
-        room = self._max_rows_beside_decodes - len(rows) % self._max_rows_beside_decodes if rows else self._max_rows
-        # Short prompts go first, but half of the room is kept for the oldest, so that they cannot starve it.
-        oldest, *others = prefills
-        room -= (kept := min(ready[oldest], room // 2))
-        for request in sorted(others, key=ready.__getitem__):
-            if ready[request] > ready[oldest]:
-                room, kept = room - (more := min(room, ready[oldest] - kept)), kept + more
-            rows[request] = min(ready[request], room)
-            room -= rows[request]
-        rows[oldest] = min(ready[oldest], kept + room)
-        return {request: count for request, count in rows.items() if count}
+        if for_logits := [request for request in ready if request.logits is not None]:
+            if len(for_logits) == len(ready) or not self._was_logits_turn:
+                return {for_logits[0]: min(ready[for_logits[0]], self._max_rows)}
+            ready = {request: most for request, most in ready.items() if request.logits is None}
+        if not (prefills := {request: most for request, most in ready.items() if most > 1}):
+            return ready
+        decodes = {request: 1 for request, most in ready.items() if most == 1}
+        mixed_rows = round_up(len(decodes) + 1, self._max_rows_beside_decodes)
+        return decodes | _share_among_prefills(prefills, mixed_rows - len(decodes) if decodes else self._max_rows)
 
     def _preempt(self, request: EngineRequest, keep_state: bool) -> None:
         """The request later computes its tokens again, as far as the prefix cache has lost them."""
         self._release(request, keep_state)
-        _reset(request, Status.WAITING)
+        request.reset(Status.WAITING)
         self.waiting.put_first(request)
 
     def _release(self, request: EngineRequest, keep_state: bool) -> None:
         if keep_state:
-            self.prefixes.keep(request)
+            self.prefixes.keep_end(request)
         self._state.free(request.slot)
         self.running.remove(request)
         heapq.heappush(self._free_slots, request.slot)
@@ -144,11 +140,15 @@ class Scheduler:
                 follower.leader = None
 
 
-def _reset(request: EngineRequest, status: Status) -> None:
-    """Forgets all that holds only while a request runs."""
-    request.status, request.has_state, request.num_computed_tokens = status, False, 0
-    request.leader = request.prompt_checkpoint = request.reply_snapshots = request.penalties = None
-    request.checkpoints.clear()
+def _share_among_prefills(wanted: dict[EngineRequest, int], room: int) -> dict[EngineRequest, int]:
+    """The shortest go first, but half of the room is kept for the oldest, so that they cannot starve it."""
+    oldest, rows = next(iter(wanted)), dict.fromkeys(wanted, 0)
+    rows[oldest] = min(wanted[oldest], ceil_div(room, 2))
+    room -= rows[oldest]
+    for request in sorted(wanted, key=wanted.__getitem__):
+        more = min(wanted[request] - rows[request], room)
+        rows[request], room = rows[request] + more, room - more
+    return {request: count for request, count in rows.items() if count}
 
 
 def _scheduled(request: EngineRequest, num_rows: int) -> ScheduledRequest:
@@ -157,5 +157,6 @@ def _scheduled(request: EngineRequest, num_rows: int) -> ScheduledRequest:
 
 
 def _missing_pages(request: EngineRequest) -> int:
+    """How many more pages a running request needs for the tokens that are known by now."""
     held = pages_for(request.num_computed_tokens) if request.has_state else request.num_shared_tokens // PAGE_SIZE
     return pages_for(request.num_tokens) - held

@@ -11,7 +11,6 @@ import numpy as np
 
 from qdequant.device import Backend
 from qdequant.kvcache import SequenceHandle
-from qdequant.kvcache.layout import MAX_ROLLBACK
 from qdequant.kvcache.model_cache import ModelCache, padded_step
 from qdequant.models.engine.shapes import StepShape
 from qdequant.models.layers.context import StateShapes
@@ -19,6 +18,8 @@ from qdequant.models.layers.delta_rule import CHUNK_ROWS
 from qdequant.sizes import ceil_div
 
 PAGE_SIZE = 128
+_CHECKPOINT_PAGES = 4
+"""Spare pages, so that even a request that fills the capacity keeps its checkpoints, whose last pages are their own."""
 
 
 def pages_for(num_tokens: int) -> int:
@@ -38,8 +39,11 @@ class StateStore:
         **cache_options: Any,
     ) -> None:
         self.num_slots, self.num_snapshots = num_slots, num_snapshots
-        self.num_pages = pages_for(capacity) + num_slots - 1  # each sequence may leave one nearly empty
         heads, kv_heads, head_dims, windows = zip(*shapes.attention, strict=True)
+        self.can_rewind = not shapes.recurrent and not any(windows)
+        """Whether a copy of a sequence may end anywhere."""
+        self.num_pages = pages_for(capacity) + num_slots - 1  # each sequence may leave one nearly empty
+        self.num_pages += 0 if self.can_rewind else min(num_snapshots, _CHECKPOINT_PAGES)
         self.kv_cache = ModelCache(
             heads,
             num_kv_heads=kv_heads,
@@ -54,13 +58,11 @@ class StateStore:
         self.recurrent = backend.memory.allocate(
             (num_slots + num_snapshots, len(shapes.recurrent), layer_values), np.float32
         )
-        self._memory, self._sequences = backend.memory, dict[int, SequenceHandle]()
+        self._backend, self._sequences = backend, dict[int, SequenceHandle]()
 
         is_recurrent, has_ring = bool(shapes.recurrent), self.kv_cache.has_ring
-        self.can_rewind = not is_recurrent and not any(windows)
-        """Whether a copy of a sequence may end anywhere."""
-        self.max_rollback = 0 if is_recurrent or has_ring else MAX_ROLLBACK
-        """If not, how far before its end a copy surely may, and lose nothing."""
+        self.can_roll_back = any(windows) and not is_recurrent and not has_ring
+        """If not anywhere, whether it may end up to `MAX_ROLLBACK` positions early, and lose nothing."""
         self.snapshot_stride = CHUNK_ROWS if is_recurrent and not has_ring else 0
         """Unless this is 0, a step can also keep the state after any multiple of so many of a prefill's rows."""
 
@@ -85,7 +87,7 @@ class StateStore:
         sequence = self._sequences[source]
         self._sequences[target] = self.kv_cache.fork(sequence, length)
         if length == self.kv_cache.length(sequence):
-            self._memory.copy(self.recurrent[target], self.recurrent[source])
+            self._backend.memory.copy(self.recurrent[target], self.recurrent[source])
 
     def free(self, slot: int) -> None:
         """Does nothing if the slot holds no sequence."""
@@ -93,7 +95,8 @@ class StateStore:
             self.kv_cache.free(sequence)
 
     def free_all(self) -> None:
-        """Mends any call that an error has cut short, too."""
+        """Waits for the device, which raises if that is past use. Mends any call that an error has cut short, too."""
+        self._backend.driver.synchronize()
         self._sequences.clear()
         self.kv_cache.free_all()
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from qdequant.device import Backend
 from qdequant.models.engine.engine import Engine
 from qdequant.models.engine.request import EngineRequest, Output
+from qdequant.models.engine.waiting import grouped_by_prefix
 
 Listener = Callable[[Output], bool | None]
 """Gets each output of a request, on the engine's thread, so it must never wait. True ends the request."""
@@ -28,14 +29,15 @@ class Worker:
         self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._listeners: dict[EngineRequest, Listener] = {}
         self.is_closed = False
+        self._has_left_loop = False
         device = backend.driver.current_device()
         self._thread = threading.Thread(target=self._run, args=(device,), name="qdequant-engine", daemon=True)
         self._thread.start()
 
     def submit(self, requests: Mapping[EngineRequest, Listener]) -> None:
         """The requests arrive together, between two steps."""
-        self._inbox.put(_Message(added=requests))
-        if self.is_closed:  # the thread may have looked for the last time
+        self._inbox.put(_Message(added={request: requests[request] for request in grouped_by_prefix(requests)}))
+        if self._has_left_loop:  # the thread may have looked for the last time
             self._refuse_waiting()
 
     def cancel(self, requests: Sequence[EngineRequest]) -> None:
@@ -61,10 +63,9 @@ class Worker:
                 driver.synchronize()
         except BaseException as error:  # the engine could not even start over
             fatal = error
-        self.is_closed = True
+        self.is_closed = self._has_left_loop = True
         for request, listener in self._listeners.items():
-            with contextlib.suppress(Exception):
-                listener(Output(request, finish_reason=None if fatal else "cancelled", error=fatal))
+            _tell(listener, Output(request, finish_reason=None if fatal else "cancelled", error=fatal))
         self._listeners.clear()
         self._refuse_waiting()
         del self._engine
@@ -72,10 +73,11 @@ class Worker:
             self._backend.memory.release_unused()
 
     def _read_inbox(self) -> None:
-        """Waits for a message only if the engine has nothing to do."""
-        with contextlib.suppress(queue.Empty):
-            while not self.is_closed:
-                self._read(self._inbox.get(block=not self._engine.has_work))
+        """Waits only if the engine has nothing to do. Later messages stay, so that no flood of them stops the steps."""
+        if not self._engine.has_work:
+            self._read(self._inbox.get())
+        for _ in range(self._inbox.qsize()):
+            self._read(self._inbox.get_nowait())
 
     def _read(self, message: _Message) -> None:
         self._listeners.update(message.added)
@@ -87,18 +89,22 @@ class Worker:
 
     def _deliver(self, outputs: list[Output]) -> None:
         for output in outputs:
-            if (listener := self._listeners.get(request := output.request)) is None:
-                continue
-            try:
-                ends = listener(output)
-            except Exception as error:
-                ends = listener(Output(request, error=error)) or True
-            if ends or output.is_last:
-                del self._listeners[request]
-                self._engine.abort(request)
+            if (listener := self._listeners.get(output.request)) is not None and _tell(listener, output):
+                del self._listeners[output.request]
+                self._engine.abort(output.request)
 
     def _refuse_waiting(self) -> None:
         with contextlib.suppress(queue.Empty):
             while True:
                 for request, listener in self._inbox.get_nowait().added.items():
-                    listener(Output(request, finish_reason="cancelled"))
+                    _tell(listener, Output(request, finish_reason="cancelled"))
+
+
+def _tell(listener: Listener, output: Output) -> bool:
+    """Whether that ends the request. A listener that raises gets its own error as the last output."""
+    try:
+        return bool(listener(output)) or output.is_last
+    except BaseException as error:
+        with contextlib.suppress(BaseException):
+            listener(Output(output.request, error=error))
+        return True

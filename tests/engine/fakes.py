@@ -1,0 +1,295 @@
+"""An engine without kernels, on the real cache. A sampled token is a hash of all that its slot holds.
+
+The stand-in for the runner writes token ids where the kernels would write keys and values: into the pages, the rings
+and the recurrent states. So a wrong copy, or a page that is given up too early, gives a wrong token.
+"""
+
+import collections
+import functools
+import zlib
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+
+from qdequant.device.emulated import open_backend
+from qdequant.kvcache import cache as cache_module
+from qdequant.models import loader
+from qdequant.models.engine.engine import Engine
+from qdequant.models.engine.request import Call, EngineRequest, SamplingParams, token_array
+from qdequant.models.engine.sampler import NOT_FINITE, SAMPLE, SAMPLE_ROW
+from qdequant.models.engine.scheduler import Scheduler
+from qdequant.models.engine.shapes import StepShape
+from qdequant.models.engine.state import PAGE_SIZE, StateStore
+from qdequant.models.engine.waiting import grouped_by_prefix
+from qdequant.models.layers.context import AttentionShape, StateShapes
+from qdequant.models.layers.delta_rule import CHUNK_ROWS, DeltaShape
+
+BACKEND = open_backend()
+"""The emulator's, even where there is a GPU, since the stand-in needs the cache in NumPy arrays."""
+VOCABULARY = 50_000
+POISON = VOCABULARY
+"""No logits are finite after this token."""
+RECENT = 128
+NO_PAGE = -2
+
+
+class Layers(NamedTuple):
+    windows: tuple
+    is_recurrent: bool = False
+    bits: int = 8
+
+    @property
+    def shapes(self):
+        attention = [AttentionShape(1, 1, 32, window) for window in self.windows]
+        return StateShapes(attention, [DeltaShape(1, 1, 128, 4, 1e-6)] * self.is_recurrent)
+
+
+KINDS = {
+    "full": Layers((None,)),
+    "windowed": Layers((None, 100)),
+    "only_windows": Layers((150, 20)),
+    "recurrent": Layers((None,), is_recurrent=True),
+    "recurrent_windowed": Layers((None, 100), is_recurrent=True),
+    "full_ring": Layers((None,), bits=4),
+    "windowed_ring": Layers((None, 100), bits=4),
+    "recurrent_ring": Layers((None,), is_recurrent=True, bits=4),
+}
+MAIN_KINDS = ["full", "windowed", "recurrent"]
+
+
+def random_tokens(count, seed):
+    return np.random.default_rng(seed).integers(VOCABULARY, size=count).tolist()
+
+
+def _digest(layers, held, length, recurrent_state):
+    """What the row before `length` sees. `held` has the tokens of the layers with each window."""
+    digest = recurrent_state if layers.is_recurrent else 0
+    for window in layers.windows:
+        digest = zlib.crc32(held[window][max(length - (window or length), 0) : length], digest)
+    return digest
+
+
+def _sample(digest, seed, prompt_index, position, recent_start):
+    return hash((digest, seed, prompt_index, position, recent_start)) % VOCABULARY
+
+
+def digests_alone(layers, tokens, first_row):
+    """What a fresh sequence gives for each of its rows from `first_row` on."""
+    ids = np.array(tokens, np.int32)
+    held = dict.fromkeys(layers.windows, ids)
+    return [_digest(layers, held, end, zlib.crc32(ids[:end])) for end in range(first_row + 1, len(ids) + 1)]
+
+
+def reply_alone(layers, prompt, max_tokens, stop=(), seed=0, prompt_index=0):
+    ids, first = np.array([*prompt, *[0] * max_tokens], np.int32), len(prompt)
+    held = dict.fromkeys(layers.windows, ids)
+    for length in range(first, len(ids)):
+        digest, recent_start = _digest(layers, held, length, zlib.crc32(ids[:length])), max(length - RECENT, 0)
+        ids[length] = token = _sample(digest, seed, prompt_index, length, recent_start if layers.bits < 8 else 0)
+        if token in stop:
+            return ids[first:length].tolist()
+    return ids[first:].tolist()
+
+
+def as_logprob(digest):
+    return -float(digest % 2**20)  # exact in float32
+
+
+class Row(NamedTuple):
+    digest: int
+    recent_start: int
+    is_finite: bool
+
+
+class HashingRunner:
+    """Knows only what the device would: the batch, the cache's tables, and what lies in the cache's memory."""
+
+    def __init__(self, layers, state):
+        self._layers, self._state, self._cache = layers, state, state.kv_cache
+        self._latest_tokens = {}
+        self.steps = []
+        """The numbers of rows in each step's entries."""
+        self.num_waits = 0
+        """For the ends of steps."""
+
+    def forward(self, batch):
+        entries, rows = batch.entries.tolist(), []
+        counts = [count for _, count, *_ in entries]
+        assert [count == 1 for count in counts] == [i < batch.num_decodes for i in range(len(counts))]
+        assert len({slot for _, _, slot, *_ in entries}) == len(entries)
+        shape = StepShape(len(batch.tokens), batch.num_decodes, len(entries) - batch.num_decodes)
+        self._state.reserve({slot: count for _, count, slot, *_ in entries}, shape)
+        self.steps.append(counts)
+        for (first, count, slot, start, *snapshot), (sequence, _) in zip(entries, self._cache._growth, strict=True):
+            assert (first, start + count) == (len(rows), sequence.length)
+            assert batch.positions[first : first + count].tolist() == list(range(start, start + count))
+            tokens = batch.tokens[first : first + count]
+            if tokens[0] < 0:
+                tokens = np.array([self._latest_tokens[~int(tokens[0])]], np.int32)
+            rows += [self._append(sequence, slot, tokens, start, *snapshot)] * count
+        return [functools.partial(row, position) for row, position in zip(rows, batch.positions.tolist(), strict=True)]
+
+    def sample(self, hidden, batch):
+        samples = np.zeros(len(batch.sampled_rows), SAMPLE)
+        records = np.frombuffer(batch.sample_rows, SAMPLE_ROW.dtype)[
+            ["seed", "prompt_index", "position", "slot", "target"]
+        ]
+        for i, (seed, prompt_index, position, slot, target) in enumerate(records.tolist()):
+            row = hidden[batch.sampled_rows[i]]()
+            token = _sample(row.digest, seed, prompt_index, position, row.recent_start) if target < 0 else target
+            samples["token"][i] = self._latest_tokens[slot] = token if row.is_finite else NOT_FINITE
+            samples["logprob"][i] = as_logprob(row.digest)
+
+        def wait():
+            self.num_waits += 1
+            return samples
+
+        return wait
+
+    def write_logits(self, hidden, first_row, out):
+        out[:] = [row().digest for row in hidden[first_row : first_row + len(out)]]
+
+    def _append(self, sequence, slot, tokens, start, snapshot_rows, snapshot_slot):
+        """Gives a function from a position among the new ones to its `Row`."""
+        groups = enumerate(self._cache._layout.groups)
+        held = {group.window: self._append_to_pages(sequence, index, tokens, start) for index, group in groups}
+        before = self._advance_recurrent(slot, tokens, start, snapshot_rows, snapshot_slot)
+        widest, recent_start = next(iter(held.values())), 0
+        if self._layers.bits < 8:
+            ring, recent_start = self._cache._storage.slots[sequence.slot].view(np.int32), sequence.recent_start
+            ring[np.arange(start, sequence.length)[-RECENT:] % RECENT] = tokens[-RECENT:]
+            assert (ring[np.arange(recent_start, sequence.length) % RECENT] == widest[recent_start:]).all()
+        is_finite = widest.max() < POISON  # as in attention, where it spreads to the step's earlier rows too
+
+        def row(position):
+            recurrent_state = zlib.crc32(tokens[: position + 1 - start], before)
+            return Row(_digest(self._layers, held, position + 1, recurrent_state), recent_start, is_finite)
+
+        return row
+
+    def _append_to_pages(self, sequence, group, tokens, start):
+        """Gives the tokens that the group's pages then hold, by position."""
+        own, held = sequence.pages[group], np.full(sequence.pages[group].end * PAGE_SIZE, NO_PAGE, np.int32)
+        pages = [self._cache._storage.pages(group, page)[0].view(np.int32)[:PAGE_SIZE] for page in own.ids]
+        np.concatenate(pages, out=held[own.first * PAGE_SIZE :])
+        held[start : sequence.length] = tokens
+        for index in range(start // PAGE_SIZE, own.end):
+            pages[index - own.first][:] = held[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
+        return held[: sequence.length]
+
+    def _advance_recurrent(self, slot, tokens, start, snapshot_rows, snapshot_slot):
+        """Gives the state before the tokens."""
+        if not self._layers.is_recurrent:
+            return 0
+        states = self._state.recurrent.view(np.uint32)[:, 0, 0]
+        before = int(states[slot]) if start else 0
+        states[slot] = zlib.crc32(tokens, before)
+        if snapshot_rows:
+            assert snapshot_rows % CHUNK_ROWS == 0
+            assert snapshot_rows <= len(tokens)
+            states[snapshot_slot] = zlib.crc32(tokens[:snapshot_rows], before)
+        return before
+
+
+def new_state(layers, capacity, slots, snapshots):
+    """With `snapshots=None` there are as many as a `Model` would have."""
+    options = {"k_bits": layers.bits, "v_bits": layers.bits}
+    with mock.patch.object(cache_module, "get_backend", return_value=BACKEND):
+        if snapshots is not None:
+            return StateStore(BACKEND, layers.shapes, capacity, slots, snapshots, **options)
+        model = SimpleNamespace(states=layers.shapes, weights=SimpleNamespace(nbytes=0))
+        return loader._allocate_state(BACKEND, model, loader.Limits(capacity, slots, True), options)
+
+
+def sampling_request(prompt, max_tokens, call, prompt_index=0, stop=(), seed=0):
+    params, last_row = SamplingParams(seed=seed, stop_tokens=frozenset(stop)), len(prompt) - 1
+    return EngineRequest(token_array(prompt), params, last_row, last_row + max_tokens, call, prompt_index)
+
+
+def scoring_request(context, continuation, call):
+    tokens = token_array(context + continuation[:-1])
+    return EngineRequest(tokens, SamplingParams(logprobs=0), len(context) - 1, len(tokens), call, targets=continuation)
+
+
+def logits_request(tokens, call):
+    logits = np.zeros(len(tokens), np.int64)
+    return EngineRequest(token_array(tokens), SamplingParams(logprobs=0), 0, len(tokens), call, logits=logits)
+
+
+class Rig:
+    """An engine on a `HashingRunner`, with all that it has said of each request."""
+
+    def __init__(self, kind, capacity=4096, slots=4, snapshots=None, max_rows=4096, max_rows_beside_decodes=512):
+        self.layers = KINDS[kind]
+        self.state = new_state(self.layers, capacity, slots, snapshots)
+        self.runner = HashingRunner(self.layers, self.state)
+        sizes = {"max_rows": max_rows, "max_rows_beside_decodes": max_rows_beside_decodes}
+        self.engine = Engine(self.state, self.runner, functools.partial(Scheduler, **sizes))
+        self.steps, self.outputs = self.runner.steps, collections.defaultdict(list)
+
+    @property
+    def num_rows(self):
+        return sum(map(sum, self.steps))
+
+    @property
+    def prefix_cache(self):
+        return self.engine._scheduler.prefixes.cache
+
+    def add(self, requests):
+        for request in grouped_by_prefix(requests):
+            self.engine.add_request(request)
+        return requests
+
+    def submit(self, prompts, max_tokens=1, **options):
+        """The requests of one call."""
+        call = Call()
+        return self.add([sampling_request(prompt, max_tokens, call, i, **options) for i, prompt in enumerate(prompts)])
+
+    def step(self, count=1):
+        for _ in range(count):
+            for output in self.engine.step():
+                self.outputs[output.request].append(output)
+
+    def run(self, max_steps=20_000):
+        for _ in range(max_steps):
+            if not self.engine.has_work:
+                return
+            self.step()
+        assert not self.engine.has_work, f"after {max_steps} steps"
+
+    def complete(self, prompts, max_tokens=1, **options):
+        """Runs one call to its end, checks its replies, and gives its requests."""
+        requests = self.submit(prompts, max_tokens, **options)
+        self.run()
+        self.check(requests)
+        return requests
+
+    def reply(self, request):
+        return [output.token for output in self.outputs[request] if output.token is not None]
+
+    def check(self, requests):
+        """Each of those sampling requests has ended with the reply that it gets alone."""
+        for request in requests:
+            prompt, params = request.tokens[: request.first_output_row + 1], request.params
+            max_tokens = request.end - request.first_output_row
+            alone = reply_alone(self.layers, prompt, max_tokens, params.stop_tokens, params.seed, request.prompt_index)
+            assert self.outputs[request][-1].error is None
+            assert self.reply(request) == alone
+            assert self.outputs[request][-1].finish_reason == ("length" if len(alone) == max_tokens else "stop")
+
+    def check_nothing_is_held(self):
+        """But by the prefix cache, which this then empties."""
+        scheduler, cache, state = self.engine._scheduler, self.prefix_cache, self.state
+        assert not self.engine.has_work
+        assert not scheduler.running
+        assert scheduler.waiting.first() is None
+        assert sorted(scheduler._free_slots) == list(range(state.num_slots))
+        assert sorted(state._sequences) == sorted(cache._slots.values())
+        while cache.evict():
+            pass
+        assert sorted(cache._free_slots) == list(range(state.num_slots, state.num_slots + state.num_snapshots))
+        assert not state.kv_cache._allocator.states
+        assert state.kv_cache.free_pages == state.num_pages
+        assert not any(any(pool._owners) for pool in state.kv_cache._allocator.pools)
