@@ -8,7 +8,9 @@ import qdequant
 from qdequant.models.engine.engine import Engine
 
 _PACKAGE = str(Path(qdequant.__file__).parent)
-_UNGUARDED = {method.__code__ for method in (Engine.step, Engine.abort, Engine.take_outputs, Engine._guarded)}
+_ENTRANCES = Engine.step, Engine.abort, Engine.take_outputs, Engine.has_work.fget, Engine._guarded
+_UNGUARDED = {method.__code__ for method in _ENTRANCES}
+"""These only pass work on. An error there would close the worker, and Ctrl-C never reaches its thread."""
 
 
 @contextlib.contextmanager
