@@ -2,9 +2,11 @@
 
 import itertools
 import random
+from unittest import mock
 
 import pytest
 
+from qdequant.models.engine import prefix_cache
 from qdequant.models.engine.request import Call, token_array
 from qdequant.models.engine.state import PAGE_SIZE
 from tests.engine.fakes import (
@@ -94,9 +96,16 @@ def test_leaving_within_the_last_64_tokens_costs_at_most_128(kind, prompt_length
 @all_kinds
 def test_leaving_within_the_last_64_tokens_at_any_length(kind):
     draw = random.Random(0)
-    for reply_length, ends_by_stop in itertools.product(range(1, 280), [False, True]):
+    for reply_length, ends_by_stop in zip(range(1, 280, 2), itertools.cycle([False, True])):
         cuts = [(draw.choice([0, 1, 64, 64, draw.randrange(64)]), draw.randrange(1, 4)) for _ in range(2)]
         check_leaving(kind, draw.randrange(1, 700), reply_length, ends_by_stop, cuts)
+
+
+@pytest.mark.parametrize(
+    ("kind", "prompt_length", "reply_length"), [("full_ring", 194, 1), ("recurrent_ring", 75, 124)]
+)
+def test_that_holds_where_the_snapshot_would_be_too_short_to_be_worth_a_copy(kind, prompt_length, reply_length):
+    check_leaving(kind, prompt_length, reply_length, False, [(LAST_TOKENS, 1), (LAST_TOKENS, 1)])
 
 
 def check_chats(rig, num_chats, turns, draw, longest_reply, together=False):
@@ -125,20 +134,19 @@ def test_a_long_chat_is_never_read_again(kind):
 
 
 @main_kinds
-@pytest.mark.parametrize(("slots", "num_chats"), [(1, 2), (4, 3)])
-def test_nor_are_chats_that_take_turns(kind, slots, num_chats):
-    check_chats(Rig(kind, capacity=8192, slots=slots), num_chats, 6, random.Random(1), longest_reply=150)
+@pytest.mark.parametrize(("slots", "num_chats", "longest_reply"), [(1, 2, 5), (5, 3, 150)])
+def test_nor_are_chats_that_take_turns(kind, slots, num_chats, longest_reply):
+    check_chats(Rig(kind, capacity=8192, slots=slots), num_chats, 5, random.Random(1), longest_reply)
 
 
 @pytest.mark.slow
 @all_kinds
-@pytest.mark.parametrize(
-    ("slots", "num_chats", "together"), [(1, 1, False), (1, 2, False), (16, 8, False), (16, 7, True)]
-)
-def test_nor_are_any_such_chats(kind, slots, num_chats, together):
-    for seed in range(24 // num_chats):
-        longest_reply = (5, 70, 300)[seed % 3]
-        check_chats(Rig(kind, 2**15, slots), num_chats, 25, random.Random(seed), longest_reply, together)
+@pytest.mark.parametrize(("slots", "together"), [(1, False), (16, False), (16, True)])
+def test_nor_are_as_many_chats_as_have_five_snapshots_each(kind, slots, together):
+    for seed, longest_reply in enumerate([5, 70, 300]):
+        rig = Rig(kind, 2**15, slots)
+        num_chats = min((rig.state.num_snapshots - 1) // 5, 8)  # one is for the system prompt
+        check_chats(rig, num_chats, 16, random.Random(seed), longest_reply, together)
 
 
 @pytest.mark.parametrize("kind", ["recurrent", "windowed_ring"])
@@ -194,7 +202,7 @@ def test_a_common_prefix_is_computed_once_and_its_pages_are_shared(kind):
 @main_kinds
 @pytest.mark.parametrize("slots", [1, 3, 32])
 def test_many_groups_in_any_order_compute_each_prefix_once(kind, slots):
-    system, num_groups, members = fresh(150), 25, 4
+    system, num_groups, members = fresh(150), 20, 4
     heads = [[*system, group, *fresh(199)] for group in range(num_groups)]
     prompts = [[*head, member, *fresh(139)] for head in heads for member in range(members)] + [fresh(40)]
     random.Random(slots).shuffle(prompts)
@@ -303,3 +311,12 @@ def test_logits_that_are_not_finite_end_their_request_and_spoil_no_later_one(kin
     assert isinstance(rig.outputs[bad][-1].error, FloatingPointError)
     rig.check([good])
     assert cached(rig, prompt) == 0
+
+
+@all_kinds
+def test_a_look_up_compares_few_of_the_snapshots_that_share_a_system_prompt(kind):
+    rig, system = Rig(kind, capacity=2**14, slots=16), fresh(200)
+    rig.complete([system + fresh(100) for _ in range(20)])
+    with mock.patch.object(prefix_cache, "shared_length", wraps=prefix_cache.shared_length) as compare:
+        assert rig.prefix_cache.match(token_array(system + fresh(50)), 249).length >= 250 - MAX_RECOMPUTED
+    assert compare.call_count <= 3

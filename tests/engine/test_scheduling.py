@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from qdequant.models.engine.request import Call
+from qdequant.models.engine.request import Call, Status
 from qdequant.models.engine.state import PAGE_SIZE
 from qdequant.models.engine.waiting import grouped_by_prefix
 from tests.engine.fakes import MAIN_KINDS, Rig, logits_request, random_tokens, reply_alone, sampling_request
@@ -147,14 +147,15 @@ def test_neither_a_step_nor_a_cancel_costs_more_for_there_being_more_that_wait(m
     def lines_of_steps_and_of_cancels(count):
         rig, requests = with_waiting(count, calls, is_awaited)
         steps = count_lines(lambda: rig.step(6))
-        cancels = count_lines(lambda: [rig.engine.abort(request) for request in requests[20 :: count // 50][:40]])
+        waiting = [request for request in requests if request.status is Status.WAITING]
+        cancels = count_lines(lambda: [rig.engine.abort(request) for request in waiting[:: len(waiting) // 40][:40]])
         for request in requests:
             rig.engine.abort(request)
         rig.run(max_steps=1)
         rig.check_nothing_is_held()
         return steps, cancels
 
-    assert lines_of_steps_and_of_cancels(many) == pytest.approx(lines_of_steps_and_of_cancels(100), rel=0.1)
+    assert lines_of_steps_and_of_cancels(many) == lines_of_steps_and_of_cancels(100)
 
 
 def test_an_error_in_a_step_ends_its_prefills_and_the_others_go_on():

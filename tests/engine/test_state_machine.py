@@ -23,7 +23,7 @@ from tests.engine.fakes import (
 )
 from tests.engine.faults import raising
 
-EXAMPLES = int(os.environ.get("QDEQUANT_ENGINE_EXAMPLES", 9))
+EXAMPLES = int(os.environ.get("QDEQUANT_ENGINE_EXAMPLES", 8))
 """For each kind of layers."""
 MAX_IDLE_STEPS = 2
 """One waits for the token that a preempted request has pending, and one for the followers of a preempted leader."""

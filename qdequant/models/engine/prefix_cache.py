@@ -4,6 +4,7 @@ import bisect
 import collections
 import heapq
 import operator
+import sys
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
@@ -43,6 +44,7 @@ class PrefixCache:
         self._slots = collections.OrderedDict[bytes, int]()
         """By key, the least recently used first."""
         self._free_slots = list(range(state.num_slots, state.num_slots + state.num_snapshots))
+        self._shortest_copies = dict[bytes, int]()
         self._branches = set[bytes]()
         """The keys after which prompts have been seen to differ."""
 
@@ -51,13 +53,14 @@ class PrefixCache:
 
     def match(self, tokens: TokenArray, limit: int) -> Match:
         """The snapshot from which a request can copy the most of its first `limit` tokens."""
-        best_key, best_length, longest = b"", 0, 0
-        for shared, key in self._most_alike(tokens[:limit].tobytes()):
+        wanted, best_key, best_length, longest = tokens[:limit].tobytes(), b"", 0, 0
+        place = bisect.bisect_left(self._keys, wanted)
+        sides = [self._candidates(wanted, side) for side in (range(place, len(self._keys)), range(place - 1, -1, -1))]
+        for shared, key in heapq.merge(*sides, key=operator.itemgetter(0), reverse=True):
             if shared < MIN_TOKENS or shared <= best_length:
                 break
             longest = max(longest, shared)
-            length = self._state.usable_length(self._slots[key], shared, len(tokens))
-            if length >= MIN_TOKENS and length > best_length:
+            if (length := self._state.usable_length(self._slots[key], shared, len(tokens))) > best_length:
                 best_key, best_length = key, length
         return Match(best_key, best_length, longest)
 
@@ -109,7 +112,7 @@ class PrefixCache:
             self._drop(shorter)
         if (target := self.take_slot()) is not None:
             self._state.copy(source, target, len(tokens))
-            self._slots[key] = target
+            self._slots[key], self._shortest_copies[key] = target, self._state.shortest_copy(target)
             bisect.insort(self._keys, key)
         return key
 
@@ -127,13 +130,14 @@ class PrefixCache:
     def _drop(self, key: bytes) -> None:
         slot = self._slots.pop(key)
         self._branches.discard(key)
-        del self._keys[bisect.bisect_left(self._keys, key)]
+        del self._keys[bisect.bisect_left(self._keys, key)], self._shortest_copies[key]
         self._state.free(slot)
         self._free_slots.append(slot)
 
-    def _most_alike(self, key: bytes) -> Iterator[tuple[int, bytes]]:
-        """All keys, each after the number of tokens that it shares with this one, the most first."""
-        keys, place = self._keys, bisect.bisect_left(self._keys, key)
-        sides = range(place, len(keys)), range(place - 1, -1, -1)
-        outward = [((shared_length(key, keys[i]), keys[i]) for i in side) for side in sides]
-        return heapq.merge(*outward, key=operator.itemgetter(0), reverse=True)
+    def _candidates(self, wanted: bytes, places: range) -> Iterator[tuple[int, bytes]]:
+        """Keys, each after the number of tokens that it shares with `wanted`. That number falls along `places`."""
+        shared = sys.maxsize
+        for key in map(self._keys.__getitem__, places[:1] if self._state.can_rewind else places):
+            if self._shortest_copies[key] <= shared:
+                shared = shared_length(wanted, key)
+                yield shared, key

@@ -17,7 +17,7 @@ import collections
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from qdequant.models.engine.prefix_cache import Match, PrefixCache, shared_length
+from qdequant.models.engine.prefix_cache import MIN_TOKENS, Match, PrefixCache, shared_length
 from qdequant.models.engine.request import EngineRequest, ScheduledRequest
 from qdequant.models.engine.state import StateStore
 
@@ -173,7 +173,8 @@ class Prefixes:
 
     def _pass_prompt_checkpoint(self, request: EngineRequest, length: int) -> None:
         request.prompt_checkpoint = None
-        request.reply_checkpoint = None if self._state.can_roll_back else length + _MAX_RECOMPUTED
+        if not self._state.can_roll_back:
+            request.reply_checkpoint = (length if length >= MIN_TOKENS else 0) + _MAX_RECOMPUTED
 
     def _keep_reply(self, request: EngineRequest) -> None:
         older, latest = request.reply_snapshots

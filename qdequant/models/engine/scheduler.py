@@ -9,8 +9,8 @@ from qdequant.models.engine.state import PAGE_SIZE, StateStore, pages_for
 from qdequant.models.engine.waiting import WaitingQueue
 from qdequant.sizes import ceil_div, round_up
 
-_LOOK_AHEAD = 64
-"""So many waiting requests are compared with one that starts, to find where they will branch from it."""
+_LOOK_AHEAD = 32
+"""So many waiting requests of a call are compared with one that starts, to find where they will branch from it."""
 
 
 class Scheduler:

@@ -100,14 +100,17 @@ class StateStore:
         self._sequences.clear()
         self.kv_cache.free_all()
 
+    def shortest_copy(self, slot: int) -> int:
+        """The least length that a copy of the slot's sequence may have."""
+        sequence = self._sequences[slot]
+        return self.kv_cache.length(sequence) if self.recurrent.size else self.kv_cache.shortest_fork(sequence)
+
     def usable_length(self, slot: int, shared: int, num_tokens: int) -> int:
         """How much a request of `num_tokens` can copy from the slot, whose first `shared` tokens are its own."""
         cache, sequence = self.kv_cache, self._sequences[slot]
-        if self.recurrent.size:
-            return shared if shared == cache.length(sequence) else 0
         if cache.has_ring and cache.recent_start(sequence) > (ring_start := max(num_tokens - cache.recent, 0)):
             shared = min(shared, ring_start)  # the ring has lost rows that the request would keep at 8 bits
-        return shared if shared >= cache.shortest_fork(sequence) else 0
+        return shared if shared >= self.shortest_copy(slot) else 0
 
     def page_ids(self, slot: int) -> tuple[int, ...]:
         return self.kv_cache.page_ids(self._sequences[slot])
