@@ -164,6 +164,26 @@ def test_long_replies_in_every_slot_do_not_push_out_the_prompts():
     assert min(request.num_cached_tokens for request in rig.complete([p + fresh(5) for p in prompts])) >= 200 - 128
 
 
+def test_a_long_reply_leaves_three_snapshots_and_pushes_out_no_earlier_chat():
+    rig, earlier = Rig("recurrent", slots=1, snapshots=7), fresh(200)
+    rig.complete([earlier])
+    rig.complete([fresh(200)], 350)
+    rig.complete([fresh(200)])
+    assert rig.prefix_cache.match(token_array(earlier), 199).length >= 200 - MAX_RECOMPUTED
+
+
+def test_a_snapshot_that_a_prompt_has_branched_from_counts_as_used():
+    rig, first, second = Rig("full", snapshots=3), fresh(200), fresh(200)
+    for prompt in first, second, first[:100] + fresh(9), fresh(200):
+        rig.complete([prompt])
+    assert (cached(rig, first), cached(rig, second)) == (199, 0)
+
+
+def test_a_few_tokens_are_not_worth_a_copy():
+    rig, prompt = Rig("full"), fresh(100)
+    assert [cached(rig, prompt[:count] + fresh(9)) for count in (100, 15, 16)] == [0, 0, 16]
+
+
 @main_kinds
 def test_a_cancelled_request_leaves_what_it_has_computed(kind):
     rig, prompt = Rig(kind, max_rows=200), fresh(1000)

@@ -102,6 +102,22 @@ def test_a_new_call_waits_for_no_suspended_one_and_two_calls_do_not_keep_preempt
     assert sum(step != [1] for step in rig.steps) == 3
 
 
+@pytest.mark.parametrize("slots", [1, 3])
+def test_a_call_that_is_resumed_just_as_it_is_preempted_loses_no_token(slots):
+    class ResumedOncePreempted:
+        has_started = False
+        is_awaited = property(lambda _: short.status is Status.WAITING)
+
+    rig = Rig("recurrent", capacity=5 * PAGE_SIZE, slots=slots, snapshots=0)
+    short, long = sampling_request([1, 2], 9, ResumedOncePreempted()), sampling_request([3] * 500, 9, Call())
+    requests = rig.add([long, short] if slots > 1 else [short])
+    rig.step(3)
+    long.call.is_awaited = False
+    rig.complete([[4] * 600])
+    rig.check(requests)
+    assert rig.steps[3] == [600]
+
+
 def test_a_resumed_call_goes_ahead_of_the_suspended_ones():
     rig = Rig("full", slots=1)
     calls = [rig.submit([[1] * rows] * 2)[0].call for rows in range(2, 9)]
@@ -208,10 +224,10 @@ def test_an_error_while_a_request_is_cancelled_ends_no_other():
 
 
 def busy_rig():
-    """Its few steps have a follower, checkpoints, an eviction, a stop and a wait for a slot."""
-    rig = Rig("recurrent_windowed", capacity=512, slots=2, snapshots=2)
-    prompts = [random_tokens(200, 0) + [last] * 2 for last in range(2)] + [[5]]
-    return rig, rig.submit(prompts, 2, stop=reply_alone(rig.layers, prompts[0], 1))
+    """Its steps have a decoding row beside a prefill, a follower, checkpoints, an eviction, a stop and a wait."""
+    rig = Rig("recurrent_windowed", capacity=512, slots=3, snapshots=2)
+    prompts = [[5], *(random_tokens(200, 0) + [last] * 2 for last in range(2)), [6]]
+    return rig, rig.submit(prompts, 2, stop=reply_alone(rig.layers, prompts[1], 1, prompt_index=1))
 
 
 @pytest.mark.parametrize(

@@ -158,16 +158,24 @@ def test_a_listener_may_close_the_worker(worker):
     assert [output.finish_reason for output in inbox.until_last()] == [None, "cancelled"]
 
 
-def test_a_submit_just_after_close_does_not_keep_the_thread_asleep(worker, rig):
-    check_works(worker, rig)
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(PATIENCE)  # so that the thread, which waits for a message, does not wake in between
-    try:
-        worker.close(timeout=0)
-        _, inbox = submit(worker, [1], 1)
-    finally:
-        sys.setswitchinterval(interval)
+def test_a_submit_just_after_close_does_not_keep_the_thread_asleep(rig):
+    is_asleep, may_wake = threading.Event(), threading.Event()
+
+    class SlowToWake(queue.SimpleQueue):
+        def get(self, *arguments, **options):
+            is_asleep.set()
+            may_wake.wait()
+            return super().get(*arguments, **options)
+
+    with mock.patch.object(queue, "SimpleQueue", SlowToWake):
+        worker = Worker(BACKEND, rig.engine, None)
+    assert is_asleep.wait(PATIENCE)
+    worker.close(timeout=0)
+    _, inbox = submit(worker, [1], 1)
+    may_wake.set()
     assert inbox.next().finish_reason == "cancelled"
+    worker._thread.join(PATIENCE)
+    assert not worker._thread.is_alive()
 
 
 @pytest.mark.usefixtures("frequent_switches")

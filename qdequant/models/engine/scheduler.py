@@ -69,15 +69,20 @@ class Scheduler:
     def _admit(self) -> None:
         """Starts waiting requests in their order. A preempted one must first see the token that it has pending."""
         while (request := self.waiting.first()) and not request.num_pending:
-            source = self.prefixes.find_source(request, self.running) if self._free_slots else None
-            if source and self._fits(request, source):
-                self.waiting.remove(request)
-                request.status, request.slot = Status.RUNNING, heapq.heappop(self._free_slots)
-                request.call.has_started = True
-                self.running.append(request)
-                self._start(request, source)
-            elif not self._make_way_for(request):
-                return
+            while (source := self._source_if_room(request)) is None:
+                if not self._make_way_for(request):
+                    return
+            self.waiting.remove(request)
+            request.status, request.slot = Status.RUNNING, heapq.heappop(self._free_slots)
+            request.call.has_started = True
+            self.running.append(request)
+            self._start(request, source)
+
+    def _source_if_room(self, request: EngineRequest) -> Source | None:
+        if not self._free_slots:
+            return None
+        source = self.prefixes.find_source(request, self.running)
+        return source if self._fits(request, source) else None
 
     def _start(self, request: EngineRequest, source: Source) -> None:
         self.prefixes.start(request, source, self.waiting.upcoming(_LOOK_AHEAD))
