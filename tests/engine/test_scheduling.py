@@ -247,6 +247,6 @@ def test_ctrl_c_at_any_line_loses_no_request_and_no_slot(files):
         with raising(error, lambda frame, where=where: place(frame) == where):
             rig.run()
         failed = [request for request in requests if rig.outputs[request][-1].error is error]
-        assert len(failed) <= 2, where
+        assert len(failed) <= rig.state.num_slots, where  # those of one step
         rig.check([request for request in requests if request not in failed])
         rig.check_nothing_is_held()

@@ -45,6 +45,7 @@ class PrefixCache:
         """By key, the least recently used first."""
         self._free_slots = list(range(state.num_slots, state.num_slots + state.num_snapshots))
         self._shortest_copies = dict[bytes, int]()
+        """By key. A request that shares fewer tokens with a snapshot has no use for it, and need not compare."""
         self._branches = set[bytes]()
         """The keys after which prompts have been seen to differ."""
 
