@@ -59,7 +59,7 @@ def test_a_prefix_outlives_its_requests_in_any_order(kind, order):
 
 @main_kinds
 def test_a_branch_far_from_any_end_is_kept_once_it_has_been_seen(kind):
-    rig, system = Rig(kind, slots=1), fresh(400)
+    rig, system = Rig(kind, slots=1, snapshots=8), fresh(400)
     found = [cached(rig, system + fresh(300)) for _ in range(12)]  # which is more than there are snapshots
     assert found == [0, 400 if kind == "full" else 0] + [400] * 10
 
@@ -72,7 +72,7 @@ def leaves_near_end(rig, earlier, cut, added):
 
 def check_leaving(kind, prompt_length, reply_length, ends_by_stop, cuts):
     """On the smallest model that fits, whose snapshots are all in use before."""
-    rig = Rig(kind, capacity=prompt_length + reply_length + 5, slots=1)
+    rig = Rig(kind, capacity=prompt_length + reply_length + 5, slots=1, snapshots=8)
     rig.complete([fresh(20) for _ in range(8)])
     reply = []
     while len(set(reply)) <= reply_length:  # so that the stop token comes only once
@@ -151,15 +151,14 @@ def test_nor_are_as_many_chats_as_have_five_snapshots_each(kind, slots, together
 
 @pytest.mark.parametrize("kind", ["recurrent", "windowed_ring"])
 def test_many_short_turns_do_not_push_out_the_snapshot_that_lies_64_tokens_back(kind):
-    rig, prompt = Rig(kind, slots=1), fresh(300)
+    rig, prompt = Rig(kind, slots=1, snapshots=8), fresh(300)
     for _ in range(50):
         rig.complete([prompt := prompt + fresh(3)])
     leaves_near_end(rig, prompt, LAST_TOKENS, 1)
 
 
 def test_long_replies_in_every_slot_do_not_push_out_the_prompts():
-    rig, prompts = Rig("recurrent", slots=8), [fresh(200) for _ in range(8)]
-    assert rig.state.num_snapshots < 3 * 8
+    rig, prompts = Rig("recurrent", slots=8, snapshots=22), [fresh(200) for _ in range(8)]
     rig.complete(prompts, 220)
     assert min(request.num_cached_tokens for request in rig.complete([p + fresh(5) for p in prompts])) >= 200 - 128
 
@@ -226,7 +225,7 @@ def test_many_groups_in_any_order_compute_each_prefix_once(kind, slots):
     heads = [[*system, group, *fresh(199)] for group in range(num_groups)]
     prompts = [[*head, member, *fresh(139)] for head in heads for member in range(members)] + [fresh(40)]
     random.Random(slots).shuffle(prompts)
-    rig = Rig(kind, capacity=max(slots, 4) * 512, slots=slots)
+    rig = Rig(kind, capacity=max(slots, 4) * 512, slots=slots, snapshots=2 * slots + 6)
     rig.complete(prompts)
     assert rig.num_rows == 150 + num_groups * (200 + members * 140) + 40
 
