@@ -34,7 +34,8 @@ _MIXED_STEP_ROWS = (256, 512, 1024, 2048)
 _FEW_SLOTS, _MANY_SLOTS = 16, 32
 """The default is the second wherever the difference is a small part of the model's memory, and of what is spare."""
 _MIN_SNAPSHOTS, _MAX_SNAPSHOTS = 2, 1024
-_SNAPSHOTS_PER_SLOT, _SPARE_SNAPSHOTS = 2, 6
+_SNAPSHOTS_PER_SLOT, _SPARE_SNAPSHOTS = 4, 17
+"""A chat on recurrent layers keeps up to five snapshots, and a few chats may take turns at one slot."""
 
 
 class Limits(NamedTuple):
@@ -108,7 +109,7 @@ def _mixed_step_rows(weights_per_token: int) -> int:
 
 
 def _allocate_state(backend: Backend, loader: LayerLoader, limits: Limits, cache_options: dict[str, Any]) -> StateStore:
-    """Snapshots get an eighth of the pages' bytes, or two for each slot, but at most a quarter of the spare memory."""
+    """Snapshots get an eighth of the pages' bytes, or four a slot, but at most a quarter of the spare memory."""
     capacity, num_slots, has_prefix_cache = limits
     smallest = StateStore(backend, loader.states, 1, 1, 0, **cache_options)
     slot_bytes, page_bytes = max(smallest.slot_bytes, 1), smallest.kv_cache.page_bytes

@@ -208,14 +208,14 @@ def test_the_least_recently_used_snapshots_give_up_their_pages_and_no_request_wa
     assert are_cached() == [True, False, True]
 
 
-@main_kinds
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_common_prefix_is_computed_once_and_its_pages_are_shared(kind):
     system = fresh(3 * PAGE_SIZE)
     rig = Rig(kind, capacity=4 * PAGE_SIZE, slots=7)  # which has room for three of them unshared
     requests = rig.complete([system + fresh(9) for _ in range(6)], 2)
     assert [request.num_cached_tokens for request in requests] == [0] + [len(system)] * 5
     assert rig.num_rows == len(system) + 6 * 10
-    assert len(rig.steps) == 3
+    assert len(rig.steps) == 3 + (kind in ("windowed_ring", "recurrent_ring"))  # which stop before the end, too
 
 
 @main_kinds

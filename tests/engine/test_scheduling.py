@@ -28,6 +28,16 @@ def test_a_long_prompt_goes_in_short_steps_beside_the_decoding_rows(kind):
     assert rig.steps[:5] == [[5, 195], [1, 100], [1, 100], [1, 5], [1, 1]]
 
 
+@pytest.mark.parametrize(("length", "num_waiting", "rows"), [(600, 0, 600), (600, 1, 255), (3000, 1, 511)])
+def test_a_prefill_is_spread_over_more_steps_only_while_others_wait(length, num_waiting, rows):
+    rig = Rig("full", slots=2, max_rows_beside_decodes=1024)
+    rig.submit([[1, 2]], 50)
+    rig.step()
+    rig.submit([random_tokens(length, 0), *[[3]] * num_waiting])
+    rig.step()
+    assert rig.steps[1] == [1, rows]
+
+
 def test_a_short_prompt_passes_a_long_one():
     rig = Rig("full", max_rows=100)
     rig.submit([random_tokens(1000, 0)])

@@ -40,7 +40,9 @@ class Inbox(queue.SimpleQueue):
 
 @pytest.fixture
 def rig():
-    return Rig("recurrent", slots=3)
+    rig = Rig("recurrent", slots=3)
+    rig.engine.close = mock.Mock()  # so that a test can still look inside
+    return rig
 
 
 @pytest.fixture

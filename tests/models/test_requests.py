@@ -299,6 +299,21 @@ def test_close_ends_all_requests_and_leaves_only_the_calls_for_text(other_model)
     assert (model.decode(model.encode("xé")), model.vocab_size) == ("xé", SIZE)
 
 
+def test_an_error_that_is_kept_does_not_keep_a_closed_models_weights(other_model, monkeypatch):
+    def fail(decoder, hidden):
+        decoders.add(decoder)
+        raise MemoryError
+
+    decoders, model = weakref.WeakSet(), other_model()
+    monkeypatch.setattr(Decoder, "logits", fail)
+    with pytest.raises(MemoryError) as kept:
+        reply(model, "y")
+    assert len(decoders) == 1
+    model.close()
+    gc.collect()
+    assert (kept.value.__traceback__ is not None, len(decoders)) == (True, 0)
+
+
 @pytest.mark.parametrize("is_dropped", [False, True])
 def test_a_closed_or_dropped_model_leaves_no_weights_and_no_thread(other_model, monkeypatch, is_dropped):
     def logits(decoder, hidden, whole=Decoder.logits):

@@ -64,8 +64,7 @@ def test_the_turns_of_a_chat_have_the_logprobs_of_cold_runs(name, bits, toleranc
 
     prompts = [random_tokens(200) + random_tokens(added) for added in (70, 1, 9)]
     results = model.complete(prompts, max_tokens=3, logprobs=20)
-    ring = 128 if bits < 8 else 0  # whose rows a shorter prompt computes again, to have them at 8 bits
-    assert sum(result.cached_tokens for result in results) >= 2 * (200 - ring)
+    assert sum(result.cached_tokens for result in results) >= 2 * 200
     for prompt, result in zip(prompts, results, strict=True):
         assert logprob_error(result, cold_logits(model, prompt, result)) < tolerance
 

@@ -60,6 +60,10 @@ class Engine:
         outputs, self._outputs = self._outputs, []
         return outputs
 
+    def close(self) -> None:
+        """Lets go of the weights and the state, since an error that a reader keeps also keeps the engine."""
+        del self._state, self._runner, self._scheduler, self._pending
+
     def _guarded(self, work: Callable[[], None], suspects: Sequence[EngineRequest]) -> None:
         self._suspects = suspects
         try:

@@ -44,6 +44,8 @@ class Source(NamedTuple):
 class Prefixes:
     def __init__(self, state: StateStore) -> None:
         self._state, self.cache = state, PrefixCache(state)
+        self._needs_checkpoints = not state.can_rewind or state.kv_cache.has_ring
+        """A low-bit cache can go back anywhere, but then loses the ring of recent rows, which is computed again."""
 
     def find_source(self, request: EngineRequest, older: Iterable[EngineRequest]) -> Source:
         """`older` are running requests. A leader must be older, so that none wait for each other."""
@@ -83,7 +85,7 @@ class Prefixes:
 
     def keep_checkpoints(self, requests: Iterable[EngineRequest]) -> None:
         """Caches the state of each running request that stands at a checkpoint."""
-        if self._state.can_rewind:
+        if not self._needs_checkpoints:
             return
         stride = self._state.snapshot_stride or 1
         for request in requests:
@@ -165,7 +167,7 @@ class Prefixes:
 
     def _add_checkpoint(self, request: EngineRequest, length: int) -> int:
         """Sees that the request's state can be copied at that length or a little before, and says where."""
-        if self._state.can_rewind:
+        if not self._needs_checkpoints:
             return length
         length = max((near for near in request.checkpoints if 0 <= length - near < MIN_SHARED_TOKENS), default=length)
         request.checkpoints.add(length)

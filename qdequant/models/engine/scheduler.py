@@ -11,6 +11,7 @@ from qdequant.sizes import ceil_div, round_up
 
 _LOOK_AHEAD = 32
 """So many waiting requests of a call are compared with one that starts, to find where they will branch from it."""
+_CHEAP_ROWS, _SPREAD_STEPS = 256, 6
 
 
 class Scheduler:
@@ -125,8 +126,18 @@ class Scheduler:
         if not (prefills := {request: most for request, most in ready.items() if most > 1}):
             return ready
         decodes = {request: 1 for request, most in ready.items() if most == 1}
-        mixed_rows = round_up(len(decodes) + 1, self._max_rows_beside_decodes)
-        return decodes | _share_among_prefills(prefills, mixed_rows - len(decodes) if decodes else self._max_rows)
+        room = self._mixed_rows(len(decodes), sum(prefills.values())) - len(decodes) if decodes else self._max_rows
+        return decodes | _share_among_prefills(prefills, room)
+
+    def _mixed_rows(self, num_decodes: int, num_prefill_rows: int) -> int:
+        """The most rows of a step that has both kinds.
+
+        A decoding step reads all the weights anyway, so its first prefill rows are the cheapest. While requests wait,
+        throughput counts for more than any one first token, so prefills are spread over more steps.
+        """
+        most = round_up(num_decodes + 1, self._max_rows_beside_decodes)
+        spread = round_up(num_decodes + max(num_prefill_rows // _SPREAD_STEPS, _CHEAP_ROWS // 2), _CHEAP_ROWS)
+        return min(most, spread) if self.waiting.first() else most
 
     def _preempt(self, request: EngineRequest, keep_state: bool) -> None:
         """The request later computes its tokens again, as far as the prefix cache has lost them."""

@@ -68,7 +68,7 @@ class Worker:
             _tell(listener, Output(request, finish_reason=None if fatal else "cancelled", error=fatal))
         self._listeners.clear()
         self._refuse_waiting()
-        del self._engine
+        self._engine.close()
         if not fatal:
             self._backend.memory.release_unused()
 
