@@ -9,6 +9,7 @@ from qdequant.kvcache.page_lists import PageList
 from qdequant.kvcache.pools import FixedShares, PageCopy, SharedPool
 from qdequant.kvcache.sequences import Growth, SequenceExtent, SequenceHandle, SequenceState
 from qdequant.kvcache.settings import MAX_LENGTH
+from qdequant.kvcache.variant import SINK_TOKENS
 
 _EMPTY = SequenceExtent(0, 0, 0)
 
@@ -88,6 +89,7 @@ class Allocator:
         self._is_torn = True
         state = SequenceState(self._free_slots.pop(), len(self.pools))
         state.length, state.recent_start, state.floor, state.marks_uncentered = extent
+        self._fit_to_length(state)
         for pool in self.pools:
             pool.fill(state)
         self._adopt(sequence, state)
@@ -198,6 +200,8 @@ class Allocator:
     def _fit_to_length(self, state: SequenceState) -> None:
         # `recent_start` never moves back over rows that the ring has overwritten.
         state.recent_start, state.floor = min(state.recent_start, state.length), min(state.floor, state.length)
+        if state.length <= SINK_TOKENS:  # so no centred side has a scale of version 1
+            state.marks_uncentered = True
 
     def _mend(self) -> None:
         if self._is_torn:

@@ -8,7 +8,7 @@ import pytest
 
 from qdequant import CacheFullError, FormatError, KVCache
 from tests.kvcache.codes import round_trip
-from tests.kvcache.model import Mirror, attention
+from tests.kvcache.model import History, Mirror, attention
 from tests.kvcache.variants import CENTERED, FLOAT16, LATENT, MIXED, UNROTATED, USUAL, VARIANTS, cases
 from tests.support import ON_GPU, ROOT, assert_same_bits, relative_error, to_device, to_host
 
@@ -183,3 +183,22 @@ def test_a_sequence_of_version_1_goes_on(rows, gpu):
     seen = [to_host(side) for side in cache.read(seq, 0)]
     assert relative_error([side[-rows:] for side in seen], [k, v]) < 0.2
     assert relative_error(to_host(cache.attend(0, to_device(q))), attention(q, *seen, sliding_window=20)) < 3e-3
+
+
+@pytest.mark.parametrize(("length", "rollback"), [(0, None), (90, "truncate"), (90, "fork")])
+def test_a_sequence_of_version_1_that_starts_anew_gets_marks(length, rollback):
+    """Without them, the centre of its new first rows would harm the later ones."""
+    mirror = Mirror(3, 2, 32, capacity=512, window=[23, 4, None])
+    cache = mirror.cache
+    with np.load(SAMPLES / "sequences-8-bit-v1.npz") as recorded:
+        seq = cache.restore(recorded[f"data{length}"].tobytes())
+    if rollback == "truncate":
+        cache.truncate(seq, 0)
+    elif rollback == "fork":
+        seq = cache.fork(seq, 0)
+    mirror.histories[seq] = History(np.empty((0, *mirror.row_shape), np.float32))
+    rows = mirror.random.standard_normal((30, *mirror.row_shape), np.float32)
+    rows[:8] = 30 * rows[0]
+    mirror.step({seq: 30}, rows)
+    assert relative_error(to_host(cache.read(seq, 2)[0])[-20:], rows[-20:, 2, 0]) < 0.007
+    assert struct.unpack_from("<I", cache.export(seq), 4) == (2,)
