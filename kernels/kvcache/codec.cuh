@@ -37,16 +37,24 @@ DEVICE u16 stored_scale(float scale) {
     return finite_or_nan(float_to_half(scale));
 }
 
+// Rounds a scale away from zero, to a multiple of float16's least step whose lowest bit is `mark`. A subnormal scale
+// has so few bits that the mark would spoil it, unless the codes are made for the scale as it is stored.
+DEVICE float with_room_for_mark(float scale, u32 mark) {
+    const float base = __uint_as_float(__float_as_uint(1.0f) - mark);  // float32's step is 2^-23 over 1, 2^-24 under
+    return copysignf(__fadd_ru(fabsf(scale), base) - base, scale);
+}
+
 // ggml's rules: Q8_0's at 8 bits, Q4_0's below. Each step rounds as theirs does; an FMA would change a few codes.
-template <typename F, bool ROTATED>
-DEVICE Quantized quantize_as_ggml(const Octet& x) {
+template <typename F, bool ROTATED, bool CENTERED>
+DEVICE Quantized quantize_as_ggml(const Octet& x, u32 mark) {
     Quantized result = {};
     if constexpr (!F::SCALED) {
 #pragma unroll
         for (int j = 0; j < OCTET; ++j) result.codes[j] = finite_or_nan(float_to_half(x[j]));
     } else {
         const float extreme = extreme_of_group<ROTATED>(x);
-        const float scale = F::BITS == 8 ? __fdiv_rn(fabsf(extreme), 127.0f) : extreme * (-1.0f / F::ZERO_CODE);
+        float scale = F::BITS == 8 ? __fdiv_rn(fabsf(extreme), 127.0f) : extreme * (-1.0f / F::ZERO_CODE);
+        if constexpr (CENTERED) scale = with_room_for_mark(scale, mark);
         const float reciprocal = __frcp_rn(scale), inverse = scale == 0.0f ? 0.0f : reciprocal;
         result.scale = stored_scale<F>(scale);
 #pragma unroll
@@ -107,9 +115,9 @@ DEVICE Quantized quantize_searched(const Octet& x) {
 }
 
 template <typename S, typename F>
-DEVICE Quantized quantize(const Octet& x) {
+DEVICE Quantized quantize(const Octet& x, u32 mark = 0) {
     if constexpr (S::SEARCHED && F::BITS == S::BITS) return quantize_searched<F, S::ROTATED>(x);
-    else return quantize_as_ggml<F, S::ROTATED>(x);
+    else return quantize_as_ggml<F, S::ROTATED, S::CENTERED>(x, mark);
 }
 
 // Where an octet's code `j` lies, as a bit offset into its pieces laid end to end. Widths that ldmatrix loads give

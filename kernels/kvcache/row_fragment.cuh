@@ -23,7 +23,7 @@ struct RowFragment : Spread<S, N> {
         Quantized quantized[N];
 #pragma unroll
         for (int i = 0; i < N; ++i) {
-            quantized[i] = quantize<S, F>(octets[i]);
+            quantized[i] = quantize<S, F>(octets[i], marks[i]);
             if constexpr (S::CENTERED) quantized[i].scale = quantized[i].scale & ~uncentered_bit | marks[i];
         }
         if (!wanted) return;

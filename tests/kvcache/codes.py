@@ -15,19 +15,32 @@ def marked(scales, marks):
     return halves.astype(np.float32)
 
 
+def with_room_for_marks(scales, marks):
+    """Each magnitude rounded up to an odd or even multiple of 2^-24, as far as float32 holds one plus it."""
+    base = 1 - marks.reshape(scales.shape) * 2.0**-24
+    exact = abs(scales) + base
+    nearest = exact.astype(np.float32)
+    above = np.where(nearest < exact, np.nextafter(nearest, np.float32(np.inf)), nearest)
+    return np.copysign(above - base.astype(np.float32), scales)
+
+
 def round_trip(rows, bits, marks=None):
-    """gguf's own quantizers where it has one, and Q4_0's rule at the other widths."""
+    """gguf's own quantizers where it has one and there are no marks, and else the rule of Q8_0 or Q4_0."""
     if bits == 16:
         return rows.astype(np.float16).astype(np.float32)
-    if bits in GGUF_TYPES:
+    if bits in GGUF_TYPES and marks is None:
         blocks = gguf.quantize(rows.reshape(-1, 32), GGUF_TYPES[bits])
-        if marks is not None:
-            blocks[:, 0] = blocks[:, 0] & 0xFE | marks.ravel()
         return gguf.dequantize(blocks, GGUF_TYPES[bits]).reshape(rows.shape)
     groups, zero = rows.reshape(-1, 32), np.float32(2 ** (bits - 1))
-    scale = np.take_along_axis(groups, abs(groups).argmax(-1, keepdims=True), -1) / -zero
-    inverse = np.divide(1, scale, out=np.zeros_like(scale), where=scale != 0)
-    codes = np.trunc(groups * inverse + (zero + np.float32(0.5))).clip(0, 2 * zero - 1)
+    extreme = np.take_along_axis(groups, abs(groups).argmax(-1, keepdims=True), -1)
+    scale = abs(extreme) / 127 if bits == 8 else extreme / -zero
+    if marks is not None:
+        scale = with_room_for_marks(scale, marks)
+    scaled = groups * np.divide(1, scale, out=np.zeros_like(scale), where=scale != 0)
+    if bits == 8:
+        codes = gguf.quants.np_roundf(scaled) + zero
+    else:
+        codes = np.trunc(scaled + (zero + np.float32(0.5))).clip(0, 2 * zero - 1)
     return (marked(scale, marks) * (codes - zero)).reshape(rows.shape)
 
 

@@ -98,6 +98,20 @@ def test_first_rows_that_are_alike_do_no_harm(options, size, noise):
     assert error() < 1.08 * error(center=False)
 
 
+@pytest.mark.parametrize("size", [1e-3, 1e-4, 1e-5])
+@pytest.mark.parametrize("options", cases([DEFAULT, USUAL]))
+def test_the_marks_cost_rows_with_subnormal_scales_little(options, size):
+    def error(**centring):
+        mirror = Mirror(**options, **centring)
+        rows = biased_rows(mirror, 60, 0)
+        rows[:8] = rows[0]
+        error = read_error(mirror, rows * np.float32(size), first=8)
+        mirror.check_read(*mirror.histories)
+        return error
+
+    assert error() < 1.08 * error(center=False)
+
+
 @pytest.mark.parametrize("options", cases([USUAL, DEFAULT]))
 def test_a_bias_in_every_channel_and_behind_padding_is_taken_off(options):
     def error(bias):
