@@ -65,7 +65,7 @@ def linear(
         ids = None if experts is None else index_array(backend, experts, "experts")
         rows = checks.rows_shape(x.shape, weight.layout, None if ids is None else ids.shape)
         if expert_weights is not None:
-            expert_weights = checks.pick_weights_for(backend, expert_weights, ids, rows)
+            expert_weights = checks.expert_weights_for(backend, expert_weights, ids, rows)
         shape = (*(rows if expert_weights is None else rows[:-1]), weight.layout.shape[-2])
         if bias is not None:
             bias = contiguous_floats(backend, bias, "bias", weight.layout.shape[:-1], "the shape {}")
@@ -86,7 +86,7 @@ def linear(
 
 
 def _check_overlaps(backend: Backend, arrays: Arrays) -> None:
-    x, weights, gate, ids, pick_weights, bias, add, out = arrays
+    x, weights, gate, ids, expert_weights, bias, add, out = arrays
     if backend.memory.is_contiguous(x):  # any other is copied first
         check_apart(backend, out, x, "x")
     check_apart(backend, out, weights, "weight")
@@ -94,7 +94,7 @@ def _check_overlaps(backend: Backend, arrays: Arrays) -> None:
         check_apart(backend, out, gate, "gate")
     if ids is not None:
         check_apart(backend, out, ids, "experts")
-        check_apart(backend, out, pick_weights, "expert_weights")
+        check_apart(backend, out, expert_weights, "expert_weights")
     if bias is not None:
         check_apart(backend, out, bias, "bias")
     if add is not None and (backend.memory.address(add), add.itemsize) != (backend.memory.address(out), out.itemsize):
@@ -105,26 +105,26 @@ def multiply(
     backend: Backend, arrays: Arrays, weight: PackedData, gate: PackedData | None, activation: str, rows: checks.Shape
 ) -> None:
     """`linear` on checked arguments that are not empty. The result may be of another float type than `x`."""
-    x, _, _, ids, pick_weights, bias, add, out = arrays
-    x, weight = operands.ready_x(backend, x), operands.ready_weight(backend, weight, ids, pick_weights)
+    x, _, _, ids, expert_weights, bias, add, out = arrays
+    x, weight = operands.ready_x(backend, x), operands.ready_weight(backend, weight, ids, expert_weights)
     address, options = backend.memory.address, _NO_OPTIONS
     if bias is not None or add is not None:
         options = Options(bias=_dtype_name(bias), add=_dtype_name(add))
     if out.dtype != x.dtype:
         options = options._replace(out=float_name(out.dtype))
     if gate is not None:
-        gate = operands.ready_weight(backend, gate, ids, pick_weights)
+        gate = operands.ready_weight(backend, gate, ids, expert_weights)
         options = options._replace(gate=Stored(gate.layout, address(gate.data) % VECTOR_BYTES), activation=activation)
     if ids is not None:
-        if pick_weights is not None:
-            pick_weights, _ = broadcast(backend, pick_weights, ids.shape, rows)
+        if expert_weights is not None:
+            expert_weights, _ = broadcast(backend, expert_weights, ids.shape, rows)
         x, x_walk = broadcast(backend, x, x.shape[:-1], rows)
         ids, id_walk = broadcast(backend, ids, ids.shape, rows)
-        options = options._replace(routing=Routing(ids.itemsize, id_walk, x_walk, _dtype_name(pick_weights)))
+        options = options._replace(routing=Routing(ids.itemsize, id_walk, x_walk, _dtype_name(expert_weights)))
     device, skew = backend.driver.current_device(), address(weight.data) % VECTOR_BYTES
     is_out_aligned = address(out) % (2 * out.itemsize) == 0
     product = _product(backend, device, weight.layout, skew, x.dtype, rows, is_out_aligned, options)
-    product(Arrays(x, weight.data, None if gate is None else gate.data, ids, pick_weights, bias, add, out))
+    product(Arrays(x, weight.data, None if gate is None else gate.data, ids, expert_weights, bias, add, out))
 
 
 def _dtype_name(array: Array | None) -> str | None:
@@ -136,13 +136,13 @@ def _multiply_nothing(
 ) -> None:
     """`linear` with no columns, experts or picks. Zeros stand in for them, so that the options apply as ever."""
     *experts, n, _ = shape
-    if all(option is None for option in (arrays.bias, arrays.gate, arrays.pick_weights, arrays.add)):
+    if all(option is None for option in (arrays.bias, arrays.gate, arrays.expert_weights, arrays.add)):
         operands.fill_empty_product(backend, arrays.ids, shape[0], arrays.out)  # which any GPU can do
         return
     if 0 in rows:  # no picks are as good as one that is skipped
         rows = (*rows[:-1], 1)
-        ids, pick_weights = (operands.zeros(backend, (1,), np.dtype(dtype)) for dtype in (np.int32, np.float32))
-        arrays = arrays._replace(ids=ids, pick_weights=pick_weights)
+        ids, expert_weights = (operands.zeros(backend, (1,), np.dtype(dtype)) for dtype in (np.int32, np.float32))
+        arrays = arrays._replace(ids=ids, expert_weights=expert_weights)
     if experts == [0]:  # every id is out of range
         ids = backend.memory.scratch(arrays.ids.shape, np.int32)
         ids.fill(-1)

@@ -20,7 +20,7 @@ class Arrays(NamedTuple):
     gate: Array
     """Packed weights, or else their float32 sums in the result's shape."""
     ids: Array
-    pick_weights: Array
+    expert_weights: Array
     bias: Array
     add: Array
     out: Array
@@ -39,7 +39,7 @@ class Routing(NamedTuple):
     id_bytes: int
     ids: Walk
     x: Walk
-    pick_weights: str | None = None
+    expert_weights: str | None = None
     """The dtype of the weights that go with the ids. Rows whose weight is zero are left unwritten."""
 
 

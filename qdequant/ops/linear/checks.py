@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 
 _MAX_SIZE = 2**31 - 2**16
 """The limit on rows, columns and a row's bytes: the kernels and cuBLAS count them in 32 bits."""
-_MAX_PICKS = MAX_GRID_HEIGHT
+_MAX_EXPERTS_PER_TOKEN = MAX_GRID_HEIGHT
 """The most picks of one token, which go in one grid."""
 _WEIGHT_TYPES = Tensor, gguf.ReaderTensor
 
@@ -51,10 +51,10 @@ def _broadcast(x_shape: Shape, ids_shape: Shape) -> Shape:
         ) from None
 
 
-def pick_weights_for(backend: Backend, expert_weights: object, ids: Array | None, rows: Shape) -> Array:
+def expert_weights_for(backend: Backend, expert_weights: object, ids: Array | None, rows: Shape) -> Array:
     if ids is None or not ids.ndim:
         found = "no experts" if ids is None else "experts of shape ()"
         raise ValueError(f"expert_weights needs experts with an axis of picks, found {found}")
-    if (picks := rows[-1]) > _MAX_PICKS:
-        raise ValueError(f"expert_weights sums at most {_MAX_PICKS} picks, found {picks}")
+    if (experts_per_token := rows[-1]) > _MAX_EXPERTS_PER_TOKEN:
+        raise ValueError(f"expert_weights sums at most {_MAX_EXPERTS_PER_TOKEN} picks, found {experts_per_token}")
     return contiguous_floats(backend, expert_weights, "expert_weights", ids.shape, "the experts' shape {}")

@@ -20,7 +20,7 @@ _PICKS_AT_ONCE = 4
 
 class CombineKernel(NamedTuple):
     target: Target
-    pick_weights: str
+    expert_weights: str
     finish: Finish
 
     def module_text(self) -> str:
@@ -39,7 +39,7 @@ def _write_kernel(code: Code, kernel: CombineKernel) -> None:
     with code.count(code.value(Int, 0), count, _PICKS_AT_ONCE) as first:
         for pick in (first + i for i in range(_PICKS_AT_ONCE)):
             row = token * count + pick
-            weight = picks.pick_weight_of(row, kernel.pick_weights)
+            weight = picks.expert_weight_of(row, kernel.expert_weights)
             counts = (pick < count) & ~picks.is_skipped(weight)
             address = code.pointer("x") + (row.times(n) + column.widen()) * WORD_BYTES
             for i, total in enumerate(totals):

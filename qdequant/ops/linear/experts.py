@@ -26,11 +26,11 @@ def _find_walk(own: tuple[int, ...], full: tuple[int, ...]) -> Walk | None:
     return Walk(math.prod(full[stop:]), math.prod(own)) if padded[start:stop] == full[start:stop] else None
 
 
-def picked_experts(backend: Backend, ids: Array, pick_weights: Array | None, experts: int) -> Array:
+def picked_experts(backend: Backend, ids: Array, expert_weights: Array | None, experts: int) -> Array:
     """The numbers of the picked experts, on the host and in order. This waits for the stream."""
     picked = backend.memory.download(ids)
-    if pick_weights is not None:
-        picked = picked[backend.memory.download(pick_weights) != 0]
+    if expert_weights is not None:
+        picked = picked[backend.memory.download(expert_weights) != 0]
     return np.unique(picked[(picked >= 0) & (picked < experts)])
 
 

@@ -25,7 +25,7 @@ def ready_x(backend: Backend, x: Array) -> Array:
     return padded
 
 
-def ready_weight(backend: Backend, weight: PackedData, ids: Array | None, pick_weights: Array | None) -> PackedData:
+def ready_weight(backend: Backend, weight: PackedData, ids: Array | None, expert_weights: Array | None) -> PackedData:
     """The weight on the device, with rows of whole blocks."""
     layout = weight.layout
     if layout.is_flat:
@@ -35,7 +35,9 @@ def ready_weight(backend: Backend, weight: PackedData, ids: Array | None, pick_w
     # A graph's replays may pick other experts, so it needs them all.
     if ids is None or isinstance(weight.data, backend.xp.ndarray) or backend.driver.is_capturing():
         return weight.on_device(backend)
-    return experts.upload_experts(backend, weight, experts.picked_experts(backend, ids, pick_weights, layout.shape[0]))
+    return experts.upload_experts(
+        backend, weight, experts.picked_experts(backend, ids, expert_weights, layout.shape[0])
+    )
 
 
 def fill_empty_product(backend: Backend, ids: Array | None, experts: int, out: Array) -> None:

@@ -26,12 +26,12 @@ def expert_of(row: Int) -> Expert:
     return Expert(found.min(code.parameter("experts")).low())
 
 
-def pick_weight_of(row: Int, dtype: str) -> Float:
-    return load_float(row.code.pointer("pick_weights") + _item(row, "id").times(FLOAT_BYTES[dtype]), dtype)
+def expert_weight_of(row: Int, dtype: str) -> Float:
+    return load_float(row.code.pointer("expert_weights") + _item(row, "id").times(FLOAT_BYTES[dtype]), dtype)
 
 
-def is_skipped(pick_weight: Float) -> Predicate:
-    return abs(pick_weight).as_int().equals(0)
+def is_skipped(expert_weight: Float) -> Predicate:
+    return abs(expert_weight).as_int().equals(0)
 
 
 def x_address_of(row: Int, with_experts: bool, dtype: str) -> Long:

@@ -46,13 +46,13 @@ class Part(NamedTuple):
 
 def plan_linear(call: LinearCall, gpu: Properties) -> list[Part]:
     """Cuts the call's rows into as few parts as keep the scratch small. A token's picks stay together."""
-    picks = call.summed_picks or 1
-    tokens = call.problem.rows // picks
-    share = tokens if _may_be_tiled(call.problem, gpu) else min(tokens, MAX_GRID_HEIGHT // picks)
-    while (first := _plan_part(call, 0, share * picks, gpu)).scratch_bytes > SCRATCH_BYTES and share > 1:
+    experts_per_token = call.experts_per_token or 1
+    tokens = call.problem.rows // experts_per_token
+    share = tokens if _may_be_tiled(call.problem, gpu) else min(tokens, MAX_GRID_HEIGHT // experts_per_token)
+    while (first := _plan_part(call, 0, share * experts_per_token, gpu)).scratch_bytes > SCRATCH_BYTES and share > 1:
         share = min(share - 1, ceil_div(tokens, ceil_div(tokens * first.scratch_bytes, share * SCRATCH_BYTES)))
-    starts = range(share, tokens, share)
-    return [first, *(_plan_part(call, at * picks, min(share, tokens - at) * picks, gpu) for at in starts)]
+    rows, part_rows = call.problem.rows, share * experts_per_token
+    return [first, *(_plan_part(call, at, min(part_rows, rows - at), gpu) for at in range(part_rows, rows, part_rows))]
 
 
 def _plan_part(call: LinearCall, first_row: int, rows: int, gpu: Properties) -> Part:
@@ -62,10 +62,10 @@ def _plan_part(call: LinearCall, first_row: int, rows: int, gpu: Properties) -> 
     if call.other_gate:
         layout, skew = call.other_gate
         gate = _plan_product(into_scratch._replace(layout=layout, skew=skew), gpu)
-    if not call.summed_picks:
+    if not call.experts_per_token:
         return Part(problem, gate, _plan_product(problem, gpu), None)
     each_pick = into_scratch._replace(finish=problem.finish._replace(out="float32", add=None))
-    return Part(problem, gate, _plan_product(each_pick, gpu), _plan_combine(problem, call.summed_picks, gpu))
+    return Part(problem, gate, _plan_product(each_pick, gpu), _plan_combine(problem, call.experts_per_token, gpu))
 
 
 def _plan_product(problem: Problem, gpu: Properties) -> ProductPlan:
@@ -89,11 +89,11 @@ def _may_be_tiled(problem: Problem, gpu: Properties) -> bool:
     return problem.rows > (max(_MAX_UNGROUPED_PICKS, min(experts[0], gpu.multiprocessors)) if experts else 1)
 
 
-def _plan_combine(problem: Problem, picks: int, gpu: Properties) -> ProductPlan:
+def _plan_combine(problem: Problem, experts_per_token: int, gpu: Properties) -> ProductPlan:
     assert problem.routing
-    assert problem.routing.pick_weights
+    assert problem.routing.expert_weights
     target, tiles = target_for(gpu), ceil_div(problem.layout.shape[-2], combine.BLOCK_COLUMNS)
     finish = Finish(problem.finish.out, add=problem.finish.add)
-    kernel = combine.CombineKernel(target, problem.routing.pick_weights, finish)
-    launch = launch_of(kernel, target, problem.rows // picks * tiles, combine.THREADS)
-    return ProductPlan((launch,), numbers_of(problem, steps=picks, tiles=tiles))
+    kernel = combine.CombineKernel(target, problem.routing.expert_weights, finish)
+    launch = launch_of(kernel, target, problem.rows // experts_per_token * tiles, combine.THREADS)
+    return ProductPlan((launch,), numbers_of(problem, steps=experts_per_token, tiles=tiles))

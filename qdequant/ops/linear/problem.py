@@ -65,7 +65,7 @@ class LinearCall(NamedTuple):
     problem: Problem
     other_gate: Stored | None = None
     """A gate that is stored otherwise than the weight, and so needs a product of its own."""
-    summed_picks: int = 0
+    experts_per_token: int = 0
     """With `expert_weights`, how many rows make one of the final result."""
 
 
@@ -77,4 +77,4 @@ def describe_call(
     if gate and (gate.layout.format, gate.layout.nbytes) == (layout.format, layout.nbytes):
         finish, skew, gate = finish._replace(has_gate_weights=True), skew | gate.skew, None
     problem = Problem(layout, skew, dtype, math.prod(rows), finish, is_out_aligned, routing)
-    return LinearCall(problem, gate, rows[-1] if routing and routing.pick_weights else 0)
+    return LinearCall(problem, gate, rows[-1] if routing and routing.expert_weights else 0)

@@ -35,7 +35,7 @@ def load_product(launcher: Launcher, call: LinearCall, parts: list[Part] | None 
 
     def run_parts(arrays: Arrays) -> None:
         for part, product in zip(parts, products, strict=True):
-            start, n = part.problem.first_row // (call.summed_picks or 1), arrays.out.shape[-1]
+            start, n = part.problem.first_row // (call.experts_per_token or 1), arrays.out.shape[-1]
             out, add = (None if array is None else array.reshape(-1, n)[start:] for array in (arrays.out, arrays.add))
             product(arrays._replace(out=out, add=add))
 

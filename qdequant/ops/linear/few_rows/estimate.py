@@ -54,7 +54,9 @@ def _reading_time(tiling: RowTiling, weight_bytes: int) -> float:
     return _START_TIME + weight_bytes * (1 + tiling.strip.has_gate) / _BYTES_PER_NANOSECOND * (1 + costs)
 
 
-def _computing_time(tiling: RowTiling, gpu: Properties, steps: int, strips: int, blocks: int, picks: bool) -> float:
+def _computing_time(
+    tiling: RowTiling, gpu: Properties, steps: int, strips: int, blocks: int, with_experts: bool
+) -> float:
     """The time of that many blocks with that many strips each, if memory kept up."""
     together = min(tiling.resident_blocks, ceil_div(blocks, gpu.multiprocessors))
     passes, last = divmod(steps, tiling.warps)
@@ -69,7 +71,7 @@ def _computing_time(tiling: RowTiling, gpu: Properties, steps: int, strips: int,
     # A block that leaves room for another lets the next kernel start early. With one strip that gains nothing.
     overlaps = gpu.compute_capability >= HOPPER and together < tiling.resident_blocks and strips > 1
     # Picks follow small kernels, so their own blocks start early, and pile onto half of the multiprocessors.
-    start = (_PILED_START_TIME if picks else _OVERLAPPED_START_TIME) if overlaps else _START_TIME
+    start = (_PILED_START_TIME if with_experts else _OVERLAPPED_START_TIME) if overlaps else _START_TIME
     waves = ceil_div(blocks, gpu.multiprocessors * tiling.resident_blocks)
     return waves * (start + passes * pass_time(tiling.warps * together) + pass_time(last * together))
 

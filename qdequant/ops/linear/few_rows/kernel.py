@@ -28,7 +28,7 @@ class RowKernel(NamedTuple):
     finish: Finish | None
     """None if blocks share their strips, so that the sums are left for merging."""
     with_experts: bool
-    pick_weights: str | None
+    expert_weights: str | None
 
     def module_text(self) -> str:
         code, tiling = Code(), self.tiling
@@ -66,8 +66,8 @@ class _RowKernelWriter:
         if kernel.with_experts:
             wait_for_previous_kernel(code, kernel.target)
             expert = picks.expert_of(self._row)
-        if kernel.pick_weights:
-            code.exit(picks.is_skipped(picks.pick_weight_of(self._row, kernel.pick_weights)))
+        if kernel.expert_weights:
+            code.exit(picks.is_skipped(picks.expert_weight_of(self._row, kernel.expert_weights)))
         with code.when(warp(code) >= self._tiling.warps):
             self._fetch(expert.matrix)
         with code.when(warp(code) < self._tiling.warps):

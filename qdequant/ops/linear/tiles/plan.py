@@ -66,7 +66,7 @@ def _routing(problem: Problem, gpu: Properties) -> KernelLaunch:
     assert problem.routing
     target, experts = target_for(gpu), problem.layout.shape[0]
     threads = min(round_up(max(problem.rows, experts), LANES), route.MAX_THREADS)
-    kernel = route.RouteKernel(target, problem.routing.pick_weights)
+    kernel = route.RouteKernel(target, problem.routing.expert_weights)
     return launch_of(kernel, target, 1, threads, route.shared_bytes(experts))
 
 

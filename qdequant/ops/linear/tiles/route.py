@@ -20,7 +20,7 @@ _ROWS_AT_ONCE = 4
 
 class RouteKernel(NamedTuple):
     target: Target
-    pick_weights: str | None
+    expert_weights: str | None
 
     def module_text(self) -> str:
         code = Code()
@@ -41,7 +41,7 @@ def _write_kernel(code: Code, kernel: RouteKernel) -> None:
     code.barrier()
     wait_for_previous_kernel(code, kernel.target)
 
-    _draw_numbers(code, kernel, lambda row, exists, number: None)
+    _take_numbers(code, kernel, lambda row, exists, number: None)
     code.barrier()
     with code.count(thread, buckets, threads) as expert:
         _open_groups(expert, _counter(buckets))
@@ -52,25 +52,25 @@ def _write_kernel(code: Code, kernel: RouteKernel) -> None:
     def keep_slot(row: Int, exists: Predicate, slot: Int) -> None:
         code.store("global", workspace.word_address("slots", row), [slot], WORD_BYTES, exists)
 
-    _draw_numbers(code, kernel, keep_slot)
+    _take_numbers(code, kernel, keep_slot)
 
 
 def _counter(number: Int) -> Int:
     return number.code.value(Int, SHARED) + number * WORD_BYTES
 
 
-def _draw_numbers(code: Code, kernel: RouteKernel, use: Callable[[Int, Predicate, Int], None]) -> None:
+def _take_numbers(code: Code, kernel: RouteKernel, use: Callable[[Int, Predicate, Int], None]) -> None:
     """Each row takes the next number from its expert's counter, unless it is skipped."""
     threads, count = code.special("ntid.x"), code.number("rows")
     with code.count(code.special("tid.x"), count, threads * _ROWS_AT_ONCE) as first:
         rows = [first + threads * i for i in range(_ROWS_AT_ONCE)]
         wanted = [row < count for row in rows]
-        if kernel.pick_weights:
-            weights = [picks.pick_weight_of(row, kernel.pick_weights) for row in rows]
+        if kernel.expert_weights:
+            weights = [picks.expert_weight_of(row, kernel.expert_weights) for row in rows]
             wanted = [exists & ~picks.is_skipped(weight) for exists, weight in zip(wanted, weights, strict=True)]
-        for row, expert, draws in zip(rows, [picks.expert_of(row) for row in rows], wanted, strict=True):
-            number = code.fetch_and_add("shared", _counter(expert.number), 1, draws)
-            use(row, row < count, draws.select(number, workspace.NO_SLOT))
+        for row, expert, is_wanted in zip(rows, [picks.expert_of(row) for row in rows], wanted, strict=True):
+            number = code.fetch_and_add("shared", _counter(expert.number), 1, is_wanted)
+            use(row, row < count, is_wanted.select(number, workspace.NO_SLOT))
 
 
 def _open_groups(expert: Int, group_counter: Int) -> None:
