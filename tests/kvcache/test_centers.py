@@ -5,7 +5,7 @@ import pytest
 
 from tests.kvcache.codes import round_trip
 from tests.kvcache.model import Mirror, attention
-from tests.kvcache.variants import CENTERED, LATENT, MIXED, USUAL, cases, variant
+from tests.kvcache.variants import CENTERED, LATENT, MIXED, USUAL, WIDE_VALUES, cases, variant
 from tests.support import ON_GPU, assert_same_bits, relative_error, to_host
 
 DEFAULT = variant(64, 8, 8)
@@ -59,6 +59,19 @@ def test_going_back_into_the_sink_tokens_finds_a_new_centre():
         for seq in early, late, parent:
             mirror.check_read(seq)
     mirror.check_attend(mirror.queries(1))
+
+
+def test_the_default_cache_goes_back_to_any_length_around_its_sink_tokens():
+    mirror = Mirror(**DEFAULT, num_kv_heads=1, page_size=64)
+    parent = mirror.new()
+    mirror.step({parent: 12}, biased_rows(mirror, 12, 50))
+    branches = [mirror.fork(parent, length) for length in (0, 6, 7, 8, 9)]
+    mirror.truncate(parent, 7)
+    sequences = [parent, *branches]
+    for count in 1, 1, 9:
+        mirror.step(dict.fromkeys(sequences, count), biased_rows(mirror, count * len(sequences), -50))
+        for seq in sequences:
+            mirror.check_read(seq)
 
 
 def test_without_a_ring_the_steps_change_no_bit():
@@ -137,6 +150,21 @@ def test_attention_over_groups_with_and_without_the_centre(options, rows, gpu):
     mirror.check_read(seq)
     mirror.check_attend(mirror.queries(2))
     mirror.check_attend(mirror.queries(2), softcap=4.0, sinks=np.float32([3, 5]), fresh=True)
+
+
+@pytest.mark.parametrize(("rows", "gpu"), [(1, "geforce"), (9, "geforce"), (9, "hopper")], indirect=["gpu"])
+def test_a_lone_mark_is_found_wherever_it_lies(rows, gpu):
+    """Attention skips the work for marks in a step that has none. Each sequence here has one."""
+    mirror = Mirror(**WIDE_VALUES, num_kv_heads=1)
+    marks = [(10, 0, 0), (31, 0, 0), (13, 1, 0), (16, 1, 3), (27, 1, 4)]  # position, side and group
+    kv = mirror.random.standard_normal((len(marks), 32, *mirror.row_shape), np.float32) + 2
+    for own, (position, side, group) in zip(kv, marks, strict=True):
+        own[position, 0, side, 0, 32 * group : 32 * group + 32] -= 6
+    sequences = [mirror.new() for _ in marks]
+    mirror.step(dict.fromkeys(sequences, 32), np.concatenate(kv))
+    later = mirror.random.standard_normal((len(marks) * rows, *mirror.row_shape), np.float32) + 2
+    mirror.step(dict.fromkeys(sequences, rows), later)
+    mirror.check_attend(-abs(mirror.queries(1)) / 10)
 
 
 def test_searched_scales_beat_ggmls():

@@ -24,11 +24,16 @@ SAMPLE_SETTINGS = {
     "latent": [False, True, False, False],
     "recent": 12,
 }
+EIGHT_BITS = {"num_layers": 1, "num_kv_heads": 1, "head_dim": 32, "capacity": 512}
 
 
 def small_export():
     mirror = Mirror(**USUAL, num_kv_heads=1, recent=2)
     return mirror, mirror.cache.export(mirror.new(11))
+
+
+def version_of(data):
+    return struct.unpack_from("<I", data, 4)[0]
 
 
 def sealed(body):
@@ -101,6 +106,7 @@ def test_every_truncation_and_every_flipped_byte_is_refused():
 @pytest.mark.parametrize(
     ("at", "value", "message"),
     [
+        (4, 0, "versions 1 to 2, found version 0"),
         (4, 3, "versions 1 to 2, found version 3"),
         (8, 10, "10 positions has .* bytes of records"),
         (8, 2**32 - 1, "no sequence has length 4294967295"),
@@ -146,7 +152,7 @@ def assert_reads_as_recorded(cache, seq, name, version):
         for layer in range(cache.num_layers):
             for side, found in zip("kv", cache.read(seq, layer, np.float16), strict=True):
                 assert_same_bits(to_host(found), recorded[f"{side}{layer}"])
-    assert struct.unpack_from("<I", cache.export(seq), 4) == (version,)
+    assert version_of(cache.export(seq)) == version
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -201,4 +207,40 @@ def test_a_sequence_of_version_1_that_starts_anew_gets_marks(length, rollback):
     rows[:8] = 30 * rows[0]
     mirror.step({seq: 30}, rows)
     assert relative_error(to_host(cache.read(seq, 2)[0])[-20:], rows[-20:, 2, 0]) < 0.007
-    assert struct.unpack_from("<I", cache.export(seq), 4) == (2,)
+    assert version_of(cache.export(seq)) == 2
+
+
+def uncentered_export(rows, version):
+    """Of one layer at 8 bits. With no centre, the versions differ only in their number."""
+    mirror = Mirror(**EIGHT_BITS, center=False)
+    mirror.step({(seq := mirror.new()): len(rows)}, rows)
+    struct.pack_into("<I", body := bytearray(mirror.cache.export(seq)[:-4]), 4, version)
+    return sealed(body)
+
+
+def gaussian_rows(length):
+    return np.random.default_rng(0).standard_normal((length, 1, 2, 1, 32), np.float32)
+
+
+@pytest.mark.parametrize(("length", "version"), [(8, 2), (9, 1)])
+def test_version_1_lasts_as_long_as_one_of_its_scales(length, version):
+    cache = KVCache(**EIGHT_BITS)
+    seq = cache.restore(uncentered_export(gaussian_rows(12), version=1))
+    cache.truncate(seq, length)
+    assert version_of(cache.export(seq)) == version
+
+
+@pytest.mark.parametrize(("version", "center"), [(1, True), (2, None)])
+def test_only_version_1_and_the_default_excuse_other_centres(version, center):
+    with pytest.raises(FormatError, match="center of layer 0"):
+        KVCache(**EIGHT_BITS, center=center).restore(uncentered_export(gaussian_rows(12), version))
+
+
+def test_a_sink_token_of_version_1_beyond_float16_becomes_nan():
+    """An infinite key would give a score that passes for a masked one."""
+    rows, cache = gaussian_rows(12), KVCache(**EIGHT_BITS)
+    rows[[3, 10], :, 0, :, 5] = 1e5
+    keys = to_host(cache.read(cache.restore(uncentered_export(rows, version=1)), 0)[0])
+    expected = round_trip(rows[:, 0, 0], 8)
+    expected[3, :, 5] = np.nan
+    np.testing.assert_allclose(keys, expected, rtol=2**-11)

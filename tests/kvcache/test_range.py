@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.kvcache.codes import SINK_TOKENS
 from tests.kvcache.model import Mirror, attention
 from tests.kvcache.variants import FLOAT16, UNROTATED, USUAL, WIDE_VALUES, cases, variant
 from tests.support import ON_GPU, relative_error, to_host
@@ -15,13 +16,18 @@ each_kernel = pytest.mark.parametrize(
 
 
 def last_row(options, rows, change, dtype=np.float32, **scoring):
-    """The result and the unquantized truth, after `change(q, k, v)` on Gaussian rows."""
-    mirror = Mirror(**options, num_kv_heads=1, recent=0)
-    kv = mirror.random.standard_normal((rows, *mirror.row_shape), np.float32)
+    """The result and the unquantized truth, after `change(q, k, v)` on the step's Gaussian rows.
+
+    At 8 bits they follow the sink tokens, which are not coded.
+    """
+    mirror, first = Mirror(**options, num_kv_heads=1, recent=0), SINK_TOKENS * (options is EIGHT_BITS)
+    kv = mirror.random.standard_normal((first + rows, *mirror.row_shape), np.float32)
     q = mirror.random.standard_normal((rows, 1, options["head_dim"]), np.float32)
     k, v = mirror.layers[0].sides(kv[:, 0])
-    change(q, k, v)
-    mirror.step({mirror.new(): rows}, kv)
+    change(q, k[first:], v[first:])
+    seq = mirror.new()
+    for step in filter(len, np.split(kv, [first])):
+        mirror.step({seq: len(step)}, step)
     with np.errstate(invalid="ignore"):
         return mirror.attend(q.astype(dtype), **scoring)[-1], attention(q, k, v, **scoring)[-1]
 
@@ -44,6 +50,21 @@ def test_a_key_that_fits_its_codes_but_not_float16_is_right_or_nan(rows, gpu):
 
     found, truth = last_row(EIGHT_BITS, rows, change)
     assert np.isnan(found).all() or relative_error(found, truth) < 0.02
+
+
+@each_kernel
+@pytest.mark.parametrize("position", [0, SINK_TOKENS + 1], ids=["sink token", "marked"])
+def test_a_key_too_far_from_its_centre_is_right_or_nan(position, rows, gpu):
+    mirror = Mirror(**EIGHT_BITS, num_kv_heads=1)
+    kv, seq = mirror.random.standard_normal((SINK_TOKENS + rows, *mirror.row_shape), np.float32), mirror.new()
+    k, v = mirror.layers[0].sides(kv[:, 0])
+    k[..., 0], k[position, :, 0] = 4e4, -4e4
+    for step in np.split(kv, [SINK_TOKENS]):
+        mirror.step({seq: len(step)}, step)
+    q = np.zeros_like(mirror.queries(1))
+    q[..., 0] = 1e-4
+    found = mirror.attend(q, scale=0.01)[-1]
+    assert np.isnan(found).all() or relative_error(found, attention(q, k, v, scale=0.01)[-1]) < 0.02
 
 
 @each_kernel
@@ -91,6 +112,7 @@ def test_rounded_weights_do_not_take_the_largest_values_to_infinity(gpu):
 
 def test_reading_back_the_largest_float16_at_8_bits():
     mirror = Mirror(**EIGHT_BITS)
-    mirror.step({(seq := mirror.new()): 1}, np.full((1, *mirror.row_shape), LARGEST, np.float32))
+    seq = mirror.new(SINK_TOKENS)
+    mirror.step({seq: 1}, np.full((1, *mirror.row_shape), LARGEST, np.float32))
     for side in mirror.cache.read(seq, 0, np.float16):
-        np.testing.assert_allclose(to_host(side), LARGEST, rtol=1e-3)
+        np.testing.assert_allclose(to_host(side)[-1], LARGEST, rtol=2e-3)

@@ -6,7 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import qdequant
-from qdequant.dtypes import FLOAT_NAMES
+from qdequant.dtypes import FLOAT_NAMES, float_type
 from qdequant.formats import FORMATS, find_format
 from qdequant.ops.linear import plan
 from tests.ops.products import (
@@ -39,6 +39,16 @@ def check(x, weight, gate=None, out_offset=0, **options):
 
 def picks_of(shape, experts, seed=0):
     return np.random.default_rng(seed).integers(0, experts, shape).astype(np.int32)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_mean_in_x_meets_grouped_experts_with_a_minimum(dtype):
+    """Each row of weights adds up to nothing, so that an error which moves a whole group of them shows."""
+    trained = np.random.default_rng(0).normal(0, 0.02, (2, 2, 16, 512)).astype(np.float32)
+    packed = [qdequant.quantize(to_device(stack - stack.mean(-1, keepdims=True)), "Q5_K") for stack in trained]
+    weight, gate = ((stack, to_host(qdequant.dequantize(stack))) for stack in packed)
+    x = (activations((12, 1, 512), "float32", scale=1) + 3).astype(float_type(dtype))
+    check(x, weight, gate, experts=picks_of((12, 2), 2), expert_weights=activations((12, 2), scale=1))
 
 
 @each_gpu
