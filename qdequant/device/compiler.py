@@ -17,8 +17,12 @@ def compile_for_gpu(source: str, compute_capability: int) -> bytes:
     known = max(number for number in _nvrtc().nvrtcGetSupportedArchs()[1] if number <= compute_capability)
     if known < compute_capability:
         return compile_to_ptx(source, known).encode()
-    suffix = "a" if known == HOPPER else ""  # for `wgmma`
-    return _compile(source, "CUBIN", f"--gpu-architecture=sm_{known}{suffix}")
+    return _compile(source, "CUBIN", f"--gpu-architecture={cubin_target(known)}")
+
+
+def cubin_target(compute_capability: int) -> str:
+    suffix = "a" if compute_capability == HOPPER else ""  # for `wgmma`
+    return f"sm_{compute_capability}{suffix}"
 
 
 def assemble_for_gpu(ptx: str, compute_capability: int) -> bytes:

@@ -1,4 +1,4 @@
-"""The cache's kernels assemble for the GPUs that the tests do not run on, and every variant has a shape there."""
+"""Hopper's prefill assembles well under CUDA 12 too, and every variant has a shape on GPUs that are not here."""
 
 import dataclasses
 import itertools
@@ -9,27 +9,12 @@ import pytest
 from qdequant.device import AMPERE
 from qdequant.device.compiler import compile_to_ptx
 from qdequant.kvcache import shapes
-from qdequant.kvcache.sources import attend_source, store_source
+from qdequant.kvcache.sources import attend_source
 from qdequant.kvcache.variant import Side, Variant
 from tests.kvcache.variants import GEFORCE, HOPPER
 from tests.ptxas import assemble, assert_no_spills
 
 USUAL = Variant(Side.of(128, 8, True, None), Side.of(128, 4, True, None))
-DEEPSEEK = Variant.of_latent(Side.of(576, 8, True, None), 512)
-
-
-@pytest.mark.emulator
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_100", "sm_120"])
-@pytest.mark.parametrize("kernel", ["store", "decode", "prefill", "latent"])
-def test_no_spills(kernel, architecture, backend, tmp_path):
-    gpu = dataclasses.replace(backend.driver.properties(), **GEFORCE)
-    text = {
-        "store": store_source(USUAL, False),
-        "decode": attend_source(USUAL, shapes.decode_shape(gpu, USUAL, 1, fresh=False), False),
-        "prefill": attend_source(USUAL, shapes.prefill_shape(gpu, USUAL, fresh=False), False),
-        "latent": attend_source(DEEPSEEK, shapes.decode_shape(gpu, DEEPSEEK, 2, fresh=False), False),
-    }[kernel]
-    assert_no_spills(assemble(compile_to_ptx(text, AMPERE), architecture, tmp_path))
 
 
 @pytest.mark.emulator

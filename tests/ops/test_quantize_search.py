@@ -10,11 +10,9 @@ from benchmarks.quantize_errors import cases, errors
 from qdequant.device import AMPERE
 from qdequant.device.compiler import compile_to_ptx
 from qdequant.formats import find_format, reference
-from qdequant.ops.quantize import SEARCHED_TYPES, WRITABLE_TYPES
+from qdequant.ops.quantize import SEARCHED_TYPES
 from qdequant.ops.quantize.source import source_for
 from tests.ops.quantized import RECORD, case_name, digest, packed, round_trip, trained
-from tests.ptxas import assemble, assert_no_spills
-from tests.support import ON_GPU
 
 RECORDED = json.loads(RECORD.read_text())
 LEVEL_DIVISORS = {"IQ2_XXS": 8, "IQ2_XS": 8, "IQ2_S": 8, "IQ3_XXS": 4, "IQ3_S": 1}
@@ -126,12 +124,6 @@ def test_no_block_is_worse_than_plain_rounding(name):
     plain, searched = (relative_errors(round_trip(x, name, importance=given), x) for given in (None, np.ones(32)))
     assert (searched <= plain * 1.001).all()
     assert searched.sum() < 0.97 * plain.sum()
-
-
-@pytest.mark.emulator
-@pytest.mark.parametrize("name", WRITABLE_TYPES if ON_GPU else ["Q5_K", "IQ2_S"])
-def test_no_spills(name, tmp_path):
-    assert_no_spills(assemble(compile_to_ptx(source_for(find_format(name), True).text, AMPERE), "sm_90", tmp_path))
 
 
 @pytest.mark.gpu

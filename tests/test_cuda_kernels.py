@@ -1,0 +1,207 @@
+"""No kernel of kernels/, as NVRTC compiles it for a GPU, calls into the driver or takes local memory unawares."""
+
+import functools
+import itertools
+import re
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from qdequant.device import Properties, get_backend
+from qdequant.files.model import read_model
+from qdequant.formats import find_format
+from qdequant.kvcache import shapes
+from qdequant.kvcache.plans import is_chained
+from qdequant.kvcache.sources import attend_source, store_source
+from qdequant.kvcache.variant import Side, Variant
+from qdequant.models.engine.sampler import Sampler
+from qdequant.models.layers.delta_rule import DeltaRule, DeltaShape
+from qdequant.models.layers.kernels import Kernels
+from qdequant.models.layers.moe import TopExperts
+from qdequant.models.layers.norm import RMSNorm
+from qdequant.models.layers.rope import Rope
+from qdequant.models.loader import build_decoder, read_config
+from qdequant.ops.quantize.recipes import WRITABLE_TYPES
+from qdequant.ops.quantize.source import source_for
+from qdequant.quantizer import error, finite, guess
+from tests.models import samples
+from tests.ops.planning import MACHINES
+from tests.ptxas import ALL_PLANS, assert_no_spills, compile_cuda, local_bytes
+from tests.support import ROOT, pretending
+
+pytestmark = pytest.mark.emulator
+
+GPUS = {"sm_75": Properties("T4", 75, 40, 64 * 1024, 64 * 1024), **MACHINES}
+
+GEFORCE_BLACKWELL = "sm_120", "sm_121"
+KNOWN_SPILLS = [
+    # The sums take nearly all of a thread's 255 registers, and fewer columns would read the cache more often.
+    ("latent, prefill.*", "kvcache/mma/attend.cu", MACHINES, 24),
+    ("latent, decode .*", "kvcache/mma/attend.cu", ["sm_100"], 16),
+    ("512 at 8 bits, prefill.*", "kvcache/mma/attend.cu", ["sm_80", "sm_90", "sm_100", *GEFORCE_BLACKWELL], 32),
+    # The same, but only since marked groups take a few registers more.
+    ("256 at 8 bits, decode .*", "kvcache/mma/attend.cu", GEFORCE_BLACKWELL, 8),
+    ("128 at 4 bits, prefill with k=", "kvcache/mma/attend.cu", ["sm_100", *GEFORCE_BLACKWELL], 24),
+    ("80 at 8 and 3 bits, prefill.*", "kvcache/mma/attend.cu", ["sm_86", "sm_89"], 16),
+    # The widest sums leave 48 registers to a thread that unpacks, and few beside them to one that multiplies.
+    ("256 at 8 bits, prefill.*", "kvcache/wgmma/attend.cu", ["sm_90"], 64),
+    # A block of 1,024 threads has 64 registers for each.
+    ("(usual|large) model", "model/sample/sample.cu", GEFORCE_BLACKWELL, 8),
+    # A thread holds 64 values each of the residual, the branch and the weights. Rows of 12,288 still fit.
+    ("large model", "model/norm.cu", MACHINES, 32),
+    # Heads of 128 pass the registers that the launch bounds allow.
+    ("large model", "model/delta/prepare.cu", MACHINES, 8),
+    ("large model", "model/delta/step.cu", ["sm_86", "sm_89", "sm_100", *GEFORCE_BLACKWELL], 32),
+]
+"""All uses of local memory, as NVRTC 13.5 compiles: the cases, the file, the GPUs, and a thread's most bytes."""
+
+
+def variant_of(width, k_bits, v_bits):
+    return Variant(Side.of(width, k_bits, True, None), Side.of(width, v_bits, True, None))
+
+
+VARIANTS = {
+    "64 at 8 bits": variant_of(64, 8, 8),
+    "128 at 8 bits": variant_of(128, 8, 8),
+    "256 at 8 bits": variant_of(256, 8, 8),
+    "512 at 8 bits": variant_of(512, 8, 8),
+    "128 at 4 bits": variant_of(128, 4, 4),
+    "80 at 8 and 3 bits": variant_of(80, 8, 3),
+    "128 at 16 bits": variant_of(128, 16, 16),
+    "latent": Variant.of_latent(Side.of(576, 8, True, None), 512),
+}
+ATTEND_SHAPES = {
+    "decode": functools.partial(shapes.decode_shape, column_tiles=1, fresh=False),
+    "decode of 16 columns": functools.partial(shapes.decode_shape, column_tiles=2, fresh=False),
+    "decode with k=": functools.partial(shapes.decode_shape, column_tiles=2, fresh=True),
+    "prefill": functools.partial(shapes.prefill_shape, fresh=False),
+    "prefill with k=": functools.partial(shapes.prefill_shape, fresh=True),
+}
+
+
+def cache_sources(variant, kernel, gpu):
+    if kernel == "store":
+        return {store_source(variant, is_chained(gpu))}
+    return {attend_source(variant, ATTEND_SHAPES[kernel](gpu, variant), is_chained(gpu))}
+
+
+def sample_model_sources(gpu):
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, pretending(**vars(gpu)):
+        stored = read_model(samples.write("qwen35moe", Path(folder, "model.gguf")))
+        decoder, loader = build_decoder(get_backend(), *read_config(stored))
+        Sampler(loader.kernels, decoder.vocab_size, 1)
+    return loader.kernels.cuda_sources
+
+
+def layer_sources(gpu, vocab_size, delta=None, **config):
+    """The kernels whose registers grow with a model's sizes, which in the samples are tiny."""
+    with pretending(**vars(gpu)):
+        loader = mock.MagicMock(kernels=Kernels(get_backend()), config=mock.Mock(**config))
+        loader.weights.values = lambda name, shape: np.ones(shape)
+        RMSNorm(loader, "norm")
+        TopExperts(loader)
+        for is_interleaved in False, True:
+            Rope(loader, mock.Mock(channels=config["head_dim"]), is_interleaved)
+        if delta:
+            DeltaRule(loader.kernels, delta)
+        Sampler(loader.kernels, vocab_size, 1)
+    return loader.kernels.cuda_sources
+
+
+def quantize_sources(name, gpu):
+    return {source_for(find_format(name), has_importance).text for has_importance in (False, True)}
+
+
+FROM_AMPERE = {
+    **{
+        f"{name}, {kernel}": functools.partial(cache_sources, variant, kernel)
+        for (name, variant), kernel in itertools.product(VARIANTS.items(), ["store", *ATTEND_SHAPES])
+    },
+    "sample model": sample_model_sources,
+    "usual model": functools.partial(
+        layer_sources, vocab_size=151936, hidden_size=4096, head_dim=128, num_experts=128, experts_per_token=8
+    ),
+    "large model": functools.partial(
+        layer_sources,
+        vocab_size=262144,
+        hidden_size=16384,
+        head_dim=256,
+        num_experts=512,
+        experts_per_token=10,
+        delta=DeltaShape(key_heads=16, value_heads=64, head_dim=128, taps=4, epsilon=1e-6),
+    ),
+}
+ON_ANY_GPU = {
+    **{name: functools.partial(quantize_sources, name) for name in WRITABLE_TYPES},
+    "quantizer": lambda gpu: {error._SOURCE, finite._SOURCE, guess._SOURCE},
+}
+SOURCES = FROM_AMPERE | ON_ANY_GPU
+"""Each case's name, and the function that gives its CUDA C++ for a GPU."""
+
+ALL_CASES = [*itertools.product(FROM_AMPERE, MACHINES), *itertools.product(ON_ANY_GPU, GPUS)]
+SAMPLE = [
+    ("128 at 8 bits, store", "sm_120"),
+    ("128 at 8 bits, decode", "sm_120"),
+    ("128 at 8 bits, prefill with k=", "sm_89"),
+    ("128 at 8 bits, prefill with k=", "sm_90"),
+    ("128 at 4 bits, decode", "sm_80"),
+    ("latent, decode of 16 columns", "sm_100"),
+    ("sample model", "sm_120"),
+    ("BF16", "sm_75"),
+    ("Q8_0", "sm_80"),
+    ("MXFP4", "sm_86"),
+    ("Q6_K", "sm_89"),
+    ("Q5_K", "sm_90"),
+    ("IQ4_NL", "sm_100"),
+    ("IQ2_XXS", "sm_120"),
+    ("quantizer", "sm_121"),
+]
+
+
+def file_of(source):
+    return re.search(r'^#line 1 "(.+\.cu)"$', source, re.MULTILINE)[1]
+
+
+def known_bytes(name, file, machine):
+    matching = (
+        nbytes
+        for cases, own_file, machines, nbytes in KNOWN_SPILLS
+        if re.fullmatch(cases, name) and file == own_file and machine in machines
+    )
+    return max(matching, default=0)
+
+
+@pytest.mark.parametrize(("name", "machine"), ALL_CASES if ALL_PLANS else SAMPLE)
+def test_no_call_into_the_driver_and_no_unknown_local_memory(name, machine):
+    for source in SOURCES[name](GPUS[machine]):
+        report = compile_cuda(source, GPUS[machine].compute_capability)
+        assert local_bytes(report) <= known_bytes(name, file_of(source), machine), f"{file_of(source)}\n{report}"
+        assert "Performance Loss" not in report  # as when ptxas makes each `wgmma` wait for the one before
+
+
+def test_the_sample_has_every_file():
+    folder = ROOT / "kernels"
+    covered = {file_of(source) for name, machine in SAMPLE for source in SOURCES[name](GPUS[machine])}
+    assert covered == {path.relative_to(folder).as_posix() for path in folder.rglob("*.cu")}
+
+
+def test_a_call_to_the_drivers_copy_is_caught():
+    source = """extern "C" __global__ void copy(char* from, unsigned to, unsigned size, unsigned barrier) {
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                     ::"r"(to), "l"(from), "r"(size), "r"(barrier));
+    }"""
+    assert_no_spills(compile_cuda(source.replace("::cluster", "::cta"), 120))
+    with pytest.raises(AssertionError, match="__cuda_syscall_cp_async_bulk"):
+        compile_cuda(source, 120)
+
+
+def test_a_local_array_is_seen():
+    source = """extern "C" __global__ void look_up(int* data) {
+        int local[300];
+        for (int i = 0; i < 300; ++i) local[i] = data[i];
+        data[0] = local[data[300]];
+    }"""
+    assert local_bytes(compile_cuda(source, 80)) == 1200
