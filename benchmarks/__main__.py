@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _lacking_inputs(arguments: argparse.Namespace) -> dict[str, str]:
     """By suite."""
-    lacking = {} if arguments.vectors else {"generate": "--vectors"}
+    lacking = {} if arguments.vectors else dict.fromkeys(("generate", "waits"), "--vectors")
     if not (arguments.model and (arguments.tokens or arguments.text)):
         lacking["model"] = "--model, and --text or --tokens"
     if not importlib.util.find_spec("diffusers"):
@@ -63,9 +63,9 @@ def _parser() -> argparse.ArgumentParser:
     scored.add_argument("--tokens", type=Path, help='or its token ids: JSON whose "chunks" are lists of them')
     parser.add_argument("--source", type=Path, help="a 16-bit GGUF, for the quantize and whole_files suites")
     parser.add_argument("--imatrix", type=Path, help="its importance matrix, for the quantize suite")
-    parser.add_argument("--vectors", type=Path, help="a GGUF with a tensor of each type, for the generate suite")
+    parser.add_argument("--vectors", type=Path, help="a GGUF with a tensor of each type, for generate and waits")
     parser.add_argument(
-        "--shapes", nargs="+", choices=SHAPES, default=(), help="the models that it times; default: all"
+        "--shapes", nargs="+", choices=SHAPES, default=(), help="the models that they time; default: all"
     )
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the JSON; default: results")
     return parser

@@ -18,6 +18,7 @@ SUITES = (
     "files",
     "model",
     "generate",
+    "waits",
     "pytorch",
     "quantize",
     "whole_files",

@@ -93,7 +93,7 @@ def test_a_value_beyond_the_range_gives_nan(options, dtype, rows, gpu):
 @pytest.mark.parametrize("options", cases([FLOAT16, EIGHT_BITS, UNROTATED[0]]))
 def test_the_largest_float16_is_a_value_like_any(options, dtype, rows, gpu):
     def change(q, k, v):
-        v[...] = -LARGEST
+        v[...], q[...] = -LARGEST, 0  # so that the keys' rounding does not weigh them against the sink tokens
 
     found, truth = last_row(options, rows, change, dtype)
     np.testing.assert_allclose(found, truth, rtol=2e-3)

@@ -136,7 +136,7 @@ def test_loaded_and_offloaded_models(name, page):
 def test_the_modules_that_diffusers_keeps_in_float32_are_not_rounded():
     source = small_models.wan()
     source.save_config("wan")
-    halves = {"condition_embedder.time_embedder.linear_1.weight", "patch_embedding.weight"}
+    halves = {"condition_embedder.text_embedder.linear_1.weight", "patch_embedding.weight"}
     tensors = {name: values.half() if name in halves else values for name, values in source.state_dict().items()}
     matrices = {name: values for name, values in tensors.items() if re.search(r"(attn\d.to|ffn).*weight", name)}
     qdequant.save("wan.gguf", tensors | quantized(matrices)[0], {"general.architecture": "wan"})

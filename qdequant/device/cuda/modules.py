@@ -23,6 +23,7 @@ from qdequant.device.driver import DEFAULT_SHARED_BYTES, Geometry
 from qdequant.structs import Struct
 
 _dropped: dict[int, collections.deque[cupy.cuda.Module]] = collections.defaultdict(collections.deque)
+_shared_limit_lock = threading.Lock()
 
 
 class CudaModule(cupy.RawModule):  # type: ignore[misc]
@@ -47,8 +48,9 @@ class CudaModule(cupy.RawModule):  # type: ignore[misc]
 
     def entry(self, name: str, parameters: Struct, max_shared_bytes: int = 0) -> "CudaKernel":
         kernel = CudaKernel(self, name, parameters)
-        if max_shared_bytes > DEFAULT_SHARED_BYTES and max_shared_bytes > kernel.max_dynamic_shared_size_bytes:
-            kernel.max_dynamic_shared_size_bytes = max_shared_bytes
+        with _shared_limit_lock:  # or a thread that needs less could undo what another has just raised
+            if max_shared_bytes > DEFAULT_SHARED_BYTES and max_shared_bytes > kernel.max_dynamic_shared_size_bytes:
+                kernel.max_dynamic_shared_size_bytes = max_shared_bytes
         return kernel
 
     def address_of(self, symbol: str) -> int:

@@ -36,13 +36,14 @@ def largest(factors: Factors) -> Float:
 
 def weights(code_pairs: Sequence[Int], factors: Factors, row_factor: Float) -> list[Int]:
     """The codes' weights times `row_factor`, in `halves.CODE_UNIT`."""
-    d, dmin = factors.d * _SCALE_LIMIT * row_factor, factors.dmin * row_factor
-    ratio = _ratio(dmin, d)
-    d_pair, negated_ratio, remainder = (
-        packed_words([value], "float16")[0] for value in (d, -ratio, d.fma(ratio, -dmin))
+    d = factors.d * _SCALE_LIMIT
+    ratio = _ratio(factors.dmin, d)  # without the row's factor, which takes shuffles that it need not wait for
+    remainder = d.fma(-ratio, factors.dmin)
+    d_pair, ratio_pair, remainder_pair = (
+        packed_words([value], "float16")[0] for value in (d * row_factor, ratio, remainder * row_factor)
     )
-    scale, minimum = _scale_pair(factors.scale), _minimum_pair(factors.minimum)
-    zero, offset = halves.multiply_pairs(minimum, negated_ratio), halves.multiply_pairs(minimum, remainder)
+    scale, minimum = _scale_pair(factors.scale), _negated_minimum_pair(factors.minimum)
+    zero, offset = halves.multiply_pairs(minimum, ratio_pair), halves.multiply_pairs(minimum, remainder_pair)
     return [halves.fma_pairs(halves.fma_pairs(pair, scale, zero), d_pair, offset) for pair in code_pairs]
 
 
@@ -60,6 +61,6 @@ def _scale_pair(scale: Int) -> Int:
     return halves.fma_pairs(above_base, *(halves.constant_pair(scale.code, value) for value in (step, -_BASE * step)))
 
 
-def _minimum_pair(minimum: Int) -> Int:
-    """`minimum * halves.CODE_UNIT` in both halves."""
-    return halves.multiply_pairs(minimum * _BOTH_HALVES, halves.constant_pair(minimum.code, halves.LARGEST_POWER))
+def _negated_minimum_pair(minimum: Int) -> Int:
+    """`-minimum * halves.CODE_UNIT` in both halves."""
+    return halves.multiply_pairs(minimum * _BOTH_HALVES, halves.constant_pair(minimum.code, -halves.LARGEST_POWER))
