@@ -1,6 +1,7 @@
 """The `qdequant` command."""
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
@@ -33,7 +34,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = arguments.pop("command")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model's text need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    with contextlib.redirect_stderr(sys.stderr or io.StringIO()):  # if it is closed, `print` would take stdout
+        return _exit_status(command, arguments)
+
+
+def _exit_status(command: Callable[..., None], arguments: dict[str, Any]) -> int:
     try:
+        if sys.stdout is None:
+            raise ValueError("stdout is closed, so the output has nowhere to go")
         command(**arguments)
         sys.stdout.flush()
     except BrokenPipeError:

@@ -42,14 +42,12 @@ def run(
     prefix_cache: bool,
     **sampling: Any,
 ) -> None:
-    if sys.stdout is None:
-        raise ValueError("stdout is closed, so the reply has nowhere to go")
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")  # the locale's might lack some of the reply's characters
     is_conversation = prompt is None and stdin_is_terminal()
     chat = chat or system is not None or thinking is not None
     history = [] if system is None else [{"role": "system", "content": checked(system, "the system message")}]
-    with contextlib.redirect_stderr(sys.stderr or io.StringIO()), contextlib.ExitStack() as terminal:
+    with contextlib.ExitStack() as terminal:
         with GGUFFile(path) as file:
             config, stored = read_config(model_of(file))
             text, context = Text(stored.metadata), min(capacity or config.default_capacity, config.context_length)

@@ -34,6 +34,24 @@ def test_ptx_needs_no_device(run, monkeypatch, qtype):
 
 
 @pytest.mark.parametrize("command", ["verify", "inspect", "convert"])
+def test_a_closed_stdout_is_named_before_any_work(run, model, monkeypatch, command):
+    target = model.with_name("out.safetensors")
+    with monkeypatch.context() as closing:
+        closing.setattr(sys, "stdout", None)
+        run(command, model, *[target] * (command == "convert")).assert_failed("stdout is closed")
+    assert not target.exists()
+
+
+def test_a_closed_stderr_stops_no_work_and_sends_no_error_to_stdout(run, model, monkeypatch):
+    target = model.with_name("out.safetensors")
+    with monkeypatch.context() as closing:
+        closing.setattr(sys, "stderr", None)
+        assert run("convert", model, target).status == 0
+        assert run("inspect", target) == (1, "", "")
+    assert target.exists()
+
+
+@pytest.mark.parametrize("command", ["verify", "inspect", "convert"])
 def test_a_bad_file_gives_one_line(run, tmp_path, command):
     path, rest = tmp_path / "two\nlines.gguf", [tmp_path / "out.safetensors"] if command == "convert" else []
     run(command, path, *rest).assert_failed("two\\nlines.gguf: No such file or directory")
