@@ -324,6 +324,9 @@ def test_what_a_template_would_drop_is_refused_by_name(source, messages, cause):
 
 
 USERS = each_message("{% if m.role == 'user' %}U:{{ m.content }};{% endif %}")
+ONE_SYSTEM = each_message(
+    "{{ raise_exception('too late') if m.role == 'system' and not loop.first }}{{ m.role }}:{{ m.content }};"
+)
 
 
 @pytest.mark.parametrize(
@@ -332,11 +335,19 @@ USERS = each_message("{% if m.role == 'user' %}U:{{ m.content }};{% endif %}")
         ("{% if messages[0].role == 'system' %}S:{{ messages[0].content }};{% endif %}" + USERS, "S:a\n\nb;U:c;"),
         ("S:{{ (messages | selectattr('role', 'eq', 'system') | list)[-1].content }};" + USERS, "S:a\n\nb;U:c;"),
         (USERS, "U:a\n\nb\n\nc;"),
+        (ONE_SYSTEM, "system:a\n\nb;user:c;"),
+        ("gemma", "<start_of_turn>user\na\n\nb\n\nc<end_of_turn>\n<start_of_turn>model\n"),
     ],
-    ids=["the first", "the last", "none"],
+    ids=["the first", "the last", "none", "a second is refused", "Gemma's"],
 )
 def test_instructions_reach_a_template_that_reads_one_or_none(source, expected):
     assert prompt(source, [system("a"), {"role": "developer", "content": parts("b")}, user("c")])[0] == expected
+
+
+@pytest.mark.parametrize("start", [[], [system("a"), system("b")]])
+def test_a_templates_refusal_of_a_later_system_message_stands(start):
+    with pytest.raises(ValueError, match="refuses these messages: too late"):
+        prompt(ONE_SYSTEM, [*start, user("c"), assistant("d"), system("e"), user("f")])
 
 
 # ------------------------------------------------------------------------------- files that lack or mistype something

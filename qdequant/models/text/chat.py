@@ -10,7 +10,7 @@ from qdequant.models.text.escaping import escape_special_tokens, split_escaped
 from qdequant.models.text.extra import require
 from qdequant.models.text.losses import find_losses
 from qdequant.models.text.messages import Message, read_messages, text_of
-from qdequant.models.text.template import Renderer
+from qdequant.models.text.template import MessagesError, Renderer
 from qdequant.models.text.tokenizer import Tokenizer
 
 _CHANNEL, _FINAL_CHANNEL = "<|channel|>", "<|channel|>final<|message|>"
@@ -54,17 +54,30 @@ class Chat:
         ends = {f"{role}_token": self._tokenizer.text_of(role) for role in ("bos", "eos")}
         render = Renderer(self._source, add_generation_prompt=True, **ends, **variables)
         adapted = [self._capabilities.adapt(message, render) for message in messages]
-        rendered = render(adapted)
+        try:
+            rendered = render(adapted)
+        except MessagesError:
+            # Clients send a system message and then the developer's, and many templates refuse a second one.
+            instruct = {i for i, message in enumerate(messages) if message["role"] in _INSTRUCTING_ROLES}
+            repeated = {i for i in instruct if i - 1 in instruct}
+            if repeated and (joined := self._render_moved(messages, repeated, render)):
+                return joined
+            raise
         if not (losses := find_losses(adapted, self._source, render)):
             return rendered
-        if moved := _move_instructions(messages, {loss.position for loss in losses}):
-            adapted = [self._capabilities.adapt(message, render) for message in moved]
-            if not find_losses(adapted, self._source, render):
-                return render(adapted)
+        if moved := self._render_moved(messages, {loss.position for loss in losses}, render):
+            return moved
         position, what = min(losses, key=lambda loss: messages[loss.position]["role"] in _INSTRUCTING_ROLES)
         raise ValueError(
             f"the chat template would drop {what} of messages[{position}], whose role is {messages[position]['role']!r}"
         )
+
+    def _render_moved(self, messages: list[Message], lost: set[int], render: Renderer) -> str | None:
+        """The prompt's text with those system messages joined to others, or None if it would still lack something."""
+        if (moved := _move_instructions(messages, lost)) is None:
+            return None
+        adapted = [self._capabilities.adapt(message, render) for message in moved]
+        return None if find_losses(adapted, self._source, render) else render(adapted)
 
 
 def _thinking_variables(thinking: object) -> dict[str, Any]:

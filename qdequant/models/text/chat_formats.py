@@ -57,6 +57,7 @@ def _deepseek(name: str) -> str:
 _DEEPSEEK_END = _deepseek("end▁of▁sentence")
 
 # Gemma has no turn for the system, whose text leads the user's next one.
+# Two system messages get a blank line between them, where llama.cpp runs them together.
 _GEMMA = """\
 {% for message in messages %}
   {% if message.role not in ('system', 'user', 'assistant') %}UNKNOWN_ROLE{% endif %}
@@ -65,7 +66,7 @@ _GEMMA = """\
     {{- '<end_of_turn>\\n' if follows_system }}{{ '<start_of_turn>model\\n' -}}
   {% elif not follows_system %}
     {{- '<start_of_turn>user\\n' -}}
-  {% elif message.role == 'user' and loop.previtem.content | trim %}
+  {% elif loop.previtem.content | trim %}
     {{- '\\n\\n' -}}
   {% endif %}
   {{- message.content | trim }}{{ '<end_of_turn>\\n' if message.role != 'system' or loop.last -}}
@@ -143,7 +144,7 @@ NAMED_TEMPLATES = {
         end="Assistant:",
     ),
 }
-"""llama.cpp's built-in formats, for the families of model that run here. Each gives the text that llama.cpp does."""
+"""llama.cpp's built-in formats, for the families of model that run here. Each gives llama.cpp's text."""
 
 # gpt-oss was trained with this header and with channels, which the format that llama.cpp names after it leaves out.
 _HARMONY = (
