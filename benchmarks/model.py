@@ -41,7 +41,6 @@ class Scorer:
     def __init__(self, file: GGUFFile) -> None:
         self._backend, (self.config, stored) = get_backend(), read_config(model_of(file))
         self._decoder, self._loader = build_decoder(self._backend, self.config, stored)
-        self._loader.weights.allocate(self._backend)
         self._loader.weights.upload(self._backend, progress=False)
 
     def logits(self, setting: Setting, chunks: list[list[int]]) -> Array:

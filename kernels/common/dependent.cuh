@@ -2,8 +2,11 @@
 #pragma once
 #include "instructions.cuh"
 
-// Lets the next kernel start, and waits for the one ahead to end. Until then a kernel may read only constant memory.
-// A block with nothing to do must come here too, or its kernel could end before the one ahead. Twice does no harm.
+// Lets the next kernel start, and waits for the one ahead to end. Until then a kernel may read only constant memory,
+// and prefetch. A block with nothing to do must come here too, or its kernel could end before the one ahead.
+// Twice does no harm.
 DEVICE void take_turn() {
     if constexpr (IS_DEPENDENT) asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");
 }
+
+DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

@@ -69,7 +69,21 @@ DEVICE void append_side(const StoreParameters& given) {
     }
 }
 
+// A model's weights push the sink tokens and the centre out of the L2, and both this kernel and `attend` wait for them.
+template <typename S>
+DEVICE void prefetch_sink_tokens(const StoreParameters& given) {
+    constexpr int LINE_BYTES = 128;
+    const RowFragment<S, 1> fragment(given.memory.kv_heads);
+    if (!S::HAS_SINK_TOKENS || header().spill || fragment.row >= min(given.rows, header().rows)) return;
+    const Entry entry = entry_of_row(section_of(given.memory), fragment.row);
+    const CachedHead head(given.memory, nullptr, entry.slot, fragment.head);
+    for (int line = fragment.first; line * LINE_BYTES < S::SinkTokens::TILE_BYTES; line += S::GROUPS * GROUP_LANES) {
+        prefetch_to_l2(head.sink_token_tile<S>() + line * LINE_BYTES);
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) append_few(const StoreParameters given) {
+    if constexpr (IS_DEPENDENT) for_own_side([&]<typename S>(S) { prefetch_sink_tokens<S>(given); });
     for_stored_side([&]<typename S>(S) { append_side<S, true>(given); });
 }
 

@@ -60,4 +60,3 @@ DEVICE u32 rank_of(float value) {
 DEVICE float value_of_rank(u32 rank) { return __uint_as_float(rank >> 31 ? rank & 0x7fffffff : ~rank); }
 
 // Only a hint, so it may come before `take_turn`.
-DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

@@ -42,6 +42,10 @@ def compile_to_ptx(source: str, compute_capability: int, *options: str) -> str:
     return _compile(source, "PTX", f"--gpu-architecture=compute_{compute_capability}", *options).decode().rstrip("\0")
 
 
+def version() -> tuple[int, ...]:
+    return tuple(_nvrtc().nvrtcVersion()[1:])
+
+
 def _nvrtc() -> Any:
     try:
         from cuda.bindings import nvrtc
@@ -57,7 +61,7 @@ def _nvrtc() -> Any:
 
 def _compile(source: str, product: str, *options: str) -> bytes:
     nvrtc, encoded = _nvrtc(), [option.encode() for option in (*_OPTIONS, *options)]
-    key = f"{nvrtc.nvrtcVersion()[1:]} {encoded} {source}"
+    key = f"{version()} {encoded} {source}"
     return disk_cache.remembered(key, lambda: _run(nvrtc, source, product, encoded))
 
 

@@ -11,17 +11,26 @@ from pathlib import Path
 
 def remembered(key: str, build: Callable[[], bytes]) -> bytes:
     """What `build` gave for `key` before, if that is still on disk and intact; else what it gives now."""
-    if (folder := _user_folder()) is None:
-        return build()
-    path = folder / f"{_digest(key.encode())}.built"
-    with contextlib.suppress(OSError):
-        checksum, _, content = path.read_bytes().partition(b"\n")
-        if checksum == _digest(content).encode():
-            return content
-    content = build()
-    with contextlib.suppress(OSError):
-        _write_atomically(path, _digest(content).encode() + b"\n" + content)
+    if (content := recall(key)) is None:
+        content = build()
+        if path := _path_of(key):
+            with contextlib.suppress(OSError):
+                _write_atomically(path, _digest(content).encode() + b"\n" + content)
     return content
+
+
+def recall(key: str) -> bytes | None:
+    if path := _path_of(key):
+        with contextlib.suppress(OSError):
+            checksum, _, content = path.read_bytes().partition(b"\n")
+            if checksum == _digest(content).encode():
+                return content
+    return None
+
+
+def _path_of(key: str) -> Path | None:
+    folder = _user_folder()
+    return folder and folder / f"{_digest(key.encode())}.built"
 
 
 def _digest(content: bytes) -> str:

@@ -28,7 +28,7 @@ from qdequant.device.driver import (
 )
 from qdequant.device.host_bytes import Bytes, check_intact, copy_bytes
 from qdequant.device.interop import Interop, from_host_dlpack, is_on_gpu, is_torch_tensor, stream_handle
-from qdequant.device.memory import Advance, Array, DeviceMemory
+from qdequant.device.memory import Array, DeviceMemory
 from qdequant.structs import Struct
 
 # The oldest GPU that runs every kernel, with few multiprocessors so that small inputs still split and loop.
@@ -129,7 +129,7 @@ class _EmulatedDriver(Driver):
         return _EmulatedModule(self, compile_to_ptx(source, _PROPERTIES.compute_capability))
 
     def compile_ptx(self, text: str) -> None:
-        self.load_ptx(text)
+        """Modules are parsed as they load."""
 
     def compile_cuda(self, source: str) -> None:
         compile_to_ptx(source, _PROPERTIES.compute_capability)
@@ -181,18 +181,18 @@ class _EmulatedMemory(DeviceMemory):
     def hold_for_queued_work(self, array: Array) -> None:
         """Nothing is ever queued."""
 
-    def allocate_all(self, sizes: Sequence[int]) -> list[Array]:
+    def upload_all(self, hosts: Sequence[Sequence[Bytes]], advance: Callable[[int], object]) -> list[Array]:
+        sizes = [sum(piece.size for piece in pieces) for pieces in hosts]
         try:
-            return [np.empty(size, np.uint8) for size in sizes]
+            arrays = [np.empty(size, np.uint8) for size in sizes]
         except MemoryError:
             raise MemoryError(f"out of memory: {sum(sizes):,} bytes are needed") from None
-
-    def write_all(self, arrays: Sequence[Array], hosts: Sequence[Sequence[Bytes]], advance: Advance) -> None:
         for pieces, rest in zip(hosts, arrays, strict=True):
             for piece in pieces:
                 copy_bytes(piece, rest[: piece.size])
                 advance(piece.size)
                 rest = rest[piece.size :]
+        return arrays
 
     def download(self, array: Array) -> npt.NDArray[Any]:
         return np.array(array)

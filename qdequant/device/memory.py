@@ -17,9 +17,6 @@ Array: TypeAlias = Any
 ScratchAllocator = Callable[[tuple[int, ...], npt.DTypeLike], Array]
 """Gives a C-contiguous array, aligned to 16 bytes, that the current stream may use until the array is dropped."""
 
-Advance = Callable[[int], object]
-"""Gets each number of bytes that is done."""
-
 _scratch_allocator: contextvars.ContextVar[ScratchAllocator | None] = contextvars.ContextVar("scratch", default=None)
 
 
@@ -71,12 +68,11 @@ class DeviceMemory(ABC):
         """Keeps the array alive until the current stream's work is done, which its own stream may know nothing of."""
 
     @abstractmethod
-    def allocate_all(self, sizes: Sequence[int]) -> list[Array]:
-        """Many flat byte arrays. If they do not all fit, `MemoryError` says how much was needed, and none is kept."""
+    def upload_all(self, hosts: Sequence[Sequence[Bytes]], advance: Callable[[int], object]) -> list[Array]:
+        """Uploads many flat byte arrays, each joined from some pieces. Calls `advance` with each number of bytes done.
 
-    @abstractmethod
-    def write_all(self, arrays: Sequence[Array], hosts: Sequence[Sequence[Bytes]], advance: Advance) -> None:
-        """Fills each flat byte array from some pieces on the host."""
+        If they do not all fit, raises a `MemoryError` that says how much was needed, and keeps none of them.
+        """
 
     @abstractmethod
     def download(self, array: Array) -> npt.NDArray[Any]:

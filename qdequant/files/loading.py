@@ -29,23 +29,19 @@ def load(
         names = [names]
     chosen = model.tensors if names is None else {name: model.find(name) for name in names}
     formats = [stored.entry.format for stored in chosen.values()]
-    backend, sources = get_backend(), [[stored.data] for stored in chosen.values()]
-    with backend.driver.scope(None):
-        upload(backend, arrays := allocate_for(backend, model, sources), sources, progress)
+    sources = [[stored.data] for stored in chosen.values()]
+    arrays = upload(get_backend(), model, sources, progress)
     return {
         name: Tensor(array, format.qtype, stored.entry.shape, name)
         for (name, stored), format, array in zip(chosen.items(), formats, arrays, strict=True)
     }
 
 
-def allocate_for(backend: Backend, model: StoredModel, sources: Sequence[Sequence[Bytes]]) -> list[Array]:
-    """A device array for each source, which is a list of pieces of the model."""
-    try:
-        return backend.memory.allocate_all([sum(piece.size for piece in pieces) for pieces in sources])
-    except MemoryError as error:
-        raise MemoryError(f"{model.path}: {error}") from None
-
-
-def upload(backend: Backend, arrays: Sequence[Array], sources: Sequence[Sequence[Bytes]], progress: bool) -> None:
-    with progress_bar("load", sum(array.size for array in arrays), shown=progress) as advance:
-        backend.memory.write_all(arrays, sources, advance)
+def upload(backend: Backend, model: StoredModel, sources: Sequence[Sequence[Bytes]], progress: bool) -> list[Array]:
+    """Uploads each source, a list of pieces of the model, into one device array."""
+    with progress_bar("load", sum(piece.size for pieces in sources for piece in pieces), shown=progress) as advance:
+        try:
+            with backend.driver.scope(None):
+                return backend.memory.upload_all(sources, advance)
+        except MemoryError as error:
+            raise MemoryError(f"{model.path}: {error}") from None

@@ -1,21 +1,16 @@
 """From a file to an engine: builds the layers, sizes their state, and compiles the kernels while the weights load."""
 
-import contextlib
 import functools
-import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, NamedTuple
 
 from qdequant.device import Backend
 from qdequant.files.model import StoredModel
-from qdequant.files.progress import progress_bar
 from qdequant.models.arch import ARCHITECTURES
 from qdequant.models.checkpoint.config import Config
 from qdequant.models.checkpoint.spellings import respell
 from qdequant.models.checkpoint.weights import Weights
 from qdequant.models.engine.engine import Engine
-from qdequant.models.engine.runner import Runner, hidden_format
+from qdequant.models.engine.runner import Runner
 from qdequant.models.engine.sampler import Sampler
 from qdequant.models.engine.scheduler import Scheduler
 from qdequant.models.engine.shapes import MAX_STEP_ROWS, Shapes
@@ -23,11 +18,9 @@ from qdequant.models.engine.state import PAGE_SIZE, StateStore, pages_for
 from qdequant.models.layers.context import LayerLoader, StateShapes
 from qdequant.models.layers.decoder import Decoder
 from qdequant.models.layers.kernels import Kernels
-from qdequant.ops.dequantize.kernel import PTX
-from qdequant.ops.linear.texts import module_text
+from qdequant.models.precompile import precompiling
 from qdequant.sizes import round_up
 
-_MAX_COMPILERS = 32
 _MIXED_STEP_PRODUCTS = 2**43
 """Rows times weights. An H100 takes some 30 ms for so many, which is how long a prefill may hold up decoding."""
 _MIXED_STEP_ROWS = (256, 512, 1024, 2048)
@@ -86,15 +79,14 @@ def load_engine(
     mixed_rows = _mixed_step_rows(loader.kernels.weights_per_token)
     most_rows = max(MAX_STEP_ROWS, round_up(state.num_slots, mixed_rows))
     longest = min(config.context_length, limits.capacity)
-    shapes = Shapes(state.num_slots, min(most_rows, longest * state.num_slots, state.num_pages * PAGE_SIZE))
+    most_rows = min(most_rows, longest * state.num_slots, state.num_pages * PAGE_SIZE)
+    shapes = Shapes(state.num_slots, most_rows, has_experts=config.num_experts > 0)
     try:
-        loader.weights.allocate(backend)
+        with precompiling(loader.kernels, decoder, state, shapes, progress):
+            loader.weights.upload(backend, progress)
         backend.driver.synchronize()  # from here on, `stream` uses what this one has set up
         with backend.driver.scope(stream):
             runner = Runner(backend, decoder, sampler, state, shapes)
-        with _preparing(backend, _compile_jobs(loader.kernels, decoder, state, shapes), runner, stream, progress):
-            loader.weights.upload(backend, progress)
-        backend.driver.synchronize()
     except MemoryError as error:
         cache = f"{state.nbytes:,} bytes, which a smaller capacity or max_sequences would lessen"
         raise MemoryError(f"{error}. The cache took {cache}") from None
@@ -124,49 +116,3 @@ def _allocate_state(backend: Backend, loader: LayerLoader, limits: Limits, cache
         spare_bytes -= num_slots * slot_bytes
         num_snapshots = max(min(wanted, spare_bytes // 4 // slot_bytes, _MAX_SNAPSHOTS), _MIN_SNAPSHOTS)
     return StateStore(backend, loader.states, capacity, num_slots, num_snapshots, **cache_options)
-
-
-def _compile_jobs(
-    kernels: Kernels, decoder: Decoder, state: StateStore, shapes: Shapes
-) -> Iterator[Callable[[], object]]:
-    """A job for each kernel that any step may launch, the slowest first."""
-    driver = kernels.backend.driver
-    for source in [*state.kv_cache.sources, *kernels.cuda_sources]:
-        yield functools.partial(driver.compile_cuda, source)
-    for name in {decoder.embedding.layout.format.name, hidden_format(decoder)}:
-        yield functools.partial(driver.compile_ptx, PTX[name])
-    seen = set()
-    for spec, product in kernels.products.items():
-        for rows in reversed(shapes.head_sizes if spec.is_output_head else shapes.row_sizes):
-            for kernel in (kernel for part in product.plan(rows) for kernel in part.kernels):
-                if (text := module_text(kernel, keep_on_disk=True)) not in seen:
-                    seen.add(text)
-                    yield functools.partial(driver.compile_ptx, text)
-
-
-@contextlib.contextmanager
-def _preparing(
-    backend: Backend, jobs: Iterator[Callable[[], object]], runner: Runner, stream: object, progress: bool
-) -> Iterator[None]:
-    """Beside the body, threads compile and then record the usual graphs. The compiler releases the GIL."""
-    driver = backend.driver
-    threads = min(os.cpu_count() or 1, _MAX_COMPILERS) + 2  # one lists the jobs, and one waits to record
-    pool = ThreadPoolExecutor(threads, "qdequant-compile", driver.attach, (driver.current_device(),))
-
-    def record() -> None:
-        for future in compiling.result():
-            future.result()
-        with driver.scope(stream):
-            runner.record_usual_graphs()
-
-    try:
-        compiling = pool.submit(lambda: [pool.submit(job) for job in jobs])
-        recording = pool.submit(record)
-        yield
-        unfinished = [future for future in compiling.result() if not future.done()]
-        with progress_bar("compile", len(unfinished), progress and bool(unfinished), unit="kernel") as advance:
-            for _ in as_completed(unfinished):
-                advance(1)
-        recording.result()
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -87,8 +87,7 @@ def _start(backend: Backend, slab: Slab) -> Callable[[], _Result]:
     if slab.tensor.is_copy and isinstance(format, PlainFormat):
         return functools.partial(_copy_on_host, slab, format)
     # Unlike `to_device`, this reads even a small slab from the file: pages that are read through the map stay resident.
-    (data,) = backend.memory.allocate_all([slab.data.size])
-    backend.memory.write_all([data], [[slab.data]], lambda nbytes: None)
+    (data,) = backend.memory.upload_all([[slab.data]], lambda nbytes: None)
     source = Tensor(data, format.qtype, slab.shape)
     values = dequantize(source)
     result, check = _convert(backend, source, values, slab)

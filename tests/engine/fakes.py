@@ -114,6 +114,9 @@ class HashingRunner:
         self.num_waits = 0
         """For the ends of steps."""
 
+    def record_ahead(self):
+        return False
+
     def forward(self, batch):
         entries, rows = batch.entries.tolist(), []
         counts = [count for _, count, *_ in entries]

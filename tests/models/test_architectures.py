@@ -32,7 +32,6 @@ def test_a_prompt_has_the_logits_of_llama_cpp(name, open_sample):
 def assert_steps_match(backend, name, path, steps):
     """Each step gives the rows of three sequences of the same tokens. Padding holds NaN, where nothing writes it."""
     decoder, loader = build_decoder(backend, *read_config(model_of(samples.write(name, path))))
-    loader.weights.allocate(backend)
     loader.weights.upload(backend, progress=False)
     state = StateStore(backend, loader.states, capacity=384, num_slots=3, num_snapshots=0, k_bits=16, v_bits=16)
     state.recurrent[...] = np.nan

@@ -36,7 +36,6 @@ def layer_of(backend, tmp_path):
         path = samples.write(name, tmp_path / "model.gguf", metadata=metadata, tensors=tensors)
         config, stored = read_config(model_of(path))
         layer = build(LayerLoader(config, weights := Weights(stored), Kernels(backend), StateShapes()))
-        weights.allocate(backend)
         weights.upload(backend, progress=False)
         return layer
 

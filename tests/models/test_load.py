@@ -4,6 +4,8 @@ import functools
 import gc
 import mmap
 import sys
+import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +13,8 @@ import numpy as np
 import pytest
 
 from qdequant import emulator
-from qdequant.device import sources
+from qdequant.device import get_backend, sources
+from qdequant.models import precompile
 from qdequant.models.engine.request import EngineRequest
 from qdequant.models.engine.runner import Runner
 from qdequant.models.engine.shapes import MAX_HEAD_ROWS, MAX_STEP_ROWS, sizes_up_to
@@ -42,7 +45,7 @@ def test_every_kernel_of_every_step_is_compiled_at_load(name, open_sample, kerne
     if not ON_GPU:  # only the launches matter, and without them every sample is token 0
         monkeypatch.setattr(emulator.Module, "launch", lambda *arguments: None)
         monkeypatch.setattr(backend.memory, "allocate", np.zeros)
-    monkeypatch.setattr(Runner, "record_usual_graphs", lambda runner: None)  # which would hide a kernel left out
+    monkeypatch.setattr(precompile, "writers_digest", uuid.uuid4)  # so that no earlier load has left its note
     slots = 20
     model = open_sample(
         name, metadata={f"{name}.context_length": 2 * MAX_STEP_ROWS}, max_sequences=slots, k_bits=8, v_bits=8
@@ -57,6 +60,37 @@ def test_every_kernel_of_every_step_is_compiled_at_load(name, open_sample, kerne
         model.score([([1], random_tokens(length))])
     assert at_load
     assert [text[:300] for text in kernel_texts - at_load] == []
+
+
+def test_only_a_load_that_has_compiled_all_products_spares_the_next_one_listing_them(open_sample, monkeypatch):
+    def texts(kernels, shapes):
+        listed.append(shapes.head_sizes)
+        return ["broken"] if len(listed) == 1 else []
+
+    def compile_ptx(text):
+        assert text != "broken"
+
+    listed, digest = [], uuid.uuid4()
+    monkeypatch.setattr(precompile, "writers_digest", lambda: digest)
+    monkeypatch.setattr(precompile, "_product_texts", texts)
+    monkeypatch.setattr(get_backend().driver, "compile_ptx", compile_ptx)
+    with pytest.raises(AssertionError):
+        open_sample("llama", max_sequences=1)
+    for slots in 1, 1, 2:
+        open_sample("llama", max_sequences=slots)
+    assert [2 in sizes for sizes in listed] == [False, False, True]
+
+
+def test_an_idle_model_records_the_graphs_that_requests_will_need(open_sample, monkeypatch):
+    def record_ahead(runner, real=Runner.record_ahead):
+        return real(runner) or finished.set()
+
+    finished = threading.Event()
+    monkeypatch.setattr(Runner, "record_ahead", record_ahead)
+    model = open_sample("llama", capacity=16, max_sequences=2)
+    assert finished.wait(120)
+    monkeypatch.setattr(Runner, "_launch", None)
+    assert [len(reply.tokens) for reply in model.complete([[1], [2, 3]], max_tokens=2)] == [2, 2]
 
 
 class Traffic:

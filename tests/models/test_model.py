@@ -96,7 +96,7 @@ def test_a_model_that_does_not_fit_says_what_to_change(open_sample, backend, mon
     def fail(*arguments):
         raise MemoryError("out of memory")
 
-    monkeypatch.setattr(backend.memory, "allocate_all", fail)
+    monkeypatch.setattr(backend.memory, "upload_all", fail)
     with pytest.raises(MemoryError, match=r"\.gguf: out of memory.*smaller capacity"):
         open_sample("llama")
     monkeypatch.setattr("qdequant.models.loader.StateStore", lambda *arguments, **widths: fail())

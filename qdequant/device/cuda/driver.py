@@ -58,7 +58,8 @@ class CudaDriver(Driver):
         return CudaModule(compile_for_gpu(source, self.properties().compute_capability))
 
     def compile_ptx(self, text: str) -> None:
-        _assembled[text, runtime.getDevice()] = assemble_for_gpu(text, self.properties().compute_capability)
+        if (key := (text, runtime.getDevice())) not in _assembled:
+            _assembled[key] = assemble_for_gpu(text, self.properties().compute_capability)
 
     def compile_cuda(self, source: str) -> None:
         compile_for_gpu(source, self.properties().compute_capability)

@@ -17,7 +17,7 @@ from cupy.cuda import runtime
 from qdequant.device.cuda import bindings
 from qdequant.device.cuda.streams import is_capturing
 from qdequant.device.host_bytes import Bytes, check_intact
-from qdequant.device.memory import Advance, Array, DeviceMemory
+from qdequant.device.memory import Array, DeviceMemory
 from qdequant.device.staging import SMALLEST_PIECE, Staging, Transfer
 from qdequant.sizes import round_up
 
@@ -89,17 +89,15 @@ class CudaMemory(DeviceMemory):
     def hold_for_queued_work(self, array: Array) -> None:
         self._hold_until_done(array, cupy.cuda.get_current_stream())
 
-    def allocate_all(self, sizes: Sequence[int]) -> list[Array]:
+    def upload_all(self, hosts: Sequence[Sequence[Bytes]], advance: Callable[[int], object]) -> list[Array]:
         if is_capturing():
             raise RuntimeError("a model cannot be loaded while the stream is capturing a CUDA graph")
-        return _allocate_all(sizes)
-
-    def write_all(self, arrays: Sequence[Array], hosts: Sequence[Sequence[Bytes]], advance: Advance) -> None:
-        transfers = []
+        arrays, transfers = _allocate_all([sum(piece.size for piece in pieces) for pieces in hosts]), []
         for pieces, array in zip(hosts, arrays, strict=True):
             addresses = itertools.accumulate((piece.size for piece in pieces), initial=array.data.ptr)
             transfers += list(map(Transfer, pieces, addresses))
         self._stage(transfers, advance)
+        return arrays
 
     def download(self, array: Array) -> npt.NDArray[Any]:
         return array.get()  # type: ignore[no-any-return]
@@ -123,7 +121,7 @@ class CudaMemory(DeviceMemory):
         self._held_by_graphs.append(memory)
         return memory
 
-    def _stage(self, transfers: Sequence[Transfer], advance: Advance) -> None:
+    def _stage(self, transfers: Sequence[Transfer], advance: Callable[[int], object]) -> None:
         current, bus = cupy.cuda.get_current_stream(), _CopyStream()
         bus.stream.wait_event(current.record())  # queued work may still use the memory that the pool handed out
         try:

@@ -12,7 +12,7 @@ import numpy.typing as npt
 from qdequant.device import Array, Backend
 from qdequant.device.host_bytes import Bytes, copy_of
 from qdequant.errors import FormatError
-from qdequant.files.loading import allocate_for, upload
+from qdequant.files.loading import upload
 from qdequant.files.model import StoredModel
 from qdequant.formats import reference
 from qdequant.tensor.layout import Layout, layout_of
@@ -100,15 +100,10 @@ class Weights:
         """What the upload will take on the device."""
         return sum(piece.size for _, pieces, _ in self._pending for piece in pieces)
 
-    def allocate(self, backend: Backend) -> None:
-        """Gives each resident its array, so that graphs can be recorded before `upload` has filled it."""
-        arrays = allocate_for(backend, self._model, [pieces for _, pieces, _ in self._pending])
+    def upload(self, backend: Backend, progress: bool) -> None:
+        arrays = upload(backend, self._model, [pieces for _, pieces, _ in self._pending], progress)
         for (resident, _, dtype), array in zip(self._pending, arrays, strict=True):
             resident.array = array.view(dtype)
-
-    def upload(self, backend: Backend, progress: bool) -> None:
-        arrays = [resident.array.view(BYTE) for resident, _, _ in self._pending]
-        upload(backend, arrays, [pieces for _, pieces, _ in self._pending], progress)
         self._pending.clear()
 
     def _keep(self, pieces: Sequence[Bytes], dtype: np.dtype[Any]) -> Resident:

@@ -56,6 +56,13 @@ class Engine:
         self._guarded(self._step, self._scheduler.running[-1:])
         return self.take_outputs()
 
+    def prepare(self) -> bool:
+        """Does a little of what later steps would wait for. False if nothing is left to do."""
+        try:
+            return self._runner.record_ahead()
+        except MemoryError:  # a step that needs the graph tries again, and has a request to tell
+            return False
+
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
         return outputs

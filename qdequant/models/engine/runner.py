@@ -46,6 +46,7 @@ class Runner:
         self.sees_own_rows = True
         """If false, a prefill sees its own keys and values as decoding would, which shows the cache's error."""
         self._recorder, self._graphs = backend.driver.recorder(), dict[StepShape, Callable[[], object]]()
+        self._usual_graphs = iter(shapes.usual_graphs())
         # Graphs find their inputs and leave their results in these two.
         most_rows = shapes.row_sizes[-1]
         most_words = most_rows * (2 * len(ENTRY_FIELDS) + _ROW_WORDS + 3) + MAX_HEAD_ROWS + 5 * _SECTION_WORDS
@@ -53,11 +54,12 @@ class Runner:
         hidden_shape = min(most_rows, MAX_GRAPH_ROWS), decoder.hidden_size
         self._hidden = self._memory.allocate(hidden_shape, decoder.hidden_dtype)
 
-    def record_usual_graphs(self) -> None:
-        """The others are recorded when a step first has their shape."""
-        for shape in self._shapes.usual_graphs():
+    def record_ahead(self) -> bool:
+        """Records one of the usual graphs, or gives False. Any other is recorded when a step first has its shape."""
+        if shape := next(self._usual_graphs, None):
             self._state.reserve({}, shape)
             self._graph(shape)
+        return shape is not None
 
     def forward(self, batch: Batch) -> Hidden:
         num_prefills = len(batch.entries) - batch.num_decodes

@@ -14,7 +14,9 @@ _GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, MAX_GRAPH_RO
 """The sizes between these would take the products hardly less time."""
 _FEWEST_PREFILL_ROWS = 8
 _FINE_PADDING, _COARSE_PADDING, _MAX_FINELY_PADDED = 128, 256, 2048
-_USUAL_DECODES, _USUAL_PREFILLS = 16, 2
+_USUAL_DECODES, _USUAL_PREFILLS = 32, 2
+_UNGROUPED_ROWS = 16
+"""At this size `linear` does not group the rows of an expert, though a prefill's often share one."""
 _ENTRY_GROWTH = 4
 _MIDDLE_HEAD_ROWS = 64
 
@@ -43,16 +45,18 @@ def sizes_up_to(rows: int) -> list[int]:
 class Shapes:
     """The shapes of one model's steps."""
 
-    def __init__(self, num_slots: int, max_rows: int) -> None:
-        self._num_slots = num_slots
-        self.row_sizes = sizes_up_to(max(max_rows, _FEWEST_PREFILL_ROWS))
+    def __init__(self, num_slots: int, max_rows: int, has_experts: bool = False) -> None:
+        self._num_slots, self._has_experts = num_slots, has_experts
+        self.row_sizes = sizes_up_to(max(max_rows, _UNGROUPED_ROWS + 1))
         self.head_sizes = sorted({*sizes_up_to(min(num_slots, MAX_HEAD_ROWS)), _MIDDLE_HEAD_ROWS, MAX_HEAD_ROWS})
 
     def of_step(self, rows: int, decodes: int, prefills: int) -> StepShape:
-        rows = padded(max(rows, _FEWEST_PREFILL_ROWS) if prefills else rows)
         if not prefills:
-            return StepShape(rows, rows, 0)
-        if rows > MAX_GRAPH_ROWS:
+            return StepShape(padded(rows), padded(rows), 0)
+        rows = padded(max(rows, _FEWEST_PREFILL_ROWS))
+        if self._has_experts and rows == _UNGROUPED_ROWS:
+            rows = padded(rows + 1)
+        if rows > MAX_GRAPH_ROWS or (decodes, prefills) == (0, 1):
             return StepShape(rows, decodes, prefills)
         decodes = min(_at_least(decodes, _USUAL_DECODES), self._num_slots - 1, rows)
         return StepShape(rows, decodes, min(_at_least(prefills, _USUAL_PREFILLS), self._num_slots, rows // 2))
@@ -61,10 +65,11 @@ class Shapes:
         return next(size for size in self.head_sizes if size >= rows)
 
     def usual_graphs(self) -> list[StepShape]:
-        """The largest come first, so that the others find room in their scratch."""
-        sizes = [rows for rows in reversed(self.row_sizes) if rows <= MAX_GRAPH_ROWS]
-        prefills = [self.of_step(rows, 0, 1) for rows in sizes if rows >= _FEWEST_PREFILL_ROWS]
-        return prefills + [self.of_step(rows, rows, 0) for rows in sizes if rows <= padded(self._num_slots)]
+        """Those of decoding, of one prefill, and of both."""
+        sizes = [rows for rows in self.row_sizes if rows <= MAX_GRAPH_ROWS]
+        shapes = [self.of_step(rows, rows, 0) for rows in sizes if rows <= padded(self._num_slots)]
+        shapes += [self.of_step(rows, decodes, 1) for decodes in range(min(self._num_slots, 2)) for rows in sizes]
+        return list(dict.fromkeys(shapes))
 
 
 def _at_least(count: int, bound: int) -> int:

@@ -17,6 +17,8 @@ from qdequant.models.engine.waiting import grouped_by_prefix
 Listener = Callable[[Output], bool | None]
 """Gets each output of a request, on the engine's thread, so it must never wait. True ends the request."""
 
+_PAUSE_SECONDS = 0.05
+
 
 class _Message(NamedTuple):
     added: Mapping[EngineRequest, Listener] = {}
@@ -75,9 +77,17 @@ class Worker:
     def _read_inbox(self) -> None:
         """Waits only if the engine has nothing to do. Later messages stay, so that no flood of them stops the steps."""
         if not self._engine.has_work:
-            self._read(self._inbox.get())
+            self._read(self._wait_for_message())
         for _ in range(self._inbox.qsize()):
             self._read(self._inbox.get_nowait())
+
+    def _wait_for_message(self) -> _Message:
+        """A pause of some length goes to preparing the engine."""
+        with contextlib.suppress(queue.Empty):
+            return self._inbox.get(timeout=_PAUSE_SECONDS)
+        while self._inbox.empty() and self._engine.prepare():
+            pass
+        return self._inbox.get()
 
     def _read(self, message: _Message) -> None:
         self._listeners.update(message.added)

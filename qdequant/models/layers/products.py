@@ -8,6 +8,7 @@ from qdequant.ops.linear.call import Arrays, Options, Routing, Stored, Walk
 from qdequant.ops.linear.plan import Part, plan_linear
 from qdequant.ops.linear.problem import LinearCall, describe_call
 from qdequant.ops.linear.product import Launcher, load_product
+from qdequant.ops.linear.texts import module_text
 from qdequant.ptx import WORD_BYTES
 from qdequant.tensor.layout import Layout
 
@@ -34,14 +35,20 @@ class Product:
         self._plans: dict[int, list[Part]] = {}
         self._loaded: dict[int, Callable[[Arrays], None]] = {}
 
-    def plan(self, num_tokens: int) -> list[Part]:
+    def texts(self, num_tokens: int) -> list[str]:
+        """The PTX of its kernels."""
+        return [module_text(kernel, keep_on_disk=True) for part in self._plan(num_tokens) for kernel in part.kernels]
+
+    def _plan(self, num_tokens: int) -> list[Part]:
         if num_tokens not in self._plans:
             self._plans[num_tokens] = plan_linear(self._call(num_tokens), self._gpu)
         return self._plans[num_tokens]
 
     def __call__(self, num_tokens: int, arrays: Arrays) -> None:
         if (launch := self._loaded.get(num_tokens)) is None:
-            launch = load_product(self._launcher, self._call(num_tokens), self.plan(num_tokens))
+            for text in self.texts(num_tokens):
+                self._launcher.driver.compile_ptx(text)  # which finds what the loader compiled
+            launch = load_product(self._launcher, self._call(num_tokens), self._plan(num_tokens))
             self._loaded[num_tokens] = launch
         launch(arrays)
 

@@ -21,11 +21,11 @@ def module_text(kernel: KernelSpec, keep_on_disk: bool = False) -> str:
 
 
 def _text_on_disk(kernel: KernelSpec) -> str:
-    return disk_cache.remembered(f"{_writers_digest()} {kernel!r}", lambda: kernel.module_text().encode()).decode()
+    return disk_cache.remembered(f"{writers_digest()} {kernel!r}", lambda: kernel.module_text().encode()).decode()
 
 
 @functools.cache
-def _writers_digest() -> str:
+def writers_digest() -> str:
     """A digest that changes with any source file that has a say in the text."""
     paths = sorted(path for pattern in _WRITERS for path in _PACKAGE.glob(pattern))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
