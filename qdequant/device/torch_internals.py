@@ -18,6 +18,12 @@ _modules: dict[str, Any] = sys.modules
 # On the way to every launch
 
 
+def is_imported(name: str) -> bool:
+    """Whether a module is there whole. Another thread may be importing it, while a `Model`'s engine runs."""
+    module = _modules.get(name)
+    return module is not None and not getattr(module.__spec__, "_initializing", False)
+
+
 def current_stream(device: int) -> int:
     """The handle of torch's current stream. `torch.cuda.current_stream` takes microseconds to wrap it."""
     handle: int = _modules["torch"]._C._cuda_getCurrentRawStream(device)
@@ -151,7 +157,7 @@ def never_compiled(hook: Function) -> Function:
 
 def is_compiler_imported() -> bool:
     """Whether torch's compiler is imported. Until then, nothing can be under it. This works without torch."""
-    return "torch._dynamo" in _modules
+    return is_imported("torch._dynamo")
 
 
 def skip_own_frame(function: Callable[..., Any]) -> None:

@@ -1,6 +1,8 @@
 """`generate` through the real decoder, and the checks of every call."""
 
 import copy
+import subprocess
+import sys
 import gc
 
 import numpy as np
@@ -10,7 +12,7 @@ import qdequant
 from tests.models import samples
 from tests.models.bigram import generated
 from tests.models.samples import SAMPLES, TOKENS, VOCABULARY, recorded_logits
-from tests.support import ON_GPU, stall, to_device, to_host
+from tests.support import ON_GPU, ROOT, stall, to_device, to_host
 
 
 def assert_greedy(model, prompt, tokens, slack=0.02):
@@ -110,6 +112,22 @@ def test_each_width_reaches_its_own_side_of_the_cache(side, open_sample):
         open_sample("llama", **{side: 9})
 
 
+@pytest.mark.parametrize("name", ["torch", "torch._dynamo"])
+def test_a_model_runs_while_another_thread_is_importing_torch(name, tmp_path):
+    (package := tmp_path / name.replace(".", "/")).mkdir(parents=True)
+    (tmp_path / "torch/__init__.py").write_text("class cuda: is_initialized = bool")
+    (package / "__init__.py").write_text("import __main__; __main__.half_way()")
+    script = f"""
+import sys, qdequant
+model = qdequant.Model(sys.argv[1], max_sequences=1)
+half_way = lambda: print(model.complete([[{TOKENS[0]}]], max_tokens=1)[0].tokens)
+sys.path.insert(0, sys.argv[2])
+import {name}
+"""
+    command = [sys.executable, "-c", script, samples.write("llama", tmp_path / "model.gguf"), tmp_path]
+    assert subprocess.check_output(command, cwd=ROOT, text=True) == f"[{recorded_logits('llama')[0].argmax()}]\n"
+
+
 def test_a_model_cannot_be_copied(open_sample):
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(open_sample("llama"))
@@ -139,8 +157,8 @@ def test_an_iterator_may_move_between_streams(open_sample, backend):
 
 @pytest.mark.gpu
 def test_short_steps_launch_no_layer_but_by_their_graphs(open_sample, monkeypatch):
-    expected = list(open_sample("qwen35moe").generate([TOKENS], max_tokens=9))
-    model = open_sample("qwen35moe")
+    model = open_sample("qwen35moe", prefix_cache=False)
+    expected = list(model.generate([TOKENS], max_tokens=9))
     monkeypatch.setattr("qdequant.models.engine.runner.Runner._launch", None)
     assert list(model.generate([TOKENS], max_tokens=9)) == expected
 

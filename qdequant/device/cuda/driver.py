@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from typing import Any
 
 import cupy
@@ -14,6 +13,7 @@ from qdequant.device.cuda.graphs import CudaRecorder
 from qdequant.device.cuda.interop import device_of
 from qdequant.device.cuda.modules import CudaChain, CudaModule, TorchChain, unload_dropped
 from qdequant.device.driver import PASCAL, Driver, Module, Properties
+from qdequant.device.torch_internals import is_imported
 
 _UNCHANGED = contextlib.nullcontext()
 _assembled: dict[tuple[str, int], bytes] = {}
@@ -39,7 +39,7 @@ class CudaDriver(Driver):
                 raise ValueError(f"all arrays must be on GPU {device}, found one on GPU {found}")
         if stream is None:
             current = runtime.getDevice()
-            if "torch" in sys.modules:
+            if is_imported("torch"):
                 stream = streams.capture_by_torch(current if device is None else device)
             if stream is None and (device is None or device == current):
                 return _UNCHANGED

@@ -26,7 +26,7 @@ def is_capturing() -> bool:
 def capture_by_torch(device: int) -> int | None:
     """The stream of an open `torch.cuda.graph`, unless CuPy's captures too. Work on another would miss the graph."""
     torch: Any = sys.modules["torch"]
-    if torch is None or not torch.cuda.is_initialized():
+    if not torch.cuda.is_initialized():
         return None
     handle = torch_internals.current_stream(device)
     if handle <= LEGACY or not runtime.streamIsCapturing(handle):
