@@ -203,10 +203,10 @@ class Int(_Integer):
         """`into`, with its byte `place` replaced by this word's byte `number`."""
         return self.permute(into, 0x7654 & ~(0xF << 4 * place) | number << 4 * place)
 
-    def byte_pairs(self) -> tuple[Int, Int]:
-        """The bytes in the order of `paired_bytes`, each at the bottom of a half."""
+    def byte_pairs(self, spares_multiplier: bool = False) -> tuple[Int, Int]:
+        """The bytes in the order of `paired_bytes`, each at the bottom of a half. The logic unit is usually busier."""
         odd = self.permute(0, 0x4341)
-        return odd * -256 + self, odd  # a multiply-add, which spares the busier logic unit
+        return self & 0x00FF00FF if spares_multiplier else odd * -256 + self, odd
 
     def every_other_byte(self, high: Int, first: Int | int) -> Int:
         """The even bytes of `high:self`, or the odd ones if `first` is 1."""
@@ -243,8 +243,8 @@ class _EveryOtherByte(Int):
     def insert_byte(self, number: int, into: Int, place: int) -> Int:
         return self._sources[number // 2].insert_byte(number % 2 * 2 + self._first, into, place)
 
-    def byte_pairs(self) -> tuple[Int, Int]:
-        low, high = (source.byte_pairs()[self._first] for source in self._sources)
+    def byte_pairs(self, spares_multiplier: bool = False) -> tuple[Int, Int]:
+        low, high = (source.byte_pairs(spares_multiplier)[self._first] for source in self._sources)
         return low, high
 
 

@@ -1,9 +1,9 @@
 """`generate` through the real decoder, and the checks of every call."""
 
 import copy
+import gc
 import subprocess
 import sys
-import gc
 
 import numpy as np
 import pytest

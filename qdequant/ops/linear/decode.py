@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from qdequant.formats import QUAD, BlockFormat, Codes, PlainFormat
+from qdequant.formats.description import SCALE_GROUP
 from qdequant.ops.floats import packed_words
 from qdequant.ops.linear import halves, minimums
 from qdequant.ops.linear.strip import Strip
@@ -23,10 +24,10 @@ class RowDecoder:
     """Decodes one of a lane's weight rows to float16, and keeps that row's factor."""
 
     def __init__(
-        self, strip: Strip, book: Memory, exists: Callable[[Index], Predicate | None] = lambda at: None
+        self, strip: Strip, book: Memory, height: int, exists: Callable[[Index], Predicate | None] = lambda at: None
     ) -> None:
-        """Where `exists` fails, codes get a scale of zero."""
-        self._exists = exists
+        """`height` rows of `x` are multiplied. Where `exists` fails, codes get a scale of zero."""
+        self._exists, self._height = exists, height
         self._strip, self._format, self._book, self._code = strip, strip.format, book, book.code
         self.needs_factor = not (isinstance(self._format, PlainFormat) and self._format.dtype_name == "float16")
         self._factor = Variable(halves.fitting_factor(self._code.value(Float, 0)))
@@ -70,7 +71,10 @@ class RowDecoder:
             return packed_words([value * factor for value in self._values(row, at)], "float16")
         code, codes = self._code, self._codes(row, at)
         if codes.factors:
-            return minimums.weights(halves.code_pairs(codes), codes.factors, factor)
+            assert isinstance(self._format, BlockFormat)
+            # Minimums load the multiplier, which becomes the busier unit with small groups, or more than one `mma`.
+            is_busy = self._format.scale_values == SCALE_GROUP or self._height > halves.MMA_ROWS
+            return minimums.weights(codes.word.byte_pairs(spares_multiplier=is_busy), codes.factors, factor)
         raising = halves.constant_pair(code, halves.LARGEST_POWER)
         zero = halves.constant_pair(code, -codes.zero * halves.CODE_UNIT)
         (scale,) = packed_words([codes.scale * factor], "float16")

@@ -8,6 +8,8 @@ import numpy as np
 from qdequant.formats import Codes
 from qdequant.ptx import EXPONENT_BITS, EXPONENT_UNIT, Code, Float, Int, vector
 
+MMA_ROWS = 8
+"""The rows of `x` that one `mma` takes."""
 TOP_EXPONENT = 14
 """Numbers are scaled so that the largest has this exponent, which leaves room to round up."""
 SMALLEST = 2.0**-24

@@ -21,7 +21,8 @@ _SCALE_LIMIT = 64.0
 """`d` is multiplied by this and the ratio divided, so that they count as the scales and the codes of other types do."""
 _RATIO_BITS = 0xFFF80000
 """A float32's sign, exponent and 5 significant bits."""
-_BOTH_HALVES = 0x00010001
+_BOTH_HALVES, _TO_BOTH_HALVES = 0x00010001, 0x4040
+"""A factor and a selector, either of which copies a low byte to both halves."""
 _BASE, _BASE_BITS = 1024.0, 0x6400
 """This float16's mantissa counts ones."""
 _SCALE_SPREAD = 16
@@ -63,4 +64,6 @@ def _scale_pair(scale: Int) -> Int:
 
 def _negated_minimum_pair(minimum: Int) -> Int:
     """`-minimum * halves.CODE_UNIT` in both halves."""
-    return halves.multiply_pairs(minimum * _BOTH_HALVES, halves.constant_pair(minimum.code, -halves.LARGEST_POWER))
+    return halves.multiply_pairs(
+        minimum.permute(0, _TO_BOTH_HALVES), halves.constant_pair(minimum.code, -halves.LARGEST_POWER)
+    )

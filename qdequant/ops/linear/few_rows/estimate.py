@@ -2,8 +2,8 @@
 
 from qdequant.device import HOPPER, Properties
 from qdequant.ops.linear import merge
-from qdequant.ops.linear.few_rows.several_rows import MMA_ROWS
 from qdequant.ops.linear.few_rows.tiling import RowTiling
+from qdequant.ops.linear.halves import MMA_ROWS
 from qdequant.ops.linear.problem import Problem
 from qdequant.ptx import WORD_BYTES
 from qdequant.sizes import ceil_div, round_up

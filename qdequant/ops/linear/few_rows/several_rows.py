@@ -15,10 +15,10 @@ from qdequant.ops.linear import halves
 from qdequant.ops.linear.decode import RowDecoder
 from qdequant.ops.linear.epilogue import PAIR_BYTES
 from qdequant.ops.linear.few_rows.step import LANE_VALUES, LookAhead, Rows, as_float16, is_in_row
+from qdequant.ops.linear.halves import MMA_ROWS
 from qdequant.ops.linear.strip import LANES_PER_ROW, Strip, lane, lane_quarter, lane_row
 from qdequant.ptx import VECTOR_BYTES, Float, Int, Memory, Predicate
 
-MMA_ROWS = 8
 _LANE_VECTORS = 8
 _QUARTER_BYTES = (_LANE_VECTORS + 1) * VECTOR_BYTES
 _ROW_BYTES = LANES_PER_ROW * _QUARTER_BYTES
@@ -61,7 +61,7 @@ class DecodedProduct:
         return x, [_of_own_quarter(divisors[i::2]) for i in range(2) if divisors]
 
     def multiply(self, rows: Sequence[Memory]) -> list[Float]:
-        code, decoders = self._code, [RowDecoder(self._strip, self._book, self._is_in_row) for _ in rows]
+        code, decoders = self._code, [RowDecoder(self._strip, self._book, self._height, self._is_in_row) for _ in rows]
         for decoder, row in zip(decoders, rows, strict=True):
             decoder.fit(decoder.largest(row))
         pairs = [decoder.pairs_of(row) for decoder, row in zip(decoders, rows, strict=True)]

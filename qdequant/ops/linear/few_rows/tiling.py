@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from qdequant.ops import code_book
 from qdequant.ops.linear.epilogue import PAIR_BYTES
 from qdequant.ops.linear.few_rows import several_rows
+from qdequant.ops.linear.halves import MMA_ROWS
 from qdequant.ops.linear.strip import HALF_ROWS, Strip
 from qdequant.ptx import LANES
 from qdequant.ptx.pipeline import Ring
@@ -52,7 +53,7 @@ class RowTiling:
     @property
     def looks_ahead(self) -> bool:
         """Whether several rows' next step of `x` is on its way during a pass. One row's always is."""
-        return self.height == several_rows.MMA_ROWS and self.has_most_registers and not self.has_one_pass
+        return self.height == MMA_ROWS and self.has_most_registers and not self.has_one_pass
 
     @property
     def staging_bytes(self) -> int:

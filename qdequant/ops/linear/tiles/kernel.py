@@ -90,7 +90,7 @@ class _TileKernelWriter:
         code, tiling, strip = self._code, self._tiling, self._strip
         first_output = item.first_output + warp(code) * strip.outputs
         first_byte = row_offset(group.expert.matrix, first_output)
-        decoders = [RowDecoder(strip, self._book) for _ in range(2)]
+        decoders = [RowDecoder(strip, self._book, self._tiling.height) for _ in range(2)]
         sums = [Variable(code.value(Float, 0)) for _ in range(tiling.lane_sums)]
         loop_type: type[Loop] = WgmmaLoop if self._kernel.target.has_wgmma else MmaLoop
         loop = loop_type(tiling, self._x, [total.register for total in sums])
