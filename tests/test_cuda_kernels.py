@@ -15,14 +15,14 @@ from qdequant.files.model import read_model
 from qdequant.formats import find_format
 from qdequant.kvcache import shapes
 from qdequant.kvcache.plans import is_chained
-from qdequant.kvcache.sources import attend_source, store_source
+from qdequant.kvcache.rope import RopeLayout
+from qdequant.kvcache.sources import attend_source, rope_source, store_source
 from qdequant.kvcache.variant import Side, Variant
 from qdequant.models.engine.sampler import Sampler
 from qdequant.models.layers.delta_rule import DeltaRule, DeltaShape
 from qdequant.models.layers.kernels import Kernels
 from qdequant.models.layers.moe import TopExperts
 from qdequant.models.layers.norm import RMSNorm
-from qdequant.models.layers.rope import Rope
 from qdequant.models.loader import build_decoder, read_config
 from qdequant.ops.quantize.recipes import WRITABLE_TYPES
 from qdequant.ops.quantize.source import source_for
@@ -85,6 +85,9 @@ ATTEND_SHAPES = {
 def cache_sources(variant, kernel, gpu):
     if kernel == "store":
         return {store_source(variant, is_chained(gpu))}
+    if kernel == "rope":
+        layouts = [RopeLayout(variant.keys.width, interleaved, not interleaved) for interleaved in (False, True)]
+        return {rope_source(variant, layout, is_chained(gpu)) for layout in layouts if not variant.latent}
     return {attend_source(variant, ATTEND_SHAPES[kernel](gpu, variant), is_chained(gpu))}
 
 
@@ -103,8 +106,6 @@ def layer_sources(gpu, vocab_size, delta=None, **config):
         loader.weights.values = lambda name, shape: np.ones(shape)
         RMSNorm(loader, "norm")
         TopExperts(loader)
-        for is_interleaved in False, True:
-            Rope(loader, mock.Mock(channels=config["head_dim"]), is_interleaved)
         if delta:
             DeltaRule(loader.kernels, delta)
         Sampler(loader.kernels, vocab_size, 1)
@@ -118,17 +119,16 @@ def quantize_sources(name, gpu):
 FROM_AMPERE = {
     **{
         f"{name}, {kernel}": functools.partial(cache_sources, variant, kernel)
-        for (name, variant), kernel in itertools.product(VARIANTS.items(), ["store", *ATTEND_SHAPES])
+        for (name, variant), kernel in itertools.product(VARIANTS.items(), ["store", "rope", *ATTEND_SHAPES])
     },
     "sample model": sample_model_sources,
     "usual model": functools.partial(
-        layer_sources, vocab_size=151936, hidden_size=4096, head_dim=128, num_experts=128, experts_per_token=8
+        layer_sources, vocab_size=151936, hidden_size=4096, num_experts=128, experts_per_token=8
     ),
     "large model": functools.partial(
         layer_sources,
         vocab_size=262144,
         hidden_size=16384,
-        head_dim=256,
         num_experts=512,
         experts_per_token=10,
         delta=DeltaShape(key_heads=16, value_heads=64, head_dim=128, taps=4, epsilon=1e-6),
@@ -144,6 +144,7 @@ SOURCES = FROM_AMPERE | ON_ANY_GPU
 ALL_CASES = [*itertools.product(FROM_AMPERE, MACHINES), *itertools.product(ON_ANY_GPU, GPUS)]
 SAMPLE = [
     ("128 at 8 bits, store", "sm_120"),
+    ("128 at 8 bits, rope", "sm_86"),
     ("128 at 8 bits, decode", "sm_120"),
     ("128 at 8 bits, prefill with k=", "sm_89"),
     ("128 at 8 bits, prefill with k=", "sm_90"),

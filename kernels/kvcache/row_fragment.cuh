@@ -1,4 +1,4 @@
-// How the threads of store.cu divide rows among them.
+// How the threads that append or read divide rows among them.
 #pragma once
 #include "codec.cuh"
 

@@ -3,6 +3,8 @@
 #pragma once
 #include "row_fragment.cuh"
 
+constexpr int SINK_TOKENS_AT_ONCE = 4;  // whose loads overlap
+
 // Each channel's mean, without the first position and without the channel's extremes: any of those may be untypical.
 // So few rows also show a mean where there is none, so a group's is shrunk by how much of it may be noise.
 template <typename F>
@@ -34,22 +36,28 @@ DEVICE void estimate_center(const u8* tile, int octet, Octet& center) {
 
 // Writes this thread's octet of the entry's new sink tokens, and of the centre, which is zero until all of them are
 // there. Whole warps call it. Threads that do the same octet write the same bytes, so each may read at once.
-template <typename S>
-DEVICE void write_sink_tokens(const CachedHead& head, const Entry& entry, const Rows& rows, u32 row_limit,
-                              const RowFragment<S, 1>& fragment, bool is_planned) {
+// `load(row, position, fragment, octets)` gives the step's rows.
+template <typename S, typename Load>
+DEVICE void write_sink_tokens(const CachedHead& head, const Entry& entry, u32 row_limit,
+                              const RowFragment<S, 1>& fragment, bool is_planned, Load load) {
     using F = typename S::SinkTokens;
     const bool wanted = is_planned && first_new_position(entry) < SINK_TOKENS;
     if (!__any_sync(ALL_LANES, wanted)) return;
     u8* tile = head.sink_token_tile<S>();
 #pragma unroll 1
-    for (int position = 0; position < SINK_TOKENS; ++position) {
-        const u32 row_in_entry = position - first_new_position(entry);
-        const bool is_new = wanted && row_in_entry < entry.rows;
-        if (!__any_sync(ALL_LANES, is_new)) continue;
-        Octet octets[1];
-        load_octets(rows, min(entry.first_row + row_in_entry, row_limit - 1), fragment.head, fragment, octets);
-        if constexpr (S::ROTATED) rotate<S>(octets);
-        if (is_new) store_octet<F>(tile, position, fragment.first, quantize<S, F>(octets[0]));
+    for (int first = 0; first < SINK_TOKENS; first += SINK_TOKENS_AT_ONCE) {
+        const auto row_in_entry = [&](int i) { return u32(first + i - first_new_position(entry)); };
+        Octet octets[SINK_TOKENS_AT_ONCE][1];
+#pragma unroll
+        for (int i = 0; i < SINK_TOKENS_AT_ONCE; ++i) {
+            load(min(entry.first_row + row_in_entry(i), row_limit - 1), first + i, fragment, octets[i]);
+        }
+#pragma unroll
+        for (int i = 0; i < SINK_TOKENS_AT_ONCE; ++i) {
+            if constexpr (S::ROTATED) rotate<S>(octets[i]);
+            const bool is_new = wanted && row_in_entry(i) < entry.rows;
+            if (is_new) store_octet<F>(tile, first + i, fragment.first, quantize<S, F>(octets[i][0]));
+        }
     }
     Octet center = {};
     if constexpr (S::CENTERED) estimate_center<F>(tile, fragment.first, center);
@@ -70,9 +78,13 @@ public:
         }
     }
 
-    DEVICE void take_from(Octet (&octets)[N]) const {
+    DEVICE void subtract(const Octet (&from)[N], Octet (&result)[N]) const {
 #pragma unroll
-        for (int i = 0; i < N; ++i) add(-1.0f, i, octets[i]);
+        for (int i = 0; i < N; ++i) {
+#pragma unroll
+            for (int j = 0; j < OCTET; ++j) result[i][j] = from[i][j];
+            add(-1.0f, i, result[i]);
+        }
     }
 
     // The first rows may be unlike the rest, as padding is, and RoPE turns keys away from them. So a group that the

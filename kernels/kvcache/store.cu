@@ -1,6 +1,5 @@
 // The kernels that move rows: into the cache for `append`, out of it for `read`, and beside it for `attend(k=, v=)`.
-#include "../common/dependent.cuh"
-#include "sink_tokens.cuh"
+#include "append.cuh"
 
 template <typename Visit>
 DEVICE void for_own_side(Visit visit) {
@@ -10,110 +9,63 @@ DEVICE void for_own_side(Visit visit) {
 
 template <typename Visit>
 DEVICE void for_stored_side(Visit visit) {
-    take_turn();
     if constexpr (LATENT) visit(Keys{});
     else for_own_side(visit);
 }
 
-template <typename S>
-DEVICE const Rows& rows_of(const StoreParameters& given) { return S::IS_VALUES ? given.v : given.k; }
+struct GivenRows {
+    const StoreParameters& given;
 
-// A thread's fragment of one of the step's rows, and where that row belongs.
-template <typename S, int N>
-struct StepRow {
-    RowFragment<S, N> fragment;
-    Octet octets[N];
-    bool is_planned;
-
-    // The row is loaded first, so that the table look-ups overlap with the wait.
-    DEVICE explicit StepRow(const StoreParameters& given) : fragment(given.memory.kv_heads) {
-        load_octets(rows_of<S>(given), min(fragment.row, given.rows - 1), fragment.head, fragment, octets);
-        is_planned = fragment.row < min(given.rows, header().rows);
-    }
-
-    DEVICE Entry entry(const Section& section) const { return entry_of_row(section, is_planned ? fragment.row : 0); }
-
-    // Rotates the row and returns the centre, which is loaded first so that the rotation overlaps with the wait.
-    DEVICE Center<S, N> rotate_beside_center(const CachedHead& head) {
-        const Center<S, N> center(head, fragment);
-        if constexpr (S::ROTATED) rotate<S>(octets);
-        return center;
+    template <typename S, int N>
+    DEVICE void operator()(u32 row, u32 position, const RowFragment<S, N>& fragment, Octet (&octets)[N]) const {
+        load_octets(S::IS_VALUES ? given.v : given.k, row, fragment.head, fragment, octets);
     }
 };
 
-// With few rows, all threads of a new sequence write its sink tokens, which spares a launch of `append_sink_tokens`.
-template <typename S, bool FEW>
-DEVICE void append_side(const StoreParameters& given) {
-    constexpr int N = FEW ? 1 : S::BULK_OCTETS;
-    StepRow<S, N> row(given);
-    if (!__any_sync(ALL_LANES, row.is_planned)) return;
-    const Section section = section_of(given.memory);
-    const Entry entry = row.entry(section);
-    const CachedHead head(given.memory, section.overflow, entry.slot, row.fragment.head);
-    if constexpr (FEW && S::HAS_SINK_TOKENS) {
-        write_sink_tokens(head, entry, rows_of<S>(given), given.rows, row.fragment, row.is_planned);
+// Calls `store(row, center, octets)` with this thread's rotated octets. Each load starts as early as it can, so that
+// the look-ups and the rotation overlap with the waits.
+template <typename S, int N, bool WRITES_SINK_TOKENS, typename Store>
+DEVICE void with_own_octets(const StoreParameters& given, Store store) {
+    if constexpr (WRITES_SINK_TOKENS && IS_DEPENDENT) look_up_row<S, N>(given.memory, given.rows).prefetch_sink_tokens();
+    take_turn();
+    const RowFragment<S, N> fragment(given.memory.kv_heads);
+    Octet octets[N];
+    GivenRows{given}(min(fragment.row, given.rows - 1), 0, fragment, octets);
+    const StepRow<S, N> row(given.memory, given.rows);
+    if (row.is_warp_idle()) return;
+    if constexpr (WRITES_SINK_TOKENS) {
+        write_sink_tokens(row.head, row.entry, given.rows, fragment, row.is_planned, GivenRows{given});
     }
-    u32 marks[N] = {};
-    row.rotate_beside_center(head).take_where_it_helps(row.octets, entry.uncentered_bit, marks);
-
-    const u32 position = first_new_position(entry) + (row.is_planned ? row.fragment.row - entry.first_row : 0);
-    const u32 page = page_id(entry, head.page_index(position));
-    const auto write = [&]<typename F>(F, u8* tile, bool wanted) {
-        row.fragment.template write<F>(tile, position, row.octets, wanted, entry.uncentered_bit, marks);
-    };
-    write(typename S::Old{}, head.old_tile<S>(page, position), row.is_planned);
-    // Older rows of a long step stay out of the ring, where they would race with the newer ones for a slot.
-    const bool is_recent = row.is_planned && position >= entry.recent_start;
-    if (S::HAS_RING && __any_sync(ALL_LANES, is_recent)) {
-        write(typename S::Recent{}, head.recent_tile<S>(page, position), is_recent);
-    }
-}
-
-// A model's weights push the sink tokens and the centre out of the L2, and both this kernel and `attend` wait for them.
-template <typename S>
-DEVICE void prefetch_sink_tokens(const StoreParameters& given) {
-    constexpr int LINE_BYTES = 128;
-    const RowFragment<S, 1> fragment(given.memory.kv_heads);
-    if (!S::HAS_SINK_TOKENS || header().spill || fragment.row >= min(given.rows, header().rows)) return;
-    const Entry entry = entry_of_row(section_of(given.memory), fragment.row);
-    const CachedHead head(given.memory, nullptr, entry.slot, fragment.head);
-    for (int line = fragment.first; line * LINE_BYTES < S::SinkTokens::TILE_BYTES; line += S::GROUPS * GROUP_LANES) {
-        prefetch_to_l2(head.sink_token_tile<S>() + line * LINE_BYTES);
-    }
+    const Center<S, N> center(row.head, fragment);
+    if constexpr (S::ROTATED) rotate<S>(octets);
+    store(row, center, octets);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) append_few(const StoreParameters given) {
-    if constexpr (IS_DEPENDENT) for_own_side([&]<typename S>(S) { prefetch_sink_tokens<S>(given); });
-    for_stored_side([&]<typename S>(S) { append_side<S, true>(given); });
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS) append_many(const StoreParameters given) {
-    for_stored_side([&]<typename S>(S) { append_side<S, false>(given); });
-}
-
-// Writes new sink tokens and centres, ahead of `append_many`. The grid has an entry where the others have a row.
-extern "C" __global__ void __launch_bounds__(THREADS) append_sink_tokens(const StoreParameters given) {
     for_stored_side([&]<typename S>(S) {
-        if constexpr (S::HAS_SINK_TOKENS) {
-            const RowFragment<S, 1> fragment(given.memory.kv_heads);
-            const bool is_planned = fragment.row < header().entries;
-            if (!__any_sync(ALL_LANES, is_planned)) return;
-            const Entry entry = record<Entry>(section_of(given.memory).entries_at, is_planned ? fragment.row : 0);
-            const CachedHead head(given.memory, nullptr, entry.slot, fragment.head);
-            write_sink_tokens(head, entry, rows_of<S>(given), given.rows, fragment, is_planned);
-        }
+        with_own_octets<S, 1, S::HAS_SINK_TOKENS>(given, [](auto& row, auto& center, auto& octets) {
+            row.append(center, octets);
+        });
     });
 }
 
-// The step's rows as float16 tiles, rotated and centred like those in the cache.
+extern "C" __global__ void __launch_bounds__(THREADS) append_many(const StoreParameters given) {
+    for_stored_side([&]<typename S>(S) {
+        with_own_octets<S, S::BULK_OCTETS, false>(given, [](auto& row, auto& center, auto& octets) {
+            row.append(center, octets);
+        });
+    });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) append_sink_tokens(const StoreParameters given) {
+    for_stored_side([&]<typename S>(S) { append_sink_tokens_of<S>(given.memory, given.rows, GivenRows{given}); });
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) stage_fresh(const StoreParameters given) {
     for_stored_side([&]<typename S>(S) {
-        StepRow<S, S::BULK_OCTETS> row(given);
-        if (!__any_sync(ALL_LANES, row.is_planned)) return;
-        const CachedHead head(given.memory, nullptr, row.entry(section_of(given.memory)).slot, row.fragment.head);
-        row.rotate_beside_center(head).take_from(row.octets);
-        u8* tile = fresh_tile<S>(given.fresh, row.fragment.head, row.fragment.row);
-        row.fragment.template write<typename S::Fresh>(tile, row.fragment.row, row.octets, row.is_planned);
+        with_own_octets<S, S::BULK_OCTETS, false>(given, [&](auto& row, auto& center, auto& octets) {
+            row.stage(center, octets, given.fresh);
+        });
     });
 }
 

@@ -13,7 +13,7 @@ from qdequant.device.torch_rules import breaks_torch_graph
 from qdequant.dtypes import float_type
 from qdequant.kvcache import checks, export_format, records
 from qdequant.kvcache.allocator import Allocator
-from qdequant.kvcache.launcher import CacheLauncher
+from qdequant.kvcache.launcher import NO_FRESH_ROWS, CacheLauncher
 from qdequant.kvcache.layout import FEW_ROWS, CacheLayout
 from qdequant.kvcache.modules import Modules
 from qdequant.kvcache.sequences import Growth, SequenceHandle
@@ -291,7 +291,8 @@ class KVCache:
             shape = step.rows, q.shape[1], spec.variant.values.width
             result = memory.allocate(shape, q.dtype) if out is None else checks.output(backend, out, shape, q, sinks)
             aligned = memory.scratch(shape, q.dtype) if memory.address(result) % VECTOR_BYTES else result
-            self._launcher.attend(layer, step, q, own_rows, scoring, aligned)
+            fresh = self._launcher.stage_fresh(layer, step, *own_rows) if own_rows else NO_FRESH_ROWS
+            self._launcher.attend(layer, step, q, fresh, scoring, aligned)
             if aligned is not result:
                 result[...] = aligned
         return result if out is None else out

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qdequant.device import Array, Backend, Geometry, Kernel, Properties
-from qdequant.dtypes import FLOAT_NAMES, float_name
+from qdequant.dtypes import FLOAT16, FLOAT_NAMES, float_name
 from qdequant.kvcache.layout import LONGEST_FETCH, CacheLayout
 from qdequant.kvcache.modules import Modules
-from qdequant.kvcache.parameters import ATTEND, READ, STORE
+from qdequant.kvcache.parameters import ATTEND, READ, ROPE_STORE, STORE
 from qdequant.kvcache.plans import (
     AttendPlan,
     Queries,
@@ -21,10 +21,11 @@ from qdequant.kvcache.plans import (
     plan_fresh,
     plan_read,
 )
+from qdequant.kvcache.rope import RopeLayout, RopeWeights
 from qdequant.kvcache.sequences import SequenceState
 from qdequant.kvcache.settings import MAX_LENGTH, LayerSpec
-from qdequant.kvcache.shapes import STATIC_SHARED_BYTES, AttendShape
-from qdequant.kvcache.sources import attend_source, store_source
+from qdequant.kvcache.shapes import STATIC_SHARED_BYTES
+from qdequant.kvcache.sources import attend_source, rope_source, store_source
 from qdequant.kvcache.storage import Storage
 from qdequant.kvcache.tables import StepCounts
 from qdequant.kvcache.variant import TILE, Variant
@@ -32,7 +33,9 @@ from qdequant.ptx import VECTOR_BYTES
 from qdequant.sizes import round_up
 from qdequant.structs import Struct
 
-_NO_FRESH_ROWS = None, 0
+FreshRows = tuple[Array, int]
+"""The fields of `FRESH_ROWS`."""
+NO_FRESH_ROWS: FreshRows = None, 0
 
 _StorePlanner = Callable[[Properties, LayerSpec, StepCounts], list[StorePlan]]
 
@@ -51,14 +54,55 @@ class CacheLauncher:
         self._memory, self._gpu = backend.memory, backend.driver.properties()
         self._layout, self._storage, self._modules = layout, storage, modules
         self._layer_memory = [self._memory_of(layer) for layer in range(len(layout.layers))]
-        self._kernels: dict[tuple[Variant, str, AttendShape | None], Kernel] = {}
+        self._kernels: dict[tuple[object, ...], Kernel] = {}
         self._kinds = [layout.layers.index(layer) for layer in layout.layers]  # an integer is quick to hash
         self._planned_step: StepCounts | None = None
-        self._stores: dict[tuple[int, _StorePlanner], list[tuple[Kernel, Geometry]]] = {}
+        self._stores: dict[tuple[object, ...], list[tuple[Kernel, Geometry]]] = {}
         self._attends: dict[tuple[int, int, bool], list[tuple[AttendPlan, Kernel]]] = {}
 
     def append(self, layer: int, step: StepCounts, k: Array, v: Array) -> None:
-        self._store(plan_append, layer, step, k, v, _NO_FRESH_ROWS)
+        self._store(plan_append, layer, step, k, v, NO_FRESH_ROWS)
+
+    def append_with_rope(
+        self,
+        layer: int,
+        step: StepCounts,
+        projections: tuple[Array, Array, Array],
+        layout: RopeLayout,
+        weights: RopeWeights,
+        fresh: FreshRows,
+    ) -> Array:
+        """Turns `q` and `k`, appends `k` and `v`, fills `fresh`, and gives the queries in float16."""
+        spec, (q, k, v) = self._layout.layers[layer], projections
+        group_size, queries = q.shape[1] // spec.kv_heads, self._memory.scratch(q.shape, FLOAT16)
+        self._follow(step)
+        if (launches := self._stores.get(key := (self._kinds[layer], layout, group_size))) is None:
+            launches = self._stores[key] = [
+                (self._store_kernel(spec.variant, name, ROPE_STORE, layout), geometry)
+                for name, geometry in plan_append(self._gpu, spec, step, group_size)
+            ]
+        parameters = {
+            "memory": self._layer_memory[layer],
+            **{"q": self._rows(q), "k": self._rows(k), "v": self._rows(v)},
+            **{"q_norm": weights.q_norm, "k_norm": weights.k_norm},
+            "rope": (weights.frequencies, weights.magnitude, weights.epsilon),
+            **{"queries": queries, "fresh": fresh, "rows": step.rows},
+        }
+        for kernel, geometry in launches:
+            kernel.launch(geometry, parameters)
+        return queries
+
+    def new_fresh(self, layer: int, step: StepCounts) -> FreshRows:
+        """Scratch for the step's own rows as float16 tiles. A layer that stores them exactly needs none."""
+        spec, tiles = self._layout.layers[layer], round_up(step.rows, LONGEST_FETCH) // TILE
+        if spec.variant.is_exact:
+            return NO_FRESH_ROWS
+        return self._memory.scratch((spec.kv_heads, tiles, spec.variant.fresh_tile_bytes), np.uint8), tiles
+
+    def stage_fresh(self, layer: int, step: StepCounts, k: Array, v: Array) -> FreshRows:
+        if (fresh := self.new_fresh(layer, step)) is not NO_FRESH_ROWS and step.rows:
+            self._store(plan_fresh, layer, step, k, v, fresh)
+        return fresh
 
     def read(self, layer: int, state: SequenceState, k: Array, v: Array) -> None:
         """Fills `k` and `v` with the sequence's last positions."""
@@ -79,16 +123,13 @@ class CacheLauncher:
         }
         self._store_kernel(spec.variant, name, READ).launch(geometry, parameters)
 
-    def attend(
-        self, layer: int, step: StepCounts, q: Array, own_rows: tuple[Array, Array] | None, scoring: Scoring, out: Array
-    ) -> None:
-        spec = self._layout.layers[layer]
-        group_size, is_fresh = q.shape[1] // spec.kv_heads, own_rows is not None and not spec.variant.is_exact
-        launches = self._attend_launches(layer, step, group_size, is_fresh)
+    def attend(self, layer: int, step: StepCounts, q: Array, fresh: FreshRows, scoring: Scoring, out: Array) -> None:
+        group_size = q.shape[1] // self._layout.layers[layer].kv_heads
+        launches = self._attend_launches(layer, step, group_size, fresh is not NO_FRESH_ROWS)
         parameters = {
             "memory": self._layer_memory[layer],
             "q": self._rows(q),
-            "fresh": self._stage_fresh(layer, step, *own_rows) if own_rows and is_fresh else _NO_FRESH_ROWS,
+            "fresh": fresh,
             "out": out,
             "sinks": scoring.sinks,
             "tickets": self._storage.tickets[layer],
@@ -121,16 +162,8 @@ class CacheLauncher:
             row_stride, head_stride, _ = array.strides
         return array, row_stride // size, head_stride // size, _type_code(array.dtype)
 
-    def _stage_fresh(self, layer: int, step: StepCounts, k: Array, v: Array) -> tuple[Array, int]:
-        """Writes the step's own rows to scratch as float16 tiles, and returns the fields of `FRESH_ROWS`."""
-        spec, tiles = self._layout.layers[layer], round_up(step.rows, LONGEST_FETCH) // TILE
-        fresh = self._memory.scratch((spec.kv_heads, tiles, spec.variant.fresh_tile_bytes), np.uint8), tiles
-        if step.rows:
-            self._store(plan_fresh, layer, step, k, v, fresh)
-        return fresh
-
     def _store(
-        self, planner: _StorePlanner, layer: int, step: StepCounts, k: Array, v: Array, fresh: tuple[Array, int]
+        self, planner: _StorePlanner, layer: int, step: StepCounts, k: Array, v: Array, fresh: FreshRows
     ) -> None:
         self._follow(step)
         if (launches := self._stores.get(key := (self._kinds[layer], planner))) is None:
@@ -158,9 +191,10 @@ class CacheLauncher:
         if step != self._planned_step:
             self._stores, self._attends, self._planned_step = {}, {}, step
 
-    def _store_kernel(self, variant: Variant, name: str, parameters: Struct) -> Kernel:
-        if not (kernel := self._kernels.get(key := (variant, name, None))):
-            source = store_source(variant, is_chained(self._gpu))
+    def _store_kernel(self, variant: Variant, name: str, parameters: Struct, rope: RopeLayout | None = None) -> Kernel:
+        if not (kernel := self._kernels.get(key := (variant, name, rope))):
+            is_dependent = is_chained(self._gpu)
+            source = rope_source(variant, rope, is_dependent) if rope else store_source(variant, is_dependent)
             kernel = self._kernels[key] = self._modules.entry(source, name, parameters)
         return kernel
 

@@ -3,11 +3,16 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from qdequant.device import Array
+from qdequant.dtypes import FLOAT16
+from qdequant.kvcache import checks
 from qdequant.kvcache.cache import KVCache
+from qdequant.kvcache.launcher import NO_FRESH_ROWS
 from qdequant.kvcache.layout import MAX_ROLLBACK
 from qdequant.kvcache.plans import Queries, is_chained, plan_attend
+from qdequant.kvcache.rope import RopeLayout, RopeWeights
 from qdequant.kvcache.sequences import SequenceHandle
-from qdequant.kvcache.sources import attend_source, store_source
+from qdequant.kvcache.sources import attend_source, rope_source
 from qdequant.kvcache.tables import StepCounts
 
 
@@ -17,13 +22,14 @@ def padded_step(rows: int, decodes: int, prefills: int) -> StepCounts:
 
 
 class ModelCache(KVCache):
-    """A cache whose layers have `query_heads` heads, and pass `k` and `v` to `attend` in every step with a prefill."""
+    """A cache whose layers have `query_heads` heads and those `ropes`, and call only `append_and_attend`."""
 
     _prefill_sources: Collection[str] = ()
     _decode_sources: Collection[str] = ()
 
-    def __init__(self, query_heads: Sequence[int], **arguments: Any) -> None:
+    def __init__(self, query_heads: Sequence[int], ropes: Sequence[RopeLayout], **arguments: Any) -> None:
         super().__init__(len(query_heads), **arguments)
+        self._ropes = ropes
         gpu, kinds = self._backend.driver.properties(), set(zip(self._layout.layers, query_heads, strict=True))
 
         def attend_sources(step: StepCounts) -> set[str]:
@@ -35,7 +41,8 @@ class ModelCache(KVCache):
 
         self._prefill_sources = attend_sources(padded_step(2, decodes=0, prefills=1))
         self._decode_sources = attend_sources(padded_step(1, decodes=1, prefills=0))
-        stores = {store_source(layer.variant, is_chained(gpu)) for layer, _ in kinds}
+        rope_kinds = set(zip(self._layout.layers, ropes, strict=True))
+        stores = {rope_source(layer.variant, rope, is_chained(gpu)) for layer, rope in rope_kinds}
         self.sources = [*self._prefill_sources, *self._decode_sources, *stores]
         """The CUDA C++ of all the kernels that padded steps launch."""
 
@@ -57,6 +64,24 @@ class ModelCache(KVCache):
     def plan_padded(self, counts: Mapping[SequenceHandle, int], step: StepCounts) -> None:
         """Starts a step as `plan` does, padded to `step`. Attention leaves the padding's rows unwritten, or zero."""
         self._start_step(self._allocator.growth(counts), step, None)
+
+    def append_and_attend(
+        self,
+        layer: int,
+        projections: tuple[Array, Array, Array],
+        rope: RopeWeights,
+        *,
+        scale: float | None,
+        sinks: Array | None,
+        sees_own_rows: bool,
+    ) -> Array:
+        """Attention in float16, from the float32 `q`, `k` and `v` before their norms and RoPE. It checks no array."""
+        spec, step, launcher = self._layout.layers[layer], self._current_step("attend"), self._launcher
+        fresh = launcher.new_fresh(layer, step) if sees_own_rows else NO_FRESH_ROWS
+        q = launcher.append_with_rope(layer, step, projections, self._ropes[layer], rope, fresh)
+        out = self._backend.memory.scratch((*q.shape[:2], spec.variant.values.width), FLOAT16)
+        launcher.attend(layer, step, q, fresh, checks.scoring(spec, scale, None, None, True, sinks), out)
+        return out
 
     def page_ids(self, seq: SequenceHandle) -> tuple[int, ...]:
         """The sequence's pages among those that `free_pages` counts."""

@@ -39,6 +39,22 @@ COMMON = (FLOAT_TYPE, LAYER_MEMORY, ROWS, FRESH_ROWS)
 
 STORE = Struct("StoreParameters", memory=LAYER_MEMORY, k=ROWS, v=ROWS, fresh=FRESH_ROWS, rows=np.uint32)
 
+ROPE = Struct("Rope", frequencies=pointer("const unsigned int"), magnitude=np.float32, epsilon=np.float32)
+
+ROPE_STORE = Struct(
+    "RopeParameters",
+    memory=LAYER_MEMORY,
+    q=ROWS,  # in float32, like k
+    k=ROWS,
+    v=ROWS,
+    q_norm=pointer("const float"),
+    k_norm=pointer("const float"),
+    rope=ROPE,
+    queries=pointer(),  # the result, in float16
+    fresh=FRESH_ROWS,  # with null tiles for none
+    rows=np.uint32,
+)
+
 # `read` gets its sequence as parameters, since the tables have only the sequences of the step.
 READ = Struct(
     "ReadParameters",

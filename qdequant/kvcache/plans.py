@@ -47,11 +47,12 @@ def is_chained(gpu: Properties) -> bool:
     return gpu.compute_capability >= HOPPER
 
 
-def plan_append(gpu: Properties, layer: LayerSpec, step: StepCounts) -> list[StorePlan]:
+def plan_append(gpu: Properties, layer: LayerSpec, step: StepCounts, group_size: int = 0) -> list[StorePlan]:
+    """With a `group_size`, the launches are rope.cu's, which also take so many query heads for each K/V head."""
     if step.rows < _BULK_ROWS:
-        return [_store_plan("append_few", gpu, layer, step.rows, is_bulk=False)]
+        return [_store_plan("append_few", gpu, layer, step.rows, group_size, is_bulk=False)]
     sink_tokens = _store_plan("append_sink_tokens", gpu, layer, step.short_entries + step.prefills, is_bulk=False)
-    many = _store_plan("append_many", gpu, layer, step.rows)
+    many = _store_plan("append_many", gpu, layer, step.rows, group_size)
     return [sink_tokens, many] if layer.variant.has_sink_tokens else [many]
 
 
@@ -69,13 +70,15 @@ def plan_attend(gpu: Properties, layer: LayerSpec, queries: Queries, step: StepC
     return [*prefills, *_decoding(gpu, layer, queries, step)] if step.short_entries else prefills
 
 
-def _store_plan(kernel: str, gpu: Properties, layer: LayerSpec, rows: int, is_bulk: bool = True) -> StorePlan:
-    geometry = _over_rows(layer.variant.stored, layer.kv_heads, rows, is_bulk)
-    return StorePlan(kernel, geometry._replace(dependent=is_chained(gpu)))
+def _store_plan(
+    kernel: str, gpu: Properties, layer: LayerSpec, rows: int, group_size: int = 0, is_bulk: bool = True
+) -> StorePlan:
+    planes = [*layer.variant.stored, *[layer.variant.keys] * group_size]
+    return StorePlan(kernel, _over_rows(planes, layer.kv_heads, rows, is_bulk)._replace(dependent=is_chained(gpu)))
 
 
 def _over_rows(sides: Iterable[Side], kv_heads: int, rows: int, is_bulk: bool = True) -> Geometry:
-    """The launch of a kernel in store.cu, where a block takes one rotation's worth of values from each of some rows."""
+    """A launch with a plane for each side, in which a block takes one rotation's worth of each of some rows."""
 
     def blocks(side: Side) -> int:
         block_rows = STORE_THREADS * (side.bulk_octets if is_bulk else 1) * OCTET // side.rotation

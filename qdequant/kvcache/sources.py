@@ -7,6 +7,7 @@ from qdequant.device.wgmma_source import shared_product, transposed_product
 from qdequant.kvcache import parameters, tables, variant
 from qdequant.kvcache.page_lists import CHUNK_PAGES
 from qdequant.kvcache.plans import STORE_THREADS
+from qdequant.kvcache.rope import RopeLayout
 from qdequant.kvcache.shapes import COLUMN_TILE, AttendShape, MmaShape, WgmmaShape
 from qdequant.kvcache.variant import Variant
 
@@ -26,6 +27,12 @@ _COMMON_CONSTANTS = {
 def store_source(variant: Variant, is_dependent: bool) -> str:
     constants = {**_constants_of(variant, is_dependent), "THREADS": STORE_THREADS}
     return instantiate("kvcache/store.cu", constants, (*_COMMON_TYPES, parameters.STORE, parameters.READ))
+
+
+def rope_source(variant: Variant, rope: RopeLayout, is_dependent: bool) -> str:
+    constants = {**_constants_of(variant, is_dependent), "THREADS": STORE_THREADS}
+    constants |= {name.upper(): value for name, value in rope._asdict().items()}
+    return instantiate("kvcache/rope.cu", constants, (*_COMMON_TYPES, parameters.ROPE, parameters.ROPE_STORE))
 
 
 def attend_source(variant: Variant, shape: AttendShape, is_dependent: bool) -> str:

@@ -15,6 +15,7 @@ import numpy as np
 
 from qdequant.device.emulated import open_backend
 from qdequant.kvcache import cache as cache_module
+from qdequant.kvcache.rope import RopeLayout
 from qdequant.models import loader
 from qdequant.models.engine.engine import Engine
 from qdequant.models.engine.request import Call, EngineRequest, SamplingParams, token_array
@@ -42,7 +43,7 @@ class Layers(NamedTuple):
 
     @property
     def shapes(self):
-        attention = [AttentionShape(1, 1, 32, window) for window in self.windows]
+        attention = [AttentionShape(1, 1, 32, window, RopeLayout(32, False, False)) for window in self.windows]
         return StateShapes(attention, [DeltaShape(1, 1, 128, 4, 1e-6)] * self.is_recurrent)
 
 
@@ -127,12 +128,12 @@ class HashingRunner:
         self.steps.append(counts)
         for (first, count, slot, start, *snapshot), (sequence, _) in zip(entries, self._cache._growth, strict=True):
             assert (first, start + count) == (len(rows), sequence.length)
-            assert batch.positions[first : first + count].tolist() == list(range(start, start + count))
             tokens = batch.tokens[first : first + count]
             if tokens[0] < 0:
                 tokens = np.array([self._latest_tokens[~int(tokens[0])]], np.int32)
-            rows += [self._append(sequence, slot, tokens, start, *snapshot)] * count
-        return [functools.partial(row, position) for row, position in zip(rows, batch.positions.tolist(), strict=True)]
+            row_at = self._append(sequence, slot, tokens, start, *snapshot)
+            rows += [functools.partial(row_at, position) for position in range(start, start + count)]
+        return rows
 
     def sample(self, hidden, batch):
         samples = np.zeros(len(batch.sampled_rows), SAMPLE)

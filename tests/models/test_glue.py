@@ -1,7 +1,5 @@
 """The small layers at the sizes of real models, which the samples do not reach, against NumPy."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
@@ -12,7 +10,6 @@ from qdequant.models.layers.kernels import Kernels
 from qdequant.models.layers.moe import TopExperts
 from qdequant.models.layers.norm import Residual, RMSNorm
 from qdequant.models.layers.pointwise import Gate, PadRows
-from qdequant.models.layers.rope import Rope
 from qdequant.models.loader import read_config
 from tests.models import samples
 from tests.models.poison import poisoned_scratch
@@ -60,26 +57,6 @@ def test_a_branch_joins_the_residual_before_the_norm(layer_of, size, gain, dtype
     assert relative_error(to_host(on_device), residual) < 1e-6
     assert found.dtype == dtype
     assert relative_error(found, rms_norm(residual, gain * weight)) < (4e-4 if dtype == "float16" else 1e-6)
-
-
-@pytest.mark.parametrize(("name", "head_dim", "turned"), [("llama", 128, 128), ("qwen3", 256, 64), ("qwen3", 168, 168)])
-def test_heads_are_normalized_and_turned_at_any_position(layer_of, name, head_dim, turned):
-    sizes = {"attention.key_length": head_dim, "attention.value_length": head_dim, "rope.dimension_count": turned}
-    heads, norms, positions = normal(3, 9, head_dim), normal(2, head_dim), np.array([0, 77, 262143], np.int32)
-    steps = np.random.default_rng(0).integers(2**30, size=turned // 2, dtype=np.uint32)
-    q, k, v = np.split(to_device(heads), [5, 7], axis=1)
-    config = SimpleNamespace(channels=turned, magnitude=1.5, frequencies=lambda divisors: steps)
-    rope = layer_of(name, sizes, lambda loader: Rope(loader, config, name == "llama"), {"rope_freqs.weight": None})
-    found = np.concatenate([to_host(part) for part in rope(q, k, v, *map(to_device, (positions, *norms)))], axis=1)
-
-    expected = heads.astype(np.float64)
-    expected[:, :7] = rms_norm(heads[:, :7], norms[[0] * 5 + [1] * 2])
-    channels = np.arange(turned)
-    real, imaginary = channels.reshape(-1, 2).T if name == "llama" else channels.reshape(2, -1)
-    turns = 1.5 * np.exp(2j * np.pi * positions[:, None, None] * (steps / 2**32))
-    pairs = (expected[:, :7, real] + 1j * expected[:, :7, imaginary]) * turns
-    expected[:, :7, real], expected[:, :7, imaginary] = pairs.real, pairs.imag
-    assert relative_error(found, expected) < 4e-4
 
 
 @pytest.mark.parametrize(("experts", "picks"), [(60, 4), (512, 10)])

@@ -19,7 +19,6 @@ class Batch(NamedTuple):
     num_decodes: int
     """The first so many entries have one row each, and the others more."""
     tokens: Integers
-    positions: Integers
     sampled_rows: Integers
     """The rows whose logits go to the sampler."""
     sample_rows: bytes
@@ -37,13 +36,10 @@ def batch_of(scheduled: Sequence[ScheduledRequest]) -> Batch:
         if request.logits is None:
             for back in range(num_outputs, 0, -1):
                 samples.add(request, len(tokens) - back, start + num_rows - back + 1)
-    table = np.array(entries, np.int32)
-    first_rows, num_rows, _, starts, _, _ = table.T
     return Batch(
-        table,
-        int(np.count_nonzero(num_rows == 1)),
+        np.array(entries, np.int32),
+        sum(part.num_rows == 1 for part in scheduled),
         np.frombuffer(tokens, np.int32),
-        np.arange(len(tokens), dtype=np.int32) + (starts - first_rows).repeat(num_rows),
         np.array(samples.rows, np.int32),
         b"".join(samples.records),
         b"".join(samples.adjustments),

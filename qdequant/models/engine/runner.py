@@ -49,7 +49,7 @@ class Runner:
         self._usual_graphs = iter(shapes.usual_graphs())
         # Graphs find their inputs and leave their results in these two.
         most_rows = shapes.row_sizes[-1]
-        most_words = most_rows * (2 * len(ENTRY_FIELDS) + _ROW_WORDS + 3) + MAX_HEAD_ROWS + 5 * _SECTION_WORDS
+        most_words = most_rows * (2 * len(ENTRY_FIELDS) + _ROW_WORDS + 2) + MAX_HEAD_ROWS + 4 * _SECTION_WORDS
         self._inputs = self._memory.allocate((most_words,), np.int32)
         hidden_shape = min(most_rows, MAX_GRAPH_ROWS), decoder.hidden_size
         self._hidden = self._memory.allocate(hidden_shape, decoder.hidden_dtype)
@@ -106,9 +106,8 @@ class Runner:
         return self._graphs[shape]
 
     def _launch(self, shape: StepShape, hidden: Array) -> None:
-        tokens, positions, entries = (self._inputs[section] for section in _sections(shape))
+        tokens, entries = (self._inputs[section] for section in _sections(shape))
         context = ForwardContext(
-            positions,
             Entries(entries.reshape(-1, len(ENTRY_FIELDS)), shape.decodes),
             self._state.kv_cache,
             self.sees_own_rows and shape.prefills > 0,
@@ -120,9 +119,9 @@ class Runner:
     def _upload(self, batch: Batch, shape: StepShape) -> tuple[Array, Array]:
         """Brings the batch to the device in one copy, and gives its sampled rows and their records there."""
         count, decodes = len(batch.sampled_rows), batch.num_decodes
-        tokens, positions, entries, records, sampled = _sections(shape, count * _ROW_WORDS, count + MAX_HEAD_ROWS)
+        tokens, entries, records, sampled = _sections(shape, count * _ROW_WORDS, count + MAX_HEAD_ROWS)
         words = np.zeros(sampled.stop, np.int32)
-        words[tokens][: len(batch.tokens)], words[positions][: len(batch.tokens)] = batch.tokens, batch.positions
+        words[tokens][: len(batch.tokens)] = batch.tokens
         table = words[entries].reshape(-1, len(ENTRY_FIELDS))
         table[:, 0] = len(batch.tokens)  # padding begins where the rows end, so that the prefills stay in order
         table[:decodes] = batch.entries[:decodes]
@@ -144,9 +143,9 @@ def hidden_format(decoder: Decoder) -> str:
 
 
 def _sections(shape: StepShape, *more_sizes: int) -> list[slice]:
-    """Where a step's tokens, positions and entries lie among the inputs, and then any further sections."""
+    """Where a step's tokens and entries lie among the inputs, and then any further sections."""
     sections, start = [], 0
-    for size in shape.rows, shape.rows, (shape.decodes + shape.prefills) * len(ENTRY_FIELDS), *more_sizes:
+    for size in shape.rows, (shape.decodes + shape.prefills) * len(ENTRY_FIELDS), *more_sizes:
         sections.append(slice(start, start + size))
         start += round_up(size, _SECTION_WORDS)
     return sections

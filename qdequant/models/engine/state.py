@@ -39,13 +39,14 @@ class StateStore:
         **cache_options: Any,
     ) -> None:
         self.num_slots, self.num_snapshots = num_slots, num_snapshots
-        heads, kv_heads, head_dims, windows = zip(*shapes.attention, strict=True)
+        heads, kv_heads, head_dims, windows, ropes = zip(*shapes.attention, strict=True)
         self.can_rewind = not shapes.recurrent and not any(windows)
         """Whether a copy of a sequence may end anywhere."""
         self.num_pages = pages_for(capacity) + num_slots - 1  # each sequence may leave one nearly empty
         self.num_pages += 0 if self.can_rewind else min(num_snapshots, _CHECKPOINT_PAGES)
         self.kv_cache = ModelCache(
             heads,
+            ropes,
             num_kv_heads=kv_heads,
             head_dim=head_dims,
             window=windows,

@@ -1,7 +1,6 @@
 """Attention over the K/V cache."""
 
 from qdequant.device import Array
-from qdequant.dtypes import FLOAT16
 from qdequant.models.checkpoint.weights import Resident
 from qdequant.models.layers.context import AttentionShape, ForwardContext, LayerLoader
 from qdequant.models.layers.linear import Linear, MergedLinear
@@ -25,11 +24,11 @@ class Attention:
         has_gate: bool = False,
         adds_to_residual: bool = True,
     ) -> None:
-        config = loader.config
-        self._shape = AttentionShape(config.num_heads, config.num_kv_heads, config.head_dim, window)
+        config, rope_layout = loader.config, rope.layout(has_head_norms)
+        self._shape = AttentionShape(config.num_heads, config.num_kv_heads, config.head_dim, window, rope_layout)
         self._cache_layer = len(loader.states.attention)
         loader.states.attention.append(self._shape)
-        self._rope, self._scale, self._scratch = rope, scale, loader.memory.scratch
+        self._rope, self._scale = rope, scale
 
         q_size, kv_size = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         sizes = {"attn_q": 2 * q_size if has_gate else q_size, "attn_k": kv_size, "attn_v": kv_size}
@@ -44,15 +43,17 @@ class Attention:
         self._output = Linear.load(loader, "attn_output", shape, "float16", adds_to_residual=adds_to_residual)
 
     def __call__(self, x: Array, context: ForwardContext, residual: Array) -> Array:
-        (heads, kv_heads, head_dim, _), rows, cache = self._shape, len(x), context.kv_cache
+        (heads, kv_heads, head_dim, *_), rows = self._shape, len(x)
         q, k, v = (y.reshape(rows, n, -1) for y, n in zip(self._qkv(x), (heads, kv_heads, kv_heads), strict=True))
         q, gates = (q[..., :head_dim], q[..., head_dim:]) if self._gate else (q, None)
-        q, k, v = self._rope(q, k, v, context.positions, self._q_norm.array, self._k_norm.array)
-
-        cache.append(self._cache_layer, k, v)
-        own_rows = {"k": k, "v": v} if context.sees_own_rows else {}
-        out = self._scratch(q.shape, FLOAT16)
-        cache.attend(self._cache_layer, q, scale=self._scale, sinks=self._sinks.array, **own_rows, out=out)
+        out = context.kv_cache.append_and_attend(
+            self._cache_layer,
+            (q, k, v),
+            self._rope.weights(self._q_norm.array, self._k_norm.array),
+            scale=self._scale,
+            sinks=self._sinks.array,
+            sees_own_rows=context.sees_own_rows,
+        )
         if self._gate:
             out = self._gate(out, gates)
         return self._output(out.reshape(rows, -1), residual)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from qdequant.device import Array
 from qdequant.device.memory import DeviceMemory
-from qdequant.kvcache import KVCache
+from qdequant.kvcache.model_cache import ModelCache
+from qdequant.kvcache.rope import RopeLayout
 from qdequant.models.checkpoint.config import Config
 from qdequant.models.checkpoint.weights import Resident, Weights
 from qdequant.models.layers.delta_rule import DeltaShape, Entries
@@ -18,6 +19,7 @@ class AttentionShape(NamedTuple):
     num_kv_heads: int
     head_dim: int
     window: int | None
+    rope: RopeLayout
 
 
 @dataclass
@@ -53,9 +55,8 @@ class LayerLoader(NamedTuple):
 class ForwardContext(NamedTuple):
     """A step's sequences. Rows past theirs are padding, which may hold anything."""
 
-    positions: Array
     entries: Entries
-    kv_cache: KVCache
+    kv_cache: ModelCache
     sees_own_rows: bool
     """Whether a prefill attends to the step's keys and values as they are, and not as the cache stores them."""
     recurrent_states: Array

@@ -1,0 +1,81 @@
+// A model's append, straight from the projections of q, k and v. It has store.cu's kernels, which here also apply the
+// heads' norms and RoPE, write the queries in float16, and stage the step's own rows: a short step pays for each launch.
+//
+// The grid's y counts the keys, the values, and then each query head of a K/V head.
+#include "append.cuh"
+#include "rope.cuh"
+
+static_assert(!LATENT);
+constexpr int FIRST_QUERY_PLANE = 2;
+
+struct ProjectedRows {
+    const RopeParameters& given;
+
+    template <typename S, int N>
+    DEVICE void operator()(u32 row, u32 position, const RowFragment<S, N>& fragment, Octet (&octets)[N]) const {
+        if constexpr (S::IS_VALUES) load_octets(given.v, row, fragment.head, fragment, octets);
+        else load_turned(ProjectedHead(given.k, row, fragment.head, given.k_norm), position, given.rope, fragment, octets);
+    }
+};
+
+template <typename S, bool FEW>
+DEVICE void append_side(const RopeParameters& given) {
+    constexpr int N = FEW ? 1 : S::BULK_OCTETS;
+    const auto row = look_up_row<S, N>(given.memory, given.rows);
+    if constexpr (FEW) row.prefetch_sink_tokens();
+    take_turn();
+    if (row.is_warp_idle()) return;
+    const ProjectedRows load = {given};
+    if constexpr (FEW && S::HAS_SINK_TOKENS) {
+        write_sink_tokens(row.head, row.entry, given.rows, row.fragment, row.is_planned, load);
+    }
+    const Center<S, N> center(row.head, row.fragment);
+    Octet octets[N];
+    load(row.index, row.position(), row.fragment, octets);
+    if constexpr (S::ROTATED) rotate<S>(octets);
+    if (given.fresh.tiles) row.stage(center, octets, given.fresh);
+    row.append(center, octets);
+}
+
+template <int N>
+DEVICE void write_queries(const RopeParameters& given) {
+    const auto row = look_up_row<Keys, N>(given.memory, given.rows);
+    take_turn();
+    if (row.is_warp_idle()) return;
+    const u32 group_size = gridDim.y - FIRST_QUERY_PLANE;
+    const u32 head = row.fragment.head * group_size + (blockIdx.y - FIRST_QUERY_PLANE);
+    Octet octets[N];
+    load_turned(ProjectedHead(given.q, row.index, head, given.q_norm), row.position(), given.rope, row.fragment, octets);
+    if (!row.is_planned) return;
+    const Output<Keys> out = {given.queries, FLOAT16, given.memory.kv_heads * group_size};
+#pragma unroll
+    for (int i = 0; i < N; ++i) out.store(row.index, head, row.fragment.octet(i) * OCTET, octets[i]);
+}
+
+// A model's weights have pushed these out of the L2.
+DEVICE void prefetch_norms(const RopeParameters& given) {
+    if (!HAS_NORMS || blockIdx.x || blockIdx.y || threadIdx.x * OCTET >= Keys::WIDTH) return;
+    prefetch_to_l2(given.q_norm + threadIdx.x * OCTET);
+    prefetch_to_l2(given.k_norm + threadIdx.x * OCTET);
+}
+
+template <bool FEW>
+DEVICE void append_plane(const RopeParameters& given) {
+    prefetch_norms(given);
+    if (blockIdx.y == 0) append_side<Keys, FEW>(given);
+    else if (blockIdx.y == 1) append_side<Values, FEW>(given);
+    else write_queries<FEW ? 1 : Keys::BULK_OCTETS>(given);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) append_few(const RopeParameters given) {
+    append_plane<true>(given);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) append_many(const RopeParameters given) {
+    append_plane<false>(given);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) append_sink_tokens(const RopeParameters given) {
+    if (blockIdx.y == 0) append_sink_tokens_of<Keys>(given.memory, given.rows, ProjectedRows{given});
+    else append_sink_tokens_of<Values>(given.memory, given.rows, ProjectedRows{given});
+}

@@ -1,0 +1,90 @@
+"""A model's append, which applies the heads' norms and RoPE on its way, against NumPy."""
+
+import numpy as np
+import pytest
+
+from qdequant.kvcache.launcher import NO_FRESH_ROWS
+from qdequant.kvcache.model_cache import ModelCache, padded_step
+from qdequant.kvcache.rope import RopeLayout, RopeWeights
+from tests.models.poison import poisoned_scratch
+from tests.support import ON_GPU, relative_error, to_device, to_host
+
+HEADS, KV_HEADS = 4, 2
+MAGNITUDE, EPSILON = 1.5, 0.06
+FLOAT16_ROUNDING = 4e-4
+
+
+class Layer:
+    """Random weights, and a cache of one layer."""
+
+    def __init__(self, head_dim, layout, bits):
+        self.random, self.head_dim, self.layout = np.random.default_rng(head_dim), head_dim, layout
+        self.norms = self.random.normal(size=(2, head_dim)).astype(np.float32)
+        self.steps = self.random.integers(2**30, size=layout.turned // 2, dtype=np.uint32)
+        self.weights = RopeWeights(to_device(self.steps), MAGNITUDE, EPSILON, *map(to_device, self.norms))
+        sizes = {"num_kv_heads": KV_HEADS, "head_dim": head_dim, "capacity": 8192, "max_sequences": 3}
+        self.cache = ModelCache([HEADS], [layout], **sizes, k_bits=bits, v_bits=bits)
+
+    def plan(self, counts, rows):
+        """Gives the step's projections on the device, which are columns of one array, and what they must become."""
+        decodes = sum(count == 1 for count in counts.values())
+        self.cache.plan_padded(counts, padded_step(rows, decodes, len(counts) - decodes))
+        heads = self.random.normal(size=(rows, HEADS + 2 * KV_HEADS, self.head_dim)).astype(np.float32)
+        heads[(real := sum(counts.values())) :] = np.nan
+        q, k, v = np.split(heads[:real].astype(np.float64), [HEADS, HEADS + KV_HEADS], axis=1)
+        expected = self.turned(q, self.norms[0]), self.turned(k, self.norms[1]), v
+        return np.split(to_device(heads), [HEADS, HEADS + KV_HEADS], axis=1), expected
+
+    def turned(self, heads, norm):
+        if self.layout.has_norms:
+            heads = heads / np.sqrt((heads**2).mean(axis=-1, keepdims=True) + EPSILON) * norm
+        channels, positions = np.arange(self.layout.turned), self.cache.positions()[: len(heads), None, None]
+        real, imaginary = channels.reshape(-1, 2).T if self.layout.interleaved else channels.reshape(2, -1)
+        turns = MAGNITUDE * np.exp(2j * np.pi * positions * (self.steps / 2**32))
+        pairs = (heads[..., real] + 1j * heads[..., imaginary]) * turns
+        heads[..., real], heads[..., imaginary] = pairs.real, pairs.imag
+        return heads
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "layout", "prefill"),
+    [
+        (128, RopeLayout(128, interleaved=True, has_norms=False), 5),
+        (256, RopeLayout(64, interleaved=False, has_norms=True), 5),
+        (168, RopeLayout(164, interleaved=False, has_norms=True), 5),
+        (64, RopeLayout(20, interleaved=True, has_norms=True), 130),
+        (96, RopeLayout(96, interleaved=False, has_norms=True), 130),
+    ],
+    ids=str,
+)
+@poisoned_scratch()
+def test_heads_are_normalized_and_turned_at_any_position(head_dim, layout, prefill):
+    layer = Layer(head_dim, layout, bits=16)
+    cache = layer.cache
+    late, early, new = (cache.new_sequence() for _ in range(3))
+    cache.plan({late: 5000, early: 77})
+    projections, (q, k, v) = layer.plan({late: 1, early: 1, new: prefill}, rows=prefill + 5)
+    found = cache._launcher.append_with_rope(0, cache._step, projections, layout, layer.weights, NO_FRESH_ROWS)
+    assert relative_error(to_host(found)[: len(q)], q) < FLOAT16_ROUNDING
+    for side, expected in enumerate((k, v)):
+        late_rows, early_rows, new_rows = (to_host(cache.read(each, 0)[side]) for each in (late, early, new))
+        assert relative_error(np.concatenate([late_rows[-1:], early_rows[-1:], new_rows]), expected) < FLOAT16_ROUNDING
+
+
+@pytest.mark.parametrize(("bits", "length"), [(4, 13), (8, 130), *ON_GPU * [(8, 13), (4, 130), (16, 13), (8, 1500)]])
+@poisoned_scratch()
+def test_prefills_see_their_own_rows_exactly_and_store_them(bits, length):
+    """The second prefill's sink tokens lie in two blocks."""
+    layer = Layer(64, RopeLayout(64, interleaved=False, has_norms=True), bits)
+    counts = {layer.cache.new_sequence(): count for count in (11, length)}
+    projections, expected = layer.plan(counts, rows=length + 14)
+    found = layer.cache.append_and_attend(0, projections, layer.weights, scale=0.05, sinks=None, sees_own_rows=True)
+
+    q, k, v = (rows[11:] for rows in expected)
+    scores = 0.05 * np.einsum("qhd,khd->hqk", q, k.repeat(HEADS // KV_HEADS, axis=1))
+    odds = np.tril(np.exp(scores))
+    exact = np.einsum("hqk,khd->qhd", odds / odds.sum(axis=-1, keepdims=True), v.repeat(HEADS // KV_HEADS, axis=1))
+    assert relative_error(to_host(found)[11 : 11 + length], exact) < 3 * FLOAT16_ROUNDING
+    for stored, rows in zip(layer.cache.read(list(counts)[1], 0), (k, v), strict=True):
+        assert relative_error(to_host(stored)[:8], rows[:8]) < FLOAT16_ROUNDING
+        assert relative_error(to_host(stored)[-128:], rows[-128:]) < 0.01
