@@ -79,6 +79,7 @@ ATTEND_SHAPES = {
     "decode with k=": functools.partial(shapes.decode_shape, column_tiles=2, fresh=True),
     "prefill": functools.partial(shapes.prefill_shape, fresh=False),
     "prefill with k=": functools.partial(shapes.prefill_shape, fresh=True),
+    "prefill of a short context": functools.partial(shapes.prefill_shape, fresh=True, has_short_context=True),
 }
 
 

@@ -58,5 +58,3 @@ DEVICE u32 rank_of(float value) {
 }
 
 DEVICE float value_of_rank(u32 rank) { return __uint_as_float(rank >> 31 ? rank & 0x7fffffff : ~rank); }
-
-// Only a hint, so it may come before `take_turn`.

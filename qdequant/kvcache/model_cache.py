@@ -1,6 +1,6 @@
 """The K/V cache as a `Model` uses it: in padded steps, with kernels that are known ahead."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any
 
 from qdequant.device import Array
@@ -16,16 +16,20 @@ from qdequant.kvcache.sources import attend_source, rope_source
 from qdequant.kvcache.tables import StepCounts
 
 
-def padded_step(rows: int, decodes: int, prefills: int) -> StepCounts:
+def padded_step(rows: int, decodes: int, prefills: int, has_short_context: bool = False) -> StepCounts:
     """Counts that cover any step with at most so many rows, sequences of one row, and sequences of more."""
-    return StepCounts(rows, decodes, 1, prefills, rows if prefills else 0, is_padded=True)
+    return StepCounts(
+        rows, decodes, 1, prefills, rows if prefills else 0, is_padded=True, has_short_context=has_short_context
+    )
 
 
 class ModelCache(KVCache):
     """A cache whose layers have `query_heads` heads and those `ropes`, and call only `append_and_attend`."""
 
-    _prefill_sources: Collection[str] = ()
-    _decode_sources: Collection[str] = ()
+    _prefill_sources: Mapping[bool, set[str]] = {}
+    """By `has_short_context`."""
+    _decode_sources: Set[str] = frozenset()
+    _attend_sources: Set[str] = frozenset()
 
     def __init__(self, query_heads: Sequence[int], ropes: Sequence[RopeLayout], **arguments: Any) -> None:
         super().__init__(len(query_heads), **arguments)
@@ -39,11 +43,12 @@ class ModelCache(KVCache):
                 for plan in plan_attend(gpu, layer, Queries(heads // layer.kv_heads, not layer.variant.is_exact), step)
             }
 
-        self._prefill_sources = attend_sources(padded_step(2, decodes=0, prefills=1))
+        self._prefill_sources = {short: attend_sources(padded_step(2, 0, 1, short)) for short in (False, True)}
         self._decode_sources = attend_sources(padded_step(1, decodes=1, prefills=0))
+        self._attend_sources = self._decode_sources.union(*self._prefill_sources.values())
         rope_kinds = set(zip(self._layout.layers, ropes, strict=True))
         stores = {rope_source(layer.variant, rope, is_chained(gpu)) for layer, rope in rope_kinds}
-        self.sources = [*self._prefill_sources, *self._decode_sources, *stores]
+        self.sources = [*self._attend_sources, *stores]
         """The CUDA C++ of all the kernels that padded steps launch."""
 
     @property
@@ -98,6 +103,5 @@ class ModelCache(KVCache):
             self.free(seq)
 
     def _idle_sources(self, step: StepCounts) -> Collection[str]:
-        if not step.prefills:
-            return self._prefill_sources
-        return () if step.short_entries else self._decode_sources
+        idle = self._attend_sources - self._decode_sources if step.short_entries else self._attend_sources
+        return idle - self._prefill_sources[step.has_short_context] if step.prefills else idle

@@ -89,12 +89,11 @@ def _over_rows(sides: Iterable[Side], kv_heads: int, rows: int, is_bulk: bool = 
 
 
 def _prefills(gpu: Properties, layer: LayerSpec, queries: Queries, step: StepCounts) -> AttendPlan:
-    shape = shapes.prefill_shape(gpu, layer.variant, queries.fresh)
+    shape = shapes.prefill_shape(gpu, layer.variant, queries.fresh, step.has_short_context)
     blocks = (step.prefill_rows * queries.group_size // shape.columns + step.prefills) * layer.kv_heads
     expected = ceil_div(step.prefill_rows * queries.group_size, shape.columns) * layer.kv_heads  # for one prefill
-    parts = min(
-        max(gpu.multiprocessors * shape.blocks_per_sm // (expected if step.is_padded else blocks), 1), MAX_PARTS
-    )
+    room = gpu.multiprocessors * shape.blocks_per_sm // (expected if step.is_padded else blocks)
+    parts = 1 if step.has_short_context else min(max(room, 1), MAX_PARTS)
     return _attend_plan(gpu, layer.variant, shape, (blocks, 1, parts), blocks * parts if parts > 1 else 0)
 
 

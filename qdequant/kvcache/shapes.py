@@ -122,12 +122,17 @@ def decode_shape(gpu: Properties, variant: Variant, column_tiles: int, fresh: bo
 
 
 @functools.cache
-def prefill_shape(gpu: Properties, variant: Variant, fresh: bool) -> AttendShape:
-    """The shape for prefills: warps share their positions, so a tile is fetched and unpacked once for many queries."""
+def prefill_shape(gpu: Properties, variant: Variant, fresh: bool, has_short_context: bool = False) -> AttendShape:
+    """The shape for prefills: warps share their positions, so a tile is fetched and unpacked once for many queries.
+
+    With a short context there is little to share, and many small blocks end sooner than Hopper's few large ones.
+    """
     is_narrow = _widest(variant) <= _NARROW_ROW
     shape = functools.partial(MmaShape, prefills=True, fresh=fresh)
     if _widest(variant) > _WIDE_ROW:
         return _first_to_fit((shape(slices=4, column_tiles=n, step_tiles=1) for n in (4, 2)), gpu, variant)
+    if gpu.compute_capability == HOPPER and has_short_context:
+        return _first_to_fit([shape(teams=4, column_tiles=1, step_tiles=1)], gpu, variant)
     if gpu.compute_capability == HOPPER:
         return WgmmaShape(prefills=True, fresh=fresh, step=128 if is_narrow else 64)
     tiles = 4 if is_narrow else 2

@@ -69,6 +69,8 @@ class StepCounts(NamedTuple):
 
     Only entries of one row are short then, and they never see their own row unquantized. That leaves few kernels.
     """
+    has_short_context: bool = False
+    """Whether its prefills see only a few hundred positions. It chooses a kernel, which is right for any length."""
 
     @classmethod
     def of(cls, counts: list[int], padding: int) -> "StepCounts":

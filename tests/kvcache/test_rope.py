@@ -10,7 +10,7 @@ from tests.models.poison import poisoned_scratch
 from tests.support import ON_GPU, relative_error, to_device, to_host
 
 HEADS, KV_HEADS = 4, 2
-MAGNITUDE, EPSILON = 1.5, 0.06
+MAGNITUDE, EPSILON, SCALE = 1.5, 0.06, 0.05
 FLOAT16_ROUNDING = 4e-4
 
 
@@ -25,10 +25,10 @@ class Layer:
         sizes = {"num_kv_heads": KV_HEADS, "head_dim": head_dim, "capacity": 8192, "max_sequences": 3}
         self.cache = ModelCache([HEADS], [layout], **sizes, k_bits=bits, v_bits=bits)
 
-    def plan(self, counts, rows):
+    def plan(self, counts, rows, has_short_context=False):
         """Gives the step's projections on the device, which are columns of one array, and what they must become."""
         decodes = sum(count == 1 for count in counts.values())
-        self.cache.plan_padded(counts, padded_step(rows, decodes, len(counts) - decodes))
+        self.cache.plan_padded(counts, padded_step(rows, decodes, len(counts) - decodes, has_short_context))
         heads = self.random.normal(size=(rows, HEADS + 2 * KV_HEADS, self.head_dim)).astype(np.float32)
         heads[(real := sum(counts.values())) :] = np.nan
         q, k, v = np.split(heads[:real].astype(np.float64), [HEADS, HEADS + KV_HEADS], axis=1)
@@ -50,10 +50,10 @@ class Layer:
     ("head_dim", "layout", "prefill"),
     [
         (128, RopeLayout(128, interleaved=True, has_norms=False), 5),
-        (256, RopeLayout(64, interleaved=False, has_norms=True), 5),
-        (168, RopeLayout(164, interleaved=False, has_norms=True), 5),
-        (64, RopeLayout(20, interleaved=True, has_norms=True), 130),
-        (96, RopeLayout(96, interleaved=False, has_norms=True), 130),
+        (168, RopeLayout(164, interleaved=False, has_norms=True), 130),
+        *ON_GPU * [(256, RopeLayout(64, interleaved=False, has_norms=True), 5)],
+        *ON_GPU * [(64, RopeLayout(20, interleaved=True, has_norms=True), 130)],
+        *ON_GPU * [(96, RopeLayout(96, interleaved=False, has_norms=True), 5)],
     ],
     ids=str,
 )
@@ -71,20 +71,40 @@ def test_heads_are_normalized_and_turned_at_any_position(head_dim, layout, prefi
         assert relative_error(np.concatenate([late_rows[-1:], early_rows[-1:], new_rows]), expected) < FLOAT16_ROUNDING
 
 
-@pytest.mark.parametrize(("bits", "length"), [(4, 13), (8, 130), *ON_GPU * [(8, 13), (4, 130), (16, 13), (8, 1500)]])
+def attention(q, k, v):
+    """Causal, for queries that are the last rows."""
+    k, v = (rows.repeat(HEADS // KV_HEADS, axis=1) for rows in (k, v))
+    odds = np.tril(np.exp(SCALE * np.einsum("qhd,khd->hqk", q, k)), len(k) - len(q))
+    return np.einsum("hqk,khd->qhd", odds / odds.sum(axis=-1, keepdims=True), v)
+
+
+def attend(layer, projections):
+    options = {"scale": SCALE, "sinks": None, "sees_own_rows": True}
+    return to_host(layer.cache.append_and_attend(0, projections, layer.weights, **options))
+
+
+@pytest.mark.parametrize(("bits", "length"), [(4, 13), *ON_GPU * [(8, 130), (8, 13), (4, 130), (16, 13), (8, 1500)]])
 @poisoned_scratch()
 def test_prefills_see_their_own_rows_exactly_and_store_them(bits, length):
     """The second prefill's sink tokens lie in two blocks."""
     layer = Layer(64, RopeLayout(64, interleaved=False, has_norms=True), bits)
     counts = {layer.cache.new_sequence(): count for count in (11, length)}
     projections, expected = layer.plan(counts, rows=length + 14)
-    found = layer.cache.append_and_attend(0, projections, layer.weights, scale=0.05, sinks=None, sees_own_rows=True)
-
     q, k, v = (rows[11:] for rows in expected)
-    scores = 0.05 * np.einsum("qhd,khd->hqk", q, k.repeat(HEADS // KV_HEADS, axis=1))
-    odds = np.tril(np.exp(scores))
-    exact = np.einsum("hqk,khd->qhd", odds / odds.sum(axis=-1, keepdims=True), v.repeat(HEADS // KV_HEADS, axis=1))
-    assert relative_error(to_host(found)[11 : 11 + length], exact) < 3 * FLOAT16_ROUNDING
+    assert relative_error(attend(layer, projections)[11 : 11 + length], attention(q, k, v)) < 3 * FLOAT16_ROUNDING
     for stored, rows in zip(layer.cache.read(list(counts)[1], 0), (k, v), strict=True):
         assert relative_error(to_host(stored)[:8], rows[:8]) < FLOAT16_ROUNDING
         assert relative_error(to_host(stored)[-128:], rows[-128:]) < 0.01
+
+
+@pytest.mark.parametrize("gpu", ["hopper"], indirect=True)
+@pytest.mark.parametrize(("head_dim", "bits"), [(64, 8), *ON_GPU * [(128, 8), (128, 4), (256, 8), (80, 16)]])
+@poisoned_scratch()
+def test_the_kernel_for_short_contexts_sees_the_cache_and_its_own_rows(head_dim, bits, gpu):
+    layer = Layer(head_dim, RopeLayout(64, interleaved=False, has_norms=True), bits)
+    sequence = layer.cache.new_sequence()
+    for count in (3, 9, 70, 5, *ON_GPU * (200, 600, 17)):
+        cached = [to_host(side) for side in layer.cache.read(sequence, 0)]
+        projections, (q, *own) = layer.plan({sequence: count}, rows=count + 3, has_short_context=True)
+        k, v = map(np.concatenate, zip(cached, own, strict=True))
+        assert relative_error(attend(layer, projections)[:count], attention(q, k, v)) < 5 * FLOAT16_ROUNDING

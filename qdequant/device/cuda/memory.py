@@ -22,6 +22,8 @@ from qdequant.device.staging import SMALLEST_PIECE, Staging, Transfer
 from qdequant.sizes import round_up
 
 _POOL_UNIT = 512
+_MAX_INLINE_BYTES = 16 * 1024
+"""The driver queues a copy of up to 64 KB from any memory without waiting. For small ones that is the quickest way."""
 _PendingCopies = collections.deque[tuple[cupy.cuda.Event, object]]
 
 
@@ -64,7 +66,7 @@ class CudaMemory(DeviceMemory):
         # A graph reads its pinned memory again at every replay, so it cannot share the staging buffers.
         if host.nbytes < 2 * SMALLEST_PIECE or is_capturing():
             check_intact(host)
-            self._copy_through_pinned(host, [array.data.ptr])
+            self._copy_from_host(host, [array.data.ptr])
         else:
             source = np.ascontiguousarray(host).reshape(-1).view(np.uint8)
             self._stage([Transfer(source, array.data.ptr)], lambda nbytes: None)
@@ -72,7 +74,7 @@ class CudaMemory(DeviceMemory):
     def write_constant(
         self, modules: Sequence[Any], symbol: str, data: npt.NDArray[Any], targets: Sequence[Array] = ()
     ) -> None:
-        self._copy_through_pinned(data, [module.address_of(symbol) for module in modules])
+        self._copy_from_host(data, [module.address_of(symbol) for module in modules])
 
     def copy(self, target: Array, source: Array) -> None:
         if source.nbytes:
@@ -129,10 +131,15 @@ class CudaMemory(DeviceMemory):
         finally:
             current.wait_event(bus.stream.record())
 
-    def _copy_through_pinned(self, host: npt.NDArray[Any], addresses: Sequence[int]) -> None:
+    def _copy_from_host(self, host: npt.NDArray[Any], addresses: Sequence[int]) -> None:
         if not host.nbytes or not addresses:
             return
         stream, capturing, pin = cupy.cuda.get_current_stream(), is_capturing(), cupy.cuda.alloc_pinned_memory
+        if host.nbytes <= _MAX_INLINE_BYTES and not capturing:
+            pageable = host.copy()  # since the driver would read pinned memory only later
+            for address in addresses:
+                runtime.memcpyAsync(address, pageable.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, stream.ptr)
+            return
         pinned = self._hold_for_graph(pin, host.nbytes) if capturing else pin(host.nbytes)
         np.frombuffer(pinned, np.uint8, host.nbytes).view(host.dtype).reshape(host.shape)[...] = host
         for address in addresses:

@@ -56,6 +56,9 @@ class PrefixCache:
         """The snapshot from which a request can copy the most of its first `limit` tokens."""
         wanted, best_key, best_length, longest = tokens[:limit].tobytes(), b"", 0, 0
         place = bisect.bisect_left(self._keys, wanted)
+        start = tokens[:MIN_TOKENS].tobytes()
+        if not any(key.startswith(start) for key in self._keys[max(place - 1, 0) : place + 1]):
+            return Match()  # at once, since a new prompt's first token waits for this
         sides = [self._candidates(wanted, side) for side in (range(place, len(self._keys)), range(place - 1, -1, -1))]
         for shared, key in heapq.merge(*sides, key=operator.itemgetter(0), reverse=True):
             if shared < MIN_TOKENS or shared <= best_length:

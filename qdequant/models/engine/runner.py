@@ -62,10 +62,11 @@ class Runner:
         return shape is not None
 
     def forward(self, batch: Batch) -> Hidden:
-        num_prefills = len(batch.entries) - batch.num_decodes
-        shape = self._shapes.of_step(len(batch.tokens), batch.num_decodes, num_prefills)
-        self._state.reserve({slot: rows for _, rows, slot, *_ in batch.entries.tolist()}, shape)
-        sampled_rows, sample_rows = self._upload(batch, shape)
+        entries = batch.entries.tolist()
+        _, _, _, last_start, *_ = entries[-1]
+        shape = self._shapes.of_step(len(batch.tokens), batch.num_decodes, len(entries) - batch.num_decodes, last_start)
+        self._state.reserve({slot: rows for _, rows, slot, *_ in entries}, shape)
+        sampled, records = self._upload(batch, shape)
         adjustments = None
         if batch.adjustments:
             adjustments = self._memory.upload_to_scratch(np.frombuffer(batch.adjustments, np.int32))
@@ -75,7 +76,12 @@ class Runner:
         else:
             states = self._memory.scratch((shape.rows, self._decoder.hidden_size), self._decoder.hidden_dtype)
             self._launch(shape, states)
-        return Hidden(states, sampled_rows, sample_rows, adjustments)
+        return Hidden(
+            states,
+            self._inputs[sampled],
+            self._inputs[records].reshape(len(batch.sampled_rows), _ROW_WORDS),
+            adjustments,
+        )
 
     def sample(self, hidden: Hidden, batch: Batch) -> PendingSamples:
         count = len(batch.sampled_rows)
@@ -116,8 +122,8 @@ class Runner:
         self._sampler.fill_in(tokens)
         self._decoder.forward(tokens, context, hidden[: shape.rows])
 
-    def _upload(self, batch: Batch, shape: StepShape) -> tuple[Array, Array]:
-        """Brings the batch to the device in one copy, and gives its sampled rows and their records there."""
+    def _upload(self, batch: Batch, shape: StepShape) -> tuple[slice, slice]:
+        """Brings the batch to the device in one copy, and says where its sampled rows and their records are."""
         count, decodes = len(batch.sampled_rows), batch.num_decodes
         tokens, entries, records, sampled = _sections(shape, count * _ROW_WORDS, count + MAX_HEAD_ROWS)
         words = np.zeros(sampled.stop, np.int32)
@@ -128,7 +134,7 @@ class Runner:
         table[shape.decodes :][: len(batch.entries) - decodes] = batch.entries[decodes:]
         words[records], words[sampled][:count] = np.frombuffer(batch.sample_rows, np.int32), batch.sampled_rows
         self._memory.write(self._inputs[: len(words)], words)
-        return self._inputs[sampled], self._inputs[records].reshape(count, _ROW_WORDS)
+        return sampled, records
 
     def _gather(self, states: Array, rows: Array) -> Array:
         out = self._memory.scratch((len(rows), states.shape[1]), states.dtype)

@@ -17,6 +17,7 @@ _FINE_PADDING, _COARSE_PADDING, _MAX_FINELY_PADDED = 128, 256, 2048
 _USUAL_DECODES, _USUAL_PREFILLS = 32, 2
 _UNGROUPED_ROWS = 16
 """At this size `linear` does not group the rows of an expert, though a prefill's often share one."""
+_SHORT_PREFILL_ROWS, _SHORT_CONTEXT = 64, 256
 _ENTRY_GROWTH = 4
 _MIDDLE_HEAD_ROWS = 64
 
@@ -27,6 +28,8 @@ class StepShape(NamedTuple):
     rows: int
     decodes: int
     prefills: int
+    has_short_context: bool = False
+    """Whether it is one short prefill, near the start of its sequence."""
 
 
 def padded(rows: int) -> int:
@@ -50,13 +53,16 @@ class Shapes:
         self.row_sizes = sizes_up_to(max(max_rows, _UNGROUPED_ROWS + 1))
         self.head_sizes = sorted({*sizes_up_to(min(num_slots, MAX_HEAD_ROWS)), _MIDDLE_HEAD_ROWS, MAX_HEAD_ROWS})
 
-    def of_step(self, rows: int, decodes: int, prefills: int) -> StepShape:
+    def of_step(self, rows: int, decodes: int, prefills: int, last_start: int) -> StepShape:
+        """`last_start` is the position at which the step's last sequence begins its rows."""
         if not prefills:
             return StepShape(padded(rows), padded(rows), 0)
         rows = padded(max(rows, _FEWEST_PREFILL_ROWS))
         if self._has_experts and rows == _UNGROUPED_ROWS:
             rows = padded(rows + 1)
-        if rows > MAX_GRAPH_ROWS or (decodes, prefills) == (0, 1):
+        if (decodes, prefills) == (0, 1):
+            return StepShape(rows, 0, 1, rows <= _SHORT_PREFILL_ROWS and last_start + rows <= _SHORT_CONTEXT)
+        if rows > MAX_GRAPH_ROWS:
             return StepShape(rows, decodes, prefills)
         decodes = min(_at_least(decodes, _USUAL_DECODES), self._num_slots - 1, rows)
         return StepShape(rows, decodes, min(_at_least(prefills, _USUAL_PREFILLS), self._num_slots, rows // 2))
@@ -67,8 +73,9 @@ class Shapes:
     def usual_graphs(self) -> list[StepShape]:
         """Those of decoding, of one prefill, and of both."""
         sizes = [rows for rows in self.row_sizes if rows <= MAX_GRAPH_ROWS]
-        shapes = [self.of_step(rows, rows, 0) for rows in sizes if rows <= padded(self._num_slots)]
-        shapes += [self.of_step(rows, decodes, 1) for decodes in range(min(self._num_slots, 2)) for rows in sizes]
+        shapes = [self.of_step(rows, rows, 0, 0) for rows in sizes if rows <= padded(self._num_slots)]
+        shapes += [self.of_step(rows, 0, 1, start) for start in (0, _SHORT_CONTEXT) for rows in sizes]
+        shapes += [self.of_step(rows, 1, 1, 0) for rows in sizes if self._num_slots > 1]
         return list(dict.fromkeys(shapes))
 
 
