@@ -27,12 +27,51 @@ def whole_models(results: Results) -> Table:
     return Table("Whole models", caption, list(cases.values()))
 
 
-def first_token(results: Results) -> Table:
+def waits_by_model(results: Results) -> Table:
+    record = results["waits"]
+
+    def column(model: str) -> dict[str, str]:
+        turns, gap = record.row("turns", model=model), record.row("gaps", model=model)
+        prompts = {row["tokens"]: row for row in record.rows("prompts", model=model)}
+        cells = {
+            f"A prompt of {length} tokens": f"{prompts[length]['qdequant']:.1f} ({prompts[length]['x llama.cpp']:.2f})"
+            for length in (8, 64, 512)
+        }
+        worst = min(prompts.values(), key=lambda row: row["x llama.cpp"])
+        return cells | {
+            "The least lead from 8 to 512 tokens": f"{worst['qdequant']:.1f} ({worst['x llama.cpp']:.2f})",
+            "A turn that adds 200 tokens to 18,000": f"{turns['appended']:.0f}",
+            "The same, if the last turn is rewritten": f"{turns['rewritten']:.0f}",
+            "The longest gap beside a prefill of 16,384": f"{gap['longest gap, ms']:.0f}",
+        }
+
+    columns = {row["model"]: column(row["model"]) for row in record.rows("turns")}
     rows: list[Row] = [
-        {"Model": row["model"], "File, GB": f"{row['GB']:.1f}", "Seconds": f"{row['seconds']:.1f}"}
-        for row in results["generate"].rows("start")
+        {"Wait": wait} | {model: cells[wait] for model, cells in columns.items()} for wait in columns["llama-8b"]
     ]
-    return Table("The first token", "From the start of Python, with the file and the kernels cached.", rows)
+    return Table("Waiting for a token", "Milliseconds, and in brackets our speed over llama.cpp's.", rows)
+
+
+def new_process(results: Results) -> Table:
+    rows: list[Row] = [
+        {
+            "Kernel caches": row["caches"],
+            "From the start of Python to a token, s": f"{row['first token']:.1f}",
+            "All waits of a chat of 24 turns, s": format(row["chat's waits"], ".2f"),
+            "Mixed traffic, tokens a second": f"{row['first traffic']:,.0f}",
+            "The same again": f"{row['second traffic']:,.0f}",
+        }
+        for row in results["waits"].rows("starts")
+    ]
+    return Table("A new process", "With llama-8b.", rows)
+
+
+def sampling(results: Results) -> Table:
+    rows: list[Row] = [
+        {"Sequences": row["sequences"], "Times greedy": f"{row['x greedy']:.2f}"}
+        for row in results["waits"].rows("sampling")
+    ]
+    return Table("Sampling", "The speed of llama-8b with every option on.", rows)
 
 
 def dequantize(results: Results) -> Table:
@@ -254,7 +293,9 @@ def _case_rows(figures: Mapping[str, str]) -> list[Row]:
 
 TABLES: Iterable[MakeTable] = (
     whole_models,
-    first_token,
+    waits_by_model,
+    new_process,
+    sampling,
     dequantize,
     linear,
     other_products,

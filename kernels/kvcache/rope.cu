@@ -1,5 +1,6 @@
 // A model's append, straight from the projections of q, k and v. It has store.cu's kernels, which here also apply the
-// heads' norms and RoPE, write the queries in float16, and stage the step's own rows: a short step pays for each launch.
+// heads' norms and RoPE, write the queries in float16, and stage the step's own rows. That saves a short step two
+// launches in each layer.
 //
 // The grid's y counts the keys, the values, and then each query head of a K/V head.
 #include "append.cuh"
@@ -14,7 +15,7 @@ struct ProjectedRows {
     template <typename S, int N>
     DEVICE void operator()(u32 row, u32 position, const RowFragment<S, N>& fragment, Octet (&octets)[N]) const {
         if constexpr (S::IS_VALUES) load_octets(given.v, row, fragment.head, fragment, octets);
-        else load_turned(ProjectedHead(given.k, row, fragment.head, given.k_norm), position, given.rope, fragment, octets);
+        else load_turned({given.k, row, fragment.head, given.k_norm}, position, given.rope, fragment, octets);
     }
 };
 
@@ -45,7 +46,7 @@ DEVICE void write_queries(const RopeParameters& given) {
     const u32 group_size = gridDim.y - FIRST_QUERY_PLANE;
     const u32 head = row.fragment.head * group_size + (blockIdx.y - FIRST_QUERY_PLANE);
     Octet octets[N];
-    load_turned(ProjectedHead(given.q, row.index, head, given.q_norm), row.position(), given.rope, row.fragment, octets);
+    load_turned({given.q, row.index, head, given.q_norm}, row.position(), given.rope, row.fragment, octets);
     if (!row.is_planned) return;
     const Output<Keys> out = {given.queries, FLOAT16, given.memory.kv_heads * group_size};
 #pragma unroll

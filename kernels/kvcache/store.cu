@@ -26,7 +26,9 @@ struct GivenRows {
 // the look-ups and the rotation overlap with the waits.
 template <typename S, int N, bool WRITES_SINK_TOKENS, typename Store>
 DEVICE void with_own_octets(const StoreParameters& given, Store store) {
-    if constexpr (WRITES_SINK_TOKENS && IS_DEPENDENT) look_up_row<S, N>(given.memory, given.rows).prefetch_sink_tokens();
+    if constexpr (WRITES_SINK_TOKENS && IS_DEPENDENT) {
+        look_up_row<S, N>(given.memory, given.rows).prefetch_sink_tokens();
+    }
     take_turn();
     const RowFragment<S, N> fragment(given.memory.kv_heads);
     Octet octets[N];

@@ -1,4 +1,5 @@
 import errno
+import gc
 import json
 import os
 import re
@@ -436,6 +437,19 @@ def test_reading_runs_ahead_of_a_stalled_disk_but_not_far(run, source, target, m
     assert sum(was_stalled) == pipeline._SLABS_UNDER_WAY < len(was_stalled)
 
 
+@pytest.fixture
+def eager_collector():
+    """The emulator's launches leave cycles, and when those are collected would depend on the tests that ran before."""
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.collect()
+    gc.set_threshold(50, 1, 1)
+    yield
+    gc.set_threshold(*thresholds)
+    gc.unfreeze()
+
+
+@pytest.mark.usefixtures("eager_collector")
 def test_memory_does_not_grow_with_a_tensor(run, tmp_path, target, monkeypatch):
     monkeypatch.setattr(writer, "SLAB_BYTES", 2**16)
     peaks = []

@@ -20,17 +20,17 @@ extern "C" __global__ void __launch_bounds__(FINISH_THREADS) delta_finish(const 
     const Chunk chunk(prefill, blockIdx.y);
     if (chunk.rows <= 0) return;
 
-    const Share weight = Share::load(given.norm, lane_id());
-    Share outputs[WARP_ROWS] = {}, z[WARP_ROWS] = {};
+    const LanePart weight = LanePart::load(given.norm, lane_id());
+    LanePart outputs[WARP_ROWS] = {}, z[WARP_ROWS] = {};
 #pragma unroll
     for (int i = 0; i < WARP_ROWS; ++i) {
         if (first + i >= chunk.rows) continue;
-        outputs[i] = Share::load(result_of(given, chunk.first_row + first + i, head), lane_id());
-        z[i] = Share::load(z_of(given, chunk.first_row + first + i, head), lane_id());
+        outputs[i] = LanePart::load(result_of(given, chunk.first_row + first + i, head), lane_id());
+        z[i] = LanePart::load(z_of(given, chunk.first_row + first + i, head), lane_id());
     }
 #pragma unroll
     for (int i = 0; i < WARP_ROWS; ++i) {
-        const Share result = norm_and_gate(outputs[i], weight, z[i], given.epsilon);
+        const LanePart result = norm_and_gate(outputs[i], weight, z[i], given.epsilon);
         if (first + i < chunk.rows) result.store(result_of(given, chunk.first_row + first + i, head), lane_id());
     }
     if (chunk.offset == 0) keep_rows_before(given, prefill, prefill.rows, slot_at(given, prefill.slot));

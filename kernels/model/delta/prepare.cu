@@ -24,66 +24,68 @@ public:
     DEVICE Convolution(const DeltaParameters& given, const Prefill& prefill, const Chunk& chunk, int channel)
         : given(given), chunk(chunk), channel(channel) {
         const float* first_weight = given.convolution + channel * TAPS;
-        Share by_channel[TAPS];
+        LanePart by_channel[TAPS];
 #pragma unroll
-        for (int i = 0; i < TAPS; ++i) by_channel[i] = Share::load(first_weight, lane_id() * TAPS + i);
+        for (int i = 0; i < TAPS; ++i) by_channel[i] = LanePart::load(first_weight, lane_id() * TAPS + i);
 #pragma unroll
-        for (int i = 0; i < SHARE * TAPS; ++i) weights[i % TAPS][i / TAPS] = by_channel[i / SHARE][i % SHARE];
+        for (int i = 0; i < LANE_VALUES * TAPS; ++i) {
+            weights[i % TAPS][i / TAPS] = by_channel[i / LANE_VALUES][i % LANE_VALUES];
+        }
 #pragma unroll
         for (int tap = 0; tap < HISTORY; ++tap) window[tap + 1] = earlier_row(prefill, chunk.offset - HISTORY + tap);
     }
 
     // Batches must come in order.
-    DEVICE void run(int first, Share (&batch)[BATCH]) {
+    DEVICE void run(int first, LanePart (&batch)[BATCH]) {
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) batch[i] = load(mixed_row(given, chunk.readable_row(first + i)));
 #pragma unroll
-        for (Share& row : batch) row = slide(row);
+        for (LanePart& row : batch) row = slide(row);
     }
 
 private:
-    DEVICE Share load(const float* row) const { return Share::load(row + channel, lane_id()); }
+    DEVICE LanePart load(const float* row) const { return LanePart::load(row + channel, lane_id()); }
 
-    DEVICE Share earlier_row(const Prefill& prefill, int offset) const {
+    DEVICE LanePart earlier_row(const Prefill& prefill, int offset) const {
         const int position = prefill.start + offset;
         if (position < 0) return {};
         const float* kept = slot_at(given, prefill.slot).row_at(position);
         return load(offset < 0 ? kept : mixed_row(given, prefill.first_row + offset));
     }
 
-    DEVICE Share slide(const Share& newest) {
-        Share sums = {};
+    DEVICE LanePart slide(const LanePart& newest) {
+        LanePart sums = {};
 #pragma unroll
         for (int tap = 0; tap < TAPS; ++tap) {
             window[tap] = tap < HISTORY ? window[tap + 1] : newest;
 #pragma unroll
-            for (int i = 0; i < SHARE; ++i) sums[i] = fmaf(window[tap][i], weights[tap][i], sums[i]);
+            for (int i = 0; i < LANE_VALUES; ++i) sums[i] = fmaf(window[tap][i], weights[tap][i], sums[i]);
         }
 #pragma unroll
-        for (int i = 0; i < SHARE; ++i) sums[i] = silu(sums[i]);
+        for (int i = 0; i < LANE_VALUES; ++i) sums[i] = silu(sums[i]);
         return sums;
     }
 
     const DeltaParameters& given;
     const Chunk& chunk;
     const int channel;
-    Share weights[TAPS], window[TAPS];
+    LanePart weights[TAPS], window[TAPS];
 };
 
-DEVICE void write_units(const DeltaParameters& given, const Prefill& prefill, const Chunk& chunk, int key_head, int part,
-                        Shared& shared) {
+DEVICE void write_units(const DeltaParameters& given, const Prefill& prefill, const Chunk& chunk, int key_head,
+                        int part, Shared& shared) {
     Convolution convolution(given, prefill, chunk, part == QUERY ? query_channel(key_head) : key_channel(key_head));
     KeyRecord& record = key_record(given, chunk.number, key_head);
 #pragma unroll 1
     for (int first = 0; first < CHUNK; first += BATCH) {
-        Share batch[BATCH];
+        LanePart batch[BATCH];
         convolution.run(first, batch);
 #pragma unroll
         for (int row = 0; row < BATCH; ++row) {
             const float to_unit = reciprocal_root(warp_sum(dot(batch[row], batch[row])) + given.epsilon);
-            Vector<u16, SHARE> rounded, remainders;
+            Vector<u16, LANE_VALUES> rounded, remainders;
 #pragma unroll
-            for (int i = 0; i < SHARE; ++i) {
+            for (int i = 0; i < LANE_VALUES; ++i) {
                 const float exact = batch[row][i] * to_unit;
                 rounded[i] = float_to_half(exact);
                 remainders[i] = float_to_half(exact - half_to_float(rounded[i]));
@@ -100,7 +102,7 @@ DEVICE void write_values(const DeltaParameters& given, const Prefill& prefill, c
     float energy = 0;
 #pragma unroll 1
     for (int first = 0; first < chunk.rows; first += BATCH) {
-        Share batch[BATCH];
+        LanePart batch[BATCH];
         convolution.run(first, batch);
         float* values = result_of(given, chunk.first_row + first, head);
 #pragma unroll

@@ -34,8 +34,8 @@ DEVICE float dot(const Vector<float, N>& a, const Vector<float, N>& b) {
 }
 
 // A lane's part of one head of one row, where a warp holds all of it.
-constexpr int SHARE = HEAD_DIM / WARP;
-using Share = Vector<float, SHARE>;
+constexpr int LANE_VALUES = HEAD_DIM / WARP;
+using LanePart = Vector<float, LANE_VALUES>;
 
 // qdequant/models/layers/delta_rule.py describes the fields.
 struct alignas(8) Entry {
@@ -100,9 +100,9 @@ private:
 
 DEVICE float query_scale() { return reciprocal_root(HEAD_DIM); }
 
-DEVICE Share norm_and_gate(Share output, const Share& weight, const Share& z, float epsilon) {
+DEVICE LanePart norm_and_gate(LanePart output, const LanePart& weight, const LanePart& z, float epsilon) {
     const float factor = reciprocal_root(warp_sum(dot(output, output)) * (1.0f / HEAD_DIM) + epsilon);
 #pragma unroll
-    for (int i = 0; i < SHARE; ++i) output[i] *= factor * weight[i] * silu(z[i]);
+    for (int i = 0; i < LANE_VALUES; ++i) output[i] *= factor * weight[i] * silu(z[i]);
     return output;
 }

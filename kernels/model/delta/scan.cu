@@ -73,7 +73,7 @@ class Scan {
 public:
     DEVICE Scan(const DeltaParameters& given, const Prefill& prefill)
         : given(given), pair(threadIdx.x / WARP * HALF_TILE + lane_g()) {
-        if (prefill.start > 0) for_each_of_state(prefill.slot, [](float& held, const float& in_slot) { held = in_slot; });
+        if (prefill.start > 0) for_each_of_state(prefill.slot, [](float& held, const float& kept) { held = kept; });
         scale = choose_scale(prefill);
 #pragma unroll
         for (Tile& tile : state) tile.scale(scale);

@@ -48,7 +48,7 @@ DEVICE void prefetch_for(const DeltaParameters& given, int index, int head) {
     prefetch_to_l2(given.convolution + channel * TAPS);
     if (threadIdx.x < STATE_LINES) prefetch_to_l2(slot.states[head][0] + threadIdx.x * LINE_VALUES);
     if (lane_id() < TAPS) prefetch_to_l2(&slot.ring[lane_id()][channel]);
-    if (threadIdx.x < SHARE) prefetch_to_l2(given.norm + threadIdx.x * LINE_VALUES);
+    if (threadIdx.x < LANE_VALUES) prefetch_to_l2(given.norm + threadIdx.x * LINE_VALUES);
     if (threadIdx.x == 0) {
         prefetch_to_l2(given.table);
         prefetch_to_l2(given.dt_bias + head);
@@ -145,9 +145,9 @@ extern "C" __global__ void __launch_bounds__(STEP_THREADS, 2) delta_step(const D
     const Window window(given, entry, channel);
     const Gates gates(given, entry.first_row, head);
     const bool finishes = threadIdx.x < WARP;
-    Share z = {}, weight = {};
-    if (finishes) z = Share::load(z_of(given, entry.first_row, head), lane_id());
-    if (finishes) weight = Share::load(given.norm, lane_id());
+    LanePart z = {}, weight = {};
+    if (finishes) z = LanePart::load(z_of(given, entry.first_row, head), lane_id());
+    if (finishes) weight = LanePart::load(given.norm, lane_id());
     Strip state[TEAM_VALUES] = {};
     if (entry.start > 0) {
 #pragma unroll
@@ -168,7 +168,7 @@ extern "C" __global__ void __launch_bounds__(STEP_THREADS, 2) delta_step(const D
     __syncthreads();
 
     if (finishes) {
-        const Share result = norm_and_gate(Share::load(shared.output, lane_id()), weight, z, given.epsilon);
+        const LanePart result = norm_and_gate(LanePart::load(shared.output, lane_id()), weight, z, given.epsilon);
         result.store(result_of(given, entry.first_row, head), lane_id());
     }
 }
