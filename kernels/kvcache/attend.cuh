@@ -7,7 +7,7 @@
 #include "output.cuh"
 #include "queries.cuh"
 
-// In positions. To merge at all costs as much as some steps, but a few more parts then cost little.
+// In positions. A merge costs as much as several steps, and hardly more for having more parts.
 constexpr int SHORTEST_SPLIT = 512, SHORTEST_PART = PREFILLS ? 256 : 128;
 constexpr int PREFETCHED_BYTES = 65536;  // by a block
 

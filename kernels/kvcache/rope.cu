@@ -9,6 +9,16 @@
 static_assert(!LATENT);
 constexpr int FIRST_QUERY_PLANE = 2;
 
+// The codes could hold a value past float16's range, but attention could not. A NaN makes this step's logits say so.
+template <int N>
+DEVICE void spoil_overflow(Octet (&octets)[N]) {
+#pragma unroll
+    for (int i = 0; i < N * OCTET; ++i) {
+        float& value = octets[i / OCTET][i % OCTET];
+        if (fabsf(value) > LARGEST_HALF) value = __uint_as_float(0x7fffffff);
+    }
+}
+
 struct ProjectedRows {
     const RopeParameters& given;
 
@@ -16,6 +26,7 @@ struct ProjectedRows {
     DEVICE void operator()(u32 row, u32 position, const RowFragment<S, N>& fragment, Octet (&octets)[N]) const {
         if constexpr (S::IS_VALUES) load_octets(given.v, row, fragment.head, fragment, octets);
         else load_turned({given.k, row, fragment.head, given.k_norm}, position, given.rope, fragment, octets);
+        spoil_overflow(octets);
     }
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 #include "codec.cuh"
 
-// A thread's part of a row: N octets of one rotation. The grid's x is (rows, head, rotation), and its y the side.
+// A thread's part of a row: N octets of one rotation. The grid's x is (rows, head, rotation).
 template <typename S, int N>
 struct RowFragment : Spread<S, N> {
     static constexpr int LANES = Spread<S, N>::LANES;

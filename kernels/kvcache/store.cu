@@ -13,12 +13,15 @@ DEVICE void for_stored_side(Visit visit) {
     else for_own_side(visit);
 }
 
+template <typename S>
+DEVICE const Rows& rows_of(const StoreParameters& given) { return S::IS_VALUES ? given.v : given.k; }
+
 struct GivenRows {
     const StoreParameters& given;
 
     template <typename S, int N>
     DEVICE void operator()(u32 row, u32 position, const RowFragment<S, N>& fragment, Octet (&octets)[N]) const {
-        load_octets(S::IS_VALUES ? given.v : given.k, row, fragment.head, fragment, octets);
+        load_octets(rows_of<S>(given), row, fragment.head, fragment, octets);
     }
 };
 
@@ -32,7 +35,7 @@ DEVICE void with_own_octets(const StoreParameters& given, Store store) {
     take_turn();
     const RowFragment<S, N> fragment(given.memory.kv_heads);
     Octet octets[N];
-    GivenRows{given}(min(fragment.row, given.rows - 1), 0, fragment, octets);
+    load_octets(rows_of<S>(given), min(fragment.row, given.rows - 1), fragment.head, fragment, octets);
     const StepRow<S, N> row(given.memory, given.rows);
     if (row.is_warp_idle()) return;
     if constexpr (WRITES_SINK_TOKENS) {

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from qdequant.kvcache import modules, sources
 from qdequant.kvcache.launcher import NO_FRESH_ROWS
 from qdequant.kvcache.model_cache import ModelCache, padded_step
 from qdequant.kvcache.rope import RopeLayout, RopeWeights
@@ -83,7 +84,7 @@ def attend(layer, projections):
     return to_host(layer.cache.append_and_attend(0, projections, layer.weights, **options))
 
 
-@pytest.mark.parametrize(("bits", "length"), [(4, 13), *ON_GPU * [(8, 130), (8, 13), (4, 130), (16, 13), (8, 1500)]])
+@pytest.mark.parametrize(("bits", "length"), [(4, 130), *ON_GPU * [(8, 130), (8, 13), (4, 13), (16, 13), (8, 1500)]])
 @poisoned_scratch()
 def test_prefills_see_their_own_rows_exactly_and_store_them(bits, length):
     """The second prefill's sink tokens lie in two blocks."""
@@ -102,9 +103,35 @@ def test_prefills_see_their_own_rows_exactly_and_store_them(bits, length):
 @poisoned_scratch()
 def test_the_kernel_for_short_contexts_sees_the_cache_and_its_own_rows(head_dim, bits, gpu):
     layer = Layer(head_dim, RopeLayout(64, interleaved=False, has_norms=True), bits)
-    sequence = layer.cache.new_sequence()
+    sequence, keys = layer.cache.new_sequence(), []
     for count in (3, 9, 70, 5, *ON_GPU * (200, 600, 17)):
         cached = [to_host(side) for side in layer.cache.read(sequence, 0)]
         projections, (q, *own) = layer.plan({sequence: count}, rows=count + 3, has_short_context=True)
         k, v = map(np.concatenate, zip(cached, own, strict=True))
         assert relative_error(attend(layer, projections)[:count], attention(q, k, v)) < 5 * FLOAT16_ROUNDING
+        keys.append(own[0])
+    sink_tokens = to_host(layer.cache.read(sequence, 0)[0])[:8]  # which two steps have written
+    assert relative_error(sink_tokens, np.concatenate(keys)[:8]) < FLOAT16_ROUNDING
+
+
+@pytest.mark.parametrize("bits", [4, *ON_GPU * [8, 16]])
+@pytest.mark.parametrize("side", [1, 2], ids=["k", "v"])
+def test_a_row_past_the_range_of_float16_spoils_its_own_step(side, bits):
+    layer = Layer(64, RopeLayout(32, interleaved=False, has_norms=False), bits)
+    sequence = layer.cache.new_sequence()
+    attend(layer, layer.plan({sequence: 9}, rows=9)[0])
+    projections, _ = layer.plan({sequence: 2}, rows=2)
+    projections[side][:, :, -1] = 1e5
+    assert np.isnan(attend(layer, projections)).any(axis=(1, 2)).all()
+
+
+@pytest.mark.parametrize("gpu", ["hopper"], indirect=True)
+def test_a_dependent_launch_waits_before_it_reads_spilled_tables(gpu, monkeypatch):
+    monkeypatch.setattr(modules, "BANK_BYTES", 64)
+    monkeypatch.setitem(sources._COMMON_CONSTANTS, "BANK_BYTES", 64)
+    layer = Layer(32, layout := RopeLayout(32, interleaved=True, has_norms=False), bits=16)
+    projections, (q, _, _) = layer.plan({layer.cache.new_sequence(): count for count in (1, 1, 3)}, rows=5)
+    found = layer.cache._launcher.append_with_rope(
+        0, layer.cache._step, projections, layout, layer.weights, NO_FRESH_ROWS
+    )
+    assert relative_error(to_host(found), q) < FLOAT16_ROUNDING

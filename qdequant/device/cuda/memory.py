@@ -23,7 +23,8 @@ from qdequant.sizes import round_up
 
 _POOL_UNIT = 512
 _MAX_INLINE_BYTES = 16 * 1024
-"""The driver queues a copy of up to 64 KB from any memory without waiting. For small ones that is the quickest way."""
+"""The driver puts a copy of up to 64 KB of pageable memory into the stream itself, and does not wait. Up to this size,
+that was measured to be quicker than pinning."""
 _PendingCopies = collections.deque[tuple[cupy.cuda.Event, object]]
 
 
@@ -136,7 +137,7 @@ class CudaMemory(DeviceMemory):
             return
         stream, capturing, pin = cupy.cuda.get_current_stream(), is_capturing(), cupy.cuda.alloc_pinned_memory
         if host.nbytes <= _MAX_INLINE_BYTES and not capturing:
-            pageable = host.copy()  # since the driver would read pinned memory only later
+            pageable = host.copy()  # `host` itself may be pinned, and would then be read only later
             for address in addresses:
                 runtime.memcpyAsync(address, pageable.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, stream.ptr)
             return
