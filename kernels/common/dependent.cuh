@@ -11,8 +11,3 @@ DEVICE void take_turn() {
 
 // Only a hint, so it may come before `take_turn`.
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
-// From Hopper on, for a range that is aligned to 16 bytes.
-DEVICE void prefetch_to_l2(const void* start, u32 bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-}

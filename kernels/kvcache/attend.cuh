@@ -9,7 +9,6 @@
 
 // In positions. A merge costs as much as several steps, and hardly more for having more parts.
 constexpr int SHORTEST_SPLIT = 512, SHORTEST_PART = PREFILLS ? 256 : 128;
-constexpr int PREFETCHED_BYTES = 65536;  // by a block
 
 template <typename Loop>
 struct SharedStorage {
@@ -26,14 +25,7 @@ struct SharedStorage {
     }
 };
 
-// In a model, memory is idle while the append ahead runs. So a block has the L2 fetch its share of the first tiles.
-DEVICE void prefetch_tiles(const BlockTask& task) {
-    const int position = (task.view.old_begin / TILE + threadIdx.x * task.parts + task.part) * TILE;
-    if (threadIdx.x >= PREFETCHED_BYTES / PagePair::BYTES || position >= task.view.recent_begin) return;
-    prefetch_to_l2(task.head.old_tile<Keys>(task.page_at(position), position), PagePair::BYTES);
-}
-
-// Calls `visit(task)` if the block has one. The look-ups overlap with the kernel ahead, and `visit` must take its turn.
+// Calls `visit(task)` if the block has one. The look-ups overlap with the kernel ahead.
 template <typename Visit>
 DEVICE void with_task(const AttendParameters& given, Visit visit) {
     if (header().spill) take_turn();
@@ -58,6 +50,7 @@ DEVICE void with_task(const AttendParameters& given, Visit visit) {
     const int length = view.end - view.begin;
     const int parts = length < SHORTEST_SPLIT ? 1 : min(min(work.parts, given.max_parts), length / SHORTEST_PART);
     if (work.part >= parts) return;
+    take_turn();
     const EpilogueArgs epilogue = {columns, Scoring::of(given.scale, given.softcap), work.part, parts, work.first_part};
     const CachedHead head(given.memory, section.overflow, entry.slot, work.head);
     visit(BlockTask{epilogue, given, entry, head, work.head, view});
@@ -81,8 +74,6 @@ DEVICE void finish(const AttendParameters& given, const EpilogueArgs epilogue, S
 template <typename Loop>
 DEVICE void attend_with(const AttendParameters& given) {
     with_task(given, [&](const BlockTask& task) {
-        if constexpr (IS_DEPENDENT && !PREFILLS) prefetch_tiles(task);
-        take_turn();
         __shared__ EpilogueArgs epilogue;  // the loop has no registers to keep it in
         if (threadIdx.x == 0) epilogue = task;
         SharedStorage<Loop>& shared = SharedStorage<Loop>::of_block();
@@ -99,7 +90,6 @@ DEVICE void attend_with(const AttendParameters& given) {
 template <typename Loop>
 DEVICE void merge_apart(const AttendParameters& given) {
     with_task(given, [&](BlockTask task) {
-        take_turn();
         const int share = (task.columns.count + task.parts - 1) / task.parts, first = task.part * share;
         if (task.parts == 1 || first >= task.columns.count) return;
         task.columns.first += first;
