@@ -11,6 +11,8 @@ from qdequant.structs import Enumeration, Struct
 
 _PACKAGE = Path(__file__).parent.parent
 _INCLUDE = re.compile(r'#include "(.+)"')
+_shared_modules: dict[tuple[Driver, int, str], Module] = {}
+"""Threads that load one at once must all get the one that is kept, since a graph does not keep its kernels loaded."""
 
 
 def instantiate(file: str, constants: Mapping[str, int], types: Iterable[Enumeration | Struct]) -> str:
@@ -21,12 +23,9 @@ def instantiate(file: str, constants: Mapping[str, int], types: Iterable[Enumera
 
 def shared_module(driver: Driver, text: str) -> Module:
     """The module of `text`, loaded once for each GPU. So it must keep no caller's state in its constant bank."""
-    return _module(driver, driver.current_device(), text)
-
-
-@functools.cache
-def _module(driver: Driver, device: int, text: str) -> Module:
-    return driver.load_cuda(text)
+    if (key := (driver, driver.current_device(), text)) not in _shared_modules:
+        _shared_modules.setdefault(key, driver.load_cuda(text))
+    return _shared_modules[key]
 
 
 @functools.cache

@@ -35,7 +35,7 @@ def kernel_texts(backend, monkeypatch):
     texts = set()
     for name in [name for name in dir(backend.driver) if name.startswith(("load_", "compile_"))]:
         monkeypatch.setattr(backend.driver, name, functools.partial(spy, getattr(backend.driver, name)))
-    sources._module.cache_clear()
+    sources._shared_modules.clear()
     with planning_anew():
         yield texts
 

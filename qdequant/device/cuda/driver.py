@@ -18,6 +18,8 @@ from qdequant.device.torch_internals import is_imported
 _UNCHANGED = contextlib.nullcontext()
 _assembled: dict[tuple[str, int], bytes] = {}
 """What `compile_ptx` made of a text for a device."""
+_shared_modules: dict[tuple[str, int], CudaModule] = {}
+"""Threads that load one at once must all get the one that is kept, since a graph does not keep its kernels loaded."""
 
 
 class CudaDriver(Driver):
@@ -50,7 +52,9 @@ class CudaDriver(Driver):
 
     def load_ptx(self, text: str) -> Module:
         self.properties().require(PASCAL, "qdequant")
-        return _shared_module(text, runtime.getDevice())
+        if (key := (text, runtime.getDevice())) not in _shared_modules:
+            _shared_modules.setdefault(key, CudaModule(_assembled.get(key) or text.encode("ascii")))
+        return _shared_modules[key]
 
     def load_cuda(self, source: str) -> Module:
         if not self.is_capturing():
@@ -73,11 +77,6 @@ class CudaDriver(Driver):
     def attach(self, device: int) -> None:
         runtime.setDevice(device)
         bindings.relax_capture()
-
-
-@functools.cache
-def _shared_module(text: str, device: int) -> CudaModule:
-    return CudaModule(_assembled.get((text, device)) or text.encode("ascii"))
 
 
 @functools.cache
