@@ -105,10 +105,11 @@ def test_the_kernel_for_short_contexts_sees_the_cache_and_its_own_rows(head_dim,
     layer = Layer(head_dim, RopeLayout(64, interleaved=False, has_norms=True), bits)
     sequence, keys = layer.cache.new_sequence(), []
     for count in (3, 9, 70, 5, *ON_GPU * (200, 600, 17)):
-        cached = [to_host(side) for side in layer.cache.read(sequence, 0)]
         projections, (q, *own) = layer.plan({sequence: count}, rows=count + 3, has_short_context=True)
+        found = attend(layer, projections)[:count]
+        cached = [to_host(side)[:-count] for side in layer.cache.read(sequence, 0)]  # the step has moved the ring
         k, v = map(np.concatenate, zip(cached, own, strict=True))
-        assert relative_error(attend(layer, projections)[:count], attention(q, k, v)) < 5 * FLOAT16_ROUNDING
+        assert relative_error(found, attention(q, k, v)) < 5 * FLOAT16_ROUNDING
         keys.append(own[0])
     sink_tokens = to_host(layer.cache.read(sequence, 0)[0])[:8]  # which two steps have written
     assert relative_error(sink_tokens, np.concatenate(keys)[:8]) < FLOAT16_ROUNDING
