@@ -27,13 +27,11 @@ what the figures mean. An empty cell is a case that the peer cannot do, or that 
 def publish(root: Path, write: bool = True) -> list[Path]:
     """Returns the files that were stale, relative to the clone at `root`."""
     results = _load(root / RESULTS)
+    hardware = f"Times are from an {_gpu(results)}, unless a table names another GPU."
     texts = {
         ALL_RESULTS: _all_results(results),
         README: _between_markers(root / README, _sections(results, headlines, heading="##")),
-        BENCHMARKS: _between_markers(
-            root / BENCHMARKS,
-            f"Times are from an {_gpu(results)}.\n\n{_sections(results, *TABLES, heading='###')}",
-        ),
+        BENCHMARKS: _between_markers(root / BENCHMARKS, f"{hardware}\n\n{_sections(results, *TABLES, heading='###')}"),
     }
     charts = {Path("docs", name): chart for name, chart in all_charts(results).items()}
     texts = {path: text for path, text in texts.items() if not (root / path).exists() or _read(root / path) != text}
@@ -52,7 +50,10 @@ def _load(folder: Path) -> Results:
 
 
 def _gpu(results: Results) -> str:
-    gpus = {record.hardware["gpu"] for record in results.values() if "gpu" in record.hardware}
+    """That of all suites but `waits`, whose tables name their own."""
+    gpus = {
+        record.hardware["gpu"] for suite, record in results.items() if "gpu" in record.hardware and suite != "waits"
+    }
     if len(gpus) != 1:
         raise ValueError(f"the manual speaks of one GPU, and the results are from {sorted(gpus)}")
     return gpus.pop()

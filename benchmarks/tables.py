@@ -49,7 +49,8 @@ def waits_by_model(results: Results) -> Table:
     rows: list[Row] = [
         {"Wait": wait} | {model: cells[wait] for model, cells in columns.items()} for wait in columns["llama-8b"]
     ]
-    return Table("Waiting for a token", "Milliseconds, and in brackets our speed over llama.cpp's.", rows)
+    caption = f"Milliseconds on an {record.hardware['gpu']}, and in brackets our speed over llama.cpp's."
+    return Table("Waiting for a token", caption, rows)
 
 
 def new_process(results: Results) -> Table:
@@ -63,7 +64,7 @@ def new_process(results: Results) -> Table:
         }
         for row in results["waits"].rows("starts")
     ]
-    return Table("A new process", "With llama-8b.", rows)
+    return Table("A new process", f"With llama-8b, on an {results['waits'].hardware['gpu']}.", rows)
 
 
 def sampling(results: Results) -> Table:
@@ -71,7 +72,8 @@ def sampling(results: Results) -> Table:
         {"Sequences": row["sequences"], "Times greedy": f"{row['x greedy']:.2f}"}
         for row in results["waits"].rows("sampling")
     ]
-    return Table("Sampling", "The speed of llama-8b with every option on.", rows)
+    caption = f"The speed of llama-8b with every option on, on an {results['waits'].hardware['gpu']}."
+    return Table("Sampling", caption, rows)
 
 
 def dequantize(results: Results) -> Table:
