@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from qdequant.models.text import Text, template
+from qdequant.models.text import Text, template, workers
 from tests.models.vocabularies import vocabulary
 from tests.support import ROOT
 
@@ -50,7 +50,7 @@ def test_memory_is_bounded(source):
 def test_memory_is_bounded_under_a_lower_limit_of_the_users():
     source = doubling("n.x ~ n.x")
     request = json.dumps({"source": source, "variables": {}, "seconds": 10, "bytes": 2**40, "characters": 9})
-    worker = [sys.executable, "-P", ROOT / "qdequant/models/text/template_worker.py"]
+    worker = [sys.executable, "-P", ROOT / "qdequant/models/text/worker_main.py", template._SCRIPT]
     command = ["sh", "-c", 'ulimit -v 150000 && exec "$@"', "sh", *worker]
     assert subprocess.check_output(command, input=request, text=True) == '["memory", ""]\n'
 
@@ -80,7 +80,7 @@ def test_time_is_bounded_in_any_thread(monkeypatch, source):
 
 
 def test_the_renderings_for_one_prompt_share_its_time(monkeypatch):
-    monkeypatch.setattr(template, "_ask_a_worker", lambda request: ("rendered", str(request["seconds"]), 6))
+    monkeypatch.setattr(template, "ask_a_worker", lambda _, request: ("rendered", str(request["seconds"]), 6))
     renderer = template.Renderer(ECHO)
     assert [renderer([]), renderer([])] == ["10.0", "4.0"]
     with pytest.raises(ValueError, match="ran for more than 10 s"):
@@ -96,7 +96,7 @@ def test_threads_get_their_own_prompts():
 
 def idle_process():
     render(ECHO)
-    return template._idle_workers(os.getpid()).queue[-1].process
+    return workers._idle_workers(template._SCRIPT, os.getpid()).queue[-1].process
 
 
 def test_a_worker_is_kept_until_it_dies():

@@ -1,20 +1,12 @@
-"""The process that renders chat templates, with what transformers gives one. `template.py` starts it as a script.
+"""The process that renders chat templates, with what transformers gives one. `template.py` has it started.
 
 A template is code from a file. Jinja's sandbox keeps it from the system, but one filter, comparison or constant can
 take any time or memory inside a single C call, which only the end of a process interrupts.
-
-Each line of stdin is a request in JSON, and gets a line on stdout: its outcome, and the prompt or the reason for none.
 """
 
-import contextlib
-import faulthandler
 import functools
 import json
-import mmap
-import sys
 import time
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2 import Template, nodes
@@ -78,36 +70,5 @@ def _brief(error: Exception) -> str:
     return str(error)[:1000]
 
 
-def _address_space() -> int:
-    """The bytes that the process has mapped."""
-    return int(Path("/proc/self/statm").read_bytes().split()[0]) * mmap.PAGESIZE if sys.platform == "linux" else 0
-
-
-@contextlib.contextmanager
-def _address_space_of(most_bytes: int) -> Iterator[None]:
-    """Makes an allocation past this limit raise MemoryError. Only Linux enforces one."""
-    if sys.platform != "linux":
-        yield
-        return
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-    lowered = most_bytes if soft == resource.RLIM_INFINITY else min(most_bytes, soft)
-    resource.setrlimit(resource.RLIMIT_AS, (lowered, hard))
-    yield
-    resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
-
-
-def _serve() -> None:
-    at_start = _address_space()
-    for line in sys.stdin.buffer:
-        request = json.loads(line)
-        faulthandler.dump_traceback_later(request["seconds"], exit=True)  # its watchdog does not need the GIL
-        with _address_space_of(at_start + request["bytes"]):
-            answer = _render(request["source"], request["variables"], request["characters"])
-        faulthandler.cancel_dump_traceback_later()
-        print(json.dumps(answer), flush=True)
-
-
-if __name__ == "__main__":
-    _serve()
+def answer(request: dict[str, Any]) -> tuple[str, str]:
+    return _render(request["source"], request["variables"], request["characters"])
