@@ -115,5 +115,8 @@ def stored_metadata(metadata: Mapping[str, Any]) -> Metadata | None:
 
 
 def open(path: str | os.PathLike[str]) -> GGUFFile:
-    """Opens a GGUF file, or a split model from any of its shards. Reads only headers and needs no GPU."""
+    """Opens a GGUF file, or a split model from any of its shards. Reads only headers and needs no GPU.
+
+    A name such as `hf.co/OWNER/REPO:Q4_K_M` is downloaded first, unless it is in huggingface_hub's cache.
+    """
     return GGUFFile(path)

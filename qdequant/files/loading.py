@@ -17,7 +17,7 @@ def load(
     """Puts a model's tensors on the current GPU, on the current stream.
 
     Args:
-        path: A GGUF file, any shard of a split model, or an open `GGUFFile`.
+        path: A GGUF file, any shard of a split model, a name such as `hf.co/OWNER/REPO`, or an open `GGUFFile`.
         names: The tensors to load, in the order wanted. By default all, in the file's order.
         progress: Whether to show a progress bar on stderr.
 

@@ -14,6 +14,7 @@ from qdequant.files.alignment import alignment_of
 from qdequant.files.cursor import DIMENSIONS, bad_file
 from qdequant.files.extents import Section, find_misfits
 from qdequant.files.header import Entry, Header, UnknownType, is_within_limit, read_header
+from qdequant.files.hub import local_path
 from qdequant.files.mapped_file import map_file, outlast_tick
 from qdequant.files.metadata import Metadata
 from qdequant.formats.description import QType
@@ -106,7 +107,7 @@ class StoredModel:
 
 
 def read_model(path: str | os.PathLike[str]) -> StoredModel:
-    path = os.fsdecode(path)
+    path = local_path(path)
     headers = shards.gather(read_file(path), read_file)
     first = headers[0]
     alignment = alignment_of(first)

@@ -27,7 +27,7 @@ def load_state_dict(
     """A GGUF's tensors under the file's names: `Packed`, or ordinary for vectors and types of single numbers.
 
     Args:
-        path: A GGUF file, any shard of a split model, or an open `GGUFFile`.
+        path: A GGUF file, any shard of a split model, a name such as `hf.co/OWNER/REPO`, or an open `GGUFFile`.
         dtype: That of all the floats, packed or not. By default float32 and float64 stay as they are, and the rest
             are bfloat16. Integers always keep their own.
         device: Where the tensors go. On the CPU they are copies, which do not depend on the file.
