@@ -24,7 +24,7 @@ from qdequant.ops.dequantize.kernel import PTX
 __all__ = ["main"]
 
 _PIPE_CLOSED = 141  # what a shell reports for a process that SIGPIPE ends
-_FILE_HELP = "a GGUF file, or any shard of a split model"
+_FILE_HELP = "a GGUF file, any shard of a split model, or hf.co/OWNER/REPO[:QUANT]"
 _CACHE_WIDTHS = (2, 3, 4, 5, 6, 7, 8, 16)
 
 

@@ -1,7 +1,7 @@
 """From a file to an engine: builds the layers, sizes their state, and compiles the kernels while the weights load."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 from qdequant.device import Backend
 from qdequant.files.model import StoredModel
@@ -14,28 +14,17 @@ from qdequant.models.engine.runner import Runner
 from qdequant.models.engine.sampler import Sampler
 from qdequant.models.engine.scheduler import Scheduler
 from qdequant.models.engine.shapes import MAX_STEP_ROWS, Shapes
-from qdequant.models.engine.state import PAGE_SIZE, StateStore, pages_for
+from qdequant.models.engine.state import PAGE_SIZE, StateStore
 from qdequant.models.layers.context import LayerLoader, StateShapes
 from qdequant.models.layers.decoder import Decoder
 from qdequant.models.layers.kernels import Kernels
 from qdequant.models.precompile import precompiling
+from qdequant.models.sizing import FEW_SLOTS, Costs, Limits, Sizes, fill_memory, for_capacity, working_bytes
 from qdequant.sizes import round_up
 
 _MIXED_STEP_PRODUCTS = 2**43
 """Rows times weights. An H100 takes some 30 ms for so many, which is how long a prefill may hold up decoding."""
 _MIXED_STEP_ROWS = (256, 512, 1024, 2048)
-_FEW_SLOTS, _MANY_SLOTS = 16, 32
-"""The default is the second wherever the difference is a small part of the model's memory, and of what is spare."""
-_MIN_SNAPSHOTS, _MAX_SNAPSHOTS = 2, 1024
-_SNAPSHOTS_PER_SLOT, _SPARE_SNAPSHOTS = 4, 17
-"""A chat on recurrent layers keeps up to five snapshots, and a few chats may take turns at one slot."""
-
-
-class Limits(NamedTuple):
-    capacity: int
-    max_sequences: int | None
-    """None leaves the choice to `load_engine`."""
-    has_prefix_cache: bool
 
 
 def read_config(stored: StoredModel) -> tuple[Config, StoredModel]:
@@ -66,19 +55,20 @@ def load_engine(
     stream: object,
     progress: bool,
     **cache_options: Any,
-) -> tuple[Engine, int]:
-    """An engine that must run on `stream`, and the size of the vocabulary. No step of it waits for a compiler."""
+) -> tuple[Engine, int, Sizes]:
+    """An engine that must run on `stream`, the vocabulary's size and the cache's. No step waits for a compiler."""
     decoder, loader = build_decoder(backend, config, stored)
     try:
-        state = _allocate_state(backend, loader, limits, cache_options)
+        sizes = _choose_sizes(backend, loader, decoder.vocab_size, limits, cache_options)
+        state = StateStore(backend, loader.states, *sizes, **cache_options)
     except MemoryError as error:
-        sizes = f"capacity={limits.capacity} and max_sequences={limits.max_sequences or _FEW_SLOTS}"
-        raise MemoryError(f"{stored.path}: the cache does not fit with {sizes}: {error}") from None
+        asked = f"capacity={limits.capacity} and max_sequences={limits.max_sequences or FEW_SLOTS}"
+        raise MemoryError(f"{stored.path}: the cache does not fit with {asked}: {error}") from None
 
     sampler = Sampler(loader.kernels, decoder.vocab_size, state.num_slots)
     mixed_rows = _mixed_step_rows(loader.kernels.weights_per_token)
     most_rows = max(MAX_STEP_ROWS, round_up(state.num_slots, mixed_rows))
-    longest = min(config.context_length, limits.capacity)
+    longest = min(config.context_length, sizes.capacity)
     most_rows = min(most_rows, longest * state.num_slots, state.num_pages * PAGE_SIZE)
     shapes = Shapes(state.num_slots, most_rows, has_experts=config.num_experts > 0)
     try:
@@ -91,7 +81,7 @@ def load_engine(
         cache = f"{state.nbytes:,} bytes, which a smaller capacity or max_sequences would lessen"
         raise MemoryError(f"{error}. The cache took {cache}") from None
     new_scheduler = functools.partial(Scheduler, max_rows=MAX_STEP_ROWS, max_rows_beside_decodes=mixed_rows)
-    return Engine(state, runner, new_scheduler), decoder.vocab_size
+    return Engine(state, runner, new_scheduler), decoder.vocab_size, sizes
 
 
 def _mixed_step_rows(weights_per_token: int) -> int:
@@ -100,19 +90,12 @@ def _mixed_step_rows(weights_per_token: int) -> int:
     return max(fitting, default=_MIXED_STEP_ROWS[0])
 
 
-def _allocate_state(backend: Backend, loader: LayerLoader, limits: Limits, cache_options: dict[str, Any]) -> StateStore:
-    """Snapshots get an eighth of the pages' bytes, or four a slot, but at most a quarter of the spare memory."""
-    capacity, num_slots, has_prefix_cache = limits
+def _choose_sizes(
+    backend: Backend, loader: LayerLoader, vocab_size: int, limits: Limits, cache_options: dict[str, Any]
+) -> Sizes:
     smallest = StateStore(backend, loader.states, 1, 1, 0, **cache_options)
-    slot_bytes, page_bytes = max(smallest.slot_bytes, 1), smallest.kv_cache.page_bytes
-    pool_bytes = pages_for(capacity) * page_bytes
-    spare_bytes = backend.memory.free_bytes() - loader.weights.nbytes - pool_bytes
-    if num_slots is None:
-        small_bytes = min(loader.weights.nbytes + pool_bytes, spare_bytes) // 8
-        num_slots = _MANY_SLOTS if (_MANY_SLOTS - _FEW_SLOTS) * (slot_bytes + page_bytes) <= small_bytes else _FEW_SLOTS
-    num_snapshots = 0
-    if has_prefix_cache:
-        wanted = max(pool_bytes // 8 // slot_bytes, _SNAPSHOTS_PER_SLOT * num_slots + _SPARE_SNAPSHOTS)
-        spare_bytes -= num_slots * slot_bytes
-        num_snapshots = max(min(wanted, spare_bytes // 4 // slot_bytes, _MAX_SNAPSHOTS), _MIN_SNAPSHOTS)
-    return StateStore(backend, loader.states, capacity, num_slots, num_snapshots, **cache_options)
+    costs = Costs(loader.weights.nbytes, smallest.kv_cache.page_bytes, max(smallest.slot_bytes, 1))
+    if "auto" not in limits:
+        return for_capacity(limits, costs, backend.memory.free_bytes())
+    working = working_bytes(loader.config.hidden_size, vocab_size, loader.states)
+    return fill_memory(limits, costs, backend.memory.free_bytes(), working, loader.config.context_length)

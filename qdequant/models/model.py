@@ -6,7 +6,7 @@ import os
 import queue
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Any, NoReturn, Self, Unpack
+from typing import Any, Literal, NoReturn, Self, Unpack
 
 import numpy as np
 import numpy.typing as npt
@@ -20,13 +20,14 @@ from qdequant.files.progress import progress_bar
 from qdequant.models.checkpoint.sampling_defaults import with_file_defaults
 from qdequant.models.engine.request import Call, EngineRequest, Output, SamplingParams, token_array
 from qdequant.models.engine.worker import Listener, Worker
-from qdequant.models.loader import Limits, load_engine, read_config
+from qdequant.models.loader import load_engine, read_config
 from qdequant.models.options import Options, checked_ids, checked_params, split_stops
 from qdequant.models.reply import Completion, Reply
 from qdequant.models.request import Request
+from qdequant.models.sizing import MAX_CAPACITY, Limits
 from qdequant.models.text import Text, stop_tokens
 
-_MAX_CAPACITY, _MAX_SEQUENCES = 2**22, 2**14
+_MAX_SEQUENCES = 2**14
 _SCORING = SamplingParams(logprobs=0)
 _SECONDS_TO_END = 5
 """How long a dropped model waits for its engine. The collector may run in a thread that the engine is waiting for."""
@@ -41,7 +42,9 @@ class Model:
     Args:
         path: A GGUF file, any shard of a split model, or an open `GGUFFile`.
         capacity: Positions over all sequences. By default the model's context length, but at most 32,768.
+            "auto" takes the GPU's free memory, but for room for a desktop.
         max_sequences: How many sequences may run together. By default 32, or 16 where more would cost much memory.
+            "auto" is up to 128, as the free memory allows, and is the default beside an "auto" capacity.
         k_bits, v_bits: The widths of the K/V cache: 2 to 8, or 16.
         prefix_cache: Whether a prompt may start from what earlier requests computed. If not, the same call gives the
             same bits.
@@ -56,8 +59,8 @@ class Model:
         self,
         path: str | os.PathLike[str] | GGUFFile,
         *,
-        capacity: int | None = None,
-        max_sequences: int | None = None,
+        capacity: int | Literal["auto"] | None = None,
+        max_sequences: int | Literal["auto"] | None = None,
         k_bits: npt.ArrayLike = 8,
         v_bits: npt.ArrayLike = 8,
         prefix_cache: bool = True,
@@ -65,9 +68,9 @@ class Model:
     ) -> None:
         (config, stored), progress = read_config(model_of(path)), flag(progress, "progress")
         self._context_length = config.context_length
-        self._limits = Limits(
-            integer(config.default_capacity if capacity is None else capacity, "capacity", 1, _MAX_CAPACITY),
-            None if max_sequences is None else integer(max_sequences, "max_sequences", 1, _MAX_SEQUENCES),
+        limits = Limits(
+            _size(config.default_capacity if capacity is None else capacity, "capacity", MAX_CAPACITY),
+            None if max_sequences is None else _size(max_sequences, "max_sequences", _MAX_SEQUENCES),
             flag(prefix_cache, "prefix_cache"),
         )
         self._backend = backend = get_backend()
@@ -76,8 +79,8 @@ class Model:
             self._refuse_capture()
             self._anchor: Array = backend.memory.allocate((1,), np.uint8)  # tells a call's scope the model's GPU
             stream = backend.driver.new_stream()
-            engine, self._vocab_size = load_engine(
-                backend, config, stored, self._limits, stream, progress, k_bits=k_bits, v_bits=v_bits
+            engine, self._vocab_size, self._sizes = load_engine(
+                backend, config, stored, limits, stream, progress, k_bits=k_bits, v_bits=v_bits
             )
             stored.metadata.detach()
             self._metadata, self._text = stored.metadata, Text(stored.metadata)
@@ -104,7 +107,11 @@ class Model:
 
     @property
     def capacity(self) -> int:
-        return self._limits.capacity
+        return self._sizes.capacity
+
+    @property
+    def max_sequences(self) -> int:
+        return self._sizes.num_slots
 
     @property
     def vocab_size(self) -> int:
@@ -302,6 +309,10 @@ class Model:
     def _refuse_capture(self) -> None:
         if self._backend.driver.is_capturing():
             raise RuntimeError("a Model cannot be captured in a CUDA graph: it makes its own")
+
+
+def _size(value: object, name: str, most: int) -> int | Literal["auto"]:
+    return "auto" if isinstance(value, str) and value == "auto" else integer(value, name, 1, most)
 
 
 def _named(prompts: Iterable[Prompt]) -> dict[str, Prompt]:

@@ -204,7 +204,8 @@ def new_state(layers, capacity, slots, snapshots):
         if snapshots is not None:
             return StateStore(BACKEND, layers.shapes, capacity, slots, snapshots, **options)
         model = SimpleNamespace(states=layers.shapes, weights=SimpleNamespace(nbytes=0))
-        return loader._allocate_state(BACKEND, model, loader.Limits(capacity, slots, True), options)
+        sizes = loader._choose_sizes(BACKEND, model, VOCABULARY, loader.Limits(capacity, slots, True), options)
+        return StateStore(BACKEND, layers.shapes, *sizes, **options)
 
 
 def sampling_request(prompt, max_tokens, call, prompt_index=0, stop=(), seed=0):
