@@ -24,6 +24,14 @@ class CacheFullError(Error, MemoryError):
     """A K/V cache has run out of pages or of sequences."""
 
 
+class PromptTooLongError(Error, ValueError):
+    """A prompt has `length` tokens, of at most `limit`, in a model whose sequences have at most `context`."""
+
+    def __init__(self, message: str, length: int = 0, limit: int = 0, context: int = 0) -> None:
+        super().__init__(message)
+        self.length, self.limit, self.context = length, limit, context
+
+
 def warn_caller(message: str) -> None:
     """Points at the user's line, however many frames of ours and of torch's lie between."""
     frame, level = sys._getframe(), 1

@@ -40,6 +40,7 @@ def run(
     k_bits: int,
     v_bits: int,
     prefix_cache: bool,
+    chat_template: str | None = None,
     **sampling: Any,
 ) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
@@ -50,17 +51,26 @@ def run(
     with contextlib.ExitStack() as terminal:
         with GGUFFile(path) as file:
             config, stored = read_config(model_of(file))
-            text, context = Text(stored.metadata), min(capacity or config.default_capacity, config.context_length)
+            text = Text(stored.metadata, chat_template)
+            context = min(capacity or config.default_capacity, config.context_length)
             sampling = with_file_defaults(sampling, stored.metadata)
-            _check_text(text, chat, is_conversation)
+            _check_text(text, chat or chat_template is not None, is_conversation)
             if is_conversation:
                 typed = terminal.enter_context(line_editor())
             else:
                 prompt = read_prompt(prompt, most_characters=context * text.longest_token)
             with ThreadPoolExecutor() as pool:
                 pool.submit(text.encode, " ")  # the first use takes up to a second, which passes while the weights load
-                cache = {"capacity": context, "k_bits": k_bits, "v_bits": v_bits}
-                model = Model(file, **cache, max_sequences=1, prefix_cache=prefix_cache, progress=sys.stderr.isatty())
+                model = Model(
+                    file,
+                    capacity=context,
+                    max_sequences=1,
+                    k_bits=k_bits,
+                    v_bits=v_bits,
+                    prefix_cache=prefix_cache,
+                    chat_template=chat_template,
+                    progress=sys.stderr.isatty(),
+                )
         speaker = _Speaker(functools.partial(model.submit, **sampling), context)
         chat_prompt = functools.partial(text.chat_prompt, thinking=thinking)
         if prompt is None:

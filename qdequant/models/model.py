@@ -5,6 +5,7 @@ import functools
 import os
 import queue
 import weakref
+import zlib
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, Self, Unpack
 
@@ -21,19 +22,28 @@ from qdequant.models.checkpoint.sampling_defaults import with_file_defaults
 from qdequant.models.engine.request import Call, EngineRequest, Output, SamplingParams, token_array
 from qdequant.models.engine.worker import Listener, Worker
 from qdequant.models.loader import load_engine, read_config
-from qdequant.models.options import Options, checked_ids, checked_params, split_stops
+from qdequant.models.options import (
+    ChatOptions,
+    ChatPromptOptions,
+    Options,
+    check_names,
+    checked_ids,
+    checked_params,
+    checked_stops,
+)
+from qdequant.models.prompts import Prompt, Prompts, Tokens, named
 from qdequant.models.reply import Completion, Reply
 from qdequant.models.request import Request
 from qdequant.models.sizing import MAX_CAPACITY, Limits
-from qdequant.models.text import Text, stop_tokens
+from qdequant.models.text import Text
+from qdequant.models.text.reply_parser import ReplyFormat, ReplyParser
 
 _MAX_SEQUENCES = 2**14
 _SCORING = SamplingParams(logprobs=0)
 _SECONDS_TO_END = 5
 """How long a dropped model waits for its engine. The collector may run in a thread that the engine is waiting for."""
 
-Tokens = Sequence[int] | npt.NDArray[np.integer[Any]]
-Prompt = str | Tokens
+Messages = Sequence[Mapping[str, Any]]
 
 
 class Model:
@@ -48,6 +58,7 @@ class Model:
         k_bits, v_bits: The widths of the K/V cache: 2 to 8, or 16.
         prefix_cache: Whether a prompt may start from what earlier requests computed. If not, the same call gives the
             same bits.
+        chat_template: A template's text, in place of the file's.
         progress: Whether to show progress bars on stderr while the weights load and the kernels compile.
 
     Raises:
@@ -64,6 +75,7 @@ class Model:
         k_bits: npt.ArrayLike = 8,
         v_bits: npt.ArrayLike = 8,
         prefix_cache: bool = True,
+        chat_template: str | None = None,
         progress: bool = False,
     ) -> None:
         (config, stored), progress = read_config(model_of(path)), flag(progress, "progress")
@@ -73,6 +85,9 @@ class Model:
             None if max_sequences is None else _size(max_sequences, "max_sequences", _MAX_SEQUENCES),
             flag(prefix_cache, "prefix_cache"),
         )
+        self._metadata, self._text = stored.metadata, Text(stored.metadata, chat_template)
+        if chat_template is not None:
+            self._text.check(chat=True)
         self._backend = backend = get_backend()
         backend.driver.properties().require(AMPERE, "Model")
         with backend.driver.scope(None):
@@ -83,8 +98,8 @@ class Model:
                 backend, config, stored, limits, stream, progress, k_bits=k_bits, v_bits=v_bits
             )
             stored.metadata.detach()
-            self._metadata, self._text = stored.metadata, Text(stored.metadata)
             self._worker = Worker(backend, engine, stream)
+        self._prompts = Prompts(self._text, self._vocab_size, self._context_length, self.capacity)
         weakref.finalize(self, self._worker.close, _SECONDS_TO_END)
 
     def __reduce__(self) -> NoReturn:
@@ -117,22 +132,28 @@ class Model:
     def vocab_size(self) -> int:
         return self._vocab_size
 
-    @functools.cached_property
+    @property
     def stop_tokens(self) -> frozenset[int]:
         """The ids at which a reply ends by default: the file's ends of text and of turn."""
-        return stop_tokens(self._metadata)
+        return self._text.stop_tokens
 
     def submit(self, prompt: Prompt, **options: Unpack[Options]) -> Request:
         """Starts a reply to a text or a list of ids, and returns at once. docs/models.md lists the options."""
+        check_names(options, Options)
         (request,) = self._submit({"prompt": prompt}, options)
         return request
+
+    def submit_all(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Request]:
+        """Starts a reply to each prompt, and returns at once. Under one seed, each draws differently."""
+        check_names(options, Options)
+        return self._submit(named(prompts), options)
 
     def complete(
         self, prompts: Iterable[Prompt], *, progress: bool = False, **options: Unpack[Options]
     ) -> list[Completion]:
         """The replies to all the prompts, in their order. It takes the options of `submit`."""
         progress, completions = flag(progress, "progress"), []
-        requests = self._submit(_named(prompts), options)
+        requests = self.submit_all(prompts, **options)
         try:
             with progress_bar("complete", len(requests), progress, unit="prompt") as advance:
                 for request in requests:
@@ -142,6 +163,27 @@ class Model:
             for request in reversed(requests):  # the waiting ones first, or they would start in the others' place
                 request.cancel()
         return completions
+
+    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Completion:
+        """The assistant's next turn, as reasoning, answer and calls. docs/chat.md lists the options."""
+        request = self.submit_chat(messages, **options)
+        try:
+            return request.result()
+        finally:
+            request.cancel()
+
+    def submit_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Request:
+        """As `chat`, but returns at once. The deltas also have `reasoning` and `tool_calls`."""
+        (request,) = self.submit_chat_choices(messages, 1, **options)
+        return request
+
+    def submit_chat_choices(self, messages: Messages, n: int, **options: Unpack[ChatOptions]) -> list[Request]:
+        """As `submit_chat`, for `n` replies that draw differently."""
+        check_names(options, ChatOptions)
+        n = integer(n, "n", 1, _MAX_SEQUENCES)
+        self._check_open()
+        ids, reply_format = self._text.chat.turn(messages, options, self._prompts.refuse_hopeless)
+        return self._submit({"prompt": ids} if n == 1 else named([ids] * n), options, reply_format)
 
     def generate(
         self,
@@ -165,11 +207,12 @@ class Model:
             seed: Makes the samples repeatable.
             stop: Ids that end a sequence and are not given. By default `stop_tokens`.
         """
-        named = _named(prompts)
+        by_name = named(prompts)
+        self._check_open()
         stops = self.stop_tokens if stop is None else frozenset(checked_ids(stop, "stop", self._vocab_size))
         options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         params = checked_params(options, stops, self._vocab_size)
-        return self._generate(self._sampling_requests(named, params, max_tokens))
+        return self._generate(self._prompts.sampling_requests(by_name, params, max_tokens))
 
     def score(self, pairs: Iterable[tuple[Prompt, Prompt]]) -> list[npt.NDArray[np.float32]]:
         """For each (context, continuation), the log-probability of each of the continuation's tokens.
@@ -178,18 +221,26 @@ class Model:
         """
         if isinstance(pairs, str | bytes) or not isinstance(pairs, Iterable):
             raise TypeError(f"pairs must be a list of (context, continuation), found {type(pairs).__name__}")
+        self._check_open()
         call = Call()
-        requests = [self._scoring_request(pair, index, call) for index, pair in enumerate(pairs)]
+        requests = [self._prompts.scoring_request(pair, _SCORING, index, call) for index, pair in enumerate(pairs)]
         logprobs: list[list[float | None]] = [[] for _ in requests]
         with contextlib.closing(self._outputs(requests)) as outputs:
             for output in outputs:
                 logprobs[output.request.prompt_index].append(output.logprob)
         return [np.array(own, np.float32) for own in logprobs]
 
+    def submit_score(self, context: Prompt, continuation: Prompt, *, logprobs: int = 0) -> Request:
+        """As `score` for one pair, but returns at once. The reply is the continuation, with its log-probabilities."""
+        self._check_open()
+        params = checked_params({"logprobs": integer(logprobs, "logprobs")}, frozenset(), self._vocab_size)
+        (request,) = self._start([self._prompts.scoring_request((context, continuation), params, 0, Call())])
+        return request
+
     def logits(self, tokens: Tokens) -> Array:
         """What follows each of one fresh sequence's tokens: (len(tokens), vocab_size) in float32, on the device."""
         ids, driver = checked_ids(tokens, "tokens", self._vocab_size), self._backend.driver
-        self._check_length(len(ids), "tokens", spare=0)
+        self._prompts.check_length(len(ids), "tokens", spare=0)
         self._check_open()
         with driver.scope(None, self._anchor):
             self._refuse_capture()
@@ -199,38 +250,56 @@ class Model:
         list(self._outputs([request]))
         return logits
 
-    def encode(self, text: str) -> list[int]:
-        """With a start token if the file asks for one. Special tokens that are written out become their ids."""
-        return self._text.encode(text)
+    def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
+        """A text's ids.
+
+        Args:
+            add_special: Whether to add the start and end tokens that the file asks for.
+            parse_special: Whether special tokens that are written out become their ids.
+        """
+        add_special, parse_special = flag(add_special, "add_special"), flag(parse_special, "parse_special")
+        return self._text.encode(text, add_special=add_special, parse_special=parse_special)
 
     def decode(self, tokens: Iterable[int]) -> str:
         return self._text.decode(tokens)
 
-    def chat_prompt(self, messages: Sequence[Mapping[str, Any]], *, thinking: bool | str | None = None) -> list[int]:
-        """The prompt for the assistant's next turn, by the file's template. Special tokens in a message stay text.
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a reply's text, which may be only a part of a character."""
+        return self._text.token_bytes(token)
 
-        `thinking` is None for the template's default, True or False, or an effort such as "low".
-        """
-        return self._text.chat_prompt(messages, thinking=thinking)
+    def chat_prompt(self, messages: Messages, **options: Unpack[ChatPromptOptions]) -> list[int]:
+        """The prompt that `chat` would give the model. Special tokens in a message or a tool stay text."""
+        check_names(options, ChatPromptOptions)
+        return self._text.chat_prompt(messages, **options)
 
-    def _submit(self, prompts: Mapping[str, Prompt], options: Options) -> list[Request]:
-        stop, stop_ids, stop_texts = options.get("stop"), self.stop_tokens, list[str]()
-        if stop is not None:
-            ids, stop_texts = split_stops(stop, self._vocab_size)
-            stop_ids = stop_ids.union(ids) if stop_texts else frozenset(ids)
+    def _submit(
+        self, prompts: Mapping[str, Prompt], options: Options, reply_format: ReplyFormat | None = None
+    ) -> list[Request]:
+        stop_ids, stop_texts = checked_stops(options.get("stop"), self.stop_tokens, self._vocab_size)
         if stop_texts:
             self._text.check(chat=False)
         params = checked_params(with_file_defaults(options, self._metadata), stop_ids, self._vocab_size)
-        has_text, listeners, requests = self._text.is_readable, dict[EngineRequest, Listener](), []
-        for request in self._sampling_requests(prompts, params, options.get("max_tokens")):
-            reply = Reply(self._text.detokenizer() if has_text else None, stop_texts, params.logprobs is not None)
-            requests.append(Request(reply, functools.partial(self._cancel, request)))
+        self._check_open()
+        requests = self._prompts.sampling_requests(prompts, params, options.get("max_tokens"))
+        if options.get("schema") is not None or options.get("grammar") or (reply_format and reply_format.needs_call):
+            raise NotImplementedError("constraints are not wired in yet")
+        return self._start(requests, stop_texts, reply_format)
+
+    def _start(
+        self, requests: list[EngineRequest], stop_texts: Sequence[str] = (), reply_format: ReplyFormat | None = None
+    ) -> list[Request]:
+        has_text, listeners, started = self._text.is_readable, dict[EngineRequest, Listener](), []
+        for request in requests:
+            parser = ReplyParser(reply_format, _id_seed(request)) if reply_format else None
+            detokenizer = self._text.detokenizer() if has_text else None
+            reply = Reply(detokenizer, stop_texts, request.params.logprobs is not None, parser)
+            started.append(Request(reply, functools.partial(self._cancel, request), request.num_prompt_tokens))
             if request.end > request.first_output_row:
                 listeners[request] = reply
             else:
                 reply(Output(request, finish_reason="length"))
         self._worker.submit(listeners)
-        return requests
+        return started
 
     def _cancel(self, request: EngineRequest) -> None:
         """As a method, it also keeps the model alive for as long as a `Request` has it."""
@@ -261,47 +330,6 @@ class Model:
             if unfinished:
                 self._worker.cancel(requests)
 
-    def _sampling_requests(
-        self, prompts: Mapping[str, Prompt], params: SamplingParams, max_tokens: int | None
-    ) -> list[EngineRequest]:
-        self._check_open()
-        longest, call, requests = min(self._context_length, self.capacity), Call(), []
-        most = longest if max_tokens is None else integer(max_tokens, "max_tokens", 0)
-        for index, (name, prompt) in enumerate(prompts.items()):
-            if not (ids := self._ids_of(prompt, name)):
-                raise ValueError(f"{name} must have a token, found none")
-            self._check_length(len(ids), name, spare=1)
-            end = min(len(ids) + most, longest) - 1  # the reply's last token is not computed
-            requests.append(EngineRequest(token_array(ids), params, len(ids) - 1, end, call, index))
-        return requests
-
-    def _scoring_request(self, pair: Any, index: int, call: Call) -> EngineRequest:
-        self._check_open()
-        if isinstance(pair, str | bytes) or not isinstance(pair, Sequence) or len(pair) != 2:
-            raise TypeError(f"pair {index} must be a context and a continuation, found {pair!r:.80}")
-        (context, continuation), name = pair, f"the context of pair {index}"
-        if not (isinstance(context, str) and isinstance(continuation, str)):
-            context = self._ids_of(context, name)
-        if isinstance(continuation, str):
-            context, continuation = self._text.encode_pair(context, continuation)
-        context = checked_ids(context, name, self._vocab_size)
-        continuation = checked_ids(continuation, f"the continuation of pair {index}", self._vocab_size)
-        if not context:
-            raise ValueError(f"{name} must have a token, found none")
-        self._check_length(len(context) + len(continuation), f"pair {index}", spare=0)
-        tokens = token_array(context + continuation)[:-1]
-        return EngineRequest(tokens, _SCORING, len(context) - 1, len(tokens), call, index, targets=continuation)
-
-    def _ids_of(self, prompt: Prompt, name: str) -> list[int]:
-        return checked_ids(self.encode(prompt) if isinstance(prompt, str) else prompt, name, self._vocab_size)
-
-    def _check_length(self, length: int, name: str, spare: int) -> None:
-        for limit, what in (self._context_length, "context length"), (self.capacity, "capacity"):
-            if length + spare > limit:
-                raise ValueError(
-                    f"{name} must have at most {limit - spare} tokens for the model's {what} of {limit}, found {length}"
-                )
-
     def _check_open(self) -> None:
         if self._worker.is_closed:
             raise ValueError("the model is closed")
@@ -315,8 +343,6 @@ def _size(value: object, name: str, most: int) -> int | Literal["auto"]:
     return "auto" if isinstance(value, str) and value == "auto" else integer(value, name, 1, most)
 
 
-def _named(prompts: Iterable[Prompt]) -> dict[str, Prompt]:
-    """The prompts by what an error calls them."""
-    if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
-        raise TypeError(f"prompts must be a list of texts or of lists of ids, found {type(prompts).__name__}")
-    return {f"prompt {index}": prompt for index, prompt in enumerate(prompts)}
+def _id_seed(request: EngineRequest) -> str:
+    """Under one seed the same call gets the same ids for its tool calls, and any other call gets others."""
+    return f"{request.params.seed} {request.prompt_index} {zlib.crc32(request.tokens)}"

@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from qdequant.arguments import integer, real
@@ -30,6 +30,30 @@ class Options(TypedDict, total=False):
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
     stop: Iterable[int | str] | str | int | None
     logprobs: int | None
+    schema: Mapping[str, Any] | None
+    grammar: str | None
+
+
+class ChatPromptOptions(TypedDict, total=False):
+    """The options of `Model.chat_prompt`."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    thinking: bool | str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    answer_start: str | None
+
+
+class ChatOptions(Options, ChatPromptOptions, total=False):
+    """The options of `Model.chat` and `Model.submit_chat`."""
+
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+
+
+def check_names(options: Mapping[str, Any], known: type) -> None:
+    """`known` is one of the classes of options above."""
+    if unknown := options.keys() - known.__annotations__.keys():
+        raise TypeError(f"an option must be one of {', '.join(known.__annotations__)}, found {min(unknown)!r}")
 
 
 def checked_ids(tokens: Any, name: str, vocab_size: int) -> list[int]:
@@ -43,8 +67,6 @@ def checked_ids(tokens: Any, name: str, vocab_size: int) -> list[int]:
 
 
 def checked_params(options: Mapping[str, Any], stop_tokens: frozenset[int], vocab_size: int) -> SamplingParams:
-    if unknown := options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"an option must be one of {', '.join(Options.__annotations__)}, found {min(unknown)!r}")
     given = {name: value for name, value in options.items() if value is not None}
 
     def number(name: str, default: float, low: float, high: float) -> float:
@@ -66,15 +88,18 @@ def checked_params(options: Mapping[str, Any], stop_tokens: frozenset[int], voca
     )
 
 
-def split_stops(stop: Any, vocab_size: int) -> tuple[list[int], list[str]]:
-    """The ids and the texts among `stop`, which may also be just one of them."""
+def checked_stops(stop: Any, usual: frozenset[int], vocab_size: int) -> tuple[frozenset[int], list[str]]:
+    """The ids and the texts that end a reply. `stop` may also be just one. Ids alone replace the usual ones."""
+    if stop is None:
+        return usual, []
     stop = stop.tolist() if hasattr(stop, "tolist") else stop
     stops = [stop] if isinstance(stop, str | bytes) or not isinstance(stop, Iterable) else list(stop)
     texts = [check_text(each, "a stop text") for each in stops if isinstance(each, str)]
     integer(len(texts), "the number of stop texts", 0, _MAX_STOP_TEXTS)
     for text in texts:
         integer(len(text), "the length of a stop text", 1, _MAX_STOP_CHARACTERS)
-    return checked_ids([each for each in stops if not isinstance(each, str)], "stop", vocab_size), texts
+    ids = checked_ids([each for each in stops if not isinstance(each, str)], "stop", vocab_size)
+    return usual.union(ids) if texts else frozenset(ids), texts
 
 
 def _checked_biases(biases: object, vocab_size: int) -> dict[int, float]:

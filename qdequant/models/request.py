@@ -17,8 +17,10 @@ class Request:
     The engine never waits for a reader, and keeps the deltas until they are read. Dropping a request cancels it.
     """
 
-    def __init__(self, reply: Reply, cancel: Callable[[], None]) -> None:
+    def __init__(self, reply: Reply, cancel: Callable[[], None], prompt_tokens: int = 0) -> None:
         self._reply, self._cancel = reply, cancel
+        self.prompt_tokens = prompt_tokens
+        """The prompt's length."""
 
     def __del__(self) -> None:
         self.cancel()
@@ -38,6 +40,34 @@ class Request:
             raise TimeoutError(f"the request has not ended after {timeout} s")
         return self._reply.completion()
 
+    @property
+    def is_done(self) -> bool:
+        """Whether the reply has ended. If so, no delta is still to come, and `result` does not wait."""
+        return self._has_ended()
+
+    def take_deltas(self) -> list[Delta]:
+        """The deltas that have come and are unread. It neither waits nor raises."""
+        deltas = []
+        with contextlib.suppress(IndexError):
+            while True:
+                deltas.append(self._reply.unread.popleft())
+        return deltas
+
+    def on_news(self, wake: Callable[[], object]) -> None:
+        """Calls `wake` when there may be an unread delta, or the reply has ended.
+
+        The call may come from the engine's thread, so it must not wait, and it may come twice.
+        """
+        self._reply.has_news.waiters.append(wake)
+        if self._has_news():
+            wake()
+
+    def on_done(self, wake: Callable[[], object]) -> None:
+        """As `on_news`, for the end alone."""
+        self._reply.has_ended.waiters.append(wake)
+        if self._has_ended():
+            wake()
+
     def __iter__(self) -> Self:
         return self
 
@@ -54,10 +84,8 @@ class Request:
 
         while (delta := self._take_delta(StopAsyncIteration)) is None:
             event = asyncio.Event()
-            wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, event.set)
-            self._reply.has_news.waiters.append(wake)
-            if not self._has_news():
-                await event.wait()
+            self.on_news(functools.partial(asyncio.get_running_loop().call_soon_threadsafe, event.set))
+            await event.wait()
         return delta
 
     def _has_ended(self) -> bool:

@@ -145,6 +145,7 @@ def test_flags_reach_the_model(run, fake, path):
     assert fake.options == {"max_tokens": 5, "temperature": 0.5, "seed": 7, "top_k": 4, "top_p": 0.9, "min_p": 0.1}
     assert fake.prompts == ["a", "u:a;"]
     usual = {"capacity": CONTEXT, "max_sequences": 1, "k_bits": 8, "v_bits": 8, "prefix_cache": True, "progress": False}
+    usual["chat_template"] = None
     assert fake.loads == [usual, usual | {"k_bits": 16, "v_bits": 3, "capacity": 9, "prefix_cache": False}]
 
 

@@ -14,6 +14,7 @@ from qdequant.models.text.pre_tokenizers import find_pre_tokenizer
 
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 """A token spells each byte as one printable character."""
+_LONG_TEXT = 1024
 
 
 class ByteLevel:
@@ -28,7 +29,9 @@ class ByteLevel:
         if lost := self._lacking_bytes.intersection(text.encode()):  # BPE would drop them without a word
             character = next(character for character in text if lost.intersection(character.encode()))
             raise ValueError(f"the model's vocabulary cannot spell {character!r}")
-        ids: list[int] = self._bpe.encode(text).ids
+        # Only the call for a batch lets other threads run meanwhile, but it starts a pool of its own.
+        encoding = self._bpe.encode(text) if len(text) < _LONG_TEXT else self._bpe.encode_batch([text])[0]
+        ids: list[int] = encoding.ids
         return ids
 
     @staticmethod

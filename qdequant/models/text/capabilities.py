@@ -1,4 +1,4 @@
-"""Puts messages into the forms that a template takes.
+"""Puts messages and tools into the forms that a template takes, and finds how it writes calls.
 
 No file says which those are, and given another a template may fail, skip it, or print it as Python would. So each
 form is tried once on a small chat.
@@ -6,28 +6,93 @@ form is tried once on a small chat.
 
 import json
 import re
-from collections.abc import Callable
 from typing import Any
 
-from qdequant.models.text.messages import Message, function_of, text_of, with_function
-from qdequant.models.text.template import MessagesError
-
-Render = Callable[[list[Message]], str]
+from qdequant.models.text.messages import REASONING_KEYS, Message, function_of, text_of, with_function
+from qdequant.models.text.reply_parser import ReplyFormat, ReplyParser
+from qdequant.models.text.syntax import CALL_SYNTAXES, CallSyntax
+from qdequant.models.text.template import MessagesError, Renderer
+from qdequant.models.text.tool_turns import arrange_tool_turns, with_short_ids
+from qdequant.models.text.tools import Tool
 
 # Digits pass through any filter unchanged.
 _TEXT, _MORE_TEXT, _HIDDEN, _KEY, _VALUE = (f"7319046{digit}" for digit in range(5))
 _CALL_ID = "call00001"  # Mistral's templates want nine letters or digits
+_TOOL_NAME = "f73190465"
+_PARAMETERS = {"type": "object", "properties": {_KEY: {"type": "string", "description": "a"}}, "required": [_KEY]}
+_TOOL = {"type": "function", "function": {"name": _TOOL_NAME, "description": "a", "parameters": _PARAMETERS}}
 
 
 class Capabilities:
-    """What has been found out about one template."""
+    """What has been found out about one template. Its renderers have none of a caller's variables."""
 
     def __init__(self, source: str) -> None:
         self._knows_developer = bool(re.search(r"""["']developer["']""", source))
         self._samples: dict[str, str | None] = {}
 
-    def adapt(self, message: Message, render: Render) -> Message:
+    def call_syntax(self, render: Renderer) -> CallSyntax | None:
+        """The syntax that reads back a call that the template has written. None also if it shows no tools."""
+        chat = _tool_chat(*self._call_form("", render), "a", question=_TEXT)
+        asked, answered = (self._sample(turns, render, tools=[_TOOL]) or "" for turns in (chat[:1], chat))
+        if _TOOL_NAME not in asked:
+            return None
+        reply = answered.removeprefix(asked) if answered.startswith(asked) else answered.partition(_TEXT)[2]
+        expected = [{"name": _TOOL_NAME, "arguments": json.dumps({_KEY: _VALUE})}]
+        for syntax in CALL_SYNTAXES:
+            parsed = ReplyParser(ReplyFormat(calls=syntax, tools={_TOOL_NAME: _TOOL})).add(reply, is_last=True)
+            if [call["function"] for call in parsed.tool_calls] == expected:
+                return syntax
+        return None
+
+    def adapt_tools(self, tools: list[Tool], render: Renderer) -> list[Tool]:
+        """OpenAI's API needs only a tool's name, and some templates fail without the rest."""
+        bare = {"type": "function", "function": {"name": _TOOL_NAME}}
+        if self._sample(self._chat("user", "a", render), render, tools=[bare]):
+            return tools
+        empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
+        return [tool | {"function": {"name": "", **empty, **tool["function"]}} for tool in tools]
+
+    def adapt_turns(self, messages: list[Message], render: Renderer) -> tuple[list[int], list[Message]]:
+        """The index that each message had, and the chat with its calls and results as the template needs them."""
+        counts = [len(message.get("tool_calls", ())) for message in messages]
+        one_at_a_time = max(counts) > 1 and not self._takes_two_calls(render)
+        arranged = list(arrange_tool_turns(messages, one_at_a_time=one_at_a_time))
+        messages = [message for _, message in arranged]
+        if any(counts) and not self._takes_any_id(render):
+            messages = with_short_ids(messages)
+        return [position for position, _ in arranged], messages
+
+    def adapt(self, message: Message, render: Renderer) -> Message:
         """A copy of a message in a form that the template takes, which is the given one where it can be."""
+        adapted = self._adapt_content(message, render)
+        reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), None)
+        if message["role"] != "assistant" or not isinstance(reasoning, str):
+            return adapted
+        for place in (*REASONING_KEYS, "content"):
+            if self._takes_reasoning(place, "", render):
+                if "tool_calls" in message and message["content"] and not self._takes_reasoning(place, "a", render):
+                    # gpt-oss's template has one place for the reasoning and the remark beside a call.
+                    reasoning, adapted["content"] = f"{reasoning}\n\n{text_of(message['content'])}", ""
+                return _with_reasoning(adapted, place, reasoning)
+        return adapted
+
+    def _takes_reasoning(self, place: str, remark: str, render: Renderer) -> bool:
+        question, calling, result = _tool_chat(*self._call_form("", render), "a")
+        calling = _with_reasoning(calling | {"content": remark}, place, _TEXT)
+        prompt = self._sample([question, calling, result], render) or ""
+        return _TEXT in prompt and "'thinking'" not in prompt  # which would be the parts, printed as Python does
+
+    def _takes_two_calls(self, render: Renderer) -> bool:
+        question, calling, result = _tool_chat(*self._call_form("", render), "a")
+        prompt = self._sample([question, calling | {"tool_calls": 2 * calling["tool_calls"]}, result, result], render)
+        return (prompt or "").count(_VALUE) >= 2
+
+    def _takes_any_id(self, render: Renderer) -> bool:
+        form = self._call_form("", render)
+        usual, long = (self._sample(_tool_chat(*form, "a", call_id=own), render) for own in (_CALL_ID, 2 * _CALL_ID))
+        return long is not None or usual is None
+
+    def _adapt_content(self, message: Message, render: Renderer) -> Message:
         role = "system" if message["role"] == "developer" and not self._knows_developer else message["role"]
         adapted, content = {**message, "role": role}, message["content"]
         if "tool_calls" in message:
@@ -38,7 +103,7 @@ class Capabilities:
                 return adapted | {"content": empty}
         return adapted | {"content": self._content(role, content, render)}
 
-    def _content(self, role: str, content: Any, render: Render) -> Any:
+    def _content(self, role: str, content: Any, render: Renderer) -> Any:
         if isinstance(content, str):
             needs_parts = not self._takes_text("user", render) and self._takes_parts("user", render)
             return [_part(content)] if needs_parts and not self._takes_text(role, render) else content
@@ -46,15 +111,15 @@ class Capabilities:
             return text_of(content)
         return content
 
-    def _takes_text(self, role: str, render: Render) -> bool:
+    def _takes_text(self, role: str, render: Renderer) -> bool:
         return _TEXT in (self._sample(self._chat(role, _TEXT, render), render) or "")
 
-    def _takes_parts(self, role: str, render: Render) -> bool:
+    def _takes_parts(self, role: str, render: Renderer) -> bool:
         parts = [_part(_TEXT) | {"hidden": _HIDDEN}, _part(_MORE_TEXT)]
         prompt = self._sample(self._chat(role, parts, render), render) or ""
         return _TEXT in prompt and _MORE_TEXT in prompt and _HIDDEN not in prompt
 
-    def _chat(self, role: str, content: Any, render: Render) -> list[Message]:
+    def _chat(self, role: str, content: Any, render: Renderer) -> list[Message]:
         """The shortest usual chat that has such a message. A role of the caller's own is tried as the user's."""
         question = {"role": "user", "content": "a"}
         if role in ("system", "developer"):
@@ -65,7 +130,7 @@ class Capabilities:
             return _tool_chat(*self._call_form("", render), content)
         return [{"role": "user", "content": content}]
 
-    def _call_form(self, given: str | None, render: Render) -> tuple[str | None, bool]:
+    def _call_form(self, given: str | None, render: Renderer) -> tuple[str | None, bool]:
         """The content of a message that has only calls, and whether their arguments must be JSON text."""
         for as_text in False, True:
             for empty in given, "" if given is None else None:
@@ -77,11 +142,11 @@ class Capabilities:
                     return empty, as_text
         return "", False
 
-    def _sample(self, messages: list[Message], render: Render) -> str | None:
+    def _sample(self, messages: list[Message], render: Renderer, **variables: Any) -> str | None:
         """The prompt for one of this module's chats, or None if the template does not take it."""
-        if (key := repr(messages)) not in self._samples:
+        if (key := repr((messages, variables))) not in self._samples:
             try:
-                self._samples[key] = render(messages)
+                self._samples[key] = render(messages, **variables)
             except MessagesError:
                 self._samples[key] = None
         return self._samples[key]
@@ -95,10 +160,20 @@ def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
     return with_function(call, arguments=json.dumps(function_of(call)["arguments"], ensure_ascii=False))
 
 
-def _tool_chat(empty: str | None, as_text: bool, result: Any) -> list[Message]:
-    call = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": {_KEY: _VALUE}}}
+def _with_reasoning(message: Message, place: str, reasoning: str) -> Message:
+    """The place is a key, or "content" for a part ahead of the text, as in Mistral's templates."""
+    message = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+    if place != "content":
+        return message | {place: reasoning}
+    return message | {"content": [{"type": "thinking", "thinking": reasoning}, _part(text_of(message["content"]))]}
+
+
+def _tool_chat(
+    empty: str | None, as_text: bool, result: Any, *, question: str = "a", call_id: str = _CALL_ID
+) -> list[Message]:
+    call = {"id": call_id, "type": "function", "function": {"name": _TOOL_NAME, "arguments": {_KEY: _VALUE}}}
     return [
-        {"role": "user", "content": "a"},
+        {"role": "user", "content": question},
         {"role": "assistant", "content": empty, "tool_calls": [_with_text_arguments(call) if as_text else call]},
-        {"role": "tool", "tool_call_id": _CALL_ID, "name": "f", "content": result},
+        {"role": "tool", "tool_call_id": call_id, "name": _TOOL_NAME, "content": result},
     ]

@@ -1,22 +1,35 @@
-"""A chat's messages as the ids of a prompt."""
+"""A chat's messages and tools as the ids of a prompt, and the format of the reply to it."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+from qdequant.arguments import flag
 from qdequant.errors import FormatError
 from qdequant.models.text.capabilities import Capabilities
 from qdequant.models.text.chat_formats import NAMED_TEMPLATES, TEMPLATE_KEY, template_source
 from qdequant.models.text.escaping import escape_special_tokens, split_escaped
 from qdequant.models.text.extra import require
 from qdequant.models.text.losses import find_losses
-from qdequant.models.text.messages import Message, read_messages, text_of
+from qdequant.models.text.messages import INSTRUCTING_ROLES, Message, read_messages, text_of
+from qdequant.models.text.reply_parser import ReplyFormat
+from qdequant.models.text.syntax import CALL_SYNTAXES, CHANNELS, REASONING_SYNTAXES, THINK_TAGS, CallSyntax, marker_of
 from qdequant.models.text.template import MessagesError, Renderer
-from qdequant.models.text.tokenizer import Tokenizer
+from qdequant.models.text.tokenizer import Tokenizer, check_text
+from qdequant.models.text.tools import choose_tools, read_tools
 
-_CHANNEL, _FINAL_CHANNEL = "<|channel|>", "<|channel|>final<|message|>"
-_REASONING_START, _REASONING_END = "<think>", "\n</think>\n\n"
+_CHANNEL = "<|channel|>"
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
-_INSTRUCTING_ROLES = ("system", "developer")
+_OWN_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
+
+CheckSize = Callable[[list[str | int]], None]
+"""Sees a prompt's texts and special tokens before the slow work of encoding them, and may raise."""
+
+
+class ChatPrompt(NamedTuple):
+    ids: list[int]
+    reply_format: ReplyFormat
 
 
 class Chat:
@@ -28,62 +41,152 @@ class Chat:
         self._escaped = specials.controls | {text for text in specials.ids if text.strip() and text in source}
         # The model wrote its own tags as tokens, and templates look for those of reasoning in order to drop it.
         self._escaped_in_replies = {text for text in specials.controls if "think" not in text.lower()}
+        # Some models reason although their template has no word of it, or their file has no template.
+        known = (each for where in (source, specials.ids) for each in REASONING_SYNTAXES if _is_in(each.start, where))
+        self._reasoning = next(known, None)
 
     def check(self) -> None:
         """Raises if the template does not compile."""
         Renderer(self._source).check()
 
-    def prompt(self, messages: Sequence[Mapping[str, Any]], thinking: bool | str | None) -> list[int]:
-        escaped = [self._escape(message, f"messages[{i}]") for i, message in enumerate(read_messages(messages))]
-        if not (rendered := self._render_whole(escaped, _thinking_variables(thinking))):
+    def turn(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any], check: CheckSize) -> ChatPrompt:
+        """The prompt, and a format of the reply that follows all the options of `Model.chat`."""
+        callable_tools, needs_call = choose_tools(read_tools(options.get("tools")), options.get("tool_choice"))
+        parallel = options.get("parallel_tool_calls")
+        has_one_call = parallel is not None and not flag(parallel, "parallel_tool_calls")
+        has_fixed_answer = options.get("schema") is not None or options.get("grammar") is not None
+        if options.get("answer_start") and (needs_call or has_fixed_answer):
+            raise ValueError("answer_start needs a free answer, found a schema, a grammar or a required call")
+        ids, reply_format = self.prompt(
+            messages,
+            tools=options["tools"] if callable_tools else None,  # a model that saw tools might write a call as text
+            thinking=options.get("thinking"),
+            chat_template_kwargs=options.get("chat_template_kwargs"),
+            answer_start=options.get("answer_start"),
+            check_size=check,
+        )
+        reply_format = replace(
+            reply_format,
+            tools=callable_tools,
+            has_fixed_answer=has_fixed_answer,
+            needs_call=needs_call,
+            has_one_call=has_one_call or isinstance(options.get("tool_choice"), Mapping),
+        )
+        return ChatPrompt(ids, reply_format)
+
+    def prompt(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        thinking: bool | str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        answer_start: str | None = None,
+        check_size: CheckSize = lambda parts: None,
+    ) -> ChatPrompt:
+        chat, by_name = read_messages(messages), read_tools(tools)
+        ends = {f"{role}_token": self._tokenizer.text_of(role) for role in ("bos", "eos")}
+        renderer = Renderer(self._source, add_generation_prompt=True, **ends)
+        variables = _thinking_variables(thinking) | self._escaped_variables(chat_template_kwargs)
+        calls = self._call_syntax(renderer) if by_name else None
+        if by_name:
+            escaped_tools = escape_special_tokens(list(by_name.values()), self._escaped, "tools")
+            variables["tools"] = self._capabilities.adapt_tools(escaped_tools, renderer)
+        escaped = [self._escape(message, f"messages[{i}]") for i, message in enumerate(chat)]
+        if not (rendered := self._render_whole(escaped, renderer, variables)):
             raise ValueError("the chat template made an empty prompt of these messages")
-        if thinking is False and rendered.rstrip().endswith(_REASONING_START):  # the template has no switch
-            rendered += _REASONING_END
-        return self._tokenizer.encode(split_escaped(rendered, self._tokenizer.specials))
+
+        used_ids = frozenset(str(call.get("id")) for message in chat for call in message.get("tool_calls", ()))
+        reply_format = ReplyFormat(self._reasoning, calls, by_name, used_ids=used_ids)
+        answer_start = "" if answer_start is None else check_text(answer_start, "answer_start")
+        rendered, reply_format = self._open_reply(rendered, reply_format, variables, answer_start)
+        check_size(parts := split_escaped(rendered, self._tokenizer.specials))
+        return ChatPrompt(self._tokenizer.encode(parts), reply_format)
+
+    def _call_syntax(self, renderer: Renderer) -> CallSyntax:
+        if syntax := self._capabilities.call_syntax(renderer):
+            return syntax
+        families = ", ".join(syntax.family for syntax in CALL_SYNTAXES)
+        raise ValueError(
+            f"tools need a chat template that shows them and writes calls in a known form ({families}), "
+            "found one that does not"
+        )
+
+    def _open_reply(
+        self, rendered: str, reply_format: ReplyFormat, variables: Mapping[str, Any], answer_start: str
+    ) -> tuple[str, ReplyFormat]:
+        """The prompt with all that the reply is to go on from, and the format with where that leaves the reply."""
+        if reasoning := self._reasoning:
+            is_unwanted = variables.get("enable_thinking") is False
+            if (is_unwanted or answer_start) and rendered.rstrip().endswith(reasoning.start):
+                rendered += "\n" * (reasoning is THINK_TAGS) + reasoning.end + reasoning.before_answer
+            is_in, is_after = (rendered.rstrip().endswith(marker) for marker in (reasoning.start, reasoning.end))
+            reply_format = replace(reply_format, is_in_reasoning=is_in, is_after_reasoning=is_after)
+        if answer_start:
+            rendered += reasoning.answer_start if reasoning else ""
+            rendered += escape_special_tokens(answer_start, self._escaped_in_replies, "answer_start")
+        return rendered, replace(reply_format, is_in_answer=bool(answer_start))
+
+    def _escaped_variables(self, given: object) -> dict[str, Any]:
+        if not isinstance(given, Mapping | None):
+            raise TypeError(f"chat_template_kwargs must be a dict, found {type(given).__name__}")
+        for key in given or {}:
+            if check_text(key, "a key of chat_template_kwargs") in _OWN_VARIABLES:
+                raise ValueError(f"chat_template_kwargs must leave {key!r} to the chat itself, found it set")
+        return dict(escape_special_tokens(given or {}, self._escaped, "chat_template_kwargs"))
 
     def _escape(self, message: Message, name: str) -> Any:
         if message["role"] != "assistant":
             return escape_special_tokens(message, self._escaped, name)
         if (reply := text_of(message["content"])).startswith(_CHANNEL) and _CHANNEL in self._tokenizer.specials.ids:
             # gpt-oss replies in channels, and its template wants only the answer back. A reply cut short has none.
-            message = {**message, "content": reply.partition(_FINAL_CHANNEL)[2]}
-        return escape_special_tokens(message, self._escaped_in_replies, name)
+            message = {**message, "content": reply.partition(CHANNELS.answer_start)[2]}
+        calls = {key: value for key, value in message.items() if key == "tool_calls"}
+        texts = escape_special_tokens(message | dict.fromkeys(calls), self._escaped_in_replies, name)
+        return texts | escape_special_tokens(calls, self._escaped, name)
 
-    def _render_whole(self, messages: list[Message], variables: dict[str, Any]) -> str:
+    def _render_whole(self, messages: list[Message], renderer: Renderer, variables: dict[str, Any]) -> str:
         """The prompt's text. Raises rather than give one that lacks a message."""
-        ends = {f"{role}_token": self._tokenizer.text_of(role) for role in ("bos", "eos")}
-        render = Renderer(self._source, add_generation_prompt=True, **ends, **variables)
-        adapted = [self._capabilities.adapt(message, render) for message in messages]
+        render = functools.partial(renderer, **variables)
+
+        def adapt(chat: list[Message]) -> list[Message]:
+            return [self._capabilities.adapt(message, renderer) for message in chat]
+
+        def render_moved(lost: set[int]) -> str | None:
+            """The text with those system messages joined to others, or None if it would still lack something."""
+            if (moved := _move_instructions(messages, lost)) is None:
+                return None
+            return None if find_losses(moved := adapt(moved), self._source, render) else render(moved)
+
+        origins, messages = self._capabilities.adapt_turns(messages, renderer)
+        adapted = adapt(messages)
         try:
             rendered = render(adapted)
         except MessagesError:
             # Clients send a system message and then the developer's, and many templates refuse a second one.
-            instruct = {i for i, message in enumerate(messages) if message["role"] in _INSTRUCTING_ROLES}
+            instruct = {i for i, message in enumerate(messages) if message["role"] in INSTRUCTING_ROLES}
             repeated = {i for i in instruct if i - 1 in instruct}
-            if repeated and (joined := self._render_moved(messages, repeated, render)):
+            if repeated and (joined := render_moved(repeated)):
                 return joined
             raise
         if not (losses := find_losses(adapted, self._source, render)):
             return rendered
-        if moved := self._render_moved(messages, {loss.position for loss in losses}, render):
-            return moved
-        position, what = min(losses, key=lambda loss: messages[loss.position]["role"] in _INSTRUCTING_ROLES)
-        raise ValueError(
-            f"the chat template would drop {what} of messages[{position}], whose role is {messages[position]['role']!r}"
-        )
+        if whole := render_moved({loss.position for loss in losses}):
+            return whole
+        position, what = min(losses, key=lambda loss: messages[loss.position]["role"] in INSTRUCTING_ROLES)
+        index, role = origins[position], messages[position]["role"]
+        raise ValueError(f"the chat template would drop {what} of messages[{index}], whose role is {role!r}")
 
-    def _render_moved(self, messages: list[Message], lost: set[int], render: Renderer) -> str | None:
-        """The prompt's text with those system messages joined to others, or None if it would still lack something."""
-        if (moved := _move_instructions(messages, lost)) is None:
-            return None
-        adapted = [self._capabilities.adapt(message, render) for message in moved]
-        return None if find_losses(adapted, self._source, render) else render(adapted)
+
+def _is_in(form: str, where: Container[str]) -> bool:
+    return (marker_of(form) or form) in where
 
 
 def _thinking_variables(thinking: object) -> dict[str, Any]:
     """The switch and the effort, by the names that templates know. One that has only efforts gets a low one for off."""
     if thinking is None:
         return {}
+    thinking = False if thinking == "none" else thinking  # OpenAI's effort for none
     if not isinstance(thinking, bool) and thinking not in _EFFORTS:
         raise ValueError(f"thinking must be None, True, False or one of {', '.join(_EFFORTS)}, found {thinking!r:.80}")
     effort = {} if thinking is True else {"reasoning_effort": thinking or "low"}
@@ -112,13 +215,13 @@ def _move_instructions(messages: list[Message], lost: set[int]) -> list[Message]
     kept: list[Message] = []
     waiting: list[str] = []
     for position, message in enumerate(messages):
-        if position in lost and message["role"] not in _INSTRUCTING_ROLES:
+        if position in lost and message["role"] not in INSTRUCTING_ROLES:
             return None
-        if position in lost and kept and kept[-1]["role"] in _INSTRUCTING_ROLES:
+        if position in lost and kept and kept[-1]["role"] in INSTRUCTING_ROLES:
             kept[-1] = kept[-1] | {"content": f"{text_of(kept[-1]['content'])}\n\n{text_of(message['content'])}"}
         elif position in lost:
             waiting.append(text_of(message["content"]))
-        elif waiting and message["role"] in ("user", *_INSTRUCTING_ROLES):
+        elif waiting and message["role"] in ("user", *INSTRUCTING_ROLES):
             kept.append(message | {"content": "\n\n".join([*waiting, text_of(message["content"])])})
             waiting = []
         else:

@@ -15,23 +15,33 @@ _MARK = "\udfff"
 """The mark is a lone surrogate, which no message can hold since it is not valid Unicode."""
 _ESCAPED_MARK = r"\udfff"
 """What a template makes of the mark by printing a list, or JSON in ASCII."""
+_MAX_DEPTH = 128
 _LAST_OPENING = re.compile(r"[<\[][^<\[]*\Z")
 
 
 def escape_special_tokens(value: Any, specials: Collection[str], name: str) -> Any:
     """A copy of JSON-like data in whose strings no special token will be found."""
-    if isinstance(value, str):
-        return _mark(check_text(value, name), specials)
-    if isinstance(value, Mapping):
-        return {
-            escape_special_tokens(key, specials, name): escape_special_tokens(item, specials, f"{name}[{key!r}]")
-            for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [escape_special_tokens(item, specials, f"{name}[{i}]") for i, item in enumerate(value)]
-    if value is None or isinstance(value, int | float):
-        return value
-    raise TypeError(f"{name} must be a str, number, list, dict or None, found {type(value).__name__}")
+    # A vocabulary may have a thousand special tokens and a list of tools as many strings, most with no such character.
+    openings = {special[0] for special in (*specials, _ESCAPED_MARK)}
+
+    def escape(value: Any, place: str, depth: int) -> Any:
+        if isinstance(value, str):
+            check_text(value, place)
+            return _mark(value, specials) if any(opening in value for opening in openings) else value
+        if value is None or isinstance(value, int | float):
+            return value
+        if depth == _MAX_DEPTH:
+            raise ValueError(f"{name} must be nested at most {_MAX_DEPTH} deep, found more")
+        if isinstance(value, Mapping):
+            return {
+                escape(key, place, depth + 1): escape(item, f"{place}[{key!r:.80}]", depth + 1)
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [escape(item, f"{place}[{i}]", depth + 1) for i, item in enumerate(value)]
+        raise TypeError(f"{place} must be a str, number, list, dict or None, found {type(value).__name__}")
+
+    return escape(value, name, 0)
 
 
 def split_escaped(prompt: str, specials: Specials) -> list[str | int]:

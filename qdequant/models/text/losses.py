@@ -3,9 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
-from qdequant.models.text.capabilities import Render
 from qdequant.models.text.messages import Message, function_of, with_function
-from qdequant.models.text.template import MessagesError
+from qdequant.models.text.template import MessagesError, Render
 
 _TRACER = "58204417"
 """A tracer is these digits and nine of its own. Digits pass through any filter unchanged."""
@@ -34,7 +33,10 @@ def find_losses(messages: list[Message], source: str, render: Render) -> list[Lo
                 for i, call in enumerate(message["tool_calls"])
             ]
         elif isinstance(content, list):
-            changes["content"] = [part | {"text": trace(part["text"], position, "the content")} for part in content]
+            changes["content"] = [
+                part | {"text": trace(part["text"], position, "the content")} if "text" in part else part
+                for part in content
+            ]
         elif content:
             changes["content"] = trace(content, position, "the content")
         # A role that the template does not name must be printed. Otherwise it passes for another, by an `else`.

@@ -1,7 +1,10 @@
 """Messages as OpenAI's clients send them, checked and in one form."""
 
 import json
-from collections.abc import Mapping
+import random
+import re
+import string
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qdequant.models.text.tokenizer import check_text
@@ -9,6 +12,12 @@ from qdequant.models.text.tokenizer import check_text
 Message = dict[str, Any]
 """A message in the one form. Its `content` is a str, a list of text parts, or None beside `tool_calls`. That key is
 absent or has calls, whose `arguments` are a dict. No other key's value is None."""
+
+INSTRUCTING_ROLES = ("system", "developer")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+"""The names under which clients send old reasoning back, and templates read it."""
+CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
+"""An id that every template takes. Mistral's take no other."""
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {"function": "tool"}
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -21,6 +30,23 @@ def read_messages(messages: object) -> list[Message]:
     if not messages:
         raise ValueError("messages must not be empty")
     return [_read_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+
+
+def alternating(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """The chat for a strict template: later system messages are the user's, and the user's in a row are one."""
+    chat: list[Message] = []
+    for message in read_messages(messages):
+        if message["role"] in INSTRUCTING_ROLES and chat and chat[-1]["role"] not in INSTRUCTING_ROLES:
+            message["role"] = "user"
+        if message["role"] == "user" and chat and chat[-1]["role"] == "user":
+            chat[-1]["content"] = f"{text_of(chat[-1]['content'])}\n\n{text_of(message['content'])}"
+        else:
+            chat.append(message)
+    return chat
+
+
+def new_call_id(source: random.Random) -> str:
+    return "".join(source.choices(string.ascii_letters + string.digits, k=9))
 
 
 def text_of(content: str | list[dict[str, Any]] | None) -> str:

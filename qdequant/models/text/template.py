@@ -1,6 +1,7 @@
 """Renders chat templates in worker processes, which bound their time and memory. `template_worker.py` is their code."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ MOST_SECONDS = 10.0
 _MOST_BYTES, _BYTES_FACTOR = 256 * 2**20, 32
 _MOST_CHARACTERS, _CHARACTERS_FACTOR = 2**20, 8
 _SCRIPT = Path(__file__).with_name("template_worker.py")
+
+Render = Callable[[list[dict[str, Any]]], str]
 
 
 class MessagesError(ValueError):
@@ -27,8 +30,8 @@ class Renderer:
         """Raises if the template does not compile."""
         self._run(None)
 
-    def __call__(self, messages: list[dict[str, Any]]) -> str:
-        return self._run({**self._variables, "messages": messages})
+    def __call__(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
+        return self._run({**self._variables, **variables, "messages": messages})
 
     def _run(self, variables: dict[str, Any] | None) -> str:
         size = len(json.dumps(variables))
@@ -53,4 +56,4 @@ class Renderer:
             "length": f"unsafe: its prompt is too large, with more than {limits['characters']:,} characters",
             "ended": f"unsafe, or cannot be run: the process that renders it ended with status {text}",
         }
-        raise ValueError(f"the file's chat template is {faults[outcome]}")
+        raise ValueError(f"the chat template is {faults[outcome]}")

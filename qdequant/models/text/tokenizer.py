@@ -30,10 +30,15 @@ class Tokenizer:
 
     def encode(self, parts: Iterable[str | int]) -> list[int]:
         """The ids of the parts that `Specials.split` gives, with the start token once."""
+        ids = self.encode_bare(parts)
+        return ids if ids[:1] == self.start else self.start + ids
+
+    def encode_bare(self, parts: Iterable[str | int]) -> list[int]:
+        """As `encode`, without the start token."""
         ids: list[int] = []
         for part in parts:
             ids += self._merger.encode(part) if isinstance(part, str) else [part]
-        return ids if ids[:1] == self.start else self.start + ids
+        return ids
 
     def spell(self, tokens: Iterable[int], *, may_be_whole: bool) -> Iterator[bytes]:
         """Each token's bytes. A whole text begins with the start token, and loses the spaces that `encode` added."""

@@ -1,0 +1,61 @@
+"""Pairs a chat's calls with their results, for templates that go by position, by name or by id."""
+
+import random
+from collections.abc import Iterator
+
+from qdequant.models.text.messages import CALL_ID, REASONING_KEYS, Message, function_of, new_call_id
+
+
+def arrange_tool_turns(messages: list[Message], *, one_at_a_time: bool) -> Iterator[tuple[int, Message]]:
+    """The messages, each with the index that it had.
+
+    Where all of a message's calls are answered, the results follow in the calls' order and have their names.
+    `one_at_a_time` then also gives each call a message of its own, with its result right behind it.
+    """
+    position = 0
+    while position < len(messages):
+        message, results = messages[position], _results_of(messages, position)
+        if not (results and one_at_a_time):
+            yield position, message
+        for number, result in enumerate(results):
+            call = message["tool_calls"][number]
+            if one_at_a_time:
+                yield position, (_without_text(message) if number else message) | {"tool_calls": [call]}
+            yield result, {"name": function_of(call)["name"], **messages[result]}
+        position += 1 + len(results)
+
+
+def with_short_ids(messages: list[Message]) -> list[Message]:
+    """The chat with ids of nine letters or digits, as Mistral's templates demand. An id always gets the same one."""
+    renamed: list[Message] = []
+    unanswered: list[str] = []
+    for position, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            unanswered = [_short(call.get("id", (position, number))) for number, call in enumerate(calls)]
+            message = message | {
+                "tool_calls": [call | {"id": own} for call, own in zip(calls, unanswered, strict=True)]
+            }
+        elif message["role"] == "tool":
+            in_turn = unanswered.pop(0) if unanswered else position
+            message = message | {"tool_call_id": _short(message.get("tool_call_id", in_turn))}
+        renamed.append(message)
+    return renamed
+
+
+def _results_of(messages: list[Message], position: int) -> list[int]:
+    """The index of each call's result, or none unless as many follow as there are calls."""
+    calls = messages[position].get("tool_calls", [])
+    results = range(position + 1, position + 1 + len(calls))
+    if results.stop > len(messages) or any(messages[result]["role"] != "tool" for result in results):
+        return []
+    by_id = {str(messages[result].get("tool_call_id")): result for result in results}
+    ids = [str(call.get("id")) for call in calls]
+    return [by_id[each] for each in ids] if sorted(ids) == sorted(by_id) else list(results)
+
+
+def _without_text(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in REASONING_KEYS} | {"content": None}
+
+
+def _short(given: object) -> str:
+    return given if isinstance(given, str) and CALL_ID.fullmatch(given) else new_call_id(random.Random(ascii(given)))

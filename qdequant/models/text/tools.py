@@ -1,0 +1,138 @@
+"""Tools as OpenAI's clients send them, checked, and what their schemas say of each parameter."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from qdequant.models.text.tokenizer import check_text
+
+Tool = dict[str, Any]
+"""Its `function` has a `name`, and no key whose value is None."""
+
+_TYPE_NAMES: dict[type, str] = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
+ANY_TYPE = frozenset(_TYPE_NAMES.values())
+_PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
+"""Templates print a parameter as Python does, so models have learnt to."""
+
+
+def read_tools(tools: object) -> dict[str, Tool]:
+    """The tools by name."""
+    if not isinstance(tools, list | tuple | None):
+        raise TypeError(f"tools must be a list of dicts, found {type(tools).__name__}")
+    by_name: dict[str, Tool] = {}
+    for index, given in enumerate(tools or ()):
+        tool = _read_tool(given, f"tools[{index}]")
+        if by_name.setdefault(name := tool["function"]["name"], tool) is not tool:
+            raise ValueError(f"tools must have different names, found {name!r:.80} twice")
+    return by_name
+
+
+def choose_tools(tools: dict[str, Tool], choice: object) -> tuple[dict[str, Tool], bool]:
+    """The tools that a `tool_choice` lets the model call, and whether it must call one."""
+    if choice in (None, "auto", "none"):
+        return {} if choice == "none" else tools, False
+    if choice == "required":
+        if not tools:
+            raise ValueError("tool_choice 'required' needs tools, found none")
+        return tools, True
+    function = choice.get("function") if isinstance(choice, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
+        raise ValueError(
+            "tool_choice must be 'auto', 'none', 'required' or {'type': 'function', 'function': {'name': ...}}, "
+            f"found {choice!r:.80}"
+        )
+    if name not in tools:
+        raise ValueError(f"tool_choice must name one of the tools {list(tools)!r:.200}, found {name!r:.80}")
+    return {name: tools[name]}, True
+
+
+def parameters_of(tool: Tool) -> dict[str, Any]:
+    """The schema of a call's arguments, which are an object whatever else it leaves unsaid."""
+    no_parameters = {"properties": {}, "additionalProperties": False}
+    return {**(tool["function"].get("parameters") or no_parameters), "type": "object"}
+
+
+def properties_of(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Each parameter's schema, wherever among references and combinations it is stated."""
+    properties: dict[str, Any] = {}
+    for schema in _branches(parameters, parameters):
+        if isinstance(own := schema.get("properties"), Mapping):
+            properties = {**own, **properties}
+    return properties
+
+
+def types_of(schema: object, parameters: Mapping[str, Any]) -> frozenset[str]:
+    """The JSON types that a parameter's schema names, or all if it names none."""
+    types: set[str] = set()
+    for branch in _branches(schema, parameters):
+        values = [branch["const"]] if "const" in branch else _as_list(branch.get("enum", []))
+        types.update(name for name in _as_list(branch.get("type", [])) if isinstance(name, str))
+        types.update(_TYPE_NAMES.get(type(value), "") for value in values)
+    return ANY_TYPE.intersection(types | {"integer"} if "number" in types else types) or ANY_TYPE
+
+
+def typed_value(text: str, types: frozenset[str]) -> Any:
+    """The value of a parameter that is written as bare text. Text that is no other value stays a string."""
+    try:
+        value = read_json(_PYTHON_SPELLINGS.get(text.strip(), text))
+    except ValueError:
+        return text
+    is_meant = "string" not in types or _TYPE_NAMES[type(value)] in types - {"string"}
+    return value if is_meant else text
+
+
+def read_json(text: str) -> Any:
+    """Raises ValueError also for what Python reads and could not send on: NaN, infinities and lone surrogates."""
+    try:
+        value = json.loads(text)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+    return value
+
+
+def _read_tool(given: object, name: str) -> Tool:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{name} must be a dict with 'type' and 'function', found {type(given).__name__}")
+    if (kind := given.get("type", "function")) != "function":
+        raise ValueError(f"{name} must have the type 'function', found {kind!r:.80}")
+    if not isinstance(function := given.get("function"), Mapping) or not function.get("name"):
+        raise ValueError(f"{name} must have a 'function' with a 'name'")
+    function = {key: value for key, value in function.items() if value is not None}
+    check_text(function["name"], f"the name of {name}")
+    check_text(function.get("description", ""), f"the description of {name}")
+    if not isinstance(parameters := function.get("parameters", {}), Mapping):
+        raise TypeError(f"the parameters of {name} must be a JSON schema as a dict, found {type(parameters).__name__}")
+    return {**given, "type": "function", "function": function}
+
+
+def _branches(schema: object, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """A schema, and each that it refers to or combines, once."""
+    waiting, seen = [schema], set[int]()
+    while waiting:
+        if isinstance(branch := waiting.pop(), Mapping) and id(branch) not in seen:
+            seen.add(id(branch))
+            yield branch
+            waiting += [each for key in ("anyOf", "oneOf", "allOf") for each in _as_list(branch.get(key, []))]
+            waiting.append(_resolve(branch.get("$ref"), root))
+
+
+def _resolve(reference: object, root: Mapping[str, Any]) -> object:
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    found: object = root
+    for key in reference.split("/")[1:]:
+        found = found.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(found, Mapping) else None
+    return found
+
+
+def _as_list(value: object) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
