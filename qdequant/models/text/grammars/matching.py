@@ -1,0 +1,76 @@
+"""Follows a reply through a compiled grammar, and says which tokens may come next."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from qdequant.models.text.extra import require
+from qdequant.models.text.grammars.vocabulary import Vocabulary
+from qdequant.sizes import ceil_div
+
+PARSER_LIMITS = {"max_lexer_states": 50_000, "verbose_errors": False}
+"""Where we depart from llguidance's own. A state takes up to 2 KB, and a verbose error would quote the reply."""
+_MAX_ERROR_CHARACTERS = 500
+
+
+class Grammar:
+    """A grammar that is known to compile. Any number of replies may follow it at once."""
+
+    def __init__(self, vocabulary: Vocabulary, source: str) -> None:
+        self.vocabulary, self._source = vocabulary, source
+
+    def constraint(self, stop_tokens: Collection[int]) -> "GrammarConstraint":
+        """The engine's `Constraint` for one reply."""
+        return GrammarConstraint(self, stop_tokens)
+
+    def new_matcher(self) -> Any:
+        """Compiles again, in a few milliseconds as a rule. Copies of one matcher would share a lock and its errors."""
+        library = require("llguidance")
+        limits = library.LLParserLimits(**PARSER_LIMITS)
+        return library.LLMatcher(self.vocabulary.tokenizer, self._source, log_level=0, limits=limits)
+
+
+class GrammarConstraint:
+    """Allows a stop token exactly where the grammar may end. It costs nothing until its first mask."""
+
+    def __init__(self, grammar: Grammar, stop_tokens: Collection[int]) -> None:
+        self._grammar, self._vocabulary, self._matcher = grammar, grammar.vocabulary, None
+        self._stop_tokens = stop_tokens
+
+    def mask_after(self, tokens: Sequence[int]) -> bytearray | None:
+        """Goes on by those tokens. Gives a bit for each token that may follow, or None if the reply is complete."""
+        matcher = self._matcher = self._matcher or self._grammar.new_matcher()
+        for token in tokens:
+            matcher.consume_token(token)
+        mask = bytearray(matcher.compute_bitmask())  # which lets go of the GIL
+        if matcher.is_error():
+            raise ValueError(f"the grammar cannot go on: {reason_of(matcher.get_error())}")
+        may_end = _take_bit(mask, self._vocabulary.end) and matcher.is_accepting()
+        if may_end and mask == bytes(len(mask)):
+            return None
+        for token in self._stop_tokens:
+            if token < self._vocabulary.size and (may_end or (_take_bit(mask, token) and self._ends(matcher, token))):
+                mask[token // 8] |= 1 << token % 8
+        del mask[4 * ceil_div(self._vocabulary.size, 32) :]
+        return mask
+
+    def _ends(self, matcher: Any, token: int) -> bool:
+        """Whether the grammar itself names the token as its last. A text's token would be missing from the reply."""
+        is_special: bool = self._vocabulary.tokenizer.is_special_token(token)
+        return is_special and matcher.validate_tokens([token, self._vocabulary.end]) == 2
+
+
+def reason_of(error: str) -> str:
+    """An error of llguidance, without its advice on options that we do not offer."""
+    error = error.removesuffix("\n<non-verbose/>").replace("Unimplemented keys", "these keywords cannot be enforced")
+    if "coerce_one_of" in error:
+        return "oneOf can be enforced only where its choices plainly exclude each other; use anyOf"
+    if error == "NoExtensionBias":
+        return "no token of the model fits"
+    return error[:_MAX_ERROR_CHARACTERS]
+
+
+def _take_bit(mask: bytearray, token: int) -> bool:
+    """Clears the token's bit, and says whether it was set."""
+    bit = mask[token // 8] & 1 << token % 8
+    mask[token // 8] ^= bit
+    return bool(bit)
