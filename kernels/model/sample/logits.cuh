@@ -3,10 +3,10 @@
 #include "../math.cuh"
 
 constexpr int RUN = VOCAB_SIZE % 4 ? 1 : 4;  // logits in a load
+struct alignas(RUN * sizeof(float)) Run { float values[RUN]; };
 
 template <typename Visit>
 DEVICE void for_each_logit(const float* values, Visit visit) {
-    struct alignas(RUN * sizeof(float)) Run { float values[RUN]; };
 #pragma unroll 8
     for (int number = threadIdx.x; number < VOCAB_SIZE / RUN; number += THREADS) {
         const Run run = reinterpret_cast<const Run*>(values)[number];

@@ -38,17 +38,26 @@ private:
     Ranked second;
 };
 
-DEVICE void write_logprobs(const float* values, int token, int count, Sample& result) {
+// What turns a row's logits into log-probabilities.
+struct Normalizer {
+    float top, log_odds;
+
+    DEVICE float logprob_of(float logit) const { return logit - top - log_odds; }
+};
+
+// Writes the likeliest tokens, and `normalizer`, which is in shared memory. The logits may change afterwards.
+DEVICE void write_top_logprobs(const float* values, int count, Sample& result, Normalizer& normalizer) {
     Descent own(values);
     const float top = score_of(best_in_block(own.best));
     float odds = 0;
     for_each_logit(values, [&](u32, float logit) { odds += exponential(logit - top); });
-    const float log_odds = logarithm(block_sum<THREADS>(odds));
-    if (threadIdx.x == 0) result.logprob = values[token] - top - log_odds;
+    const Normalizer found = {top, logarithm(block_sum<THREADS>(odds))};
+    if (threadIdx.x == 0) normalizer = found;
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
         if (best_in_block(own.best) != own.best) continue;
-        result.top_tokens[i] = token_of(own.best), result.top_logprobs[i] = score_of(own.best) - top - log_odds;
+        result.top_tokens[i] = token_of(own.best), result.top_logprobs[i] = found.logprob_of(score_of(own.best));
         own.advance();
     }
+    __syncthreads();
 }

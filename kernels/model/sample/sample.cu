@@ -1,5 +1,6 @@
 // Samples a token from each row of logits, a block to a row, and hands it to the next step without the host.
 #include "logprobs.cuh"
+#include "mask.cuh"
 #include "penalties.cuh"
 #include "top_k.cuh"
 
@@ -56,19 +57,22 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample(const SampleParamet
     const SampleRow row = given.rows[blockIdx.x];
     float* values = given.logits + u64(blockIdx.x) * VOCAB_SIZE;
     Adjustment* adjustments = given.adjustments + row.first_adjustment;
+    Sample& result = static_cast<Sample*>(given.results)[blockIdx.x];
+    __shared__ Normalizer normalizer;
+    if (row.num_logprobs >= 0) write_top_logprobs(values, row.num_logprobs, result, normalizer);
+    if (row.mask >= 0) apply_mask(given.masks + u64(row.mask) * MASK_WORDS, values);
     if (row.num_adjustments) adjust(row, adjustments, given.latest_tokens, values);
 
     const Logits logits(values);
     int token = row.target >= 0 ? row.target : logits.top_token;
-    if (fabsf(logits.top) == infinity()) token = NOT_FINITE;
+    if (fabsf(logits.top) == infinity()) token = logits.top < 0 && row.mask >= 0 ? NO_TOKEN_LEFT : NOT_FINITE;
     else if (row.target < 0 && row.inverse_temperature > 0) token = sample_token(row, logits);
 
-    Sample& result = static_cast<Sample*>(given.results)[blockIdx.x];
     if (threadIdx.x == 0) {
         result.token = token;
-        if (row.target < 0) given.latest_tokens[row.slot] = token;
+        if (row.target < 0) given.latest_tokens[row.slot] = max(token, 0);  // the next step's row is then dropped
     }
-    if (row.num_logprobs < 0 || token == NOT_FINITE) return;
+    if (row.num_logprobs < 0 || token < 0) return;
     if (row.num_adjustments) restore(row, adjustments, values);
-    write_logprobs(values, token, row.num_logprobs, result);
+    if (threadIdx.x == 0) result.logprob = normalizer.logprob_of(values[token]);  // which no mask has changed
 }

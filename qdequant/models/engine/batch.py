@@ -25,6 +25,8 @@ class Batch(NamedTuple):
     """A `SAMPLE_ROW` for each of those."""
     adjustments: bytes
     """The `ADJUSTMENT`s that those point into."""
+    num_masks: int
+    """One for each sampled row that has a constraint, in their order. They are made while the forward pass runs."""
 
 
 def batch_of(scheduled: Sequence[ScheduledRequest]) -> Batch:
@@ -43,6 +45,7 @@ def batch_of(scheduled: Sequence[ScheduledRequest]) -> Batch:
         np.array(samples.rows, np.int32),
         b"".join(samples.records),
         b"".join(samples.adjustments),
+        samples.num_masks,
     )
 
 
@@ -51,7 +54,7 @@ class _Samples:
         self.rows: list[int] = []
         self.records: list[bytes] = []
         self.adjustments: list[bytes] = []
-        self._num_adjustments = 0
+        self._num_adjustments = self.num_masks = 0
 
     def add(self, request: EngineRequest, row: int, position: int) -> None:
         """`position` is that of the token that follows the row."""
@@ -64,7 +67,10 @@ class _Samples:
             )
             self._num_adjustments += len(own)
         adjustments, is_pending = range(first, self._num_adjustments), request.num_pending > 0
+        mask = -1
+        if request.constraint is not None:
+            mask, self.num_masks = self.num_masks, self.num_masks + 1
         self.rows.append(row)
         self.records.append(
-            sample_row(params, request.prompt_index, position, request.slot, target, adjustments, is_pending)
+            sample_row(params, request.prompt_index, position, request.slot, target, adjustments, is_pending, mask)
         )

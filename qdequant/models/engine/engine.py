@@ -1,18 +1,25 @@
 """Turns requests into steps and steps into outputs, one step ahead of the tokens that the host has seen."""
 
+import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
-from qdequant.models.engine.batch import batch_of
+from qdequant.models.engine.batch import Batch, batch_of
+from qdequant.models.engine.mask_threads import MaskThreads
+from qdequant.models.engine.masks import MAX_WAITS, Masks
 from qdequant.models.engine.request import EngineRequest, FinishReason, Output, ScheduledRequest, Status
-from qdequant.models.engine.runner import PendingSamples, Runner
-from qdequant.models.engine.sampler import NOT_FINITE
+from qdequant.models.engine.runner import Hidden, PendingSamples, Runner
+from qdequant.models.engine.sampler import NO_TOKEN_LEFT, NOT_FINITE
 from qdequant.models.engine.scheduler import Scheduler
 from qdequant.models.engine.state import StateStore
+from qdequant.models.engine.stats import EngineStats
+
+_STATS_SECONDS = 0.1
+"""While the same number of requests run, their pages are counted no more often than this."""
 
 
 class PendingStep(NamedTuple):
@@ -20,6 +27,19 @@ class PendingStep(NamedTuple):
 
     scheduled: list[ScheduledRequest]
     samples: PendingSamples
+    late: Container[EngineRequest] = ()
+    """The requests whose rows were sampled without their masks, and so do not count."""
+
+
+@dataclass
+class UnsampledStep:
+    """A step whose forward pass is launched, and whose sampler waits for the masks of `constrained`."""
+
+    scheduled: list[ScheduledRequest]
+    batch: Batch
+    hidden: Hidden
+    constrained: list[EngineRequest]
+    num_waits: int = 0
 
 
 class Engine:
@@ -28,23 +48,42 @@ class Engine:
     It raises only if the device is past use.
     """
 
-    def __init__(self, state: StateStore, runner: Runner, new_scheduler: Callable[[StateStore], Scheduler]) -> None:
+    def __init__(
+        self,
+        state: StateStore,
+        runner: Runner,
+        new_scheduler: Callable[[StateStore], Scheduler],
+        mask_threads: MaskThreads | None = None,
+    ) -> None:
         self._state, self._runner, self._new_scheduler = state, runner, new_scheduler
         self._scheduler = new_scheduler(state)
         self._requests: dict[EngineRequest, None] = {}
         """The unfinished ones, in order of arrival. All else can be made anew from these."""
         self._pending: PendingStep | None = None
+        self._unsampled: UnsampledStep | None = None
+        self._masks = Masks(mask_threads or MaskThreads())
         self._outputs: list[Output] = []
         self._suspects: Sequence[EngineRequest] = ()
         """The requests that an error would now end."""
+        self._stats, self._stats_time = EngineStats(0, 0, 0, 0, 0, state.num_pages), 0.0
 
     @property
     def has_work(self) -> bool:
-        return bool(self._requests or self._pending or self._outputs)
+        return bool(self._requests or self._pending or self._unsampled or self._outputs)
+
+    def stats(self) -> EngineStats:
+        waiting = self._scheduler.waiting.num_requests
+        counts = len(self._requests) - waiting, waiting, self._scheduler.num_preemptions
+        if counts != self._stats[:3] or not self._requests or time.monotonic() > self._stats_time + _STATS_SECONDS:
+            pages = self._scheduler.count_pages()
+            self._stats, self._stats_time = EngineStats(*counts, *pages, self._state.num_pages), time.monotonic()
+        return self._stats
 
     def add_request(self, request: EngineRequest) -> None:
         self._requests[request] = None
         self._scheduler.add(request)
+        if request.constraint is not None:
+            self._masks.requests.add(request)
 
     def abort(self, request: EngineRequest) -> None:
         """Frees the request's slot at once. Does nothing if it has ended."""
@@ -52,7 +91,7 @@ class Engine:
             self._guarded(lambda: self._finish(Output(request, finish_reason="cancelled")), [request])
 
     def step(self) -> list[Output]:
-        """Launches a step, and then waits for the one before."""
+        """Launches a step, and then waits for the one before. It never waits long for a mask, but returns."""
         self._guarded(self._step, self._scheduler.running[-1:])
         return self.take_outputs()
 
@@ -69,7 +108,8 @@ class Engine:
 
     def close(self) -> None:
         """Lets go of the weights and the state, since an error that a reader keeps also keeps the engine."""
-        del self._state, self._runner, self._scheduler, self._pending
+        self._masks.close()
+        del self._state, self._runner, self._scheduler, self._pending, self._unsampled
 
     def _guarded(self, work: Callable[[], None], suspects: Sequence[EngineRequest]) -> None:
         self._suspects = suspects
@@ -80,13 +120,21 @@ class Engine:
         self._suspects = ()
 
     def _step(self) -> None:
-        earlier, self._pending = self._pending, self._launch()
-        if earlier:
-            self._suspects = _suspects_in(earlier.scheduled)
-            self._collect(earlier.scheduled, earlier.samples())
+        if not self._unsampled:
+            earlier, self._pending = self._pending, self._launch()
+            if earlier:
+                self._suspects = _suspects_in(earlier.scheduled)
+                self._collect(earlier)
+            elif not (self._pending or self._unsampled):
+                self._masks.pause()
+        if self._unsampled:
+            self._sample_with_masks(self._unsampled)
 
     def _launch(self) -> PendingStep | None:
-        if not (scheduled := self._scheduler.schedule()):
+        """A step with masks is left unsampled, since they depend on the tokens of the step before."""
+        # A call by itself waits for its masks, so that its steps, and with them its bits, do not depend on timing.
+        may_sit_out = self._masks.requests and self._scheduler.has_several_calls
+        if not (scheduled := self._scheduler.schedule(self._masks.must_wait if may_sit_out else None)):
             return None
         self._suspects = _suspects_in(scheduled)
         batch = batch_of(scheduled)
@@ -95,20 +143,49 @@ class Engine:
         if request.logits is not None:  # which has a step to itself
             first = num_rows - num_outputs
             self._runner.write_logits(hidden, first, request.logits[start + first : start + num_rows])
-        samples = self._runner.sample(hidden, batch)
+        pending = None
+        if batch.num_masks:
+            constrained = [
+                part.request for part in scheduled if part.num_outputs and part.request.constraint is not None
+            ]
+            self._unsampled = UnsampledStep(scheduled, batch, hidden, constrained)
+        else:
+            pending = PendingStep(scheduled, self._runner.sample(hidden, batch))
         self._scheduler.advance(scheduled)
-        return PendingStep(scheduled, samples)
+        return pending
 
-    def _collect(self, scheduled: list[ScheduledRequest], samples: npt.NDArray[np.void]) -> None:
+    def _sample_with_masks(self, step: UnsampledStep) -> None:
+        """Leaves the step as it is if masks are still to be waited for."""
+        self._suspects = _suspects_in(step.scheduled)
+        jobs = {each: self._masks.job_of(each) for each in step.constrained if each.status is not Status.FINISHED}
+        if not self._masks.wait(list(jobs.values())):
+            step.num_waits += self._scheduler.has_several_calls
+            if step.num_waits < MAX_WAITS:
+                return
+        masks, late = dict[EngineRequest, bytes | bytearray](), set()
+        for request, job in jobs.items():
+            if not job.is_done:  # its row is computed, and only preemption takes a row back
+                late.add(request)
+                self._masks.mark_late(request)
+                self._scheduler.preempt(request, keep_state=True)
+            elif job.mask is None:
+                self._finish(Output(request, finish_reason=None if job.error else "stop", error=job.error))
+            else:
+                masks[request] = job.mask
+        samples = self._runner.sample(step.hidden, step.batch, [masks.get(each) for each in step.constrained])
+        self._pending, self._unsampled = PendingStep(step.scheduled, samples, late), None
+
+    def _collect(self, step: PendingStep) -> None:
+        samples, late = step.samples(), step.late
         tokens, row = samples["token"].tolist(), 0
-        for request, _, _, num_outputs, _, _ in scheduled:
+        for request, _, _, num_outputs, _, _ in step.scheduled:
             self._suspects = (request,)
             request.num_pending -= num_outputs
             if request.logits is not None:
                 self._take_logits(request, num_outputs)
                 continue
             for own in range(row, row + num_outputs):
-                if request.status is not Status.FINISHED:
+                if request.status is not Status.FINISHED and request not in late:
                     self._take_token(request, tokens[own], None if request.params.logprobs is None else samples[own])
             row += num_outputs
 
@@ -121,6 +198,9 @@ class Engine:
         if token == NOT_FINITE:
             self._finish(Output(request, error=_not_finite(request)), keep_state=False)
             self._scheduler.prefixes.cache.clear()  # a NaN may have spread to earlier rows, which others would copy
+            return
+        if token == NO_TOKEN_LEFT:
+            self._finish(Output(request, error=_no_token_left(request)), keep_state=False)
             return
         request.num_outputs += 1
         if request.samples:
@@ -140,6 +220,7 @@ class Engine:
     def _finish(self, output: Output, keep_state: bool = True) -> None:
         self._scheduler.finish(output.request, keep_state)
         self._outputs.append(output)
+        self._masks.forget(output.request)
         del self._requests[output.request]
 
     def _start_over(self, error: BaseException) -> None:
@@ -150,8 +231,12 @@ class Engine:
             if request in self._requests:
                 del self._requests[request]
                 request.reset(Status.FINISHED)
+                self._masks.forget(request)
                 self._outputs.append(Output(request, error=error))
-        self._scheduler, self._pending = self._new_scheduler(self._state), None
+        num_preemptions = self._scheduler.num_preemptions
+        self._scheduler, self._pending, self._unsampled = self._new_scheduler(self._state), None, None
+        self._scheduler.num_preemptions = num_preemptions
+        self._masks.start_over()
         for request in self._requests:
             request.num_pending = 0
             self._scheduler.add(request)
@@ -168,6 +253,13 @@ def _logprobs(sample: np.void | None, count: int | None) -> tuple[float | None, 
         return None, None
     top = zip(sample["top_tokens"][:count].tolist(), sample["top_logprobs"][:count].tolist(), strict=True)
     return float(sample["logprob"]), dict(top)
+
+
+def _no_token_left(request: EngineRequest) -> ValueError:
+    return ValueError(
+        f"no token is left for place {request.num_outputs} of the reply to prompt {request.prompt_index}: "
+        "all that the schema or grammar allows there are banned by logit_bias, or are stop tokens that come too early"
+    )
 
 
 def _not_finite(request: EngineRequest) -> FloatingPointError:

@@ -2,9 +2,9 @@
 
 import enum
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from qdequant.device import Array
 from qdequant.models.checkpoint.sampling_defaults import ALL_TOKENS
@@ -44,6 +44,16 @@ class SamplingParams:
         return bool(self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.logit_bias)
 
 
+class Constraint(Protocol):
+    """Says which tokens one reply may go on with. It is called in other threads than the engine's, one at a time."""
+
+    def mask_after(self, tokens: Sequence[int]) -> bytes | bytearray | None:
+        """Takes the reply's tokens since the last call. Gives None if the reply is complete, and else its next mask.
+
+        Bit `t % 8` of byte `t // 8` allows token `t`, and the mask is padded to whole words. An error ends the request.
+        """
+
+
 class Status(enum.Enum):
     WAITING = enum.auto()
     RUNNING = enum.auto()
@@ -79,6 +89,7 @@ class EngineRequest:
     """Its place in the call, on which its samples depend."""
     targets: list[int] | None = None
     logits: Array = None
+    constraint: Constraint | None = None
 
     status: Status = Status.WAITING
     num_outputs: int = 0

@@ -1,7 +1,7 @@
 """Runs batches on the device, and never waits for it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -83,7 +83,12 @@ class Runner:
             adjustments,
         )
 
-    def sample(self, hidden: Hidden, batch: Batch) -> PendingSamples:
+    def sample(self, hidden: Hidden, batch: Batch, masks: Sequence[bytes | bytearray | None] = ()) -> PendingSamples:
+        """`masks` are those that the batch counts. None allows every token."""
+        on_device = None
+        if masks:
+            joined = b"".join(mask or self._sampler.full_mask for mask in masks)
+            on_device = self._memory.upload_to_scratch(np.frombuffer(joined, np.uint32))
         count = len(batch.sampled_rows)
         results = self._memory.scratch((max(count, 1), _SAMPLE_WORDS), np.int32)  # never empty, to mark the step's end
         for first in range(0, count, MAX_HEAD_ROWS):
@@ -94,7 +99,7 @@ class Runner:
             else:
                 states = self._gather(hidden.states, hidden.sampled_rows[first : first + size])
             logits = self._decoder.logits(states)
-            self._sampler.sample(logits, hidden.sample_rows[own], hidden.adjustments, results[own])
+            self._sampler.sample(logits, hidden.sample_rows[own], hidden.adjustments, results[own], on_device)
         on_host = self._memory.download_later(results)
         return lambda: on_host()[:count].view(SAMPLE)[:, 0]
 

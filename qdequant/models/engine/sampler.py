@@ -12,6 +12,8 @@ from qdequant.structs import Struct, pointer
 
 NOT_FINITE = -1
 """What is sampled from logits that hold a NaN, or whose largest is infinite."""
+NO_TOKEN_LEFT = -2
+"""What is sampled where a mask and the bans together allow no token."""
 MAX_LOGPROBS = 20
 
 SAMPLE = np.dtype(
@@ -42,12 +44,14 @@ SAMPLE_ROW = Struct(
     first_adjustment=np.int32,
     num_adjustments=np.int32,
     has_pending_token=np.int32,  # whether the adjustments lack the slot's latest token
+    mask=np.int32,  # which of the step's masks applies, or -1
 )
 _PARAMETERS = Struct(
     "SampleParameters",
     logits=pointer("float"),
     rows=pointer("const SampleRow"),
     adjustments=pointer("Adjustment"),
+    masks=pointer("const unsigned int"),
     latest_tokens=pointer("int"),
     results=pointer(),
 )
@@ -66,6 +70,7 @@ def sample_row(
     target: int = -1,
     adjustments: range = range(0),
     has_pending_token: bool = False,
+    mask: int = -1,
 ) -> bytes:
     """Packs a `SAMPLE_ROW`. `position` is that of the token to sample."""
     return SAMPLE_ROW.packer.pack(
@@ -85,6 +90,7 @@ def sample_row(
         adjustments.start,
         len(adjustments),
         has_pending_token,
+        mask,
     )
 
 
@@ -98,18 +104,18 @@ class Sampler:
 
     def __init__(self, kernels: Kernels, vocab_size: int, num_slots: int) -> None:
         threads = min(round_up(ceil_div(vocab_size, _MIN_THREAD_LOGITS), LANES), _MAX_THREADS)
-        constants = {"VOCAB_SIZE": vocab_size, "THREADS": threads, "NOT_FINITE": NOT_FINITE}
-        file = KernelFile(
-            "sample/sample.cu", {**constants, "MAX_LOGPROBS": MAX_LOGPROBS}, (SAMPLE_ROW, ADJUSTMENT, _PARAMETERS)
-        )
+        constants = {"VOCAB_SIZE": vocab_size, "THREADS": threads, "MAX_LOGPROBS": MAX_LOGPROBS}
+        constants |= {"NOT_FINITE": NOT_FINITE, "NO_TOKEN_LEFT": NO_TOKEN_LEFT}
+        file = KernelFile("sample/sample.cu", constants, (SAMPLE_ROW, ADJUSTMENT, _PARAMETERS))
         self._sample = kernels.kernel(file, "sample", threads)
         file = KernelFile("sample/fill_in.cu", {"THREADS": _FILL_THREADS}, (_FILL_PARAMETERS,))
         self._fill_in = kernels.kernel(file, "fill_in_tokens", _FILL_THREADS)
         self._latest_tokens = kernels.backend.memory.allocate((num_slots,), np.int32)
+        self.full_mask = b"\xff" * (round_up(vocab_size, 32) // 8)
 
-    def sample(self, logits: Array, rows: Array, adjustments: Array, results: Array) -> None:
+    def sample(self, logits: Array, rows: Array, adjustments: Array, results: Array, masks: Array = None) -> None:
         """Fills each row of `results` with a `SAMPLE`, from that row of the others. The logits may change."""
-        arrays = {"logits": logits, "rows": rows, "adjustments": adjustments, "results": results}
+        arrays = {"logits": logits, "rows": rows, "adjustments": adjustments, "results": results, "masks": masks}
         self._sample((len(results), 1, 1), **arrays, latest_tokens=self._latest_tokens)
 
     def fill_in(self, tokens: Array) -> None:

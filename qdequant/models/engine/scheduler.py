@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from collections.abc import Callable
 
 from qdequant.models.engine.prefixes import Prefixes, Source
 from qdequant.models.engine.request import EngineRequest, ScheduledRequest, Status
@@ -12,6 +13,9 @@ from qdequant.sizes import ceil_div, round_up
 _LOOK_AHEAD = 32
 """So many waiting requests of a call are compared with one that starts, to find where they will branch from it."""
 _CHEAP_ROWS, _SPREAD_STEPS = 256, 6
+
+MustWait = Callable[[EngineRequest], bool]
+"""Whether a running request cannot sample yet. It then gets only the rows that come before its next output."""
 
 
 class Scheduler:
@@ -26,6 +30,19 @@ class Scheduler:
         self._free_slots = list(range(state.num_slots))
         """A heap, since the kernels of recurrent layers guess that the lowest are in use."""
         self._was_logits_turn = False
+        self.num_preemptions = 0
+
+    @property
+    def has_several_calls(self) -> bool:
+        calls = itertools.chain((request.call for request in self.running), self.waiting.calls())
+        first = next(calls, None)
+        return any(call is not first for call in calls)
+
+    def count_pages(self) -> tuple[int, int]:
+        """The pages that running requests hold, and those that only the prefix cache does."""
+        taken = self._state.num_pages - self._state.kv_cache.free_pages
+        used = min(len(self._held_pages()), taken)  # a page that lies behind its window counts as free
+        return used, taken - used
 
     def add(self, request: EngineRequest) -> None:
         request.reset(Status.WAITING)
@@ -38,15 +55,15 @@ class Scheduler:
             self._release(request, keep_state)
         request.reset(Status.FINISHED)
 
-    def schedule(self) -> list[ScheduledRequest]:
-        """The next step, with its requests of one row first. Empty if all that is left is outputs to wait for."""
+    def schedule(self, must_wait: MustWait | None = None) -> list[ScheduledRequest]:
+        """The next step, with its requests of one row first. Empty if all that is left is to wait."""
         self.prefixes.keep_checkpoints(self.running)
         for request in [request for request in self.running if request.num_computed_tokens == request.end]:
             self._release(request, keep_state=True)
             request.reset(Status.COMPUTED)
         self._start_followers()
         self._admit()
-        rows = self._rows_that_fit()
+        rows = self._rows_that_fit(must_wait)
         self._was_logits_turn = any(request.logits is not None for request in rows)
         scheduled = [self.prefixes.with_snapshot(_scheduled(request, n)) for request, n in rows.items()]
         return sorted(scheduled, key=lambda part: part.num_rows > 1)
@@ -58,6 +75,13 @@ class Scheduler:
             part.request.num_pending += part.num_outputs
             if part.snapshot_rows:
                 self.prefixes.keep_snapshot(part)
+
+    def preempt(self, request: EngineRequest, keep_state: bool) -> None:
+        """The request later computes its tokens again, as far as the prefix cache has lost them."""
+        self._release(request, keep_state)
+        request.reset(Status.WAITING)
+        self.waiting.put_first(request)
+        self.num_preemptions += 1
 
     def _start_followers(self) -> None:
         """Starts those whose leader has come far enough, or is gone."""
@@ -93,7 +117,7 @@ class Scheduler:
         if request.call.has_started or not request.call.is_awaited:
             return False
         if victim := next((other for other in reversed(self.running) if not other.call.is_awaited), None):
-            self._preempt(victim, keep_state=True)
+            self.preempt(victim, keep_state=True)
         return victim is not None
 
     def _fits(self, request: EngineRequest, source: Source) -> bool:
@@ -101,23 +125,30 @@ class Scheduler:
         state, everyone = self._state, [*self.running, request]
         if not self.running or sum(pages_for(each.num_tokens) for each in everyone) <= state.num_pages:
             return True
-        held = set(itertools.chain(*(state.page_ids(each.slot) for each in self.running if each.has_state)))
+        held = self._held_pages()
         if source.match.length:
             held.update(state.page_ids(self.prefixes.cache.slot_of(source.match.key))[: source.length // PAGE_SIZE])
         needed = sum(map(_missing_pages, self.running)) + pages_for(request.num_tokens) - source.length // PAGE_SIZE
         return len(held) + needed <= state.num_pages
 
-    def _rows_that_fit(self) -> dict[EngineRequest, int]:
+    def _held_pages(self) -> set[int]:
+        return set(itertools.chain(*(self._state.page_ids(each.slot) for each in self.running if each.has_state)))
+
+    def _rows_that_fit(self, must_wait: MustWait | None) -> dict[EngineRequest, int]:
         """Snapshots give up their pages first, and then the youngest requests."""
         while True:
-            rows = self._share_rows()
+            rows = self._share_rows(must_wait)
             if self._state.has_room({request.slot: count for request, count in rows.items()}):
                 return rows
             if not self.prefixes.evict(self.running):
-                self._preempt(self.running[-1], keep_state=False)
+                self.preempt(self.running[-1], keep_state=False)
 
-    def _share_rows(self) -> dict[EngineRequest, int]:
+    def _share_rows(self, must_wait: MustWait | None) -> dict[EngineRequest, int]:
         ready = {request: self.prefixes.most_rows(request) for request in self.running if request.has_state}
+        if must_wait:
+            for request in filter(must_wait, ready):
+                ready[request] = min(ready[request], request.next_output_row - request.num_computed_tokens)
+            ready = {request: most for request, most in ready.items() if most}
         # `logits` gets steps of its own, so that its result does not depend on the others. They get every second one.
         if for_logits := [request for request in ready if request.logits is not None]:
             if len(for_logits) == len(ready) or not self._was_logits_turn:
@@ -138,12 +169,6 @@ class Scheduler:
         most = round_up(num_decodes + 1, self._max_rows_beside_decodes)
         spread = round_up(num_decodes + max(num_prefill_rows // _SPREAD_STEPS, _CHEAP_ROWS // 2), _CHEAP_ROWS)
         return min(most, spread) if self.waiting.first() else most
-
-    def _preempt(self, request: EngineRequest, keep_state: bool) -> None:
-        """The request later computes its tokens again, as far as the prefix cache has lost them."""
-        self._release(request, keep_state)
-        request.reset(Status.WAITING)
-        self.waiting.put_first(request)
 
     def _release(self, request: EngineRequest, keep_state: bool) -> None:
         if keep_state:

@@ -22,9 +22,14 @@ class WaitingQueue:
     def __init__(self) -> None:
         # Callers change `is_awaited` at any time, so `first` moves the calls that it finds in the wrong one of these.
         self._awaited, self._suspended = _Calls(), _Calls()
+        self.num_requests = 0
+
+    def calls(self) -> Iterator[Call]:
+        return itertools.chain(self._awaited, self._suspended)
 
     def append(self, request: EngineRequest) -> None:
         self._calls_with(request.call).setdefault(request.call, OrderedDict())[request] = None
+        self.num_requests += 1
 
     def put_first(self, request: EngineRequest) -> None:
         self.append(request)
@@ -36,6 +41,7 @@ class WaitingQueue:
         """Ends its call's turn, too."""
         calls = self._calls_with(request.call)
         del calls[request.call][request]
+        self.num_requests -= 1
         if calls[request.call]:
             calls.move_to_end(request.call)
         else:

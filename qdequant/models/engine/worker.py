@@ -7,6 +7,7 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from qdequant.device import Backend
@@ -32,6 +33,11 @@ class Worker:
         self._listeners: dict[EngineRequest, Listener] = {}
         self.is_closed = False
         self._has_left_loop = False
+        self.stats = engine.stats()
+        """Replaced before the outputs of a step are given."""
+        self.failure = Future[BaseException]()
+        """Its result is set, to the error that all requests have got, if the device fails for good."""
+        self.failure.set_running_or_notify_cancel()  # so that no waiter can cancel it
         device = backend.driver.current_device()
         self._thread = threading.Thread(target=self._run, args=(device,), name="qdequant-engine", daemon=True)
         self._thread.start()
@@ -66,12 +72,15 @@ class Worker:
         except BaseException as error:  # the engine could not even start over
             fatal = error
         self.is_closed = self._has_left_loop = True
+        self.stats = self.stats._replace(running=0, waiting=0, used_pages=0, cached_pages=0)
         for request, listener in self._listeners.items():
             _tell(listener, Output(request, finish_reason=None if fatal else "cancelled", error=fatal))
         self._listeners.clear()
         self._refuse_waiting()
         self._engine.close()
-        if not fatal:
+        if fatal:
+            self.failure.set_result(fatal)
+        else:
             self._backend.memory.release_unused()
 
     def _read_inbox(self) -> None:
@@ -98,6 +107,7 @@ class Worker:
         self._deliver(self._engine.take_outputs())
 
     def _deliver(self, outputs: list[Output]) -> None:
+        self.stats = self._engine.stats()
         for output in outputs:
             if (listener := self._listeners.get(output.request)) is not None and _tell(listener, output):
                 del self._listeners[output.request]

@@ -1,0 +1,86 @@
+"""The threads that make masks, so that the engine's own never waits for a grammar longer than it chooses to.
+
+They are daemons, unlike a `ThreadPoolExecutor`'s, which takes no more work once the main thread has ended.
+"""
+
+import queue
+import threading
+import time
+from collections.abc import Iterable, Sequence
+
+from qdequant.models.engine.request import Constraint
+
+_POOL_THREADS = 4
+
+
+class MaskJob:
+    """One call of a constraint. It may be handed to several threads, and the first runs it."""
+
+    def __init__(self, constraint: Constraint, tokens: Sequence[int]) -> None:
+        self._constraint, self._tokens = constraint, tokens
+        self._claim, self._unfinished = threading.Lock(), threading.Lock()
+        self._unfinished.acquire()
+        self.is_done = False
+        self.mask: bytes | bytearray | None = None
+        self.error: BaseException | None = None
+        self.seconds = 0.0
+
+    @property
+    def is_started(self) -> bool:
+        return self._claim.locked()
+
+    def run(self) -> None:
+        if not self._claim.acquire(blocking=False):
+            return
+        start, own_start = time.perf_counter(), time.thread_time()
+        try:
+            self.mask = self._constraint.mask_after(self._tokens)
+        except BaseException as error:
+            self.error = error
+        # The first clock also counts waits for the GIL, and on some systems the second moves in long ticks.
+        self.seconds = min(time.perf_counter() - start, time.thread_time() - own_start)
+        self.is_done = True
+        self._unfinished.release()
+
+    def wait(self, seconds: float) -> bool:
+        return self.is_done or self._unfinished.acquire(timeout=max(seconds, 0))
+
+
+class MaskThreads:
+    """A small pool for quick jobs, which is started on first use, and a thread of its own for each slow one."""
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[MaskJob | None] | None = None
+
+    def start(self, job: MaskJob, is_slow: bool = False) -> None:
+        if is_slow:
+            threading.Thread(target=job.run, name="qdequant-slow-mask", daemon=True).start()
+            return
+        if self._queue is None:
+            self._queue = queue.SimpleQueue()
+            for _ in range(_POOL_THREADS):
+                threading.Thread(target=_serve, args=(self._queue,), name="qdequant-masks", daemon=True).start()
+        self._queue.put(job)
+
+    def wait(self, jobs: Sequence[MaskJob], seconds: float) -> bool:
+        """Whether all are done within that time. It looks at the last first, and so seldom has to sleep twice."""
+        deadline = time.perf_counter() + seconds
+        return all(job.wait(deadline - time.perf_counter()) for job in reversed(jobs))
+
+    def restart(self, jobs: Iterable[MaskJob]) -> None:
+        """Gives those jobs a new pool. The old one's threads end when they are through."""
+        self.close()
+        for job in jobs:
+            self.start(job)
+
+    def close(self) -> None:
+        old, self._queue = self._queue, None
+        if old is not None:
+            for _ in range(_POOL_THREADS):
+                old.put(None)
+
+
+def _serve(jobs: queue.SimpleQueue[MaskJob | None]) -> None:
+    while job := jobs.get():
+        job.run()
+        del job  # or an idle thread would keep a grammar's memory
