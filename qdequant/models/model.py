@@ -7,6 +7,7 @@ import queue
 import weakref
 import zlib
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Literal, NoReturn, Self, Unpack
 
 import numpy as np
@@ -20,6 +21,7 @@ from qdequant.files.gguf_file import model_of
 from qdequant.files.progress import progress_bar
 from qdequant.models.checkpoint.sampling_defaults import with_file_defaults
 from qdequant.models.engine.request import Call, EngineRequest, Output, SamplingParams, token_array
+from qdequant.models.engine.stats import EngineStats
 from qdequant.models.engine.worker import Listener, Worker
 from qdequant.models.loader import load_engine, read_config
 from qdequant.models.options import (
@@ -36,6 +38,7 @@ from qdequant.models.reply import Completion, Reply
 from qdequant.models.request import Request
 from qdequant.models.sizing import MAX_CAPACITY, Limits
 from qdequant.models.text import Text
+from qdequant.models.text.reply_grammar import reply_grammar
 from qdequant.models.text.reply_parser import ReplyFormat, ReplyParser
 
 _MAX_SEQUENCES = 2**14
@@ -100,6 +103,7 @@ class Model:
             stored.metadata.detach()
             self._worker = Worker(backend, engine, stream)
         self._prompts = Prompts(self._text, self._vocab_size, self._context_length, self.capacity)
+        self._grammars = self._text.grammars(self._vocab_size)
         weakref.finalize(self, self._worker.close, _SECONDS_TO_END)
 
     def __reduce__(self) -> NoReturn:
@@ -136,6 +140,21 @@ class Model:
     def stop_tokens(self) -> frozenset[int]:
         """The ids at which a reply ends by default: the file's ends of text and of turn."""
         return self._text.stop_tokens
+
+    @property
+    def stats(self) -> EngineStats:
+        """The engine's counts of requests and pages, as of its last step."""
+        return self._worker.stats
+
+    @property
+    def failure(self) -> Future[BaseException]:
+        """Gets the error as its result if the GPU fails for good. A model that is closed never sets it."""
+        return self._worker.failure
+
+    def prepare_text(self) -> None:
+        """Builds now the tables that the first text and the first grammar would wait for, and hold others up with."""
+        self._text.encode(" ")
+        self._grammars.prepare()
 
     def submit(self, prompt: Prompt, **options: Unpack[Options]) -> Request:
         """Starts a reply to a text or a list of ids, and returns at once. docs/models.md lists the options."""
@@ -281,8 +300,10 @@ class Model:
         params = checked_params(with_file_defaults(options, self._metadata), stop_ids, self._vocab_size)
         self._check_open()
         requests = self._prompts.sampling_requests(prompts, params, options.get("max_tokens"))
-        if options.get("schema") is not None or options.get("grammar") or (reply_format and reply_format.needs_call):
-            raise NotImplementedError("constraints are not wired in yet")
+        rules = reply_format or ReplyFormat(), options.get("schema"), options.get("grammar")
+        if grammar := reply_grammar(self._grammars, *rules):
+            for request in requests:
+                request.constraint = grammar.constraint(stop_ids)
         return self._start(requests, stop_texts, reply_format)
 
     def _start(

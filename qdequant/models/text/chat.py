@@ -43,7 +43,8 @@ class Chat:
         self._escaped_in_replies = {text for text in specials.controls if "think" not in text.lower()}
         # Some models reason although their template has no word of it, or their file has no template.
         known = (each for where in (source, specials.ids) for each in REASONING_SYNTAXES if _is_in(each.start, where))
-        self._reasoning = next(known, None)
+        self._reasoning = reasoning = next(known, None)
+        self._expects_reasoning = reasoning is CHANNELS or bool(reasoning and reasoning.start in source)
 
     def check(self) -> None:
         """Raises if the template does not compile."""
@@ -72,6 +73,8 @@ class Chat:
             needs_call=needs_call,
             has_one_call=has_one_call or isinstance(options.get("tool_choice"), Mapping),
         )
+        if (has_fixed_answer or reply_format.has_ruled_calls) and not self._expects_reasoning:
+            reply_format = replace(reply_format, reasoning=None)  # or a model that never reasons could escape into it
         return ChatPrompt(ids, reply_format)
 
     def prompt(

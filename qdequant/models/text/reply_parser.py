@@ -40,6 +40,11 @@ class ReplyFormat:
     used_ids: frozenset[str] = frozenset()
     """The ids of the chat's earlier calls."""
 
+    @property
+    def has_ruled_calls(self) -> bool:
+        """Whether a grammar rules the calls, as it does where one is required or a tool is strict."""
+        return self.needs_call or any(tool["function"].get("strict") for tool in self.tools.values())
+
 
 class Parsed(NamedTuple):
     reasoning: str
@@ -92,7 +97,9 @@ class ReplyParser:
         self._scanner, self._reasoning, self._answer = Scanner(), _Section(), _Section()
         self._reader, self._new_calls = FormReader(self._scanner, reply_format.tools), list[dict[str, Any]]()
         calls, reasoning = reply_format.calls, reply_format.reasoning
-        self._call_forms = (*calls.forms, *calls.slips) if calls and reply_format.tools else ()
+        self._call_forms = calls.forms if calls else ()
+        if calls and not (reply_format.has_ruled_calls or reply_format.has_fixed_answer):
+            self._call_forms += calls.slips
         self._dividers = reasoning.dividers if reasoning else ()
         self._marked_forms = [form for form in (*self._call_forms, *self._dividers) if marker_of(form)]
         self.is_in_reasoning = reply_format.is_in_reasoning

@@ -68,8 +68,8 @@ CALL_SYNTAXES = (
     ),
     CallSyntax(
         "Llama 3",
-        ("{call}",),
-        slips=("<|python_tag|>{call}", ";{call}"),
+        ("{call}", "<|python_tag|>{call}"),
+        slips=(";{call}",),
         separator=None,
         arguments_key="parameters",
     ),

@@ -8,6 +8,7 @@ from typing import Any, cast
 from qdequant.models.text.chat import Chat
 from qdequant.models.text.chat_formats import TEMPLATE_KEY, template_source
 from qdequant.models.text.detokenizer import Detokenizer
+from qdequant.models.text.grammars import Grammars
 from qdequant.models.text.keys import has_vocabulary, token_texts
 from qdequant.models.text.stops import stop_tokens
 from qdequant.models.text.tokenizer import Tokenizer, check_text
@@ -25,6 +26,10 @@ class Text:
                 raise ValueError("chat_template must be a template's text or None, found an empty text")
             metadata = ChainMap({TEMPLATE_KEY: chat_template}, cast(dict[str, Any], metadata))
         self._metadata = metadata
+
+    def grammars(self, vocab_size: int) -> Grammars:
+        """A new compiler of grammars, for a model with so many logits."""
+        return Grammars(self._metadata, vocab_size)
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:

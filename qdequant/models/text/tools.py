@@ -9,6 +9,7 @@ from qdequant.models.text.tokenizer import check_text
 Tool = dict[str, Any]
 """Its `function` has a `name`, and no key whose value is None."""
 
+COMBINATIONS = ("anyOf", "oneOf", "allOf")
 _TYPE_NAMES: dict[type, str] = {
     str: "string",
     int: "integer",
@@ -18,7 +19,7 @@ _TYPE_NAMES: dict[type, str] = {
     list: "array",
     dict: "object",
 }
-ANY_TYPE = frozenset(_TYPE_NAMES.values())
+_ANY_TYPE = frozenset(_TYPE_NAMES.values())
 _PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
 """Templates print a parameter as Python does, so models have learnt to."""
 
@@ -63,7 +64,7 @@ def parameters_of(tool: Tool) -> dict[str, Any]:
 def properties_of(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Each parameter's schema, wherever among references and combinations it is stated."""
     properties: dict[str, Any] = {}
-    for schema in _branches(parameters, parameters):
+    for schema in branches_of(parameters, parameters):
         if isinstance(own := schema.get("properties"), Mapping):
             properties = {**own, **properties}
     return properties
@@ -72,11 +73,11 @@ def properties_of(parameters: Mapping[str, Any]) -> dict[str, Any]:
 def types_of(schema: object, parameters: Mapping[str, Any]) -> frozenset[str]:
     """The JSON types that a parameter's schema names, or all if it names none."""
     types: set[str] = set()
-    for branch in _branches(schema, parameters):
-        values = [branch["const"]] if "const" in branch else _as_list(branch.get("enum", []))
-        types.update(name for name in _as_list(branch.get("type", [])) if isinstance(name, str))
+    for branch in branches_of(schema, parameters):
+        values = [branch["const"]] if "const" in branch else as_list(branch.get("enum", []))
+        types.update(name for name in as_list(branch.get("type", [])) if isinstance(name, str))
         types.update(_TYPE_NAMES.get(type(value), "") for value in values)
-    return ANY_TYPE.intersection(types | {"integer"} if "number" in types else types) or ANY_TYPE
+    return _ANY_TYPE.intersection(types | {"integer"} if "number" in types else types) or _ANY_TYPE
 
 
 def typed_value(text: str, types: frozenset[str]) -> Any:
@@ -99,6 +100,21 @@ def read_json(text: str) -> Any:
     return value
 
 
+def branches_of(schema: object, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """A schema, and each that it refers to or combines, once."""
+    waiting, seen = [schema], set[int]()
+    while waiting:
+        if isinstance(branch := waiting.pop(), Mapping) and id(branch) not in seen:
+            seen.add(id(branch))
+            yield branch
+            waiting += [each for key in COMBINATIONS for each in as_list(branch.get(key, []))]
+            waiting.append(_resolve(branch.get("$ref"), root))
+
+
+def as_list(value: object) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def _read_tool(given: object, name: str) -> Tool:
     if not isinstance(given, Mapping):
         raise TypeError(f"{name} must be a dict with 'type' and 'function', found {type(given).__name__}")
@@ -114,17 +130,6 @@ def _read_tool(given: object, name: str) -> Tool:
     return {**given, "type": "function", "function": function}
 
 
-def _branches(schema: object, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """A schema, and each that it refers to or combines, once."""
-    waiting, seen = [schema], set[int]()
-    while waiting:
-        if isinstance(branch := waiting.pop(), Mapping) and id(branch) not in seen:
-            seen.add(id(branch))
-            yield branch
-            waiting += [each for key in ("anyOf", "oneOf", "allOf") for each in _as_list(branch.get(key, []))]
-            waiting.append(_resolve(branch.get("$ref"), root))
-
-
 def _resolve(reference: object, root: Mapping[str, Any]) -> object:
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
@@ -134,5 +139,3 @@ def _resolve(reference: object, root: Mapping[str, Any]) -> object:
     return found
 
 
-def _as_list(value: object) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]

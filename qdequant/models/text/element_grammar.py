@@ -1,0 +1,89 @@
+"""The grammar of a call's arguments as XML elements, in which a string is bare text and any other value is JSON."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from qdequant.arguments import integer
+from qdequant.models.text.grammars import GrammarBuilder
+from qdequant.models.text.grammars.schemas import restated
+from qdequant.models.text.syntax import PARAMETER_END, PARAMETER_START
+from qdequant.models.text.tokenizer import check_text
+from qdequant.models.text.tools import COMBINATIONS, as_list, branches_of, properties_of, types_of
+
+_VALUE_END = f"\n{PARAMETER_END}\n"
+_ANY = "(?s:.*)"
+
+
+def any_elements(builder: GrammarBuilder) -> str:
+    return rf"({builder.text(PARAMETER_START)} /[^>\n]+>\n/ {builder.until(_VALUE_END)})*"
+
+
+def elements(builder: GrammarBuilder, parameters: dict[str, Any], name: str) -> str:
+    """The parameters that a schema names, in its order. `name` is for errors."""
+    restated(parameters, name)  # which refuses a schema that is past the limits
+    branches = list(branches_of(parameters, parameters))
+    if any(branch.keys() & {"anyOf", "oneOf"} for branch in branches):
+        raise ValueError(f"{name} must be one object for a template that writes XML, found anyOf or oneOf")
+    required = [check_text(key, name) for branch in branches for key in as_list(branch.get("required", []))]
+    schemas, parts = properties_of(parameters), []
+    for key, schema in (dict.fromkeys([*schemas, *required], True) | schemas).items():
+        if schema is not False:
+            opening = builder.text(f"{PARAMETER_START}{key}>\n")
+            values = " | ".join(_values(builder, schema, parameters, name))
+            parts.append(f"({opening} ({values})){'' if key in required else '?'}")
+    return " ".join(parts) or '""'
+
+
+def _values(builder: GrammarBuilder, schema: Any, parameters: dict[str, Any], name: str) -> Iterator[str]:
+    """The ways to write a value, each with the element's end."""
+
+    def as_json(own: Any) -> str:
+        definitions = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
+        return f"{builder.schema({**definitions, **own}, name)} {builder.text(_VALUE_END)}"
+
+    if "string" not in types_of(schema, parameters):
+        yield as_json(schema)
+        return
+    for choice in _choices(schema, parameters):
+        types = types_of(choice, parameters)
+        if "const" in choice or "enum" in choice:
+            for value in [choice["const"]] if "const" in choice else as_list(choice["enum"]):
+                yield builder.text((value if isinstance(value, str) else json.dumps(value)) + _VALUE_END)
+        elif "string" in types and not choice.keys() & {"minLength", "maxLength", "pattern"}:
+            yield builder.until(_VALUE_END)
+        else:
+            if "string" in types:
+                yield _limited_string(builder, choice, name)
+            if "null" in types:
+                yield builder.text("null" + _VALUE_END)
+            if others := sorted(types - {"string", "null"}):
+                yield as_json({**choice, "type": others})
+
+
+def _choices(schema: Any, parameters: dict[str, Any]) -> list[dict[str, Any]]:
+    """The schemas at the ends of a schema's references and combinations, each with the keywords beside those."""
+    links = {"$ref", *COMBINATIONS}
+    shared = {key: value for key, value in schema.items() if key not in links} if isinstance(schema, Mapping) else {}
+    return [{**shared, **end} for end in branches_of(schema, parameters) if not end.keys() & links] or [shared]
+
+
+def _limited_string(builder: GrammarBuilder, schema: dict[str, Any], name: str) -> str:
+    """One lexeme with the end, since a lexeme never gives back the characters that it could take."""
+    least = integer(schema.get("minLength", 0), f"minLength in {name}", 0)
+    most = integer(schema["maxLength"], f"maxLength in {name}", least) if "maxLength" in schema else ""
+    conditions = [f"/(?s:.){{{least},{most}}}/", f"~{_regex(_ANY + PARAMETER_END + _ANY)}"]
+    if "pattern" in schema:  # which matches anywhere in the string, unless it is anchored
+        pattern = check_text(schema["pattern"], f"a pattern in {name}")
+        parts = re.fullmatch(r"(\^?)((?:\\.|[^\\])*?)(\$?)", pattern, re.DOTALL)
+        if parts is None:
+            raise ValueError(f"a pattern in {name} must be a regular expression, found {pattern!r:.80}")
+        conditions.append(_regex(f"{'' if parts[1] else _ANY}(?:{parts[2]}){'' if parts[3] else _ANY}"))
+    return builder.lexeme(f"({' & '.join(conditions)}) {builder.text(_VALUE_END)}")
+
+
+def _regex(pattern: str) -> str:
+    """The pattern as Lark writes one."""
+    escapes = {"/": r"\/", "\n": r"\n"}
+    return "/" + re.sub(r"\\.|[/\n]", lambda found: escapes.get(found[0], found[0]), pattern) + "/"
