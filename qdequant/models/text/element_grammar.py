@@ -10,7 +10,7 @@ from qdequant.models.text.grammars import GrammarBuilder
 from qdequant.models.text.grammars.schemas import restated
 from qdequant.models.text.syntax import PARAMETER_END, PARAMETER_START
 from qdequant.models.text.tokenizer import check_text
-from qdequant.models.text.tools import COMBINATIONS, as_list, branches_of, properties_of, types_of
+from qdequant.models.text.tools import COMBINATIONS, as_list, branches_of, properties_of, types_of, with_references
 
 _VALUE_END = f"\n{PARAMETER_END}\n"
 _ANY = "(?s:.*)"
@@ -40,8 +40,7 @@ def _values(builder: GrammarBuilder, schema: Any, parameters: dict[str, Any], na
     """The ways to write a value, each with the element's end."""
 
     def as_json(own: Any) -> str:
-        definitions = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
-        return f"{builder.schema({**definitions, **own}, name)} {builder.text(_VALUE_END)}"
+        return f"{builder.schema(with_references(own, parameters), name)} {builder.text(_VALUE_END)}"
 
     if "string" not in types_of(schema, parameters):
         yield as_json(schema)

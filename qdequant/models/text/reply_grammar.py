@@ -1,14 +1,15 @@
 """Writes the grammar of a reply from its format: free reasoning, and then the calls or the answer that is asked for."""
 
-import json
+import functools
 
 from qdequant.models.text.element_grammar import any_elements, elements
 from qdequant.models.text.grammars import Grammar, GrammarBuilder, Grammars
 from qdequant.models.text.messages import CALL_ID
 from qdequant.models.text.reply_parser import ReplyFormat
 from qdequant.models.text.syntax import CallSyntax, marker_of, pieces_of
-from qdequant.models.text.tools import parameters_of
+from qdequant.models.text.tools import parameters_of, with_references
 
+_ANY_OBJECT = {"type": "object"}
 _NO_BARE_CALL = r"/\s{0,4}[^{\s](?s:.*)/"
 
 
@@ -44,15 +45,12 @@ class _Calls:
 
     def __init__(self, builder: GrammarBuilder, reply_format: ReplyFormat, syntax: CallSyntax) -> None:
         self._builder, self._syntax, self._has_one_call = builder, syntax, reply_format.has_one_call
-        has_elements = "{parameters}" in syntax.forms[0]
-        self._arguments = {}
-        for name, tool in reply_format.tools.items():
-            schema, what = parameters_of(tool), f"the parameters of the tool {name!r:.80}"
-            if not (reply_format.needs_call or tool["function"].get("strict")):
-                expression = any_elements(builder) if has_elements else builder.schema({"type": "object"}, what)
-            else:
-                expression = elements(builder, schema, what) if has_elements else builder.schema(schema, what)
-            self._arguments[name] = builder.rule(expression)
+        self._schemas = {
+            name: parameters_of(tool) if reply_format.needs_call or tool["function"].get("strict") else None
+            for name, tool in reply_format.tools.items()
+        }
+        """None for a tool whose arguments are free."""
+        self._arguments = functools.cache(self._new_arguments)
 
     def alone(self) -> str:
         """One call or more, and nothing else."""
@@ -77,7 +75,7 @@ class _Calls:
                 self._field(text, name) if is_field else self._builder.marker(text) for text, is_field in pieces_of(form)
             )
 
-        return " | ".join(map(written, self._arguments)) if "{name}" in form else written("")
+        return " | ".join(map(written, self._schemas)) if "{name}" in form else written("")
 
     def _field(self, field: str, name: str) -> str:
         if field == "name":
@@ -85,13 +83,30 @@ class _Calls:
         if field == "id":
             return f"/{CALL_ID.pattern}/"
         if field in ("arguments", "parameters"):
-            return self._arguments[name]
-        call = self._builder.rule(" | ".join(map(self._call_object, self._arguments)))
+            return self._arguments(name)
+        call = self._any_call_object
         if field == "call":
             return call
         more = "" if self._has_one_call else f'(", " {call})*'
         return f'" "? "[" {call} {more} "]"'
 
+    def _new_arguments(self, name: str) -> str:
+        builder, schema = self._builder, self._schemas[name]
+        if "{parameters}" not in self._syntax.forms[0]:
+            return builder.schema(schema or _ANY_OBJECT, _subject(name))
+        return builder.rule(elements(builder, schema, _subject(name)) if schema else any_elements(builder))
+
+    @functools.cached_property
+    def _any_call_object(self) -> str:
+        return self._builder.rule(" | ".join(map(self._call_object, self._schemas)))
+
     def _call_object(self, name: str) -> str:
-        opening = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self._syntax.arguments_key}": '
-        return f"{self._builder.text(opening)} {self._arguments[name]} {self._builder.text('}')}"
+        """All of it is a schema, since llguidance follows two choices that begin with a brace only if both are."""
+        schema = self._schemas[name] or _ANY_OBJECT
+        fields = {"name": {"const": name}, self._syntax.arguments_key: schema}
+        whole = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+        return self._builder.schema(with_references(whole, schema), _subject(name))
+
+
+def _subject(name: str) -> str:
+    return f"the parameters of the tool {name!r:.80}"

@@ -80,6 +80,14 @@ def types_of(schema: object, parameters: Mapping[str, Any]) -> frozenset[str]:
     return _ANY_TYPE.intersection(types | {"integer"} if "number" in types else types) or _ANY_TYPE
 
 
+def with_references(schema: Mapping[str, Any], parameters: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A schema that is made of parts of a tool's parameters, with its references still leading to where they did."""
+    if '"$ref"' not in json.dumps(schema):
+        return schema
+    whole = json.dumps({**schema, "$defs": {"parameters": parameters}})
+    return dict(json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/parameters')))
+
+
 def typed_value(text: str, types: frozenset[str]) -> Any:
     """The value of a parameter that is written as bare text. Text that is no other value stays a string."""
     try:

@@ -1,0 +1,174 @@
+"""The grammars of replies: whatever they let through parses and fits, and they let a family's own replies through."""
+
+import functools
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+
+from qdequant.models.text import Text
+from qdequant.models.text.reply_grammar import reply_grammar
+from tests.models.families import SYNTAXES, family_vocabulary, format_of, named_arguments, parse, tool
+from tests.models.test_reply_parser import ANALYSIS, FINAL, NEXT, ONE_CALL, in_json, in_xml
+
+END = 1
+SHORT = {"type": "string", "maxLength": 4}
+TOOLS = [
+    tool(
+        "tide",
+        {
+            "port": SHORT | {"pattern": "^[A-Z/]"},
+            "days": {"type": "integer", "minimum": 1, "maximum": 9},
+            "unit": {"anyOf": [{"$ref": "#/$defs/unit"}, {"type": "null"}]},
+            "level": {"type": ["string", "boolean"], "pattern": "^x{2}$"},
+            "near": {"type": "array", "items": {"$ref": "#/properties/unit"}, "maxItems": 2},
+        },
+        ["port"],
+        additionalProperties=False,
+        **{"$defs": {"unit": {"enum": ["m", "<|im_end|>", "7"]}}},
+    ),
+    {"type": "function", "function": {"name": "tide_table"}},
+]
+STRICT = [{"function": TOOLS[0]["function"] | {"strict": True}}, TOOLS[1]]
+ANSWER = {"type": "object", "properties": {"a": SHORT}, "required": ["a"], "additionalProperties": False}
+REASONING = {
+    "json": "<think>\nHm {\n</think>\n\n",
+    "mistral": "[THINK]Hm {[/THINK]",
+    "gpt-oss": f"{ANALYSIS}Hm {{{NEXT}",
+}
+REASONING |= {"xml": REASONING["json"], "llama": ""}
+
+
+@functools.cache
+def text_and_grammars(family):
+    text = Text(metadata := family_vocabulary(family))
+    return text, text.grammars(len(metadata["tokenizer.ggml.tokens"]))
+
+
+def compiled(family, reply_format, schema=None, grammar=None):
+    return reply_grammar(text_and_grammars(family)[1], reply_format, schema, grammar)
+
+
+def allowed(mask):
+    return [END] if mask is None else np.flatnonzero(np.unpackbits(np.array(mask), bitorder="little")).tolist()
+
+
+def accepts(family, grammar, reply):
+    constraint, last = grammar.constraint({END}), []
+    for token in [*text_and_grammars(family)[0].encode(reply), END]:
+        if token not in allowed(constraint.mask_after(last)):
+            return False
+        last = [token]
+    return True
+
+
+def random_replies(family, grammar, start, count=12):
+    """Replies that go on from `start` by any token that is allowed."""
+    text, rng = text_and_grammars(family)[0], random.Random(0)
+    for _ in range(count):
+        constraint, tokens = grammar.constraint({END}), text.encode(start)
+        mask = constraint.mask_after(tokens)
+        while (token := rng.choice(allowed(mask))) != END:
+            tokens.append(token)
+            mask = constraint.mask_after([token])
+        yield text.decode(tokens)
+
+
+def check_calls(calls):
+    for name, arguments in named_arguments(calls):
+        jsonschema.validate(arguments, TOOLS[0]["function"]["parameters"] if name == "tide" else {"const": {}})
+
+
+@pytest.mark.parametrize("family", SYNTAXES)
+def test_any_reply_with_a_required_call_parses_and_fits(family):
+    reply_format, names = format_of(family, TOOLS, needs_call=True), set()
+    for reply in random_replies(family, compiled(family, reply_format), REASONING[family], count=30):
+        reasoning, text, calls = parse(reply_format, [reply])
+        assert (reasoning, text, bool(calls)) == ("Hm {" * (family != "llama"), "", True), reply
+        check_calls(calls)
+        names |= {name for name, _ in named_arguments(calls)}
+    assert names == {"tide", "tide_table"}
+
+
+@pytest.mark.parametrize("family", SYNTAXES)
+def test_a_schema_beside_tools_gives_calls_or_an_answer_that_fits(family):
+    reply_format = format_of(family, STRICT[:1], has_fixed_answer=True)
+    grammar, header = compiled(family, reply_format, ANSWER), FINAL * (family == "gpt-oss")
+    assert accepts(family, grammar, ONE_CALL[family])
+    assert accepts(family, grammar, header + '{"a": "b"}')
+    assert accepts(family, grammar, header + '{\n  "a": "b"\n}')
+    for reply in random_replies(family, grammar, REASONING[family]):
+        _, text, calls = parse(reply_format, [reply])
+        assert bool(text) != bool(calls), reply
+        check_calls(calls)
+        if text:
+            jsonschema.validate(json.loads(text), ANSWER)
+
+
+@pytest.mark.parametrize("family", SYNTAXES)
+def test_a_required_call_comes_with_reasoning_or_without_and_never_as_text(family):
+    grammar, call = compiled(family, format_of(family, TOOLS, needs_call=True)), ONE_CALL[family]
+    assert accepts(family, grammar, call)
+    assert accepts(family, grammar, REASONING[family] + call)
+    for wrong in (
+        "",
+        "Yes",
+        REASONING[family],
+        call + "Yes",
+        call.replace("Oslo", "oslo"),
+        call.replace("Oslo", "Oslos"),
+    ):
+        assert not accepts(family, grammar, wrong), wrong
+
+
+@pytest.mark.parametrize(("family", "separator"), [("json", "\n"), ("xml", "\n"), ("mistral", "")])
+@pytest.mark.parametrize("has_one_call", [False, True])
+def test_several_calls(family, separator, has_one_call):
+    grammar = compiled(family, format_of(family, TOOLS, needs_call=True, has_one_call=has_one_call))
+    assert accepts(family, grammar, separator.join([ONE_CALL[family]] * 2)) != has_one_call
+
+
+@pytest.mark.parametrize("family", SYNTAXES)
+def test_a_strict_tool_rules_its_calls_and_leaves_the_answer_free(family):
+    grammar, call = compiled(family, format_of(family, STRICT)), ONE_CALL[family]
+    assert accepts(family, grammar, REASONING[family] + FINAL * (family == "gpt-oss") + "Yes, {a} < [b]")
+    assert accepts(family, grammar, REASONING[family] + "Look.\n" * (family not in ("llama", "gpt-oss")) + call)
+    assert not accepts(family, grammar, call.replace("Oslo", "oslo"))
+    assert accepts(family, grammar, call.replace("tide", "tide_table"))  # which is not strict
+    assert compiled(family, format_of(family, TOOLS)) is None
+
+
+@pytest.mark.parametrize(
+    ("place", "right", "wrong"),
+    [("is_in_reasoning", "Hm</think>\n\nyes", "yes"), ("is_after_reasoning", "yes", "<think>Hm</think>\n\nyes")],
+)
+def test_a_grammar_goes_on_where_the_prompt_left_the_reply(place, right, wrong):
+    grammar = compiled("json", format_of("json", None, **{place: True}), grammar='root ::= "yes" | "no"')
+    assert accepts("json", grammar, right)
+    assert not accepts("json", grammar, wrong)
+
+
+@pytest.mark.parametrize(("family", "written"), [("json", in_json), ("xml", in_xml)])
+def test_a_free_string_may_hold_anything(family, written):
+    tools = [tool("write", {"text": {"type": ["string", "null"]}, "count": {"type": "integer"}}, ["text", "more"])]
+    grammar = compiled(family, format_of(family, tools, needs_call=True))
+    arguments = {"text": '\n<i>"a"</parameter>\\\n', "count": 3, "more": "a"}
+    assert accepts(family, grammar, written("write", arguments))
+    assert not accepts(family, grammar, written("write", arguments | {"count": "three"}))
+    assert not accepts(family, grammar, written("write", {"text": "a"}))
+
+
+@pytest.mark.parametrize(
+    ("family", "parameters", "cause"),
+    [
+        ("json", {"properties": {"a": {"not": {}}}}, "the parameters of the tool 'f' cannot be used"),
+        ("xml", {"properties": {"a": {"type": "array", "uniqueItems": True}}}, "the tool 'f' .*uniqueItems"),
+        ("xml", {"anyOf": [{"required": ["a"]}]}, "the tool 'f' must be one object"),
+        ("xml", {"properties": {"a": {"pattern": "\\"}}}, "a pattern in the parameters of the tool 'f'"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_by_its_tools_name(family, parameters, cause):
+    with pytest.raises(ValueError, match=cause):
+        compiled(family, format_of(family, [{"function": {"name": "f", "parameters": parameters}}], needs_call=True))
