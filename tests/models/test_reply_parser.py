@@ -50,27 +50,51 @@ REPLIES = [
     ("xml", "<tool_call><function=tide><parameter=port>Oslo</parameter></function></tool_call>", "", "", [OSLO]),
     ("llama", f"<|python_tag|>{ONE_CALL['llama']}", "", "", [OSLO]),
     ("llama", f'{ONE_CALL["llama"]}; {{"type": "function", "name": "tide_table"}}', "", "", [OSLO, TABLE]),
-    ("mistral", "[THINK]Hm[/THINK]Look.[TOOL_CALLS]tide_table[ARGS]{}" + ONE_CALL["mistral"], "Hm", "Look.", [TABLE, OSLO]),
+    (
+        "mistral",
+        "[THINK]Hm[/THINK]Look.[TOOL_CALLS]tide_table[ARGS]{}" + ONE_CALL["mistral"],
+        "Hm",
+        "Look.",
+        [TABLE, OSLO],
+    ),
     ("mistral", '[TOOL_CALLS]tide[CALL_ID]abc123XYZ[ARGS]{"port": "Oslo"}', "", "", [OSLO]),
-    ("mistral", '[TOOL_CALLS] [{"name": "tide", "arguments": {"port": "Oslo"}}, {"name": "tide_table"}]', "", "", [OSLO, TABLE]),
+    (
+        "mistral",
+        '[TOOL_CALLS] [{"name": "tide", "arguments": {"port": "Oslo"}}, {"name": "tide_table"}]',
+        "",
+        "",
+        [OSLO, TABLE],
+    ),
     ("gpt-oss", f"{ANALYSIS}Hm{NEXT}{FINAL}Yes <b>", "Hm", "Yes <b>", []),
     ("gpt-oss", f"{ANALYSIS}A{NEXT}{ANALYSIS}B{NEXT}<|channel|>final <|constrain|>json<|message|>1", "A\n\nB", "1", []),
-    ("gpt-oss", f"{ANALYSIS}Hm{NEXT}<|channel|>commentary<|message|>Look.{NEXT}{ONE_CALL['gpt-oss']}", "Hm", "Look.", [OSLO]),
+    (
+        "gpt-oss",
+        f"{ANALYSIS}Hm{NEXT}<|channel|>commentary<|message|>Look.{NEXT}{ONE_CALL['gpt-oss']}",
+        "Hm",
+        "Look.",
+        [OSLO],
+    ),
     ("gpt-oss", f"<|channel|>commentary<|message|>First.{NEXT}{FINAL}Then.", "", "First.\n\nThen.", []),
-    ("gpt-oss", f"{ANALYSIS}Hm{NEXT} to=functions.tide_table<|channel|>commentary json<|message|>{{}}", "Hm", "", [TABLE]),
+    (
+        "gpt-oss",
+        f"{ANALYSIS}Hm{NEXT} to=functions.tide_table<|channel|>commentary json<|message|>{{}}",
+        "Hm",
+        "",
+        [TABLE],
+    ),
     ("gpt-oss", "<|channel|>analysis to=functions.tide_table code<|message|>{}<|call|>", "", "", [TABLE]),
     ("gpt-oss", "<|channel|>commentary to=functions.tide_table<|message|>{}", "", "", [TABLE]),
-]  # fmt: skip
+]
 
 NO_CALLS = [
     ("json", in_json("unknown", {})),
     ("json", in_json("tide", [1])),
     ("json", in_json(["tide"], {})),
     ("json", in_json("tide", {"days": float("nan")})),
-    ("json", in_json("tide", {"port": "\ud800"})),
     ("json", "<tool_call>{'name': 'tide'}</tool_call> and more"),
     ("json", '<tool_call>{"name": "tide", "arguments": {}, "why": "kept"}</tool_call>'),
-    ("json", '<tool_call>{"name": "tide", "arguments": {"days": 1e999}}</tool_call>'),
+    ("json", '<tool_call>{"name": "tide", "arguments": {"days": 1}, "arguments": {}}</tool_call>'),
+    ("json", '<tool_call>{"name": "tide", "arguments": "{\\"port\\": \\"\\ud800\\"}"}</tool_call>'),
     ("json", '<tool_call>{"name": "tide", "arguments": {"a": ' + "[" * 2000 + "]" * 2000 + "}}</tool_call>"),
     ("xml", in_xml("tides", {})),
     ("xml", in_xml("tide", {"port": "a\n</parameter>\n<parameter=port>\nb"})),
@@ -161,6 +185,14 @@ def test_an_element_is_typed_by_its_schema(schema, text, value):
     tools = [tool("f", {"x": schema}, **{"$defs": definitions})]
     _, _, ((_, arguments),) = parsed(format_of("xml", tools), in_xml("f", {"x": text}))
     assert json.dumps(arguments) == json.dumps({"x": value})
+
+
+@pytest.mark.parametrize("value", ["1e999", "0.10000000000000000001", "9" * 5000, r'["\ud800"]'], ids=range(4))
+@pytest.mark.parametrize("family", ["json", "xml", "mistral"])
+def test_a_value_is_given_as_it_was_written(family, value):
+    reply = ONE_CALL[family].replace("port", "days").replace('"Oslo"', "Oslo").replace("Oslo", value)
+    (call,) = parse(format_of(family), [reply])[2]
+    assert call["function"]["arguments"] == f'{{"days": {value}}}'
 
 
 def test_text_is_given_as_soon_as_it_cannot_be_a_marker():

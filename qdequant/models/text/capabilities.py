@@ -37,10 +37,9 @@ class Capabilities:
         if _TOOL_NAME not in asked:
             return None
         reply = answered.removeprefix(asked) if answered.startswith(asked) else answered.partition(_TEXT)[2]
-        expected = [{"name": _TOOL_NAME, "arguments": json.dumps({_KEY: _VALUE})}]
         for syntax in CALL_SYNTAXES:
             parsed = ReplyParser(ReplyFormat(calls=syntax, tools={_TOOL_NAME: _TOOL})).add(reply, is_last=True)
-            if [call["function"] for call in parsed.tool_calls] == expected:
+            if [json.loads(call["function"]["arguments"]) for call in parsed.tool_calls] == [{_KEY: _VALUE}]:
                 return syntax
         return None
 

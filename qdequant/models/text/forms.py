@@ -1,23 +1,26 @@
 """Matches one of `syntax.py`'s forms against a reply, and reads the calls that it holds."""
 
 import functools
+import json
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from qdequant.models.text.call_json import json_items, json_type, typed_json
 from qdequant.models.text.scanner import Scan, Scanner
 from qdequant.models.text.syntax import PARAMETER_END, PARAMETER_START, PARAMETERS_END, Piece, pieces_of
-from qdequant.models.text.tools import Tool, parameters_of, properties_of, read_json, typed_value, types_of
+from qdequant.models.text.tools import Tool, parameters_of, properties_of, types_of
 
 _WORD, _NAME_CHARACTER = re.compile(r"\w*"), re.compile(r"[\w.-]")
 _KEY, _UP_TO_A_TAG = re.compile(r"[^>\n]*"), re.compile(r"[^<]*")
-_ARGUMENTS_KEYS = ("arguments", "parameters")
+_ARGUMENTS_KEYS = ({"arguments"}, {"parameters"}, set[str]())
 
 
 class Call(NamedTuple):
     name: str
-    arguments: dict[str, Any]
-    id: object = None
+    arguments: str
+    """A JSON object."""
+    id: str | None
     """The id that the model gave it, if any."""
 
 
@@ -32,7 +35,7 @@ class FormReader:
 
     def read(self, form: str) -> Scan[list[Call] | None]:
         """The form's calls, of which a divider has none. None if the text departs from it, where reading then stops."""
-        fields: dict[str, Any] = {}
+        fields: dict[str, str] = {}
         try:
             for text, is_field in _words_of(form):
                 if is_field:
@@ -45,23 +48,25 @@ class FormReader:
         except _Mismatch:
             return None
 
-    def _calls_of(self, fields: dict[str, Any]) -> list[Call]:
+    def _calls_of(self, fields: dict[str, str]) -> list[Call]:
         if "name" in fields:
-            return [_call(fields["name"], fields.get("arguments", fields.get("parameters")), fields.get("id"))]
+            return [_call(fields["name"], fields.get("arguments") or fields["parameters"], fields.get("id"))]
         if "calls" in fields:
-            _expect(isinstance(fields["calls"], list) and fields["calls"])
-            return [self._call_of_object(each) for each in fields["calls"]]
+            _expect(calls := [self._call_of_object(item) for item in json_items(fields["calls"])])
+            return calls
         return [self._call_of_object(fields["call"])] if "call" in fields else []
 
-    def _call_of_object(self, written: Any) -> Call:
+    def _call_of_object(self, text: str) -> Call:
         """An object with any further key is no call, since that key's text would be lost."""
-        _expect(isinstance(written, dict) and written.get("name") in self._names)
-        keys = written.keys() - {"name", "id", "type"}
-        _expect(len(keys) <= 1 and keys <= set(_ARGUMENTS_KEYS))
-        arguments = written[keys.pop()] if keys else {}
-        return _call(written["name"], _json(arguments) if isinstance(arguments, str) else arguments, written.get("id"))
+        _expect(text.startswith("{"))
+        items = list(json_items(text))
+        members = dict(zip(map(_string, items[::2]), items[1::2], strict=True))
+        name, keys = _string(members.get("name", "")) or "", members.keys() - {"name", "id", "type"}
+        _expect(name in self._tools and 2 * len(members) == len(items) and keys in _ARGUMENTS_KEYS)
+        arguments = members[keys.pop()] if keys else "{}"
+        return _call(name, _string(arguments) or arguments, _string(members.get("id", "")))
 
-    def _read_field(self, field: str, earlier: dict[str, Any]) -> Scan[Any]:
+    def _read_field(self, field: str, earlier: dict[str, str]) -> Scan[str]:
         if field == "name":
             return (yield from self._read_name())
         if field == "parameters":
@@ -70,7 +75,8 @@ class FormReader:
         if field in ("id", "word"):
             return (yield from self._scanner.take_run(_WORD))
         _expect((yield from self._scanner.is_at("[" if field == "calls" else "{")))
-        return _json((yield from self._scanner.take_json()) or "")
+        _expect(json_type(text := (yield from self._scanner.take_json()) or ""))
+        return text
 
     def _read_name(self) -> Scan[str]:
         yield from self._scanner.take_space()
@@ -80,8 +86,8 @@ class FormReader:
                 return name
         raise _Mismatch
 
-    def _read_parameters(self, schema: Mapping[str, Any]) -> Scan[dict[str, Any]]:
-        scanner, properties, arguments = self._scanner, properties_of(schema), dict[str, Any]()
+    def _read_parameters(self, schema: Mapping[str, Any]) -> Scan[str]:
+        scanner, properties, arguments = self._scanner, properties_of(schema), dict[str, str]()
         is_repeated = False
         while (yield from scanner.take(PARAMETER_START)):
             key = yield from scanner.take_run(_KEY)
@@ -89,9 +95,10 @@ class FormReader:
             text = (yield from self._read_value()).removeprefix("\n").removesuffix("\n")
             is_repeated |= key in arguments
             types = types_of(properties.get(key, schema.get("additionalProperties")), schema)
-            arguments[key] = typed_value(text, types)
+            arguments[key] = typed_json(text, types)
         _expect(not is_repeated)
-        return arguments
+        members = (f"{json.dumps(key, ensure_ascii=False)}: {value}" for key, value in arguments.items())
+        return f"{{{', '.join(members)}}}"
 
     def _read_value(self) -> Scan[str]:
         """The end tag counts only where a parameter or the call's end follows, since a value may quote it."""
@@ -118,13 +125,11 @@ def _expect(condition: object) -> None:
         raise _Mismatch
 
 
-def _json(text: str) -> Any:
-    try:
-        return read_json(text)
-    except ValueError:
-        raise _Mismatch from None
-
-
-def _call(name: str, arguments: Any, call_id: object) -> Call:
-    _expect(isinstance(arguments, dict))
+def _call(name: str, arguments: str, call_id: str | None) -> Call:
+    _expect(json_type(arguments) == "object")
     return Call(name, arguments, call_id)
+
+
+def _string(text: str) -> str | None:
+    """The string that a valid JSON text stands for, if it is one."""
+    return str(json.loads(text)) if text.startswith('"') else None

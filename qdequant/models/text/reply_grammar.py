@@ -72,7 +72,8 @@ class _Calls:
     def _form(self, form: str) -> str:
         def written(name: str) -> str:
             return " ".join(
-                self._field(text, name) if is_field else self._builder.marker(text) for text, is_field in pieces_of(form)
+                self._field(text, name) if is_field else self._builder.marker(text)
+                for text, is_field in pieces_of(form)
             )
 
         return " | ".join(map(written, self._schemas)) if "{name}" in form else written("")

@@ -1,6 +1,5 @@
 """Sorts a reply's text, as it comes, into reasoning, answer and calls. What does not parse is part of the answer."""
 
-import json
 import random
 import re
 from collections.abc import Mapping, Sequence
@@ -185,9 +184,9 @@ class ReplyParser:
 
     def _in_openai_form(self, call: Call) -> dict[str, Any]:
         """The model's own id is kept where it can be, so that the next prompt has the tokens that it wrote."""
-        call_id = call.id if isinstance(call.id, str) and CALL_ID.fullmatch(call.id) else None
+        call_id = call.id if call.id and CALL_ID.fullmatch(call.id) else None
         while call_id is None or call_id in self._used_ids:
             call_id = new_call_id(self._random)
         self._used_ids.add(call_id)
-        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+        function = {"name": call.name, "arguments": call.arguments}
         return {"id": call_id, "type": "function", "function": function}

@@ -10,7 +10,7 @@ Tool = dict[str, Any]
 """Its `function` has a `name`, and no key whose value is None."""
 
 COMBINATIONS = ("anyOf", "oneOf", "allOf")
-_TYPE_NAMES: dict[type, str] = {
+TYPE_NAMES: dict[type, str] = {
     str: "string",
     int: "integer",
     float: "number",
@@ -19,9 +19,7 @@ _TYPE_NAMES: dict[type, str] = {
     list: "array",
     dict: "object",
 }
-_ANY_TYPE = frozenset(_TYPE_NAMES.values())
-_PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
-"""Templates print a parameter as Python does, so models have learnt to."""
+_ANY_TYPE = frozenset(TYPE_NAMES.values())
 
 
 def read_tools(tools: object) -> dict[str, Tool]:
@@ -76,7 +74,7 @@ def types_of(schema: object, parameters: Mapping[str, Any]) -> frozenset[str]:
     for branch in branches_of(schema, parameters):
         values = [branch["const"]] if "const" in branch else as_list(branch.get("enum", []))
         types.update(name for name in as_list(branch.get("type", [])) if isinstance(name, str))
-        types.update(_TYPE_NAMES.get(type(value), "") for value in values)
+        types.update(TYPE_NAMES.get(type(value), "") for value in values)
     return _ANY_TYPE.intersection(types | {"integer"} if "number" in types else types) or _ANY_TYPE
 
 
@@ -86,26 +84,6 @@ def with_references(schema: Mapping[str, Any], parameters: Mapping[str, Any]) ->
         return schema
     whole = json.dumps({**schema, "$defs": {"parameters": parameters}})
     return dict(json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/parameters')))
-
-
-def typed_value(text: str, types: frozenset[str]) -> Any:
-    """The value of a parameter that is written as bare text. Text that is no other value stays a string."""
-    try:
-        value = read_json(_PYTHON_SPELLINGS.get(text.strip(), text))
-    except ValueError:
-        return text
-    is_meant = "string" not in types or _TYPE_NAMES[type(value)] in types - {"string"}
-    return value if is_meant else text
-
-
-def read_json(text: str) -> Any:
-    """Raises ValueError also for what Python reads and could not send on: NaN, infinities and lone surrogates."""
-    try:
-        value = json.loads(text)
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-    except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None
-    return value
 
 
 def branches_of(schema: object, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
@@ -145,5 +123,3 @@ def _resolve(reference: object, root: Mapping[str, Any]) -> object:
     for key in reference.split("/")[1:]:
         found = found.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(found, Mapping) else None
     return found
-
-
