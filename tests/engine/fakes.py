@@ -19,17 +19,17 @@ from qdequant.kvcache.rope import RopeLayout
 from qdequant.models import loader
 from qdequant.models.engine.engine import Engine
 from qdequant.models.engine.request import Call, EngineRequest, SamplingParams, token_array
-from qdequant.models.engine.sampler import NOT_FINITE, SAMPLE, SAMPLE_ROW
+from qdequant.models.engine.sampler import NO_TOKEN_LEFT, NOT_FINITE, SAMPLE, SAMPLE_ROW
 from qdequant.models.engine.scheduler import Scheduler
 from qdequant.models.engine.shapes import StepShape
 from qdequant.models.engine.state import PAGE_SIZE, StateStore
 from qdequant.models.engine.waiting import grouped_by_prefix
 from qdequant.models.layers.context import AttentionShape, StateShapes
 from qdequant.models.layers.delta_rule import CHUNK_ROWS, DeltaShape
+from tests.engine.constraints import VOCABULARY, HashingConstraint, SteppedThreads, tokens_of
 
 BACKEND = open_backend()
 """The emulator's, even where there is a GPU, since the stand-in needs the cache in NumPy arrays."""
-VOCABULARY = 50_000
 POISON = VOCABULARY
 """No logits are finite after this token."""
 RECENT = 128
@@ -72,8 +72,10 @@ def _digest(layers, held, length, recurrent_state):
     return digest
 
 
-def _sample(digest, seed, prompt_index, position, recent_start):
-    return hash((digest, seed, prompt_index, position, recent_start)) % VOCABULARY
+def _sample(digest, seed, prompt_index, position, recent_start, allowed=range(VOCABULARY)):
+    return (
+        allowed[hash((digest, seed, prompt_index, position, recent_start)) % len(allowed)] if allowed else NO_TOKEN_LEFT
+    )
 
 
 def digests_alone(layers, tokens, first_row):
@@ -83,13 +85,14 @@ def digests_alone(layers, tokens, first_row):
     return [_digest(layers, held, end, zlib.crc32(ids[:end])) for end in range(first_row + 1, len(ids) + 1)]
 
 
-def reply_alone(layers, prompt, max_tokens, stop=(), seed=0, prompt_index=0):
+def reply_alone(layers, prompt, max_tokens, stop=(), seed=0, prompt_index=0, rules=None):
     ids, first = np.array([*prompt, *[0] * max_tokens], np.int32), len(prompt)
     held = dict.fromkeys(layers.windows, ids)
     for length in range(first, len(ids)):
         digest, recent_start = _digest(layers, held, length, zlib.crc32(ids[:length])), max(length - RECENT, 0)
-        ids[length] = token = _sample(digest, seed, prompt_index, length, recent_start if layers.bits < 8 else 0)
-        if token in stop:
+        allowed = rules.allowed_after(ids[first:length]) if rules else range(VOCABULARY)
+        ids[length] = token = _sample(digest, seed, prompt_index, length, recent_start * (layers.bits < 8), allowed)
+        if token in stop or not allowed:
             return ids[first:length].tolist()
     return ids[first:].tolist()
 
@@ -135,15 +138,20 @@ class HashingRunner:
             rows += [functools.partial(row_at, position) for position in range(start, start + count)]
         return rows
 
-    def sample(self, hidden, batch):
+    def sample(self, hidden, batch, masks=()):
+        assert len(masks) == batch.num_masks
         samples = np.zeros(len(batch.sampled_rows), SAMPLE)
         records = np.frombuffer(batch.sample_rows, SAMPLE_ROW.dtype)[
-            ["seed", "prompt_index", "position", "slot", "target"]
+            ["seed", "prompt_index", "position", "slot", "target", "mask"]
         ]
-        for i, (seed, prompt_index, position, slot, target) in enumerate(records.tolist()):
+        for i, (seed, prompt_index, position, slot, target, mask) in enumerate(records.tolist()):
             row = hidden[batch.sampled_rows[i]]()
-            token = _sample(row.digest, seed, prompt_index, position, row.recent_start) if target < 0 else target
-            samples["token"][i] = self._latest_tokens[slot] = token if row.is_finite else NOT_FINITE
+            allowed = tokens_of(masks[mask]) if mask >= 0 and masks[mask] else range(VOCABULARY)
+            token = (
+                _sample(row.digest, seed, prompt_index, position, row.recent_start, allowed) if target < 0 else target
+            )
+            samples["token"][i] = token = token if row.is_finite else NOT_FINITE
+            self._latest_tokens[slot] = max(token, 0)
             samples["logprob"][i] = as_logprob(row.digest)
 
         def wait():
@@ -208,9 +216,11 @@ def new_state(layers, capacity, slots, snapshots):
         return StateStore(BACKEND, layers.shapes, *sizes, **options)
 
 
-def sampling_request(prompt, max_tokens, call, prompt_index=0, stop=(), seed=0):
+def sampling_request(prompt, max_tokens, call, prompt_index=0, stop=(), seed=0, rules=None):
     params, last_row = SamplingParams(seed=seed, stop_tokens=frozenset(stop)), len(prompt) - 1
-    return EngineRequest(token_array(prompt), params, last_row, last_row + max_tokens, call, prompt_index)
+    request = EngineRequest(token_array(prompt), params, last_row, last_row + max_tokens, call, prompt_index)
+    request.constraint = rules and HashingConstraint(rules)
+    return request
 
 
 def scoring_request(context, continuation, call):
@@ -226,12 +236,14 @@ def logits_request(tokens, call):
 class Rig:
     """An engine on a `HashingRunner`, with all that it has said of each request."""
 
-    def __init__(self, kind, capacity=4096, slots=4, snapshots=None, max_rows=4096, max_rows_beside_decodes=512):
-        self.layers = KINDS[kind]
+    def __init__(
+        self, kind, capacity=4096, slots=4, snapshots=None, max_rows=4096, max_rows_beside_decodes=512, threads=None
+    ):
+        self.layers, self.threads, self.rules = KINDS[kind], threads or SteppedThreads(), {}
         self.state = new_state(self.layers, capacity, slots, snapshots)
         self.runner = HashingRunner(self.layers, self.state)
         sizes = {"max_rows": max_rows, "max_rows_beside_decodes": max_rows_beside_decodes}
-        self.engine = Engine(self.state, self.runner, functools.partial(Scheduler, **sizes))
+        self.engine = Engine(self.state, self.runner, functools.partial(Scheduler, **sizes), self.threads)
         self.steps, self.outputs = self.runner.steps, collections.defaultdict(list)
 
     @property
@@ -244,6 +256,7 @@ class Rig:
 
     def add(self, requests):
         for request in grouped_by_prefix(requests):
+            self.rules[request] = request.constraint and request.constraint.rules
             self.engine.add_request(request)
         return requests
 
@@ -256,6 +269,7 @@ class Rig:
         for _ in range(count):
             for output in self.engine.step():
                 self.outputs[output.request].append(output)
+            self.threads.tick()
 
     def run(self, max_steps=20_000):
         for _ in range(max_steps):
@@ -274,12 +288,15 @@ class Rig:
     def reply(self, request):
         return [output.token for output in self.outputs[request] if output.token is not None]
 
+    def reply_alone(self, request):
+        prompt, max_tokens = request.tokens[: request.num_prompt_tokens], request.end - request.first_output_row
+        options = request.params.stop_tokens, request.params.seed, request.prompt_index, self.rules.get(request)
+        return reply_alone(self.layers, prompt, max_tokens, *options)
+
     def check(self, requests):
         """Each of those sampling requests has ended with the reply that it gets alone."""
         for request in requests:
-            prompt, params = request.tokens[: request.first_output_row + 1], request.params
-            max_tokens = request.end - request.first_output_row
-            alone = reply_alone(self.layers, prompt, max_tokens, params.stop_tokens, params.seed, request.prompt_index)
+            alone, max_tokens = self.reply_alone(request), request.end - request.first_output_row
             assert self.outputs[request][-1].error is None
             assert self.reply(request) == alone
             assert self.outputs[request][-1].finish_reason == ("length" if len(alone) == max_tokens else "stop")
@@ -290,6 +307,9 @@ class Rig:
         assert not self.engine.has_work
         assert not scheduler.running
         assert scheduler.waiting.first() is None
+        assert not self.engine._masks.requests
+        assert not self.engine._masks._latest
+        assert self.engine.stats()[:2] == (0, 0)
         assert sorted(scheduler._free_slots) == list(range(state.num_slots))
         assert sorted(state._sequences) == sorted(cache._slots.values())
         while cache.evict():

@@ -8,7 +8,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
+from qdequant.models.engine.masks import MAX_WAITS
 from qdequant.models.engine.request import Call, Status
+from tests.engine.constraints import GrammarError, Rules
 from tests.engine.fakes import (
     KINDS,
     VOCABULARY,
@@ -17,7 +19,6 @@ from tests.engine.fakes import (
     digests_alone,
     logits_request,
     random_tokens,
-    reply_alone,
     sampling_request,
     scoring_request,
 )
@@ -36,9 +37,27 @@ PROMPTS = st.tuples(
     st.lists(PIECES, max_size=3),
 )
 STOPS = st.sampled_from([frozenset(), *(frozenset(range(VOCABULARY // share)) for share in (2, 20))])
+DELAYS = [(0,), (0,), (1, 0, 0), (0, 3), (0, 0, 0, MAX_WAITS + 3), (MAX_WAITS + 3,)]
+RULES = st.builds(
+    Rules,
+    st.sampled_from([0, 1, 2, 9, 1000]),
+    st.sampled_from(["complete", "error", "nothing"]),
+    st.sampled_from(DELAYS),
+)
 ERRORS = st.sampled_from([MemoryError, KeyboardInterrupt])
 FUNCTIONS = st.sampled_from(
-    ["", "Engine.", "Scheduler.", "Prefix", "WaitingQueue.", "StateStore.", "KVCache.f", "Allocator.", "SharedPool."]
+    [
+        "",
+        "Engine.",
+        "Masks.",
+        "Scheduler.",
+        "Prefix",
+        "WaitingQueue.",
+        "StateStore.",
+        "KVCache.f",
+        "Allocator.",
+        "SharedPool.",
+    ]
 )
 
 
@@ -67,10 +86,19 @@ class Traffic(RuleBasedStateMachine):
 
     @rule(prompts=st.lists(PROMPTS, min_size=1, max_size=5), most=st.sampled_from([1, 2, 3, 10, 40, 140]), stop=STOPS)
     def generate(self, prompts, most, stop):
+        self.submit(prompts, most, stop)
+
+    @rule(
+        prompts=st.lists(PROMPTS, min_size=1, max_size=3), most=st.sampled_from([1, 2, 10, 20]), stop=STOPS, rules=RULES
+    )
+    def constrain(self, prompts, most, stop, rules):
+        self.submit(prompts, most, stop, rules)
+
+    def submit(self, prompts, most, stop, rules=None):
         call, seed = Call(), len(self.requests) % 2
         self.requests += self.rig.add(
             [
-                sampling_request(tokens, min(most, self.capacity - len(tokens)), call, index % 3, stop, seed)
+                sampling_request(tokens, min(most, self.capacity - len(tokens)), call, index % 3, stop, seed, rules)
                 for index, tokens in enumerate(map(self.tokens_of, prompts))
             ]
         )
@@ -123,14 +151,18 @@ class Traffic(RuleBasedStateMachine):
     @precondition(lambda self: self.rig.engine.has_work)
     @rule()
     def drain(self):
-        """Even with a preemption in each step, the oldest request gains a row in every second one."""
+        """Even with a preemption in each step, the oldest request gains a row in every second one.
+
+        No step is idle for long, unless a mask is being made.
+        """
         rig, idle = self.rig, 0
-        for _ in range(sum(2 * request.end + MAX_IDLE_STEPS + 1 for request in rig.engine._requests) + 2):
+        steps_per_row = 2 + (MAX_WAITS + 5 if rig.engine._masks.requests else 0)
+        for _ in range(sum(steps_per_row * (request.end + 2) for request in rig.engine._requests) + 2):
             if not rig.engine.has_work:
                 return
-            launched = len(rig.steps)
+            launched, was_busy = len(rig.steps), rig.threads.is_busy
             rig.step()
-            idle = 0 if len(rig.steps) > launched else idle + 1
+            idle = 0 if len(rig.steps) > launched or was_busy else idle + 1
             assert idle <= MAX_IDLE_STEPS
         assert not rig.engine.has_work
 
@@ -148,24 +180,26 @@ class Traffic(RuleBasedStateMachine):
             assert outputs.pop().error in self.errors
         assert [output.is_last for output in outputs] == [False] * (len(outputs) - 1) + [True]
         last = outputs[-1]
-        if last.error and last.error not in self.errors:
-            raise last.error
         found, alone = self.found_and_alone(request)
-        if last.error or last.finish_reason == "cancelled":
+        rules, most = self.rig.rules[request], request.end - request.first_output_row
+        ending = rules.ending if rules and len(alone) == rules.length < most else None
+        if last.error and last.error not in self.errors:
+            if type(last.error) is not {"error": GrammarError, "nothing": ValueError}.get(ending):
+                raise last.error
+            assert found == alone
+        elif last.error or last.finish_reason == "cancelled":
             assert last.error or request in self.cancelled
             assert found == alone[: len(found)]
         else:
             assert found == alone
-            assert last.finish_reason == ("length" if len(alone) == request.end - request.first_output_row else "stop")
+            assert ending in (None, "complete")
+            assert last.finish_reason == ("length" if len(alone) == most else "stop")
         assert (request.num_cached_tokens or 0) <= (request.first_output_row if self.rig.state.num_snapshots else 0)
 
     def found_and_alone(self, request):
-        layers, params, first = self.rig.layers, request.params, request.first_output_row
         if request.samples:
-            options = params.stop_tokens, params.seed, request.prompt_index
-            alone = reply_alone(layers, request.tokens[: first + 1], request.end - first, *options)
-            return self.rig.reply(request), alone
-        digests = digests_alone(layers, request.tokens, first)
+            return self.rig.reply(request), self.rig.reply_alone(request)
+        digests = digests_alone(self.rig.layers, request.tokens, request.first_output_row)
         if request.logits is not None:
             return request.logits[: request.num_outputs].tolist(), digests
         found = [(output.token, output.logprob) for output in self.rig.outputs[request] if output.token is not None]

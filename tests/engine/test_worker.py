@@ -213,3 +213,22 @@ def test_a_device_that_is_past_use_ends_all_requests_at_once_and_closes(worker, 
         assert all(inbox.next() == Output(request, error=error) for request, inbox in inboxes.items())
     assert forward.call_count == 1
     assert worker.is_closed
+    assert not worker.failure.cancel()
+    assert worker.failure.result(PATIENCE) is error
+
+
+def test_neither_an_error_in_a_step_nor_close_is_a_failure_of_the_device(worker, rig):
+    with mock.patch.object(rig.runner, "forward", side_effect=MemoryError):
+        assert isinstance(submit(worker, [1], 1)[1].next().error, MemoryError)
+    worker.close()
+    assert not worker.failure.done()
+
+
+def test_the_counts_are_up_to_date_when_an_output_is_given(worker, rig):
+    seen, call = queue.SimpleQueue(), Call()
+    requests = [sampling_request(random_tokens(130, seed), 3, call) for seed in range(4)]
+    worker.submit({request: lambda _: seen.put(worker.stats) for request in requests})
+    first, *_, last = (seen.get(timeout=PATIENCE) for _ in range(4 * 3))
+    assert (first.running, first.waiting, first.used_pages) == (3, 1, 3 * 2)
+    assert last == (0, 0, 0, 0, rig.state.num_pages - rig.state.kv_cache.free_pages, rig.state.num_pages)
+    assert last.cached_pages >= 4 * 2

@@ -17,8 +17,17 @@ from hypothesis import strategies as st
 from qdequant.device import get_backend
 from qdequant.models.engine.penalties import Penalties
 from qdequant.models.engine.request import SamplingParams
-from qdequant.models.engine.sampler import MAX_LOGPROBS, NOT_FINITE, SAMPLE, Sampler, latest_token_of, sample_row
+from qdequant.models.engine.sampler import (
+    MAX_LOGPROBS,
+    NO_TOKEN_LEFT,
+    NOT_FINITE,
+    SAMPLE,
+    Sampler,
+    latest_token_of,
+    sample_row,
+)
 from qdequant.models.layers.kernels import Kernels
+from tests.engine.constraints import mask_of
 from tests.models.bigram import log_softmax
 from tests.support import ON_GPU, to_device, to_host
 
@@ -37,18 +46,20 @@ class Row(NamedTuple):
     reply: tuple = ()
     is_pending: bool = False
     """Whether only the device knows the reply's last token."""
+    allowed: list | None = None
 
 
-def launch(sampler, logits, records, adjustments=b""):
+def launch(sampler, logits, records, adjustments=b"", masks=b""):
     rows, items = (to_device(np.frombuffer(data, np.int32)) for data in (b"".join(records), adjustments))
     results = to_device(np.full((len(records), SAMPLE.itemsize // 4), UNWRITTEN, np.int32))
-    sampler.sample(to_device(np.array(logits, np.float32)), rows, items if adjustments else None, results)
+    words = to_device(np.frombuffer(masks, np.uint32)) if masks else None
+    sampler.sample(to_device(np.array(logits, np.float32)), rows, items if adjustments else None, results, words)
     return to_host(results).view(SAMPLE)[:, 0]
 
 
 def sample(rows):
     """All the rows in one launch, each in a slot of its own."""
-    size, records, items, first = len(rows[0].logits), [], [], 0
+    size, records, items, masks, first = len(rows[0].logits), [], [], [], 0
     sampler = Sampler(Kernels(get_backend()), size, len(rows))
     if any(row.reply for row in rows):
         logits = [np.arange(size) == (row.reply or [0])[-1] for row in rows]
@@ -59,8 +70,11 @@ def sample(rows):
             known = [*row.prompt, *row.reply[: len(row.reply) - row.is_pending]]
             items.append(own := Penalties(len(row.prompt), params.logit_bias).adjustments(known, row.is_pending))
         span, first = range(first, first + len(own)), first + len(own)
-        records.append(sample_row(params, row.prompt_index, row.position, slot, row.target, span, row.is_pending))
-    return launch(sampler, [row.logits for row in rows], records, b"".join(own.tobytes() for own in items))
+        mask = -1 if row.allowed is None else len(masks)
+        masks += [] if row.allowed is None else [mask_of(row.allowed, size)]
+        records.append(sample_row(params, row.prompt_index, row.position, slot, row.target, span, row.is_pending, mask))
+    adjustments = b"".join(own.tobytes() for own in items)
+    return launch(sampler, [row.logits for row in rows], records, adjustments, b"".join(masks))
 
 
 def draw(logits, positions=None, **options):
@@ -148,13 +162,15 @@ def random_row(random, size):
     prompt += leaders[-1:].tolist() * random.choice([0, LLAMA_CPP_WINDOW - len(reply) - 1])  # to the window's edge
     position, prompt_index = random.integers(2**20, size=2).tolist()
     is_pending = bool(reply) and random.random() < 0.7
-    return Row(
-        np.float32(logits), options | some(logprobs=[0, 1, 5]), position, prompt_index, -1, prompt, reply, is_pending
-    )
+    allowed = [leaders[-1], *np.flatnonzero(random.random(size) < 0.5)] if random.random() < 0.4 else None
+    options |= some(logprobs=[0, 1, 5])
+    return Row(np.float32(logits), options, position, prompt_index, -1, prompt, reply, is_pending, allowed)
 
 
 def plain_row(row):
     logits = np.float32(adjusted(row.logits, row.prompt, row.reply, row.options))
+    if row.allowed is not None:
+        logits[~np.isin(np.arange(len(logits)), row.allowed)] = -np.inf
     if temperature := row.options["temperature"]:
         cuts = {name: row.options[name] for name in row.options.keys() & {"top_k", "top_p", "min_p"}}
         logits[probabilities(logits, temperature, **cuts) == 0] = -np.inf
@@ -169,7 +185,7 @@ def assert_logprobs(result, logits, count):
 
 
 @pytest.mark.parametrize(("size", "count"), [(12, 4000), *((size, 32) for size in LARGE)] if ON_GPU else [(12, 300)])
-def test_each_row_has_its_own_cuts_penalties_and_logprobs(size, count):
+def test_each_row_has_its_own_mask_cuts_penalties_and_logprobs(size, count):
     random = np.random.default_rng(size)
     rows = [random_row(random, size) for _ in range(count)]
     found = sample(rows)
@@ -234,6 +250,26 @@ def test_logits_that_are_not_finite_give_no_token(options):
     rows = [*(Row(own, options) for own in logits), Row(logits[1], options, target=40)]
     rows.append(Row(logits[0], options | {"logit_bias": {40: -math.inf}}))
     assert sample(rows)["token"].tolist() == [40, *[NOT_FINITE] * 6]
+
+
+@pytest.mark.parametrize("size", [33, 100, *(LARGE or [4100])])
+def test_each_bit_of_a_mask_is_its_own_tokens(size):
+    logits = np.random.default_rng(size).normal(size=size).astype(np.float32)
+    lists = [[0], [31], [32], [size - 1], list(range(1, size, 7))]
+    found = sample([Row(logits, {"logprobs": 2}, allowed=allowed) for allowed in lists])
+    assert found["token"].tolist() == [allowed[logits[allowed].argmax()] for allowed in lists]
+    for result in found:
+        assert_logprobs(result, logits, 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 3, "top_p": 0.5, "logprobs": 1}], ids=str)
+def test_a_mask_that_leaves_nothing_is_told_from_logits_that_are_not_finite(options):
+    logits = np.zeros((5, 96))
+    logits[3:, 7] = np.nan, np.inf
+    banning = options | {"logit_bias": {40: -math.inf, 7: 100}}
+    rows = [Row(logits[0], options, allowed=[]), Row(logits[1], banning, allowed=[40])]
+    rows += [Row(own, banning, allowed=[40, 41]) for own in logits[2:]]
+    assert sample(rows)["token"].tolist() == [NO_TOKEN_LEFT, NO_TOKEN_LEFT, 41, NOT_FINITE, NOT_FINITE]
 
 
 def test_the_next_step_gets_each_slots_token(backend):

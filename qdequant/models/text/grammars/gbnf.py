@@ -11,8 +11,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple, NoReturn
 
-from qdequant.models.text.grammars.schemas import MAX_DEPTH
-
+_MAX_DEPTH = 24
+"""llguidance takes only a few levels more."""
 _BLANK = r"(?:\s|\#[^\n]*+)*+"
 _FIRST_RULE = re.compile(rf"{_BLANK}[\w-]++\s*+::=")
 _PIECE = re.compile(
@@ -35,6 +35,8 @@ class _Item(NamedTuple):
     text: str = ""
     choices: "tuple[list[_Item], ...]" = ()
     repeat: str = ""
+    needs: frozenset[str] = frozenset()
+    """The names and the tokens in it."""
 
 
 def is_gbnf(text: str) -> bool:
@@ -65,7 +67,8 @@ class _Parser:
                 choices.append([])
             else:
                 choices[-1].append(self._item(depth))
-        return _Item("group", choices=tuple(choices))
+        needs = frozenset[str]().union(*(item.needs for choice in choices for item in choice))
+        return _Item("group", choices=tuple(choices), needs=needs)
 
     def _item(self, depth: int) -> _Item:
         item = self._atom(depth)
@@ -78,16 +81,15 @@ class _Parser:
     def _atom(self, depth: int) -> _Item:
         kind = self._piece.lastgroup
         if kind == "open":
-            if depth == MAX_DEPTH:
-                self._fail(f"at most {MAX_DEPTH} levels of parentheses")
+            if depth == _MAX_DEPTH:
+                self._fail(f"at most {_MAX_DEPTH} levels of parentheses")
             self._take("open")
             group = self._group(depth + 1)
             self._take("close", "')'")
             return group
-        if kind == "name":
-            return _Item("name", self._take("name"))
-        if kind == "token":
-            return _Item("token", self._token())
+        if kind in ("name", "token"):
+            text = self._take("name") if kind == "name" else self._token()
+            return _Item(kind, text, needs=frozenset([text]))
         if kind == "text":
             regex = "".join(map(self._escaped, re.findall(_CHARACTER, self._piece["text"], re.DOTALL)))
         elif kind == "set":
@@ -131,22 +133,21 @@ class _Parser:
 class _Writer:
     def __init__(self, rules: dict[str, _Item]) -> None:
         self._rules, self._lexemes = rules, dict[str, str]()
-        self._leaves = {name: _leaves(body) for name, body in rules.items()}
-        used = {"root", *(leaf.text for own in self._leaves.values() for leaf in own if leaf.kind == "name")}
+        used = {"root", *(need for body in rules.values() for need in body.needs if not need.startswith("<"))}
         if missing := used - rules.keys():
             raise ValueError(f"the GBNF grammar must define the rule {min(missing)!r:.80}")
-        regular = self._regular_rules()
-        self._names = {name: f"{'RULE' if name in regular else 'rule'}_{i}" for i, name in enumerate(rules)}
+        self._regular = self._regular_rules()
+        self._names = {name: f"{'RULE' if name in self._regular else 'rule'}_{i}" for i, name in enumerate(rules)}
 
     def lark(self) -> str:
         lines = [f"start: {self._names['root']}"]
         for name, body in self._rules.items():
-            lines.append(f"{self._names[name]}: {self._item(body, in_lexeme=self._names[name].isupper())}")
+            lines.append(f"{self._names[name]}: {self._item(body, in_lexeme=name in self._regular)}")
         return "\n".join([*lines, *(f"{name}: {body}" for body, name in self._lexemes.items())])
 
     def _regular_rules(self) -> set[str]:
         """Those that reach neither a token nor any recursion."""
-        unknown = {name: {leaf.text for leaf in own if leaf.kind != "regex"} for name, own in self._leaves.items()}
+        unknown = {name: set(body.needs) for name, body in self._rules.items()}
         users = collections.defaultdict(list)
         for name, needs in unknown.items():
             for need in needs:
@@ -158,9 +159,6 @@ class _Writer:
                 if not unknown[user]:
                     regular.append(user)
         return set(regular)
-
-    def _is_regular(self, item: _Item) -> bool:
-        return all(leaf.kind == "regex" or self._names.get(leaf.text, "").isupper() for leaf in _leaves(item))
 
     def _item(self, item: _Item, in_lexeme: bool) -> str:
         if item.kind == "group":
@@ -175,15 +173,9 @@ class _Writer:
         if in_lexeme:
             return " ".join(self._item(item, True) for item in items) or '""'
         parts = []
-        for is_regular, run in itertools.groupby(items, self._is_regular):
+        for is_regular, run in itertools.groupby(items, lambda item: item.needs <= self._regular):
             if is_regular:
                 parts.append(self._lexemes.setdefault(self._sequence(list(run), True), f"RUN_{len(self._lexemes)}"))
             else:
                 parts += [self._item(item, False) for item in run]
         return " ".join(parts) or '""'
-
-
-def _leaves(item: _Item) -> list[_Item]:
-    if item.kind != "group":
-        return [item]
-    return [leaf for choice in item.choices for each in choice for leaf in _leaves(each)]

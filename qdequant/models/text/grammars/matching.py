@@ -1,5 +1,6 @@
 """Follows a reply through a compiled grammar, and says which tokens may come next."""
 
+import time
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from qdequant.sizes import ceil_div
 PARSER_LIMITS = {"max_lexer_states": 50_000, "verbose_errors": False}
 """Where we depart from llguidance's own. A state takes up to 2 KB, and a verbose error would quote the reply."""
 _MAX_ERROR_CHARACTERS = 500
+_QUICK_SECONDS = 0.001
 
 
 class Grammar:
@@ -34,14 +36,16 @@ class GrammarConstraint:
 
     def __init__(self, grammar: Grammar, stop_tokens: Collection[int]) -> None:
         self._grammar, self._vocabulary, self._matcher = grammar, grammar.vocabulary, None
-        self._stop_tokens = stop_tokens
+        self._stop_tokens, self._was_slow = stop_tokens, False
 
     def mask_after(self, tokens: Sequence[int]) -> bytearray | None:
         """Goes on by those tokens. Gives a bit for each token that may follow, or None if the reply is complete."""
         matcher = self._matcher = self._matcher or self._grammar.new_matcher()
         for token in tokens:
-            matcher.consume_token(token)
+            self._consume(matcher, token)
+        start = time.thread_time()
         mask = bytearray(matcher.compute_bitmask())  # which lets go of the GIL
+        self._was_slow = time.thread_time() - start > _QUICK_SECONDS
         if matcher.is_error():
             raise ValueError(f"the grammar cannot go on: {reason_of(matcher.get_error())}")
         may_end = _take_bit(mask, self._vocabulary.end) and matcher.is_accepting()
@@ -52,6 +56,15 @@ class GrammarConstraint:
                 mask[token // 8] |= 1 << token % 8
         del mask[4 * ceil_div(self._vocabulary.size, 32) :]
         return mask
+
+    def _consume(self, matcher: Any, token: int) -> None:
+        """A token may take as long as its mask did, and llguidance lets go of the GIL only for two or more matchers."""
+        if self._was_slow:
+            library = require("llguidance")
+            idle = library.LLMatcher(self._vocabulary.tokenizer, "", log_level=0)
+            library.LLExecutor(1).consume_token_par([(matcher, token), (idle, token)])
+        else:
+            matcher.consume_token(token)
 
     def _ends(self, matcher: Any, token: int) -> bool:
         """Whether the grammar itself names the token as its last. A text's token would be missing from the reply."""
