@@ -11,9 +11,9 @@ from typing import Any
 
 from qdequant import __version__
 from qdequant._interrupt import INTERRUPTED
-from qdequant.arguments import integer, real
 from qdequant.cli.convert import convert
 from qdequant.cli.inspect import inspect
+from qdequant.cli.model_flags import add_run_flags, add_serve_flags
 from qdequant.cli.terminal import printable
 from qdequant.cli.verify import verify
 from qdequant.dtypes import FLOAT_NAMES
@@ -25,7 +25,6 @@ __all__ = ["main"]
 
 _PIPE_CLOSED = 141  # what a shell reports for a process that SIGPIPE ends
 _FILE_HELP = "a GGUF file, any shard of a split model, or hf.co/OWNER/REPO[:QUANT]"
-_CACHE_WIDTHS = (2, 3, 4, 5, 6, 7, 8, 16)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -58,7 +57,7 @@ def _exit_status(command: Callable[..., None], arguments: dict[str, Any]) -> int
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="qdequant",
-        description="Run GGUF models on the GPU, look into their files, quantize and dequantize them.",
+        description="Run and serve GGUF models on the GPU, look into their files, quantize and dequantize them.",
         epilog="Exits with 0 on success, 1 on a mismatch or a bad file, and 2 on bad usage.",
         allow_abbrev=False,
     )
@@ -73,7 +72,12 @@ def _parser() -> argparse.ArgumentParser:
     command = add(
         "run", _late("run", "run"), "continue a prompt, or chat; streams the text to stdout and the speeds to stderr"
     )
-    _add_run_arguments(command)
+    command.add_argument("path", metavar="FILE", help=_FILE_HELP)
+    add_run_flags(command)
+
+    command = add("serve", _late("serve", "serve"), "answer over HTTP, in OpenAI's and Anthropic's APIs")
+    command.add_argument("path", metavar="FILE", help=_FILE_HELP)
+    add_serve_flags(command)
 
     command = add("verify", verify, "compare dequantized bits with the CPU reference; uses the emulator without a GPU")
     command.add_argument("path", metavar="FILE", nargs="?", help=f"{_FILE_HELP}; default: a sample of every type")
@@ -97,68 +101,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_run_arguments(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument
-    add("path", metavar="FILE", help=_FILE_HELP)
-    add(
-        "-p", "--prompt", help="follows any text that is piped in; without either, a terminal gets a chat of many turns"
-    )
-    add("--chat", action="store_true", help="answer the prompt as a user's message, by the file's chat template")
-    add("--system", metavar="TEXT", help="a system message to begin the chat with; implies --chat")
-    add(
-        "--no-thinking",
-        dest="thinking",
-        action="store_const",
-        const=False,
-        help="ask the chat template for an answer without reasoning; implies --chat",
-    )
-    add(
-        "-n",
-        "--max-tokens",
-        metavar="TOKENS",
-        type=_number(lambda text: integer(int(text), "TOKENS", 1)),
-        help="the most in a reply; default: until the model stops or the context is full",
-    )
-    add(
-        "--temp",
-        dest="temperature",
-        metavar="T",
-        type=_number(lambda text: real(float(text), "T", 0, 1e30)),
-        default=0.0,
-        help="the temperature; default: 0, which takes the likeliest token",
-    )
-    add(
-        "--top-k",
-        metavar="K",
-        type=_number(lambda text: integer(int(text), "K", 0) or sys.maxsize),
-        help="sample from so many of the likeliest tokens, or all with 0; default: the file's, or all",
-    )
-    share = _number(lambda text: real(float(text), "P", 0, 1))
-    add("--top-p", metavar="P", type=share, help="of those, the fewest that make up P; default: the file's, or 1")
-    add("--min-p", metavar="P", type=share, help="none under P times the likeliest; default: the file's, or 0")
-    add(
-        "--seed",
-        metavar="S",
-        type=_number(lambda text: integer(int(text), "S", 0, 2**64 - 1)),
-        help="makes the samples repeatable",
-    )
-    add(
-        "--capacity",
-        metavar="TOKENS",
-        type=_number(lambda text: integer(int(text), "TOKENS", 1)),
-        help="the most in a prompt and its reply together; default: the model's context, up to 32,768",
-    )
-    for flag, side in ("--k-bits", "keys"), ("--v-bits", "values"):
-        summary = f"the width of the cached {side}: 2 to 8, or 16; default: 8"
-        add(flag, metavar="B", type=int, choices=_CACHE_WIDTHS, default=8, help=summary)
-    add(
-        "--no-prefix-cache",
-        dest="prefix_cache",
-        action="store_false",
-        help="compute a chat's whole history again in each turn",
-    )
-
-
 def _add_quantize_arguments(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("path", metavar="FILE", help=_FILE_HELP)
@@ -178,18 +120,6 @@ def _add_quantize_arguments(command: argparse.ArgumentParser) -> None:
         action="append",
         help="the ggml type of the tensors in whose names this regular expression is found; the first given counts",
     )
-
-
-def _number(parse: Callable[[str], float]) -> Callable[[str], float]:
-    """argparse would hide the message of a ValueError."""
-
-    def parse_for_argparse(text: str) -> float:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return parse_for_argparse
 
 
 def _late(module: str, function: str) -> Callable[..., Any]:

@@ -1,0 +1,1 @@
+"""The HTTP server of `qdequant serve`. It needs the extra `server`."""

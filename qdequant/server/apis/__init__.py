@@ -1,0 +1,1 @@
+"""One file for each API: how its request is read, and how its answer is written."""
