@@ -251,8 +251,8 @@ def test_a_pickle_needs_no_hub(hub, files):
 def test_a_model_runs_by_name(hub, tmp_path):
     hub.commit(REPOSITORY, {"m.gguf": samples.write("llama", tmp_path / "m.gguf").read_bytes()})
     with qdequant.Model(NAME, capacity=128, max_sequences=1) as model:
-        (completion,) = model.complete([samples.TOKENS[:2]], max_tokens=1)
-    assert completion.tokens == [samples.recorded_logits("llama")[1].argmax()]
+        (completion,) = model.complete([samples.TOKENS[:1]], max_tokens=1)
+    assert completion.tokens == [samples.recorded_logits("llama")[0].argmax()]
 
 
 @pytest.mark.parametrize("command", ["inspect", "verify", "convert out.safetensors", "quantize out.gguf Q8_0"])
