@@ -1,6 +1,7 @@
 """Writes GGUF files with the shapes and types of well-known models, for timing.
 
-Their weights are real blocks in a random order, so values stay finite and mean nothing. They have no tokenizer.
+Their weights are real blocks in a random order, so values stay finite and mean nothing. They have no tokenizer,
+unless a made-up one is asked for.
 """
 
 import argparse
@@ -13,6 +14,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as T
 from numpy.typing import NDArray
+
+from benchmarks.made_up_vocabulary import add_vocabulary, textless_ids
 
 _POOL_BLOCKS = 1 << 22  # more than any tensor has
 _NORM_WEIGHT = 0.1  # the blocks' values are large, and this keeps activations within float16
@@ -160,7 +163,7 @@ class _Tensor(NamedTuple):
         return math.prod(self.shape) // gguf.GGML_QUANT_SIZES[self.type][0]
 
 
-def write(name: str, path: Path, vectors: Path, layers: int | None = None) -> Path:
+def write(name: str, path: Path, vectors: Path, layers: int | None = None, *, has_vocabulary: bool = False) -> Path:
     """`vectors` is a GGUF with a tensor of each type, from which the blocks come."""
     shape = SHAPES[name] if layers is None else SHAPES[name]._replace(layers=layers)
     if shape.layers < 1:
@@ -170,7 +173,7 @@ def write(name: str, path: Path, vectors: Path, layers: int | None = None) -> Pa
     pools = _pools(vectors, tensors, random)
 
     writer = gguf.GGUFWriter(path, shape.architecture)
-    _add_metadata(writer, shape)
+    _add_metadata(writer, shape, has_vocabulary)
     for tensor in tensors:
         if tensor.type == T.F32:
             writer.add_tensor(tensor.name, _floats(tensor, random).astype(np.float32))
@@ -179,6 +182,9 @@ def write(name: str, path: Path, vectors: Path, layers: int | None = None) -> Pa
             pool, count = pools[tensor.type], tensor.blocks()
             start = random.integers(len(pool) - count)
             rows = pool[start : start + count].reshape(*tensor.shape[:-1], -1)
+            if has_vocabulary and tensor.name == ("token_embd.weight" if shape.has_tied_output else "output.weight"):
+                rows = rows.copy()
+                rows[textless_ids(shape.vocabulary)] = 0  # so that they are never among the likeliest
             writer.add_tensor(tensor.name, rows, raw_dtype=tensor.type)
     return _finish(writer, path)
 
@@ -290,7 +296,7 @@ def _delta_rule(rule: DeltaRule, width: int) -> dict[str, tuple[int, ...]]:
     }
 
 
-def _add_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
+def _add_metadata(writer: gguf.GGUFWriter, shape: Shape, has_vocabulary: bool = False) -> None:
     writer.add_block_count(shape.layers)
     writer.add_context_length(shape.context)
     writer.add_embedding_length(shape.width)
@@ -303,7 +309,10 @@ def _add_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_rope_dimension_count(shape.rope_dims)
     writer.add_layer_norm_rms_eps(shape.epsilon)
     writer.add_vocab_size(shape.vocabulary)
-    writer.add_tokenizer_model("none")
+    if has_vocabulary:
+        add_vocabulary(writer, shape.vocabulary)
+    else:
+        writer.add_tokenizer_model("none")
     if shape.window:
         writer.add_sliding_window(shape.window)
     if shape.rope_sections:
@@ -327,9 +336,10 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--vectors", type=Path, required=True, help="a GGUF with a tensor of each type")
     parser.add_argument("--layers", type=int, help="default: as many as the model has")
+    parser.add_argument("--vocabulary", action="store_true", help="add a made-up one, and a chat template")
     arguments = parser.parse_args()
     try:
-        write(arguments.name, arguments.out, arguments.vectors, arguments.layers)
+        write(arguments.name, arguments.out, arguments.vectors, arguments.layers, has_vocabulary=arguments.vocabulary)
     except (OSError, ValueError) as error:
         parser.error(str(error))
 
