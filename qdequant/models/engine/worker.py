@@ -36,7 +36,7 @@ class Worker:
         self.stats = engine.stats()
         """Replaced before the outputs of a step are given."""
         self.failure = Future[BaseException]()
-        """Its result is set, to the error that all requests have got, if the device fails for good."""
+        """If the device fails for good, its result is set to the error, before any request hears of that."""
         self.failure.set_running_or_notify_cancel()  # so that no waiter can cancel it
         device = backend.driver.current_device()
         self._thread = threading.Thread(target=self._run, args=(device,), name="qdequant-engine", daemon=True)
@@ -70,7 +70,7 @@ class Worker:
                         self._deliver(self._engine.step())
                 driver.synchronize()
         except BaseException as error:  # the engine could not even start over
-            fatal = error
+            self.failure.set_result(fatal := error)
         self.is_closed = self._has_left_loop = True
         self.stats = self.stats._replace(running=0, waiting=0, used_pages=0, cached_pages=0)
         for request, listener in self._listeners.items():
@@ -78,9 +78,7 @@ class Worker:
         self._listeners.clear()
         self._refuse_waiting()
         self._engine.close()
-        if fatal:
-            self.failure.set_result(fatal)
-        else:
+        if not fatal:
             self._backend.memory.release_unused()
 
     def _read_inbox(self) -> None:

@@ -1,12 +1,14 @@
 """Composes the grammar of a reply from schemas, users' grammars, markers and free text."""
 
+import contextlib
 import functools
 import json
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from qdequant.models.text.grammars import gbnf
+from qdequant.models.text.grammars.gbnf import to_lark
+from qdequant.models.text.grammars.gbnf_parser import is_gbnf
 from qdequant.models.text.grammars.matching import Grammar, reason_of
 from qdequant.models.text.grammars.schemas import MAX_CHARACTERS, restated
 from qdequant.models.text.grammars.trial import try_compiling
@@ -58,7 +60,7 @@ class GrammarBuilder:
         text = check_text(text, name)
         if len(text) > MAX_CHARACTERS:
             raise ValueError(f"{name} must have at most {MAX_CHARACTERS:,} characters, found {len(text):,}")
-        lark = gbnf.to_lark(text, self._vocabulary.special_ids) if gbnf.is_gbnf(text) else text
+        lark = to_lark(text, self._vocabulary.special_ids, self._is_empty) if is_gbnf(text) else text
         return self._part({"lark_grammar": lark}, name)
 
     def text(self, text: str) -> str:
@@ -98,6 +100,13 @@ class GrammarBuilder:
         top = json.dumps({"lark_grammar": "\n".join([_OPTIONS, f"start: {expression}", *self._rules])})
         source = f'{{"grammars": [{", ".join([top, *self._parts])}]}}'
         return self._compile(self._vocabulary, source, tuple(self._part_names.items()))
+
+    def _is_empty(self, lark: str) -> bool:
+        """Whether the grammar is known to have no text but the empty one."""
+        source = json.dumps({"grammars": [{"lark_grammar": f"{_OPTIONS}\n{lark}"}]})
+        with contextlib.suppress(ValueError):
+            return self._compile(self._vocabulary, source, ()).constraint(()).mask_after([]) is None
+        return False
 
     def _joined(self, parts: list[str | int]) -> str:
         return " ".join(f"<[{part}]>" if isinstance(part, int) else self.text(part) for part in parts) or '""'
