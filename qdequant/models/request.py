@@ -30,20 +30,20 @@ class Request:
 
     def cancel(self) -> None:
         """Ends the request within a step, with the tokens that it has by then. Does nothing if it has ended."""
-        if not self._has_ended():
+        if not self.is_done:
             self._cancel()
 
     def result(self, timeout: float | None = None) -> Completion:
         """Waits for the whole reply. After `timeout` seconds it raises `TimeoutError`, and the request goes on."""
         seconds = None if timeout is None else real(timeout, "timeout", 0, threading.TIMEOUT_MAX)
-        if not wait_until(self._has_ended, self._reply.has_ended, seconds):
+        if not wait_until(lambda: self.is_done, self._reply.has_ended, seconds):
             raise TimeoutError(f"the request has not ended after {timeout} s")
         return self._reply.completion()
 
     @property
     def is_done(self) -> bool:
         """Whether the reply has ended. If so, no delta is still to come, and `result` does not wait."""
-        return self._has_ended()
+        return self._reply.last is not None
 
     def take_deltas(self) -> list[Delta]:
         """The deltas that have come and are unread. It neither waits nor raises."""
@@ -65,7 +65,7 @@ class Request:
     def on_done(self, wake: Callable[[], object]) -> None:
         """As `on_news`, for the end alone."""
         self._reply.has_ended.waiters.append(wake)
-        if self._has_ended():
+        if self.is_done:
             wake()
 
     def __iter__(self) -> Self:
@@ -88,11 +88,8 @@ class Request:
             await event.wait()
         return delta
 
-    def _has_ended(self) -> bool:
-        return self._reply.last is not None
-
     def _has_news(self) -> bool:
-        return self._has_ended() or bool(self._reply.unread)
+        return self.is_done or bool(self._reply.unread)
 
     def _take_delta(self, end: type[Exception]) -> Delta | None:
         """None if the next is yet to come. Each delta goes to one reader, however many threads there are."""

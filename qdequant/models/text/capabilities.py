@@ -49,7 +49,8 @@ class Capabilities:
         if self._sample(self._chat("user", "a", render), render, tools=[bare]):
             return tools
         empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
-        return [tool | {"function": {"name": "", **empty, **tool["function"]}} for tool in tools]
+        missing = ({key: value for key, value in empty.items() if key not in tool["function"]} for tool in tools)
+        return [tool | {"function": tool["function"] | own} for tool, own in zip(tools, missing, strict=True)]
 
     def adapt_turns(self, messages: list[Message], render: Renderer) -> tuple[list[int], list[Message]]:
         """The index that each message had, and the chat with its calls and results as the template needs them."""

@@ -14,12 +14,19 @@ from qdequant.models.text.extra import require
 from qdequant.models.text.losses import find_losses
 from qdequant.models.text.messages import INSTRUCTING_ROLES, Message, read_messages, text_of
 from qdequant.models.text.reply_parser import ReplyFormat
-from qdequant.models.text.syntax import CALL_SYNTAXES, CHANNELS, REASONING_SYNTAXES, THINK_TAGS, CallSyntax, marker_of
+from qdequant.models.text.syntax import (
+    CALL_SYNTAXES,
+    CHANNELS,
+    REASONING_SYNTAXES,
+    THINK_TAGS,
+    CallSyntax,
+    ReasoningSyntax,
+    marker_of,
+)
 from qdequant.models.text.template import MessagesError, Renderer
 from qdequant.models.text.tokenizer import Tokenizer, check_text
 from qdequant.models.text.tools import choose_tools, read_tools
 
-_CHANNEL = "<|channel|>"
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _OWN_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"})
 
@@ -42,9 +49,8 @@ class Chat:
         # The model wrote its own tags as tokens, and templates look for those of reasoning in order to drop it.
         self._escaped_in_replies = {text for text in specials.controls if "think" not in text.lower()}
         # Some models reason although their template has no word of it, or their file has no template.
-        known = (each for where in (source, specials.ids) for each in REASONING_SYNTAXES if _is_in(each.start, where))
-        self._reasoning = reasoning = next(known, None)
-        self._expects_reasoning = reasoning is CHANNELS or bool(reasoning and reasoning.start in source)
+        self._reasoning = _reasoning_in(source) or _reasoning_in(specials.ids)
+        self._expects_reasoning = self._reasoning is CHANNELS or _reasoning_in(source) is not None
 
     def check(self) -> None:
         """Raises if the template does not compile."""
@@ -56,8 +62,6 @@ class Chat:
         parallel = options.get("parallel_tool_calls")
         has_one_call = parallel is not None and not flag(parallel, "parallel_tool_calls")
         has_fixed_answer = options.get("schema") is not None or options.get("grammar") is not None
-        if options.get("answer_start") and (needs_call or has_fixed_answer):
-            raise ValueError("answer_start needs a free answer, found a schema, a grammar or a required call")
         ids, reply_format = self.prompt(
             messages,
             tools=options["tools"] if callable_tools else None,  # a model that saw tools might write a call as text
@@ -73,7 +77,10 @@ class Chat:
             needs_call=needs_call,
             has_one_call=has_one_call or isinstance(options.get("tool_choice"), Mapping),
         )
-        if (has_fixed_answer or reply_format.has_ruled_calls) and not self._expects_reasoning:
+        is_ruled = has_fixed_answer or reply_format.has_ruled_calls
+        if is_ruled and reply_format.is_in_answer:
+            raise ValueError("answer_start needs a free answer, found a schema, a grammar or a required or strict tool")
+        if is_ruled and not self._expects_reasoning:
             reply_format = replace(reply_format, reasoning=None)  # or a model that never reasons could escape into it
         return ChatPrompt(ids, reply_format)
 
@@ -141,7 +148,8 @@ class Chat:
     def _escape(self, message: Message, name: str) -> Any:
         if message["role"] != "assistant":
             return escape_special_tokens(message, self._escaped, name)
-        if (reply := text_of(message["content"])).startswith(_CHANNEL) and _CHANNEL in self._tokenizer.specials.ids:
+        reply = text_of(message["content"])
+        if self._reasoning is CHANNELS and reply.startswith((CHANNELS.start, CHANNELS.answer_start)):
             # gpt-oss replies in channels, and its template wants only the answer back. A reply cut short has none.
             message = {**message, "content": reply.partition(CHANNELS.answer_start)[2]}
         calls = {key: value for key, value in message.items() if key == "tool_calls"}
@@ -181,8 +189,8 @@ class Chat:
         raise ValueError(f"the chat template would drop {what} of messages[{index}], whose role is {role!r}")
 
 
-def _is_in(form: str, where: Container[str]) -> bool:
-    return (marker_of(form) or form) in where
+def _reasoning_in(markers: Container[str]) -> ReasoningSyntax | None:
+    return next((each for each in REASONING_SYNTAXES if (marker_of(each.start) or each.start) in markers), None)
 
 
 def _thinking_variables(thinking: object) -> dict[str, Any]:
