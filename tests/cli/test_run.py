@@ -160,6 +160,13 @@ def test_a_system_message_and_no_thinking_reach_the_template(run, fake, tmp_path
     assert fake.prompts == ["s:Be;u:a;", "u:a;False", "s:Be;u:a;False", "s:Be;u:a;a:b;u:c;False"]
 
 
+def test_a_template_from_a_file_replaces_the_models(run, fake, path, tmp_path):
+    (template := tmp_path / "own.jinja").write_text(source := "({{ messages[0].content }})")
+    fake.replies = [b""]
+    run("run", path, "--chat", "-p", "a", "--chat-template", template)
+    assert (fake.prompts, fake.loads[0]["chat_template"]) == (["(a)"], source)
+
+
 def test_cached_tokens_are_told_apart(run, fake, path):
     fake.replies, fake.cached_tokens = [b""], 3
     assert run("run", path, "-p", "Hello").err.startswith("prompt: 2 tokens after 3 cached, ")
