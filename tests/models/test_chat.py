@@ -86,6 +86,7 @@ def test_how_a_reply_ends(model, options, text, calls, reason):
     reply = model.chat(ASK, tools=TOOLS, **options)
     assert (reply.text, named_arguments(reply.tool_calls), reply.finish_reason) == (text, calls, reason)
     assert reply.stop_text == options.get("stop")
+    assert (len(reply.tokens) == len(SCRIPTS["P"])) == ("tool_choice" in options)
 
 
 def test_choices_draw_as_the_prompts_of_one_call_and_have_their_own_ids(model):
@@ -98,7 +99,6 @@ def test_choices_draw_as_the_prompts_of_one_call_and_have_their_own_ids(model):
 
 
 def test_a_schema_rules_the_answer_and_not_the_reasoning(model):
-    # The script's own end of the reasoning goes on into other text, so the model has to spell one.
     reply = model.chat(ASK, schema={"enum": [12]}, logit_bias={TEXTS.index("<think>"): -100})
     assert (reply.text, reply.reasoning, reply.finish_reason) == ("12", None, "stop")
     assert model.chat(ASK, schema={"enum": [12]}, max_tokens=2).reasoning == "Hm"

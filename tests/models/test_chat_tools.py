@@ -165,6 +165,11 @@ def test_where_a_prompt_leaves_the_reply(options, ending, is_in_reasoning):
     assert (text.decode(ids), reply_format.is_in_reasoning) == ("u:q;" + ending, is_in_reasoning)
 
 
+def test_a_broken_call_in_a_channel_is_sent_back_as_the_text_that_it_is():
+    text, broken = Text(family_vocabulary("gpt-oss"), template()), "<|channel|>commentary to=python<|message|>1"
+    assert text.decode(text.chat_prompt([assistant(broken)])) == f"a:{broken};"
+
+
 def test_a_chat_can_be_made_to_alternate():
     chat = alternating([system("a"), user("b"), user("c"), assistant("d"), system("e"), user("f")])
     assert rendered(ONE_SYSTEM, chat) == "system:a;user:b\n\nc;assistant:d;user:e\n\nf;"

@@ -72,6 +72,7 @@ def random_replies(family, grammar, start, count=12):
         mask = constraint.mask_after(tokens)
         while (token := rng.choice(allowed(mask))) != END:
             tokens.append(token)
+            assert len(tokens) < 2000, "the grammar does not bound the reply"
             mask = constraint.mask_after([token])
         yield text.decode(tokens)
 
@@ -138,6 +139,18 @@ def test_a_strict_tool_rules_its_calls_and_leaves_the_answer_free(family):
     assert not accepts(family, grammar, call.replace("Oslo", "oslo"))
     assert accepts(family, grammar, call.replace("tide", "tide_table"))  # which is not strict
     assert compiled(family, format_of(family, TOOLS)) is None
+
+
+def test_a_form_that_the_grammar_takes_for_text_is_no_call_of_a_strict_tool():
+    reply_format, slip = format_of("xml", STRICT), in_xml("tide", {"port": "oslo"}).removeprefix("<tool_call>\n")
+    assert parse(reply_format, [slip]) == ("", slip, [])
+
+
+@pytest.mark.parametrize("known", ["", "{# <think> #}"])
+def test_a_schema_allows_reasoning_only_if_the_template_knows_of_it(known):
+    chat = Text(family_vocabulary("json"), "{{ messages[0].content }}" + known).chat
+    _, reply_format = chat.turn([{"role": "user", "content": "q"}], {"schema": True}, lambda parts: None)
+    assert accepts("json", compiled("json", reply_format, True), REASONING["json"] + "1") == bool(known)
 
 
 @pytest.mark.parametrize(

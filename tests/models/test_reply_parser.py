@@ -106,6 +106,7 @@ NO_CALLS = [
     ("mistral", '[TOOL_CALLS][{"name": "tide", "arguments": {}}, {"name": "unknown"}]'),
     ("mistral", "[TOOL_CALLS]tide[ARGS]{port: 1}"),
     ("gpt-oss", "<|channel|>commentary to=functions.tides <|constrain|>json<|message|>{}"),
+    ("gpt-oss", "<|channel|>commentary to=functions.tides<|message|>{}"),
     ("gpt-oss", "<|channel|>analysis to=python code<|message|>print(1)"),
 ]
 
