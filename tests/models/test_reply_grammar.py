@@ -33,6 +33,10 @@ TOOLS = [
 ]
 STRICT = [{"function": TOOLS[0]["function"] | {"strict": True}}, TOOLS[1]]
 ANSWER = {"type": "object", "properties": {"a": SHORT}, "required": ["a"], "additionalProperties": False}
+REPEATED = {
+    "properties": {str(key): {"$ref": "#/$defs/many"} for key in range(5000)},
+    "$defs": {"many": {"enum": list(map(str, range(5000)))}},
+}
 REASONING = {
     "json": "<think>\nHm {\n</think>\n\n",
     "mistral": "[THINK]Hm {[/THINK]",
@@ -95,7 +99,7 @@ def test_any_reply_with_a_required_call_parses_and_fits(family):
 
 @pytest.mark.parametrize("family", SYNTAXES)
 def test_a_schema_beside_tools_gives_calls_or_an_answer_that_fits(family):
-    reply_format = format_of(family, STRICT[:1], has_fixed_answer=True)
+    reply_format = format_of(family, STRICT[:1], has_fixed_answer=True, has_one_call=True)
     grammar, header = compiled(family, reply_format, ANSWER), FINAL * (family == "gpt-oss")
     assert accepts(family, grammar, ONE_CALL[family])
     assert accepts(family, grammar, header + '{"a": "b"}')
@@ -178,6 +182,7 @@ def test_a_free_string_may_hold_anything(family, written):
     [
         ("json", {"properties": {"a": {"not": {}}}}, "the parameters of the tool 'f' cannot be used"),
         ("xml", {"properties": {"a": {"type": "array", "uniqueItems": True}}}, "the tool 'f' .*uniqueItems"),
+        ("xml", REPEATED, "the tool 'f' must have at most 1,048,576 characters written out"),
         ("xml", {"anyOf": [{"required": ["a"]}]}, "the tool 'f' must be one object"),
         ("xml", {"properties": {"a": {"pattern": "\\"}}}, "a pattern in the parameters of the tool 'f'"),
     ],

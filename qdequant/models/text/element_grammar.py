@@ -7,7 +7,7 @@ from typing import Any
 
 from qdequant.arguments import integer
 from qdequant.models.text.grammars import GrammarBuilder
-from qdequant.models.text.grammars.schemas import restated
+from qdequant.models.text.grammars.schemas import MAX_CHARACTERS, restated
 from qdequant.models.text.syntax import PARAMETER_END, PARAMETER_START
 from qdequant.models.text.tokenizer import check_text
 from qdequant.models.text.tools import COMBINATIONS, as_list, branches_of, properties_of, types_of, with_references
@@ -26,13 +26,17 @@ def elements(builder: GrammarBuilder, parameters: dict[str, Any], name: str) -> 
     branches = list(branches_of(parameters, parameters))
     if any(branch.keys() & {"anyOf", "oneOf"} for branch in branches):
         raise ValueError(f"{name} must be one object for a template that writes XML, found anyOf or oneOf")
-    required = [check_text(key, name) for branch in branches for key in as_list(branch.get("required", []))]
-    schemas, parts = properties_of(parameters), []
-    for key, schema in (dict.fromkeys([*schemas, *required], True) | schemas).items():
+    required = {check_text(key, name): True for branch in branches for key in as_list(branch.get("required", []))}
+    schemas, parts, size = properties_of(parameters), [], 0
+    for key, schema in (schemas | {key: True for key in required if key not in schemas}).items():
         if schema is not False:
             opening = builder.text(f"{PARAMETER_START}{key}>\n")
             values = " | ".join(_values(builder, schema, parameters, name))
             parts.append(f"({opening} ({values})){'' if key in required else '?'}")
+            # Any number of parameters may refer to one large schema, which is written out for each.
+            size += len(parts[-1]) + len('{"$ref": "#/$defs/"}') * len(list(branches_of(schema, parameters)))
+            if size > MAX_CHARACTERS:
+                raise ValueError(f"{name} must have at most {MAX_CHARACTERS:,} characters written out, found more")
     return " ".join(parts) or '""'
 
 

@@ -64,7 +64,7 @@ def properties_of(parameters: Mapping[str, Any]) -> dict[str, Any]:
     properties: dict[str, Any] = {}
     for schema in branches_of(parameters, parameters):
         if isinstance(own := schema.get("properties"), Mapping):
-            properties = {**own, **properties}
+            properties |= {key: value for key, value in own.items() if key not in properties}
     return properties
 
 
