@@ -23,6 +23,7 @@ class Rules(NamedTuple):
     """What comes after that many tokens: "complete", "error" or "nothing", which is an empty mask."""
     delays: tuple = (0,)
     """The steps that each mask takes, in turn."""
+    is_batched: bool = False
 
     def allowed_after(self, reply):
         if len(reply) == self.length:
@@ -30,9 +31,20 @@ class Rules(NamedTuple):
         return sorted({zlib.crc32(np.array([*reply, salt], np.int32)) % VOCABULARY for salt in range(3)})
 
 
+def fill_together(work):
+    results = []
+    for constraint, tokens in work:
+        try:
+            results.append(constraint.mask_after(tokens))
+        except GrammarError as error:
+            results.append(error)
+    return results
+
+
 class HashingConstraint:
     def __init__(self, rules):
         self.rules, self.reply, self.num_masks = rules, [], 0
+        self.parallel_fill = fill_together if rules.is_batched else None
 
     @property
     def next_delay(self):
@@ -58,26 +70,38 @@ def tokens_of(mask):
     return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").view(bool)).tolist()
 
 
+def _members(job):
+    return getattr(job, "jobs", [job])
+
+
+def _delay_of(job):
+    return max(each.constraint.next_delay for each in _members(job))
+
+
 class SteppedThreads:
     """Stands in for `MaskThreads`, so that no test depends on the machine's load."""
 
     def __init__(self):
         self._steps_left = Counter()
+        self.sizes = []
+        """How many masks each call has made."""
 
     @property
     def is_busy(self):
         return bool(self._steps_left)
 
     def start(self, job, is_slow=False):
-        self._steps_left.setdefault(job, job._constraint.next_delay)
+        self._steps_left.setdefault(job, _delay_of(job))
 
     def wait(self, jobs, seconds):
         self._run_due()
         return all(job.is_done for job in jobs)
 
     def restart(self, jobs):
+        started = {each for job in self._steps_left for each in _members(job)}
         for job in jobs:
-            self.start(job)
+            if job not in started:
+                self.start(job)
 
     def close(self):
         pass
@@ -90,8 +114,13 @@ class SteppedThreads:
         tracer = sys.gettrace()
         sys.settrace(None)  # the faults that tests raise are for the engine's own thread
         for job in [job for job, left in self._steps_left.items() if left <= 0]:
-            delay = job._constraint.next_delay
+            seconds, members = (
+                _delay_of(job) * SECONDS_PER_STEP,
+                [each for each in _members(job) if not each.is_started],
+            )
             job.run()
-            job.seconds = delay * SECONDS_PER_STEP
+            self.sizes.append(len(members))
+            for each in members:
+                each.seconds, each.batch_seconds = seconds / len(members), seconds * (each is not job)
             del self._steps_left[job]
         sys.settrace(tracer)

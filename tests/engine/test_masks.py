@@ -78,19 +78,39 @@ def test_a_slow_request_sits_steps_out(kind, delays, preemptions, most_waits):
     assert rig.engine.stats().preemptions == preemptions
 
 
+def test_late_masks_that_hold_up_no_other_call_are_waited_for():
+    rig, rules = Rig("full", slots=2), Rules(delays=(0, 0, 4 * MAX_WAITS))
+    requests = [rig.submit([[first]], 3, rules=rules)[0] for first in range(2)] + rig.submit([[5]], 3)
+    rig.run()
+    rig.check(requests)
+    assert rig.engine.stats().preemptions == 0
+
+
 def test_a_request_whose_masks_are_quick_again_rejoins_every_step():
     rig = Rig("full")
     rig.submit([[1, 2]], 200)
     rig.submit([[3, 4]], 100, rules=Rules(delays=(0, 3, 3, *[0] * 100)))
-    rig.step(60)
+    rig.step(100)
     assert [1] in rig.steps[4:20]
     assert rig.steps[-20:] == [[1, 1]] * 20
 
 
+def test_quick_masks_are_made_in_one_call_and_a_slow_one_is_singled_out():
+    rig = Rig("full")
+    requests = [rig.submit([[first]], 40, rules=Rules(is_batched=True))[0] for first in range(3)]
+    requests += rig.submit([[3]], 40, rules=Rules(delays=(0, 0, 0, *[1] * 40), is_batched=True))
+    rig.step(20)
+    assert rig.threads.sizes[:10] == [1, 1, 1, 1, 4, 4, 4, 1, 1, 1]
+    assert set(rig.threads.sizes[-6:]) == {1, 3}
+    rig.run()
+    rig.check(requests)
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
 @pytest.mark.parametrize(("ending", "error"), [("complete", None), ("error", GrammarError), ("nothing", ValueError)])
-def test_the_end_of_a_constraint_ends_only_its_request_and_frees_it(ending, error):
-    rig, rules = Rig("recurrent"), Rules(3, ending)
-    others = rig.submit([[1, 2]], 9) + rig.submit([[3]], 9, rules=Rules())
+def test_the_end_of_a_constraint_ends_only_its_request_and_frees_it(ending, error, is_batched):
+    rig, rules = Rig("recurrent"), Rules(3, ending, is_batched=is_batched)
+    others = rig.submit([[1, 2]], 9) + rig.submit([[3]], 9, rules=Rules(is_batched=is_batched))
     (request,) = rig.submit([[4, 5]], 9, rules=rules)
     constraint = weakref.ref(request.constraint)
     rig.run()
@@ -106,7 +126,7 @@ def test_an_error_just_before_a_mask_is_started_leaves_no_request_waiting_for_it
     rig = Rig("full")
     rig.submit([[3, 4]], 5)  # which gets the error
     (request,) = rig.submit([[1, 2]], 5, rules=Rules())
-    with raising(MemoryError(), lambda frame: frame.f_code.co_name == "job_of" and rig.engine._masks._latest):
+    with raising(MemoryError(), lambda frame: frame.f_code.co_name == "must_wait" and rig.engine._masks._latest):
         rig.step()
     rig.run()
     rig.check([request])

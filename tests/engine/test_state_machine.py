@@ -43,6 +43,7 @@ RULES = st.builds(
     st.sampled_from([0, 1, 2, 9, 1000]),
     st.sampled_from(["complete", "error", "nothing"]),
     st.sampled_from(DELAYS),
+    st.booleans(),
 )
 ERRORS = st.sampled_from([MemoryError, KeyboardInterrupt])
 FUNCTIONS = st.sampled_from(

@@ -126,6 +126,16 @@ def test_the_token_after_a_slow_mask_is_taken_by_the_call_that_lets_go_of_the_gi
     assert executor.call_count == len(speaker().ids('{"a": 1}'))
 
 
+def test_masks_that_are_made_together_are_those_that_are_made_alone():
+    own = speaker()
+    grammar, replies = own.schema(closed(a=INTEGER)), [own.ids(text) for text in ("{", '{"a":1', '{"a":1}', "[")]
+    constraints = [grammar.constraint({END}) for _ in replies]
+    *masks, error = constraints[0].parallel_fill(list(zip(constraints, replies, strict=True)))
+    assert masks == [grammar.constraint({END}).mask_after(reply) for reply in replies[:3]]
+    assert isinstance(error, ValueError)
+    assert own.grammar(ANY_TEXT).constraint({END}).parallel_fill is None
+
+
 def test_threads_share_one_vocabulary():
     grammars, found = Speaker(vocabulary("qwen2")).grammars, []
     threads = [threading.Thread(target=lambda: found.append(grammars.prepare())) for _ in range(4)]

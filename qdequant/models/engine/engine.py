@@ -11,7 +11,7 @@ import numpy as np
 from qdequant.models.engine.batch import Batch, batch_of
 from qdequant.models.engine.mask_threads import MaskThreads
 from qdequant.models.engine.masks import MAX_WAITS, Masks
-from qdequant.models.engine.request import EngineRequest, FinishReason, Output, ScheduledRequest, Status
+from qdequant.models.engine.request import EngineRequest, FinishReason, Mask, Output, ScheduledRequest, Status
 from qdequant.models.engine.runner import Hidden, PendingSamples, Runner
 from qdequant.models.engine.sampler import NO_TOKEN_LEFT, NOT_FINITE
 from qdequant.models.engine.scheduler import Scheduler
@@ -40,6 +40,7 @@ class UnsampledStep:
     hidden: Hidden
     constrained: list[EngineRequest]
     num_waits: int = 0
+    """How often it has held up a call whose own masks were there."""
 
 
 class Engine:
@@ -157,21 +158,23 @@ class Engine:
     def _sample_with_masks(self, step: UnsampledStep) -> None:
         """Leaves the step as it is if masks are still to be waited for."""
         self._suspects = _suspects_in(step.scheduled)
-        jobs = {each: self._masks.job_of(each) for each in step.constrained if each.status is not Status.FINISHED}
+        jobs = self._masks.jobs_of([each for each in step.constrained if each.status is not Status.FINISHED])
         if not self._masks.wait(list(jobs.values())):
-            step.num_waits += self._scheduler.has_several_calls
+            late_calls = {request.call for request, job in jobs.items() if not job.is_done}
+            step.num_waits += self._scheduler.could_serve_others_than(late_calls)
             if step.num_waits < MAX_WAITS:
                 return
-        masks, late = dict[EngineRequest, bytes | bytearray](), set()
+        masks, late = dict[EngineRequest, Mask](), set()
         for request, job in jobs.items():
             if not job.is_done:  # its row is computed, and only preemption takes a row back
                 late.add(request)
-                self._masks.mark_late(request)
                 self._scheduler.preempt(request, keep_state=True)
-            elif job.mask is None:
-                self._finish(Output(request, finish_reason=None if job.error else "stop", error=job.error))
+            elif job.result is None:
+                self._finish(Output(request, finish_reason="stop"))
+            elif isinstance(job.result, BaseException):
+                self._finish(Output(request, error=job.result))
             else:
-                masks[request] = job.mask
+                masks[request] = job.result
         samples = self._runner.sample(step.hidden, step.batch, [masks.get(each) for each in step.constrained])
         self._pending, self._unsampled = PendingStep(step.scheduled, samples, late), None
 

@@ -8,37 +8,45 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 
-from qdequant.models.engine.request import Constraint
+from qdequant.models.engine.request import Constraint, Mask, ParallelFill
 
 _POOL_THREADS = 4
 
 
 class MaskJob:
-    """One call of a constraint. It may be handed to several threads, and the first runs it."""
+    """One call of a constraint. It may be handed to several threads, and the first to claim it runs it."""
 
     def __init__(self, constraint: Constraint, tokens: Sequence[int]) -> None:
-        self._constraint, self._tokens = constraint, tokens
+        self.constraint, self.tokens = constraint, tokens
         self._claim, self._unfinished = threading.Lock(), threading.Lock()
         self._unfinished.acquire()
         self.is_done = False
-        self.mask: bytes | bytearray | None = None
-        self.error: BaseException | None = None
+        self.result: Mask | BaseException | None = None
         self.seconds = 0.0
+        """What it took, or its share of what its batch took."""
+        self.batch_seconds = 0.0
 
     @property
     def is_started(self) -> bool:
         return self._claim.locked()
 
+    def claim(self) -> bool:
+        return self._claim.acquire(blocking=False)
+
     def run(self) -> None:
-        if not self._claim.acquire(blocking=False):
+        if not self.claim():
             return
         start, own_start = time.perf_counter(), time.thread_time()
+        result: Mask | BaseException | None
         try:
-            self.mask = self._constraint.mask_after(self._tokens)
+            result = self.constraint.mask_after(self.tokens)
         except BaseException as error:
-            self.error = error
+            result = error
         # The first clock also counts waits for the GIL, and on some systems the second moves in long ticks.
-        self.seconds = min(time.perf_counter() - start, time.thread_time() - own_start)
+        self.finish(result, min(time.perf_counter() - start, time.thread_time() - own_start))
+
+    def finish(self, result: Mask | BaseException | None, seconds: float, batch_seconds: float = 0) -> None:
+        self.result, self.seconds, self.batch_seconds = result, seconds, batch_seconds
         self.is_done = True
         self._unfinished.release()
 
@@ -46,13 +54,31 @@ class MaskJob:
         return self.is_done or self._unfinished.acquire(timeout=max(seconds, 0))
 
 
+class MaskBatch:
+    """Jobs that run in one call. Each alone would have to win the GIL back, which takes about as long as a mask."""
+
+    def __init__(self, fill: ParallelFill, jobs: list[MaskJob]) -> None:
+        self._fill, self.jobs = fill, jobs
+
+    def run(self) -> None:
+        jobs, start = [job for job in self.jobs if job.claim()], time.perf_counter()
+        results: Sequence[Mask | BaseException | None]
+        try:
+            results = self._fill([(job.constraint, job.tokens) for job in jobs]) if jobs else ()
+        except BaseException as error:
+            results = [error] * len(jobs)
+        seconds = time.perf_counter() - start
+        for job, result in zip(jobs, results, strict=True):
+            job.finish(result, seconds / len(jobs), seconds)
+
+
 class MaskThreads:
     """A small pool for quick jobs, which is started on first use, and a thread of its own for each slow one."""
 
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[MaskJob | None] | None = None
+        self._queue: queue.SimpleQueue[MaskJob | MaskBatch | None] | None = None
 
-    def start(self, job: MaskJob, is_slow: bool = False) -> None:
+    def start(self, job: MaskJob | MaskBatch, is_slow: bool = False) -> None:
         if is_slow:
             threading.Thread(target=job.run, name="qdequant-slow-mask", daemon=True).start()
             return
@@ -80,7 +106,7 @@ class MaskThreads:
                 old.put(None)
 
 
-def _serve(jobs: queue.SimpleQueue[MaskJob | None]) -> None:
+def _serve(jobs: queue.SimpleQueue[MaskJob | MaskBatch | None]) -> None:
     while job := jobs.get():
         job.run()
         del job  # or an idle thread would keep a grammar's memory

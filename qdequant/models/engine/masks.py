@@ -4,17 +4,20 @@ A mask is usually made while the forward pass of its row runs, and the step wait
 sits steps out instead, until its mask is there. So does one at its first mask, for which its grammar is compiled.
 """
 
+import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from qdequant.models.engine.mask_threads import MaskJob, MaskThreads
-from qdequant.models.engine.request import EngineRequest
+from qdequant.models.engine.mask_threads import MaskBatch, MaskJob, MaskThreads
+from qdequant.models.engine.request import EngineRequest, ParallelFill
 
 _WAIT_SECONDS = 0.005
 MAX_WAITS = 5
 """A step then goes on without its late masks. By counting waits, a pause of the whole process makes none late."""
-_FREE_SECONDS, _MAX_DEBT, _DEBT_IF_LATE = 0.001, 0.02, 0.1
+_FREE_SECONDS, _MAX_DEBT = 0.001, 0.015
 """What a mask takes beyond the first is a debt, which quick ones pay back. Past the second, its request is slow."""
+_QUICK_SECONDS, _QUICK_BATCH_SECONDS = 0.0005, 0.003
+"""After a mask or a batch that took longer, the next mask is made alone, which shows whose time it was."""
 
 
 class _Latest(NamedTuple):
@@ -39,16 +42,17 @@ class Masks:
             self._latest.pop(request, None)
             request.constraint = None  # which may be large, and a reader may keep the request
 
-    def job_of(self, request: EngineRequest, is_slow: bool = False) -> MaskJob:
-        """The job for the token that follows the request's, which is started if need be."""
-        assert request.constraint is not None
-        latest, num_tokens = self._latest.get(request), len(request.tokens)
-        if latest and latest.num_tokens == num_tokens:
-            return latest.job
-        job = MaskJob(request.constraint, request.tokens[latest.num_tokens if latest else num_tokens :])
-        self._latest[request] = _Latest(job, num_tokens, self._debt(request))
-        self._threads.start(job, is_slow)
-        return job
+    def jobs_of(self, requests: Sequence[EngineRequest]) -> dict[EngineRequest, MaskJob]:
+        """The jobs for the tokens that follow the requests', which are started if need be."""
+        batches = collections.defaultdict[ParallelFill | None, list[MaskJob]](list)
+        for request in requests:
+            was_quick = self._was_quick(request)
+            if job := self._new_job(request):
+                batches[job.constraint.parallel_fill if was_quick else None].append(job)
+        for fill, jobs in batches.items():
+            for work in [MaskBatch(fill, jobs)] if fill and len(jobs) > 1 else jobs:
+                self._threads.start(work)
+        return {request: self._latest[request].job for request in requests}
 
     def must_wait(self, request: EngineRequest) -> bool:
         """The scheduler's `MustWait`."""
@@ -56,7 +60,9 @@ class Masks:
             return False
         if request.num_pending:
             return self._debt(request) > _MAX_DEBT
-        return not self.job_of(request, is_slow=True).is_done
+        if job := self._new_job(request):
+            self._threads.start(job, is_slow=True)
+        return not self._latest[request].job.is_done
 
     def wait(self, jobs: Sequence[MaskJob]) -> bool:
         """Waits a moment, and says whether all are done."""
@@ -70,10 +76,6 @@ class Masks:
         """Waits a moment for a mask, if any is being made."""
         self.wait([latest.job for latest in self._latest.values() if not latest.job.is_done][-1:])
 
-    def mark_late(self, request: EngineRequest) -> None:
-        latest = self._latest[request]
-        self._latest[request] = latest._replace(debt=latest.debt + _DEBT_IF_LATE)
-
     def start_over(self) -> None:
         """An error may have come between making a job and starting it."""
         self._threads.restart(latest.job for latest in self._latest.values() if not latest.job.is_started)
@@ -81,6 +83,21 @@ class Masks:
     def close(self) -> None:
         self._threads.close()
         self._latest.clear()
+
+    def _new_job(self, request: EngineRequest) -> MaskJob | None:
+        """None if the request has the job for its next token already."""
+        assert request.constraint is not None
+        latest, num_tokens = self._latest.get(request), len(request.tokens)
+        if latest and latest.num_tokens == num_tokens:
+            return None
+        job = MaskJob(request.constraint, request.tokens[latest.num_tokens if latest else num_tokens :])
+        self._latest[request] = _Latest(job, num_tokens, self._debt(request))
+        return job
+
+    def _was_quick(self, request: EngineRequest) -> bool:
+        if (latest := self._latest.get(request)) is None:
+            return False
+        return latest.job.seconds < _QUICK_SECONDS and latest.job.batch_seconds < _QUICK_BATCH_SECONDS
 
     def _debt(self, request: EngineRequest) -> float:
         latest = self._latest.get(request)

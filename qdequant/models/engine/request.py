@@ -2,9 +2,9 @@
 
 import enum
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from qdequant.device import Array
 from qdequant.models.checkpoint.sampling_defaults import ALL_TOKENS
@@ -44,13 +44,23 @@ class SamplingParams:
         return bool(self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.logit_bias)
 
 
+Mask = bytes | bytearray
+"""Bit `t % 8` of byte `t // 8` allows token `t`. It is padded to whole words."""
+ParallelFill = Callable[[Sequence[tuple[Any, Sequence[int]]]], Sequence[Mask | Exception | None]]
+"""Calls `mask_after` for several constraints, each with its tokens, and gives what each returns or raises."""
+
+
 class Constraint(Protocol):
     """Says which tokens one reply may go on with. It is called in other threads than the engine's, one at a time."""
 
-    def mask_after(self, tokens: Sequence[int]) -> bytes | bytearray | None:
+    @property
+    def parallel_fill(self) -> ParallelFill | None:
+        """Constraints that have the same one may be called together. None if a mask might suddenly take long."""
+
+    def mask_after(self, tokens: Sequence[int]) -> Mask | None:
         """Takes the reply's tokens since the last call. Gives None if the reply is complete, and else its next mask.
 
-        Bit `t % 8` of byte `t // 8` allows token `t`, and the mask is padded to whole words. An error ends the request.
+        An error ends the request.
         """
 
 

@@ -10,6 +10,7 @@ import numpy.typing as npt
 from qdequant.device import Array, Backend
 from qdequant.formats import find_format
 from qdequant.models.engine.batch import Batch
+from qdequant.models.engine.request import Mask
 from qdequant.models.engine.sampler import SAMPLE, SAMPLE_ROW, Sampler
 from qdequant.models.engine.shapes import MAX_GRAPH_ROWS, MAX_HEAD_ROWS, Shapes, StepShape
 from qdequant.models.engine.state import StateStore
@@ -83,7 +84,7 @@ class Runner:
             adjustments,
         )
 
-    def sample(self, hidden: Hidden, batch: Batch, masks: Sequence[bytes | bytearray | None] = ()) -> PendingSamples:
+    def sample(self, hidden: Hidden, batch: Batch, masks: Sequence[Mask | None] = ()) -> PendingSamples:
         """`masks` are those that the batch counts. None allows every token."""
         on_device = None
         if masks:

@@ -2,10 +2,10 @@
 
 import heapq
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from qdequant.models.engine.prefixes import Prefixes, Source
-from qdequant.models.engine.request import EngineRequest, ScheduledRequest, Status
+from qdequant.models.engine.request import Call, EngineRequest, ScheduledRequest, Status
 from qdequant.models.engine.state import PAGE_SIZE, StateStore, pages_for
 from qdequant.models.engine.waiting import WaitingQueue
 from qdequant.sizes import ceil_div, round_up
@@ -37,6 +37,11 @@ class Scheduler:
         calls = itertools.chain((request.call for request in self.running), self.waiting.calls())
         first = next(calls, None)
         return any(call is not first for call in calls)
+
+    def could_serve_others_than(self, calls: Container[Call]) -> bool:
+        """Whether a request of another call is running, or has a slot to start in."""
+        waiting = self.waiting.calls() if self._free_slots else ()
+        return any(call not in calls for call in itertools.chain((each.call for each in self.running), waiting))
 
     def count_pages(self) -> tuple[int, int]:
         """The pages that running requests hold, and those that only the prefix cache does."""

@@ -49,7 +49,7 @@ class GrammarBuilder:
         """The grammars with names of their own, as JSON."""
         self._part_names: dict[str, str] = {}
         """What an error calls each of those."""
-        self._size = 0
+        self._size, self._has_users_rules = 0, False
 
     def schema(self, schema: object, name: str = "schema") -> str:
         """JSON that fits the schema, without whitespace around it. `name` is for errors."""
@@ -60,6 +60,7 @@ class GrammarBuilder:
         text = check_text(text, name)
         if len(text) > MAX_CHARACTERS:
             raise ValueError(f"{name} must have at most {MAX_CHARACTERS:,} characters, found {len(text):,}")
+        self._has_users_rules = True
         lark = to_lark(text, self._vocabulary.special_ids, self._is_empty) if is_gbnf(text) else text
         return self._part({"lark_grammar": lark}, name)
 
@@ -99,13 +100,13 @@ class GrammarBuilder:
         """The grammar of a reply that is the expression. This may take seconds, within `trial.py`'s limits."""
         top = json.dumps({"lark_grammar": "\n".join([_OPTIONS, f"start: {expression}", *self._rules])})
         source = f'{{"grammars": [{", ".join([top, *self._parts])}]}}'
-        return self._compile(self._vocabulary, source, tuple(self._part_names.items()))
+        return self._compile(self._vocabulary, source, tuple(self._part_names.items()), not self._has_users_rules)
 
     def _is_empty(self, lark: str) -> bool:
         """Whether the grammar is known to have no text but the empty one."""
         source = json.dumps({"grammars": [{"lark_grammar": f"{_OPTIONS}\n{lark}"}]})
         with contextlib.suppress(ValueError):
-            return self._compile(self._vocabulary, source, ()).constraint(()).mask_after([]) is None
+            return self._compile(self._vocabulary, source, (), False).constraint(()).mask_after([]) is None
         return False
 
     def _joined(self, parts: list[str | int]) -> str:
@@ -131,10 +132,12 @@ class GrammarBuilder:
         return f"@{key}"
 
 
-def _compile(vocabulary: Vocabulary, source: str, part_names: tuple[tuple[str, str], ...]) -> Grammar:
+def _compile(
+    vocabulary: Vocabulary, source: str, part_names: tuple[tuple[str, str], ...], has_steady_masks: bool
+) -> Grammar:
     subject = part_names[0][1] if len(part_names) == 1 else "the reply's grammar"
     try_compiling(vocabulary, source, subject, dict(part_names))
-    matcher = (grammar := Grammar(vocabulary, source)).new_matcher()
+    matcher = (grammar := Grammar(vocabulary, source, has_steady_masks)).new_matcher()
     matcher.compute_bitmask()  # so that a grammar that cannot even begin is refused at the call
     if matcher.is_error():
         raise ValueError(f"{subject} cannot be used: {reason_of(matcher.get_error())}")

@@ -1,8 +1,10 @@
 """Follows a reply through a compiled grammar, and says which tokens may come next."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
+
+import numpy as np
 
 from qdequant.models.text.extra import require
 from qdequant.models.text.grammars.vocabulary import Vocabulary
@@ -15,10 +17,13 @@ _QUICK_SECONDS = 0.001
 
 
 class Grammar:
-    """A grammar that is known to compile. Any number of replies may follow it at once."""
+    """A grammar that is known to compile. Any number of replies may follow it at once.
 
-    def __init__(self, vocabulary: Vocabulary, source: str) -> None:
-        self.vocabulary, self._source = vocabulary, source
+    Its masks are steady if no user wrote its rules: those may be so ambiguous that one mask takes 100 ms.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, source: str, has_steady_masks: bool) -> None:
+        self.vocabulary, self._source, self.has_steady_masks = vocabulary, source, has_steady_masks
 
     def constraint(self, stop_tokens: Collection[int]) -> "GrammarConstraint":
         """The engine's `Constraint` for one reply."""
@@ -38,16 +43,35 @@ class GrammarConstraint:
         self._grammar, self._vocabulary, self._matcher = grammar, grammar.vocabulary, None
         self._stop_tokens, self._was_slow = stop_tokens, False
 
+    @property
+    def parallel_fill(self) -> Callable[..., list[bytearray | ValueError | None]] | None:
+        return GrammarConstraint._fill_in_parallel if self._grammar.has_steady_masks else None
+
     def mask_after(self, tokens: Sequence[int]) -> bytearray | None:
         """Goes on by those tokens. Gives a bit for each token that may follow, or None if the reply is complete."""
-        matcher = self._matcher = self._matcher or self._grammar.new_matcher()
-        for token in tokens:
-            self._consume(matcher, token)
+        matcher = self._advance(tokens)
         start = time.thread_time()
         mask = bytearray(matcher.compute_bitmask())  # which lets go of the GIL
         self._was_slow = time.thread_time() - start > _QUICK_SECONDS
+        if isinstance(result := self._finish(matcher, mask), ValueError):
+            raise result
+        return result
+
+    @staticmethod
+    def _fill_in_parallel(
+        work: Sequence[tuple["GrammarConstraint", Sequence[int]]],
+    ) -> list[bytearray | ValueError | None]:
+        """The constraints are of one vocabulary."""
+        vocabulary, matchers = work[0][0]._vocabulary, [own._advance(tokens) for own, tokens in work]
+        masks = np.empty((len(work), ceil_div(vocabulary.end + 1, 32)), np.int32)
+        rows = [(matcher, row) for row, matcher in enumerate(matchers)]
+        require("llguidance.numpy").fill_next_token_bitmask_par(vocabulary.executor, rows, masks)
+        return [own._finish(matchers[row], bytearray(masks[row].data)) for row, (own, _) in enumerate(work)]
+
+    def _finish(self, matcher: Any, mask: bytearray) -> bytearray | ValueError | None:
+        """Puts the request's stop tokens in the place of llguidance's end."""
         if matcher.is_error():
-            raise ValueError(f"the grammar cannot go on: {reason_of(matcher.get_error())}")
+            return ValueError(f"the grammar cannot go on: {reason_of(matcher.get_error())}")
         may_end = _take_bit(mask, self._vocabulary.end) and matcher.is_accepting()
         if may_end and mask == bytes(len(mask)):
             return None
@@ -57,14 +81,17 @@ class GrammarConstraint:
         del mask[4 * ceil_div(self._vocabulary.size, 32) :]
         return mask
 
-    def _consume(self, matcher: Any, token: int) -> None:
+    def _advance(self, tokens: Sequence[int]) -> Any:
         """A token may take as long as its mask did, and llguidance lets go of the GIL only for two or more matchers."""
-        if self._was_slow:
-            library = require("llguidance")
-            idle = library.LLMatcher(self._vocabulary.tokenizer, "", log_level=0)
-            library.LLExecutor(1).consume_token_par([(matcher, token), (idle, token)])
-        else:
-            matcher.consume_token(token)
+        matcher = self._matcher = self._matcher or self._grammar.new_matcher()
+        for token in tokens:
+            if self._was_slow:
+                library = require("llguidance")
+                idle = library.LLMatcher(self._vocabulary.tokenizer, "", log_level=0)
+                library.LLExecutor(1).consume_token_par([(matcher, token), (idle, token)])
+            else:
+                matcher.consume_token(token)
+        return matcher
 
     def _ends(self, matcher: Any, token: int) -> bool:
         """Whether the grammar itself names the token as its last. A text's token would be missing from the reply."""

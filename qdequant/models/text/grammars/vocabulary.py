@@ -1,5 +1,6 @@
 """A file's tokens as llguidance takes them."""
 
+import os
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -13,6 +14,7 @@ from qdequant.models.text.tokenizer import Tokenizer
 
 _SPECIAL = b"\xff"
 """llguidance knows a special token by this first byte, which no UTF-8 has."""
+_EXECUTOR_THREADS = 4
 
 
 class Vocabulary:
@@ -35,6 +37,11 @@ class Vocabulary:
     def split(self, text: str) -> list[str | int]:
         """The ids of the special tokens, and the texts between them."""
         return [self.special_ids.get(part, part) for part in self._special_texts.split(text) if part]
+
+    @cached_property
+    def executor(self) -> Any:
+        """llguidance's threads for the masks of a step."""
+        return require("llguidance").LLExecutor(min(os.cpu_count() or 1, _EXECUTOR_THREADS))
 
     @cached_property
     def _special_texts(self) -> re.Pattern[str]:
