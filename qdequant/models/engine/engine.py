@@ -146,9 +146,8 @@ class Engine:
             self._runner.write_logits(hidden, first, request.logits[start + first : start + num_rows])
         pending = None
         if batch.num_masks:
-            constrained = [
-                part.request for part in scheduled if part.num_outputs and part.request.constraint is not None
-            ]
+            sampled = (part.request for part in scheduled if part.num_outputs)
+            constrained = [each for each in sampled if each.constraint is not None]
             self._unsampled = UnsampledStep(scheduled, batch, hidden, constrained)
         else:
             pending = PendingStep(scheduled, self._runner.sample(hidden, batch))
@@ -166,6 +165,7 @@ class Engine:
                 return
         masks, late = dict[EngineRequest, Mask](), set()
         for request, job in jobs.items():
+            self._suspects = (request,)
             if not job.is_done:  # its row is computed, and only preemption takes a row back
                 late.add(request)
                 self._scheduler.preempt(request, keep_state=True)
@@ -175,6 +175,7 @@ class Engine:
                 self._finish(Output(request, error=job.result))
             else:
                 masks[request] = job.result
+        self._suspects = _suspects_in(step.scheduled)
         samples = self._runner.sample(step.hidden, step.batch, [masks.get(each) for each in step.constrained])
         self._pending, self._unsampled = PendingStep(step.scheduled, samples, late), None
 
