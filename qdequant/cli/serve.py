@@ -1,5 +1,6 @@
 """`qdequant serve`."""
 
+import functools
 import os
 import sys
 import warnings
@@ -62,8 +63,9 @@ def serve(
             _try_chat(model)
             served = Served(model, alias or _name_of(path), metadata, defaults, thinking)
             greeting = _greeting(served, lifecycle.url_of(listener), key is not None)
-            app = build_app(Service(served, max_queue), access)
-            lifecycle.run(app, model, listener, drain_timeout, lambda: print(greeting, flush=True))
+            service = Service(served, max_queue)
+            greet = functools.partial(print, greeting, flush=True)
+            lifecycle.run(build_app(service, access), service, listener, drain_timeout, greet)
 
 
 def _checked_key(given: str | None, host: str, is_on_loopback: bool) -> str | None:
@@ -97,14 +99,12 @@ def _name_of(path: str) -> str:
 
 def _greeting(served: Served, url: str, has_key: bool) -> str:
     model = served.model
-    context = f"{served.context:,}" + (
-        f" of the model's {model.context_length:,}" * (served.context < model.context_length)
-    )
-    sampling = ", ".join(f"{name} {value:g}" for name, value in served.defaults.items() if name != "seed")
+    whole_context = f" of the model's {model.context_length:,}" if served.context < model.context_length else ""
+    temperature, top_k, top_p, min_p = (served.defaults[name] for name in ("temperature", "top_k", "top_p", "min_p"))
     lines = [
-        f"model: {printable(served.name)}, with a context of {context} tokens",
+        f"model: {printable(served.name)}, with a context of {served.context:,}{whole_context} tokens",
         f"cache: {counted(model.capacity, 'token')}, for up to {counted(model.max_sequences, 'sequence')} at once",
-        f"sampling: {sampling}",
+        f"sampling: temperature {temperature:g}, top-k {min(top_k, model.vocab_size)}, top-p {top_p:g}, min-p {min_p:g}",
         f"listening {'with' if has_key else 'without'} a key on {url}",
     ]
     return "\n".join(lines)

@@ -11,15 +11,16 @@ from starlette.types import Receive, Send
 from qdequant.models.model import Model
 from qdequant.models.reply import Completion
 from qdequant.models.request import Request
-from qdequant.server.errors import ApiError
 from qdequant.server.exchange import Exchange
 
 _KEEP_ALIVE_SECONDS = 5
 _MOST_DELTAS_ON_LOOP = 64
 """A longer backlog is written in a thread, as is an echoed prompt: with log-probabilities it would stall the loop."""
-_PAUSE_PER_SEQUENCE, _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.002, 0.05
+_PAUSE_PER_SEQUENCE, _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.004, 0.05
 """A write costs many times what a token does, and takes the GIL from the engine. So the more sequences run, the longer
-a stream gathers tokens after each write, and all together write about 2,000 times a second."""
+a stream gathers tokens after each write, and all together write about 1,000 times a second."""
+_EAGER_DELTAS = 3
+"""No pause comes before so many are read, since a reply may begin with markers or with a part of a character."""
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -66,9 +67,10 @@ class Answer:
         exchange, unfinished, completions = self._exchange, dict(enumerate(self._requests)), dict[int, Completion]()
         await self.begin_stream()
         await self._wait_for(exchange.scores)
+        num_read = 0
         while unfinished:
             self._alarm.clear()
-            events, has_news = [], False
+            events, num_read_before = [], num_read
             for index, request in list(unfinished.items()):
                 is_done = request.is_done  # read first, since no delta comes after it
                 deltas = request.take_deltas()
@@ -78,7 +80,7 @@ class Answer:
                     events.append(await asyncio.to_thread(exchange.more, index, deltas))
                 elif deltas:
                     events.append(exchange.more(index, deltas))
-                has_news |= bool(deltas)
+                num_read += len(deltas)
                 if is_done:
                     try:
                         completions[index] = self._completion(unfinished.pop(index))
@@ -88,7 +90,7 @@ class Answer:
                     events.append(exchange.end(index, completions[index]))
             await self._write("".join(events))
             if unfinished:
-                await self._wait_for_news(unfinished, has_news)
+                await self._wait_for_news(unfinished, may_pause=num_read > max(num_read_before, _EAGER_DELTAS))
         return [completions[index] for index in range(len(completions))]
 
     async def begin_stream(self) -> None:
@@ -111,10 +113,10 @@ class Answer:
             completions.append(self._completion(request))
         return completions
 
-    async def _wait_for_news(self, unfinished: dict[int, Request], has_had_news: bool) -> None:
-        """A reply's end cuts any pause short, and its first token comes after none."""
+    async def _wait_for_news(self, unfinished: dict[int, Request], may_pause: bool) -> None:
+        """A reply's end cuts any pause short."""
         pause = min(self._model.stats.running * _PAUSE_PER_SEQUENCE, _LONGEST_PAUSE)
-        if has_had_news and pause >= _SHORTEST_PAUSE:
+        if may_pause and pause >= _SHORTEST_PAUSE:
             await self._sleep(pause)
             return
         for index in unfinished.keys() - self._listened_to:
@@ -147,11 +149,10 @@ class Answer:
         self._last_write = time.monotonic()
 
     def _completion(self, request: Request) -> Completion:
-        if (completion := request.result()).finish_reason != "cancelled":
-            return completion
-        if self._has_client_left:
+        """Only a client that leaves cancels a reply, or the end of the server, which the service knows of."""
+        if (completion := request.result()).finish_reason == "cancelled":
             raise ClientDisconnect
-        raise ApiError(503, "the server was stopped before the reply had ended")
+        return completion
 
     async def _watch_client(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":

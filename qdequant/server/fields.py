@@ -4,7 +4,16 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    FailFast,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from qdequant.models.checkpoint.sampling_defaults import ALL_TOKENS, with_file_defaults
 from qdequant.server.errors import ApiError, unsupported
@@ -63,7 +72,7 @@ class Sampling(Fields):
 
     model: str | None = Field(None, max_length=1024)
     stream: bool = False
-    max_tokens: int | None = Field(None, ge=_NO_LIMIT)
+    max_tokens: int | None = Field(None, ge=_NO_LIMIT, validation_alias=AliasChoices("max_tokens", "n_predict"))
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -71,32 +80,34 @@ class Sampling(Fields):
     seed: int | None = Field(None, ge=-(2**63))
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    repeat_penalty: float | None = None
-    repetition_penalty: float | None = None
+    repeat_penalty: float | None = Field(None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty"))
     logit_bias: dict[str, Any] | None = None
-    stop: Annotated[ListOf[str], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] = []
+    stop: Annotated[list[Any], BeforeValidator(lambda stop: stop if isinstance(stop, list) else [stop])] = []
     stop_token_ids: ListOf[int] = []
     ignore_eos: bool = False
     json_schema: dict[str, Any] | None = None
     grammar: str | None = None
 
+    @property
+    def has_stop_text(self) -> bool:
+        return any(isinstance(stop, str) and stop for stop in self.stop)
+
     def options(self, defaults: Mapping[str, Any], stop_tokens: frozenset[int]) -> dict[str, Any]:
         """The options of `Model.submit`."""
-        same = "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "logit_bias"
+        same = "temperature", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty", "logit_bias"
         given = {name: getattr(self, name) for name in same} | {
             "max_tokens": None if self.max_tokens == _NO_LIMIT else self.max_tokens,
             "top_k": ALL_TOKENS if self.top_k in (0, -1) else self.top_k,
             "seed": self.seed % 2**64 if self.seed is not None and self.seed < _NO_SEED else self.seed,
-            "repeat_penalty": self.repetition_penalty if self.repeat_penalty is None else self.repeat_penalty,
             "schema": self.json_schema,
             "grammar": self.grammar or None,
         }
         options = {**defaults, **without_none(given)}
         if self.seed == _NO_SEED:
             del options["seed"]
-        texts = [text for text in self.stop if text]
-        options["stop"] = [*texts, *self.stop_token_ids, *(() if self.ignore_eos else stop_tokens)]
-        if self.ignore_eos and texts:  # beside a stop text the file's stop ids always count, so they must not be drawn
+        stops = [stop for stop in self.stop if stop != ""]
+        options["stop"] = [*stops, *self.stop_token_ids, *(() if self.ignore_eos else stop_tokens)]
+        if self.ignore_eos and self.has_stop_text:  # beside a text the file's stop ids always count, so ban them
             options["logit_bias"] = options.get("logit_bias", {}) | dict.fromkeys(stop_tokens, -math.inf)
         return options
 

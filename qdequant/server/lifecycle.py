@@ -15,7 +15,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from qdequant.errors import NoDeviceError
-from qdequant.models.model import Model
+from qdequant.server.service import Service
 
 _IDLE_SECONDS = 120
 """Longer than clients and balancers keep an idle connection, so that none sends on one that we are just closing."""
@@ -52,18 +52,20 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
 
 
-def run(app: ASGIApp, model: Model, listener: socket.socket, drain_seconds: float, greet: Callable[[], None]) -> None:
+def run(
+    app: ASGIApp, service: Service, listener: socket.socket, drain_seconds: float, greet: Callable[[], None]
+) -> None:
     """Serves until a signal has come and the requests have ended. Raises if the GPU fails."""
     _allow_many_connections()
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # or each full collection would walk the vocabulary, while the engine stands still
-    _Server(app, model, drain_seconds, greet).run([listener])
-    if model.failure.done():
-        raise NoDeviceError(f"the GPU has failed: {model.failure.result()}")
+    _Server(app, service, drain_seconds, greet).run([listener])
+    if (failure := service.served.model.failure).done():
+        raise NoDeviceError(f"the GPU has failed: {failure.result()}")
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, model: Model, drain_seconds: float, greet: Callable[[], None]) -> None:
+    def __init__(self, app: ASGIApp, service: Service, drain_seconds: float, greet: Callable[[], None]) -> None:
         config = uvicorn.Config(
             app,
             http="h11",  # which bounds the size of the headers
@@ -77,7 +79,8 @@ class _Server(uvicorn.Server):
             timeout_keep_alive=_IDLE_SECONDS,
         )
         super().__init__(config)
-        self._model, self._drain_seconds, self._greet, self._deadline = model, drain_seconds, greet, math.inf
+        self._service, self._failure = service, service.served.model.failure
+        self._drain_seconds, self._greet, self._deadline = drain_seconds, greet, math.inf
         self._stalls: dict[asyncio.Transport, tuple[int, float]] = {}
         """For each connection with unsent bytes, how many they are, and since when."""
 
@@ -88,7 +91,7 @@ class _Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_PER_SECOND == 0:
             self._drop_stalled()
-        return await super().on_tick(counter) or self._model.failure.done()
+        return await super().on_tick(counter) or self._failure.done()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """The first signal drains, and a second ends the replies at once."""
@@ -97,9 +100,9 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         draining = asyncio.create_task(super().shutdown(sockets))
-        while not (draining.done() or self._model.failure.done()) and time.monotonic() < self._deadline:
+        while not (draining.done() or self._failure.done()) and time.monotonic() < self._deadline:
             await asyncio.wait([draining], timeout=_POLL_SECONDS)
-        await asyncio.to_thread(self._model.close)
+        await asyncio.to_thread(self._service.stop)
         await asyncio.wait([draining], timeout=_SECONDS_FOR_LAST_WORDS)
         for connection in list(self.server_state.connections):  # those of clients that do not read, or do not send
             connection.transport.abort()

@@ -31,7 +31,7 @@ _CLIENT_LEFT = 499
 _MAX_HELD_BYTES = 16 * MAX_BODY_BYTES
 _MAX_QUERY_BYTES = 4 * 2**20
 """A query encodes all its text, while a prompt is given up soon after it passes the context."""
-_SMALL_BODY_BYTES, _THREADS, _THREADS_FOR_LARGE_BODIES = 2**18, 32, 2
+_SMALL_BODY_BYTES, _THREADS, _THREADS_FOR_LARGE_BODIES = 2**18, 32, 4
 
 _Result = TypeVar("_Result")
 _log = logging.getLogger(__name__)
@@ -48,6 +48,12 @@ class Service:
         # Large bodies take turns, which bounds their memory, and keeps the small ones from waiting behind them.
         self._threads = ThreadPoolExecutor(_THREADS, "qdequant-request")
         self._threads_for_large = ThreadPoolExecutor(_THREADS_FOR_LARGE_BODIES, "qdequant-large-request")
+        self._is_stopped = False
+
+    def stop(self) -> None:
+        """Ends all replies, and waits for the engine."""
+        self._is_stopped = True
+        self.served.model.close()
 
     async def work_on_body(self, http: HttpRequest, most_bytes: int, work: Callable[[Any], _Result]) -> _Result:
         with self._held_bytes.share() as held_bytes:
@@ -73,6 +79,8 @@ class Service:
     def api_error(self, error: Exception) -> ApiError:
         if (failure := self.served.model.failure).done():
             return ApiError(500, f"the GPU has failed, and the server is ending: {failure.result()}")
+        if self._is_stopped:
+            return ApiError(503, "the server was stopped before the reply had ended")
         if isinstance(error, ApiError):
             return error
         if isinstance(error, ClientDisconnect):

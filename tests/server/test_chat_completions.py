@@ -56,6 +56,8 @@ def test_a_tool_calling_loop(server, stream):
         ("one;two", {"stop": ";t"}, "one", "stop"),
         ("one", {"stop": []}, "one", "stop"),
         ("QJZ", {"extra_body": {"stop_token_ids": [TOKENS.index("J")]}}, "Q", "stop"),
+        ("QJZ", {"stop": [TOKENS.index("J")]}, "Q", "stop"),
+        ("QJZ", {"extra_body": {"n_predict": 2}}, "QJ", "length"),
         ("QJ", {"extra_body": {"stop_token_ids": [TOKENS.index("Z")]}}, "QJ", "stop"),
         ("QJZ", {"max_tokens": 1, "max_completion_tokens": 2}, "QJ", "length"),
         ("Q", {"max_tokens": 3, "extra_body": {"ignore_eos": True}}, "Q<|im_end|>Q", "length"),

@@ -1,10 +1,12 @@
 """Bodies in the shapes that Codex CLI, Claude Code, Open WebUI and lm-evaluation-harness send. The texts are ours."""
 
 import json
+import re
 
 from tests.server.running import CONTEXT, TOKENS, user
-from tests.server.scripted import say
+from tests.server.scripted import DEFAULT_REPLY, say
 from tests.server.weather import call_text
+from tests.support import ROOT
 
 COMMAND = {
     "$schema": "https://json-schema.org/draft/2020-12/schema",
@@ -52,6 +54,12 @@ def codex_body(*items):
         "text": {"verbosity": "low"},
         "client_metadata": {"x-codex-installation-id": "1"},
     }
+
+
+def test_the_manuals_example_runs(server, capsys):
+    (example,) = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs" / "server.md").read_text("utf-8"), re.M | re.S)
+    exec(example.replace("http://127.0.0.1:8080", server.url), {})
+    assert capsys.readouterr().out.split() == [DEFAULT_REPLY] * 3
 
 
 def test_codex(server):

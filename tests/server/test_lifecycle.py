@@ -2,6 +2,8 @@
 
 import json
 import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
@@ -134,3 +136,24 @@ def test_if_the_gpu_fails_requests_get_500_and_the_process_ends_with_an_error(mo
         assert list(responses)[-1].response.error.code == "server_error"
         assert server.process.wait(PATIENCE) == 1
         assert server.log == "qdequant: the GPU has failed: an illegal memory access was encountered\n"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the process's metrics")
+def test_many_clients_of_which_a_tenth_leave_get_no_error_and_leave_memory_flat(model_path):
+    def ask(number):
+        path, leaves = list(KEEP_ALIVES)[number % 4], number % 10 == 0
+        with server.sent(path, body_for(path, f"{number:0200}{FOREVER * leaves}", stream=True)) as connection:
+            response = connection.getresponse()
+            assert response.status == 200
+            assert response.read(2000) if leaves else b'"error":{' not in response.read()
+
+    with Server(model_path, "--capacity", "32768") as server, ThreadPoolExecutor(128) as clients:
+        resident = []
+        for first in range(0, 6000, 2000):
+            list(clients.map(ask, range(first, first + 2000)))
+            server.wait_for(admitted=0, running=0)
+            resident.append(server.metric("process_resident_memory_bytes"))
+        counts = [server.metric("qdequant_requests_total", status=status) for status in ("200", "499")]
+        assert (counts, server.log) == ([5400, 600], "")
+        assert resident[-1] - resident[-2] < 2000 * 2048

@@ -126,6 +126,7 @@ def filled(start, item, end):
     return start + item * ((MAX_BODY_BYTES - 100) // len(item)) + end
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
 def test_the_largest_bodies_are_refused_under_a_cap_on_memory(model_path):
     import resource

@@ -48,7 +48,7 @@ def test_it_prints_what_it_chose(server):
     assert server.greeting.splitlines() == [
         "model: tiny, with a context of 512 of the model's 131,072 tokens",
         "cache: 512 tokens, for up to 2 sequences at once",
-        "sampling: temperature 3, top_k 7, top_p 0.95, min_p 0.05, max_tokens 3",
+        "sampling: temperature 3, top-k 7, top-p 0.95, min-p 0.05",
         f"listening without a key on http://127.0.0.1:{server.port}",
     ]
 

@@ -72,7 +72,7 @@ class Completions(ChoicesExchange):
         body, model = self._body, self._served.model
         options = body.options(self._served.defaults, model.stop_tokens)
         options |= {"logprobs": body.logprobs, "schema": body.reply_schema()}
-        if self._scores_prompts and body.max_tokens == 1 and not any(body.stop):
+        if self._scores_prompts and body.max_tokens == 1 and not body.has_stop_text:
             # Harnesses ask for one token and drop the last score unseen, so even a stop token must have its own.
             self._shown_stops, options["stop"] = frozenset(options["stop"]), ()
         requests = model.submit_all([prompt for prompt in self._prompts for _ in range(body.n)], **options)
