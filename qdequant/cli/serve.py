@@ -100,11 +100,12 @@ def _name_of(path: str) -> str:
 def _greeting(served: Served, url: str, has_key: bool) -> str:
     model = served.model
     whole_context = f" of the model's {model.context_length:,}" if served.context < model.context_length else ""
-    temperature, top_k, top_p, min_p = (served.defaults[name] for name in ("temperature", "top_k", "top_p", "min_p"))
+    temperature, top_p, min_p = (served.defaults[name] for name in ("temperature", "top_p", "min_p"))
+    top_k = min(served.defaults["top_k"], model.vocab_size)
     lines = [
         f"model: {printable(served.name)}, with a context of {served.context:,}{whole_context} tokens",
         f"cache: {counted(model.capacity, 'token')}, for up to {counted(model.max_sequences, 'sequence')} at once",
-        f"sampling: temperature {temperature:g}, top-k {min(top_k, model.vocab_size)}, top-p {top_p:g}, min-p {min_p:g}",
+        f"sampling: temperature {temperature:g}, top-k {top_k}, top-p {top_p:g}, min-p {min_p:g}",
         f"listening {'with' if has_key else 'without'} a key on {url}",
     ]
     return "\n".join(lines)

@@ -73,6 +73,7 @@ def test_a_chat_draws_as_the_library_does_with_the_same_logprobs(server, model):
         ]
 
 
+@pytest.mark.slow
 def test_a_requests_own_options_come_first(server, model):
     options = {"temperature": 1.5, "top_k": 30, "min_p": 0.0, "repeat_penalty": 9.0, "logit_bias": {"40": 4}, "seed": 2}
     (expected,) = model.complete(["Hello"], **DEFAULTS | options | {"max_tokens": 4})
