@@ -38,13 +38,13 @@ class Outcome(NamedTuple):
     accuracy: float
 
 
-def evaluate(server: Server, python: str, tasks: Path, name: str, **model: object) -> list[Any]:
+def evaluate(server: Server, python: str, tasks: Path, name: str, *flags: str, **model: object) -> list[Any]:
     """Runs the harness on a task, and gives its logged samples in the questions' order."""
     model |= {"model": "any", "base_url": f"http://{HOST}:{server.port}/v1/completions", "timeout": 3600}
     with tempfile.TemporaryDirectory() as folder:
         command = [python, "-m", "lm_eval", "--model", "local-completions", "--tasks", name, "--log_samples"]
         command += ["--model_args", ",".join(f"{key}={value}" for key, value in model.items())]
-        command += ["--include_path", str(tasks), "--output_path", folder]
+        command += ["--include_path", str(tasks), "--output_path", folder, *flags]
         # Unless it is offline, the harness reports each data set that it loads, local ones too.
         subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": folder}, check=True)
         (log,) = Path(folder).rglob("samples_*.jsonl")
@@ -75,7 +75,7 @@ def run(model: Path, peer: Path, python: str, limit: int | None, flags: Sequence
     with tempfile.TemporaryDirectory() as folder:
         tasks = write_tasks(Path(folder), limit)
         with servers.qdequant_serve(model, flags) as server:
-            questions = evaluate(server, python, tasks, CHOICE, tokenizer_backend="remote", batch_size=4)
+            questions = evaluate(server, python, tasks, CHOICE, "--batch_size", "4")
             likelihoods = [[float(value) for value, _ in question["filtered_resps"]] for question in questions]
             ours = Outcome(*generated(server, python, tasks), likelihoods, _mean(questions, "acc"))
         with servers.llama_server(peer, model, ["--ctx-size", "1024"]) as server:

@@ -14,19 +14,21 @@ from benchmarks.servers import HOST, ServerError
 
 _SECONDS_FOR_A_REPLY = 600
 _ERROR_BYTES = 500
+_CHARACTERS_PER_TOKEN = 6
+"""In the made-up vocabulary, on average."""
 
 
 class Request(NamedTuple):
     body: Mapping[str, Any]
     leave_after: int | None = None
-    """The number of the reply's characters at which the client hangs up."""
+    """The number of tokens after which the client hangs up, as far as it can tell them from their text."""
 
 
 @dataclass
 class Reply:
     first_token_seconds: float | None = None
     """From the start of connecting to the first event that has text."""
-    characters: int = 0
+    estimated_tokens: int = 0
     usage: Mapping[str, Any] | None = None
     """The server's own count, since an event may have several tokens."""
     was_dropped: bool = False
@@ -67,7 +69,7 @@ async def _reply(port: int, request: Request) -> Reply:
                 writer.write(head.encode() + body)
                 async for event in _events(reader):
                     _note(reply, event, start)
-                    if request.leave_after is not None and reply.characters >= request.leave_after:
+                    if request.leave_after is not None and reply.estimated_tokens >= request.leave_after:
                         reply.was_dropped = True
                         break
             finally:
@@ -81,9 +83,9 @@ def _note(reply: Reply, event: Mapping[str, Any], start: float) -> None:
     if "error" in event:
         raise ServerError(event["error"])
     reply.usage = event.get("usage") or reply.usage
-    reply.characters += sum(len(choice["delta"].get("content") or "") for choice in event["choices"])
-    if reply.characters and reply.first_token_seconds is None:
-        reply.first_token_seconds = time.perf_counter() - start
+    if text := event["choices"] and event["choices"][0]["delta"].get("content"):
+        reply.estimated_tokens += max(round(len(text) / _CHARACTERS_PER_TOKEN), 1)
+        reply.first_token_seconds = reply.first_token_seconds or time.perf_counter() - start
 
 
 async def _events(reader: asyncio.StreamReader) -> AsyncIterator[Any]:

@@ -3,7 +3,6 @@
 import argparse
 import datetime
 import shlex
-import statistics
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -51,7 +50,8 @@ def run(path: Path, work: Work, plan: Plan, peer: Path | None) -> Iterator[Table
     with servers.qdequant_serve(path, plan.flags) as server:
         for clients in sorted({count for part in plan.parts for count in counts.get(part, ())}):
             ours.rows.append({"clients": clients} | work.measure(server, clients))
-        yield ours
+        if ours.rows:
+            yield ours
         if "schema" in plan.parts:
             schema.rows += [{"clients": count} | work.measure(server, count, SCHEMA) for count in plan.schema_clients]
             yield schema
@@ -84,8 +84,7 @@ def complete_speed(path: Path, work: Work, sequences: int) -> Row:
 
 def endurance(server: Server, work: Work, clients: int, count: int) -> Iterator[Row]:
     """A row for each stage, after which the server must come to rest."""
-    warm_up = work.send(server, clients, clients)
-    half = int(statistics.median(reply.characters for reply in warm_up.replies)) // 2
+    half = work.reply_tokens // 2
     for stage in range(_STAGES):
         numbers = range(count * stage // _STAGES, count * (stage + 1) // _STAGES)
         requests = (work.request()._replace(leave_after=None if n % _DROPPED_ONE_IN else half) for n in numbers)

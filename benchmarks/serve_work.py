@@ -34,7 +34,7 @@ class Work:
     prompt_tokens: int = 512
     reply_tokens: int = 256
     rounds: int = 4
-    """Requests for each client, of whom a few make as many as four would."""
+    """Requests for each client. Fewer than four clients make as many as four would."""
 
     def __str__(self) -> str:
         return f"streamed chats with fresh prompts of {self.prompt_tokens} tokens and replies of {self.reply_tokens}"
@@ -58,7 +58,7 @@ class Work:
         found = tuple((reply.usage or {}).get(key) for key in ("prompt_tokens", "completion_tokens"))
         if found != (expected := (self.prompt_tokens, self.reply_tokens)):
             return f"the prompt and the reply must have {expected} tokens, found {found}"
-        return None if reply.characters else "the reply has no text"
+        return None if reply.estimated_tokens else "the reply has no text"
 
     def send(self, server: Server, clients: int, count: int, schema: Mapping[str, Any] | None = None) -> Load:
         """Raises unless every reply is whole."""

@@ -79,7 +79,9 @@ def usage(reply_tokens):
     return events({"choices": [], "usage": {"prompt_tokens": 20, "completion_tokens": reply_tokens}})
 
 
-TEXT = b": waiting\n\n" + events(*({"choices": [{"delta": {"content": text}}]} for text in (None, "héé", "llo")))
+TEXT = b": waiting\n\n" + events(
+    *({"choices": [{"delta": {"content": text}}]} for text in (None, "é", " three longer word"))
+)
 DONE = b"data: [DONE]\n\n"
 WORK = Work(VOCAB_SIZE, prompt_tokens=20, reply_tokens=5)
 
@@ -87,13 +89,13 @@ WORK = Work(VOCAB_SIZE, prompt_tokens=20, reply_tokens=5)
 def test_each_request_is_sent_once_and_read_whole():
     with answering(TEXT + usage(5) + DONE) as server:
         load = WORK.send(server, clients=3, count=7)
-    assert [(reply.characters, reply.was_dropped) for reply in load.replies] == [(6, False)] * 7
+    assert [(reply.estimated_tokens, reply.was_dropped) for reply in load.replies] == [(4, False)] * 7
 
 
 def test_a_client_leaves_where_it_is_told():
     with answering(TEXT + usage(5) + DONE) as server:
-        (reply,) = run_load(server.port, [Request({}, leave_after=2)], clients=1).replies
-    assert (reply.characters, reply.was_dropped, reply.usage, WORK.fault(reply)) == (3, True, None, None)
+        (reply,) = run_load(server.port, [Request({}, leave_after=1)], clients=1).replies
+    assert (reply.estimated_tokens, reply.was_dropped, reply.usage, WORK.fault(reply)) == (1, True, None, None)
 
 
 @pytest.mark.parametrize(
@@ -148,8 +150,7 @@ def test_all_parts_run_on_both_servers(toy):
     sizes = {"clients": [2], "schema_clients": [2], "endurance_clients": 2, "endurance_requests": 10}
     plan = serve.Plan(**sizes, flags=["--capacity", "512", "--max-sequences", "2"])
     work = Work(VOCAB_SIZE, prompt_tokens=12, reply_tokens=4, rounds=1)
-    *tables, targets = serve.run(toy, work, plan, Path(FOLDER))
-    print(*(table.markdown() for table in (*tables, targets)), sep="\n\n")
+    *_, targets = serve.run(toy, work, plan, Path(FOLDER))
     measured = {row["figure"]: row["measured"] for row in targets.rows}
     assert (measured["errors"], measured["sequences left"], measured["% dropped"]) == (0, 0, 10)
     assert all(measured[f"times {peer}"] > 0 for peer in ("llama-server", "Model.complete"))
