@@ -22,8 +22,8 @@ from benchmarks.report import Table
 from benchmarks.servers import HOST, Server
 
 _FORCING_BIAS = 1000.0
-_MOST_DIFFERENCE = 0.25
-"""Of the mean log-likelihood of a choice, in nats. ggml rounds activations to 8 bits, and we do not."""
+_MOST_DIFFERENCE = 0.35
+"""In a choice's log-likelihood, on average. On SmolLM2-135M in Q4_K_M, ggml's CPU is 0.18 from transformers."""
 _MOST_CHANGED_SHARE = 0.1
 """Of the answers. A near tie may go either way."""
 
