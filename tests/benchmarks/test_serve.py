@@ -5,14 +5,18 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
 import pytest
 
+import benchmarks
 import qdequant
 from benchmarks import harness, made_up_vocabulary, serve, serve_peer, serve_targets, shaped_models
 from benchmarks.load import Request, run_load
+from benchmarks.record import Record
+from benchmarks.report import Table
 from benchmarks.serve_work import MEDIAN, SPEED, TAIL, Work
 from benchmarks.servers import HOST, Server, ServerError
 from qdequant.files.gguf_file import model_of
@@ -135,6 +139,22 @@ def test_each_figure_has_its_own_target():
     ).rows
     met = "yes no yes  no yes no  yes  no  yes yes yes yes no yes"
     assert [row["must met"] for row in rows] == met.split()
+
+
+def test_a_run_that_fails_keeps_its_tables(toy, tmp_path, monkeypatch):
+    def fails(path, work, plan, peer):
+        yield Table("first", "", [{"reply": work.reply_tokens, "parts": plan.parts, "flags": plan.flags}])
+        raise ServerError("fault")
+
+    machine = SimpleNamespace(hardware=dict, versions=lambda options: {})
+    monkeypatch.setattr(benchmarks, "machine", machine, raising=False)
+    monkeypatch.setattr(serve, "SHAPE", "toy")
+    monkeypatch.setattr(serve, "run", fails)
+    folders = ["--vectors", str(tmp_path / "vectors.gguf"), "--out", str(tmp_path)]
+    with pytest.raises(ServerError):
+        serve.main([*folders, "--reply", "8", "--parts", "schema", "--flags=--k-bits 4"])
+    saved = Record.load(tmp_path / "serve.json").row("first")
+    assert saved == {"reply": 8, "parts": ["schema"], "flags": ["--k-bits", "4"]}
 
 
 def test_equal_scores_do_not_hide_other_answers():
