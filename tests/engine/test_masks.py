@@ -125,10 +125,11 @@ def test_the_end_of_a_constraint_ends_only_its_request_and_frees_it(ending, erro
 def test_an_error_just_before_a_mask_is_started_leaves_no_request_waiting_for_it():
     rig = Rig("full")
     rig.submit([[3, 4]], 5)  # which gets the error
+    rig.submit([[5, 6]], 50)  # which keeps the engine from pausing
     (request,) = rig.submit([[1, 2]], 5, rules=Rules())
     with raising(MemoryError(), lambda frame: frame.f_code.co_name == "must_wait" and rig.engine._masks._latest):
         rig.step()
-    rig.run()
+    rig.step(10)
     rig.check([request])
 
 

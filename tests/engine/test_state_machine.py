@@ -95,6 +95,13 @@ class Traffic(RuleBasedStateMachine):
     def constrain(self, prompts, most, stop, rules):
         self.submit(prompts, most, stop, rules)
 
+    @rule(prompts=st.tuples(PROMPTS, PROMPTS), is_batched=st.booleans(), steps=st.integers(2, 4 + 2 * MAX_WAITS))
+    def make_a_mask_late(self, prompts, is_batched, steps):
+        """That takes two calls at the right time, which the other rules seldom bring about."""
+        self.submit(prompts[:1], 20, ())
+        self.submit(prompts[1:], 6, (), Rules(delays=(0, 0, MAX_WAITS + 3), is_batched=is_batched))
+        self.rig.step(steps)
+
     def submit(self, prompts, most, stop, rules=None):
         call, seed = Call(), len(self.requests) % 2
         self.requests += self.rig.add(
@@ -161,9 +168,10 @@ class Traffic(RuleBasedStateMachine):
         for _ in range(sum(steps_per_row * (request.end + 2) for request in rig.engine._requests) + 2):
             if not rig.engine.has_work:
                 return
-            launched, was_busy = len(rig.steps), rig.threads.is_busy
+            before, was_busy = (len(rig.steps), len(rig.threads.sizes)), rig.threads.is_busy
             rig.step()
-            idle = 0 if len(rig.steps) > launched or was_busy else idle + 1
+            has_moved = (len(rig.steps), len(rig.threads.sizes)) != before
+            idle = 0 if has_moved or was_busy or rig.threads.is_busy else idle + 1
             assert idle <= MAX_IDLE_STEPS
         assert not rig.engine.has_work
 

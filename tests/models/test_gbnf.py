@@ -48,6 +48,7 @@ def texts_of(grammar):
 
 @settings(max_examples=60)
 @given(EXPRESSIONS, EXPRESSIONS, EXPRESSIONS, EXPRESSIONS)
+@example(('"é"', "é"), ('"é"', "é"), ('("a" | "aa-")', "a|aa-"), ('""', ""))
 def test_a_grammar_with_recursion_takes_exactly_its_texts(first, other, repeated, last):
     """Its recursion takes no character of TEXTS, but cuts it into lexemes."""
     rules = f"root ::= head ({repeated[0]} cut)* tail\nhead ::= {first[0]} cut | {other[0]}\ntail ::= cut {last[0]}"
