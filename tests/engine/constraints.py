@@ -121,6 +121,6 @@ class SteppedThreads:
             job.run()
             self.sizes.append(len(members))
             for each in members:
-                each.seconds, each.batch_seconds = seconds / len(members), seconds * (each is not job)
+                each.seconds = seconds / len(members)
             del self._steps_left[job]
         sys.settrace(tracer)

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Sequence
 from qdequant.models.engine.request import Constraint, Mask, ParallelFill
 
 _POOL_THREADS = 4
+_MAX_SHARE_SECONDS = 0.005
+"""Only the wall clock can time a batch, and a pause of the whole process is not its jobs' fault."""
 
 
 class MaskJob:
@@ -24,7 +26,7 @@ class MaskJob:
         self.result: Mask | BaseException | None = None
         self.seconds = 0.0
         """What it took, or its share of what its batch took."""
-        self.batch_seconds = 0.0
+        self.batch_size = 1
 
     @property
     def is_started(self) -> bool:
@@ -45,8 +47,8 @@ class MaskJob:
         # The first clock also counts waits for the GIL, and on some systems the second moves in long ticks.
         self.finish(result, min(time.perf_counter() - start, time.thread_time() - own_start))
 
-    def finish(self, result: Mask | BaseException | None, seconds: float, batch_seconds: float = 0) -> None:
-        self.result, self.seconds, self.batch_seconds = result, seconds, batch_seconds
+    def finish(self, result: Mask | BaseException | None, seconds: float, batch_size: int = 1) -> None:
+        self.result, self.seconds, self.batch_size = result, seconds, batch_size
         self.is_done = True
         self._unfinished.release()
 
@@ -69,7 +71,7 @@ class MaskBatch:
             results = [error] * len(jobs)
         seconds = time.perf_counter() - start
         for job, result in zip(jobs, results, strict=True):
-            job.finish(result, seconds / len(jobs), seconds)
+            job.finish(result, min(seconds / len(jobs), _MAX_SHARE_SECONDS), len(jobs))
 
 
 class MaskThreads:

@@ -16,8 +16,9 @@ MAX_WAITS = 5
 """A step then goes on without its late masks. By counting waits, a pause of the whole process makes none late."""
 _FREE_SECONDS, _MAX_DEBT = 0.001, 0.015
 """What a mask takes beyond the first is a debt, which quick ones pay back. Past the second, its request is slow."""
-_QUICK_SECONDS, _QUICK_BATCH_SECONDS = 0.0005, 0.003
-"""After a mask or a batch that took longer, the next mask is made alone, which shows whose time it was."""
+_QUICK_SECONDS = 0.0005
+_USUAL_SECONDS, _BATCH_SLACK_SECONDS = 0.0001, 0.002
+"""After a mask that was not quick, or a batch past its slack, the next is made alone, which shows whose time it was."""
 
 
 class _Latest(NamedTuple):
@@ -97,7 +98,7 @@ class Masks:
     def _was_quick(self, request: EngineRequest) -> bool:
         if (latest := self._latest.get(request)) is None:
             return False
-        return latest.job.seconds < _QUICK_SECONDS and latest.job.batch_seconds < _QUICK_BATCH_SECONDS
+        return latest.job.seconds < min(_QUICK_SECONDS, _USUAL_SECONDS + _BATCH_SLACK_SECONDS / latest.job.batch_size)
 
     def _debt(self, request: EngineRequest) -> float:
         latest = self._latest.get(request)
