@@ -32,13 +32,8 @@ class Answer:
     """As a context, it cancels the replies when it ends, and as soon as the client leaves."""
 
     def __init__(self, model: Model, exchange: Exchange, requests: list[Request], receive: Receive, send: Send) -> None:
-        self._model, self._exchange, self._requests, self._receive, self._send = (
-            model,
-            exchange,
-            requests,
-            receive,
-            send,
-        )
+        self._model, self._exchange, self._requests = model, exchange, requests
+        self._receive, self._send = receive, send
         self._loop, self._alarm = asyncio.get_running_loop(), asyncio.Event()
         self._wake = functools.partial(self._loop.call_soon_threadsafe, self._alarm.set)
         self._listened_to: set[int] = set()
@@ -161,8 +156,6 @@ class Answer:
         self._cancel()
 
     def _cancel(self) -> None:
-        for request in (
-            *reversed(self._requests),
-            *self._exchange.scores,
-        ):  # the waiting ones first, or they would start
+        """The waiting ones go first, or they would start in the others' place."""
+        for request in reversed([*self._requests, *self._exchange.scores]):
             request.cancel()

@@ -32,6 +32,12 @@ from qdequant.server.wire import named_event, new_id
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: \w+=[^;\n]*;)*\s*")
 """Claude Code begins its system prompt with this. It differs in each request, so no prefix would ever be cached."""
 _MODES = {"auto": "auto", "any": "required", "none": "none"}
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "answer": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+"""For each kind of part, the type of its deltas and the key of their text."""
 _SIGNATURE = "unsigned"
 """Some clients send thinking back only if it has a signature."""
 
@@ -249,27 +255,20 @@ class Messages(ChatExchange):
         return {"stop_reason": reason, "stop_sequence": completion.stop_text if reason == "stop_sequence" else None}
 
 
-_DELTAS = {
-    "reasoning": ("thinking_delta", "thinking"),
-    "answer": ("text_delta", "text"),
-    "call": ("input_json_delta", "partial_json"),
-}
-
-
 def _empty_block(part: Part) -> dict[str, Any]:
     if part.kind == "call":
         return {"type": "tool_use", "id": part.call_id, "name": part.name, "input": {}}
-    return (
-        {"type": "text", "text": ""} if part.kind == "answer" else {"type": "thinking", "thinking": "", "signature": ""}
-    )
+    if part.kind == "reasoning":
+        return {"type": "thinking", "thinking": "", "signature": ""}
+    return {"type": "text", "text": ""}
 
 
 def _block(part: Part) -> dict[str, Any]:
     if part.kind == "call":
         return _empty_block(part) | {"input": json.loads(part.text, parse_float=_nearest_float)}
-    return _empty_block(part) | (
-        {"text": part.text} if part.kind == "answer" else {"thinking": part.text, "signature": _SIGNATURE}
-    )
+    if part.kind == "reasoning":
+        return {"type": "thinking", "thinking": part.text, "signature": _SIGNATURE}
+    return {"type": "text", "text": part.text}
 
 
 def _nearest_float(text: str) -> float:

@@ -111,12 +111,10 @@ class Responses(ChatExchange):
         return events
 
     def _text_item(self, status: str, content: list[dict[str, Any]]) -> dict[str, Any]:
-        own = (
-            {"type": "message", "role": "assistant"}
-            if self._open_kind == "answer"
-            else {"type": "reasoning", "summary": []}
-        )
-        return {"id": self._open_id, **own, "status": status, "content": content}
+        item = {"id": self._open_id, "status": status, "content": content}
+        if self._open_kind == "answer":
+            return item | {"type": "message", "role": "assistant"}
+        return item | {"type": "reasoning", "summary": []}
 
     def _text_part(self, text: str) -> dict[str, Any]:
         further: dict[str, Any] = {"annotations": [], "logprobs": []} if self._open_kind == "answer" else {}

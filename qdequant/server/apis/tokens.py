@@ -25,16 +25,17 @@ class _DetokenizeBody(Fields):
 def tokenize(given: Mapping[str, Any], served: Served) -> dict[str, Any]:
     """Each server's name for the text comes with that server's default for the start token."""
     body, model = _TokenizeBody.read(given), served.model
-    text, add_special = (
-        (body.prompt, body.add_special_tokens) if body.content is None else (body.content, body.add_special)
-    )
-    if text is None:
+    if body.content is not None:
+        ids = model.encode(body.content, add_special=body.add_special, parse_special=body.parse_special)
+    elif body.prompt is not None:
+        ids = model.encode(body.prompt, add_special=body.add_special_tokens, parse_special=body.parse_special)
+    else:
         raise ApiError(400, "the body must have a text as 'content' or 'prompt', found neither", param="content")
-    ids = model.encode(text, add_special=add_special, parse_special=body.parse_special)
-    entries = {
-        token: {"id": token, "piece": _piece(model.token_bytes(token))} for token in set(ids) if body.with_pieces
-    }
-    return {"tokens": [entries.get(token, token) for token in ids], "count": len(ids), "max_model_len": served.context}
+    answer = {"tokens": ids, "count": len(ids), "max_model_len": served.context}
+    if body.with_pieces:
+        entries = {token: {"id": token, "piece": _piece(model.token_bytes(token))} for token in set(ids)}
+        answer["tokens"] = [entries[token] for token in ids]
+    return answer
 
 
 def detokenize(given: Mapping[str, Any], served: Served) -> dict[str, Any]:
