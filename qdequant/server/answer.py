@@ -50,6 +50,7 @@ class Answer:
 
     def __exit__(self, *error: object) -> None:
         self._watcher.cancel()
+        del self._watcher  # its traceback has this answer, so the replies would wait for the garbage collector
         self._cancel()
 
     async def wait(self) -> list[Completion]:
