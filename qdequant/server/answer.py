@@ -16,9 +16,9 @@ from qdequant.server.exchange import Exchange
 _KEEP_ALIVE_SECONDS = 5
 _MOST_DELTAS_ON_LOOP = 64
 """A longer backlog is written in a thread, as is an echoed prompt: with log-probabilities it would stall the loop."""
-_PAUSE_PER_SEQUENCE, _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.004, 0.05
+_PAUSE_PER_SEQUENCE, _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.008, 0.1
 """A write costs many times what a token does, and takes the GIL from the engine. So the more sequences run, the longer
-a stream gathers tokens after each write, and all together write about 1,000 times a second."""
+a stream gathers tokens after each write, and all together write about 500 times a second."""
 _EAGER_DELTAS = 3
 """No pause comes before so many are read, since a reply may begin with markers or with a part of a character."""
 _STREAM_HEADERS = [

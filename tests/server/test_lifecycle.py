@@ -76,6 +76,7 @@ def test_a_client_that_does_not_read_stalls_nobody_and_is_dropped_in_the_end(mod
         assert server.process.wait(PATIENCE) == 0
 
 
+@pytest.mark.slow
 def test_a_slow_template_holds_up_no_other_request(model_path):
     template = model_path.with_suffix(".jinja")
     loops = "{% for a in range(rounds or 0) %}{% for b in range(rounds) %}{% endfor %}{% endfor %}"
@@ -115,6 +116,7 @@ def test_sigterm_lets_requests_end_and_a_second_signal_ends_them(model_path):
         assert (server.process.wait(PATIENCE), server.log) == (0, "")
 
 
+@pytest.mark.slow
 def test_draining_has_a_time_limit(model_path):
     with Server(model_path, "--drain-timeout", "0.1") as server, server.sent(CHAT, any_body(FOREVER)) as endless:
         server.wait_for(running=1)

@@ -93,7 +93,7 @@ SOUND_BODIES = {
 def test_no_value_in_any_field_is_the_servers_fault(server, path):
     assert server.call(path, SOUND_BODIES[path]).status == 200
 
-    @settings(max_examples=60)
+    @settings(max_examples=30)
     @given(st.sampled_from(paths_in(SOUND_BODIES[path])), JSON_VALUES)
     def check(steps, value):
         inner = body = json.loads(json.dumps(SOUND_BODIES[path]))

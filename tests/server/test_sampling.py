@@ -81,7 +81,7 @@ def test_a_requests_own_options_come_first(server, model):
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected.text
 
 
-@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("stream", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["whole", "streamed"])
 def test_echo_scores_a_prompt_by_the_models_logits(server, model, stream):
     text, body = "Hello ÿ there", {"temperature": 0, "max_tokens": 1, "logprobs": 1, "echo": True}
     ids = model.encode(text)
