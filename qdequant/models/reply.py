@@ -110,10 +110,10 @@ class Reply:
         self._held.append(_HeldOutput(output, piece, bool(self._detokenizer and self._detokenizer.is_inside_character)))
         if self._stop_texts and self._stop_texts.add(piece):
             output = output._replace(finish_reason="stop")
-            self._give(self._stop_texts.num_safe_characters, is_last=True)
+            self._give(self._stop_texts.num_safe_characters, is_last=True, is_cut_off=True)
         else:
             end = self._stop_texts.num_safe_characters if self._stop_texts and not output.is_last else None
-            self._give(end, output.is_last)
+            self._give(end, output.is_last, is_cut_off=output.is_last and output.finish_reason != "stop")
         if self._parser and self._parser.is_complete:
             output = output._replace(finish_reason="stop")
         if output.is_last:
@@ -147,7 +147,7 @@ class Reply:
             stop_text=self._stop_texts.found if self._stop_texts else None,
         )
 
-    def _give(self, end: int | None, is_last: bool) -> None:
+    def _give(self, end: int | None, is_last: bool, is_cut_off: bool) -> None:
         """Makes a delta of the held tokens whose text ends by that character of the reply, or of all if it is None."""
         text, count = "".join(held.text for held in self._held), len(self._held)
         if end is not None:
@@ -161,15 +161,15 @@ class Reply:
         outputs = [held.output for held in self._held[:count] if held.output.token is not None]
         del self._held[:count]
         self._num_given_characters += len(text)
-        parsed = self._parse(text, len(outputs), is_last)
+        parsed = self._parse(text, len(outputs), is_last, is_cut_off)
         if outputs or any(parsed):
             self._deltas.append(delta := self._delta(outputs, parsed))
             self.unread.append(delta)
 
-    def _parse(self, text: str, num_tokens: int, is_last: bool) -> Parsed:
+    def _parse(self, text: str, num_tokens: int, is_last: bool, is_cut_off: bool) -> Parsed:
         if self._parser is None:
             return Parsed("", text, [])
-        was_in_reasoning, parsed = self._parser.is_in_reasoning, self._parser.add(text, is_last)
+        was_in_reasoning, parsed = self._parser.is_in_reasoning, self._parser.add(text, is_last, is_cut_off)
         if was_in_reasoning or self._parser.is_in_reasoning or parsed.reasoning:
             self._num_reasoning_tokens += num_tokens
         return parsed

@@ -27,8 +27,9 @@ SCRIPTS = {
         'table"}</tool_call>',
     ],
     "Q": ["Low", "▁tide"],
+    "R": ["<think>Oh", '<tool_call>{"name": "tide_table"}</tool_call>', "\n\n"],
 }
-CHARACTERS = [*'PQabcdefghijklmnopqrstuvwxyz:;=<>/_{}",', "▁", "\n", "1", "2"]
+CHARACTERS = [*'PQRabcdefghijklmnopqrstuvwxyz:;=<>/_{}",', "▁", "\n", "1", "2"]
 TEXTS = ["<s>", "</s>", *itertools.chain(*SCRIPTS.values()), *CHARACTERS]
 TEXTS = [text.replace(" ", "▁") for text in TEXTS] + [f"<|unused{i}|>" for i in range(bigram.SIZE - len(TEXTS))]
 TEMPLATE = (
@@ -87,6 +88,13 @@ def test_how_a_reply_ends(model, options, text, calls, reason):
     assert (reply.text, named_arguments(reply.tool_calls), reply.finish_reason) == (text, calls, reason)
     assert reply.stop_text == options.get("stop")
     assert (len(reply.tokens) == len(SCRIPTS["P"])) == ("tool_choice" in options)
+
+
+@pytest.mark.parametrize(("options", "calls"), [({}, [TABLE]), ({"max_tokens": 2}, [])], ids=["stops", "is cut off"])
+def test_a_call_in_open_reasoning_is_made_only_if_the_model_stops_there(model, options, calls):
+    reply = model.chat(ASK, tools=TOOLS, chat_template_kwargs={"last": "R"}, **options)
+    assert (named_arguments(reply.tool_calls), reply.text) == (calls, "")
+    assert reply.reasoning == "".join(SCRIPTS["R"][: 1 if calls else 2]).removeprefix("<think>")
 
 
 def test_choices_draw_as_the_prompts_of_one_call_and_have_their_own_ids(model):

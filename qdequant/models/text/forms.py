@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from qdequant.models.text.call_json import json_items, json_type, typed_json
@@ -33,8 +33,20 @@ class FormReader:
         self._scanner, self._tools = scanner, tools
         self._names = sorted(tools, key=len, reverse=True)
 
-    def read(self, form: str) -> Scan[list[Call] | None]:
-        """The form's calls, of which a divider has none. None if the text departs from it, where reading then stops."""
+    def read_any(self, forms: Sequence[str]) -> Scan[tuple[list[Call] | None, int]]:
+        """The calls of the first form that matches, of which a divider has none.
+
+        If no form matches, nothing is read, and it returns None and how far the closest one came.
+        """
+        reached = 0
+        for form in forms:
+            if (calls := (yield from self._read(form))) is not None:
+                return calls, 0
+            reached = max(reached, self._scanner.rewind())
+        return None, reached
+
+    def _read(self, form: str) -> Scan[list[Call] | None]:
+        """None if the text departs from the form, where reading then stops."""
         fields: dict[str, str] = {}
         try:
             for text, is_field in _words_of(form):

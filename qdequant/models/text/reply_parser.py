@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from qdequant.models.text.drafted_calls import DraftedCalls
 from qdequant.models.text.forms import Call, FormReader
 from qdequant.models.text.messages import CALL_ID, new_call_id
-from qdequant.models.text.scanner import Scan, Scanner
+from qdequant.models.text.scanner import UP_TO_A_MARKER, Scan, Scanner
 from qdequant.models.text.syntax import CallSyntax, ReasoningSyntax, marker_of
 from qdequant.models.text.tools import Tool
 
-_UP_TO_A_MARKER, _EVERYTHING = re.compile(r"[^<\[]*"), re.compile(r".*", re.DOTALL)
+_EVERYTHING = re.compile(r".*", re.DOTALL)
 _BETWEEN_MESSAGES = "\n\n"
 
 
@@ -97,17 +98,20 @@ class ReplyParser:
         self._reader, self._new_calls = FormReader(self._scanner, reply_format.tools), list[dict[str, Any]]()
         calls, reasoning = reply_format.calls, reply_format.reasoning
         self._call_forms = calls.forms if calls else ()
+        self._forms_in_reasoning: list[str] = []
         if calls and not (reply_format.has_ruled_calls or reply_format.has_fixed_answer):
             self._call_forms += calls.slips
+            self._forms_in_reasoning = list(filter(marker_of, self._call_forms))
         self._dividers = reasoning.dividers if reasoning else ()
         self._marked_forms = [form for form in (*self._call_forms, *self._dividers) if marker_of(form)]
-        self.is_in_reasoning = reply_format.is_in_reasoning
+        self.is_in_reasoning, self._is_cut_off = reply_format.is_in_reasoning, False
         self.is_complete = False
         """Whether the reply has the only call that it may have, and so is to end."""
         self._parsing = self._read_fixed_reply() if reply_format.has_fixed_answer else self._read_free_reply()
 
-    def add(self, text: str, is_last: bool = False) -> Parsed:
-        """All that this text settles."""
+    def add(self, text: str, is_last: bool = False, is_cut_off: bool = False) -> Parsed:
+        """All that this text settles. A reply is cut off if anything but the model ended it."""
+        self._is_cut_off = is_cut_off
         self._scanner.add(text, is_last)
         next(self._parsing, None)
         calls, self._new_calls = self._new_calls, []
@@ -140,7 +144,7 @@ class ReplyParser:
                 yield from scanner.take_space()
                 self._answer.add(scanner.commit())
             else:
-                yield from scanner.pass_run(_UP_TO_A_MARKER, self._answer.add)
+                yield from scanner.pass_run(UP_TO_A_MARKER, self._answer.add)
             if not (yield from scanner.peek()):
                 break
             if is_at_start and (yield from self._read_reasoning()):
@@ -154,33 +158,36 @@ class ReplyParser:
         self._answer.finish()
 
     def _read_reasoning(self) -> Scan[bool]:
-        """False if none begins here. A call inside it is only a draft."""
+        """False if none begins here."""
         scanner, syntax = self._scanner, self._format.reasoning
         if syntax is None or not ((yield from scanner.take(syntax.start)) or self.is_in_reasoning):
             return False
         self.is_in_reasoning = True
         self._reasoning.meet_marker(_BETWEEN_MESSAGES)
         scanner.commit()
-        while (yield from scanner.peek()) and not (yield from scanner.take(syntax.end)):
+        drafts = DraftedCalls(self._forms_in_reasoning, self._format.tools, self._reasoning.add)
+        while not (is_closed := (yield from scanner.take(syntax.end))) and (yield from scanner.peek()):
             scanner.advance(1)
-            yield from scanner.pass_run(_UP_TO_A_MARKER, self._reasoning.add)
+            yield from scanner.pass_run(UP_TO_A_MARKER, drafts.add)
         scanner.commit()
+        self._make(drafts.finish(are_meant=not (is_closed or self._is_cut_off)))  # Qwen3.5 may not close it
         self.is_in_reasoning = False
         self._answer.meet_marker()
         return True
 
     def _read_one_of(self, forms: Sequence[str]) -> Scan[int | None]:
         """None if a form matched. Otherwise nothing is read, and it returns how far the closest one came."""
-        reached = 0
-        for form in forms:
-            if (calls := (yield from self._reader.read(form))) is not None:
-                self._scanner.commit()
-                self._answer.meet_marker("" if calls else _BETWEEN_MESSAGES)
-                self.is_complete = bool(calls) and self._format.has_one_call
-                self._new_calls += map(self._in_openai_form, calls[:1] if self.is_complete else calls)
-                return None
-            reached = max(reached, self._scanner.rewind())
-        return reached
+        calls, reached = yield from self._reader.read_any(forms)
+        if calls is None:
+            return reached
+        self._scanner.commit()
+        self._answer.meet_marker("" if calls else _BETWEEN_MESSAGES)
+        self._make(calls)
+        return None
+
+    def _make(self, calls: list[Call]) -> None:
+        self.is_complete = bool(calls) and self._format.has_one_call
+        self._new_calls += map(self._in_openai_form, calls[:1] if self.is_complete else calls)
 
     def _in_openai_form(self, call: Call) -> dict[str, Any]:
         """The model's own id is kept where it can be, so that the next prompt has the tokens that it wrote."""

@@ -11,6 +11,7 @@ from typing import TypeVar
 _Result = TypeVar("_Result")
 Scan = Generator[None, None, _Result]
 
+UP_TO_A_MARKER = re.compile(r"[^<\[]*")
 _SPACE = re.compile(r"\s*")
 _STRING_CHARACTERS = re.compile(r'[^"\\\x00-\x1f]*')
 _BETWEEN_JSON_DELIMITERS = re.compile(r"[\s\w.,:+-]*")
