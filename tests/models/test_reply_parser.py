@@ -86,6 +86,13 @@ REPLIES = [
         "",
         [TABLE],
     ),
+    (
+        "gpt-oss",
+        f"<|channel|>commentary{ANALYSIS}Hm{NEXT}<|channel|>commentary to=assistant{FINAL}Yes",
+        "Hm",
+        "Yes",
+        [],
+    ),
     ("gpt-oss", "<|channel|>analysis to=functions.tide_table code<|message|>{}<|call|>", "", "", [TABLE]),
     ("gpt-oss", "<|channel|>commentary to=functions.tide_table<|message|>{}", "", "", [TABLE]),
 ]

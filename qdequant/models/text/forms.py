@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from qdequant.models.text.call_json import json_items, json_type, typed_json
 from qdequant.models.text.scanner import Scan, Scanner
-from qdequant.models.text.syntax import PARAMETER_END, PARAMETER_START, PARAMETERS_END, Piece, pieces_of
+from qdequant.models.text.syntax import PARAMETER_END, PARAMETER_START, PARAMETERS_END, Piece, marker_of, pieces_of
 from qdequant.models.text.tools import Tool, parameters_of, properties_of, types_of
 
 _WORD, _NAME_CHARACTER = re.compile(r"\w*"), re.compile(r"[\w.-]")
@@ -50,7 +50,9 @@ class FormReader:
         fields: dict[str, str] = {}
         try:
             for text, is_field in _words_of(form):
-                if is_field:
+                if is_field and text == "again":
+                    _expect((yield from self._scanner.is_at(marker_of(form) or "")))
+                elif is_field:
                     fields[text] = yield from self._read_field(text, fields)
                 elif text.isspace():
                     yield from self._scanner.take_space()

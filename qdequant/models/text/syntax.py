@@ -10,6 +10,7 @@ begin with a marker counts only at the start of a reply, or right after another 
     {call}        a JSON object with the name and the arguments
     {calls}       a JSON list of such objects
     {word}        any one word, or none
+    {again}       nothing, but the marker that the form began with must come next
 """
 
 import functools
@@ -53,6 +54,7 @@ CHANNELS = ReasoningSyntax(
         *("<|start|>assistant", "<|end|>", "<|call|>", "<|return|>"),
         *("<|channel|>final {word}<|message|>", "<|channel|>final <|constrain|> {word}<|message|>"),
         "<|channel|>commentary <|message|>",
+        *("<|channel|>commentary {again}", "<|channel|>commentary to=assistant {again}"),  # a header that is given up
         " <|message|>",  # a message without a channel
     ),
 )
