@@ -135,6 +135,11 @@ def test_a_template_finds_the_tags_of_reasoning_in_a_reply(controls):
     ("reply", "answer"),
     [
         ("<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>Yes", "Yes"),
+        (
+            "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final <|constrain|>json<|message|>1",
+            "1",
+        ),
+        ("<|channel|>commentary<|message|>So.<|end|><|start|>assistant<|channel|>final<|message|>Yes", "So.\n\nYes"),
         ("<|channel|>analysis<|message|>cut sh", ""),
         ("Yes", "Yes"),
     ],

@@ -13,7 +13,7 @@ from qdequant.models.text.escaping import escape_special_tokens, split_escaped
 from qdequant.models.text.extra import require
 from qdequant.models.text.losses import find_losses
 from qdequant.models.text.messages import INSTRUCTING_ROLES, Message, read_messages, text_of
-from qdequant.models.text.reply_parser import ReplyFormat
+from qdequant.models.text.reply_parser import ReplyFormat, ReplyParser
 from qdequant.models.text.syntax import (
     CALL_SYNTAXES,
     CHANNELS,
@@ -149,9 +149,9 @@ class Chat:
         if message["role"] != "assistant":
             return escape_special_tokens(message, self._escaped, name)
         reply = text_of(message["content"])
-        if self._reasoning is CHANNELS and reply.startswith((CHANNELS.start, CHANNELS.answer_start)):
+        if self._reasoning is CHANNELS and reply.startswith(marker_of(CHANNELS.start) or ""):
             # gpt-oss replies in channels, and its template wants only the answer back. A reply cut short has none.
-            message = {**message, "content": reply.partition(CHANNELS.answer_start)[2]}
+            message = {**message, "content": ReplyParser(ReplyFormat(CHANNELS)).add(reply, is_last=True).text}
         calls = {key: value for key, value in message.items() if key == "tool_calls"}
         texts = escape_special_tokens(message | dict.fromkeys(calls), self._escaped_in_replies, name)
         return texts | escape_special_tokens(calls, self._escaped, name)
