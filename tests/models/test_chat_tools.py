@@ -67,6 +67,15 @@ def test_a_template_that_takes_one_call_gets_each_with_its_result(calls):
     assert rendered(template(calls=calls, call=NAMES), TWO_CALLS) == "u:q;a:(f);t:f=1;a:(g);t:g=2;"
 
 
+def test_the_users_words_after_a_result_join_it_only_for_a_template_that_wants_an_answer_first():
+    chat = [user("q"), calling(call("1", "f")), result("1", "r"), user("a"), user("b")]
+    lenient = template(call=NAMES)
+    assert rendered(lenient, chat) == "u:q;a:(f);t:f=r;u:a;u:b;"
+    strict = "{{ raise_exception('no') if messages[3:] and messages[3].role == 'user' }}" + lenient
+    assert rendered(strict, chat) == "u:q;a:(f);t:f=r\n\na\n\nb;"
+    assert rendered(strict, [chat[0], assistant("so"), *chat[1:4]]) == "u:q;a:so;a:(f);t:f=r;u:a;"
+
+
 def test_ids_are_changed_only_for_a_template_that_needs_short_ones():
     lenient = template(call="{{ c.id }} " + NAMES + " ", result="{{ m.tool_call_id }} " + RESULT)
     assert rendered(lenient, TWO_CALLS) == "u:q;a:call_1 (f) call_2 (g) ;t:call_1 f=1;t:call_2 g=2;"
@@ -199,9 +208,11 @@ def test_two_calls_with_any_ids_lose_nothing(name):
     calls = call("toolu_01", "tide", port="Oslo"), call("toolu_02", "tide", port="Bergen")
     turn = calling(*calls, content="Looking.", reasoning_content="Musing.")
     messages = [system("Be brief"), user("Tide?"), turn, result("toolu_02", "flood"), result("toolu_01", "ebb")]
+    messages.append(user("In metres"))
     prompt = (text := real_text(name)).decode(text.chat_prompt(messages, tools=[{"function": {"name": "tide"}}]))
     assert prompt.index("Be brief") < prompt.index("Oslo") < prompt.index("Bergen") < prompt.index("flood")
-    assert prompt.index("Oslo") < prompt.index("ebb") < prompt.index("flood")
+    assert prompt.index("Oslo") < prompt.index("ebb") < prompt.index("flood") < prompt.index("In metres")
+    prompt = text.decode(text.chat_prompt(messages[:-1]))
     assert prompt.count("Musing.") == any(part in name for part in ("Qwen3-0", "Qwen3.5", "Reasoning", "gpt-oss"))
 
 

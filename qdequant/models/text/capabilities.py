@@ -12,7 +12,7 @@ from qdequant.models.text.messages import REASONING_KEYS, Message, function_of, 
 from qdequant.models.text.reply_parser import ReplyFormat, ReplyParser
 from qdequant.models.text.syntax import CALL_SYNTAXES, CallSyntax
 from qdequant.models.text.template import MessagesError, Renderer
-from qdequant.models.text.tool_turns import arrange_tool_turns, with_short_ids
+from qdequant.models.text.tool_turns import arrange_tool_turns, join_interjections, with_short_ids
 from qdequant.models.text.tools import Tool
 
 # Digits pass through any filter unchanged.
@@ -57,6 +57,8 @@ class Capabilities:
         counts = [len(message.get("tool_calls", ())) for message in messages]
         one_at_a_time = max(counts) > 1 and not self._takes_two_calls(render)
         arranged = list(arrange_tool_turns(messages, one_at_a_time=one_at_a_time))
+        if any(counts) and not self._takes_interjections(render):
+            arranged = join_interjections(arranged)
         messages = [message for _, message in arranged]
         if any(counts) and not self._takes_any_id(render):
             messages = with_short_ids(messages)
@@ -86,6 +88,11 @@ class Capabilities:
         question, calling, result = _tool_chat(*self._call_form("", render), "a")
         prompt = self._sample([question, calling | {"tool_calls": 2 * calling["tool_calls"]}, result, result], render)
         return (prompt or "").count(_VALUE) >= 2
+
+    def _takes_interjections(self, render: Renderer) -> bool:
+        """Mistral's templates want an answer between a result and the user's next message."""
+        chat = _tool_chat(*self._call_form("", render), "a")
+        return self._sample([*chat, chat[0]], render) is not None or self._sample(chat, render) is None
 
     def _takes_any_id(self, render: Renderer) -> bool:
         form = self._call_form("", render)

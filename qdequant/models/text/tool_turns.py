@@ -1,9 +1,9 @@
 """Pairs a chat's calls with their results, for templates that go by position, by name or by id."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from qdequant.models.text.messages import CALL_ID, REASONING_KEYS, Message, function_of, new_call_id
+from qdequant.models.text.messages import CALL_ID, REASONING_KEYS, Message, function_of, new_call_id, text_of
 
 
 def arrange_tool_turns(messages: list[Message], *, one_at_a_time: bool) -> Iterator[tuple[int, Message]]:
@@ -23,6 +23,20 @@ def arrange_tool_turns(messages: list[Message], *, one_at_a_time: bool) -> Itera
                 yield position, (_without_text(message) if number else message) | {"tool_calls": [call]}
             yield result, {"name": function_of(call)["name"], **messages[result]}
         position += 1 + len(results)
+
+
+def join_interjections(arranged: Iterable[tuple[int, Message]]) -> list[tuple[int, Message]]:
+    """The same, but what the user says after a result, and before any answer, is joined to that result."""
+    joined: list[tuple[int, Message]] = []
+    is_unanswered = False
+    for position, message in arranged:
+        if message["role"] == "user" and is_unanswered and joined[-1][1]["role"] == "tool":
+            position, result = joined.pop()
+            message = result | {"content": f"{text_of(result['content'])}\n\n{text_of(message['content'])}"}
+        elif message["role"] != "tool" and "tool_calls" not in message:
+            is_unanswered = message["role"] == "user"
+        joined.append((position, message))
+    return joined
 
 
 def with_short_ids(messages: list[Message]) -> list[Message]:
