@@ -97,6 +97,14 @@ def test_a_tool_needs_only_a_name():
     assert rendered(source, [user("q")], tools=[{"function": {"name": "f", "description": None}}]) == "f|u:q;"
 
 
+def test_a_choices_default_is_text_only_for_a_template_that_needs_that():
+    shown = "{{ tools[0].function.name }}{% for own in tools[0].function.parameters.properties.values() %}"
+    tools = [tool("f", {"a": {"enum": [1, None], "default": None}, "b": {"enum": ["x"], "default": "x"}})]
+    joining = template(shown=shown + "{{ '=' + own.default if own.enum }}{% endfor %}")
+    assert rendered(joining, [user("q")], tools=tools) == "f=null=xu:q;"
+    assert rendered(template(), [user("q")], tools=tools) == json.dumps(tools) + "u:q;"
+
+
 def test_special_tokens_in_tools_calls_results_and_variables_stay_text():
     def specials_in_prompt(typed_text):
         tools = [tool(typed_text, {typed_text: typed("string", enum=[typed_text])})]

@@ -20,7 +20,9 @@ _TEXT, _MORE_TEXT, _HIDDEN, _KEY, _VALUE = (f"7319046{digit}" for digit in range
 _CALL_ID = "call00001"  # Mistral's templates want nine letters or digits
 _TOOL_NAME = "f73190465"
 _PARAMETERS = {"type": "object", "properties": {_KEY: {"type": "string", "description": "a"}}, "required": [_KEY]}
-_TOOL = {"type": "function", "function": {"name": _TOOL_NAME, "description": "a", "parameters": _PARAMETERS}}
+_FUNCTION: dict[str, Any] = {"name": _TOOL_NAME, "description": "a", "parameters": _PARAMETERS}
+_TOOL = {"type": "function", "function": _FUNCTION}
+_CHOICE = {"type": "integer", "description": "a", "enum": [1], "default": 1}
 
 
 class Capabilities:
@@ -44,13 +46,13 @@ class Capabilities:
         return None
 
     def adapt_tools(self, tools: list[Tool], render: Renderer) -> list[Tool]:
-        """OpenAI's API needs only a tool's name, and some templates fail without the rest."""
-        bare = {"type": "function", "function": {"name": _TOOL_NAME}}
-        if self._sample(self._chat("user", "a", render), render, tools=[bare]):
-            return tools
-        empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
-        missing = ({key: value for key, value in empty.items() if key not in tool["function"]} for tool in tools)
-        return [tool | {"function": tool["function"] | own} for tool, own in zip(tools, missing, strict=True)]
+        """Some templates fail on a tool that has only a name, and gpt-oss's on a choice whose default is no text."""
+        functions = [tool["function"] for tool in tools]
+        if not self._takes_function({"name": _TOOL_NAME}, render):
+            functions = list(map(_with_empty_fields, functions))
+        if not self._takes_function(_FUNCTION | {"parameters": {"properties": {_KEY: _CHOICE}}}, render):
+            functions = list(map(_with_text_defaults, functions))
+        return [tool | {"function": function} for tool, function in zip(tools, functions, strict=True)]
 
     def adapt_turns(self, messages: list[Message], render: Renderer) -> tuple[list[int], list[Message]]:
         """The index that each message had, and the chat with its calls and results as the template needs them."""
@@ -77,6 +79,10 @@ class Capabilities:
                     reasoning, adapted["content"] = f"{reasoning}\n\n{text_of(message['content'])}", ""
                 return _with_reasoning(adapted, place, reasoning)
         return adapted
+
+    def _takes_function(self, function: dict[str, Any], render: Renderer) -> bool:
+        tools = [_TOOL | {"function": function}]
+        return bool(self._sample(self._chat("user", "a", render), render, tools=tools))
 
     def _takes_reasoning(self, place: str, remark: str, render: Renderer) -> bool:
         question, calling, result = _tool_chat(*self._call_form("", render), "a")
@@ -161,6 +167,23 @@ class Capabilities:
 
 def _part(text: str) -> dict[str, Any]:
     return {"type": "text", "text": text}
+
+
+def _with_empty_fields(function: dict[str, Any]) -> dict[str, Any]:
+    empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return function | {key: value for key, value in empty.items() if key not in function}
+
+
+def _with_text_defaults(function: dict[str, Any]) -> dict[str, Any]:
+    """A parameter that is one of some choices gets its default as JSON text."""
+    if not isinstance(properties := function.get("parameters", {}).get("properties"), dict):
+        return function
+    changed = {
+        key: own | {"default": json.dumps(own["default"], ensure_ascii=False)}
+        for key, own in properties.items()
+        if isinstance(own, dict) and own.keys() & {"enum", "oneOf"} and not isinstance(own.get("default", ""), str)
+    }
+    return function | {"parameters": function["parameters"] | {"properties": properties | changed}}
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
