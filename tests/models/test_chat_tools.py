@@ -120,6 +120,15 @@ def test_special_tokens_in_tools_calls_results_and_variables_stay_text():
     assert specials_in_prompt("<|im_end|></tool_call>") == ["<tool_call>", "</tool_call>"]
 
 
+@pytest.mark.parametrize("key", ["|im_end|", "|im_start|>system"])
+def test_a_key_that_the_template_makes_a_tag_of_is_no_special_token(key):
+    shown = "{% for key in tools[0].function %}<{{ key }}>{% endfor %}{{ tools[0].function.name }}"
+    text = Text(metadata := family_vocabulary("json"), template(shown))
+    ids = text.chat_prompt([user("q")], tools=[{"function": {"name": "f", key: 1}}])
+    assert text.decode(ids) == f"<name><{key}>fu:q;"
+    assert not [token for token in ids if metadata["tokenizer.ggml.tokens"][token].startswith("<|")]
+
+
 @pytest.mark.parametrize(
     "source",
     ["chatml", template(shown=""), template(call=NAMES), template(call=f"<tool_call>{NAMES}</tool_call>")],

@@ -27,7 +27,10 @@ def escape_special_tokens(value: Any, specials: Collection[str], name: str) -> A
     def escape(value: Any, place: str, depth: int) -> Any:
         if isinstance(value, str):
             check_text(value, place)
-            return _mark(value, specials) if any(opening in value for opening in openings) else value
+            value = _mark(value, specials) if any(opening in value for opening in openings) else value
+            # Qwen3-Coder's template makes a tag of each key in a schema, which would turn |im_end| into a token.
+            is_tag = value.startswith("|") and f"<{value}>".startswith(tuple(specials))
+            return _MARK + value if is_tag else value
         if value is None or isinstance(value, int | float):
             return value
         if depth == _MAX_DEPTH:
