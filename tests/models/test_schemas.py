@@ -2,9 +2,11 @@
 
 import copy
 import json
+import pathlib
 import socket
 
 import jsonschema
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -120,6 +122,11 @@ def test_an_escape_does_not_hide_a_key_from_its_schema(schema):
     grammar = speaker().schema(schema)
     assert speaker().fits(grammar, '{"a": 1, "b": "x"}')
     assert not speaker().fits(grammar, r'{"a": 1, "\u0061": "x"}')
+
+
+@pytest.mark.parametrize("kind", [bytes, pydantic.SecretStr, pathlib.Path, pydantic.FilePath, pydantic.DirectoryPath])
+def test_a_format_that_says_nothing_of_the_text_takes_any(kind):
+    assert speaker().fits(speaker().schema(pydantic.TypeAdapter(kind).json_schema()), '"a b"')
 
 
 @pytest.mark.parametrize("special", ["<|im_end|>", "<think>"])

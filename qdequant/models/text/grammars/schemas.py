@@ -20,7 +20,11 @@ _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximu
 _TYPES = ["object", "array", "string", "number", "boolean", "null"]
 _SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_IDLE_KEYWORDS = {"uniqueItems": False, "propertyNames": {"type": "string"}}
+_IDLE_KEYWORDS: dict[str, list[Any]] = {
+    "uniqueItems": [False],
+    "propertyNames": [{"type": "string"}],
+    "format": ["binary", "password", "path", "file-path", "directory-path"],
+}
 """With these values they say nothing, and generators of schemas write them."""
 
 
@@ -122,7 +126,7 @@ def _numbers_in(value: object) -> Iterator[float]:
 def _restate(schema: dict[str, Any]) -> None:
     schema.pop("$schema", None)  # under an old draft's name, llguidance would skip the later keywords
     for keyword, idle in _IDLE_KEYWORDS.items():
-        if schema.get(keyword) == idle:
+        if schema.get(keyword) in idle:
             del schema[keyword]
     for keyword in _BOUNDS:
         if isinstance(bound := schema.get(keyword), int | float) and abs(bound) > _LARGEST_NUMBER:
