@@ -1,5 +1,6 @@
 """The JSON in a call, which is checked and handed on as it was written, so that no number is rounded."""
 
+import ast
 import json
 import re
 from collections.abc import Iterator
@@ -41,4 +42,17 @@ def typed_json(text: str, types: frozenset[str]) -> str:
     value = _PYTHON_SPELLINGS.get(text.strip(), text.strip())
     if (found := json_type(value)) and ("string" not in types or found in types - {"string"}):
         return value
+    if "string" not in types and value.startswith(("[", "{")) and (converted := _from_python(value)):
+        return converted
     return json.dumps(text, ensure_ascii=False)
+
+
+def _from_python(text: str) -> str | None:
+    """The JSON of a list or a dict as Python prints it. None for any other text, and so for any that would change."""
+    try:
+        value = ast.literal_eval(text)
+        converted = json.dumps(value, ensure_ascii=False)
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return None
+    is_exact = json_type(converted) and "".join(repr(json.loads(converted)).split()) == "".join(text.split())
+    return converted if is_exact else None
