@@ -84,7 +84,7 @@ def test_a_grammar_may_name_a_stop_token_only_as_its_last():
 def test_reasoning_is_free_up_to_its_marker_however_that_is_spelled():
     own, builder = speaker(), speaker().grammars.builder()
     answer = builder.rule(f"{builder.schema(INTEGER)} | {builder.grammar('root ::= [xy]')}")
-    grammar = builder.compile(f"{builder.until('</think>')} {builder.whitespace()} {answer}")
+    grammar = builder.compile(f"{builder.until('</think>')} /\\n{{1,4}}/? {answer}")
     for marker in "</think>", ["</think>"]:
         assert own.fits(grammar, "a </thin {\n", marker, "\n\n12")
         assert own.fits(grammar, marker, "x")

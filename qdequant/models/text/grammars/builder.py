@@ -18,7 +18,6 @@ from qdequant.models.text.tokenizer import check_text
 _OPTIONS = '%llguidance {"no_forcing": true}'
 """The model chooses the tokens of a fixed text too. Else a mask would call our tokenizer, for a text of any length."""
 _ANY_TEXT = "/(?s:.*)/"
-_WHITESPACE = r"/[ \t\n]{1,4}/?"
 _KEPT_GRAMMARS = 16
 
 
@@ -83,10 +82,6 @@ class GrammarBuilder:
     def free_text(self) -> str:
         """Any text without special tokens. Only one of those, or the reply's end, can follow it."""
         return _ANY_TEXT
-
-    def whitespace(self) -> str:
-        """A few characters of whitespace, or none."""
-        return f"({_WHITESPACE})"
 
     def rule(self, expression: str) -> str:
         """A name for the expression."""
