@@ -177,6 +177,18 @@ def test_a_free_string_may_hold_anything(family, written):
     assert not accepts(family, grammar, written("write", {"text": "a"}))
 
 
+def with_one_element(schema):
+    reply_format = format_of("xml", [tool("f", {"x": schema}, ["x"])], needs_call=True)
+    return reply_format, compiled("xml", reply_format)
+
+
+@pytest.mark.parametrize("most", [300, 100_000])
+def test_an_element_may_have_a_large_greatest_length(most):
+    _, grammar = with_one_element({"type": "string", "maxLength": most})
+    assert accepts("xml", grammar, in_xml("f", {"x": "a <i>\nc"}))
+    assert accepts("xml", grammar, in_xml("f", {"x": "a" * 301})) == (most > 300)
+
+
 @pytest.mark.parametrize(
     ("family", "parameters", "cause"),
     [

@@ -13,7 +13,9 @@ from qdequant.models.text.tokenizer import check_text
 from qdequant.models.text.tools import COMBINATIONS, as_list, branches_of, properties_of, types_of, with_references
 
 _VALUE_END = f"\n{PARAMETER_END}\n"
-_ANY = "(?s:.*)"
+_ANY, _ANY_BYTES = "(?s:.*)", r"~/[^\s\S]/"
+_NO_END_TAG = f'~({_ANY_BYTES} "{PARAMETER_END}" {_ANY_BYTES})'
+"""With characters in place of bytes, llguidance would count up to a maxLength to see that the tag is a dead end."""
 
 
 def any_elements(builder: GrammarBuilder) -> str:
@@ -76,7 +78,7 @@ def _limited_string(builder: GrammarBuilder, schema: dict[str, Any], name: str) 
     """One lexeme with the end, since a lexeme never gives back the characters that it could take."""
     least = integer(schema.get("minLength", 0), f"minLength in {name}", 0)
     most = integer(schema["maxLength"], f"maxLength in {name}", least) if "maxLength" in schema else ""
-    conditions = [f"/(?s:.){{{least},{most}}}/", f"~{_regex(_ANY + PARAMETER_END + _ANY)}"]
+    conditions = [f"/(?s:.){{{least},{most}}}/", _NO_END_TAG]
     if "pattern" in schema:  # which matches anywhere in the string, unless it is anchored
         pattern = check_text(schema["pattern"], f"a pattern in {name}")
         parts = re.fullmatch(r"(\^?)((?:\\.|[^\\])*?)(\$?)", pattern, re.DOTALL)
