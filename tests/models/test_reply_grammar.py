@@ -182,6 +182,13 @@ def with_one_element(schema):
     return reply_format, compiled("xml", reply_format)
 
 
+@pytest.mark.parametrize("text", ["", "a</parameter>\n<parameter=y>\nb", "a\n</parameter></function>"])
+def test_the_parser_reads_an_element_as_its_grammar_did(text):
+    (reply_format, grammar), reply = with_one_element({"type": "string"}), in_xml("f", {"x": text})
+    assert accepts("xml", grammar, reply)
+    assert named_arguments(parse(reply_format, reply)[2]) == [("f", {"x": text})]
+
+
 @pytest.mark.parametrize("most", [300, 100_000])
 def test_an_element_may_have_a_large_greatest_length(most):
     _, grammar = with_one_element({"type": "string", "maxLength": most})

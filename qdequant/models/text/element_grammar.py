@@ -8,18 +8,17 @@ from typing import Any
 from qdequant.arguments import integer
 from qdequant.models.text.grammars import GrammarBuilder
 from qdequant.models.text.grammars.schemas import MAX_CHARACTERS, restated
-from qdequant.models.text.syntax import PARAMETER_END, PARAMETER_START
+from qdequant.models.text.syntax import PARAMETER_END, PARAMETER_START, VALUE_END
 from qdequant.models.text.tokenizer import check_text
 from qdequant.models.text.tools import COMBINATIONS, as_list, branches_of, properties_of, types_of, with_references
 
-_VALUE_END = f"\n{PARAMETER_END}\n"
 _ANY, _ANY_BYTES = "(?s:.*)", r"~/[^\s\S]/"
 _NO_END_TAG = f'~({_ANY_BYTES} "{PARAMETER_END}" {_ANY_BYTES})'
 """With characters in place of bytes, llguidance would count up to a maxLength to see that the tag is a dead end."""
 
 
 def any_elements(builder: GrammarBuilder) -> str:
-    return rf"({builder.text(PARAMETER_START)} /[^>\n]+>\n/ {builder.until(_VALUE_END)})*"
+    return rf"({builder.text(PARAMETER_START)} /[^>\n]+>\n/ {builder.until(VALUE_END)})*"
 
 
 def elements(builder: GrammarBuilder, parameters: dict[str, Any], name: str) -> str:
@@ -46,7 +45,7 @@ def _values(builder: GrammarBuilder, schema: Any, parameters: dict[str, Any], na
     """The ways to write a value, each with the element's end."""
 
     def as_json(own: Any) -> str:
-        return f"{builder.schema(with_references(own, parameters), name)} {builder.text(_VALUE_END)}"
+        return f"{builder.schema(with_references(own, parameters), name)} {builder.text(VALUE_END)}"
 
     if "string" not in types_of(schema, parameters):
         yield as_json(schema)
@@ -55,14 +54,14 @@ def _values(builder: GrammarBuilder, schema: Any, parameters: dict[str, Any], na
         types = types_of(choice, parameters)
         if "const" in choice or "enum" in choice:
             for value in [choice["const"]] if "const" in choice else as_list(choice["enum"]):
-                yield builder.text((value if isinstance(value, str) else json.dumps(value)) + _VALUE_END)
+                yield builder.text((value if isinstance(value, str) else json.dumps(value)) + VALUE_END)
         elif "string" in types and not choice.keys() & {"minLength", "maxLength", "pattern"}:
-            yield builder.until(_VALUE_END)
+            yield builder.until(VALUE_END)
         else:
             if "string" in types:
                 yield _limited_string(builder, choice, name)
             if "null" in types:
-                yield builder.text("null" + _VALUE_END)
+                yield builder.text("null" + VALUE_END)
             if others := sorted(types - {"string", "null"}):
                 yield as_json({**choice, "type": others})
 
@@ -85,7 +84,7 @@ def _limited_string(builder: GrammarBuilder, schema: dict[str, Any], name: str) 
         if parts is None:
             raise ValueError(f"a pattern in {name} must be a regular expression, found {pattern!r:.80}")
         conditions.append(_regex(f"{'' if parts[1] else _ANY}(?:{parts[2]}){'' if parts[3] else _ANY}"))
-    return builder.lexeme(f"({' & '.join(conditions)}) {builder.text(_VALUE_END)}")
+    return builder.lexeme(f"({' & '.join(conditions)}) {builder.text(VALUE_END)}")
 
 
 def _regex(pattern: str) -> str:

@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 
 from qdequant.models.text.call_json import json_items, json_type, typed_json
 from qdequant.models.text.scanner import Scan, Scanner
-from qdequant.models.text.syntax import PARAMETER_END, PARAMETER_START, PARAMETERS_END, Piece, marker_of, pieces_of
+from qdequant.models.text.syntax import (
+    PARAMETER_END,
+    PARAMETER_START,
+    PARAMETERS_END,
+    VALUE_END,
+    Piece,
+    marker_of,
+    pieces_of,
+)
 from qdequant.models.text.tools import Tool, parameters_of, properties_of, types_of
 
 _WORD, _NAME_CHARACTER = re.compile(r"\w*"), re.compile(r"[\w.-]")
@@ -29,8 +37,9 @@ class _Mismatch(Exception):
 
 
 class FormReader:
-    def __init__(self, scanner: Scanner, tools: Mapping[str, Tool]) -> None:
-        self._scanner, self._tools = scanner, tools
+    def __init__(self, scanner: Scanner, tools: Mapping[str, Tool], is_ruled: bool = False) -> None:
+        """If a grammar rules the calls, a value ends only where that grammar ends it."""
+        self._scanner, self._tools, self._is_ruled = scanner, tools, is_ruled
         self._names = sorted(tools, key=len, reverse=True)
 
     def read_any(self, forms: Sequence[str]) -> Scan[tuple[list[Call] | None, int]]:
@@ -120,11 +129,14 @@ class FormReader:
         while (yield from scanner.peek()):
             if (yield from scanner.take(PARAMETER_END)):
                 space = yield from scanner.take_space()
-                if (yield from scanner.is_at(PARAMETER_START)) or (yield from scanner.is_at(PARAMETERS_END)):
+                may_end = not self._is_ruled or VALUE_END in "".join([*pieces[-1:], PARAMETER_END, space])
+                if may_end and (
+                    (yield from scanner.is_at(PARAMETER_START)) or (yield from scanner.is_at(PARAMETERS_END))
+                ):
                     return "".join(pieces)
                 pieces += PARAMETER_END, space
             else:
-                pieces += scanner.advance(1), (yield from scanner.take_run(_UP_TO_A_TAG))
+                pieces.append(scanner.advance(1) + (yield from scanner.take_run(_UP_TO_A_TAG)))
         raise _Mismatch
 
 

@@ -95,11 +95,12 @@ class ReplyParser:
         """The seed decides the ids of the calls."""
         self._format, self._random, self._used_ids = reply_format, random.Random(seed), set(reply_format.used_ids)
         self._scanner, self._reasoning, self._answer = Scanner(), _Section(), _Section()
-        self._reader, self._new_calls = FormReader(self._scanner, reply_format.tools), list[dict[str, Any]]()
+        is_ruled = reply_format.has_ruled_calls or reply_format.has_fixed_answer
+        self._reader, self._new_calls = FormReader(self._scanner, reply_format.tools, is_ruled), list[dict[str, Any]]()
         calls, reasoning = reply_format.calls, reply_format.reasoning
         self._call_forms = calls.forms if calls else ()
         self._forms_in_reasoning: list[str] = []
-        if calls and not (reply_format.has_ruled_calls or reply_format.has_fixed_answer):
+        if calls and not is_ruled:
             self._call_forms += calls.slips
             self._forms_in_reasoning = list(filter(marker_of, self._call_forms))
         self._dividers = reasoning.dividers if reasoning else ()

@@ -19,6 +19,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 PARAMETER_START, PARAMETER_END, PARAMETERS_END = "<parameter=", "</parameter>", "</function>"
+VALUE_END = f"\n{PARAMETER_END}\n"
+"""The end tag as templates write it, and as a grammar asks for it."""
 
 
 @dataclass(frozen=True)
