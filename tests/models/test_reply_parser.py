@@ -188,6 +188,8 @@ def test_an_answer_that_a_grammar_rules_is_given_exactly(family, before, reasoni
         ({"type": ["string", "null"]}, "12", "12"),
         ({"anyOf": [{"type": "string"}, {"type": "number"}]}, "12", 12),
         ({"enum": ["1", "2"]}, "1", "1"),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"anyOf": [{"enum": ["None", "Some"]}, {"type": "null"}]}, "None", "None"),
         ({"const": 1}, "1", 1),
         ({"$ref": "#/$defs/code"}, "12", "12"),
         ({"$ref": "#/$defs/circle"}, "12", "12"),

@@ -10,7 +10,15 @@ from qdequant.models.text.grammars import GrammarBuilder
 from qdequant.models.text.grammars.schemas import MAX_CHARACTERS, restated
 from qdequant.models.text.syntax import PARAMETER_END, PARAMETER_START, VALUE_END
 from qdequant.models.text.tokenizer import check_text
-from qdequant.models.text.tools import COMBINATIONS, as_list, branches_of, properties_of, types_of, with_references
+from qdequant.models.text.tools import (
+    COMBINATIONS,
+    as_list,
+    branches_of,
+    constants_of,
+    properties_of,
+    types_of,
+    with_references,
+)
 
 _ANY, _ANY_BYTES = "(?s:.*)", r"~/[^\s\S]/"
 _NO_END_TAG = f'~({_ANY_BYTES} "{PARAMETER_END}" {_ANY_BYTES})'
@@ -53,7 +61,7 @@ def _values(builder: GrammarBuilder, schema: Any, parameters: dict[str, Any], na
     for choice in _choices(schema, parameters):
         types = types_of(choice, parameters)
         if "const" in choice or "enum" in choice:
-            for value in [choice["const"]] if "const" in choice else as_list(choice["enum"]):
+            for value in constants_of(choice):
                 yield builder.text((value if isinstance(value, str) else json.dumps(value)) + VALUE_END)
         elif "string" in types and not choice.keys() & {"minLength", "maxLength", "pattern"}:
             yield builder.until(VALUE_END)

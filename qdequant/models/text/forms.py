@@ -17,7 +17,7 @@ from qdequant.models.text.syntax import (
     marker_of,
     pieces_of,
 )
-from qdequant.models.text.tools import Tool, parameters_of, properties_of, types_of
+from qdequant.models.text.tools import Tool, branches_of, constants_of, parameters_of, properties_of, types_of
 
 _WORD, _NAME_CHARACTER = re.compile(r"\w*"), re.compile(r"[\w.-]")
 _KEY, _UP_TO_A_TAG = re.compile(r"[^>\n]*"), re.compile(r"[^<]*")
@@ -117,8 +117,9 @@ class FormReader:
             _expect((yield from scanner.take(">")))
             text = (yield from self._read_value()).removeprefix("\n").removesuffix("\n")
             is_repeated |= key in arguments
-            types = types_of(properties.get(key, schema.get("additionalProperties")), schema)
-            arguments[key] = typed_json(text, types)
+            own = properties.get(key, schema.get("additionalProperties"))
+            is_listed = any(text in constants_of(branch) for branch in branches_of(own, schema))
+            arguments[key] = typed_json(text, frozenset({"string"}) if is_listed else types_of(own, schema))
         _expect(not is_repeated)
         members = (f"{json.dumps(key, ensure_ascii=False)}: {value}" for key, value in arguments.items())
         return f"{{{', '.join(members)}}}"

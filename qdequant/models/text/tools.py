@@ -72,10 +72,14 @@ def types_of(schema: object, parameters: Mapping[str, Any]) -> frozenset[str]:
     """The JSON types that a parameter's schema names, or all if it names none."""
     types: set[str] = set()
     for branch in branches_of(schema, parameters):
-        values = [branch["const"]] if "const" in branch else as_list(branch.get("enum", []))
         types.update(name for name in as_list(branch.get("type", [])) if isinstance(name, str))
-        types.update(TYPE_NAMES.get(type(value), "") for value in values)
+        types.update(TYPE_NAMES.get(type(value), "") for value in constants_of(branch))
     return _ANY_TYPE.intersection(types | {"integer"} if "number" in types else types) or _ANY_TYPE
+
+
+def constants_of(schema: Mapping[str, Any]) -> list[Any]:
+    """The values that a schema lists, if it does."""
+    return [schema["const"]] if "const" in schema else as_list(schema.get("enum", []))
 
 
 def with_references(schema: Mapping[str, Any], parameters: Mapping[str, Any]) -> Mapping[str, Any]:
