@@ -201,6 +201,9 @@ def test_an_element_may_have_a_large_greatest_length(most):
     [
         ("json", {"properties": {"a": {"not": {}}}}, "the parameters of the tool 'f' cannot be used"),
         ("xml", {"properties": {"a": {"type": "array", "uniqueItems": True}}}, "the tool 'f' .*uniqueItems"),
+        ("xml", {"properties": {"a": {"type": "string", "not": {"const": "a"}}}}, "the tool 'f' .*keyword not"),
+        ("xml", {"properties": {"a": {"allOf": [{"type": "string"}, {"maxLength": 1}]}}}, "the tool 'f' .*allOf"),
+        ("xml", {"dependentRequired": {"a": ["b"]}}, "the tool 'f' .*dependentRequired"),
         ("xml", REPEATED, "the tool 'f' must have at most 1,048,576 characters written out"),
         ("xml", {"anyOf": [{"required": ["a"]}]}, "the tool 'f' must be one object"),
         ("xml", {"properties": {"a": {"pattern": "\\"}}}, "a pattern in the parameters of the tool 'f'"),

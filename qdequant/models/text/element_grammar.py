@@ -20,6 +20,7 @@ from qdequant.models.text.tools import (
     with_references,
 )
 
+_UNENFORCED = ("not", "if", "dependentRequired", "dependentSchemas", "dependencies")
 _ANY, _ANY_BYTES = "(?s:.*)", r"~/[^\s\S]/"
 _NO_END_TAG = f'~({_ANY_BYTES} "{PARAMETER_END}" {_ANY_BYTES})'
 """With characters in place of bytes, llguidance would count up to a maxLength to see that the tag is a dead end."""
@@ -35,6 +36,7 @@ def elements(builder: GrammarBuilder, parameters: dict[str, Any], name: str) -> 
     branches = list(branches_of(parameters, parameters))
     if any(branch.keys() & {"anyOf", "oneOf"} for branch in branches):
         raise ValueError(f"{name} must be one object for a template that writes XML, found anyOf or oneOf")
+    _refuse_unenforced(branches, name)
     required = {check_text(key, name): True for branch in branches for key in as_list(branch.get("required", []))}
     schemas, parts, size = properties_of(parameters), [], 0
     for key, schema in (schemas | {key: True for key in required if key not in schemas}).items():
@@ -58,6 +60,10 @@ def _values(builder: GrammarBuilder, schema: Any, parameters: dict[str, Any], na
     if "string" not in types_of(schema, parameters):
         yield as_json(schema)
         return
+    branches = list(branches_of(schema, parameters))
+    _refuse_unenforced(branches, name)
+    if any(len(as_list(branch.get("allOf"))) > 1 for branch in branches):
+        raise ValueError(f"a string in {name} must have one schema for a template that writes XML, found allOf")
     for choice in _choices(schema, parameters):
         types = types_of(choice, parameters)
         if "const" in choice or "enum" in choice:
@@ -72,6 +78,12 @@ def _values(builder: GrammarBuilder, schema: Any, parameters: dict[str, Any], na
                 yield builder.text("null" + VALUE_END)
             if others := sorted(types - {"string", "null"}):
                 yield as_json({**choice, "type": others})
+
+
+def _refuse_unenforced(branches: list[Mapping[str, Any]], name: str) -> None:
+    """llguidance refuses these too, but never sees the schema of the call or of a string."""
+    if found := [keyword for branch in branches for keyword in _UNENFORCED if keyword in branch]:
+        raise ValueError(f"{name} cannot be used: the keyword {found[0]} cannot be enforced")
 
 
 def _choices(schema: Any, parameters: dict[str, Any]) -> list[dict[str, Any]]:
