@@ -19,43 +19,47 @@ def of_linear(products: list[Row], calls: list[Row]) -> Table:
         rows = _having(products, count)
         ggml, cublas = _speeds(rows, "ggml"), _speeds(rows, "cuBLAS")
         targets += [
-            _at_least(count, "times ggml", _mean(ggml), 1.4 if count == 1 else None),
-            _at_least(count, "times ggml, worst case", _least(ggml)),
-            _at_least(count, "times cuBLAS", _mean(cublas), *_TIMES_CUBLAS.get(count, ())),
-            _at_least(count, "times cuBLAS, worst case", _least(cublas)),
+            at_least(count, "times ggml", _mean(ggml), 1.4 if count == 1 else None),
+            at_least(count, "times ggml, worst case", _least(ggml)),
+            at_least(count, "times cuBLAS", _mean(cublas), *_TIMES_CUBLAS.get(count, ())),
+            at_least(count, "times cuBLAS, worst case", _least(cublas)),
         ]
         if count == 1:
             types = {row["type"] for row in rows}
             by_type = [_mean(_speeds((row for row in rows if row["type"] == type), "ggml")) for type in types]
             floor = _mean([100 * speed for speed in _speeds(rows, "read floor")])
             targets += [
-                _at_least(count, "times ggml, worst type", _least(list(filter(None, by_type))), 1.0),
-                _at_least(count, "% of read floor", floor, aim=80.0),
+                at_least(count, "times ggml, worst type", _least(list(filter(None, by_type))), 1.0),
+                at_least(count, "% of read floor", floor, aim=80.0),
             ]
         if count in _BATCHES:
             faster = [min(row["ggml"], row["cuBLAS"]) / row["qdequant"] for row in rows if row["ggml"]]
             growth = [row["qdequant"] / one_row[row["weight"], row["type"]] for row in rows]
             targets += [
-                _at_least(count, "times the faster peer", _mean(faster), 1.5),
-                _at_least(count, "times the faster peer, worst case", _least(faster), 1.0),
-                _at_most(count, "time over one row's", _mean(growth), aim=1.3),
+                at_least(count, "times the faster peer", _mean(faster), 1.5),
+                at_least(count, "times the faster peer, worst case", _least(faster), 1.0),
+                at_most(count, "time over one row's", _mean(growth), aim=1.3),
             ]
         bfloat16 = max(_speeds(rows, "with bfloat16"))
-        targets.append(_at_most(count, "bfloat16's time over float16's, worst case", bfloat16, 1.15))
-    targets += [_at_most(row["rows"], "host time, µs", row["host"], 20.0) for row in calls]
-    return _table(targets)
+        targets.append(at_most(count, "bfloat16's time over float16's, worst case", bfloat16, 1.15))
+    targets += [at_most(row["rows"], "host time, µs", row["host"], 20.0) for row in calls]
+    return target_table(targets)
 
 
 def of_mma(products: list[Row]) -> Table:
-    return _table(_beside_ggml(products, "times ggml", 1.0))
+    return target_table(_beside_ggml(products, "times ggml", 1.0))
 
 
 def of_shapes(models: list[Row], narrow: list[Row]) -> Table:
-    return _table(_beside_ggml(models, "models: times ggml", 0.95) + _beside_ggml(narrow, "narrow: times ggml", 1.0))
+    return target_table(
+        _beside_ggml(models, "models: times ggml", 0.95) + _beside_ggml(narrow, "narrow: times ggml", 1.0)
+    )
 
 
 def of_experts(products: list[Row]) -> Table:
-    return _table([_at_least(row["rows"], f"{row['type']}: times ggml", row["x ggml"], 1.3, 2.5) for row in products])
+    return target_table(
+        [at_least(row["rows"], f"{row['type']}: times ggml", row["x ggml"], 1.3, 2.5) for row in products]
+    )
 
 
 def of_generate(speeds: list[Row]) -> Table:
@@ -63,10 +67,10 @@ def of_generate(speeds: list[Row]) -> Table:
     for row in speeds:
         case = f"{row['model']}: {row['work']} at {row['positions']:,}"
         rows = row["positions"] if row["work"] == "prompt" else row["sequences"]
-        targets.append(_at_least(rows, f"{case}, times llama.cpp", row["x llama.cpp"], *_times_llama_cpp(row)))
+        targets.append(at_least(rows, f"{case}, times llama.cpp", row["x llama.cpp"], *_times_llama_cpp(row)))
         if (row["model"], row["positions"], rows) == ("llama-8b", 512, 1):
-            targets.append(_at_least(rows, f"{case}, tokens a second", row["qdequant"], aim=470.0))
-    return _table(targets)
+            targets.append(at_least(rows, f"{case}, tokens a second", row["qdequant"], aim=470.0))
+    return target_table(targets)
 
 
 def of_waits(starts: list[Row], turns: list[Row], prompts: list[Row], gaps: list[Row], sampling: list[Row]) -> Table:
@@ -77,23 +81,23 @@ def of_waits(starts: list[Row], turns: list[Row], prompts: list[Row], gaps: list
     for row in of_8b(starts):
         case, start = f"{row['caches']} caches", (10.0, 4.0) if row["caches"] == "empty" else (2.3, 1.2)
         targets += [
-            _at_most(1, f"{case}: seconds to the first token", row["first token"], *start),
-            _at_most(1, f"{case}: seconds of a chat's waits", row["chat's waits"], 1.5, 0.9),
-            *(_at_least(16, f"{case}: {run}", row[run], 2800.0, 3500.0) for run in ("first traffic", "second traffic")),
+            at_most(1, f"{case}: seconds to the first token", row["first token"], *start),
+            at_most(1, f"{case}: seconds of a chat's waits", row["chat's waits"], 1.5, 0.9),
+            *(at_least(16, f"{case}: {run}", row[run], 2800.0, 3500.0) for run in ("first traffic", "second traffic")),
         ]
-    targets += [_at_most(200, "ms to an appended turn", row["appended"], 30.0, 15.0) for row in of_8b(turns)]
+    targets += [at_most(200, "ms to an appended turn", row["appended"], 30.0, 15.0) for row in of_8b(turns)]
     for row in (row for row in turns if row["model"] in ("qwen3.5-9b", "gemma3-12b")):
-        targets.append(_at_most(200, f"{row['model']}: ms to a rewritten turn", row["rewritten"], 60.0, 25.0))
+        targets.append(at_most(200, f"{row['model']}: ms to a rewritten turn", row["rewritten"], 60.0, 25.0))
     for model in dict.fromkeys(row["model"] for row in prompts):
         worst = min((row for row in prompts if row["model"] == model), key=lambda row: row["x llama.cpp"] or 0)
         figure = f"{model}: prompts, times llama.cpp, worst case"
-        targets.append(_at_least(worst["tokens"], figure, worst["x llama.cpp"], 1.5, 3.0))
+        targets.append(at_least(worst["tokens"], figure, worst["x llama.cpp"], 1.5, 3.0))
     for row in of_8b(gaps):
         gap, share = "longest gap, ms", "% of the prefill's speed alone"
-        targets += [_at_most(1, gap, row[gap], 80.0, 40.0), _at_least(16384, share, row[share], 85.0)]
+        targets += [at_most(1, gap, row[gap], 80.0, 40.0), at_least(16384, share, row[share], 85.0)]
     for row in of_8b(sampling):
-        targets.append(_at_least(row["sequences"], "every option, times greedy", row["x greedy"], 0.93, 0.98))
-    return _table(targets)
+        targets.append(at_least(row["sequences"], "every option, times greedy", row["x greedy"], 0.93, 0.98))
+    return target_table(targets)
 
 
 def of_pytorch(blocks: list[Row], calls: list[Row], steps: list[Row]) -> Table:
@@ -103,13 +107,13 @@ def of_pytorch(blocks: list[Row], calls: list[Row], steps: list[Row]) -> Table:
         if row["rows"] == most_rows:
             goals = {"dense": (0.85, 1.0), "diffusers": (1.0,), "diffusers, compiled": (1.0,)}
         for peer, limits in goals.items():
-            targets.append(_at_least(row["rows"], f"{row['type']}: times {peer}", row[peer] / row["qdequant"], *limits))
+            targets.append(at_least(row["rows"], f"{row['type']}: times {peer}", row[peer] / row["qdequant"], *limits))
     plain = [row for row in calls if row["mode"] == "plain"]
-    targets += [_at_most(row["rows"], "host time, µs", row["qdequant"], 45.0, 25.0) for row in plain]
+    targets += [at_most(row["rows"], "host time, µs", row["qdequant"], 45.0, 25.0) for row in plain]
     for row in steps:
         share = row["qdequant"] / row["diffusers"]
-        targets.append(_at_most(most_rows, f"{row['type']}: memory of a LoRA step over diffusers'", share, 1.0))
-    return _table(targets)
+        targets.append(at_most(most_rows, f"{row['type']}: memory of a LoRA step over diffusers'", share, 1.0))
+    return target_table(targets)
 
 
 def of_quantize(times: list[Row], errors: list[Row]) -> Table:
@@ -117,11 +121,11 @@ def of_quantize(times: list[Row], errors: list[Row]) -> Table:
     for row in times:
         if row["type"].endswith("_K") or row["type"].startswith(("IQ2", "IQ3")):
             limits = (3.0, 1.0) if row["type"].endswith("_K") else (60.0, 15.0)
-            targets.append(_at_most(row["rows"], f"{row['type']}: ms", max(row["plain"], row["weighted"]), *limits))
+            targets.append(at_most(row["rows"], f"{row['type']}: ms", max(row["plain"], row["weighted"]), *limits))
     for row in errors:
         figure = f"{row['type']}, importance {row['importance']}: error over ggml's"
-        targets.append(_at_most(row["rows"], figure, row["ours / its"], 1.0, 0.95))
-    return _table(targets)
+        targets.append(at_most(row["rows"], figure, row["ours / its"], 1.0, 0.95))
+    return target_table(targets)
 
 
 def _times_llama_cpp(row: Row) -> tuple[float, ...]:
@@ -143,8 +147,8 @@ def _beside_ggml(products: list[Row], figure: str, must: float) -> list[Row]:
     for count in sorted({row["rows"] for row in products}):
         speeds = _speeds(_having(products, count), "ggml")
         targets += [
-            _at_least(count, figure, _mean(speeds)),
-            _at_least(count, f"{figure}, worst case", _least(speeds), must),
+            at_least(count, figure, _mean(speeds)),
+            at_least(count, f"{figure}, worst case", _least(speeds), must),
         ]
     return targets
 
@@ -176,9 +180,9 @@ def _bound(sign: str, meets: Callable[[float, float], bool]) -> Callable[..., Ro
     return target
 
 
-_at_least, _at_most = _bound("≥", operator.ge), _bound("≤", operator.le)
+at_least, at_most = _bound("≥", operator.ge), _bound("≤", operator.le)
 
 
-def _table(rows: list[Row]) -> Table:
+def target_table(rows: list[Row]) -> Table:
     caption = 'Figures beside their targets. "Times" compares speeds, as a geometric mean where there are many cases.'
     return Table(TARGETS, caption, rows)

@@ -5,7 +5,7 @@ import typing
 
 from qdequant import _interrupt  # noqa: F401 (it acts on import)
 from qdequant.device import array_module
-from qdequant.errors import CacheFullError, Error, FormatError, NoDeviceError, UnsupportedTypeError
+from qdequant.errors import CacheFullError, Error, FormatError, NoDeviceError, PromptTooLongError, UnsupportedTypeError
 from qdequant.files import GGUFFile, load, open
 from qdequant.ops.dequantize import dequantize
 from qdequant.ops.linear import linear
@@ -31,6 +31,7 @@ __all__ = [
     "KVCache",
     "Model",
     "NoDeviceError",
+    "PromptTooLongError",
     "Request",
     "SequenceHandle",
     "Tensor",

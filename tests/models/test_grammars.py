@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import subprocess
 import sys
 import threading
@@ -198,7 +199,8 @@ for compile, given in (speaker().schema, {doubling(40)}), (speaker().grammar, ch
         print(str(error).split(":")[0])
 print(speaker().fits(speaker().schema({{}}), "1"), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss < 2**19)
 """
-    environment = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # or many cores would pass the cap
+    one_thread = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # or many cores would pass the cap
+    environment = os.environ | one_thread
     found = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=environment, text=True)
     assert found.splitlines() == ["schema is too complex", "grammar is too complex", "True True"]
 
