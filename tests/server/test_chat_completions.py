@@ -84,6 +84,12 @@ def test_more_choices_than_slots_count_their_prompt_once(server, stream):
     assert six.usage.total_tokens == one.usage.prompt_tokens + 30
 
 
+def test_the_packages_reader_gets_each_choices_logprobs_once(server):
+    with server.openai.chat.completions.stream(model="any", messages=user(say("QJZ")), n=3, logprobs=True) as events:
+        choices = events.get_final_completion().choices
+    assert [[entry.token for entry in choice.logprobs.content] for choice in choices] == [["Q", "J", "Z"]] * 3
+
+
 def test_a_stream_has_usage_only_if_asked_and_ends_with_done(server):
     *chunks, done = server.events("/v1/chat/completions", {"messages": user("Hi")})
     assert done == "[DONE]"

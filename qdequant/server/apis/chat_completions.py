@@ -86,8 +86,7 @@ class ChatCompletions(ChatExchange, ChoicesExchange):
         self._set_chat(_read_chat(fields), served)
         self._set_up(fields, served, "chatcmpl-", "chat.completion.chunk")
         self._has_logprobs = fields.logprobs
-        self._num_calls: dict[int, int] = {}
-        """For each choice whose role has been sent."""
+        self._num_calls, self._has_begun = [0] * fields.n, False
 
     def whole(self, requests: list[Request]) -> dict[str, Any]:
         completions = [request.result() for request in requests]
@@ -103,7 +102,7 @@ class ChatCompletions(ChatExchange, ChoicesExchange):
         return self._head | {"object": "chat.completion", "choices": choices, "usage": self._usage(completions)}
 
     def more(self, index: int, deltas: list[Delta]) -> str:
-        delta = self._role_once(index)
+        delta: dict[str, Any] = {}
         if reasoning := "".join([each.reasoning or "" for each in deltas]):
             delta["reasoning_content"] = reasoning
         if text := "".join([each.text or "" for each in deltas]):
@@ -113,19 +112,21 @@ class ChatCompletions(ChatExchange, ChoicesExchange):
             self._num_calls[index] += len(calls)
         if not delta and not self._has_logprobs:
             return ""
-        return self._chunk({"index": index, "delta": delta, "logprobs": self._logprobs(deltas), "finish_reason": None})
+        return self._roles_once() + self._delta(index, delta, self._logprobs(deltas))
 
     def end(self, index: int, completion: Completion) -> str:
-        delta = self._role_once(index) | ({"content": ""} if _message(completion)["content"] == "" else {})
-        return self._chunk(
-            {"index": index, "delta": delta, "logprobs": None, "finish_reason": completion.finish_reason}
-        )
+        delta = {"content": ""} if _message(completion)["content"] == "" else {}
+        return self._roles_once() + self._delta(index, delta, finish_reason=completion.finish_reason)
 
-    def _role_once(self, index: int) -> dict[str, Any]:
-        if index in self._num_calls:
-            return {}
-        self._num_calls[index] = 0
-        return {"role": "assistant"}
+    def _roles_once(self) -> str:
+        """The openai package's reader needs the choices to begin in their order, each in a chunk without tokens."""
+        if self._has_begun:
+            return ""
+        self._has_begun = True
+        return "".join([self._delta(index, {"role": "assistant"}) for index in range(self.choices_per_prompt)])
+
+    def _delta(self, index: int, delta: object, logprobs: object = None, finish_reason: str | None = None) -> str:
+        return self._chunk({"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason})
 
     def _logprobs(self, parts: Sequence[Delta | Completion]) -> dict[str, Any] | None:
         if not self._has_logprobs:
