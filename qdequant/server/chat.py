@@ -9,7 +9,7 @@ from qdequant.models.request import Request
 from qdequant.models.text.messages import alternating
 from qdequant.models.text.template import MessagesError
 from qdequant.server.exchange import Exchange, Served
-from qdequant.server.fields import Sampling, without_none
+from qdequant.server.fields import Format, Sampling, without_none
 
 Message = dict[str, Any]
 _Result = TypeVar("_Result")
@@ -29,14 +29,15 @@ class ChatRequest:
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool
     thinking: bool | str | None
-    schema: Mapping[str, Any] | None
+    form: Format
     answer_start: str | None = None
     logprobs: int | None = None
     n: int = 1
 
     def submit(self, served: Served) -> list[Request]:
-        options = self.fields.options(served.defaults, served.model.stop_tokens) | self._prompt_options(served)
-        options |= without_none({"schema": self.schema, "logprobs": self.logprobs, "tool_choice": self.tool_choice})
+        options = self.fields.options(served.defaults, served.model.stop_tokens, self.form)
+        options |= self._prompt_options(served)
+        options |= without_none({"logprobs": self.logprobs, "tool_choice": self.tool_choice})
         options["parallel_tool_calls"] = self.parallel_tool_calls
         return self._with_messages(lambda messages: served.model.submit_chat_choices(messages, self.n, **options))
 

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AliasChoices,
+    AliasPath,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -21,6 +22,7 @@ from qdequant.server.errors import ApiError, unsupported
 MAX_CHOICES = 128
 _LLAMA_SERVER_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 _NO_LIMIT = _NO_SEED = -1
+_ANY_OBJECT = {"type": "object"}
 
 _Item = TypeVar("_Item")
 ListOf = Annotated[list[_Item], FailFast()]
@@ -60,6 +62,25 @@ class Fields(BaseModel):
         return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
+class Format(Fields):
+    """The form that a reply must have. Only chat completions wrap the schema, and llama-server takes it either way."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    given: dict[str, Any] | None = Field(
+        None, validation_alias=AliasChoices(AliasPath("json_schema", "schema"), "schema")
+    )
+
+    def reply_schema(self) -> dict[str, Any] | None:
+        if self.type == "text":
+            return None
+        if self.given is None and self.type == "json_schema":
+            raise ApiError(400, "a format of the type 'json_schema' must have a 'schema', found none")
+        return _ANY_OBJECT if self.given is None else self.given
+
+
+PLAIN_TEXT = Format(type="text")
+
+
 class Sampling(Fields):
     """What every API that generates takes. Some of these are llama-server's or vLLM's additions."""
 
@@ -92,14 +113,14 @@ class Sampling(Fields):
     def has_stop_text(self) -> bool:
         return any(isinstance(stop, str) and stop for stop in self.stop)
 
-    def options(self, defaults: Mapping[str, Any], stop_tokens: frozenset[int]) -> dict[str, Any]:
+    def options(self, defaults: Mapping[str, Any], stop_tokens: frozenset[int], form: Format) -> dict[str, Any]:
         """The options of `Model.submit`."""
         same = "temperature", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty", "logit_bias"
         given = {name: getattr(self, name) for name in same} | {
             "max_tokens": None if self.max_tokens == _NO_LIMIT else self.max_tokens,
             "top_k": ALL_TOKENS if self.top_k in (0, -1) else self.top_k,
             "seed": self.seed % 2**64 if self.seed is not None and self.seed < _NO_SEED else self.seed,
-            "schema": self.json_schema,
+            "schema": self._only_schema(form.reply_schema()),
             "grammar": self.grammar or None,
         }
         options = {**defaults, **without_none(given)}
@@ -110,6 +131,13 @@ class Sampling(Fields):
         if self.ignore_eos and self.has_stop_text:  # beside a text the file's stop ids always count, so ban them
             options["logit_bias"] = options.get("logit_bias", {}) | dict.fromkeys(stop_tokens, -math.inf)
         return options
+
+    def _only_schema(self, of_format: dict[str, Any] | None) -> dict[str, Any] | None:
+        if self.json_schema is None:
+            return of_format
+        if of_format not in (None, _ANY_OBJECT, self.json_schema):
+            raise ApiError(400, "a reply can have one schema, found another in json_schema", param="json_schema")
+        return self.json_schema
 
 
 def sampling_defaults(flags: Mapping[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,9 @@ CASES = {
         ),
         ({"response_format": {"type": "json_object"}}, OTHER_OBJECT, "[]"),
         ({"response_format": {"type": "json_object", "schema": SCHEMA}}, OBJECT, OTHER_OBJECT),
+        ({"response_format": FORM}, OBJECT, OTHER_OBJECT),
         ({"json_schema": SCHEMA}, OBJECT, OTHER_OBJECT),
+        ({"json_schema": SCHEMA, "response_format": {"type": "json_object"}}, OBJECT, OTHER_OBJECT),
         (CHAT_TOOLS | {"tool_choice": "required"}, CALL, "No"),
     ],
     "/v1/completions": [({"grammar": 'root ::= "Yes"'}, "Yes", "No"), ({"json_schema": SCHEMA}, OBJECT, OTHER_OBJECT)],
@@ -50,6 +52,21 @@ def test_a_constraint_reaches_the_model(server, path, number):
     fields, fitting, other = CASES[path][number]
     assert answer(server, path, fitting, fields).status == 200
     assert "the grammar cannot go on" in answer(server, path, other, fields).text
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "named"),
+    [
+        ("/v1/chat/completions", {"response_format": {"type": "json_schema", "json_schema": SCHEMA}}, "a 'schema'"),
+        ("/v1/responses", {"text": {"format": {"type": "json_schema", "name": "a"}}}, "a 'schema'"),
+        ("/v1/responses", {"response_format": FORM}, "response_format"),
+        ("/v1/completions", {"response_format": FORM, "json_schema": {"type": "array"}}, "one schema"),
+        ("/v1/messages", {"output_config": {"format": FORM}, "json_schema": {"type": "array"}}, "one schema"),
+    ],
+)
+def test_a_schema_that_would_not_hold_is_refused(server, path, fields, named):
+    response = answer(server, path, OBJECT, fields)
+    assert (response.status, named in response.text) == (400, True)
 
 
 @pytest.mark.parametrize(

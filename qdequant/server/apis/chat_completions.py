@@ -61,7 +61,7 @@ def _read_chat(body: _Body) -> ChatRequest:
         body.tool_choice,
         body.parallel_tool_calls,
         thinking=body.reasoning_effort,
-        schema=body.reply_schema(),
+        form=body.response_format,
         logprobs=body.top_logprobs if body.logprobs else None,
         n=body.n,
     )

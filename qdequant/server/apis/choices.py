@@ -3,39 +3,19 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
-
-from pydantic import Field
+from typing import Any
 
 from qdequant.models.model import Model
 from qdequant.models.reply import Completion
 from qdequant.server.errors import ApiError
 from qdequant.server.exchange import Exchange, Served
-from qdequant.server.fields import Count, Fields, Sampling
+from qdequant.server.fields import PLAIN_TEXT, Count, Fields, Format, Sampling
 from qdequant.server.wire import data_event, new_id, to_json
 
 Speller = Callable[[int], tuple[str, bytes]]
 """Gives a token's name in log-probabilities, and its bytes."""
 _LEAST_LOGPROB = -9999.0
 """JSON has no infinity."""
-
-
-class _Text(Fields):
-    type: Literal["text"]
-
-
-class _JsonObject(Fields):
-    type: Literal["json_object"]
-    given: dict[str, Any] = Field({"type": "object"}, alias="schema")
-
-
-class _NamedSchema(Fields):
-    given: dict[str, Any] = Field({"type": "object"}, alias="schema")
-
-
-class _JsonSchema(Fields):
-    type: Literal["json_schema"]
-    json_schema: _NamedSchema
 
 
 class _StreamOptions(Fields):
@@ -45,12 +25,7 @@ class _StreamOptions(Fields):
 class ChoicesBody(Sampling):
     n: Count = 1
     stream_options: _StreamOptions = _StreamOptions()
-    response_format: Annotated[_Text | _JsonObject | _JsonSchema, Field(discriminator="type")] = _Text(type="text")
-
-    def reply_schema(self) -> dict[str, Any] | None:
-        if isinstance(form := self.response_format, _Text):
-            return self.json_schema
-        return form.given if isinstance(form, _JsonObject) else form.json_schema.given
+    response_format: Format = PLAIN_TEXT
 
 
 class ChoicesExchange(Exchange):

@@ -70,8 +70,8 @@ class Completions(ChoicesExchange):
 
     def submit(self) -> list[Request]:
         body, model = self._body, self._served.model
-        options = body.options(self._served.defaults, model.stop_tokens)
-        options |= {"logprobs": body.logprobs, "schema": body.reply_schema()}
+        options = body.options(self._served.defaults, model.stop_tokens, body.response_format)
+        options["logprobs"] = body.logprobs
         if self._scores_prompts and body.max_tokens == 1 and not body.has_stop_text:
             # Harnesses ask for one token and drop the last score unseen, so even a stop token must have its own.
             self._shown_stops, options["stop"] = frozenset(options["stop"]), ()

@@ -26,7 +26,7 @@ from qdequant.server.chat import (
 )
 from qdequant.server.errors import ApiError
 from qdequant.server.exchange import Served
-from qdequant.server.fields import Fields, ListOf, text_as
+from qdequant.server.fields import PLAIN_TEXT, Fields, Format, ListOf, text_as
 from qdequant.server.wire import named_event, new_id
 
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: \w+=[^;\n]*;)*\s*")
@@ -95,14 +95,9 @@ class _ThinkingSwitch(Fields):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
-class _Format(Fields):
-    type: Literal["json_schema"]
-    given: dict[str, Any] = Field(alias="schema")
-
-
 class _OutputConfig(Fields):
     effort: str | None = None
-    format: _Format | None = None
+    format: Format | None = None
 
 
 class _Body(ChatFields):
@@ -120,7 +115,7 @@ class _Body(ChatFields):
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: _ThinkingSwitch | None = None
     output_config: _OutputConfig = _OutputConfig()
-    output_format: _Format | None = None
+    output_format: Format | None = None
 
 
 def count_tokens(body: Mapping[str, Any], served: Served) -> dict[str, Any]:
@@ -141,7 +136,6 @@ def _read_chat(body: _Body) -> ChatRequest:
     body.stop += body.stop_sequences
     choice, config = body.tool_choice, body.output_config
     switch = None if body.thinking is None else body.thinking.type != "disabled"
-    form = config.format or body.output_format
     return ChatRequest(
         body,
         messages,
@@ -149,7 +143,7 @@ def _read_chat(body: _Body) -> ChatRequest:
         named_choice(choice.name) if choice.type == "tool" else _MODES[choice.type],
         not choice.disable_parallel_tool_use,
         thinking=switch if switch is False or config.effort is None else config.effort,
-        schema=form.given if form else None,
+        form=config.format or body.output_format or PLAIN_TEXT,
         answer_start=answer_start,
     )
 

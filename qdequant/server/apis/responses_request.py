@@ -17,7 +17,7 @@ from qdequant.server.chat import (
     tool_result,
 )
 from qdequant.server.errors import ApiError, unsupported
-from qdequant.server.fields import Fields, ListOf, text_as
+from qdequant.server.fields import PLAIN_TEXT, Fields, Format, ListOf, text_as
 
 _CUSTOM_INPUT = "input"
 """Models know only functions, so a custom tool is one with this single parameter."""
@@ -148,13 +148,8 @@ class _Mode(Fields):
     type: Literal["auto", "none", "required"]
 
 
-class _Format(Fields):
-    type: Literal["text", "json_object", "json_schema"]
-    given: dict[str, Any] = Field({"type": "object"}, alias="schema")
-
-
 class _TextOptions(Fields):
-    format: _Format = _Format(type="text", schema={})
+    format: Format = PLAIN_TEXT
 
 
 class _ReasoningOptions(Fields):
@@ -165,7 +160,7 @@ class Body(ChatFields):
     LACKING: ClassVar[Mapping[str, object]] = {
         **ChatFields.LACKING,
         **{"previous_response_id": None, "conversation": None, "prompt": None, "background": False},
-        **{"top_logprobs": 0, "moderation": None},
+        **{"top_logprobs": 0, "moderation": None, "response_format": None},
     }
 
     input: Annotated[ListOf[_Item], BeforeValidator(_as_items)]
@@ -224,7 +219,7 @@ def read_chat(body: Body) -> tuple[ChatRequest, dict[str, ClientTool]]:
         choice,
         body.parallel_tool_calls,
         thinking=body.reasoning.effort,
-        schema=None if body.text.format.type == "text" else body.text.format.given,
+        form=body.text.format,
     )
     return chat, {function["function"]["name"]: known for known, function in tools}
 
