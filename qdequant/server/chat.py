@@ -8,8 +8,9 @@ from qdequant.models.reply import Delta
 from qdequant.models.request import Request
 from qdequant.models.text.messages import alternating
 from qdequant.models.text.template import MessagesError
+from qdequant.server.errors import ApiError
 from qdequant.server.exchange import Exchange, Served
-from qdequant.server.fields import Format, Sampling, without_none
+from qdequant.server.fields import Fields, Format, Sampling, without_none
 
 Message = dict[str, Any]
 _Result = TypeVar("_Result")
@@ -17,6 +18,14 @@ _Result = TypeVar("_Result")
 
 class ChatFields(Sampling):
     chat_template_kwargs: dict[str, Any] | None = None
+
+
+class _Name(Fields):
+    name: str
+
+
+class NamedTool(Fields):
+    function: _Name
 
 
 @dataclass
@@ -33,6 +42,15 @@ class ChatRequest:
     answer_start: str | None = None
     logprobs: int | None = None
     n: int = 1
+
+    def allow_only(self, names: set[str], mode: str) -> None:
+        """The other tools are left out of the prompt."""
+        offered = [NamedTool.read(tool).function.name for tool in self.tools]
+        if unknown := names.difference(offered):
+            message = f"an allowed tool must be among the tools, found {min(unknown)!r:.80}"
+            raise ApiError(400, message, param="tool_choice")
+        self.tools = [tool for tool, name in zip(self.tools, offered, strict=True) if name in names]
+        self.tool_choice = mode
 
     def submit(self, served: Served) -> list[Request]:
         options = self.fields.options(served.defaults, served.model.stop_tokens, self.form)

@@ -11,6 +11,8 @@ from tests.server.running import CONTEXT, TOKENS, user
 from tests.server.scripted import FOREVER, say
 
 TOOLS = [{"type": "function", "function": weather.FUNCTION}]
+CLOCK = {"type": "function", "function": {"name": "clock"}}
+ONLY_CLOCK = {"mode": "auto", "tools": [CLOCK]}
 either_way = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
@@ -120,9 +122,8 @@ def test_fields_that_shape_the_prompt(server, fields, ending):
 
 
 def test_allowed_tools_are_the_only_ones_shown(server):
-    other = {"type": "function", "function": {"name": "clock"}}
-    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [other]}}
-    create(server, False, user("Hi"), tools=[*TOOLS, other], tool_choice=choice)
+    choice = {"type": "allowed_tools", "allowed_tools": ONLY_CLOCK}
+    create(server, False, user("Hi"), tools=[*TOOLS, CLOCK], tool_choice=choice)
     assert ("clock" in server.last_prompt, "weather" in server.last_prompt) == (True, False)
 
 
@@ -137,7 +138,8 @@ def test_allowed_tools_are_the_only_ones_shown(server):
         ({"functions": [weather.FUNCTION]}, "functions"),
         ({"mirostat": 2}, "mirostat"),
         ({"tools": [{"type": "custom", "custom": {"name": "patch"}}]}, "custom"),
-        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "clock"}}}, "clock"),
+        ({"tools": TOOLS, "tool_choice": CLOCK}, "clock"),
+        ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": ONLY_CLOCK}}, "clock"),
         ({"response_format": {"type": "yaml"}}, "yaml"),
         ({"temperature": "hot"}, "temperature.*found 'hot'"),
         ({"top_p": 1.5}, "top_p.*found 1.5"),

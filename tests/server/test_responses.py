@@ -87,6 +87,15 @@ def test_custom_tools_and_namespaces_come_back_as_the_client_knows_them(server, 
     assert f"{reply}<|im_end|>\n<|im_start|>tool\ndone<|im_end|>\n<|im_start|>tool\nrain" in server.last_prompt
 
 
+def test_allowed_tools_are_the_only_ones_shown_and_must_be_offered(server):
+    clock = {"type": "function", "name": "clock"}
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [clock]}
+    create(server, False, "Hi", tools=[*TOOLS, clock], tool_choice=choice)
+    assert ("clock" in server.last_prompt, "weather" in server.last_prompt) == (True, False)
+    with pytest.raises(openai.BadRequestError, match="clock"):
+        create(server, False, "Hi", tools=TOOLS, tool_choice=choice)
+
+
 @pytest.mark.parametrize(
     ("fields", "named"),
     [

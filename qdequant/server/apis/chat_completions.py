@@ -7,23 +7,15 @@ from qdequant.models.reply import Completion, Delta
 from qdequant.models.request import Request
 from qdequant.models.text.messages import read_messages, text_of
 from qdequant.server.apis.choices import ChoicesBody, ChoicesExchange, finite
-from qdequant.server.chat import ChatExchange, ChatFields, ChatRequest
+from qdequant.server.chat import ChatExchange, ChatFields, ChatRequest, NamedTool
 from qdequant.server.errors import ApiError
 from qdequant.server.exchange import Served
 from qdequant.server.fields import Fields, ListOf, without_none
 
 
-class _Name(Fields):
-    name: str
-
-
-class _NamedTool(Fields):
-    function: _Name
-
-
 class _AllowedTools(Fields):
     mode: Literal["auto", "required"]
-    tools: ListOf[_NamedTool]
+    tools: ListOf[NamedTool]
 
 
 class _AllowedChoice(Fields):
@@ -67,9 +59,7 @@ def _read_chat(body: _Body) -> ChatRequest:
     )
     if isinstance(body.tool_choice, dict) and body.tool_choice.get("type") == "allowed_tools":
         allowed = _AllowedChoice.read(body.tool_choice).allowed_tools
-        names = {tool.function.name for tool in allowed.tools}
-        chat.tools = [tool for tool in body.tools if _NamedTool.read(tool).function.name in names]
-        chat.tool_choice = allowed.mode
+        chat.allow_only({tool.function.name for tool in allowed.tools}, allowed.mode)
     if body.continue_final_message:
         *chat.messages, last = read_messages(body.messages)
         if last["role"] != "assistant" or "tool_calls" in last:

@@ -206,21 +206,21 @@ def read_chat(body: Body) -> tuple[ChatRequest, dict[str, ClientTool]]:
     tools = list(_functions(offered))
     if offered and not tools:
         raise unsupported("tools", offered[0].type, "the client's own")
-    choice: str | dict[str, Any]
-    if isinstance(given := body.tool_choice, _AllowedTools):
-        names, choice = {_flat_name(tool.namespace, tool.name) for tool in given.tools}, given.mode
-        tools = [(known, function) for known, function in tools if function["function"]["name"] in names]
-    else:
-        choice = given.type if isinstance(given, _Mode) else named_choice(_flat_name(given.namespace, given.name))
     chat = ChatRequest(
         body,
         _messages(body),
         [function for _, function in tools],
-        choice,
-        body.parallel_tool_calls,
+        tool_choice=None,
+        parallel_tool_calls=body.parallel_tool_calls,
         thinking=body.reasoning.effort,
         form=body.text.format,
     )
+    if isinstance(choice := body.tool_choice, _AllowedTools):
+        chat.allow_only({_flat_name(tool.namespace, tool.name) for tool in choice.tools}, choice.mode)
+    elif isinstance(choice, _NamedTool):
+        chat.tool_choice = named_choice(_flat_name(choice.namespace, choice.name))
+    else:
+        chat.tool_choice = choice.type
     return chat, {function["function"]["name"]: known for known, function in tools}
 
 
