@@ -21,6 +21,7 @@ from qdequant.server.errors import ApiError, unsupported
 
 MAX_CHOICES = 128
 _LLAMA_SERVER_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+_USUAL_SAMPLERS = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
 _NO_LIMIT = _NO_SEED = -1
 _ANY_OBJECT = {"type": "object"}
 
@@ -87,13 +88,18 @@ class Sampling(Fields):
     LACKING: ClassVar[Mapping[str, object]] = {
         **{"typical_p": 1, "tfs_z": 1, "top_n_sigma": -1, "mirostat": 0, "dynatemp_range": 0, "xtc_probability": 0},
         **{"dry_multiplier": 0, "repeat_last_n": 64, "min_tokens": 0, "use_beam_search": False, "lora": []},
+        **{"adaptive_target": -1, "min_keep": 0, "n_indent": 0, "grammar_lazy": False, "allowed_token_ids": None},
+        **{"n_probs": 0, "post_sampling_probs": False, "prompt_logprobs": None, "samplers": _USUAL_SAMPLERS},
+        **{"reasoning_budget_tokens": -1, "thinking_budget_tokens": -1},
         **{"bad_words": [], "include_stop_str_in_output": False, "truncate_prompt_tokens": None, "chat_template": None},
         **dict.fromkeys(["structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"]),
     }
 
     model: str | None = Field(None, max_length=1024)
     stream: bool = False
-    max_tokens: int | None = Field(None, ge=_NO_LIMIT, validation_alias=AliasChoices("max_tokens", "n_predict"))
+    max_tokens: int | None = Field(
+        None, ge=_NO_LIMIT, validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "n_predict")
+    )
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None

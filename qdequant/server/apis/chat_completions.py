@@ -26,11 +26,10 @@ class _Body(ChoicesBody, ChatFields):
     LACKING: ClassVar[Mapping[str, object]] = {
         **ChatFields.LACKING,
         **{"audio": None, "modalities": ["text"], "web_search_options": None, "moderation": None},
-        **{"functions": [], "function_call": "none", "echo": False},
+        **{"functions": [], "function_call": "none", "echo": False, "documents": []},
     }
 
     messages: ListOf[dict[str, Any]]
-    max_completion_tokens: int | None = None
     tools: ListOf[dict[str, Any]] = []
     tool_choice: Any = None
     parallel_tool_calls: bool = True
@@ -42,8 +41,6 @@ class _Body(ChoicesBody, ChatFields):
 
 
 def _read_chat(body: _Body) -> ChatRequest:
-    if body.max_completion_tokens is not None:
-        body.max_tokens = body.max_completion_tokens
     if body.top_logprobs and not body.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true, found false", param="top_logprobs")
     chat = ChatRequest(

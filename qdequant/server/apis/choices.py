@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from pydantic import AliasChoices, Field
+
 from qdequant.models.model import Model
 from qdequant.models.reply import Completion
 from qdequant.server.errors import ApiError
@@ -23,7 +25,7 @@ class _StreamOptions(Fields):
 
 
 class ChoicesBody(Sampling):
-    n: Count = 1
+    n: Count = Field(1, validation_alias=AliasChoices("n", "n_cmpl"))
     stream_options: _StreamOptions = _StreamOptions()
     response_format: Format = PLAIN_TEXT
 

@@ -12,7 +12,7 @@ from qdequant.server.exchange import Served
 
 
 class _Body(ChoicesBody):
-    LACKING: ClassVar[Mapping[str, object]] = {**ChoicesBody.LACKING, "suffix": "", "prompt_logprobs": None}
+    LACKING: ClassVar[Mapping[str, object]] = {**ChoicesBody.LACKING, "suffix": "", "add_special_tokens": True}
 
     prompt: Any
     echo: bool = False
