@@ -21,6 +21,7 @@ def test_it_takes_llama_servers_other_names(server):
         ({"best_of": 2}, "best_of"),
         ({"add_special_tokens": False}, "add_special_tokens"),
         ({"n_probs": 3}, "n_probs"),
+        ({"prompt": ["Hi", ""], "n": 3}, "prompt 1 must"),
     ],
 )
 def test_refusals_name_their_cause(server, fields, named):

@@ -75,10 +75,11 @@ class Completions(ChoicesExchange):
         if self._scores_prompts and body.max_tokens == 1 and not body.has_stop_text:
             # Harnesses ask for one token and drop the last score unseen, so even a stop token must have its own.
             self._shown_stops, options["stop"] = frozenset(options["stop"]), ()
-        requests = model.submit_all([prompt for prompt in self._prompts for _ in range(body.n)], **options)
+        encoded = self._encode_prompts() if body.n > 1 or self._scores_prompts else []  # once, not for each use
+        requests = model.submit_all([prompt for prompt in encoded or self._prompts for _ in range(body.n)], **options)
         if self._scores_prompts:
-            self._ids = [model.encode(prompt) if isinstance(prompt, str) else prompt for prompt in self._prompts]
-            self.scores = [model.submit_score(ids[:1], ids[1:], logprobs=body.logprobs or 0) for ids in self._ids]
+            self._first_tokens = [ids[0] for ids in encoded]
+            self.scores = [model.submit_score(ids[:1], ids[1:], logprobs=body.logprobs or 0) for ids in encoded]
         body.prompt, self._prompts = None, self._prompts if body.echo else []
         return requests
 
@@ -92,6 +93,11 @@ class Completions(ChoicesExchange):
 
     def end(self, index: int, completion: Completion) -> str:
         return self._chunk(self._choice(index, [], self._finish_reason(completion)))
+
+    def _encode_prompts(self) -> list[list[int]]:
+        model = self._served.model
+        model.submit_all(self._prompts, max_tokens=0)  # only checks them, and refuses a huge text without encoding it
+        return [model.encode(prompt) if isinstance(prompt, str) else prompt for prompt in self._prompts]
 
     def _finish_reason(self, completion: Completion) -> str:
         return "stop" if self._shown_stops.intersection(completion.tokens) else completion.finish_reason
@@ -113,7 +119,7 @@ class Completions(ChoicesExchange):
         text = prompt if isinstance(prompt := self._prompts[which], str) else model.decode(prompt)
         if not self._scores_prompts:
             return text, None
-        first = _Scored(self._ids[which][0], None, None)
+        first = _Scored(self._first_tokens[which], None, None)
         return text, logprobs.of_prompt([first, *_scored(self.scores[which].result())], text)
 
 
