@@ -22,6 +22,7 @@ def test_it_takes_llama_servers_other_names(server):
         ({"add_special_tokens": False}, "add_special_tokens"),
         ({"n_probs": 3}, "n_probs"),
         ({"prompt": ["Hi", ""], "n": 3}, "prompt 1 must"),
+        ({"prompt": [9] * 30_000, "n": 7, "echo": True, "logprobs": 20, "max_tokens": 0}, "found 4,410,000"),
     ],
 )
 def test_refusals_name_their_cause(server, fields, named):

@@ -10,6 +10,9 @@ from qdequant.server.apis.choices import ChoicesBody, ChoicesExchange, Speller, 
 from qdequant.server.errors import ApiError, unsupported
 from qdequant.server.exchange import Served
 
+_MAX_ECHOED_LOGPROBS = 2**22
+"""Each choice repeats those of its prompt, so a small body could ask for an answer of many gigabytes."""
+
 
 class _Body(ChoicesBody):
     LACKING: ClassVar[Mapping[str, object]] = {**ChoicesBody.LACKING, "suffix": "", "add_special_tokens": True}
@@ -76,6 +79,8 @@ class Completions(ChoicesExchange):
             # Harnesses ask for one token and drop the last score unseen, so even a stop token must have its own.
             self._shown_stops, options["stop"] = frozenset(options["stop"]), ()
         encoded = self._encode_prompts() if body.n > 1 or self._scores_prompts else []  # once, not for each use
+        if self._scores_prompts:
+            _check_echo(sum(map(len, encoded)) * body.n, body.logprobs or 0)
         requests = model.submit_all([prompt for prompt in encoded or self._prompts for _ in range(body.n)], **options)
         if self._scores_prompts:
             self._first_tokens = [ids[0] for ids in encoded]
@@ -121,6 +126,12 @@ class Completions(ChoicesExchange):
             return text, None
         first = _Scored(self._first_tokens[which], None, None)
         return text, logprobs.of_prompt([first, *_scored(self.scores[which].result())], text)
+
+
+def _check_echo(num_tokens: int, num_likeliest: int) -> None:
+    if (count := num_tokens * (num_likeliest + 1)) > _MAX_ECHOED_LOGPROBS:
+        message = f"echo must give at most {_MAX_ECHOED_LOGPROBS:,} log-probabilities over all choices, found {count:,}"
+        raise ApiError(400, message, param="echo")
 
 
 def _scored(part: Delta | Completion) -> Iterable[_Scored]:
