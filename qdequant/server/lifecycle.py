@@ -72,7 +72,7 @@ class _Server(uvicorn.Server):
             ws="none",
             loop="asyncio",
             lifespan="off",
-            log_level="warning",
+            log_level="error",  # its warnings are of what any client may send, such as an offer to upgrade
             access_log=False,
             proxy_headers=False,
             server_header=False,

@@ -111,3 +111,9 @@ def test_a_port_in_use_is_told_before_the_model_is_read(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert cli.main(["serve", "absent.gguf", "--port", str(port := taken.getsockname()[1])]) == 1
     assert f"cannot listen on port {port}" in capsys.readouterr().err
+
+
+def test_an_offer_to_upgrade_is_passed_over_without_a_word(server):
+    """Java's client makes one with each request."""
+    assert server.call("/v1/models", headers={"connection": "upgrade", "upgrade": "h2c"}).status == 200
+    assert server.log == ""
