@@ -60,7 +60,9 @@ def fill_memory(limits: Limits, costs: Costs, free_bytes: int, working: int, con
     spare_bytes = max(free_bytes - costs.weights, 0)
     budget = max(spare_bytes - working - max(_DESKTOP_BYTES, free_bytes // 20), spare_bytes // 3)
     given_pool_bytes = 0 if limits.capacity == "auto" else pages_for(limits.capacity) * costs.page
-    share = min(budget // 5, (budget - given_pool_bytes) // 2)
+    # A given capacity may pass the budget. Then a little more of the desktop's room keeps it from a single slot.
+    beside_pool = max(budget - given_pool_bytes, (spare_bytes - working - given_pool_bytes) // 4)
+    share = min(budget // 5, beside_pool // 2)
 
     def with_slots(num_slots: int) -> Sizes:
         wanted_pages = pages_for(min(num_slots * context_length, MAX_CAPACITY))

@@ -47,6 +47,13 @@ def test_a_given_capacity_stays_and_leaves_less_for_slots():
     assert small.num_slots > large.num_slots
 
 
+def test_a_given_capacity_that_takes_the_desktops_room_still_runs_many_sequences():
+    free = 9 * GB
+    sizes = fill_memory(Limits(24_000, "auto", True), LLAMA_8B, free, WORKING, 2**17)
+    assert sizes.num_slots == 8
+    assert 0.6 * GB < free - LLAMA_8B.weights - WORKING - cache_bytes(sizes, LLAMA_8B) < 2**30
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen35", "gemma3"])
 def test_a_model_takes_no_more_than_is_free_nor_than_it_can_use(name, open_sample, backend, monkeypatch):
     states = []
