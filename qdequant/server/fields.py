@@ -68,7 +68,7 @@ class Format(Fields):
 
     type: Literal["text", "json_object", "json_schema"]
     given: dict[str, Any] | None = Field(
-        None, validation_alias=AliasChoices(AliasPath("json_schema", "schema"), "schema")
+        default=None, validation_alias=AliasChoices(AliasPath("json_schema", "schema"), "schema")
     )
 
     def reply_schema(self) -> dict[str, Any] | None:
