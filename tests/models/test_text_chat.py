@@ -192,6 +192,7 @@ def test_a_bad_template_is_named(source, cause):
         ([user(3)], TypeError, "must be a str or a list of parts, found int"),
         ([user([b"a"])], TypeError, r"\['content'\]\[0\] must be .* found bytes"),
         ([user([{"type": "text"}])], TypeError, r"\[0\]\['text'\] must be a str, found NoneType"),
+        ([{**user("Hi"), "images": ["AAAA"]}], ValueError, r"messages\[0\] must have only text.* 'images'"),
         ([user([{"type": "image_url"}])], ValueError, r"\['content'\]\[0\] must have the type 'text'.* 'image_url'"),
         ([user(None)], ValueError, r"messages\[0\] has the role 'user', so its 'content' must be .* found None"),
         ([assistant(None) | {"tool_calls": "f"}], TypeError, r"\['tool_calls'\] must be a list"),

@@ -22,6 +22,8 @@ CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {"function": "tool"}
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 """Where a part has its text, by its type."""
+_MEDIA_KEYS = ("images", "audio")
+"""Of ollama's messages, and of OpenAI's."""
 
 
 def read_messages(messages: object) -> list[Message]:
@@ -70,6 +72,8 @@ def _read_message(given: object, name: str) -> Message:
         raise TypeError(f"{name} must be a dict with 'role' and 'content', found {type(given).__name__}")
     # Clients send their unused fields as None, and templates ask only whether a key is there.
     message = {key: value for key, value in given.items() if value is not None}
+    if media := [key for key in _MEDIA_KEYS if message.get(key)]:
+        raise ValueError(f"{name} must have only text, since the model reads nothing else, found {media[0]!r}")
     calls = message.pop("tool_calls", None) or []
     if not isinstance(calls, list | tuple):
         raise TypeError(f"{name}['tool_calls'] must be a list of dicts, found {type(calls).__name__}")
