@@ -48,6 +48,9 @@ KNOWN_SPILLS = [
     ("80 at 8 and 3 bits, prefill.*", "kvcache/mma/attend.cu", ["sm_86", "sm_89"], 16),
     # The widest sums leave 48 registers to a thread that unpacks, and few beside them to one that multiplies.
     ("256 at 8 bits, prefill.*", "kvcache/wgmma/attend.cu", ["sm_90"], 64),
+    # ptxas gives up a word or two, so that one more block fits a multiprocessor.
+    (".*, rope", "kvcache/rope.cu", ["sm_100", *GEFORCE_BLACKWELL], 8),
+    ("512 at 8 bits, rope", "kvcache/rope.cu", ["sm_86", "sm_89", "sm_90"], 16),
     # A block of 1,024 threads has 64 registers for each.
     ("(usual|large) model", "model/sample/sample.cu", GEFORCE_BLACKWELL, 8),
     # A thread holds 64 values each of the residual, the branch and the weights. Rows of 12,288 still fit.

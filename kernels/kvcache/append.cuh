@@ -47,9 +47,11 @@ struct StepRow {
     // A model's weights push the sink tokens and the centre out of the L2, and both `append` and `attend` need them.
     DEVICE void prefetch_sink_tokens() const {
         constexpr int LINE_BYTES = 128;
-        if (!IS_DEPENDENT || !S::HAS_SINK_TOKENS || !is_planned) return;
-        for (int line = fragment.first; line * LINE_BYTES < S::SinkTokens::TILE_BYTES; line += S::OCTETS) {
-            prefetch_to_l2(head.sink_token_tile<S>() + line * LINE_BYTES);
+        if constexpr (IS_DEPENDENT && S::HAS_SINK_TOKENS) {
+            if (!is_planned) return;
+            for (int line = fragment.first; line * LINE_BYTES < S::SinkTokens::TILE_BYTES; line += S::OCTETS) {
+                prefetch_to_l2(head.sink_token_tile<S>() + line * LINE_BYTES);
+            }
         }
     }
 };

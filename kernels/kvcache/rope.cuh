@@ -63,7 +63,7 @@ struct ProjectedHead {
             for (int offset = 0; offset < OCTET; offset += RUN) {
                 const Run run = plain((first + spread.first % LANES) * OCTET + offset);
 #pragma unroll
-                for (const float value : run.values) squares = fmaf(value, value, squares);
+                for (int j = 0; j < RUN; ++j) squares = fmaf(run.values[j], run.values[j], squares);
             }
         }
         return rsqrtf(sum_across<LANES>(squares) * (1.0f / Keys::WIDTH) + epsilon);

@@ -3,8 +3,6 @@
 #pragma once
 #include "row_fragment.cuh"
 
-constexpr int SINK_TOKENS_AT_ONCE = 4;  // whose loads overlap
-
 // Each channel's mean, without the first position and without the channel's extremes: any of those may be untypical.
 // So few rows also show a mean where there is none, so a group's is shrunk by how much of it may be noise.
 template <typename F>
@@ -45,19 +43,14 @@ DEVICE void write_sink_tokens(const CachedHead& head, const Entry& entry, u32 ro
     if (!__any_sync(ALL_LANES, wanted)) return;
     u8* tile = head.sink_token_tile<S>();
 #pragma unroll 1
-    for (int first = 0; first < SINK_TOKENS; first += SINK_TOKENS_AT_ONCE) {
-        const auto row_in_entry = [&](int i) { return u32(first + i - first_new_position(entry)); };
-        Octet octets[SINK_TOKENS_AT_ONCE][1];
-#pragma unroll
-        for (int i = 0; i < SINK_TOKENS_AT_ONCE; ++i) {
-            load(min(entry.first_row + row_in_entry(i), row_limit - 1), first + i, fragment, octets[i]);
-        }
-#pragma unroll
-        for (int i = 0; i < SINK_TOKENS_AT_ONCE; ++i) {
-            if constexpr (S::ROTATED) rotate<S>(octets[i]);
-            const bool is_new = wanted && row_in_entry(i) < entry.rows;
-            if (is_new) store_octet<F>(tile, first + i, fragment.first, quantize<S, F>(octets[i][0]));
-        }
+    for (int position = 0; position < SINK_TOKENS; ++position) {
+        const u32 row_in_entry = position - first_new_position(entry);
+        const bool is_new = wanted && row_in_entry < entry.rows;
+        if (!__any_sync(ALL_LANES, is_new)) continue;
+        Octet octets[1];
+        load(min(entry.first_row + row_in_entry, row_limit - 1), position, fragment, octets);
+        if constexpr (S::ROTATED) rotate<S>(octets);
+        if (is_new) store_octet<F>(tile, position, fragment.first, quantize<S, F>(octets[0]));
     }
     Octet center = {};
     if constexpr (S::CENTERED) estimate_center<F>(tile, fragment.first, center);
