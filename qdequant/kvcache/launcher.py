@@ -83,10 +83,15 @@ class CacheLauncher:
             ]
         parameters = {
             "memory": self._layer_memory[layer],
-            **{"q": self._rows(q), "k": self._rows(k), "v": self._rows(v)},
-            **{"q_norm": weights.q_norm, "k_norm": weights.k_norm},
+            "q": self._rows(q),
+            "k": self._rows(k),
+            "v": self._rows(v),
+            "q_norm": weights.q_norm,
+            "k_norm": weights.k_norm,
             "rope": (weights.frequencies, weights.magnitude, weights.epsilon),
-            **{"queries": queries, "fresh": fresh, "rows": step.rows},
+            "queries": queries,
+            "fresh": fresh,
+            "rows": step.rows,
         }
         for kernel, geometry in launches:
             kernel.launch(geometry, parameters)
