@@ -14,8 +14,8 @@ from qdequant.tensor import Tensor
 if typing.TYPE_CHECKING:
     from qdequant.files.saving import save
     from qdequant.kvcache import KVCache, SequenceHandle
+    from qdequant.models.completion import Completion, Delta
     from qdequant.models.model import Model
-    from qdequant.models.reply import Completion, Delta
     from qdequant.models.request import Request
     from qdequant.ops.quantize import quantize
 
@@ -46,8 +46,8 @@ __all__ = [
 ]
 
 _LATE = {
-    "Completion": "models.reply",
-    "Delta": "models.reply",
+    "Completion": "models.completion",
+    "Delta": "models.completion",
     "KVCache": "kvcache",
     "Model": "models.model",
     "Request": "models.request",

@@ -17,9 +17,9 @@ from qdequant.cli.terminal import counted, printable, warn
 from qdequant.files import GGUFFile
 from qdequant.files.gguf_file import model_of
 from qdequant.models.checkpoint.sampling_defaults import with_file_defaults
+from qdequant.models.completion import Completion
 from qdequant.models.loader import read_config
 from qdequant.models.model import Model
-from qdequant.models.reply import Completion
 from qdequant.models.request import Request
 from qdequant.models.text import Text
 

@@ -20,6 +20,7 @@ from qdequant.files import GGUFFile
 from qdequant.files.gguf_file import model_of
 from qdequant.files.progress import progress_bar
 from qdequant.models.checkpoint.sampling_defaults import with_file_defaults
+from qdequant.models.completion import Completion
 from qdequant.models.engine.request import Call, EngineRequest, Output, SamplingParams, token_array
 from qdequant.models.engine.stats import EngineStats
 from qdequant.models.engine.worker import Listener, Worker
@@ -34,7 +35,7 @@ from qdequant.models.options import (
     checked_stops,
 )
 from qdequant.models.prompts import Prompt, Prompts, Tokens, named
-from qdequant.models.reply import Completion, Reply
+from qdequant.models.reply import Reply
 from qdequant.models.request import Request
 from qdequant.models.sizing import MAX_CAPACITY, Limits
 from qdequant.models.text import Text

@@ -3,63 +3,13 @@
 import collections
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from qdequant.models.engine.request import FinishReason, Output
+from qdequant.models.completion import Completion, Delta
+from qdequant.models.engine.request import Output
 from qdequant.models.text import Detokenizer
 from qdequant.models.text.reply_parser import Parsed, ReplyParser
 from qdequant.models.text.stop_texts import StopTexts
-
-
-@dataclass(frozen=True)
-class Delta:
-    """The next part of a reply. The parts add up to its `Completion`, whose fields these are."""
-
-    tokens: list[int]
-    text: str | None
-    logprobs: list[float] | None
-    top_logprobs: list[dict[int, float]] | None
-    reasoning: str | None = None
-    """In a chat it is a text, which may be empty. It comes before `text`, and that before `tool_calls`."""
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)
-    """The calls that have just become whole."""
-
-
-@dataclass(frozen=True)
-class Completion:
-    """A whole reply.
-
-    Attributes:
-        tokens: The reply without its stop. After a stop text it ends with the last token that lies wholly before
-            that text and ends a character.
-        text: The reply up to its stop, or None for a file whose vocabulary is absent or cannot be read. In a chat
-            it is the answer alone.
-        finish_reason: "stop", "length", "cancelled", or "tool_calls" for a reply that stopped and has calls.
-        prompt_tokens: The prompt's length.
-        cached_tokens: How much of the prompt was not computed again.
-        logprobs: With the option `logprobs`, each token's log-probability.
-        top_logprobs: With that option, the log-probabilities of the likeliest tokens in each one's place, by id.
-        drafted_tokens, accepted_tokens: Of speculative decoding, and 0 without it.
-        reasoning: In a chat, what the model reasoned, or None.
-        tool_calls: In a chat, the calls in OpenAI's form.
-        reasoning_tokens: How many of `tokens` went to reasoning.
-        stop_text: The stop text that ended the reply, or None.
-    """
-
-    tokens: list[int]
-    text: str | None
-    finish_reason: FinishReason | Literal["tool_calls"]
-    prompt_tokens: int
-    cached_tokens: int
-    logprobs: list[float] | None
-    top_logprobs: list[dict[int, float]] | None
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
-    reasoning: str | None = None
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)
-    reasoning_tokens: int = 0
-    stop_text: str | None = None
 
 
 class Signal:
@@ -83,8 +33,16 @@ class _HeldOutput(NamedTuple):
     is_inside_character: bool
 
 
+_Part = tuple[str, str, int, int, int, int]
+"""A delta's text and reasoning, and where its tokens and its calls start and stop among the reply's."""
+
+
 class Reply:
-    """A `Listener`. It holds tokens back for as long as their text might be the beginning of a stop text."""
+    """A `Listener`. It holds tokens back for as long as their text might be the beginning of a stop text.
+
+    It keeps flat lists and plain tuples, and makes a `Delta` only for a reader. Objects that last for each token would
+    bring on full garbage collections, during which the GPU stands still.
+    """
 
     def __init__(
         self,
@@ -97,8 +55,9 @@ class Reply:
         self._stop_texts = StopTexts(stop_texts) if stop_texts else None
         self._held: list[_HeldOutput] = []
         self._num_given_characters = self._num_reasoning_tokens = 0
-        self._deltas: list[Delta] = []
-        self.unread = collections.deque[Delta]()
+        self._tokens, self._logprobs, self._top_logprobs = list[Any](), list[Any](), list[Any]()
+        self._calls, self._parts = list[dict[str, Any]](), list[_Part]()
+        self._unread = collections.deque[_Part]()
         self.has_news, self.has_ended = Signal(), Signal()
         self.last: Output | None = None
         """The output that ended the request. It is set after the last delta is added."""
@@ -122,27 +81,41 @@ class Reply:
         self.has_news.wake_all()
         return output.is_last
 
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
+
+    def take_delta(self) -> Delta | None:
+        """The oldest that is unread, if any. Each goes to one reader, however many threads there are."""
+        try:
+            text, reasoning, start, stop, first_call, end_of_calls = self._unread.popleft()
+        except IndexError:
+            return None
+        return Delta(
+            self._tokens[start:stop],
+            text if self._detokenizer else None,
+            self._logprobs[start:stop] if self._has_logprobs else None,
+            self._top_logprobs[start:stop] if self._has_logprobs else None,
+            reasoning if self._parser else None,
+            self._calls[first_call:end_of_calls],
+        )
+
     def completion(self) -> Completion:
         """The whole reply, once it has ended. Raises the error that ended it, if one did."""
         assert self.last
         if self.last.error:
             raise self.last.error
         assert self.last.finish_reason
-
-        def joined(name: str) -> list[Any]:
-            return [item for delta in self._deltas for item in getattr(delta, name)]
-
-        calls = joined("tool_calls")
         return Completion(
-            joined("tokens"),
-            "".join(delta.text or "" for delta in self._deltas) if self._detokenizer else None,
-            "tool_calls" if calls and self.last.finish_reason == "stop" else self.last.finish_reason,
-            self.last.request.first_output_row + 1,
+            self._tokens.copy(),
+            "".join(part[0] for part in self._parts) if self._detokenizer else None,
+            "tool_calls" if self._calls and self.last.finish_reason == "stop" else self.last.finish_reason,
+            self.last.request.num_prompt_tokens,
             self.last.request.num_cached_tokens or 0,
-            joined("logprobs") if self._has_logprobs else None,
-            joined("top_logprobs") if self._has_logprobs else None,
-            reasoning="".join(delta.reasoning or "" for delta in self._deltas) or None,
-            tool_calls=calls,
+            self._logprobs.copy() if self._has_logprobs else None,
+            self._top_logprobs.copy() if self._has_logprobs else None,
+            reasoning="".join(part[1] for part in self._parts) or None,
+            tool_calls=self._calls.copy(),
             reasoning_tokens=self._num_reasoning_tokens,
             stop_text=self._stop_texts.found if self._stop_texts else None,
         )
@@ -163,8 +136,7 @@ class Reply:
         self._num_given_characters += len(text)
         parsed = self._parse(text, len(outputs), is_last, is_cut_off)
         if outputs or any(parsed):
-            self._deltas.append(delta := self._delta(outputs, parsed))
-            self.unread.append(delta)
+            self._add_delta(outputs, parsed)
 
     def _parse(self, text: str, num_tokens: int, is_last: bool, is_cut_off: bool) -> Parsed:
         if self._parser is None:
@@ -174,12 +146,13 @@ class Reply:
             self._num_reasoning_tokens += num_tokens
         return parsed
 
-    def _delta(self, outputs: list[Any], parsed: Parsed) -> Delta:
-        return Delta(
-            [output.token for output in outputs],
-            parsed.text if self._detokenizer else None,
-            [output.logprob for output in outputs] if self._has_logprobs else None,
-            [output.top_logprobs for output in outputs] if self._has_logprobs else None,
-            parsed.reasoning if self._parser else None,
-            parsed.tool_calls,
-        )
+    def _add_delta(self, outputs: list[Output], parsed: Parsed) -> None:
+        start, first_call = len(self._tokens), len(self._calls)
+        for output in outputs:
+            self._tokens.append(output.token)
+            if self._has_logprobs:
+                self._logprobs.append(output.logprob)
+                self._top_logprobs.append(output.top_logprobs)
+        self._calls += parsed.tool_calls
+        self._parts.append((parsed.text, parsed.reasoning, start, len(self._tokens), first_call, len(self._calls)))
+        self._unread.append(self._parts[-1])

@@ -1,6 +1,5 @@
 """`Request`: what `Model.submit` returns."""
 
-import contextlib
 import functools
 import threading
 import time
@@ -8,7 +7,8 @@ from collections.abc import Callable
 from typing import NoReturn, Self
 
 from qdequant.arguments import real
-from qdequant.models.reply import Completion, Delta, Reply, Signal
+from qdequant.models.completion import Completion, Delta
+from qdequant.models.reply import Reply, Signal
 
 
 class Request:
@@ -47,11 +47,7 @@ class Request:
 
     def take_deltas(self) -> list[Delta]:
         """The deltas that have come and are unread. It neither waits nor raises."""
-        deltas = []
-        with contextlib.suppress(IndexError):
-            while True:
-                deltas.append(self._reply.unread.popleft())
-        return deltas
+        return list(iter(self._reply.take_delta, None))
 
     def on_news(self, wake: Callable[[], object]) -> None:
         """Calls `wake` when there may be an unread delta, or the reply has ended.
@@ -89,16 +85,14 @@ class Request:
         return delta
 
     def _has_news(self) -> bool:
-        return self.is_done or bool(self._reply.unread)
+        return self.is_done or self._reply.has_unread
 
     def _take_delta(self, end: type[Exception]) -> Delta | None:
-        """None if the next is yet to come. Each delta goes to one reader, however many threads there are."""
+        """None if the next is yet to come."""
         last = self._reply.last  # read first, since no delta comes after it
-        with contextlib.suppress(IndexError):
-            return self._reply.unread.popleft()
-        if last:
+        if (delta := self._reply.take_delta()) is None and last:
             raise last.error or end
-        return None
+        return delta
 
 
 def wait_until(condition: Callable[[], bool], signal: Signal, timeout: float | None = None) -> bool:

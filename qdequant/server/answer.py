@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Send
 
+from qdequant.models.completion import Completion
 from qdequant.models.model import Model
-from qdequant.models.reply import Completion
 from qdequant.models.request import Request
 from qdequant.server.exchange import Exchange
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from qdequant.models.reply import Delta
+from qdequant.models.completion import Delta
 from qdequant.models.request import Request
 from qdequant.models.text.messages import alternating
 from qdequant.models.text.template import MessagesError

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from starlette.datastructures import Headers
 
+from qdequant.models.completion import Completion, Delta
 from qdequant.models.model import Model
-from qdequant.models.reply import Completion, Delta
 from qdequant.models.request import Request
 from qdequant.server.errors import ApiError
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from qdequant.models.completion import Completion
 from qdequant.models.engine.state import PAGE_SIZE
 from qdequant.models.model import Model
-from qdequant.models.reply import Completion
 from qdequant.server.allowance import Allowance
 
 _SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 120, 300)

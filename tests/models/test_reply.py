@@ -1,6 +1,7 @@
 """`Reply` and `Request`, fed with outputs in place of an engine."""
 
 import asyncio
+import gc
 import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -61,10 +62,11 @@ def first_stop(pieces, stops):
 @example([b"a\xc3", b"\xa9b"], ["é"])
 @example([b"a\xc3", b"\xa9b"], ["b"])
 def test_a_reply_ends_before_its_first_stop_text_and_streams_all_that_is_safe(pieces, stops):
-    fed, (count, expected) = Fed(pieces, stops), first_stop(pieces, stops)
+    fed, (count, expected), deltas = Fed(pieces, stops), first_stop(pieces, stops), []
     for token in range(count or len(pieces)):
         assert fed.give(token) == (token + 1 == count)
-        streamed = "".join(delta.text for delta in fed.reply.unread).encode()
+        deltas += fed.request.take_deltas()
+        streamed = "".join(delta.text for delta in deltas).encode()
         assert expected.startswith(streamed)
         data = b"".join(pieces[: token + 1])
         is_whole = data.decode(errors="ignore").encode() == data
@@ -74,7 +76,7 @@ def test_a_reply_ends_before_its_first_stop_text_and_streams_all_that_is_safe(pi
     if not count:
         assert fed.give(finish_reason="length")
 
-    result, deltas = fed.request.result(), list(fed.request)
+    result, deltas = fed.request.result(), [*deltas, *fed.request]
     assert (result.text, result.finish_reason) == (expected.decode(), "stop" if count else "length")
     prefixes = [b"".join(pieces[:n]) for n in range(len(pieces) + 1)]
     whole_tokens = [n for n, prefix in enumerate(prefixes) if result.text.startswith(prefix.decode(errors="replace"))]
@@ -90,10 +92,21 @@ def test_a_reply_ends_before_its_first_stop_text_and_streams_all_that_is_safe(pi
 def test_what_only_began_like_a_stop_text_is_given_at_the_end(reason):
     fed = Fed([b"ab", b"\xf0\x9f"], ["bc"])
     fed.give(0), fed.give(1)
-    assert not fed.reply.unread
+    assert not fed.request.take_deltas()
     fed.give(finish_reason=reason)
     result = fed.request.result()
     assert (result.tokens, result.text, result.finish_reason) == ([0, 1], "ab\ufffd", reason)
+
+
+def test_a_long_reply_leaves_the_garbage_collector_nothing_to_walk():
+    fed = Fed()
+    gc.collect()
+    before = len(gc.get_objects())
+    for _ in range(1000):
+        fed.reply(Output(PROMPT, 1))
+    gc.collect()
+    assert len(gc.get_objects()) < before + 100
+    assert fed.request.take_deltas()[-1].tokens == [1]
 
 
 def test_a_stop_text_in_the_last_token_allowed_is_a_stop():

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
-from qdequant.models.reply import Completion, Delta
+from qdequant.models.completion import Completion, Delta
 from qdequant.models.request import Request
 from qdequant.models.text.messages import read_messages, text_of
 from qdequant.server.apis.choices import ChoicesBody, ChoicesExchange, finite

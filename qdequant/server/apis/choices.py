@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import AliasChoices, Field
 
+from qdequant.models.completion import Completion
 from qdequant.models.model import Model
-from qdequant.models.reply import Completion
 from qdequant.server.errors import ApiError
 from qdequant.server.exchange import Exchange, Served
 from qdequant.server.fields import PLAIN_TEXT, Count, Fields, Format, Sampling

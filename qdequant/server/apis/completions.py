@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from qdequant.models.reply import Completion, Delta
+from qdequant.models.completion import Completion, Delta
 from qdequant.models.request import Request
 from qdequant.server.apis.choices import ChoicesBody, ChoicesExchange, Speller, finite
 from qdequant.server.errors import ApiError, unsupported

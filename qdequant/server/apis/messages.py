@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from qdequant.models.reply import Completion, Delta
+from qdequant.models.completion import Completion, Delta
 from qdequant.models.request import Request
 from qdequant.server.chat import (
     AssistantTurn,

@@ -8,7 +8,7 @@ from typing import Any
 
 from starlette.datastructures import Headers
 
-from qdequant.models.reply import Completion, Delta
+from qdequant.models.completion import Completion, Delta
 from qdequant.models.request import Request
 from qdequant.server.apis.responses_request import Body, ClientTool, read_chat
 from qdequant.server.chat import ChatExchange, Part, parts_of
