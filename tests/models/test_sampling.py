@@ -203,6 +203,14 @@ def test_the_cuts_are_exact_among_many_close_logits():
     assert set(draw(rows[:2], top_p=0)) == {likeliest[0]}
 
 
+@pytest.mark.parametrize("count", [3, 4, 5, 8])
+def test_top_k_keeps_tokens_that_all_lie_with_one_thread(count):
+    """A thread of 1,024 has runs of four tokens, and keeps up to four in registers."""
+    logits, likeliest = np.random.default_rng(3).normal(size=4100) - 20, [0, 1, 2, 3, 4096, 4097, 4098, 4099][:count]
+    logits[likeliest] = 1e-3 * np.arange(count)
+    assert set(draw([logits] * 5 * count, top_k=count, top_p=0.999)) == set(likeliest)
+
+
 def test_top_p_takes_its_share_of_what_top_k_keeps_but_comes_before_min_p():
     logits = np.log([0.4, 0.25, 0.15, 0.1, *[0.1 / 8] * 8])
     assert set(draw([logits] * 40, top_p=0.7, top_k=3)) == {0, 1}

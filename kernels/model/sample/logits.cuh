@@ -27,7 +27,8 @@ DEVICE Ranked best_in_block(Ranked own) {
 }
 
 // Cuts go by a logit's distance below the top one. A cut's reach is the greatest distance that it keeps.
-struct Logits {
+class Logits {
+public:
     const float* values;
     float top;  // infinite if any is NaN
     int top_token;
@@ -47,8 +48,37 @@ struct Logits {
     template <typename Visit>
     DEVICE void for_each_within(float reach, Visit visit) const {
         if (own_distance > reach) return;
+        if (reach <= shortlist_reach) {
+#pragma unroll
+            for (const Candidate& candidate : shortlist) {
+                if (candidate.distance <= reach) visit(candidate.token, candidate.distance);
+            }
+            return;
+        }
         for_each_logit(values, [&](u32 token, float logit) {
             if (const float distance = fabsf(top - logit); distance <= reach) visit(token, distance);
         });
     }
+
+    // Spares later passes within that reach their loads, in each thread that has few enough tokens there.
+    DEVICE void make_shortlist(float reach) {
+        int count = 0;
+        for (Candidate& candidate : shortlist) candidate = {0, infinity()};
+        for_each_within(reach, [&](u32 token, float distance) {
+#pragma unroll
+            for (int i = SHORTLIST - 1; i > 0; --i) shortlist[i] = shortlist[i - 1];
+            shortlist[0] = {token, distance}, ++count;
+        });
+        if (count <= SHORTLIST && reach < infinity()) shortlist_reach = reach;
+    }
+
+private:
+    static constexpr int SHORTLIST = 4;
+    struct Candidate {
+        u32 token;
+        float distance;
+    };
+
+    Candidate shortlist[SHORTLIST];
+    float shortlist_reach = -1;
 };

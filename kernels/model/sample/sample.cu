@@ -38,7 +38,7 @@ DEVICE float odds_within(const SampleRow& row, const Logits& logits, float reach
 
 // Sorts nothing for top-p. A winner is kept if the likelier tokens have no more than that share, and otherwise those
 // race again. Their waiting times are the same, so the result is that of one race among all that top-p keeps.
-DEVICE int sample_token(const SampleRow& row, const Logits& logits) {
+DEVICE int sample_token(const SampleRow& row, Logits& logits) {
     const float top_k_reach = row.top_k < VOCAB_SIZE ? reach_of_top_k(logits, row.top_k) : infinity();
     float reach = fminf(top_k_reach, fabsf(logarithm(row.min_p)) * reciprocal(row.inverse_temperature));
     if (row.top_p >= 1) return race(row, logits, reach);
@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample(const SampleParamet
     if (row.mask >= 0) apply_mask(given.masks + u64(row.mask) * MASK_WORDS, values);
     if (row.num_adjustments) adjust(row, adjustments, given.latest_tokens, values);
 
-    const Logits logits(values);
+    Logits logits(values);
     int token = row.target >= 0 ? row.target : logits.top_token;
     if (fabsf(logits.top) == infinity()) token = logits.top < 0 && row.mask >= 0 ? NO_TOKEN_LEFT : NOT_FINITE;
     else if (row.target < 0 && row.inverse_temperature > 0) token = sample_token(row, logits);

@@ -45,9 +45,10 @@ DEVICE float bound_on_top_k(const Logits& logits, u32 k) {
 }
 
 // The distance of the k-th largest logit. Those that tie with it are within reach too.
-DEVICE float reach_of_top_k(const Logits& logits, u32 k) {
+DEVICE float reach_of_top_k(Logits& logits, u32 k) {
     __shared__ Histogram histogram;
     const float bound = bound_on_top_k(logits, k);
+    logits.make_shortlist(bound);
     u32 found = 0;
 #pragma unroll 1
     for (int digit = 0; digit < DIGITS; ++digit) {
