@@ -7,18 +7,29 @@
 template <typename S, int N>
 struct StepRow {
     RowFragment<S, N> fragment;
+    u32 planned_rows;
     bool is_planned;
-    u32 index;  // 0 for a thread past the last row, which goes along only for its warp's shuffles
+    u32 index;  // the last row's for a thread past it, which goes along for its warp's shuffles and for the sink tokens
     Entry entry;
     CachedHead head;
 
     DEVICE StepRow(const LayerMemory& memory, u32 rows)
-        : fragment(memory.kv_heads), is_planned(fragment.row < min(rows, header().rows)),
-          index(is_planned ? fragment.row : 0), entry(entry_of_row(section_of(memory), index)),
+        : fragment(memory.kv_heads), planned_rows(min(rows, header().rows)), is_planned(fragment.row < planned_rows),
+          index(min(fragment.row, max(planned_rows, 1u) - 1)), entry(entry_of_row(section_of(memory), index)),
           head(memory, section_of(memory).overflow, entry.slot, fragment.head) {}
 
     DEVICE bool is_warp_idle() const { return !__any_sync(ALL_LANES, is_planned); }
     DEVICE u32 position() const { return first_new_position(entry) + (index - entry.first_row); }
+
+    // Whole blocks call it.
+    template <typename Load>
+    DEVICE void append_sink_tokens(Load load) const {
+        const u32 block_start = fragment.row - fragment.row_in_block(), block_end = block_start + fragment.BLOCK_ROWS;
+        if (block_start >= planned_rows) return;
+        const u32 start = max(entry.first_row, block_start), entry_end = entry.first_row + entry.rows;
+        const u32 end = entry_end < planned_rows ? min(entry_end, block_end) : block_end;
+        write_sink_tokens(head, entry, planned_rows, fragment, {fragment.row - start, end - start}, load);
+    }
 
     // Writes rotated octets to the pages and the ring.
     DEVICE void append(const Center<S, N>& center, Octet (&octets)[N]) const {
@@ -63,17 +74,17 @@ DEVICE StepRow<S, N> look_up_row(const LayerMemory& memory, u32 rows) {
     return StepRow<S, N>(memory, rows);
 }
 
-// The body of `append_sink_tokens`, which runs ahead of `append_many`. Its grid has an entry where the others have a
-// row. With few rows, all threads of a new sequence write its sink tokens, which spares this launch.
+// The body of `append_sink_tokens`, which runs ahead of `append_many`. It gives each entry a block's worth of rows.
+// With few rows, each block that has some of a new sequence's writes its sink tokens, which spares this launch.
 template <typename S, typename Load>
 DEVICE void append_sink_tokens_of(const LayerMemory& memory, u32 rows, Load load) {
     take_turn();
     if constexpr (S::HAS_SINK_TOKENS) {
         const RowFragment<S, 1> fragment(memory.kv_heads);
-        const bool is_planned = fragment.row < header().entries;
-        if (!__any_sync(ALL_LANES, is_planned)) return;
-        const Entry entry = record<Entry>(section_of(memory).entries_at, is_planned ? fragment.row : 0);
+        const u32 index = fragment.row / fragment.BLOCK_ROWS;
+        if (index >= header().entries) return;
+        const Entry entry = record<Entry>(section_of(memory).entries_at, index);
         const CachedHead head(memory, nullptr, entry.slot, fragment.head);
-        write_sink_tokens(head, entry, rows, fragment, is_planned, load);
+        write_sink_tokens(head, entry, rows, fragment, {fragment.row_in_block(), fragment.BLOCK_ROWS}, load);
     }
 }

@@ -36,11 +36,9 @@ DEVICE void append_side(const RopeParameters& given) {
     const auto row = look_up_row<S, N>(given.memory, given.rows);
     if constexpr (FEW) row.prefetch_sink_tokens();
     take_turn();
-    if (row.is_warp_idle()) return;
     const ProjectedRows load = {given};
-    if constexpr (FEW && S::HAS_SINK_TOKENS) {
-        write_sink_tokens(row.head, row.entry, given.rows, row.fragment, row.is_planned, load);
-    }
+    if constexpr (FEW && S::HAS_SINK_TOKENS) row.append_sink_tokens(load);
+    if (row.is_warp_idle()) return;
     const Center<S, N> center(row.head, row.fragment);
     Octet octets[N];
     load(row.index, row.position(), row.fragment, octets);

@@ -6,14 +6,17 @@
 template <typename S, int N>
 struct RowFragment : Spread<S, N> {
     static constexpr int LANES = Spread<S, N>::LANES;
+    static constexpr u32 BLOCK_ROWS = THREADS / LANES;
     using Spread<S, N>::octet;
     u32 row, head;
 
     DEVICE explicit RowFragment(u32 kv_heads) : Spread<S, N>(blockIdx.x % S::ROTATIONS * LANES + threadIdx.x % LANES) {
         const u32 rows_and_head = blockIdx.x / S::ROTATIONS;
-        row = rows_and_head / kv_heads * (THREADS / LANES) + threadIdx.x / LANES;
+        row = rows_and_head / kv_heads * BLOCK_ROWS + row_in_block();
         head = rows_and_head % kv_heads;
     }
+
+    static DEVICE u32 row_in_block() { return threadIdx.x / LANES; }
 
     // Quantizes the octets, and stores them if `wanted`. Every lane must call it, since the lanes of a warp shuffle
     // together. The marks replace `uncentered_bit` in the scales.

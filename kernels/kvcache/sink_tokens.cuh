@@ -32,26 +32,31 @@ DEVICE void estimate_center(const u8* tile, int octet, Octet& center) {
     for (float& value : center) value = is_clear ? value * (1.0f - noise_share) : 0.0f;
 }
 
-// Writes this thread's octet of the entry's new sink tokens, and of the centre, which is zero until all of them are
-// there. Whole warps call it. Threads that do the same octet write the same bytes, so each may read at once.
-// `load(row, position, fragment, octets)` gives the step's rows.
+// A thread's place among those of its block that have the same octet of the same entry.
+struct Team {
+    u32 rank, size;
+};
+
+// Writes this thread's octet of the entry's new sink tokens, which its team shares out, and of the centre, which is
+// zero until all of them are there. Whole blocks call it. Teams of other blocks write the same bytes, so each may read
+// at once. `load(row, position, fragment, octets)` gives the step's rows.
 template <typename S, typename Load>
 DEVICE void write_sink_tokens(const CachedHead& head, const Entry& entry, u32 row_limit,
-                              const RowFragment<S, 1>& fragment, bool is_planned, Load load) {
+                              const RowFragment<S, 1>& fragment, Team team, Load load) {
     using F = typename S::SinkTokens;
-    const bool wanted = is_planned && first_new_position(entry) < SINK_TOKENS;
-    if (!__any_sync(ALL_LANES, wanted)) return;
+    const int first_position = first_new_position(entry);
+    const bool wanted = first_position < SINK_TOKENS;
+    if (!__syncthreads_or(wanted)) return;
+    const u32 new_tokens = wanted ? min(entry.rows, u32(SINK_TOKENS - first_position)) : 0;
     u8* tile = head.sink_token_tile<S>();
 #pragma unroll 1
-    for (int position = 0; position < SINK_TOKENS; ++position) {
-        const u32 row_in_entry = position - first_new_position(entry);
-        const bool is_new = wanted && row_in_entry < entry.rows;
-        if (!__any_sync(ALL_LANES, is_new)) continue;
+    for (u32 row = team.rank; __any_sync(ALL_LANES, row < new_tokens); row += team.size) {
         Octet octets[1];
-        load(min(entry.first_row + row_in_entry, row_limit - 1), position, fragment, octets);
+        load(min(entry.first_row + row, row_limit - 1), first_position + row, fragment, octets);
         if constexpr (S::ROTATED) rotate<S>(octets);
-        if (is_new) store_octet<F>(tile, position, fragment.first, quantize<S, F>(octets[0]));
+        if (row < new_tokens) store_octet<F>(tile, first_position + row, fragment.first, quantize<S, F>(octets[0]));
     }
+    __syncthreads();
     Octet center = {};
     if constexpr (S::CENTERED) estimate_center<F>(tile, fragment.first, center);
     const Quantized stored = entry.length >= SINK_TOKENS ? quantize<S, F>(center) : Quantized{};

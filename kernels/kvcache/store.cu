@@ -37,10 +37,8 @@ DEVICE void with_own_octets(const StoreParameters& given, Store store) {
     Octet octets[N];
     load_octets(rows_of<S>(given), min(fragment.row, given.rows - 1), fragment.head, fragment, octets);
     const StepRow<S, N> row(given.memory, given.rows);
+    if constexpr (WRITES_SINK_TOKENS) row.append_sink_tokens(GivenRows{given});
     if (row.is_warp_idle()) return;
-    if constexpr (WRITES_SINK_TOKENS) {
-        write_sink_tokens(row.head, row.entry, given.rows, fragment, row.is_planned, GivenRows{given});
-    }
     const Center<S, N> center(row.head, fragment);
     if constexpr (S::ROTATED) rotate<S>(octets);
     store(row, center, octets);

@@ -51,7 +51,9 @@ def plan_append(gpu: Properties, layer: LayerSpec, step: StepCounts, group_size:
     """With a `group_size`, the launches are rope.cu's, which also take so many query heads for each K/V head."""
     if step.rows < _BULK_ROWS:
         return [_store_plan("append_few", gpu, layer, step.rows, group_size, is_bulk=False)]
-    sink_tokens = _store_plan("append_sink_tokens", gpu, layer, step.short_entries + step.prefills, is_bulk=False)
+    block_rows = max(_block_rows(side, is_bulk=False) for side in layer.variant.stored)  # for each entry
+    entries = step.short_entries + step.prefills
+    sink_tokens = _store_plan("append_sink_tokens", gpu, layer, entries * block_rows, is_bulk=False)
     many = _store_plan("append_many", gpu, layer, step.rows, group_size)
     return [sink_tokens, many] if layer.variant.has_sink_tokens else [many]
 
@@ -79,13 +81,12 @@ def _store_plan(
 
 def _over_rows(sides: Iterable[Side], kv_heads: int, rows: int, is_bulk: bool = True) -> Geometry:
     """A launch with a plane for each side, in which a block takes one rotation's worth of each of some rows."""
-
-    def blocks(side: Side) -> int:
-        block_rows = STORE_THREADS * (side.bulk_octets if is_bulk else 1) * OCTET // side.rotation
-        return ceil_div(rows, block_rows) * kv_heads * side.dim // side.rotation
-
-    by_side = [blocks(side) for side in sides]
+    by_side = [ceil_div(rows, _block_rows(side, is_bulk)) * kv_heads * side.dim // side.rotation for side in sides]
     return Geometry((max(by_side), len(by_side), 1), (STORE_THREADS, 1, 1))
+
+
+def _block_rows(side: Side, is_bulk: bool) -> int:
+    return STORE_THREADS * (side.bulk_octets if is_bulk else 1) * OCTET // side.rotation
 
 
 def _prefills(gpu: Properties, layer: LayerSpec, queries: Queries, step: StepCounts) -> AttendPlan:
