@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import numpy.typing as npt
 
 from qdequant.device.driver import Module
@@ -97,6 +98,10 @@ class DeviceMemory(ABC):
     def upload_to_scratch(self, host: npt.NDArray[Any]) -> Array:
         self.write(array := self.scratch(host.shape, host.dtype), host)
         return array
+
+    def join_in_scratch(self, pieces: Sequence[bytes | memoryview]) -> Array:
+        """Uploads the pieces' bytes, one after another."""
+        return self.upload_to_scratch(np.frombuffer(b"".join(pieces), np.uint8))
 
     def contiguous(self, array: Array, alignment: int = 1) -> Array:
         """`array` if it is C-contiguous and aligned to that many bytes, else a scratch copy that is."""

@@ -267,7 +267,10 @@ class Rig:
 
     def step(self, count=1):
         for _ in range(count):
-            for output in self.engine.step():
+            was_unsampled, outputs = self.engine._unsampled, self.engine.step()
+            if outputs and self.engine._unsampled and not was_unsampled:  # it has only started its masks
+                outputs += self.engine.step()
+            for output in outputs:
                 self.outputs[output.request].append(output)
             self.threads.tick()
 

@@ -28,6 +28,15 @@ def test_masks_are_made_between_a_forward_pass_and_its_sampler():
     assert order == ["forward", "token", "mask", "sample"] * 2
 
 
+def test_a_steps_tokens_are_given_while_the_next_ones_masks_are_made():
+    rig = Rig("full")
+    rig.submit([[1, 2, 3]], 9, rules=Rules())
+    rig.step(2)
+    (output,) = rig.engine.step()
+    assert output.token is not None
+    assert rig.threads.is_busy
+
+
 def noting(order, name, function):
     return lambda *arguments: order.append(name) or function(*arguments)
 

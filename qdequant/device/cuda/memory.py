@@ -72,6 +72,17 @@ class CudaMemory(DeviceMemory):
             source = np.ascontiguousarray(host).reshape(-1).view(np.uint8)
             self._stage([Transfer(source, array.data.ptr)], lambda nbytes: None)
 
+    def join_in_scratch(self, pieces: Sequence[bytes | memoryview]) -> Array:
+        """Joins them in pinned memory, since a large temporary would have its pages faulted in at every call."""
+        bounds, stream = [0, *itertools.accumulate(map(len, pieces))], cupy.cuda.get_current_stream()
+        array, pinned = self.scratch((bounds[-1],), np.uint8), cupy.cuda.alloc_pinned_memory(bounds[-1])
+        joined = np.frombuffer(pinned, np.uint8).data
+        for piece, start in zip(pieces, bounds, strict=False):
+            joined[start : start + len(piece)] = piece
+        runtime.memcpyAsync(array.data.ptr, pinned.ptr, array.nbytes, runtime.memcpyHostToDevice, stream.ptr)
+        self._hold_until_done(pinned, stream)
+        return array
+
     def write_constant(
         self, modules: Sequence[Any], symbol: str, data: npt.NDArray[Any], targets: Sequence[Array] = ()
     ) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qdequant.models.engine.batch import Batch, batch_of
-from qdequant.models.engine.mask_threads import MaskThreads
+from qdequant.models.engine.mask_threads import MaskJob, MaskThreads
 from qdequant.models.engine.masks import MAX_WAITS, Masks
 from qdequant.models.engine.request import EngineRequest, FinishReason, Mask, Output, ScheduledRequest, Status
 from qdequant.models.engine.runner import Hidden, PendingSamples, Runner
@@ -128,6 +128,9 @@ class Engine:
                 self._collect(earlier)
             elif not (self._pending or self._unsampled):
                 self._masks.pause()
+            if self._unsampled and self._outputs:  # which the readers get while the masks are made
+                self._mask_jobs(self._unsampled)
+                return
         if self._unsampled:
             self._sample_with_masks(self._unsampled)
 
@@ -154,10 +157,13 @@ class Engine:
         self._scheduler.advance(scheduled)
         return pending
 
+    def _mask_jobs(self, step: UnsampledStep) -> dict[EngineRequest, MaskJob]:
+        self._suspects = _suspects_in(step.scheduled)
+        return self._masks.jobs_of([each for each in step.constrained if each.status is not Status.FINISHED])
+
     def _sample_with_masks(self, step: UnsampledStep) -> None:
         """Leaves the step as it is if masks are still to be waited for."""
-        self._suspects = _suspects_in(step.scheduled)
-        jobs = self._masks.jobs_of([each for each in step.constrained if each.status is not Status.FINISHED])
+        jobs = self._mask_jobs(step)
         if not self._masks.wait(list(jobs.values())):
             late_calls = {request.call for request, job in jobs.items() if not job.is_done}
             step.num_waits += self._scheduler.could_serve_others_than(late_calls)

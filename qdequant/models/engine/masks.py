@@ -47,9 +47,9 @@ class Masks:
         """The jobs for the tokens that follow the requests', which are started if need be."""
         batches = collections.defaultdict[ParallelFill | None, list[MaskJob]](list)
         for request in requests:
-            was_quick = self._was_quick(request)
+            latest = self._latest.get(request)
             if job := self._new_job(request):
-                batches[job.constraint.parallel_fill if was_quick else None].append(job)
+                batches[job.constraint.parallel_fill if latest and _was_quick(latest.job) else None].append(job)
         for fill, jobs in batches.items():
             for work in [MaskBatch(fill, jobs)] if fill and len(jobs) > 1 else jobs:
                 self._threads.start(work)
@@ -95,13 +95,12 @@ class Masks:
         self._latest[request] = _Latest(job, num_tokens, self._debt(request))
         return job
 
-    def _was_quick(self, request: EngineRequest) -> bool:
-        if (latest := self._latest.get(request)) is None:
-            return False
-        return latest.job.seconds < min(_QUICK_SECONDS, _USUAL_SECONDS + _BATCH_SLACK_SECONDS / latest.job.batch_size)
-
     def _debt(self, request: EngineRequest) -> float:
         latest = self._latest.get(request)
         if latest is None or latest.num_tokens == request.num_prompt_tokens:  # compiling does not recur
             return 0
         return max(latest.debt + latest.job.seconds - _FREE_SECONDS, 0)
+
+
+def _was_quick(job: MaskJob) -> bool:
+    return job.seconds < min(_QUICK_SECONDS, _USUAL_SECONDS + _BATCH_SLACK_SECONDS / job.batch_size)

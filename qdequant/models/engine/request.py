@@ -44,7 +44,7 @@ class SamplingParams:
         return bool(self.repeat_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.logit_bias)
 
 
-Mask = bytes | bytearray
+Mask = bytes | memoryview
 """Bit `t % 8` of byte `t // 8` allows token `t`. It is padded to whole words."""
 ParallelFill = Callable[[Sequence[tuple[Any, Sequence[int]]]], Sequence[Mask | Exception | None]]
 """Calls `mask_after` for several constraints, each with its tokens, and gives what each returns or raises."""

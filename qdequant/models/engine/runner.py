@@ -88,8 +88,7 @@ class Runner:
         """`masks` are those that the batch counts. None allows every token."""
         on_device = None
         if masks:
-            joined = b"".join(mask or self._sampler.full_mask for mask in masks)
-            on_device = self._memory.upload_to_scratch(np.frombuffer(joined, np.uint32))
+            on_device = self._memory.join_in_scratch([mask or self._sampler.full_mask for mask in masks])
         count = len(batch.sampled_rows)
         results = self._memory.scratch((max(count, 1), _SAMPLE_WORDS), np.int32)  # never empty, to mark the step's end
         for first in range(0, count, MAX_HEAD_ROWS):

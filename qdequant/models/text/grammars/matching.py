@@ -44,14 +44,14 @@ class GrammarConstraint:
         self._stop_tokens, self._was_slow = stop_tokens, False
 
     @property
-    def parallel_fill(self) -> Callable[..., list[bytearray | ValueError | None]] | None:
+    def parallel_fill(self) -> Callable[..., list[memoryview | ValueError | None]] | None:
         return GrammarConstraint._fill_in_parallel if self._grammar.has_steady_masks else None
 
-    def mask_after(self, tokens: Sequence[int]) -> bytearray | None:
+    def mask_after(self, tokens: Sequence[int]) -> memoryview | None:
         """Goes on by those tokens. Gives a bit for each token that may follow, or None if the reply is complete."""
         matcher = self._advance(tokens)
         start = time.thread_time()
-        mask = bytearray(matcher.compute_bitmask())  # which lets go of the GIL
+        mask = memoryview(bytearray(matcher.compute_bitmask()))  # which lets go of the GIL
         self._was_slow = time.thread_time() - start > _QUICK_SECONDS
         if isinstance(result := self._finish(matcher, mask), ValueError):
             raise result
@@ -60,26 +60,25 @@ class GrammarConstraint:
     @staticmethod
     def _fill_in_parallel(
         work: Sequence[tuple["GrammarConstraint", Sequence[int]]],
-    ) -> list[bytearray | ValueError | None]:
+    ) -> list[memoryview | ValueError | None]:
         """The constraints are of one vocabulary."""
         vocabulary, matchers = work[0][0]._vocabulary, [own._advance(tokens) for own, tokens in work]
         masks = np.empty((len(work), ceil_div(vocabulary.end + 1, 32)), np.int32)
         rows = [(matcher, row) for row, matcher in enumerate(matchers)]
         require("llguidance.numpy").fill_next_token_bitmask_par(vocabulary.executor, rows, masks)
-        return [own._finish(matchers[row], bytearray(masks[row].data)) for row, (own, _) in enumerate(work)]
+        return [own._finish(matchers[row], masks[row].data.cast("B")) for row, (own, _) in enumerate(work)]
 
-    def _finish(self, matcher: Any, mask: bytearray) -> bytearray | ValueError | None:
+    def _finish(self, matcher: Any, mask: memoryview) -> memoryview | ValueError | None:
         """Puts the request's stop tokens in the place of llguidance's end."""
         if matcher.is_error():
             return ValueError(f"the grammar cannot go on: {reason_of(matcher.get_error())}")
         may_end = _take_bit(mask, self._vocabulary.end) and matcher.is_accepting()
-        if may_end and mask == bytes(len(mask)):
+        if may_end and mask.tobytes() == bytes(len(mask)):
             return None
         for token in self._stop_tokens:
             if token < self._vocabulary.size and (may_end or (_take_bit(mask, token) and self._ends(matcher, token))):
                 mask[token // 8] |= 1 << token % 8
-        del mask[4 * ceil_div(self._vocabulary.size, 32) :]
-        return mask
+        return mask[: 4 * ceil_div(self._vocabulary.size, 32)]
 
     def _advance(self, tokens: Sequence[int]) -> Any:
         """A token may take as long as its mask did, and llguidance lets go of the GIL only for two or more matchers."""
@@ -109,7 +108,7 @@ def reason_of(error: str) -> str:
     return error[:_MAX_ERROR_CHARACTERS]
 
 
-def _take_bit(mask: bytearray, token: int) -> bool:
+def _take_bit(mask: memoryview, token: int) -> bool:
     """Clears the token's bit, and says whether it was set."""
     bit = mask[token // 8] & 1 << token % 8
     mask[token // 8] ^= bit

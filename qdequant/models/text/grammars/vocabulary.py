@@ -14,7 +14,7 @@ from qdequant.models.text.tokenizer import Tokenizer
 
 _SPECIAL = b"\xff"
 """llguidance knows a special token by this first byte, which no UTF-8 has."""
-_EXECUTOR_THREADS = 4
+_EXECUTOR_THREADS = 8
 
 
 class Vocabulary:
