@@ -33,7 +33,7 @@ EVERY_OPTION: dict[str, Any] = {
 _MAIN_SHAPE = "llama-8b"
 """The only one on which new processes and sampling are timed."""
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "CUDA_CACHE_PATH", "CUPY_CACHE_DIR")
-_RUNS = 5
+_PROMPT_RUNS, _TURN_RUNS = 15, 5
 
 
 def run(options: Options) -> Iterator[Table]:
@@ -80,7 +80,7 @@ def turn_ms(model: qdequant.Model) -> Row:
     """A template that drops the reasoning also changes the last prompt's end, so the next one leaves it there."""
     prompt, times = fresh_prompt(HISTORY), {"appended": list[float](), "rewritten": list[float]()}
     _, reply = _reply(model, prompt, REPLY)
-    for kind in [*times] * _RUNS:
+    for kind in [*times] * _TURN_RUNS:
         prompt = (prompt + reply if kind == "appended" else prompt[:-REWRITTEN]) + fresh_prompt(TURN)
         wait, reply = _reply(model, prompt, REPLY)
         times[kind].append(wait)
@@ -125,4 +125,4 @@ def _beside_llama_cpp(ours: dict[int, float], path: Path, peer: Path | None) -> 
 
 
 def _median(measure: Callable[..., float], *arguments: object) -> float:
-    return statistics.median(measure(*arguments) for _ in range(_RUNS))
+    return statistics.median(measure(*arguments) for _ in range(_PROMPT_RUNS))

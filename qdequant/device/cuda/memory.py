@@ -149,8 +149,9 @@ class CudaMemory(DeviceMemory):
         stream, capturing, pin = cupy.cuda.get_current_stream(), is_capturing(), cupy.cuda.alloc_pinned_memory
         if host.nbytes <= _MAX_INLINE_BYTES and not capturing:
             pageable = host.copy()  # `host` itself may be pinned, and would then be read only later
+            source = pageable.ctypes.data
             for address in addresses:
-                runtime.memcpyAsync(address, pageable.ctypes.data, host.nbytes, runtime.memcpyHostToDevice, stream.ptr)
+                runtime.memcpyAsync(address, source, host.nbytes, runtime.memcpyHostToDevice, stream.ptr)
             return
         pinned = self._hold_for_graph(pin, host.nbytes) if capturing else pin(host.nbytes)
         np.frombuffer(pinned, np.uint8, host.nbytes).view(host.dtype).reshape(host.shape)[...] = host
