@@ -34,6 +34,15 @@ def test_ties_zeros_and_extreme_scales_round_as_in_gguf(options, dtype):
     mirror.check_read(seq)
 
 
+@pytest.mark.parametrize("counts", [(5, 6, 5), (7, 2, 8, 1, 9), (1, 1, 1, 1, 1, 1, 1, 9)], ids=str)
+def test_sink_tokens_are_whole_however_a_blocks_rows_cut_their_sequences(counts):
+    mirror = Mirror(head_dim=128, k_bits=8, v_bits=8, max_sequences=len(counts))  # a block has eight rows
+    step = {mirror.new(): count for count in counts}
+    mirror.step(step)
+    for seq in step:
+        mirror.check_read(seq)
+
+
 def test_each_layer_has_its_own_widths():
     mirror = Mirror(3, head_dim=32, k_bits=[5, 2, 7], v_bits=[4, 8, 6], rotate=False, recent=5, page_size=64)
     seq = mirror.new(70)
