@@ -90,7 +90,8 @@ class MergedLinear:
         by_type: dict[object, dict[str, int]] = {}
         for name, rows in out_features.items():
             by_type.setdefault(parts[name].layout.format, {})[name] = rows
-        for stack in by_type.values():
+        # The smallest goes first, where its start overlaps with the small kernels ahead.
+        for stack in sorted(by_type.values(), key=lambda stack: sum(stack.values())):
             matrix, bias = weights.stacked([parts[name] for name in stack]), _stacked_bias(loader, stack)
             linear = Linear(loader, tuple(names[name] for name in stack), matrix, bias, x_dtype)
             self._stacks.append((linear, _columns_of(stack)))
