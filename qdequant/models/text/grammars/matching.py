@@ -62,7 +62,9 @@ class GrammarConstraint:
         work: Sequence[tuple["GrammarConstraint", Sequence[int]]],
     ) -> list[memoryview | ValueError | None]:
         """The constraints are of one vocabulary."""
-        vocabulary, matchers = work[0][0]._vocabulary, [own._advance(tokens) for own, tokens in work]
+        vocabulary, matchers = work[0][0]._vocabulary, [own._advance(tokens[:-1]) for own, tokens in work]
+        if last := [(matcher, tokens[-1]) for matcher, (_, tokens) in zip(matchers, work, strict=True) if tokens]:
+            vocabulary.executor.consume_token_par(last)
         masks = np.empty((len(work), ceil_div(vocabulary.end + 1, 32)), np.int32)
         rows = [(matcher, row) for row, matcher in enumerate(matchers)]
         require("llguidance.numpy").fill_next_token_bitmask_par(vocabulary.executor, rows, masks)
