@@ -23,7 +23,7 @@ from qdequant.models.sizing import FEW_SLOTS, Costs, Limits, Sizes, fill_memory,
 from qdequant.sizes import round_up
 
 _MIXED_STEP_PRODUCTS = 2**43
-"""Rows times weights. An H100 takes some 30 ms for so many, which is how long a prefill may hold up decoding."""
+"""Some 30 ms on an H100. A step with decoding rows may have so many with weights, and as many in attention."""
 _MIXED_STEP_ROWS = (256, 512, 1024, 2048)
 
 
@@ -80,7 +80,12 @@ def load_engine(
     except MemoryError as error:
         cache = f"{state.nbytes:,} bytes, which a smaller capacity or max_sequences would lessen"
         raise MemoryError(f"{error}. The cache took {cache}") from None
-    new_scheduler = functools.partial(Scheduler, max_rows=MAX_STEP_ROWS, max_rows_beside_decodes=mixed_rows)
+    new_scheduler = functools.partial(
+        Scheduler,
+        max_rows=MAX_STEP_ROWS,
+        max_rows_beside_decodes=mixed_rows,
+        max_scores_beside_decodes=_mixed_step_scores(loader.states),
+    )
     return Engine(state, runner, new_scheduler), decoder.vocab_size, sizes
 
 
@@ -88,6 +93,12 @@ def _mixed_step_rows(weights_per_token: int) -> int:
     """The most rows of a step in which sequences decode beside a prefill."""
     fitting = [rows for rows in _MIXED_STEP_ROWS if rows * weights_per_token <= _MIXED_STEP_PRODUCTS]
     return max(fitting, default=_MIXED_STEP_ROWS[0])
+
+
+def _mixed_step_scores(states: StateShapes) -> int:
+    """The most scores of one head in such a step. Each is a product with a key and one with a value."""
+    products = sum(2 * layer.num_heads * layer.head_dim for layer in states.attention if not layer.window)
+    return _MIXED_STEP_PRODUCTS // max(products, 1)
 
 
 def _choose_sizes(

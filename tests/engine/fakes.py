@@ -236,13 +236,11 @@ def logits_request(tokens, call):
 class Rig:
     """An engine on a `HashingRunner`, with all that it has said of each request."""
 
-    def __init__(
-        self, kind, capacity=4096, slots=4, snapshots=None, max_rows=4096, max_rows_beside_decodes=512, threads=None
-    ):
+    def __init__(self, kind, capacity=4096, slots=4, snapshots=None, threads=None, **sizes):
         self.layers, self.threads, self.rules = KINDS[kind], threads or SteppedThreads(), {}
         self.state = new_state(self.layers, capacity, slots, snapshots)
         self.runner = HashingRunner(self.layers, self.state)
-        sizes = {"max_rows": max_rows, "max_rows_beside_decodes": max_rows_beside_decodes}
+        sizes = {"max_rows": 4096, "max_rows_beside_decodes": 512} | sizes
         self.engine = Engine(self.state, self.runner, functools.partial(Scheduler, **sizes), self.threads)
         self.steps, self.outputs = self.runner.steps, collections.defaultdict(list)
 

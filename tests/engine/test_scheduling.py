@@ -38,6 +38,15 @@ def test_a_prefill_is_spread_over_more_steps_only_while_others_wait(length, num_
     assert rig.steps[1] == [1, rows]
 
 
+def test_steps_beside_decoding_rows_get_shorter_as_attention_grows():
+    rig = Rig("full", capacity=8192, slots=2, max_rows_beside_decodes=1024, max_scores_beside_decodes=10**6)
+    rig.submit([[1, 2]], 50)
+    rig.step()
+    rig.submit([random_tokens(5000, 0)])
+    rig.step(10)
+    assert [sum(rows) for rows in rig.steps[1:]] == [1024, 512, 512, *[256] * 7]
+
+
 def test_a_short_prompt_passes_a_long_one():
     rig = Rig("full", max_rows=100)
     rig.submit([random_tokens(1000, 0)])

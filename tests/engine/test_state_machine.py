@@ -74,7 +74,8 @@ class Traffic(RuleBasedStateMachine):
         rows=st.sampled_from([(4096, 512), (100, 50), (40, 3)]),
     )
     def start(self, capacity, slots, snapshots, rows):
-        self.capacity, self.rig = capacity, Rig(self.kind, capacity, slots, snapshots, *rows)
+        sizes = {"max_rows": rows[0], "max_rows_beside_decodes": rows[1]}
+        self.capacity, self.rig = capacity, Rig(self.kind, capacity, slots, snapshots, **sizes)
         self.max_rows = max(rows[0], slots + rows[1])
 
     def tokens_of(self, prompt):

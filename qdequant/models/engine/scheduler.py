@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable, Container
 
 from qdequant.models.engine.prefixes import Prefixes, Source
@@ -21,9 +22,15 @@ MustWait = Callable[[EngineRequest], bool]
 class Scheduler:
     """A request waits, runs in a slot, and gives that up when its last step is launched, or when it is preempted."""
 
-    def __init__(self, state: StateStore, max_rows: int, max_rows_beside_decodes: int) -> None:
-        """A step with decoding rows is kept shorter, so that a long prompt does not hold up their tokens."""
+    def __init__(
+        self, state: StateStore, max_rows: int, max_rows_beside_decodes: int, max_scores_beside_decodes: int = 2**63
+    ) -> None:
+        """A step with decoding rows is kept shorter, so that a long prompt does not hold up their tokens.
+
+        Its scores are those of one attention head: its prefill rows times the positions that they see.
+        """
         self._state, self._max_rows, self._max_rows_beside_decodes = state, max_rows, max_rows_beside_decodes
+        self._max_scores_beside_decodes = max_scores_beside_decodes
         self.prefixes, self.waiting = Prefixes(state), WaitingQueue()
         self.running: list[EngineRequest] = []
         """The oldest first."""
@@ -162,18 +169,22 @@ class Scheduler:
         if not (prefills := {request: most for request, most in ready.items() if most > 1}):
             return ready
         decodes = {request: 1 for request, most in ready.items() if most == 1}
-        room = self._mixed_rows(len(decodes), sum(prefills.values())) - len(decodes) if decodes else self._max_rows
+        room = self._mixed_rows(len(decodes), prefills) - len(decodes) if decodes else self._max_rows
         return decodes | _share_among_prefills(prefills, room)
 
-    def _mixed_rows(self, num_decodes: int, num_prefill_rows: int) -> int:
+    def _mixed_rows(self, num_decodes: int, prefills: dict[EngineRequest, int]) -> int:
         """The most rows of a step that has both kinds.
 
         A decoding step reads all the weights anyway, so its first prefill rows are the cheapest. While requests wait,
         throughput counts for more than any one first token, so prefills are spread over more steps.
         """
-        most = round_up(num_decodes + 1, self._max_rows_beside_decodes)
-        spread = round_up(num_decodes + max(num_prefill_rows // _SPREAD_STEPS, _CHEAP_ROWS // 2), _CHEAP_ROWS)
-        return min(most, spread) if self.waiting.first() else most
+        start = max(request.num_computed_tokens for request in prefills)
+        attended = math.isqrt(start**2 + 2 * self._max_scores_beside_decodes) - start  # rows that make so many scores
+        rows = attended - _CHEAP_ROWS  # since they are rounded up below
+        if self.waiting.first():
+            rows = min(rows, sum(prefills.values()) // _SPREAD_STEPS)
+        rows = round_up(num_decodes + max(rows, _CHEAP_ROWS // 2), _CHEAP_ROWS)
+        return min(rows, round_up(num_decodes + 1, self._max_rows_beside_decodes))
 
     def _release(self, request: EngineRequest, keep_state: bool) -> None:
         if keep_state:
