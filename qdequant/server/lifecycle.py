@@ -13,6 +13,7 @@ from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from qdequant.errors import NoDeviceError
 from qdequant.server.service import Service
@@ -68,7 +69,7 @@ class _Server(uvicorn.Server):
     def __init__(self, app: ASGIApp, service: Service, drain_seconds: float, greet: Callable[[], None]) -> None:
         config = uvicorn.Config(
             app,
-            http="h11",  # which bounds the size of the headers
+            http=H11Protocol,  # which bounds the size of the headers
             ws="none",
             loop="asyncio",
             lifespan="off",
@@ -81,8 +82,8 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._service, self._failure = service, service.served.model.failure
         self._drain_seconds, self._greet, self._deadline = drain_seconds, greet, math.inf
-        self._stalls: dict[asyncio.Transport, tuple[int, float]] = {}
-        """For each connection with unsent bytes, how many they are, and since when."""
+        self._stalls: dict[object, tuple[object, float]] = {}
+        """For each connection that waits for its client, how far it has come, and since when."""
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -109,14 +110,15 @@ class _Server(uvicorn.Server):
         await draining
 
     def _drop_stalled(self) -> None:
-        """A client that never reads would keep its place and its reply for ever."""
+        """A client that never reads would keep its place for ever, and one that never ends its headers a socket."""
         earlier, self._stalls, now = self._stalls, {}, time.monotonic()
-        for transport in [connection.transport for connection in self.server_state.connections]:
-            if unsent := transport.get_write_buffer_size():
-                before, since = earlier.get(transport, (0, now))
-                self._stalls[transport] = unsent, since if unsent == before else now
-                if unsent == before and now - since > _STALL_SECONDS:
-                    transport.abort()
+        for connection in [each for each in self.server_state.connections if isinstance(each, H11Protocol)]:
+            unsent, request = progress = connection.transport.get_write_buffer_size(), connection.cycle
+            if unsent or request is None or request.response_complete:
+                before, since = earlier.get(connection, (None, now))
+                self._stalls[connection] = progress, since if progress == before else now
+                if progress == before and now - since > _STALL_SECONDS:
+                    connection.transport.abort()
 
 
 def _allow_many_connections() -> None:

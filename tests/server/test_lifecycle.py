@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -74,6 +75,15 @@ def test_a_client_that_does_not_read_stalls_nobody_and_is_dropped_in_the_end(mod
         server.wait_for(running=0, admitted=0)
         server.process.terminate()
         assert server.process.wait(PATIENCE) == 0
+
+
+def test_a_client_that_never_ends_its_headers_is_dropped_but_not_one_that_waits_for_its_reply(model_path):
+    with Server(model_path, STALL_SECONDS="0.5") as server, server.sent(CHAT, any_body(FOREVER)):
+        server.wait_for(running=1)
+        with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as silent:
+            silent.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: loc")
+            assert silent.recv(1) == b""
+        assert server.metric("qdequant_sequences_running") == 1
 
 
 @pytest.mark.slow
