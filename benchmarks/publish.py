@@ -27,7 +27,7 @@ what the figures mean. An empty cell is a case that the peer cannot do, or that 
 def publish(root: Path, write: bool = True) -> list[Path]:
     """Returns the files that were stale, relative to the clone at `root`."""
     results = _load(root / RESULTS)
-    hardware = f"Times are from an {_gpu(results)}, unless a table names another GPU."
+    hardware = f"Times are from an {_gpu(results)}."
     texts = {
         ALL_RESULTS: _all_results(results),
         README: _between_markers(root / README, _sections(results, headlines, heading="##")),
@@ -45,15 +45,12 @@ def publish(root: Path, write: bool = True) -> list[Path]:
 
 
 def _load(folder: Path) -> Results:
-    """Every suite's record, and that of quantized files' quality, which was measured apart and without a GPU."""
-    return load_suites(folder) | {"file_quality": Record.load(folder / "file_quality.json")}
+    """Every suite's record, the server's, and that of quantized files' quality, which was measured without a GPU."""
+    return load_suites(folder) | {name: Record.load(folder / f"{name}.json") for name in ("serve", "file_quality")}
 
 
 def _gpu(results: Results) -> str:
-    """That of all suites but `waits`, whose tables name their own."""
-    gpus = {
-        record.hardware["gpu"] for suite, record in results.items() if "gpu" in record.hardware and suite != "waits"
-    }
+    gpus = {record.hardware["gpu"] for record in results.values() if "gpu" in record.hardware}
     if len(gpus) != 1:
         raise ValueError(f"the manual speaks of one GPU, and the results are from {sorted(gpus)}")
     return gpus.pop()

@@ -19,7 +19,7 @@ from benchmarks.servers import Server
 from qdequant.device import get_backend
 
 SHAPE = "llama-8b"
-PARTS = ("clients", "complete", "schema", "endurance")
+PARTS = ("clients", "complete", "schema")
 _STAGES, _DROPPED_ONE_IN = 10, 10
 _SECONDS_TO_IDLE = 30
 
@@ -41,9 +41,6 @@ def run(path: Path, work: Work, plan: Plan, peer: Path | None) -> Iterator[Table
     """Gives each table as soon as it is known. Only one program has the GPU at a time."""
     ours = Table("clients", f"qdequant serve, on {work}.")
     schema = Table("schema", "The same with a JSON schema.")
-    stages = Table(
-        "endurance", f"{plan.endurance_clients} clients, who drop one request in {_DROPPED_ONE_IN} half way."
-    )
     theirs = Table("llama-server", "llama-server on the same work, at the settings that gave the most tokens a second.")
     library = Table("complete", "Model.complete on the same work.")
     counts = {"clients": plan.clients, "complete": [max(plan.clients)], "schema": plan.schema_clients}
@@ -55,9 +52,6 @@ def run(path: Path, work: Work, plan: Plan, peer: Path | None) -> Iterator[Table
         if "schema" in plan.parts:
             schema.rows += [{"clients": count} | work.measure(server, count, SCHEMA) for count in plan.schema_clients]
             yield schema
-        if "endurance" in plan.parts:
-            stages.rows += endurance(server, work, plan.endurance_clients, plan.endurance_requests)
-            yield stages
     if peer and "clients" in plan.parts:
         trials = Table("trials", "llama-server's tokens a second at each setting, in one round. A blank is a failure.")
         for clients in plan.clients:
@@ -68,7 +62,14 @@ def run(path: Path, work: Work, plan: Plan, peer: Path | None) -> Iterator[Table
     if "complete" in plan.parts:
         library.rows.append(complete_speed(path, work, max(plan.clients)))
         yield library
-    yield serve_targets.of_serve(ours.rows, theirs.rows, library.rows, schema.rows, stages.rows)
+    yield serve_targets.of_serve(ours.rows, theirs.rows, library.rows, schema.rows)
+
+
+def run_endurance(path: Path, work: Work, plan: Plan) -> Iterator[Table]:
+    caption = f"{plan.endurance_clients} clients, who drop one request in {_DROPPED_ONE_IN} half way, on {work}."
+    with servers.qdequant_serve(path, plan.flags) as server:
+        stages = list(endurance(server, work, plan.endurance_clients, plan.endurance_requests))
+    yield from (Table("stages", caption, stages), serve_targets.of_endurance(stages))
 
 
 def complete_speed(path: Path, work: Work, sequences: int) -> Row:
@@ -125,10 +126,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         path = shaped_models.write(SHAPE, Path(folder, "model.gguf"), arguments.vectors, has_vocabulary=True)
-        for table in run(path, work, plan, arguments.ggml):
+        name = "endurance" if arguments.endurance else "serve"
+        for table in run_endurance(path, work, plan) if arguments.endurance else run(path, work, plan, arguments.ggml):
             print(f"\n{table.markdown()}", flush=True)
             record.tables.append(table)
-            record.save(arguments.out / "serve.json")  # so that a run that is cut short keeps its tables
+            record.save(arguments.out / f"{name}.json")  # so that a run that is cut short keeps its tables
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -142,6 +144,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--reply", type=int, default=Work.reply_tokens, help="its tokens; default: %(default)s")
     add("--rounds", type=int, default=Work.rounds, help="requests for each client; default: %(default)s")
     add("--clients", nargs="+", type=int, help="default: %(default)s")
+    add("--endurance", action="store_true", help="in place of the parts, look for errors and leaks under a long load")
     add("--endurance-requests", type=int, help="default: %(default)s")
     add("--flags", type=shlex.split, help="for qdequant serve, as in --flags='--k-bits 16'")
     add("--peer-flags", type=shlex.split, help="for llama-server, in place of a search for its best settings")

@@ -9,7 +9,7 @@ _TIMES_LLAMA_SERVER = {1: (1.5, 1.8), 8: (1.6, 2.5), 32: (2.2, 4.0), 64: (2.2, 4
 _FLAT_PERCENT = 2.0
 
 
-def of_serve(ours: list[Row], theirs: list[Row], library: list[Row], schema: list[Row], stages: list[Row]) -> Table:
+def of_serve(ours: list[Row], theirs: list[Row], library: list[Row], schema: list[Row]) -> Table:
     plain, targets = {row["clients"]: row for row in ours}, []
     for peer in theirs:
         own, clients = plain[peer["clients"]], peer["clients"]
@@ -23,16 +23,16 @@ def of_serve(ours: list[Row], theirs: list[Row], library: list[Row], schema: lis
     for row in schema:
         share = row[SPEED] / plain[row["clients"]][SPEED]
         targets.append(at_least(row["clients"], "with a schema, times without", share, 0.85, 0.97))
-    return target_table(targets + (_of_endurance(stages) if stages else []))
+    return target_table(targets)
 
 
-def _of_endurance(stages: list[Row]) -> list[Row]:
+def of_endurance(stages: list[Row]) -> Table:
     """Memory is compared with the second stage's, since caches and pools fill in the first."""
     _, settled, *later = stages
     clients, requests = settled["clients"], stages[-1]["requests"]
     host = 100 * (max(row["host MiB"] for row in later) / settled["host MiB"] - 1)
     gpu = settled["free GPU MiB"] - min(row["free GPU MiB"] for row in later)
-    return [
+    targets = [
         at_least(clients, "requests", requests, 20_000),
         at_least(clients, "% dropped", 100 * sum(row["dropped"] for row in stages) / requests, 9.0),
         at_most(clients, "errors", sum(row["errors"] for row in stages), 0),
@@ -40,3 +40,4 @@ def _of_endurance(stages: list[Row]) -> list[Row]:
         at_most(clients, "growth of host memory, %", host, _FLAT_PERCENT),
         at_most(clients, "growth of GPU memory, MiB", gpu, 0),
     ]
+    return target_table(targets)

@@ -83,7 +83,7 @@ def _serving(command: list[str], environment: Mapping[str, str]) -> Iterator[Ser
                     raise ServerError(f"the server ended with status {process.returncode}")
                 time.sleep(0.1)
             yield server
-        except ServerError as error:
+        except Exception as error:
             log.seek(0)
             error.add_note(f"{' '.join(command)} wrote:\n{log.read()[-_ERROR_CHARACTERS:]}")
             raise

@@ -10,6 +10,7 @@ from statistics import geometric_mean
 from benchmarks.cases import ROWS
 from benchmarks.record import Record, Row
 from benchmarks.report import TARGETS, Table
+from benchmarks.serve_work import MEDIAN, SPEED, TAIL
 
 Results = Mapping[str, Record]
 MakeTable = Callable[[Results], Table]
@@ -49,7 +50,7 @@ def waits_by_model(results: Results) -> Table:
     rows: list[Row] = [
         {"Wait": wait} | {model: cells[wait] for model, cells in columns.items()} for wait in columns["llama-8b"]
     ]
-    caption = f"Milliseconds on an {record.hardware['gpu']}, and in brackets our speed over llama.cpp's."
+    caption = "Milliseconds, and in brackets our speed over llama.cpp's."
     return Table("Waiting for a token", caption, rows)
 
 
@@ -64,7 +65,7 @@ def new_process(results: Results) -> Table:
         }
         for row in results["waits"].rows("starts")
     ]
-    return Table("A new process", f"With llama-8b, on an {results['waits'].hardware['gpu']}.", rows)
+    return Table("A new process", "With llama-8b.", rows)
 
 
 def sampling(results: Results) -> Table:
@@ -72,8 +73,34 @@ def sampling(results: Results) -> Table:
         {"Sequences": row["sequences"], "Times greedy": f"{row['x greedy']:.2f}"}
         for row in results["waits"].rows("sampling")
     ]
-    caption = f"The speed of llama-8b with every option on, on an {results['waits'].hardware['gpu']}."
-    return Table("Sampling", caption, rows)
+    return Table("Sampling", "The speed of llama-8b with every option on.", rows)
+
+
+def server(results: Results) -> Table:
+    record = results["serve"]
+
+    def line(own: Row) -> Row:
+        peer = record.row("llama-server", clients=own["clients"])
+        cells = {figure.capitalize(): f"{own[figure]:,.0f} ({peer[figure]:,.0f})" for figure in (SPEED, MEDIAN, TAIL)}
+        return {"Clients": own["clients"], **cells, "Times llama-server": f"{own[SPEED] / peer[SPEED]:.2f}"}
+
+    return Table("The server", "With llama-8b, and in brackets llama-server.", list(map(line, record.rows("clients"))))
+
+
+def server_costs(results: Results) -> Table:
+    record = results["serve"]
+    plain = {row["clients"]: row[SPEED] for row in record.rows("clients")}
+    shares = [
+        *(
+            ("The server, over `Model.complete`", row, plain[row["clients"]] / row[SPEED])
+            for row in record.rows("complete")
+        ),
+        *(("With a schema, over without", row, row[SPEED] / plain[row["clients"]]) for row in record.rows("schema")),
+    ]
+    rows: list[Row] = [
+        {"Case": case, "Clients": row["clients"], "Speed": f"{share:.2f}"} for case, row, share in shares
+    ]
+    return Table("What serving costs", "On the same work.", rows)
 
 
 def dequantize(results: Results) -> Table:
@@ -298,6 +325,8 @@ TABLES: Iterable[MakeTable] = (
     waits_by_model,
     new_process,
     sampling,
+    server,
+    server_costs,
     dequantize,
     linear,
     other_products,

@@ -135,8 +135,8 @@ def test_each_figure_has_its_own_target():
         [row(1, 100, median=9, tail=21), row(64, 500, median=40, tail=19)],
         [row(64, 1100)],
         [row(1, 130)],
-        [stage | {"host MiB": 50}, stage | {"host MiB": 100}, stage | {"host MiB": 103}, stage | {"host MiB": 100}],
     ).rows
+    rows += serve_targets.of_endurance([stage | {"host MiB": size} for size in (50, 100, 103, 100)]).rows
     met = "yes no yes  no yes no  yes  no  yes yes yes yes no yes"
     assert [row["must met"] for row in rows] == met.split()
 
@@ -171,7 +171,8 @@ def test_all_parts_run_on_both_servers(toy):
     plan = serve.Plan(**sizes, flags=["--capacity", "512", "--max-sequences", "2"])
     work = Work(VOCAB_SIZE, prompt_tokens=12, reply_tokens=4, rounds=1)
     *_, targets = serve.run(toy, work, plan, Path(FOLDER))
-    measured = {row["figure"]: row["measured"] for row in targets.rows}
+    _, of_endurance = serve.run_endurance(toy, work, plan)
+    measured = {row["figure"]: row["measured"] for row in targets.rows + of_endurance.rows}
     assert (measured["errors"], measured["sequences left"], measured["% dropped"]) == (0, 0, 10)
     assert all(measured[f"times {peer}"] > 0 for peer in ("llama-server", "Model.complete"))
     assert measured["with a schema, times without"] > 0
