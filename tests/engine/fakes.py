@@ -263,10 +263,11 @@ class Rig:
         call = Call()
         return self.add([sampling_request(prompt, max_tokens, call, i, **options) for i, prompt in enumerate(prompts)])
 
-    def step(self, count=1):
+    def step(self, count=1, may_end_half_way=False):
+        """The engine also returns when it has only started a step's masks."""
         for _ in range(count):
             was_unsampled, outputs = self.engine._unsampled, self.engine.step()
-            if outputs and self.engine._unsampled and not was_unsampled:  # it has only started its masks
+            if outputs and self.engine._unsampled and not (was_unsampled or may_end_half_way):
                 outputs += self.engine.step()
             for output in outputs:
                 self.outputs[output.request].append(output)

@@ -127,7 +127,7 @@ class Traffic(RuleBasedStateMachine):
     @precondition(lambda self: self.rig.engine.has_work)
     @rule(count=st.sampled_from([1, 1, 2, 3, 8, 30]))
     def step(self, count):
-        self.rig.step(count)
+        self.rig.step(count, may_end_half_way=True)
 
     @precondition(lambda self: self.requests)
     @rule(place=PLACES, is_awaited=st.booleans(), steps=st.integers(0, 2))
@@ -138,7 +138,7 @@ class Traffic(RuleBasedStateMachine):
     @precondition(lambda self: self.rig.engine.has_work)
     @rule(place=PLACES, steps=st.integers(0, 2))
     def cancel(self, place, steps):
-        self.rig.step(steps)
+        self.rig.step(steps, may_end_half_way=True)
         self.cancelled.add(request := self.pick(place))
         self.rig.engine.abort(request)
         assert request.status is Status.FINISHED

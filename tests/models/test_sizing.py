@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from qdequant.models import loader
 from qdequant.models.engine.state import StateStore
-from qdequant.models.layers.context import StateShapes
+from qdequant.models.layers.context import AttentionShape, StateShapes
 from qdequant.models.sizing import Costs, Limits, fill_memory, working_bytes
 
 GB, AUTO = 10**9, Limits("auto", "auto", True)
@@ -64,3 +64,9 @@ def test_a_model_takes_no_more_than_is_free_nor_than_it_can_use(name, open_sampl
     tight = open_sample(name, capacity="auto")
     assert 2**21 < states[-1].nbytes <= 2**23
     assert tight.max_sequences == states[-1].num_slots < 128
+
+
+def test_only_layers_without_a_window_limit_the_scores_of_a_mixed_step():
+    full, windowed = (AttentionShape(32, 8, 128, window, None) for window in (None, 1024))
+    assert loader._mixed_step_scores(StateShapes([full, windowed] * 32)) == 1024 * 32_768
+    assert loader._mixed_step_scores(StateShapes([windowed] * 32)) > 2**40
