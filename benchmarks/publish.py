@@ -50,10 +50,11 @@ def _load(folder: Path) -> Results:
 
 
 def _gpu(results: Results) -> str:
-    gpus = {record.hardware["gpu"] for record in results.values() if "gpu" in record.hardware}
+    gpus = {record.hardware["gpu"]: name for name, record in results.items() if "gpu" in record.hardware}
     if len(gpus) != 1:
-        raise ValueError(f"the manual speaks of one GPU, and the results are from {sorted(gpus)}")
-    return gpus.pop()
+        found = " and ".join(f"{gpu} ({name}.json)" for gpu, name in gpus.items())
+        raise ValueError(f"the manual speaks of one GPU, and the results are from {found}")
+    return next(iter(gpus))
 
 
 def _sections(results: Results, *makers: MakeTable, heading: str) -> str:
