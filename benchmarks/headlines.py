@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from benchmarks.record import Row
 from benchmarks.report import TARGETS, Table
-from benchmarks.serve_work import SPEED
 from benchmarks.tables import LONG_BATCH, Results, generate_case, rows_text
 
 _MODEL_CASES = (("decode", 512, 1), ("decode", 512, 8), ("decode", 512, 64), ("prompt", 4096, 1))
@@ -28,8 +27,8 @@ def _speeds(results: Results) -> Iterator[tuple[str, str, float]]:
         row = results["generate"].row("speeds", model="llama-8b", work=work, positions=positions, sequences=sequences)
         yield generate_case(row), "llama.cpp", row["x llama.cpp"]
 
-    own, other = (results["serve"].row(table, clients=8)[SPEED] for table in ("clients", "llama-server"))
-    yield "`qdequant serve`, 8 clients", "`llama-server`", own / other
+    row = results["serve"].row(TARGETS, figure="times llama-server", rows=8)
+    yield "`qdequant serve`, 8 clients", "`llama-server`", row["measured"]
 
     row = results["dequantize"].row("summary", output="float16")
     yield "`dequantize` to float16", "ggml", row["times ggml"]

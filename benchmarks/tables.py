@@ -82,23 +82,21 @@ def server(results: Results) -> Table:
     def line(own: Row) -> Row:
         peer = record.row("llama-server", clients=own["clients"])
         cells = {figure.capitalize(): f"{own[figure]:,.0f} ({peer[figure]:,.0f})" for figure in (SPEED, MEDIAN, TAIL)}
-        return {"Clients": own["clients"], **cells, "Times llama-server": f"{own[SPEED] / peer[SPEED]:.2f}"}
+        lead = record.row(TARGETS, figure="times llama-server", rows=own["clients"])["measured"]
+        return {"Clients": own["clients"], **cells, "Times llama-server": f"{lead:.2f}"}
 
     return Table("The server", "With llama-8b, and in brackets llama-server.", list(map(line, record.rows("clients"))))
 
 
 def server_costs(results: Results) -> Table:
-    record = results["serve"]
-    plain = {row["clients"]: row[SPEED] for row in record.rows("clients")}
-    shares = [
-        *(
-            ("The server, over `Model.complete`", row, plain[row["clients"]] / row[SPEED])
-            for row in record.rows("complete")
-        ),
-        *(("With a schema, over without", row, row[SPEED] / plain[row["clients"]]) for row in record.rows("schema")),
-    ]
+    cases = {
+        "times Model.complete": "The server, over `Model.complete`",
+        "with a schema, times without": "With a schema, over without",
+    }
     rows: list[Row] = [
-        {"Case": case, "Clients": row["clients"], "Speed": f"{share:.2f}"} for case, row, share in shares
+        {"Case": case, "Clients": row["rows"], "Speed": f"{row['measured']:.2f}"}
+        for figure, case in cases.items()
+        for row in results["serve"].rows(TARGETS, figure=figure)
     ]
     return Table("What serving costs", "On the same work.", rows)
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,7 @@ def run(options: Options) -> Iterator[Table]:
         with tempfile.TemporaryDirectory() as folder:
             path, own = shaped_models.write(name, Path(folder, "model.gguf"), options.vectors), {"model": name}
             with qdequant.Model(path) as model:
-                ours = {length: _median(first_token_ms, model, length) for length in PROMPT_LENGTHS}
+                ours = {length: prompt_ms(model, length) for length in PROMPT_LENGTHS}
                 turns.rows.append(own | turn_ms(model))
                 gaps.rows.append(own | decoding_beside_a_prefill(model))
             if name == _MAIN_SHAPE:
@@ -74,6 +74,10 @@ def new_process(path: Path, caches: Path) -> Row:
 
 def first_token_ms(model: qdequant.Model, length: int) -> float:
     return _reply(model, fresh_prompt(length), 1)[0]
+
+
+def prompt_ms(model: qdequant.Model, length: int) -> float:
+    return statistics.median(first_token_ms(model, length) for _ in range(_PROMPT_RUNS))
 
 
 def turn_ms(model: qdequant.Model) -> Row:
@@ -122,7 +126,3 @@ def _beside_llama_cpp(ours: dict[int, float], path: Path, peer: Path | None) -> 
     for length, ms in ours.items():
         peer_ms = 1e3 * length / theirs[Case(length, 1, 1)].prompt if theirs else None
         yield {"tokens": length, "qdequant": ms, "llama.cpp": peer_ms, "x llama.cpp": ratio(peer_ms, ms)}
-
-
-def _median(measure: Callable[..., float], *arguments: object) -> float:
-    return statistics.median(measure(*arguments) for _ in range(_PROMPT_RUNS))
