@@ -240,7 +240,7 @@ class Rig:
         self.layers, self.threads, self.rules = KINDS[kind], threads or SteppedThreads(), {}
         self.state = new_state(self.layers, capacity, slots, snapshots)
         self.runner = HashingRunner(self.layers, self.state)
-        sizes = {"max_rows": 4096, "max_rows_beside_decodes": 512} | sizes
+        sizes = {"max_rows": 4096, "max_rows_beside_decodes": 512, "max_scores_beside_decodes": 2**63} | sizes
         self.engine = Engine(self.state, self.runner, functools.partial(Scheduler, **sizes), self.threads)
         self.steps, self.outputs = self.runner.steps, collections.defaultdict(list)
 

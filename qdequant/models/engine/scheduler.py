@@ -23,7 +23,7 @@ class Scheduler:
     """A request waits, runs in a slot, and gives that up when its last step is launched, or when it is preempted."""
 
     def __init__(
-        self, state: StateStore, max_rows: int, max_rows_beside_decodes: int, max_scores_beside_decodes: int = 2**63
+        self, state: StateStore, max_rows: int, max_rows_beside_decodes: int, max_scores_beside_decodes: int
     ) -> None:
         """A step with decoding rows is kept shorter, so that a long prompt does not hold up their tokens.
 
