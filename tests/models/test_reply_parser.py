@@ -193,6 +193,8 @@ def test_an_answer_that_a_grammar_rules_is_given_exactly(family, before, reasoni
         ({"const": 1}, "1", 1),
         ({"$ref": "#/$defs/code"}, "12", "12"),
         ({"$ref": "#/$defs/circle"}, "12", "12"),
+        ({"$ref": "#/$defs/circle/anyOf/1"}, "12", "12"),
+        ({"$ref": "#/%24defs/code"}, "12", "12"),
         ({}, '{"a": 1}', {"a": 1}),
         ({}, "Oslo", "Oslo"),
     ],

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from qdequant.models.text.json_pointer import target_of
 from qdequant.models.text.tokenizer import check_text
 
 Tool = dict[str, Any]
@@ -98,7 +99,7 @@ def branches_of(schema: object, root: Mapping[str, Any]) -> Iterator[Mapping[str
             seen.add(id(branch))
             yield branch
             waiting += [each for key in COMBINATIONS for each in as_list(branch.get(key, []))]
-            waiting.append(_resolve(branch.get("$ref"), root))
+            waiting.append(target_of(branch.get("$ref"), root))
 
 
 def as_list(value: object) -> list[Any]:
@@ -118,12 +119,3 @@ def _read_tool(given: object, name: str) -> Tool:
     if not isinstance(parameters := function.get("parameters", {}), Mapping):
         raise TypeError(f"the parameters of {name} must be a JSON schema as a dict, found {type(parameters).__name__}")
     return {**given, "type": "function", "function": function}
-
-
-def _resolve(reference: object, root: Mapping[str, Any]) -> object:
-    if not isinstance(reference, str) or not reference.startswith("#"):
-        return None
-    found: object = root
-    for key in reference.split("/")[1:]:
-        found = found.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(found, Mapping) else None
-    return found

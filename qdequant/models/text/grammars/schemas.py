@@ -4,9 +4,10 @@ llguidance refuses by name the keywords that it lacks. This deals with those tha
 """
 
 import json
-import urllib.parse
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from qdequant.models.text.json_pointer import target_of
 
 MAX_CHARACTERS = 2**20
 """Of all the schemas and grammars of a request."""
@@ -78,22 +79,10 @@ def _schemas_in(root: dict[str, Any]) -> Iterator[dict[str, Any]]:
             unseen += [
                 each for key in _NAMED_SUBSCHEMAS if type(schema.get(key)) is dict for each in schema[key].values()
             ]
-            unseen.append(_target(root, schema.get("$ref")))
+            unseen.append(target_of(schema.get("$ref"), root))  # llguidance reports those that are broken
         else:
             continue
         seen.add(id(schema))
-
-
-def _target(root: Any, reference: object) -> object:
-    """What a JSON pointer points to, if anything. llguidance reports the ones that are broken."""
-    if not isinstance(reference, str):
-        return None
-    try:
-        for step in urllib.parse.unquote(reference).split("/")[1:]:
-            root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]
-    except (LookupError, TypeError, ValueError):
-        return None
-    return root
 
 
 def _refuse_unsound(schema: dict[str, Any], name: str) -> None:
