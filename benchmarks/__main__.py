@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import datetime
 import importlib.util
 import os
 import time
@@ -74,8 +73,7 @@ def _parser() -> argparse.ArgumentParser:
 def _run(suite: str, options: Options) -> Record:
     from benchmarks import machine  # here, like the suite, since both import CuPy
 
-    today = datetime.datetime.now(datetime.UTC).date().isoformat()
-    record = Record(today, machine.hardware(), machine.versions(options), [])
+    record = machine.new_record(options)
     print(f"{suite}: {record.hardware | record.versions}", flush=True)
     for table in importlib.import_module(f"benchmarks.{suite}").run(options):
         print(f"\n{table.markdown()}", flush=True)

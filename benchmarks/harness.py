@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks import servers
 from benchmarks.harness_tasks import CHOICE, GENERATION, write_tasks
-from benchmarks.report import Table
+from benchmarks.report import Options, Table
 from benchmarks.servers import HOST, Server
 
 _FORCING_BIAS = 1000.0
@@ -113,9 +113,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--ggml", type=Path, required=True, help="folder of ggml's libraries and llama-server")
     parser.add_argument("--python", default=sys.executable, help="a Python that has lm_eval[api]; default: this one")
     parser.add_argument("--limit", type=int, help="the number of questions; default: all")
+    parser.add_argument("--out", type=Path, help="folder for the JSON; default: only print")
     arguments = parser.parse_args(argv)
     table = compare(*run(arguments.model, arguments.ggml, arguments.python, arguments.limit))
     print(f"\n{table.markdown()}")
+    if arguments.out:
+        from benchmarks import machine  # here, since it imports CuPy
+
+        record = machine.new_record(Options(ggml=arguments.ggml))
+        record.tables.append(table)
+        record.save(arguments.out / "harness.json")
     return int(any(row["met"] == "no" for row in table.rows))
 
 

@@ -1,6 +1,7 @@
 """What a run's figures depend on."""
 
 import contextlib
+import datetime
 import importlib.metadata
 import platform
 import re
@@ -10,9 +11,15 @@ import cupy
 
 import qdequant
 from benchmarks.ggml import version_in
+from benchmarks.record import Record
 from benchmarks.report import Options
 
 _PACKAGES = ("cuda-bindings", "numpy", "gguf", "torch", "diffusers")
+
+
+def new_record(options: Options) -> Record:
+    """Today's record, with no tables yet."""
+    return Record(datetime.datetime.now(datetime.UTC).date().isoformat(), hardware(), versions(options), [])
 
 
 def hardware() -> dict[str, str]:

@@ -1,7 +1,6 @@
 """`qdequant serve` under load, beside llama-server and `Model.complete`. Needs 5 GB in the temporary folder."""
 
 import argparse
-import datetime
 import shlex
 import tempfile
 import time
@@ -12,7 +11,7 @@ from typing import NamedTuple
 import qdequant
 from benchmarks import serve_peer, serve_targets, servers, shaped_models
 from benchmarks.load import run_load
-from benchmarks.record import Record, Row
+from benchmarks.record import Row
 from benchmarks.report import Options, Table
 from benchmarks.serve_work import SAMPLING, SCHEMA, SPEED, Work
 from benchmarks.servers import Server
@@ -121,8 +120,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     work = Work(shaped_models.SHAPES[SHAPE].vocabulary, arguments.prompt, arguments.reply, arguments.rounds)
     plan = Plan(**{name: value for name, value in vars(arguments).items() if name in Plan._fields})
-    today = datetime.datetime.now(datetime.UTC).date().isoformat()
-    record = Record(today, machine.hardware(), machine.versions(Options(ggml=arguments.ggml)), [])
+    record = machine.new_record(Options(ggml=arguments.ggml))
     arguments.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         path = shaped_models.write(SHAPE, Path(folder, "model.gguf"), arguments.vectors, has_vocabulary=True)
