@@ -49,7 +49,7 @@ def is_chained(gpu: Properties) -> bool:
 
 def plan_append(gpu: Properties, layer: LayerSpec, step: StepCounts, group_size: int = 0) -> list[StorePlan]:
     """With a `group_size`, the launches are rope.cu's, which also take so many query heads for each K/V head."""
-    if step.rows < _BULK_ROWS:
+    if step.rows < _BULK_ROWS or step.rows == step.short_entries:  # in decoding, each row has its own sink tokens
         return [_store_plan("append_few", gpu, layer, step.rows, group_size, is_bulk=False)]
     block_rows = max(_block_rows(side, is_bulk=False) for side in layer.variant.stored)  # for each entry
     entries = step.short_entries + step.prefills
