@@ -1,5 +1,6 @@
 """The small layers at the sizes of real models, which the samples do not reach, against NumPy."""
 
+import gguf
 import numpy as np
 import pytest
 
@@ -7,12 +8,14 @@ from qdequant.files.gguf_file import model_of
 from qdequant.models.checkpoint.weights import Weights
 from qdequant.models.layers.context import LayerLoader, StateShapes
 from qdequant.models.layers.kernels import Kernels
+from qdequant.models.layers.linear import Linear
 from qdequant.models.layers.moe import TopExperts
 from qdequant.models.layers.norm import Residual, RMSNorm
 from qdequant.models.layers.pointwise import Gate, PadRows
 from qdequant.models.loader import read_config
 from tests.models import samples
 from tests.models.poison import poisoned_scratch
+from tests.ops.products import in_float64, weight_of
 from tests.support import relative_error, to_device, to_host
 
 EPSILON = 0.06
@@ -57,6 +60,25 @@ def test_a_branch_joins_the_residual_before_the_norm(layer_of, size, gain, dtype
     assert relative_error(to_host(on_device), residual) < 1e-6
     assert found.dtype == dtype
     assert relative_error(found, rms_norm(residual, gain * weight)) < (4e-4 if dtype == "float16" else 1e-6)
+
+
+@pytest.mark.parametrize(("size", "types"), [(544, ("Q8_0", "Q8_0")), (4096, ("Q4_K", "Q6_K"))])
+def test_a_tiled_product_takes_the_norm_on_its_way(layer_of, size, types):
+    residual, weight = normal(33, size) * np.logspace(-2, 2, 33, dtype=np.float32)[:, None], normal(size)
+    (up, up_values), (gate, gate_values) = (weight_of(name, (16, size), largest=2**-6) for name in types)
+    packed = {"up.weight": up, "gate.weight": gate}
+    tensors = {
+        name: (to_host(each.data).reshape(16, -1), gguf.GGMLQuantizationType(each.qtype))
+        for name, each in packed.items()
+    }
+
+    def build(loader):
+        return RMSNorm(loader, "norm"), Linear.load(loader, "up", (16, size), "float16", "gate", activation="silu")
+
+    norm, linear = layer_of("gemma3", {"embedding_length": size}, build, tensors | {"norm.weight": weight})
+    found = to_host(linear(x := norm.deferred(Residual(to_device(residual)))))
+    assert "rows" not in vars(x)
+    assert relative_error(found, in_float64(rms_norm(residual, weight), up_values, gate=gate_values)) < 2e-3
 
 
 @pytest.mark.parametrize(("experts", "picks"), [(60, 4), (512, 10)])

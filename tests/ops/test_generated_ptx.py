@@ -13,6 +13,7 @@ from qdequant.formats import FORMATS, find_format
 from qdequant.ops.dequantize.kernel import PTX, write_dividing_module
 from qdequant.ops.linear import range_kernel
 from qdequant.ops.linear.call import Stored
+from qdequant.ops.linear.plan import plan_with_norm
 from tests.ops.planning import MACHINES, layout, main_launch, parts_of
 from tests.oracle import random_weights
 from tests.ptxas import ALL_PLANS, assemble, assert_no_spills, local_bytes
@@ -115,6 +116,8 @@ def kernels_with_every_option(machine):
     gpu, options = MACHINES[machine], {"bias": "bfloat16", "activation": "gelu", "add": "float32"}
     parts = [
         *parts_of(gpu, stack, 1, "bfloat16", picks=2, gate=Stored(stack, 2), **options),
+        *parts_of(gpu, stack, 300, "float32", picks=2),
+        *plan_with_norm(parts_of(gpu, matrix, 64), epsilon=1e-6),
         *parts_of(gpu, stack, 100, "bfloat16", picks=2, gate=Stored(stack, 2), **options),
         *parts_of(gpu, matrix, 40, gate=Stored(layout("Q8_0", 768, 2048), 0), **options),
     ]

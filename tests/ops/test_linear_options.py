@@ -9,6 +9,7 @@ import qdequant
 from qdequant.dtypes import FLOAT_NAMES, float_type
 from qdequant.formats import FORMATS, find_format
 from qdequant.ops.linear import plan
+from qdequant.ops.linear.tiles import route
 from tests.ops.products import (
     ACTIVATIONS,
     PATHS,
@@ -149,6 +150,16 @@ def test_experts_with_any_skew(skew, gpu):
     ]
     with planned_for(gpu):
         check(activations((len(ids), 1, 256)), weight_of("Q5_K", (ids.max() + 2, 20, 256)), experts=ids)
+
+
+@pytest.mark.parametrize("few_rows", [0, route.FEW_ROWS], ids=["by a kernel of its own", "by each row"])
+def test_picks_are_grouped(few_rows, monkeypatch):
+    """One expert fills several groups, one has no pick, and some picks are skipped."""
+    monkeypatch.setattr(route, "FEW_ROWS", few_rows)
+    ids, weights = np.array([0, 2, 2, 2, 3])[picks_of((40, 2), 5)], activations((40, 2), "float32", scale=1)
+    weights[::7, 0] = 0
+    with forced("tiles, whole", wanted=lambda choice: choice.tiling.height == 16):
+        check(activations((40, 1, 256)), weight_of("Q4_0", (4, 20, 256)), experts=ids, expert_weights=weights)
 
 
 @each_path

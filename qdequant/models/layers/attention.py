@@ -4,6 +4,7 @@ from qdequant.device import Array
 from qdequant.models.checkpoint.weights import Resident
 from qdequant.models.layers.context import AttentionShape, ForwardContext, LayerLoader
 from qdequant.models.layers.linear import Linear, MergedLinear
+from qdequant.models.layers.norm import Normalized
 from qdequant.models.layers.pointwise import Gate
 from qdequant.models.layers.rope import Rope
 
@@ -42,7 +43,7 @@ class Attention:
         shape = config.hidden_size, q_size
         self._output = Linear.load(loader, "attn_output", shape, "float16", adds_to_residual=adds_to_residual)
 
-    def __call__(self, x: Array, context: ForwardContext, residual: Array) -> Array:
+    def __call__(self, x: Normalized, context: ForwardContext, residual: Array) -> Array:
         (heads, kv_heads, head_dim, *_), rows = self._shape, len(x)
         q, k, v = (y.reshape(rows, n, -1) for y, n in zip(self._qkv(x), (heads, kv_heads, kv_heads), strict=True))
         q, gates = (q[..., :head_dim], q[..., head_dim:]) if self._gate else (q, None)

@@ -8,7 +8,7 @@ from qdequant.dtypes import FLOAT32
 from qdequant.models.checkpoint.weights import Resident
 from qdequant.models.layers.context import ForwardContext, LayerLoader
 from qdequant.models.layers.linear import Linear
-from qdequant.models.layers.norm import Residual, RMSNorm
+from qdequant.models.layers.norm import Normalized, Residual, RMSNorm
 from qdequant.models.layers.pointwise import Scale, SoftCap
 from qdequant.ops.dequantize.launch import launch_dequantize
 
@@ -16,7 +16,7 @@ _EMBEDDING = "token_embd.weight"
 
 
 class Branch(Protocol):
-    def __call__(self, x: Array, context: ForwardContext, residual: Array) -> Array:
+    def __call__(self, x: Normalized, context: ForwardContext, residual: Array) -> Array:
         """Maps normalized rows to a result, which it adds to the residual if it is given one."""
 
 
@@ -27,7 +27,7 @@ class ResidualBlock:
         self._norm, self._branch, self._post_norm = norm, branch, post_norm
 
     def __call__(self, residual: Residual, context: ForwardContext) -> Residual:
-        x = self._norm(residual)
+        x = self._norm.deferred(residual)
         if self._post_norm:
             return Residual(residual.values, self._branch(x, context, None), self._post_norm.array)
         return Residual(self._branch(x, context, residual.values))

@@ -4,6 +4,7 @@ from qdequant.device import Array
 from qdequant.models.layers.context import ForwardContext, LayerLoader
 from qdequant.models.layers.delta_rule import DeltaRule, DeltaShape, DeltaWeights
 from qdequant.models.layers.linear import Linear, MergedLinear
+from qdequant.models.layers.norm import Normalized
 
 
 class GatedDelta:
@@ -24,7 +25,7 @@ class GatedDelta:
         output_shape = loader.config.hidden_size, values
         self._output = Linear.load(loader, "ssm_out", output_shape, "float32", adds_to_residual=True)
 
-    def __call__(self, x: Array, context: ForwardContext, residual: Array) -> Array:
+    def __call__(self, x: Normalized, context: ForwardContext, residual: Array) -> Array:
         weights, inputs = DeltaWeights(*(vector.array for vector in self._vectors)), self._qkv_and_gate(x)
         states, entries = context.recurrent_states, context.entries
         return self._output(self._rule(states, self._state_layer, weights, entries, *inputs, *self._rates(x)), residual)

@@ -11,6 +11,7 @@ from qdequant.device import Array
 from qdequant.dtypes import FLOAT32
 from qdequant.models.checkpoint.weights import Floats, Matrix, Resident, Shape
 from qdequant.models.layers.context import LayerLoader
+from qdequant.models.layers.norm import Normalized
 from qdequant.models.layers.pointwise import PadRows
 from qdequant.models.layers.products import ProductSpec
 from qdequant.ops.linear.call import X_COLUMN_MULTIPLE, Arrays
@@ -41,6 +42,9 @@ class Linear:
         self.out_features, self.in_features = weight.layout.shape[-2:]
         self._weight, self._bias, self._gate = weight.data, bias or Resident(), gate.data if gate else Resident()
         self._spec = ProductSpec(weight.layout, x_dtype, bias is not None, gate.layout if gate else None, **options)
+        may_follow_norm = self.in_features == loader.config.hidden_size and not self._spec.adds_to_residual
+        if may_follow_norm and not self._spec.is_output_head and not self.in_features % X_COLUMN_MULTIPLE:
+            self._spec = self._spec._replace(norm_epsilon=loader.config.epsilon)
         self._product, self._scratch = loader.kernels.product(self._spec), loader.memory.scratch
         self._pad = PadRows(loader, X_COLUMN_MULTIPLE) if self.in_features % X_COLUMN_MULTIPLE else None
         if not self._spec.is_output_head:
@@ -58,17 +62,20 @@ class Linear:
         gate_weight = loader.weights.matrix(names[1], weight.layout.shape) if gate else None
         return cls(loader, names, weight, bias, x_dtype, gate_weight, **options)
 
-    def __call__(self, x: Array, residual: Array = None, routing: Routing | None = None) -> Array:
+    def __call__(self, x: Array | Normalized, residual: Array = None, routing: Routing | None = None) -> Array:
         """Adds the result to `residual` in place, if the layer was built to."""
         spec, num_tokens, out = self._spec, len(x), residual
         assert (residual is not None) == spec.adds_to_residual
         if residual is None:
             picks = (spec.experts_per_token,) if routing and not spec.sums_experts else ()
             out = self._scratch((num_tokens, *picks, self.out_features), FLOAT32)
-        experts, weights = routing or (None, None)
+        (experts, weights), norm_weight = routing or (None, None), None
+        if isinstance(x, Normalized):
+            is_fused = x.weight is not None and self._product.can_normalize(num_tokens)
+            x, norm_weight = (x.values, x.weight) if is_fused else (x.rows, None)
         x, weights = self._pad(x) if self._pad else x, weights if spec.sums_experts else None
-        arrays = Arrays(x, self._weight.array, self._gate.array, experts, weights, self._bias.array, residual, out)
-        self._product(num_tokens, arrays)
+        weight, gate, bias = self._weight.array, self._gate.array, self._bias.array
+        self._product(num_tokens, Arrays(x, weight, gate, experts, weights, bias, residual, out, norm_weight))
         return out
 
 
@@ -96,7 +103,7 @@ class MergedLinear:
             linear = Linear(loader, tuple(names[name] for name in stack), matrix, bias, x_dtype)
             self._stacks.append((linear, _columns_of(stack)))
 
-    def __call__(self, x: Array) -> list[Array]:
+    def __call__(self, x: Array | Normalized) -> list[Array]:
         """Each matrix's result, which is some columns of its stack's."""
         results: dict[str, Array] = {}
         for linear, columns in self._stacks:

@@ -3,6 +3,7 @@
 from qdequant.device import Array
 from qdequant.models.layers.context import ForwardContext, LayerLoader
 from qdequant.models.layers.linear import Linear, Routing
+from qdequant.models.layers.norm import Normalized
 from qdequant.models.layers.pointwise import GATE_ACTIVATIONS, Gate
 from qdequant.ops.linear.call import ACTIVATIONS
 
@@ -45,10 +46,10 @@ class MLP:
         else:
             self._up = load(up, gate=gate, activation=activation)
 
-    def __call__(self, x: Array, context: ForwardContext, residual: Array) -> Array:
+    def __call__(self, x: Normalized, context: ForwardContext, residual: Array) -> Array:
         return self.down(self.intermediate(x), residual)
 
-    def intermediate(self, x: Array, routing: Routing | None = None) -> Array:
+    def intermediate(self, x: Array | Normalized, routing: Routing | None = None) -> Array:
         """The input of `down`."""
         up, size = self._up(x, routing=routing), self.down.in_features
         if self._activation is None:

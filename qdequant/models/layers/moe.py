@@ -8,6 +8,7 @@ from qdequant.models.layers.context import ForwardContext, LayerLoader
 from qdequant.models.layers.kernels import KernelFile
 from qdequant.models.layers.linear import MergedLinear, Routing
 from qdequant.models.layers.mlp import MLP
+from qdequant.models.layers.norm import Normalized
 from qdequant.models.layers.pointwise import Gate
 from qdequant.ptx import LANES
 from qdequant.structs import Struct, pointer
@@ -50,10 +51,11 @@ class MoE:
             outputs["ffn_gate_inp_shexp"] = 1
         self._router = MergedLinear(loader, x_dtype, outputs)
 
-    def __call__(self, x: Array, context: ForwardContext, residual: Array) -> Array:
-        logits, *shared_logit = self._router(x)
+    def __call__(self, x: Normalized, context: ForwardContext, residual: Array) -> Array:
+        rows = x.rows
+        logits, *shared_logit = self._router(rows)
         if self._shared:
             shared, gate = self._shared
-            shared.down(gate(shared.intermediate(x), *shared_logit), residual)
+            shared.down(gate(shared.intermediate(rows), *shared_logit), residual)
         routing = self._top_experts(logits)
-        return self._experts.down(self._experts.intermediate(x, routing), residual, routing)
+        return self._experts.down(self._experts.intermediate(rows, routing), residual, routing)

@@ -1,6 +1,8 @@
 """RMS norm of the residual."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +37,24 @@ class Residual(NamedTuple):
     branch_weight: Array = None
 
 
+class Normalized:
+    """The norm of the residual, which is left to the products that read it where they can take it on their way.
+
+    So it must be read before anything is added to the residual.
+    """
+
+    def __init__(self, values: Array, weight: Array, normalize: Callable[[], Array]) -> None:
+        """`weight` is None if no product may take the norm."""
+        self.values, self.weight, self._normalize = values, weight, normalize
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @functools.cached_property
+    def rows(self) -> Array:
+        return self._normalize()
+
+
 class RMSNorm:
     def __init__(self, loader: LayerLoader, name: str) -> None:
         size, self._epsilon = loader.config.hidden_size, loader.config.epsilon
@@ -45,6 +65,10 @@ class RMSNorm:
         threads = min(round_up(size // _THREAD_VALUES, LANES), _MAX_THREADS)
         file = KernelFile("norm.cu", {"HIDDEN_SIZE": size, "THREADS": threads}, (_PARAMETERS,))
         self._kernel = loader.kernels.kernel(file, "rms_norm", threads)
+
+    def deferred(self, residual: Residual) -> Normalized:
+        weight = self._weight.array if residual.branch is None else None
+        return Normalized(residual.values, weight, functools.partial(self, residual))
 
     def __call__(self, residual: Residual, out: Array = None) -> Array:
         """Adds the residual's branch to its values in place, and gives the norm of those."""

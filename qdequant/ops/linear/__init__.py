@@ -86,7 +86,7 @@ def linear(
 
 
 def _check_overlaps(backend: Backend, arrays: Arrays) -> None:
-    x, weights, gate, ids, expert_weights, bias, add, out = arrays
+    x, weights, gate, ids, expert_weights, bias, add, out, _ = arrays
     if backend.memory.is_contiguous(x):  # any other is copied first
         check_apart(backend, out, x, "x")
     check_apart(backend, out, weights, "weight")
@@ -105,7 +105,7 @@ def multiply(
     backend: Backend, arrays: Arrays, weight: PackedData, gate: PackedData | None, activation: str, rows: checks.Shape
 ) -> None:
     """`linear` on checked arguments that are not empty. The result may be of another float type than `x`."""
-    x, _, _, ids, expert_weights, bias, add, out = arrays
+    x, _, _, ids, expert_weights, bias, add, out, _ = arrays
     x, weight = operands.ready_x(backend, x), operands.ready_weight(backend, weight, ids, expert_weights)
     address, options = backend.memory.address, _NO_OPTIONS
     if bias is not None or add is not None:

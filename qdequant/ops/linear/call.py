@@ -24,6 +24,8 @@ class Arrays(NamedTuple):
     bias: Array
     add: Array
     out: Array
+    norm_weight: Array = None
+    """For a plan that takes the RMS norm of `x` itself."""
 
 
 class Walk(NamedTuple):

@@ -10,7 +10,7 @@ from qdequant.ops.linear.launches import KernelSpec, ProductPlan, launch_of, num
 from qdequant.ops.linear.problem import Finish, LinearCall, Problem
 from qdequant.ops.linear.tiles import choice as tile_choice
 from qdequant.ops.linear.tiles import route
-from qdequant.ops.linear.tiles.plan import plan_tiles
+from qdequant.ops.linear.tiles.plan import plan_tiles, with_norm
 from qdequant.ptx import WORD_BYTES
 from qdequant.sizes import ceil_div
 
@@ -53,6 +53,17 @@ def plan_linear(call: LinearCall, gpu: Properties) -> list[Part]:
         share = min(share - 1, ceil_div(tokens, ceil_div(tokens * first.scratch_bytes, share * SCRATCH_BYTES)))
     rows, part_rows = call.problem.rows, share * experts_per_token
     return [first, *(_plan_part(call, at, min(part_rows, rows - at), gpu) for at in range(part_rows, rows, part_rows))]
+
+
+def plan_with_norm(parts: list[Part], epsilon: float) -> list[Part] | None:
+    """The same plan with the RMS norm of `x` taken on the way, if all its products can do that."""
+    fused = []
+    for part in parts:
+        gate, product = part.gate and with_norm(part.gate, epsilon), with_norm(part.product, epsilon)
+        if not product or (part.gate and not gate):
+            return None
+        fused.append(part._replace(gate=gate, product=product))
+    return fused
 
 
 def _plan_part(call: LinearCall, first_row: int, rows: int, gpu: Properties) -> Part:

@@ -5,10 +5,10 @@ from qdequant.ops.linear.launches import KernelLaunch, ProductPlan, filling_byte
 from qdequant.ops.linear.merge import plan_merge
 from qdequant.ops.linear.problem import Problem
 from qdequant.ops.linear.strip import HALF_ROWS
-from qdequant.ops.linear.tiles import prepare, route
+from qdequant.ops.linear.tiles import normalize, prepare, route
 from qdequant.ops.linear.tiles.choice import TileChoice
 from qdequant.ops.linear.tiles.kernel import TileKernel
-from qdequant.ops.linear.tiles.tiling import Tiling
+from qdequant.ops.linear.tiles.tiling import SLAB_COLUMNS, Tiling
 from qdequant.ops.linear.tiles.workspace import Workspace
 from qdequant.ptx import LANES, WORD_BYTES
 from qdequant.sizes import ceil_div, round_up
@@ -34,8 +34,7 @@ def plan_tiles(problem: Problem, gpu: Properties, choice: TileChoice) -> Product
     kernel = TileKernel(target, tiling, is_x_scaled, bool(problem.routing), finish, problem.stores_pairs)
     shared_bytes = filling_bytes(gpu, tiling.shared_bytes, tiling.resident_blocks)
     launches = [
-        *([_routing(problem, gpu)] if problem.routing else []),
-        _preparing(problem, gpu, 2 * steps * tiling.step_slabs),
+        *_preparing(problem, gpu, 2 * steps * tiling.step_slabs),
         launch_of(kernel, target, blocks, tiling.threads, shared_bytes),
         *([plan_merge(problem, gpu, tiles * tile_pairs)] if shares else []),
     ]
@@ -62,21 +61,32 @@ def _workspace(problem: Problem, tiling: Tiling, groups: int, steps: int, merged
     )
 
 
-def _routing(problem: Problem, gpu: Properties) -> KernelLaunch:
-    assert problem.routing
-    target, experts = target_for(gpu), problem.layout.shape[0]
-    threads = min(round_up(max(problem.rows, experts), LANES), route.MAX_THREADS)
-    kernel = route.RouteKernel(target, problem.routing.expert_weights)
-    return launch_of(kernel, target, 1, threads, route.shared_bytes(experts))
-
-
-def _preparing(problem: Problem, gpu: Properties, row_vectors: int) -> KernelLaunch:
-    """The launch that prepares `x`. Where rows are few, several blocks share each."""
-    target, strip = target_for(gpu), problem.strip
+def _preparing(problem: Problem, gpu: Properties, row_vectors: int) -> list[KernelLaunch]:
+    """The launches that route and prepare `x`. Where rows are few, several blocks share each."""
+    target, strip, experts = target_for(gpu), problem.strip, problem.layout.shape[0]
     threads = min(round_up(row_vectors, LANES), prepare.MAX_THREADS)
     wanted = ceil_div(_PREPARING_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors, problem.rows)
-    kernel = prepare.PrepareKernel(
-        target, problem.dtype, strip.step_values, strip.quartering, strip.pairing, bool(problem.routing)
-    )
-    pieces = min(ceil_div(row_vectors, threads), wanted)
-    return launch_of(kernel, target, (problem.rows, pieces, 1), threads, prepare.SHARED_BYTES)
+    grid = problem.rows, min(ceil_div(row_vectors, threads), wanted), 1
+    order = prepare.SlabOrder(strip.step_values, strip.quartering, strip.pairing)
+    kernel = prepare.PrepareKernel(target, problem.dtype, order, bool(problem.routing))
+    preparing = launch_of(kernel, target, grid, threads, prepare.SHARED_BYTES)
+    if not problem.routing:
+        return [preparing]
+    routing, shared_bytes = route.RouteKernel(target, problem.routing.expert_weights), route.shared_bytes(experts)
+    if max(problem.rows, experts) <= route.FEW_ROWS:
+        return [launch_of(kernel._replace(own_routing=routing), target, grid, threads, shared_bytes)]
+    routing_threads = min(round_up(max(problem.rows, experts), LANES), route.MAX_THREADS)
+    return [launch_of(routing, target, 1, routing_threads, shared_bytes), preparing]
+
+
+def with_norm(plan: ProductPlan, epsilon: float) -> ProductPlan | None:
+    """The plan for an `x` of float32 whose RMS norm is still to be taken, if there is one. `plan` is for that norm."""
+    (first, _), *others = plan.launches
+    if not isinstance(first, prepare.PrepareKernel) or first.with_experts or first.dtype != "float16":
+        return None
+    threads = round_up(plan.numbers["steps"] * first.order.step_values // SLAB_COLUMNS, LANES)
+    if threads > normalize.MAX_THREADS:
+        return None
+    kernel = normalize.NormalizeKernel(first.target, first.order, plan.numbers["k"], epsilon)
+    launch = launch_of(kernel, first.target, plan.numbers["rows"], threads, normalize.SHARED_BYTES)
+    return plan._replace(launches=(launch, *others))

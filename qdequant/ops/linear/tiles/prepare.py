@@ -9,7 +9,7 @@ from qdequant.ops.floats import packed_words, unpack
 from qdequant.ops.linear import halves, picks
 from qdequant.ops.linear.module import SHARED, product_module
 from qdequant.ops.linear.strip import lane, warp
-from qdequant.ops.linear.tiles import workspace
+from qdequant.ops.linear.tiles import route, workspace
 from qdequant.ops.linear.tiles.tiling import CHUNK_ROW_BYTES, CHUNK_SLABS, SLAB_COLUMNS, SWIZZLE_ROWS
 from qdequant.ptx import LANES, VECTOR_BYTES, WORD_BYTES, Code, Float, Int, Long, Target, Variable
 from qdequant.ptx.pipeline import let_next_kernel_start, wait_for_previous_kernel
@@ -18,15 +18,27 @@ MAX_THREADS = 256
 _VECTORS_AT_ONCE = 4
 """The vectors that a thread takes in one trip of the loop, whose loads overlap."""
 SHARED_BYTES = MAX_THREADS // LANES * WORD_BYTES
+assert SHARED_BYTES <= route.COUNTERS_OFFSET
+
+
+class SlabOrder(NamedTuple):
+    """The fields of a `Strip` that say in which order its lanes take the columns."""
+
+    step_values: int
+    quartering: tuple[int, int]
+    pairing: tuple[int, ...]
+
+    def count_slabs(self, code: Code) -> Int:
+        return code.number("steps") * (self.step_values // SLAB_COLUMNS)
 
 
 class PrepareKernel(NamedTuple):
     target: Target
     dtype: str
-    step_values: int
-    quartering: tuple[int, int]
-    pairing: tuple[int, ...]
+    order: SlabOrder
     with_experts: bool
+    own_routing: route.RouteKernel | None = None
+    """The kernel that is left out if each block finds its row's slot by itself."""
 
     def module_text(self) -> str:
         code = Code()
@@ -38,25 +50,30 @@ def _write_kernel(code: Code, kernel: PrepareKernel) -> None:
     let_next_kernel_start(code, kernel.target)
     row, threads = code.special("ctaid.x"), code.special("ntid.x")
     x = picks.x_address_of(row, kernel.with_experts, kernel.dtype)
-    slabs = code.number("steps") * (kernel.step_values // SLAB_COLUMNS)
+    slabs = kernel.order.count_slabs(code)
+    if kernel.own_routing:
+        route.clear_counters(code)
     wait_for_previous_kernel(code, kernel.target)
 
-    slot = _claim_slot(row) if kernel.with_experts else row
+    slot = _claim_slot(row, kernel.own_routing) if kernel.with_experts else row
     factor = None if kernel.dtype == "float16" else _find_factor(kernel.dtype, x, slot)
     first = code.special("ctaid.y") * threads + code.special("tid.x")
     with code.count(first, slabs * 2, threads * code.special("nctaid.y")) as number:
-        quads = _load_slab(kernel, x, number // 2)
+        quads = load_slab(kernel.order, kernel.dtype, x, number // 2)
         if factor is not None:
             quads = [packed_words([value * factor for value in unpack(q, kernel.dtype)], "float16") for q in quads]
-        of_first, of_second = halves.pair_selectors(kernel.pairing)
+        of_first, of_second = halves.pair_selectors(kernel.order.pairing)
         selector = (number % 2).equals(0).select(code.value(Int, of_first), of_second)
         words = [low.permute(high, selector) for low, high in quads]
-        code.store("global", _vector_address(slot, number, slabs), words, VECTOR_BYTES)
+        code.store("global", vector_address(slot, number, slabs), words, VECTOR_BYTES)
 
 
-def _claim_slot(row: Int) -> Int:
+def _claim_slot(row: Int, own_routing: route.RouteKernel | None) -> Int:
     code = row.code
-    (slot,) = code.load("global", workspace.word_address("slots", row), 0, WORD_BYTES)
+    if own_routing:
+        slot = route.find_slot(own_routing, row)
+    else:
+        (slot,) = code.load("global", workspace.word_address("slots", row), 0, WORD_BYTES)
     code.exit(slot.equals(workspace.NO_SLOT))
     code.store("global", workspace.word_address("rows", slot), [row], WORD_BYTES, code.special("tid.x").equals(0))
     return slot
@@ -83,9 +100,9 @@ def _find_factor(dtype: str, x: Long, slot: Int) -> Float:
     return factor
 
 
-def _load_slab(kernel: PrepareKernel, x: Long, slab: Int) -> list[list[Int]]:
+def load_slab(order: SlabOrder, dtype: str, x: Long, slab: Int) -> list[list[Int]]:
     """The four values that each of a weight row's lanes has in that slab. Zeros past the last column."""
-    code, size, (low, high) = x.code, FLOAT_BYTES[kernel.dtype], kernel.quartering
+    code, size, (low, high) = x.code, FLOAT_BYTES[dtype], order.quartering
     first = slab * QUAD
     for bit in low, high:  # which are left free for the lanes
         first += first // bit * bit
@@ -96,7 +113,7 @@ def _load_slab(kernel: PrepareKernel, x: Long, slab: Int) -> list[list[Int]]:
     ]
 
 
-def _vector_address(slot: Int, number: Int, slabs: Int) -> Long:
+def vector_address(slot: Int, number: Int, slabs: Int) -> Long:
     """The address, among the chunks, of the row's vector with that number."""
     code, height, chunk_vectors = slot.code, slot.code.number("height"), CHUNK_ROW_BYTES // VECTOR_BYTES
     chunk = (slot // height).times(slabs // CHUNK_SLABS) + (number // chunk_vectors).widen()
