@@ -73,7 +73,7 @@ def _preparing(problem: Problem, gpu: Properties, row_vectors: int) -> list[Kern
     if not problem.routing:
         return [preparing]
     routing, shared_bytes = route.RouteKernel(target, problem.routing.expert_weights), route.shared_bytes(experts)
-    if max(problem.rows, experts) <= route.FEW_ROWS:
+    if problem.rows <= route.FEW_ROWS:
         return [launch_of(kernel._replace(own_routing=routing), target, grid, threads, shared_bytes)]
     routing_threads = min(round_up(max(problem.rows, experts), LANES), route.MAX_THREADS)
     return [launch_of(routing, target, 1, routing_threads, shared_bytes), preparing]

@@ -15,8 +15,8 @@ from qdequant.ptx.pipeline import let_next_kernel_start, wait_for_previous_kerne
 
 MAX_THREADS = 1024
 MAX_EXPERTS = 8192
-FEW_ROWS = 512
-"""Up to here, the rows can find their own slots."""
+FEW_ROWS = 256
+"""Up to here, the rows find their own slots. With twice as many, that was measured to be slower."""
 COUNTERS_OFFSET = 32
 """The shared memory before this is the preparing kernel's."""
 _TALLY_BITS = FEW_ROWS.bit_length()
