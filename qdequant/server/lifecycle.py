@@ -60,9 +60,15 @@ def run(
     _allow_many_connections()
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # or each full collection would walk the vocabulary, while the engine stands still
+    (failure := service.served.model.failure).add_done_callback(lambda _: _silence_destructors())
     _Server(app, service, drain_seconds, greet).run([listener])
-    if (failure := service.served.model.failure).done():
+    if failure.done():
         raise NoDeviceError(f"the GPU has failed: {failure.result()}")
+
+
+def _silence_destructors() -> None:
+    """On a failed GPU each of CuPy's prints a traceback, through both hooks, and hundreds would bury the cause."""
+    sys.excepthook = sys.unraisablehook = lambda *_: None
 
 
 class _Server(uvicorn.Server):
