@@ -1,5 +1,6 @@
 """From a file to an engine: builds the layers, sizes their state, and compiles the kernels while the weights load."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -19,8 +20,9 @@ from qdequant.models.layers.context import LayerLoader, StateShapes
 from qdequant.models.layers.decoder import Decoder
 from qdequant.models.layers.kernels import Kernels
 from qdequant.models.precompile import precompiling
-from qdequant.models.sizing import FEW_SLOTS, Costs, Limits, Sizes, fill_memory, for_capacity, working_bytes
+from qdequant.models.sizing import FEW_SLOTS, Costs, Limits, Sizes, fill_memory, for_capacity, step_bytes
 from qdequant.sizes import round_up
+from qdequant.tensor.packed import BYTE
 
 _MIXED_STEP_PRODUCTS = 2**43
 """Some 30 ms on an H100. A step with decoding rows may have so many with weights, and as many in attention."""
@@ -77,6 +79,8 @@ def load_engine(
         backend.driver.synchronize()  # from here on, `stream` uses what this one has set up
         with backend.driver.scope(stream):
             runner = Runner(backend, decoder, sampler, state, shapes)
+            if "auto" in limits:
+                _reserve_scratch(backend, step_bytes(config.hidden_size, decoder.vocab_size, loader.states))
     except MemoryError as error:
         cache = f"{state.nbytes:,} bytes, which a smaller capacity or max_sequences would lessen"
         raise MemoryError(f"{error}. The cache took {cache}") from None
@@ -87,6 +91,12 @@ def load_engine(
         max_scores_beside_decodes=_mixed_step_scores(loader.states),
     )
     return Engine(state, runner, new_scheduler), decoder.vocab_size, sizes
+
+
+def _reserve_scratch(backend: Backend, nbytes: int) -> None:
+    """Leaves one block in the stream's pool to cut all scratch from. Else each longer step than before adds its own."""
+    with contextlib.suppress(MemoryError):
+        backend.memory.scratch((min(nbytes, backend.memory.free_bytes() // 2),), BYTE)
 
 
 def _mixed_step_rows(weights_per_token: int) -> int:
@@ -108,5 +118,5 @@ def _choose_sizes(
     costs = Costs(loader.weights.nbytes, smallest.kv_cache.page_bytes, max(smallest.slot_bytes, 1))
     if "auto" not in limits:
         return for_capacity(limits, costs, backend.memory.free_bytes())
-    working = working_bytes(loader.config.hidden_size, vocab_size, loader.states)
-    return fill_memory(limits, costs, backend.memory.free_bytes(), working, loader.config.context_length)
+    step = step_bytes(loader.config.hidden_size, vocab_size, loader.states)
+    return fill_memory(limits, costs, backend.memory.free_bytes(), step, loader.config.context_length)

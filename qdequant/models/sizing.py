@@ -45,19 +45,19 @@ class Sizes(NamedTuple):
     num_snapshots: int
 
 
-def working_bytes(hidden_size: int, vocab_size: int, states: StateShapes) -> int:
+def step_bytes(hidden_size: int, vocab_size: int, states: StateShapes) -> int:
     """An estimate of what the longest step needs beside the weights and the cache."""
     windowed_values = sum(2 * layer.num_kv_heads * layer.head_dim for layer in states.attention if layer.window)
     row_bytes = _ACTIVATIONS_PER_ROW * hidden_size * 4 + windowed_values * 2  # a prefill outgrows its windows' pages
-    return _KERNEL_BYTES + MAX_STEP_ROWS * row_bytes + 2 * MAX_HEAD_ROWS * vocab_size * 4
+    return MAX_STEP_ROWS * row_bytes + 2 * MAX_HEAD_ROWS * vocab_size * 4
 
 
-def fill_memory(limits: Limits, costs: Costs, free_bytes: int, working: int, context_length: int) -> Sizes:
+def fill_memory(limits: Limits, costs: Costs, free_bytes: int, step: int, context_length: int) -> Sizes:
     """Leaves room for the steps and for a desktop. On a GPU that is too full for both, the cache still gets a third.
 
     Slots and snapshots take at most a fifth each, and the pages get the rest, up to a whole context for each slot.
     """
-    spare_bytes = max(free_bytes - costs.weights, 0)
+    spare_bytes, working = max(free_bytes - costs.weights, 0), step + _KERNEL_BYTES
     budget = max(spare_bytes - working - max(_DESKTOP_BYTES, free_bytes // 20), spare_bytes // 3)
     given_pool_bytes = 0 if limits.capacity == "auto" else pages_for(limits.capacity) * costs.page
     # A given capacity may pass the budget. Then a little more of the desktop's room keeps it from a single slot.

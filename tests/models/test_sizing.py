@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 from qdequant.models import loader
 from qdequant.models.engine.state import StateStore
 from qdequant.models.layers.context import AttentionShape, StateShapes
-from qdequant.models.sizing import Costs, Limits, fill_memory, working_bytes
+from qdequant.models.sizing import Costs, Limits, fill_memory, step_bytes
 
 GB, AUTO = 10**9, Limits("auto", "auto", True)
 LLAMA_8B = Costs(weights=4_900_000_000, page=128 * 32 * 2 * 8 * 136, slot=2**20)
 RECURRENT_27B = Costs(weights=17 * GB, page=128 * 16 * 2 * 4 * 272, slot=160 * 10**6)
-WORKING = working_bytes(4096, 128_256, StateShapes())
+STEP = step_bytes(4096, 128_256, StateShapes())
+WORKING = STEP + 2**28
 
 
 def cache_bytes(sizes, costs):
@@ -23,7 +24,7 @@ def cache_bytes(sizes, costs):
 @given(st.sampled_from([LLAMA_8B, RECURRENT_27B]), st.integers(5 * GB, 60 * GB), st.sampled_from(["auto", None, 3]))
 def test_the_cache_takes_what_the_steps_and_a_desktop_leave(costs, spare, max_sequences):
     free = costs.weights + spare
-    sizes = fill_memory(AUTO._replace(max_sequences=max_sequences), costs, free, WORKING, 2**20)
+    sizes = fill_memory(AUTO._replace(max_sequences=max_sequences), costs, free, STEP, 2**20)
     left = spare - WORKING - cache_bytes(sizes, costs)
     assert 2**30 <= left <= max(2**30, free // 20) + 2 * costs.page
     assert max_sequences != 3 or sizes.num_slots == 3
@@ -34,22 +35,20 @@ def test_the_cache_takes_what_the_steps_and_a_desktop_leave(costs, spare, max_se
     [(LLAMA_8B, 84 * GB, 128, 900_000), (LLAMA_8B, 7.5 * GB, 16, 8192), (RECURRENT_27B, 24 * GB, 4, 65_536)],
 )
 def test_usual_cards_get_usable_sizes(costs, free, slots, least_capacity):
-    sizes = fill_memory(AUTO, costs, int(free), WORKING, 131_072)
+    sizes = fill_memory(AUTO, costs, int(free), STEP, 131_072)
     assert sizes.num_slots == slots
     assert sizes.capacity >= least_capacity
 
 
 def test_a_given_capacity_stays_and_leaves_less_for_slots():
-    small, large = (
-        fill_memory(Limits(n, "auto", True), RECURRENT_27B, 48 * GB, WORKING, 2**18) for n in (999, 700_000)
-    )
+    small, large = (fill_memory(Limits(n, "auto", True), RECURRENT_27B, 48 * GB, STEP, 2**18) for n in (999, 700_000))
     assert (small.capacity, large.capacity) == (999, 700_000)
     assert small.num_slots > large.num_slots
 
 
 def test_a_given_capacity_that_takes_the_desktops_room_still_runs_many_sequences():
     free = 9 * GB
-    sizes = fill_memory(Limits(24_000, "auto", True), LLAMA_8B, free, WORKING, 2**17)
+    sizes = fill_memory(Limits(24_000, "auto", True), LLAMA_8B, free, STEP, 2**17)
     assert sizes.num_slots == 8
     assert 0.6 * GB < free - LLAMA_8B.weights - WORKING - cache_bytes(sizes, LLAMA_8B) < 2**30
 
@@ -64,6 +63,16 @@ def test_a_model_takes_no_more_than_is_free_nor_than_it_can_use(name, open_sampl
     tight = open_sample(name, capacity="auto")
     assert 2**21 < states[-1].nbytes <= 2**23
     assert tight.max_sequences == states[-1].num_slots < 128
+
+
+@pytest.mark.gpu
+def test_longer_and_longer_steps_take_no_more_memory(open_sample, backend):
+    model = open_sample("llama", metadata={"llama.context_length": 4097}, capacity="auto", max_sequences=2)
+    pool = backend.xp.get_default_memory_pool()
+    before = pool.total_bytes()
+    for length in 40, 600, 1500, 4096:
+        model.complete([[length % 90] * length], max_tokens=1)
+    assert pool.total_bytes() <= before
 
 
 def test_only_layers_without_a_window_limit_the_scores_of_a_mixed_step():
