@@ -68,7 +68,7 @@ def run(
 
 def _silence_destructors() -> None:
     """On a failed GPU each of CuPy's prints a traceback, through both hooks, and hundreds would bury the cause."""
-    sys.excepthook = sys.unraisablehook = lambda *_: None
+    sys.excepthook, sys.unraisablehook = lambda *_: None, lambda _: None
 
 
 class _Server(uvicorn.Server):
