@@ -15,6 +15,8 @@ ROOT = Path(__file__).parent.parent
 RESULTS = Path("benchmarks", "results")
 README, BENCHMARKS, ALL_RESULTS = Path("README.md"), Path("docs", "benchmarks.md"), RESULTS / "README.md"
 
+_OTHER_RECORDS = "serve", "endurance", "harness", "file_quality"
+
 BEGIN, END = "<!-- Written by `make report`, from here to the next comment. -->", "<!-- End of `make report`. -->"
 
 _PREFACE = """\
@@ -45,8 +47,8 @@ def publish(root: Path, write: bool = True) -> list[Path]:
 
 
 def _load(folder: Path) -> Results:
-    """Every suite's record, the server's, and that of quantized files' quality, which was measured without a GPU."""
-    return load_suites(folder) | {name: Record.load(folder / f"{name}.json") for name in ("serve", "file_quality")}
+    """Every suite's record, the server's three, and that of quantized files' quality, which was measured without a GPU."""
+    return load_suites(folder) | {name: Record.load(folder / f"{name}.json") for name in _OTHER_RECORDS}
 
 
 def _gpu(results: Results) -> str:

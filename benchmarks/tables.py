@@ -101,6 +101,27 @@ def server_costs(results: Results) -> Table:
     return Table("What serving costs", "On the same work.", rows)
 
 
+def server_checks(results: Results) -> Table:
+    endurance, harness = results["endurance"], results["harness"]
+
+    def measured(figure: str) -> str:
+        return f"{endurance.row(TARGETS, figure=figure)['measured']:,.{int('%' in figure)}f}"
+
+    def scores(figure: str) -> str:
+        row = harness.row("harness", figure=figure)
+        return f"{row['qdequant']:.3g} ({row['llama-server']:.3g})"
+
+    clients = endurance.row(TARGETS, figure="requests")["rows"]
+    figures = {
+        f"Errors in {measured('requests')} requests of {clients} clients, a tenth dropped half way": measured("errors"),
+        "Growth of memory in those: host; GPU": f"{measured('growth of host memory, %')}%; "
+        f"{measured('growth of GPU memory, MiB')} MiB",
+        "SmolLM2 under lm-evaluation-harness: exact match; accuracy": f"{scores('exact match')}; {scores('accuracy')}",
+        "Its mean log-likelihood of a choice": scores("log-likelihood"),
+    }
+    return Table("The server's endurance and scores", "In brackets, llama-server.", _case_rows(figures))
+
+
 def dequantize(results: Results) -> Table:
     record = results["dequantize"]
 
@@ -325,6 +346,7 @@ TABLES: Iterable[MakeTable] = (
     sampling,
     server,
     server_costs,
+    server_checks,
     dequantize,
     linear,
     other_products,
