@@ -88,6 +88,11 @@ class ModelCache(KVCache):
         launcher.attend(layer, step, q, fresh, checks.scoring(spec, scale, None, None, True, sinks), out)
         return out
 
+    def append_projections(self, layer: int, projections: tuple[Array, Array, Array], rope: RopeWeights) -> None:
+        """The first half of `append_and_attend`."""
+        step = self._current_step("append")
+        self._launcher.append_with_rope(layer, step, projections, self._ropes[layer], rope, NO_FRESH_ROWS)
+
     def page_ids(self, seq: SequenceHandle) -> tuple[int, ...]:
         """The sequence's pages among those that `free_pages` counts."""
         return self._allocator.state(seq).pages[0].ids

@@ -28,6 +28,8 @@ class StateShapes:
 
     attention: list[AttentionShape] = field(default_factory=list)
     recurrent: list[DeltaShape] = field(default_factory=list)
+    max_drafts: int = 0
+    """The most rows of a sequence's step that may be taken back."""
 
 
 class LayerLoader(NamedTuple):
