@@ -11,13 +11,13 @@ from benchmarks.report import Options, Table
 from qdequant import GGUFFile
 from qdequant.device import Array, get_backend
 from qdequant.files.gguf_file import model_of
+from qdequant.models.building import build_decoder, read_config
 from qdequant.models.engine.batch import batch_of
 from qdequant.models.engine.request import Call, EngineRequest, SamplingParams, ScheduledRequest, token_array
 from qdequant.models.engine.runner import Runner
 from qdequant.models.engine.sampler import Sampler
 from qdequant.models.engine.shapes import Shapes
 from qdequant.models.engine.state import PAGE_SIZE, StateStore
-from qdequant.models.loader import build_decoder, read_config
 from qdequant.models.text import Text
 
 xp = qdequant.array_module()

@@ -18,12 +18,12 @@ from qdequant.kvcache.plans import is_chained
 from qdequant.kvcache.rope import RopeLayout
 from qdequant.kvcache.sources import attend_source, rope_source, store_source
 from qdequant.kvcache.variant import Side, Variant
+from qdequant.models.building import build_decoder, read_config
 from qdequant.models.engine.sampler import Sampler
 from qdequant.models.layers.delta_rule import DeltaRule, DeltaShape
 from qdequant.models.layers.kernels import Kernels
 from qdequant.models.layers.moe import TopExperts
 from qdequant.models.layers.norm import RMSNorm
-from qdequant.models.loader import build_decoder, read_config
 from qdequant.ops.quantize.recipes import WRITABLE_TYPES
 from qdequant.ops.quantize.source import source_for
 from qdequant.quantizer import error, finite, guess

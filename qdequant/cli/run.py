@@ -16,9 +16,9 @@ from qdequant.cli.prompts import checked, line_editor, read_prompt, stdin_is_ter
 from qdequant.cli.terminal import counted, printable, warn
 from qdequant.files import GGUFFile
 from qdequant.files.gguf_file import model_of
+from qdequant.models.building import read_config
 from qdequant.models.checkpoint.sampling_defaults import with_file_defaults
 from qdequant.models.completion import Completion
-from qdequant.models.loader import read_config
 from qdequant.models.model import Model
 from qdequant.models.request import Request
 from qdequant.models.text import Text

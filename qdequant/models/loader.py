@@ -6,10 +6,8 @@ from typing import Any
 
 from qdequant.device import Backend
 from qdequant.files.model import StoredModel
-from qdequant.models.arch import ARCHITECTURES
+from qdequant.models.building import build_decoder
 from qdequant.models.checkpoint.config import Config
-from qdequant.models.checkpoint.spellings import respell
-from qdequant.models.checkpoint.weights import Weights
 from qdequant.models.engine.engine import Engine
 from qdequant.models.engine.runner import Runner
 from qdequant.models.engine.sampler import Sampler
@@ -17,8 +15,6 @@ from qdequant.models.engine.scheduler import Scheduler
 from qdequant.models.engine.shapes import MAX_STEP_ROWS, Shapes
 from qdequant.models.engine.state import PAGE_SIZE, StateStore
 from qdequant.models.layers.context import LayerLoader, StateShapes
-from qdequant.models.layers.decoder import Decoder
-from qdequant.models.layers.kernels import Kernels
 from qdequant.models.precompile import precompiling
 from qdequant.models.sizing import FEW_SLOTS, Costs, Limits, Sizes, fill_memory, for_capacity, step_bytes
 from qdequant.sizes import round_up
@@ -27,26 +23,6 @@ from qdequant.tensor.packed import BYTE
 _MIXED_STEP_PRODUCTS = 2**43
 """Some 30 ms on an H100. A step with decoding rows may have so many with weights, and as many in attention."""
 _MIXED_STEP_ROWS = (256, 512, 1024, 2048)
-
-
-def read_config(stored: StoredModel) -> tuple[Config, StoredModel]:
-    """The config, and the model as llama.cpp spells it."""
-    metadata, stored = respell(stored)
-    name = metadata.get("general.architecture")
-    if not isinstance(name, str) or name not in ARCHITECTURES:
-        raise NotImplementedError(f"the architecture must be one of {', '.join(ARCHITECTURES)}, found {name!r}")
-    return Config(metadata, name), stored
-
-
-def build_decoder(backend: Backend, config: Config, stored: StoredModel) -> tuple[Decoder, LayerLoader]:
-    """Checks every tensor, and uploads none yet."""
-    loader = LayerLoader(config, Weights(stored), Kernels(backend), StateShapes())
-    decoder = ARCHITECTURES[config.architecture](loader)
-    if not loader.states.attention:
-        raise NotImplementedError(f"at least one layer must attend, found none among {max(config.num_layers, 0)}")
-    loader.weights.ignore_layers(range(config.num_layers, config.num_stored_layers))
-    loader.weights.refuse_untaken(config.architecture)
-    return decoder, loader
 
 
 def load_engine(

@@ -19,12 +19,13 @@ from qdequant.dtypes import FLOAT32
 from qdequant.files import GGUFFile
 from qdequant.files.gguf_file import model_of
 from qdequant.files.progress import progress_bar
+from qdequant.models.building import read_config
 from qdequant.models.checkpoint.sampling_defaults import with_file_defaults
 from qdequant.models.completion import Completion
 from qdequant.models.engine.request import Call, EngineRequest, Output, SamplingParams, token_array
 from qdequant.models.engine.stats import EngineStats
 from qdequant.models.engine.worker import Listener, Worker
-from qdequant.models.loader import load_engine, read_config
+from qdequant.models.loader import load_engine
 from qdequant.models.options import (
     ChatOptions,
     ChatPromptOptions,

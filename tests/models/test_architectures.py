@@ -6,13 +6,13 @@ import pytest
 
 import qdequant
 from qdequant.files.gguf_file import model_of
+from qdequant.models.building import build_decoder, read_config
 from qdequant.models.engine.batch import batch_of
 from qdequant.models.engine.request import Call, EngineRequest, SamplingParams, ScheduledRequest, token_array
 from qdequant.models.engine.runner import Runner
 from qdequant.models.engine.sampler import Sampler
 from qdequant.models.engine.shapes import Shapes
 from qdequant.models.engine.state import StateStore
-from qdequant.models.loader import build_decoder, read_config
 from tests.models import samples
 from tests.models.poison import poisoned_scratch
 from tests.models.samples import SAMPLES, TOKENS, VOCABULARY, recorded_logits

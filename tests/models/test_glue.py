@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from qdequant.files.gguf_file import model_of
+from qdequant.models.building import read_config
 from qdequant.models.checkpoint.weights import Weights
 from qdequant.models.layers.context import LayerLoader, StateShapes
 from qdequant.models.layers.kernels import Kernels
@@ -12,7 +13,6 @@ from qdequant.models.layers.linear import Linear
 from qdequant.models.layers.moe import TopExperts
 from qdequant.models.layers.norm import Residual, RMSNorm
 from qdequant.models.layers.pointwise import Gate, PadRows
-from qdequant.models.loader import read_config
 from tests.models import samples
 from tests.models.poison import poisoned_scratch
 from tests.ops.products import in_float64, weight_of

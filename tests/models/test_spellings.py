@@ -10,9 +10,9 @@ from qdequant.device.host_bytes import copy_of
 from qdequant.files.gguf_file import model_of
 from qdequant.formats.description import ForkType
 from qdequant.models.arch.gemma3 import unscaled_rope
+from qdequant.models.building import read_config
 from qdequant.models.checkpoint.rearranged import concatenated, every_other_row
 from qdequant.models.checkpoint.spellings import respell
-from qdequant.models.loader import read_config
 from tests.models import samples
 from tests.models.samples import HEAD_SIZE, KV_HEADS, SAMPLES, TOKENS, VOCABULARY, recorded_logits
 from tests.models.test_architectures import TOLERANCE

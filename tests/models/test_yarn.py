@@ -8,8 +8,8 @@ import pytest
 
 from qdequant.files.gguf_file import model_of
 from qdequant.models.arch.gemma3 import unscaled_rope
+from qdequant.models.building import read_config
 from qdequant.models.checkpoint.rope import local_rope
-from qdequant.models.loader import read_config
 from tests.models import samples
 from tests.models.samples import HEAD_SIZE, HEADS, KV_HEADS, SAMPLES, TOKENS, VOCABULARY
 from tests.models.test_architectures import TOLERANCE
