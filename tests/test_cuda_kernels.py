@@ -19,11 +19,12 @@ from qdequant.kvcache.rope import RopeLayout
 from qdequant.kvcache.sources import attend_source, rope_source, store_source
 from qdequant.kvcache.variant import Side, Variant
 from qdequant.models.building import build_decoder, read_config
+from qdequant.models.drafts import load_mtp
 from qdequant.models.engine.sampler import Sampler
 from qdequant.models.layers.delta_rule import DeltaRule, DeltaShape
 from qdequant.models.layers.kernels import Kernels
 from qdequant.models.layers.moe import TopExperts
-from qdequant.models.layers.norm import RMSNorm
+from qdequant.models.layers.norm import JoinedNorms, RMSNorm
 from qdequant.ops.quantize.recipes import WRITABLE_TYPES
 from qdequant.ops.quantize.source import source_for
 from qdequant.quantizer import error, finite, guess
@@ -97,8 +98,9 @@ def cache_sources(variant, kernel, gpu):
 
 def sample_model_sources(gpu):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, pretending(**vars(gpu)):
-        stored = read_model(samples.write("qwen35moe", Path(folder, "model.gguf")))
+        stored = read_model(samples.write("qwen35moe_mtp", Path(folder, "model.gguf")))
         decoder, loader = build_decoder(get_backend(), *read_config(stored))
+        load_mtp(loader, decoder, stored)
         Sampler(loader.kernels, decoder.vocab_size, 1)
     return loader.kernels.cuda_sources
 
@@ -109,6 +111,7 @@ def layer_sources(gpu, vocab_size, delta=None, **config):
         loader = mock.MagicMock(kernels=Kernels(get_backend()), config=mock.Mock(**config))
         loader.weights.values = lambda name, shape: np.ones(shape)
         RMSNorm(loader, "norm")
+        JoinedNorms(loader, "left", "right")
         TopExperts(loader)
         if delta:
             DeltaRule(loader.kernels, delta)

@@ -22,10 +22,26 @@ def read_config(stored: StoredModel) -> tuple[Config, StoredModel]:
 
 def build_decoder(backend: Backend, config: Config, stored: StoredModel) -> tuple[Decoder, LayerLoader]:
     """Checks every tensor, and uploads none yet."""
+    if is_only_mtp(config, stored):
+        raise ValueError(
+            f"{stored.path} must be a model, found only a block for multi-token prediction: "
+            "give it as the draft of the model that it was made for"
+        )
     loader = LayerLoader(config, Weights(stored), Kernels(backend), StateShapes())
+    return build_layers(loader), loader
+
+
+def build_layers(loader: LayerLoader) -> Decoder:
+    """Adds a model to the loader's kernels and states, which may hold another's."""
+    config, attending = loader.config, len(loader.states.attention)
     decoder = ARCHITECTURES[config.architecture](loader)
-    if not loader.states.attention:
+    if len(loader.states.attention) == attending:
         raise NotImplementedError(f"at least one layer must attend, found none among {max(config.num_layers, 0)}")
-    loader.weights.ignore_layers(range(config.num_layers, config.num_stored_layers))
-    loader.weights.refuse_untaken(config.architecture)
-    return decoder, loader
+    loader.weights.refuse_untaken(config.architecture, ignored=config.mtp_prefixes)
+    return decoder
+
+
+def is_only_mtp(config: Config, stored: StoredModel) -> bool:
+    """Whether the file has a block for multi-token prediction, and none of its model's layers."""
+    names = [name for name in stored.tensors if name.startswith("blk.")]
+    return bool(names) and all(name.startswith(config.mtp_prefixes) for name in names)

@@ -12,11 +12,14 @@ import gguf
 import numpy as np
 
 RECORD = Path(__file__).parents[1] / "data" / "model-logits.npz"
+MTP_RECORD = RECORD.with_name("mtp-logits.npz")
 
 VOCABULARY = 96
 HEADS, KV_HEADS, HEAD_SIZE = 4, 2, 32
 DELTA_KEY_HEADS, DELTA_VALUE_HEADS, DELTA_SIZE, TAPS = 2, 4, 32, 4
 TOKENS = np.random.RandomState(0).randint(VOCABULARY, size=80).tolist()
+CHAIN = range(33, 37)
+"""The positions of the recorded drafts that follow one another."""
 
 _SETTINGS = {
     "vocab_size": VOCABULARY,
@@ -60,7 +63,9 @@ class _Weights:
         self.random = np.random.RandomState(seed)
         self.settings = settings
         self.width = settings["embedding_length"]
-        self.blocks = [f"blk.{layer}" for layer in range(settings["block_count"])]
+        self.blocks = [
+            f"blk.{layer}" for layer in range(settings["block_count"] - settings.get("nextn_predict_layers", 0))
+        ]
         self.tensors = {}
 
     def matrix(self, name, *shape, gain=1.0, bias=0.0):
@@ -203,9 +208,38 @@ def _qwen35(weights):
 def _qwen35moe(weights):
     _qwen35_without_feed_forward(weights)
     for block in weights.blocks:
-        weights.experts(block, fused=True, gains=(1.3, 1.3, 0.9))
-        weights.feed_forward(block, suffix="_shexp", length="expert_shared_feed_forward_length")
-        weights.matrix(f"{block}.ffn_gate_inp_shexp", weights.width, gain=1.5)
+        _qwen35_experts(weights, block)
+
+
+def _qwen35_experts(weights, block):
+    weights.experts(block, fused=True, gains=(1.3, 1.3, 0.9))
+    weights.feed_forward(block, suffix="_shexp", length="expert_shared_feed_forward_length")
+    weights.matrix(f"{block}.ffn_gate_inp_shexp", weights.width, gain=1.5)
+
+
+def _with_mtp(name, seed, feed_forward, has_own_ends=False):
+    """A sample with the same tensors, and so the same logits, and a block for multi-token prediction.
+
+    Converted Qwen3.5 has a norm of its own for the head. `has_own_ends` gives it an embedding and a head instead.
+    """
+    model, block = SAMPLES[name], MTP_BLOCK
+
+    def draw(weights):
+        model.draw(weights)
+        weights.random.seed(seed)
+        weights.attention(block, sharpness=1.5, head_norms=True, gated=True, gain=3.5)
+        weights.norm(f"{block}.post_attention_norm")
+        feed_forward(weights, block)
+        weights.norm(f"{block}.nextn.enorm")
+        weights.norm(f"{block}.nextn.hnorm")
+        weights.matrix(f"{block}.nextn.eh_proj", weights.width, 2 * weights.width)
+        if has_own_ends:
+            weights.matrix(f"{block}.nextn.embed_tokens", VOCABULARY, weights.width, gain=np.sqrt(weights.width))
+            weights.matrix(f"{block}.nextn.shared_head_head", VOCABULARY, weights.width)
+        else:
+            weights.norm(f"{block}.nextn.shared_head_norm")
+
+    return Sample(model.architecture, model.seed, draw, model.settings | {"block_count": 3, "nextn_predict_layers": 1})
 
 
 def _gemma3(weights):
@@ -275,13 +309,20 @@ SAMPLES = {
     "gpt-oss": Sample("gpt-oss", 120, _gpt_oss, _experts(4, 2) | _yarn(32.0) | {"attention.sliding_window": 12}),
 }
 
+MTP_BLOCK = "blk.2"
+MTP_SAMPLES = {
+    "qwen35_mtp": _with_mtp("qwen35", 1, _Weights.feed_forward),
+    "qwen35_mtp_own_ends": _with_mtp("qwen35", 2, _Weights.feed_forward, has_own_ends=True),
+    "qwen35moe_mtp": _with_mtp("qwen35moe", 3, _qwen35_experts),
+}
+
 
 def write(name, path, *, metadata=None, tensors=None):
     """Writes a sample. `metadata` and `tensors` add or replace entries by their full names; None drops one.
 
     A tensor is an array, or packed bytes with their type.
     """
-    sample = SAMPLES[name]
+    sample = (SAMPLES | MTP_SAMPLES)[name]
     writer = gguf.GGUFWriter(path, sample.architecture)
     writer.kv_data[0].clear()  # so that the architecture's key can be dropped too
     for key, value in _overridden(sample.metadata(), metadata).items():
@@ -298,10 +339,26 @@ def write(name, path, *, metadata=None, tensors=None):
     return path
 
 
+def write_mtp(name, path, *, metadata=None, tensors=None):
+    """Writes a sample's MTP block as llama.cpp's converter does alone: with all but the model's layers."""
+    layers = [key for key in MTP_SAMPLES[name].tensors() if key.startswith("blk.") and not key.startswith(MTP_BLOCK)]
+    return write(name, path, metadata=metadata, tensors=dict.fromkeys(layers) | (tensors or {}))
+
+
 def recorded_logits(name):
     """llama.cpp's logits after each of TOKENS, in float32."""
     with np.load(RECORD) as record:
         return record[name]
+
+
+def recorded_mtp(name, what):
+    """What llama.cpp computes for a sample with an MTP block, over TOKENS.
+
+    "hidden" has the model's hidden states. "first" has the block's logits at each position, from the model's state at
+    the one before. "chain" has them at CHAIN, where each position but the first takes the block's own state.
+    """
+    with np.load(MTP_RECORD) as record:
+        return record[f"{name}.{what}"]
 
 
 def _overridden(entries, changes):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from qdequant.models.arch import gemma3, gpt_oss, llama, qwen, qwen35
 from qdequant.models.layers.context import LayerLoader
-from qdequant.models.layers.decoder import Decoder
+from qdequant.models.layers.decoder import Decoder, ResidualBlock
 
 ARCHITECTURES: dict[str, Callable[[LayerLoader], Decoder]] = {
     "llama": llama.build,
@@ -17,3 +17,9 @@ ARCHITECTURES: dict[str, Callable[[LayerLoader], Decoder]] = {
     "gpt-oss": gpt_oss.build,
 }
 """By `general.architecture`."""
+
+MTP_BLOCKS: dict[str, Callable[[LayerLoader], list[ResidualBlock]]] = {
+    "qwen35": qwen35.mtp_blocks,
+    "qwen35moe": qwen35.mtp_blocks,
+}
+"""The residual blocks of an architecture's layer for multi-token prediction, if it has one."""

@@ -3,7 +3,7 @@
 from qdequant.models.checkpoint.config import Config
 from qdequant.models.layers.attention import Attention
 from qdequant.models.layers.context import LayerLoader
-from qdequant.models.layers.decoder import Branch, Decoder, ResidualBlock
+from qdequant.models.layers.decoder import Decoder, ResidualBlock
 from qdequant.models.layers.delta_rule import DeltaShape
 from qdequant.models.layers.gated_delta import GatedDelta
 from qdequant.models.layers.mlp import MLP
@@ -18,20 +18,34 @@ def build(model: LayerLoader) -> Decoder:
     config = model.config
     rope, blocks = Rope(model, config.rope), []
     for layer, is_recurrent in zip(model.layers(), recurrent_layers(config), strict=True):
-        mixer_norm, mlp_norm = RMSNorm(layer, "attn_norm"), RMSNorm(layer, "post_attention_norm")
-        mixer: Branch
-        if is_recurrent:
-            mixer = GatedDelta(layer, mixer_norm.dtype, _delta_shape(config))
-        else:
-            mixer = Attention(layer, mixer_norm.dtype, rope, has_head_norms=True, has_gate=True)
-        mlp = MoE(layer, mlp_norm.dtype, has_shared_expert=True) if config.num_experts else MLP(layer, mlp_norm.dtype)
-        blocks += [ResidualBlock(mixer_norm, mixer), ResidualBlock(mlp_norm, mlp)]
+        blocks += [_delta_rule(layer) if is_recurrent else _attention(layer, rope), _feed_forward(layer)]
     return Decoder(model, blocks)
+
+
+def mtp_blocks(layer: LayerLoader) -> list[ResidualBlock]:
+    return [_attention(layer, Rope(layer, layer.config.rope), separates_queries=True), _feed_forward(layer)]
 
 
 def recurrent_layers(config: Config) -> list[bool]:
     listed = config.keys.flags("attention.recurrent_layers", config.num_layers)
     return listed or config.all_layers_but_every(config.keys.count("full_attention_interval", _ATTENTION_INTERVAL))
+
+
+def _delta_rule(layer: LayerLoader) -> ResidualBlock:
+    norm = RMSNorm(layer, "attn_norm")
+    return ResidualBlock(norm, GatedDelta(layer, norm.dtype, _delta_shape(layer.config)))
+
+
+def _attention(layer: LayerLoader, rope: Rope, separates_queries: bool = False) -> ResidualBlock:
+    norm = RMSNorm(layer, "attn_norm")
+    branch = Attention(layer, norm.dtype, rope, has_head_norms=True, has_gate=True, separates_queries=separates_queries)
+    return ResidualBlock(norm, branch)
+
+
+def _feed_forward(layer: LayerLoader) -> ResidualBlock:
+    norm = RMSNorm(layer, "post_attention_norm")
+    mlp = MoE(layer, norm.dtype, has_shared_expert=True) if layer.config.num_experts else MLP(layer, norm.dtype)
+    return ResidualBlock(norm, mlp)
 
 
 def _delta_shape(config: Config) -> DeltaShape:

@@ -38,9 +38,10 @@ class Config:
         if _ROTATED_WEIGHTS in metadata:
             raise NotImplementedError(f"weights in a Hadamard basis are not implemented, found {_ROTATED_WEIGHTS}")
 
-        self.num_stored_layers = _at_most(keys, "block_count", _MAX_LAYERS)
-        """The layers in the file. Those past `num_layers` only draft tokens."""
-        self.num_layers = self.num_stored_layers - keys.count("nextn_predict_layers", 0, least=0)
+        stored_layers = _at_most(keys, "block_count", _MAX_LAYERS)
+        self.num_layers = stored_layers - keys.count("nextn_predict_layers", 0, least=0)
+        self.mtp_prefixes = tuple(f"blk.{number}." for number in range(max(self.num_layers, 0), stored_layers))
+        """How the tensors' names begin in the layers past `num_layers`, which only draft tokens."""
         self.hidden_size = _in_whole_vectors(keys, "embedding_length")
         self.epsilon = keys.number("attention.layer_norm_rms_epsilon")
         self.logit_cap = keys.number("final_logit_softcapping", 0)

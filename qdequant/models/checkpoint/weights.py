@@ -1,7 +1,6 @@
 """Takes a model's tensors from its file: checks each, and then uploads all at once."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,7 +43,7 @@ class Weights:
     def __init__(self, model: StoredModel) -> None:
         model.check_undamaged()
         self._model, self._untaken = model, dict.fromkeys(model.tensors)
-        self._pending: list[tuple[Resident, Sequence[Bytes], np.dtype[Any]]] = []
+        self._pending: list[tuple[Resident, list[Bytes], np.dtype[Any]]] = []
 
     def __contains__(self, name: str) -> bool:
         return name in self._model.tensors
@@ -86,14 +85,19 @@ class Weights:
     def keep(self, values: npt.NDArray[Any]) -> Resident:
         return self._keep([values.reshape(-1).view(BYTE)], values.dtype)
 
-    def ignore_layers(self, numbers: range) -> None:
-        for name in list(self._untaken):
-            if (match := re.match(r"blk\.([0-9]{1,9})\.", name)) and int(match[1]) in numbers:
-                del self._untaken[name]
+    def lengthened(self, matrix: Matrix, rows: int) -> Matrix:
+        """A matrix of these weights with its last row repeated, up to so many rows. The two share their memory."""
+        layout, pieces = matrix.layout, next(pieces for resident, pieces, _ in self._pending if resident is matrix.data)
+        own_rows, columns = layout.shape
+        row_bytes = layout.nbytes // own_rows
+        pieces.append(np.tile(copy_of(pieces[-1][-row_bytes:]), rows - own_rows))
+        return Matrix(layout_of(layout.format, (rows, columns), rows * row_bytes), matrix.data)
 
-    def refuse_untaken(self, architecture: str) -> None:
+    def refuse_untaken(self, architecture: str, ignored: tuple[str, ...]) -> None:
+        """`ignored` has the beginnings of the names that may be left."""
         for name in self._untaken:
-            raise NotImplementedError(f"the tensor {name} has no part in {architecture} as it is implemented")
+            if not name.startswith(ignored):
+                raise NotImplementedError(f"the tensor {name} has no part in {architecture} as it is implemented")
 
     @property
     def nbytes(self) -> int:
@@ -106,6 +110,6 @@ class Weights:
             resident.array = array.view(dtype)
         self._pending.clear()
 
-    def _keep(self, pieces: Sequence[Bytes], dtype: np.dtype[Any]) -> Resident:
+    def _keep(self, pieces: list[Bytes], dtype: np.dtype[Any]) -> Resident:
         self._pending.append((resident := Resident(), pieces, dtype))
         return resident

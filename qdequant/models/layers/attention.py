@@ -10,7 +10,10 @@ from qdequant.models.layers.rope import Rope
 
 
 class Attention:
-    """With `has_gate`, each query head's projection is followed by that of a sigmoid gate on its result."""
+    """With `has_gate`, each query head's projection is followed by that of a sigmoid gate on its result.
+
+    With `separates_queries`, the queries take a launch of their own, so that `append` need not read their matrix.
+    """
 
     def __init__(
         self,
@@ -24,6 +27,7 @@ class Attention:
         has_sinks: bool = False,
         has_gate: bool = False,
         adds_to_residual: bool = True,
+        separates_queries: bool = False,
     ) -> None:
         config, rope_layout = loader.config, rope.layout(has_head_norms)
         self._shape = AttentionShape(config.num_heads, config.num_kv_heads, config.head_dim, window, rope_layout)
@@ -32,8 +36,9 @@ class Attention:
         self._rope, self._scale = rope, scale
 
         q_size, kv_size = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        sizes = {"attn_q": 2 * q_size if has_gate else q_size, "attn_k": kv_size, "attn_v": kv_size}
-        self._qkv = MergedLinear(loader, x_dtype, sizes, fused="attn_qkv")
+        q, kv = {"attn_q": 2 * q_size if has_gate else q_size}, {"attn_k": kv_size, "attn_v": kv_size}
+        groups = [q, kv] if separates_queries and not loader.has("attn_qkv.weight") else [q | kv]
+        self._projections = [MergedLinear(loader, x_dtype, sizes, fused="attn_qkv") for sizes in groups]
         self._q_norm, self._k_norm = (
             loader.vector(f"attn_{side}_norm.weight", config.head_dim) if has_head_norms else Resident()
             for side in "qk"
@@ -45,7 +50,8 @@ class Attention:
 
     def __call__(self, x: Normalized, context: ForwardContext, residual: Array) -> Array:
         (heads, kv_heads, head_dim, *_), rows = self._shape, len(x)
-        q, k, v = (y.reshape(rows, n, -1) for y, n in zip(self._qkv(x), (heads, kv_heads, kv_heads), strict=True))
+        projected = [y for project in self._projections for y in project(x)]
+        q, k, v = (y.reshape(rows, n, -1) for y, n in zip(projected, (heads, kv_heads, kv_heads), strict=True))
         q, gates = (q[..., :head_dim], q[..., head_dim:]) if self._gate else (q, None)
         out = context.kv_cache.append_and_attend(
             self._cache_layer,
@@ -58,3 +64,9 @@ class Attention:
         if self._gate:
             out = self._gate(out, gates)
         return self._output(out.reshape(rows, -1), residual)
+
+    def append(self, x: Normalized, context: ForwardContext) -> None:
+        """Only stores the rows' keys and values."""
+        k, v = (y.reshape(len(x), self._shape.num_kv_heads, -1) for y in self._projections[-1](x)[-2:])
+        no_queries, rope = k[:, :0], self._rope.weights(self._q_norm.array, self._k_norm.array)
+        context.kv_cache.append_projections(self._cache_layer, (no_queries, k, v), rope)

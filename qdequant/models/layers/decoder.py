@@ -12,7 +12,7 @@ from qdequant.models.layers.norm import Normalized, Residual, RMSNorm
 from qdequant.models.layers.pointwise import Scale, SoftCap
 from qdequant.ops.dequantize.launch import launch_dequantize
 
-_EMBEDDING = "token_embd.weight"
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 
 
 class Branch(Protocol):
@@ -24,27 +24,29 @@ class ResidualBlock:
     """`residual + branch(norm(residual))`. With a `post_norm`, the branch is normalized again before the sum."""
 
     def __init__(self, norm: RMSNorm, branch: Branch, post_norm: Resident | None = None) -> None:
-        self._norm, self._branch, self._post_norm = norm, branch, post_norm
+        self.norm, self.branch, self._post_norm = norm, branch, post_norm
 
     def __call__(self, residual: Residual, context: ForwardContext) -> Residual:
-        x = self._norm.deferred(residual)
+        x = self.norm.deferred(residual)
         if self._post_norm:
-            return Residual(residual.values, self._branch(x, context, None), self._post_norm.array)
-        return Residual(self._branch(x, context, residual.values))
+            return Residual(residual.values, self.branch(x, context, None), self._post_norm.array)
+        return Residual(self.branch(x, context, residual.values))
 
 
 class Decoder:
     def __init__(self, loader: LayerLoader, blocks: Sequence[ResidualBlock], embedding_scale: float = 1) -> None:
         self._backend, self._blocks = loader.kernels.backend, blocks
-        self.embedding = loader.weights.matrix(_EMBEDDING, (None, loader.config.hidden_size))
+        self.embedding = loader.weights.matrix(EMBEDDING, (None, loader.config.hidden_size))
         self.vocab_size, self.hidden_size = shape = self.embedding.layout.shape
         self._scale = Scale(loader, embedding_scale) if embedding_scale != 1 else None
         self._norm = RMSNorm(loader, "output_norm")
         self.hidden_dtype = self._norm.dtype
-        if loader.has("output.weight"):
-            self._head = Linear.load(loader, "output", shape, self.hidden_dtype, is_output_head=True)
+        if loader.has(HEAD):
+            name, self.head_weight = HEAD, loader.weights.matrix(HEAD, shape)
+            bias = loader.vector("output.bias", self.vocab_size) if loader.has("output.bias") else None
         else:
-            self._head = Linear(loader, (_EMBEDDING,), self.embedding, None, self.hidden_dtype, is_output_head=True)
+            name, self.head_weight, bias = EMBEDDING, self.embedding, None
+        self._head = Linear(loader, (name,), self.head_weight, bias, self.hidden_dtype, is_output_head=True)
         self._soft_cap = SoftCap(loader, loader.config.logit_cap) if loader.config.logit_cap else None
 
     def forward(self, tokens: Array, context: ForwardContext, hidden: Array) -> None:

@@ -1,4 +1,4 @@
-"""RMS norm of the residual."""
+"""RMS norms of hidden states."""
 
 import functools
 import math
@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from qdequant.device import Array
+from qdequant.dtypes import FLOAT16
+from qdequant.models.checkpoint.weights import Floats
 from qdequant.models.layers.context import LayerLoader
-from qdequant.models.layers.kernels import KernelFile
+from qdequant.models.layers.kernels import KernelFile, ModelKernel
 from qdequant.ptx import LANES
 from qdequant.sizes import round_up
 from qdequant.structs import Struct, pointer
@@ -24,6 +26,10 @@ _PARAMETERS = Struct(
     out=pointer(),
     is_float16=np.uint32,
     epsilon=np.float32,
+)
+_INPUT = Struct("NormInput", values=pointer("const void"), weight=_FLOATS, is_float16=np.uint32)
+_JOINED_PARAMETERS = Struct(
+    "JoinedNormsParameters", left=_INPUT, right=_INPUT, out=pointer(), is_float16=np.uint32, epsilon=np.float32
 )
 _MAX_THREADS, _THREAD_VALUES = 256, 4
 _LARGEST_FLOAT16 = float(np.finfo(np.float16).max)
@@ -57,14 +63,10 @@ class Normalized:
 
 class RMSNorm:
     def __init__(self, loader: LayerLoader, name: str) -> None:
-        size, self._epsilon = loader.config.hidden_size, loader.config.epsilon
-        weight = loader.weights.values(f"{loader.prefix}{name}.weight", (size,))
+        weight, self._epsilon = _read_weight(loader, name), loader.config.epsilon
         self._weight, self._scratch = loader.weights.keep(weight), loader.memory.scratch
-        self.dtype = "float16" if float(np.abs(weight).max()) * math.sqrt(size) < _LARGEST_FLOAT16 else "float32"
-        """The result's: float16 only if the weights prove that it fits."""
-        threads = min(round_up(size // _THREAD_VALUES, LANES), _MAX_THREADS)
-        file = KernelFile("norm.cu", {"HIDDEN_SIZE": size, "THREADS": threads}, (_PARAMETERS,))
-        self._kernel = loader.kernels.kernel(file, "rms_norm", threads)
+        self.dtype = _result_dtype(weight)
+        self._kernel = _row_kernel(loader, "norm.cu", "rms_norm", _PARAMETERS)
 
     def deferred(self, residual: Residual) -> Normalized:
         weight = self._weight.array if residual.branch is None else None
@@ -75,5 +77,41 @@ class RMSNorm:
         values, branch, branch_weight = residual
         out = self._scratch(values.shape, self.dtype) if out is None else out
         arrays = {"residual": values, "branch": branch, "branch_weight": branch_weight, "weight": self._weight.array}
-        self._kernel((len(values), 1, 1), **arrays, out=out, is_float16=self.dtype == "float16", epsilon=self._epsilon)
+        self._kernel((len(values), 1, 1), **arrays, out=out, is_float16=out.dtype == FLOAT16, epsilon=self._epsilon)
         return out
+
+
+class JoinedNorms:
+    """The RMS norms of two arrays, concatenated row by row, in one launch."""
+
+    def __init__(self, loader: LayerLoader, left_name: str, right_name: str) -> None:
+        weights, self._epsilon = [_read_weight(loader, name) for name in (left_name, right_name)], loader.config.epsilon
+        self._weights, self._scratch = [loader.weights.keep(weight) for weight in weights], loader.memory.scratch
+        self.dtype = _result_dtype(np.stack(weights))
+        self._kernel = _row_kernel(loader, "joined_norms.cu", "joined_norms", _INPUT, _JOINED_PARAMETERS)
+
+    def __call__(self, left: Array, right: Array) -> Array:
+        """Each array is contiguous, and float16 or float32."""
+        rows, size = left.shape
+        out = self._scratch((rows, 2 * size), self.dtype)
+        inputs = {
+            side: (values, weight.array, values.dtype == FLOAT16)
+            for side, values, weight in zip(("left", "right"), (left, right), self._weights, strict=True)
+        }
+        self._kernel((rows, 2, 1), **inputs, out=out, is_float16=out.dtype == FLOAT16, epsilon=self._epsilon)
+        return out
+
+
+def _read_weight(loader: LayerLoader, name: str) -> Floats:
+    return loader.weights.values(f"{loader.prefix}{name}.weight", (loader.config.hidden_size,))
+
+
+def _result_dtype(weight: Floats) -> str:
+    """Float16 only if the weight proves that every norm fits."""
+    return "float16" if float(np.abs(weight).max()) * math.sqrt(weight.shape[-1]) < _LARGEST_FLOAT16 else "float32"
+
+
+def _row_kernel(loader: LayerLoader, file: str, name: str, *structs: Struct) -> ModelKernel:
+    size = loader.config.hidden_size
+    threads = min(round_up(size // _THREAD_VALUES, LANES), _MAX_THREADS)
+    return loader.kernels.kernel(KernelFile(file, {"HIDDEN_SIZE": size, "THREADS": threads}, structs), name, threads)
