@@ -313,7 +313,7 @@ MTP_BLOCK = "blk.2"
 MTP_SAMPLES = {
     "qwen35_mtp": _with_mtp("qwen35", 1, _Weights.feed_forward),
     "qwen35_mtp_own_ends": _with_mtp("qwen35", 2, _Weights.feed_forward, has_own_ends=True),
-    "qwen35moe_mtp": _with_mtp("qwen35moe", 3, _qwen35_experts),
+    "qwen35moe_mtp": _with_mtp("qwen35moe", 13, _qwen35_experts),
 }
 
 
