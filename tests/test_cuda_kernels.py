@@ -58,7 +58,6 @@ KNOWN_SPILLS = [
     ("large model", "model/norm.cu", MACHINES, 32),
     # Heads of 128 pass the registers that the launch bounds allow.
     ("large model", "model/delta/prepare.cu", MACHINES, 8),
-    ("large model", "model/delta/step.cu", ["sm_86", "sm_89", "sm_100", *GEFORCE_BLACKWELL], 32),
 ]
 """All uses of local memory, as NVRTC 13.5 compiles: the cases, the file, the GPUs, and a thread's most bytes."""
 
@@ -119,6 +118,14 @@ def layer_sources(gpu, vocab_size, delta=None, **config):
     return loader.kernels.cuda_sources
 
 
+def delta_decoding_sources(gpu):
+    with pretending(**vars(gpu)):
+        kernels = Kernels(get_backend())
+        for max_drafts in 0, 7:
+            DeltaRule(kernels, DeltaShape(16, 48, head_dim=128, taps=4, epsilon=1e-6, max_drafts=max_drafts))
+    return {source for source in kernels.cuda_sources if file_of(source).endswith(("/step.cu", "/verify.cu"))}
+
+
 def quantize_sources(name, gpu):
     return {source_for(find_format(name), has_importance).text for has_importance in (False, True)}
 
@@ -129,6 +136,7 @@ FROM_AMPERE = {
         for (name, variant), kernel in itertools.product(VARIANTS.items(), ["store", "rope", *ATTEND_SHAPES])
     },
     "sample model": sample_model_sources,
+    "delta rule, decode": delta_decoding_sources,
     "usual model": functools.partial(
         layer_sources, vocab_size=151936, hidden_size=4096, num_experts=128, experts_per_token=8
     ),
@@ -138,7 +146,7 @@ FROM_AMPERE = {
         hidden_size=16384,
         num_experts=512,
         experts_per_token=10,
-        delta=DeltaShape(key_heads=16, value_heads=64, head_dim=128, taps=4, epsilon=1e-6),
+        delta=DeltaShape(key_heads=16, value_heads=64, head_dim=128, taps=4, epsilon=1e-6, max_drafts=7),
     ),
 }
 ON_ANY_GPU = {
@@ -158,6 +166,7 @@ SAMPLE = [
     ("128 at 4 bits, decode", "sm_80"),
     ("latent, decode of 16 columns", "sm_100"),
     ("sample model", "sm_120"),
+    ("delta rule, decode", "sm_90"),
     ("BF16", "sm_75"),
     ("Q8_0", "sm_80"),
     ("MXFP4", "sm_86"),

@@ -5,6 +5,8 @@
 constexpr int CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * HEAD_DIM;
 constexpr int RESULT_WIDTH = VALUE_HEADS * HEAD_DIM;
 constexpr int HISTORY = TAPS - 1;  // the earlier rows that the convolution sees
+constexpr int RING_ROWS = TAPS + MAX_DRAFTS;
+constexpr bool HAS_JOURNALS = MAX_DRAFTS > 0;
 
 DEVICE int warp_id() { return uniform(threadIdx.x / WARP); }
 
@@ -40,24 +42,61 @@ using LanePart = Vector<float, LANE_VALUES>;
 // qdequant/models/layers/delta_rule.py describes the fields.
 struct alignas(8) Entry {
     int first_row, rows, slot, start, snapshot_rows, snapshot_slot;
+
+    // The last row stands in for those past the end, so that loads need no guard.
+    DEVICE int readable_row(int index) const { return first_row + min(index, rows - 1); }
 };
 
 DEVICE Entry entry_at(const DeltaParameters& given, int index) {
     return reinterpret_cast<const Entry*>(given.table)[index];
 }
 
+// The position of a stored state, and how many drafts that follow it are in the journal.
+struct alignas(8) Span {
+    int position, drafts;
+
+    // A new sequence has accepted none. Nor has one that skipped steps, which goes on from its stale state.
+    DEVICE int accepted(int start) const {
+        const u32 behind = u32(start) - u32(position);
+        return start > 0 && behind <= min(u32(drafts), u32(MAX_DRAFTS)) ? behind : 0;
+    }
+};
+
+// What the last step's drafts would do to a head's state: state = decay * state + corrections x key, for each in turn.
+// The next step replays those that were accepted. Every value head has its own, so that only one block touches it.
+struct alignas(LINE_BYTES) Journal {
+    static constexpr int ROWS = HAS_JOURNALS ? MAX_DRAFTS : 1;  // C++ has no empty arrays
+    float keys[ROWS][HEAD_DIM], corrections[ROWS][HEAD_DIM], decays[ROWS];
+    Span span;
+};
+
+// The heads' journals follow it, if there can be drafts.
 struct Slot {
     float states[VALUE_HEADS][HEAD_DIM][HEAD_DIM];  // by head, value and key
-    // The convolution's inputs by position. With a place to spare, a step's row overwrites none that the step reads.
-    float ring[TAPS][CHANNELS];
+    // The convolution's inputs by position. A step's rows overwrite none that any of its blocks reads.
+    float ring[RING_ROWS][CHANNELS];
 
-    DEVICE float* row_at(u32 position) { return ring[position % TAPS]; }
+    DEVICE float* row_at(u32 position) { return ring[position % RING_ROWS]; }
+
+    DEVICE Journal& journal(int head) { return reinterpret_cast<Journal*>(this + 1)[head]; }
+
+    DEVICE void mark(int head, Span span) {
+        if constexpr (HAS_JOURNALS) journal(head).span = span;
+    }
+
+    // For a slot's new sequence. If a draft model skips steps, it reads rows that it never wrote, which must be finite.
+    DEVICE void clear_ring(int channel) {
+        if constexpr (HAS_JOURNALS) {
+#pragma unroll 1
+            for (auto& row : ring) row[channel] = 0;
+        }
+    }
 };
-static_assert(sizeof(Slot) == SLOT_VALUES * sizeof(float));
+static_assert(sizeof(Slot) + HAS_JOURNALS * VALUE_HEADS * sizeof(Journal) == SLOT_VALUES * sizeof(float));
 
 // The layer's part of a slot.
 DEVICE Slot& slot_at(const DeltaParameters& given, int index) {
-    return static_cast<Slot*>(given.slots)[index * given.layers + given.layer];
+    return *reinterpret_cast<Slot*>(given.slots + given.layer_offset + i64(index) * given.slot_stride);
 }
 
 DEVICE const float* mixed_row(const DeltaParameters& given, int row) {
@@ -100,9 +139,18 @@ private:
 
 DEVICE float query_scale() { return reciprocal_root(HEAD_DIM); }
 
-DEVICE LanePart norm_and_gate(LanePart output, const LanePart& weight, const LanePart& z, float epsilon) {
+// The factor on an output after its norm.
+DEVICE float output_gate(float weight, float z) { return weight * silu(z); }
+
+DEVICE LanePart output_gate(LanePart weight, const LanePart& z) {
+#pragma unroll
+    for (int i = 0; i < LANE_VALUES; ++i) weight[i] = output_gate(weight[i], z[i]);
+    return weight;
+}
+
+DEVICE LanePart norm_and_gate(LanePart output, const LanePart& gate, float epsilon) {
     const float factor = reciprocal_root(warp_sum(dot(output, output)) * (1.0f / HEAD_DIM) + epsilon);
 #pragma unroll
-    for (int i = 0; i < LANE_VALUES; ++i) output[i] *= factor * weight[i] * silu(z[i]);
+    for (int i = 0; i < LANE_VALUES; ++i) output[i] *= factor * gate[i];
     return output;
 }

@@ -11,6 +11,11 @@ from qdequant.structs import Struct, pointer
 
 _HEAD_DIMS = (32, 64, 128)
 _TAPS = range(2, 9)
+_MAX_DRAFTS = 7
+
+_LINE_BYTES = 128
+_LINE_VALUES = _LINE_BYTES // np.float32().itemsize
+"""A layer's state is whole lines of the cache, so that it is aligned behind any other layer's."""
 
 _TILE = 16
 CHUNK_ROWS = 32
@@ -30,7 +35,7 @@ _FLOATS = pointer("const float")
 _PARAMETERS = Struct(
     "DeltaParameters",
     table=pointer("const int"),
-    slots=pointer(),
+    slots=pointer("float"),
     convolution=_FLOATS,
     dt_bias=_FLOATS,
     decay=_FLOATS,
@@ -46,11 +51,12 @@ _PARAMETERS = Struct(
     z_stride=np.int32,
     beta_stride=np.int32,
     alpha_stride=np.int32,
-    layers=np.int32,
-    layer=np.int32,
+    slot_stride=np.int32,
+    layer_offset=np.int32,
     decodes=np.int32,
     prefills=np.int32,
     guessed_slots=np.int32,
+    keeps_first_row=np.int32,
     epsilon=np.float32,
 )
 
@@ -61,6 +67,8 @@ class DeltaShape(NamedTuple):
     head_dim: int
     taps: int
     epsilon: float
+    max_drafts: int = 0
+    """The most rows of a decoding entry that may be taken back."""
 
     @property
     def channels(self) -> int:
@@ -69,8 +77,12 @@ class DeltaShape(NamedTuple):
 
     @property
     def state_values(self) -> int:
-        """The float32 that a layer keeps for a sequence: each head's state, and the convolution's last inputs."""
-        return self.value_heads * self.head_dim**2 + self.taps * self.channels
+        """The float32 that a layer keeps for a sequence: each head's state, and the convolution's last inputs.
+
+        With drafts, each head also has a journal: their keys and corrections, and a line for their decays and position.
+        """
+        journal = 2 * self.max_drafts * self.head_dim + _LINE_VALUES if self.max_drafts else 0
+        return self.value_heads * (self.head_dim**2 + journal) + (self.taps + self.max_drafts) * self.channels
 
 
 class DeltaWeights(NamedTuple):
@@ -88,8 +100,10 @@ ENTRY_FIELDS = ("first_row", "rows", "slot", "start", "snapshot_rows", "snapshot
 """A sequence's part in a step.
 
 `start` is the first row's position. At 0 the state begins as zeros, whatever the slot holds. Any other must be where
-the slot's sequence left off. Unless `snapshot_rows` is 0, it is whole chunks of a prefill, after which the state also
-goes to `snapshot_slot`.
+the slot's state is stored, or for a decoding entry past some drafts of its last step, which are thereby accepted. From
+anywhere else the results are wrong, but finite, which lets a draft model skip steps.
+
+Unless `snapshot_rows` is 0, it is whole chunks of a prefill, after which the state also goes to `snapshot_slot`.
 """
 
 
@@ -99,7 +113,13 @@ class Entries(NamedTuple):
     table: Array
     """Device int32, with a row of `ENTRY_FIELDS` for each."""
     num_decodes: int
-    """The first so many entries have at most one row each. The others are prefills."""
+    """The first so many entries decode: each has a row that is sure, and then its drafts. The others are prefills."""
+    max_decode_rows: int = 1
+    keeps_first_row: bool = True
+    """Whether a decoding entry's state is stored after its first row, with the drafts ready to be accepted.
+
+    If not, it is stored at `start` and the rows leave no trace, so that the entry can run again with other inputs.
+    """
 
 
 class _Layout(NamedTuple):
@@ -126,7 +146,8 @@ class DeltaRule:
             file = KernelFile(f"delta/{name}.cu", constants, (_PARAMETERS,))
             return kernels.kernel(file, f"delta_{name}", threads, shared_bytes)
 
-        self._step = kernel("step", constants["STEP_THREADS"])
+        self._step = kernel("step", constants["DECODE_THREADS"])
+        self._verify = kernel("verify", constants["DECODE_THREADS"]) if shape.max_drafts else None
         self._prepare = kernel("prepare", _PREPARE_THREADS)
         self._scan = kernel("scan", (layout.scan_warps + _FETCH_WARPS) * LANES, layout.stages * layout.stage_bytes)
         self._finish = kernel("finish", _FINISH_THREADS)
@@ -144,10 +165,11 @@ class DeltaRule:
     ) -> Array:
         """Advances the entries' states, and gives their normed and gated outputs as (rows, value_heads * head_dim).
 
-        `states` is (slots, layers, state_values). The inputs are float32 rows at any stride, and those of `mixed` and
-        `z` must be aligned to 16 bytes.
+        `states` is (slots, layers, the most `state_values` of any layer). The inputs are float32 rows at any stride,
+        and those of `mixed` and `z` must be aligned to 16 bytes.
         """
         shape, decodes = self._shape, entries.num_decodes
+        _check_states(shape, states)
         result = self._memory.scratch((len(mixed), shape.value_heads * shape.head_dim), np.float32)
         inputs = {"mixed": mixed, "z": z, "beta": beta, "alpha": alpha}
         parameters = {
@@ -156,19 +178,31 @@ class DeltaRule:
             **{f"{name}_stride": rows.strides[0] // rows.itemsize for name, rows in inputs.items()},
             "table": entries.table,
             "slots": states,
-            "layers": states.shape[1],
-            "layer": layer,
+            "slot_stride": states.strides[0] // states.itemsize,
+            "layer_offset": layer * states.strides[1] // states.itemsize,
             "result": result,
             "decodes": decodes,
             "prefills": len(entries.table) - decodes,
             "guessed_slots": min(decodes, len(states)) if decodes <= _MAX_GUESSED_SLOTS else 0,
+            "keeps_first_row": entries.keeps_first_row,
             "epsilon": shape.epsilon,
         }
         if decodes:
-            self._step((shape.value_heads, decodes, 1), key_records=None, head_records=None, **parameters)
+            decode = self._decode_kernel(entries)
+            decode((shape.value_heads, decodes, 1), key_records=None, head_records=None, **parameters)
         if parameters["prefills"]:
             self._prefill(parameters["prefills"], len(mixed), parameters)
         return result
+
+    def _decode_kernel(self, entries: Entries) -> ModelKernel:
+        rows, drafts = entries.max_decode_rows, self._shape.max_drafts
+        if not 1 <= rows <= 1 + drafts:
+            raise ValueError(f"max_decode_rows must be from 1 to {1 + drafts} with max_drafts={drafts}, found {rows}")
+        if rows == 1 and entries.keeps_first_row:
+            return self._step
+        if not self._verify:
+            raise ValueError("keeps_first_row=False needs max_drafts of at least 1, found 0")
+        return self._verify
 
     def _prefill(self, prefills: int, rows: int, parameters: dict[str, Any]) -> None:
         shape, layout, chunks = self._shape, self._layout, rows // CHUNK_ROWS + prefills
@@ -191,6 +225,18 @@ def _check(shape: DeltaShape) -> None:
         raise NotImplementedError(
             "the delta rule's value_heads must be a multiple of its key_heads, "
             f"found {shape.value_heads} and {shape.key_heads}"
+        )
+    if not 0 <= shape.max_drafts <= _MAX_DRAFTS:
+        raise NotImplementedError(
+            f"the delta rule's max_drafts must be from 0 to {_MAX_DRAFTS}, found {shape.max_drafts}"
+        )
+
+
+def _check_states(shape: DeltaShape, states: Array) -> None:
+    if (values := states.shape[2]) < shape.state_values or values % _LINE_VALUES:
+        raise ValueError(
+            f"a layer's states need at least {shape.state_values} values, and a multiple of {_LINE_VALUES}, "
+            f"found {values}"
         )
 
 
@@ -220,7 +266,9 @@ def _constants(shape: DeltaShape, layout: _Layout) -> dict[str, int]:
         "HEAD_DIM": shape.head_dim,
         "TAPS": shape.taps,
         "CHUNK": CHUNK_ROWS,
-        "STEP_THREADS": 4 * shape.head_dim,
+        "MAX_DRAFTS": shape.max_drafts,
+        "LINE_BYTES": _LINE_BYTES,
+        "DECODE_THREADS": max(4 * shape.head_dim, (1 + _MAX_DRAFTS) * LANES),  # at least a warp for each row
         "PREPARE_THREADS": _PREPARE_THREADS,
         "FINISH_THREADS": _FINISH_THREADS,
         "FETCH_WARPS": _FETCH_WARPS,

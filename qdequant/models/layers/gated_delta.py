@@ -9,6 +9,7 @@ from qdequant.models.layers.norm import Normalized
 
 class GatedDelta:
     def __init__(self, loader: LayerLoader, x_dtype: str, shape: DeltaShape) -> None:
+        shape = shape._replace(max_drafts=loader.states.max_drafts)
         self._rule, self._state_layer = DeltaRule(loader.kernels, shape), len(loader.states.recurrent)
         loader.states.recurrent.append(shape)
 
