@@ -270,8 +270,8 @@ def test_a_new_sequence_forgets_the_slots_drafts():
 def test_skipped_steps_give_finite_results(kind, rows):
     """Poisoned slots begin in each way that one can. They skip within their journals' room, and past it."""
     bench = Bench(DRAFTING)
-    bench.step(decodes=[(0, 1)], prefills=[(1, 2), (2, CHUNK_ROWS, CHUNK_ROWS, 3)])
-    bench.step(decodes=[(4, 2)])
+    bench.step(decodes=[(0, 1)], prefills=[(1, 2), (2, 2)])
+    bench.step(decodes=[(4, 2)], prefills=[(2, CHUNK_ROWS, CHUNK_ROWS, 3)])
     for slot, skipped in enumerate([4, 7, 1000, 5, 3]):
         bench.seen[slot] = np.pad(bench.seen[slot], ((0, skipped), (0, 0)))
     for _ in range(2):
