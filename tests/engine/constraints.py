@@ -1,5 +1,6 @@
 """Constraints without a grammar, and threads for their masks that keep time by the engine's steps."""
 
+import math
 import sys
 import zlib
 from collections import Counter
@@ -33,9 +34,9 @@ class Rules(NamedTuple):
 
 def fill_together(work):
     results = []
-    for constraint, tokens in work:
+    for constraint, tokens, drafts in work:
         try:
-            results.append(constraint.mask_after(tokens))
+            results.append(constraint.masks_after(tokens, drafts, math.inf))
         except GrammarError as error:
             results.append(error)
     return results
@@ -58,6 +59,17 @@ class HashingConstraint:
                 raise GrammarError
             return None
         return mask_of(self.rules.allowed_after(self.reply), VOCABULARY)
+
+    def masks_after(self, tokens, drafts, seconds):
+        if (first := self.mask_after(tokens)) is None:
+            return None
+        masks, reply = [first], list(self.reply)
+        for draft in drafts:
+            if draft not in self.rules.allowed_after(reply) or len(reply) + 1 == self.rules.length:
+                break
+            reply.append(draft)
+            masks.append(mask_of(self.rules.allowed_after(reply), VOCABULARY))
+        return masks
 
 
 def mask_of(tokens, vocab_size):
@@ -121,6 +133,6 @@ class SteppedThreads:
             job.run()
             self.sizes.append(len(members))
             for each in members:
-                each.seconds = seconds / len(members)
+                each.seconds = seconds / each.batch_masks
             del self._steps_left[job]
         sys.settrace(tracer)

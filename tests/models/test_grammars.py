@@ -131,8 +131,8 @@ def test_masks_that_are_made_together_are_those_that_are_made_alone():
     own = speaker()
     grammar, replies = own.schema(closed(a=INTEGER)), [own.ids(text) for text in ("{", '{"a":1', '{"a":1}', "[")]
     constraints = [grammar.constraint({END}) for _ in replies]
-    *masks, error = constraints[0].parallel_fill(list(zip(constraints, replies, strict=True)))
-    assert masks == [grammar.constraint({END}).mask_after(reply) for reply in replies[:3]]
+    *masks, error = constraints[0].parallel_fill(list(zip(constraints, replies, [()] * 4, strict=True)))
+    assert masks == [grammar.constraint({END}).masks_after(reply, (), 0) for reply in replies[:3]]
     assert isinstance(error, ValueError)
     assert own.grammar(ANY_TEXT).constraint({END}).parallel_fill is None
 

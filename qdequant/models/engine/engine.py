@@ -180,7 +180,7 @@ class Engine:
             elif isinstance(job.result, BaseException):
                 self._finish(Output(request, error=job.result))
             else:
-                masks[request] = job.result
+                masks[request] = job.result[0]
         self._suspects = _suspects_in(step.scheduled)
         samples = self._runner.sample(step.hidden, step.batch, [masks.get(each) for each in step.constrained])
         self._pending, self._unsampled = PendingStep(step.scheduled, samples, late), None

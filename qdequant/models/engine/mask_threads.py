@@ -14,19 +14,32 @@ _POOL_THREADS = 4
 _MAX_SHARE_SECONDS = 0.005
 """Only the wall clock can time a batch, and a pause of the whole process is not its jobs' fault."""
 
+MaskResult = Sequence[Mask] | BaseException | None
+
 
 class MaskJob:
     """One call of a constraint. It may be handed to several threads, and the first to claim it runs it."""
 
-    def __init__(self, constraint: Constraint, tokens: Sequence[int]) -> None:
-        self.constraint, self.tokens = constraint, tokens
+    def __init__(
+        self, constraint: Constraint, tokens: Sequence[int], drafts: Sequence[int], max_seconds: float
+    ) -> None:
+        self.constraint, self.tokens, self.drafts, self._max_seconds = constraint, tokens, drafts, max_seconds
         self._claim, self._unfinished = threading.Lock(), threading.Lock()
         self._unfinished.acquire()
         self.is_done = False
-        self.result: Mask | BaseException | None = None
+        self.has_other_drafts = False
+        """Than the step that asks for it, which so gets only the first mask."""
+        self._result: MaskResult = None
+        self.num_masks = self.batch_masks = 1
+        """How many it made, and how many its batch did."""
         self.seconds = 0.0
-        """What it took, or its share of what its batch took."""
-        self.batch_size = 1
+        """What one of them took, on average."""
+
+    @property
+    def result(self) -> MaskResult:
+        """What the constraint's `masks_after` returned or raised."""
+        result = self._result
+        return result[:1] if self.has_other_drafts and isinstance(result, Sequence) else result
 
     @property
     def is_started(self) -> bool:
@@ -36,19 +49,23 @@ class MaskJob:
         return self._claim.acquire(blocking=False)
 
     def run(self) -> None:
-        if not self.claim():
-            return
+        if self.claim():
+            self.call(self.tokens)
+
+    def call(self, tokens: Sequence[int]) -> None:
+        """For the thread that has claimed it."""
         start, own_start = time.perf_counter(), time.thread_time()
-        result: Mask | BaseException | None
+        result: MaskResult
         try:
-            result = self.constraint.mask_after(self.tokens)
+            result = self.constraint.masks_after(tokens, self.drafts, self._max_seconds)
         except BaseException as error:
             result = error
         # The first clock also counts waits for the GIL, and on some systems the second moves in long ticks.
-        self.finish(result, min(time.perf_counter() - start, time.thread_time() - own_start))
+        seconds, count = min(time.perf_counter() - start, time.thread_time() - own_start), _count_masks(result)
+        self.finish(result, seconds / count, count, count)
 
-    def finish(self, result: Mask | BaseException | None, seconds: float, batch_size: int = 1) -> None:
-        self.result, self.seconds, self.batch_size = result, seconds, batch_size
+    def finish(self, result: MaskResult, seconds: float, num_masks: int, batch_masks: int) -> None:
+        self._result, self.seconds, self.num_masks, self.batch_masks = result, seconds, num_masks, batch_masks
         self.is_done = True
         self._unfinished.release()
 
@@ -64,14 +81,23 @@ class MaskBatch:
 
     def run(self) -> None:
         jobs, start = [job for job in self.jobs if job.claim()], time.perf_counter()
-        results: Sequence[Mask | BaseException | None]
+        if not jobs:
+            return
+        results: Sequence[MaskResult]
         try:
-            results = self._fill([(job.constraint, job.tokens) for job in jobs]) if jobs else ()
+            results = self._fill([(job.constraint, job.tokens, job.drafts) for job in jobs])
         except BaseException as error:
             results = [error] * len(jobs)
-        seconds = time.perf_counter() - start
-        for job, result in zip(jobs, results, strict=True):
-            job.finish(result, min(seconds / len(jobs), _MAX_SHARE_SECONDS), len(jobs))
+        seconds, counts, slow = time.perf_counter() - start, list(map(_count_masks, results)), []
+        total = sum(counts)
+        share = min(seconds, _MAX_SHARE_SECONDS * len(jobs)) / total
+        for job, result, count in zip(jobs, results, counts, strict=True):
+            if result is None or result:
+                job.finish(result, share, count, total)
+            else:
+                slow.append(job)
+        for job in slow:
+            job.call(())
 
 
 class MaskThreads:
@@ -106,6 +132,11 @@ class MaskThreads:
         if old is not None:
             for _ in range(_POOL_THREADS):
                 old.put(None)
+
+
+def _count_masks(result: MaskResult) -> int:
+    """Going back after drafts costs about as much as one more."""
+    return 1 if result is None or isinstance(result, BaseException) or len(result) < 2 else len(result) + 1
 
 
 def _serve(jobs: queue.SimpleQueue[MaskJob | MaskBatch | None]) -> None:

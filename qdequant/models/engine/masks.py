@@ -1,11 +1,14 @@
-"""Has each constrained request's next mask made, and says which requests a step should not count on.
+"""Has each constrained request's next masks made, and says which requests a step should not count on.
 
 A mask is usually made while the forward pass of its row runs, and the step waits for it. A request whose masks are slow
 sits steps out instead, until its mask is there. So does one at its first mask, for which its grammar is compiled.
+
+A job makes a request's masks for one step: one, and one more for each draft. Its time is judged by the mask.
 """
 
 import collections
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from qdequant.models.engine.mask_threads import MaskBatch, MaskJob, MaskThreads
@@ -19,14 +22,16 @@ _FREE_SECONDS, _MAX_DEBT = 0.001, 0.015
 _QUICK_SECONDS = 0.0005
 _USUAL_SECONDS, _BATCH_SLACK_SECONDS = 0.0001, 0.002
 """After a mask that was not quick, or a batch past its slack, the next is made alone, which shows whose time it was."""
+_DRAFT_SECONDS = 0.001
+"""A job that is made alone goes on to no further draft once its masks have taken so long."""
 
 
 class _Latest(NamedTuple):
     job: MaskJob
     num_tokens: int
-    """The mask is for the token that follows so many."""
+    """Its first mask is for the token that follows so many."""
     debt: float
-    """Of the masks before it."""
+    """Of the jobs before it."""
 
 
 class Masks:
@@ -43,13 +48,21 @@ class Masks:
             self._latest.pop(request, None)
             request.constraint = None  # which may be large, and a reader may keep the request
 
-    def jobs_of(self, requests: Sequence[EngineRequest]) -> dict[EngineRequest, MaskJob]:
-        """The jobs for the tokens that follow the requests', which are started if need be."""
+    def jobs_of(
+        self, requests: Sequence[EngineRequest], drafts: Mapping[EngineRequest, Sequence[int]] = {}, hurry: bool = True
+    ) -> dict[EngineRequest, MaskJob]:
+        """The jobs for the tokens that follow the requests' and their drafts, which are started if need be.
+
+        A request that has its job already, but with other drafts, gets only the first mask. So does one whose masks
+        are slow, unless `hurry` is false, with which the number of masks does not depend on timing.
+        """
         batches = collections.defaultdict[ParallelFill | None, list[MaskJob]](list)
         for request in requests:
-            latest = self._latest.get(request)
-            if job := self._new_job(request):
+            latest, own = self._latest.get(request), tuple(drafts.get(request, ()))
+            if job := self._new_job(request, own, _DRAFT_SECONDS if hurry else math.inf):
                 batches[job.constraint.parallel_fill if latest and _was_quick(latest.job) else None].append(job)
+            elif latest:
+                latest.job.has_other_drafts = latest.job.drafts != own
         for fill, jobs in batches.items():
             for work in [MaskBatch(fill, jobs)] if fill and len(jobs) > 1 else jobs:
                 self._threads.start(work)
@@ -85,13 +98,16 @@ class Masks:
         self._threads.close()
         self._latest.clear()
 
-    def _new_job(self, request: EngineRequest) -> MaskJob | None:
+    def _new_job(self, request: EngineRequest, drafts: Sequence[int] = (), seconds: float = 0) -> MaskJob | None:
         """None if the request has the job for its next token already."""
         assert request.constraint is not None
         latest, num_tokens = self._latest.get(request), len(request.tokens)
         if latest and latest.num_tokens == num_tokens:
             return None
-        job = MaskJob(request.constraint, request.tokens[latest.num_tokens if latest else num_tokens :])
+        assert latest is None or latest.job.is_done  # since the new tokens were sampled with its masks
+        job = MaskJob(
+            request.constraint, request.tokens[latest.num_tokens if latest else num_tokens :], drafts, seconds
+        )
         self._latest[request] = _Latest(job, num_tokens, self._debt(request))
         return job
 
@@ -99,8 +115,8 @@ class Masks:
         latest = self._latest.get(request)
         if latest is None or latest.num_tokens == request.num_prompt_tokens:  # compiling does not recur
             return 0
-        return max(latest.debt + latest.job.seconds - _FREE_SECONDS, 0)
+        return max(latest.debt + latest.job.num_masks * (latest.job.seconds - _FREE_SECONDS), 0)
 
 
 def _was_quick(job: MaskJob) -> bool:
-    return job.seconds < min(_QUICK_SECONDS, _USUAL_SECONDS + _BATCH_SLACK_SECONDS / job.batch_size)
+    return job.seconds < min(_QUICK_SECONDS, _USUAL_SECONDS + _BATCH_SLACK_SECONDS / job.batch_masks)

@@ -46,8 +46,13 @@ class SamplingParams:
 
 Mask = bytes | memoryview
 """Bit `t % 8` of byte `t // 8` allows token `t`. It is padded to whole words."""
-ParallelFill = Callable[[Sequence[tuple[Any, Sequence[int]]]], Sequence[Mask | Exception | None]]
-"""Calls `mask_after` for several constraints, each with its tokens, and gives what each returns or raises."""
+ParallelFill = Callable[
+    [Sequence[tuple[Any, Sequence[int], Sequence[int]]]], Sequence[Sequence[Mask] | Exception | None]
+]
+"""Calls `masks_after` for several constraints, each with its tokens and drafts, and gives what each returns or raises.
+
+One that finds that it will take long gives no masks. It has taken its tokens, and is then to be called alone.
+"""
 
 
 class Constraint(Protocol):
@@ -57,8 +62,11 @@ class Constraint(Protocol):
     def parallel_fill(self) -> ParallelFill | None:
         """Constraints that have the same one may be called together. None if a mask might suddenly take long."""
 
-    def mask_after(self, tokens: Sequence[int]) -> Mask | None:
-        """Takes the reply's tokens since the last call. Gives None if the reply is complete, and else its next mask.
+    def masks_after(self, tokens: Sequence[int], drafts: Sequence[int], seconds: float) -> Sequence[Mask] | None:
+        """Takes the reply's tokens since the last call. Gives None if the reply is complete, and else its next masks.
+
+        Mask `i` is for the token after the first `i` drafts. They end early, with at least one, at a draft that is not
+        allowed or that no token can follow, and once they have taken those seconds. Drafts leave no trace.
 
         An error ends the request.
         """

@@ -11,6 +11,7 @@ from qdequant.models.text.extra import require
 from qdequant.models.text.keys import MARKER, token_texts
 from qdequant.models.text.specials import Specials
 from qdequant.models.text.tokenizer import Tokenizer
+from qdequant.sizes import ceil_div
 
 _SPECIAL = b"\xff"
 """llguidance knows a special token by this first byte, which no UTF-8 has."""
@@ -23,6 +24,8 @@ class Vocabulary:
     def __init__(self, metadata: Mapping[str, Any], vocab_size: int) -> None:
         library, tokenizer = require("llguidance"), Tokenizer(metadata)
         self.size = self.end = vocab_size
+        self.mask_bytes = 4 * ceil_div(vocab_size, 32)
+        """Of a mask for the engine, which has whole words and no bit for `end`."""
         self.special_ids = {
             text: token for text, token in _special_ids(tokenizer.specials, metadata).items() if token < vocab_size
         }
