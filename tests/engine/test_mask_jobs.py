@@ -71,7 +71,7 @@ class Timed(HashingConstraint):
 
 
 def run_timed(monkeypatch, mask_seconds, hurry):
-    """Four requests with seven drafts a step. Gives the last step's calls and masks, and whether they sit out."""
+    """Four requests with seven drafts a step. Gives the calls, the last job's masks, and whether they sit out."""
     clock, calls = SimpleNamespace(now=0), []
     clock.perf_counter = clock.thread_time = lambda: clock.now
     monkeypatch.setattr(mask_threads, "time", clock)
@@ -80,7 +80,6 @@ def run_timed(monkeypatch, mask_seconds, hurry):
     for request in requests:
         request.constraint, request.num_pending = Timed(clock, mask_seconds), 1
     for _ in range(20):
-        calls.clear()
         jobs = masks.jobs_of(requests, {request: legal_drafts(request, 7) for request in requests}, hurry)
         for request in requests:
             request.tokens.extend(legal_drafts(request, 1))
@@ -90,11 +89,11 @@ def run_timed(monkeypatch, mask_seconds, hurry):
 @pytest.mark.parametrize(
     ("mask_seconds", "hurry", "expected"),
     [
-        (0.00014, True, (1, 8, False)),
-        (0.0009, True, (4, 2, False)),
-        (0.0009, False, (4, 8, False)),
-        (0.002, True, (4, 1, True)),
-        (0.0012, False, (4, 8, True)),
+        (0.00014, True, (4 + 19, 8, False)),
+        (0.00095, True, (80, 2, False)),
+        (0.00095, False, (80, 8, False)),
+        (0.002, True, (80, 1, True)),
+        (0.0012, False, (80, 8, True)),
     ],
 )
 def test_time_is_judged_by_the_mask(mask_seconds, hurry, expected, monkeypatch):

@@ -1,6 +1,6 @@
 """The masks after drafts must be those of a matcher that has only ever been given the reply."""
 
-import itertools
+import contextlib
 import math
 import random
 from collections import Counter
@@ -182,16 +182,14 @@ def test_a_draft_past_the_parsers_limit_ends_nothing_until_it_is_in_the_reply(ma
 @each_way
 def test_lexer_states_that_drafts_use_up_do_not_shorten_a_reply(make, monkeypatch):
     monkeypatch.setitem(matching.PARSER_LIMITS, "max_lexer_states", 150)
-    grammar = speaker().grammar("start: /1{0,400}(2[3-9]{0,400})?/")
+    grammar = speaker().grammar("start: /(1|00){0,400}(2[3-9]{0,400})?/")
 
     def length(drafts):
-        constraint = grammar.constraint({END})
-        masks_of(make, constraint, "", drafts)
-        for count in itertools.count():
-            try:
-                masks_of(make, constraint, "1", drafts)
-            except ValueError:
-                return count
+        constraint, count = grammar.constraint({END}), 0
+        with contextlib.suppress(ValueError):
+            while masks_of(make, constraint, "1", drafts):
+                count += 1
+        return count
 
     assert 20 < length("") == length("2333333") < 150
 
