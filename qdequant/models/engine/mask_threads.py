@@ -28,12 +28,12 @@ class MaskJob:
         self._unfinished.acquire()
         self.is_done = False
         self.has_other_drafts = False
-        """Than the step that asks for it, which so gets only the first mask."""
+        """Whether the step that now asks for it has other drafts, and so gets only the first mask."""
         self._result: MaskResult = None
         self.num_masks = self.batch_masks = 1
-        """How many it made, and how many its batch did."""
+        """How many masks it made, and how many its batch did."""
         self.seconds = 0.0
-        """What one of them took, on average."""
+        """What one of its masks took, on average."""
 
     @property
     def result(self) -> MaskResult:
@@ -90,10 +90,9 @@ class MaskBatch:
             results = [error] * len(jobs)
         seconds, counts, slow = time.perf_counter() - start, list(map(_count_masks, results)), []
         total = sum(counts)
-        share = min(seconds, _MAX_SHARE_SECONDS * len(jobs)) / total
         for job, result, count in zip(jobs, results, counts, strict=True):
             if result is None or result:
-                job.finish(result, share, count, total)
+                job.finish(result, min(seconds / total, _MAX_SHARE_SECONDS / count), count, total)
             else:
                 slow.append(job)
         for job in slow:
@@ -135,7 +134,7 @@ class MaskThreads:
 
 
 def _count_masks(result: MaskResult) -> int:
-    """Going back after drafts costs about as much as one more."""
+    """Going back after drafts costs about as much as a mask, and so counts as one."""
     return 1 if result is None or isinstance(result, BaseException) or len(result) < 2 else len(result) + 1
 
 

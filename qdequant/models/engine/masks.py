@@ -57,9 +57,10 @@ class Masks:
         are slow, unless `hurry` is false, with which the number of masks does not depend on timing.
         """
         batches = collections.defaultdict[ParallelFill | None, list[MaskJob]](list)
+        seconds = _DRAFT_SECONDS if hurry else math.inf
         for request in requests:
-            latest, own = self._latest.get(request), tuple(drafts.get(request, ()))
-            if job := self._new_job(request, own, _DRAFT_SECONDS if hurry else math.inf):
+            latest, own = self._latest.get(request), tuple(drafts[request]) if request in drafts else ()
+            if job := self._new_job(request, own, seconds):
                 batches[job.constraint.parallel_fill if latest and _was_quick(latest.job) else None].append(job)
             elif latest:
                 latest.job.has_other_drafts = latest.job.drafts != own
@@ -73,7 +74,7 @@ class Masks:
         if request.constraint is None:
             return False
         if request.num_pending:
-            return self._debt(request) > _MAX_DEBT
+            return _debt(request, self._latest.get(request)) > _MAX_DEBT
         if job := self._new_job(request):
             self._threads.start(job, is_slow=True)
         return not self._latest[request].job.is_done
@@ -108,14 +109,15 @@ class Masks:
         job = MaskJob(
             request.constraint, request.tokens[latest.num_tokens if latest else num_tokens :], drafts, seconds
         )
-        self._latest[request] = _Latest(job, num_tokens, self._debt(request))
+        self._latest[request] = _Latest(job, num_tokens, _debt(request, latest))
         return job
 
-    def _debt(self, request: EngineRequest) -> float:
-        latest = self._latest.get(request)
-        if latest is None or latest.num_tokens == request.num_prompt_tokens:  # compiling does not recur
-            return 0
-        return max(latest.debt + latest.job.num_masks * (latest.job.seconds - _FREE_SECONDS), 0)
+
+def _debt(request: EngineRequest, latest: _Latest | None) -> float:
+    if latest is None or latest.num_tokens == request.num_prompt_tokens:  # compiling does not recur
+        return 0
+    job = latest.job
+    return max(latest.debt + job.num_masks * (job.seconds - _FREE_SECONDS), 0)
 
 
 def _was_quick(job: MaskJob) -> bool:

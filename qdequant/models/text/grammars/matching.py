@@ -93,7 +93,7 @@ class GrammarConstraint:
         if num_taken:
             self._has_taken_drafts = True
             self._matcher.rollback(num_taken)
-            self._matcher.compute_bitmask()
+            self._matcher.compute_bitmask()  # in place of the one that llguidance keeps
         return masks
 
     @staticmethod
@@ -107,6 +107,7 @@ class GrammarConstraint:
         if not drafted and (last := [(own._matcher, tokens[-1]) for own, tokens, _ in work if tokens]):
             vocabulary.executor.consume_token_par(last)
         later = GrammarConstraint._fill_after_drafts(vocabulary, drafted) if drafted else {}
+        # These come last, so that llguidance keeps no mask of a draft.
         firsts, rows = _new_masks(vocabulary, len(work)), [(own._matcher, row) for row, (own, _, _) in enumerate(work)]
         require("llguidance.numpy").fill_next_token_bitmask_par(vocabulary.executor, rows, firsts)
         return [
@@ -127,7 +128,8 @@ class GrammarConstraint:
         rows, first_words, later = _rows_of(masks), masks[:, 0].tolist(), {}
         for own, (start, end) in zip(drafted, itertools.pairwise(bounds), strict=True):
             own._has_taken_drafts = True
-            later[own] = rows[start + 1 : start + [*first_words[start:end], _UNWRITTEN].index(_UNWRITTEN, 1)]
+            num_written = [*first_words[start:end], _UNWRITTEN].index(_UNWRITTEN, 1)
+            later[own] = rows[start + 1 : start + num_written]
         return later
 
     def _result(
@@ -232,6 +234,6 @@ def _rows_of(masks: npt.NDArray[np.int32]) -> list[memoryview]:
 
 def _take_bit(mask: memoryview, token: int) -> bool:
     """Clears the token's bit, and says whether it was set."""
-    bit = mask[token // 8] & 1 << token % 8
-    mask[token // 8] ^= bit
-    return bool(bit)
+    if bit := mask[token // 8] & 1 << token % 8:
+        mask[token // 8] ^= bit
+    return bit != 0
