@@ -15,6 +15,7 @@ from qdequant.files.model import read_model
 from qdequant.formats import find_format
 from qdequant.kvcache import shapes
 from qdequant.kvcache.plans import is_chained
+from qdequant.kvcache.rewind import rewind_source
 from qdequant.kvcache.rope import RopeLayout
 from qdequant.kvcache.sources import attend_source, rope_source, store_source
 from qdequant.kvcache.variant import Side, Variant
@@ -80,6 +81,7 @@ ATTEND_SHAPES = {
     "decode": functools.partial(shapes.decode_shape, column_tiles=1, fresh=False),
     "decode of 16 columns": functools.partial(shapes.decode_shape, column_tiles=2, fresh=False),
     "decode with k=": functools.partial(shapes.decode_shape, column_tiles=2, fresh=True),
+    "decode of drafts": lambda gpu, variant: shapes.decode_shape(gpu, variant, 2, False, variant.ring_tile_bytes > 0),
     "prefill": functools.partial(shapes.prefill_shape, fresh=False),
     "prefill with k=": functools.partial(shapes.prefill_shape, fresh=True),
     "prefill of a short context": functools.partial(shapes.prefill_shape, fresh=True, has_short_context=True),
@@ -135,6 +137,7 @@ FROM_AMPERE = {
         f"{name}, {kernel}": functools.partial(cache_sources, variant, kernel)
         for (name, variant), kernel in itertools.product(VARIANTS.items(), ["store", "rope", *ATTEND_SHAPES])
     },
+    "rewind": lambda gpu: {rewind_source()},
     "sample model": sample_model_sources,
     "delta rule, decode": delta_decoding_sources,
     "usual model": functools.partial(
@@ -165,6 +168,7 @@ SAMPLE = [
     ("128 at 8 bits, prefill with k=", "sm_90"),
     ("128 at 4 bits, decode", "sm_80"),
     ("latent, decode of 16 columns", "sm_100"),
+    ("rewind", "sm_90"),
     ("sample model", "sm_120"),
     ("delta rule, decode", "sm_90"),
     ("BF16", "sm_75"),

@@ -46,7 +46,7 @@ DEVICE void with_task(const AttendParameters& given, Visit visit) {
                              int(group_size), given.window, given.lookahead, entry.first_row, work.head * group_size,
                              first_new_position(entry)};
     if (columns.count <= 0) return;
-    const VisibleRange view(columns, entry);
+    const VisibleRange view(columns, entry, given.ring_rows);
     const int length = view.end - view.begin;
     const int parts = length < SHORTEST_SPLIT ? 1 : min(min(work.parts, given.max_parts), length / SHORTEST_PART);
     if (work.part >= parts) return;

@@ -54,17 +54,23 @@ struct Columns {
 //
 //   begin         old_begin           recent_begin    fresh_begin             end
 //     | sink tokens |        pages         |     ring      | the step's own rows |
+//
+// With RING_BY_ROW, a column takes only its own `ring_rows` newest positions from the ring. The pages then reach on to
+// `old_end`, and each column sees a position past `recent_begin` in just one of the two stretches.
 struct VisibleRange {
-    int begin, old_begin, recent_begin, fresh_begin, end;
+    int begin, old_begin, recent_begin, old_end, fresh_begin, end;
     int common_begin, common_end;  // of the positions that every column sees
+    int ring_rows;
 
-    DEVICE VisibleRange(const Columns& columns, const Entry& entry) {
+    DEVICE VisibleRange(const Columns& columns, const Entry& entry, int ring_rows) : ring_rows(ring_rows) {
         const int earliest = columns.position(0), latest = columns.position(columns.count - 1);
         begin = max(earliest + 1 - columns.window, 0);
         end = min(latest + 1 + columns.lookahead, int(entry.length));
         fresh_begin = FRESH ? max(columns.first_position, begin) : end;
         old_begin = HAS_SINK_TOKENS ? min(max(SINK_TOKENS, begin), fresh_begin) : begin;
         recent_begin = HAS_RING ? min(max(int(entry.recent_start), old_begin), fresh_begin) : fresh_begin;
+        if constexpr (RING_BY_ROW) recent_begin = max(recent_begin, earliest + 1 - ring_rows);
+        old_end = RING_BY_ROW ? max(recent_begin, latest + 1 - ring_rows) : recent_begin;
         common_begin = latest + 1 - columns.window;
         common_end = earliest + 1 + columns.lookahead;
     }

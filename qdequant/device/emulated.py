@@ -167,6 +167,8 @@ class _EmulatedMemory(DeviceMemory):
             module.write_symbol(symbol, data)
             module.targets = {f"{symbol}'s array {i}": array for i, array in enumerate(targets)}
 
+    copy_to_constant = write_constant
+
     def copy(self, target: Array, source: Array) -> None:
         assert self.is_contiguous(target)
         assert self.is_contiguous(source)

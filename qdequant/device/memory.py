@@ -53,6 +53,12 @@ class DeviceMemory(ABC):
         """
 
     @abstractmethod
+    def copy_to_constant(
+        self, modules: Sequence[Module], symbol: str, data: Array, targets: Sequence[Array] = ()
+    ) -> None:
+        """As `write_constant`, from a C-contiguous array on the device."""
+
+    @abstractmethod
     def copy(self, target: Array, source: Array) -> None:
         """Copies between C-contiguous device arrays of one size, in stream order and with no kernel to compile."""
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from qdequant.arguments import integer
 from qdequant.errors import CacheFullError
-from qdequant.kvcache.layout import MAX_ROLLBACK, CacheLayout
+from qdequant.kvcache.layout import LONGEST_FETCH, MAX_ROLLBACK, CacheLayout
 from qdequant.kvcache.page_lists import PageList
 from qdequant.kvcache.pools import FixedShares, PageCopy, SharedPool
 from qdequant.kvcache.sequences import Growth, SequenceExtent, SequenceHandle, SequenceState
@@ -13,8 +13,8 @@ from qdequant.kvcache.variant import SINK_TOKENS
 
 _EMPTY = SequenceExtent(0, 0, 0)
 
-Undo = list[tuple[SequenceState, int, int, list[PageList]]]
-"""What `undo` restores: sequences, each with its length, `recent_start` and pages."""
+Undo = list[tuple[SequenceState, int, int, list[PageList], tuple[int, ...]]]
+"""What `undo` restores: sequences, each with its length, `recent_start`, pages and drafts."""
 
 
 class Allocator:
@@ -74,11 +74,11 @@ class Allocator:
 
     def earlier_length(self, state: SequenceState, length: object) -> int:
         """Returns `length`, after checking that the sequence can be rolled back to it."""
-        length, window = integer(length, "length", 0, state.length), self.layout.narrowest_window
+        length, window = integer(length, "length", 0, state.sure_length), self.layout.narrowest_window
         has_lost_positions = window is not None and state.floor > window
         if has_lost_positions and 0 < length < state.floor:
             raise ValueError(
-                f"length must be 0 or from {state.floor} to {state.length}, found {length}, "
+                f"length must be 0 or from {state.floor} to {state.sure_length}, found {length}, "
                 f"whose window of {window} positions is gone"
             )
         return length
@@ -111,7 +111,7 @@ class Allocator:
         """Lets go of the pages that no window needs any more. The step before must have ended."""
         self._is_torn = True
         for state in self._lagging:
-            state.floor = max(state.floor, state.length - MAX_ROLLBACK)
+            state.floor = max(state.floor, state.length - state.unverified - MAX_ROLLBACK)
             self._trim(state)
         self._lagging = set()
         self._is_torn = False
@@ -133,32 +133,52 @@ class Allocator:
             self.pools[index].recount(self.states.values())
         self._is_torn = False
 
-    def grow(self, growth: Growth) -> list[PageCopy]:
-        """Lengthens the sequences, after `check_room` and `slide_windows`. Returns the copies to make."""
+    def grow(self, growth: Growth, has_drafts: bool) -> list[PageCopy]:
+        """Lengthens the sequences, after `check_room` and `slide_windows`. Returns the copies to make.
+
+        With `has_drafts`, all of a sequence's new rows but the first are unverified.
+        """
         self._is_torn = True
         copies, ring_rows = [copy for pool in self.pools for copy in pool.grow(growth)], self.layout.ring_rows
         for state, count in growth:
-            state.length = length = state.length + count
-            if length - ring_rows > state.recent_start:
-                state.recent_start = length - ring_rows
+            state.length += count
+            if has_drafts:
+                state.drafts += (count - 1,)
+                state.unverified += count - 1
+            if (recent_start := state.length - state.unverified - ring_rows) > state.recent_start:
+                state.recent_start = recent_start
         if self.layout.narrowest_window:
             self._lagging.update(state for state, _ in growth)
         self._is_torn = False
         return copies
 
+    def verify(self, state: SequenceState, num_rejected: int) -> None:
+        """Settles the sequence's oldest unverified step."""
+        self._is_torn = True
+        room = -state.length % LONGEST_FETCH
+        state.length -= num_rejected
+        state.unverified, state.drafts = state.unverified - state.drafts[0], state.drafts[1:]
+        state.recent_start = max(state.recent_start, state.sure_length - self.layout.ring_rows)
+        if room + num_rejected >= LONGEST_FETCH:  # or else no page of any size has become empty
+            self._trim(state)
+        if self.layout.narrowest_window:
+            self._lagging.add(state)
+        self._is_torn = False
+
     def undo_of(self, growth: Growth) -> Undo:
-        return [(state, state.length, state.recent_start, state.pages[:]) for state, _ in growth]
+        return [(state, state.length, state.recent_start, state.pages[:], state.drafts) for state, _ in growth]
 
     def undo(self, before: Undo) -> None:
         """Takes back all or part of a `grow`."""
         self._is_torn = True
-        for state, length, recent_start, pages in before:
+        for state, length, recent_start, pages, drafts in before:
             state.length, state.recent_start, state.pages = length, recent_start, pages
+            state.drafts, state.unverified = drafts, sum(drafts)
         self._recount()
 
     def truncate(self, state: SequenceState, length: int) -> None:
         self._is_torn = True
-        state.length = length
+        state.length, state.drafts, state.unverified = length, (), 0
         self._trim(state)
         self._is_torn = False
 
@@ -183,7 +203,7 @@ class Allocator:
         """The pages that `slide_windows` would release in the first pool."""
         if (pool := self.pools[0]).group.window is not None:
             for state in self._lagging:
-                yield from state.pages[0].between(*pool.indices(state.length - MAX_ROLLBACK, state.length))[1]
+                yield from state.pages[0].between(*pool.indices(state.sure_length - MAX_ROLLBACK, state.length))[1]
 
     def _check_free_slot(self) -> None:
         self._mend()

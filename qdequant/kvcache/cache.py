@@ -14,8 +14,8 @@ from qdequant.dtypes import float_type
 from qdequant.kvcache import checks, export_format, records
 from qdequant.kvcache.allocator import Allocator
 from qdequant.kvcache.launcher import NO_FRESH_ROWS, CacheLauncher
-from qdequant.kvcache.layout import FEW_ROWS, CacheLayout
-from qdequant.kvcache.modules import Modules
+from qdequant.kvcache.layout import CacheLayout
+from qdequant.kvcache.modules import Modules, Patch
 from qdequant.kvcache.sequences import Growth, SequenceHandle
 from qdequant.kvcache.settings import CacheSettings
 from qdequant.kvcache.storage import Storage
@@ -47,6 +47,9 @@ class KVCache:
         page_size: A power of two from 64 to 4,096.
         paged: If false, each sequence owns a contiguous `capacity // max_sequences` positions.
     """
+
+    _max_drafts = 0
+    """Only a `ModelCache` has steps with drafts."""
 
     @breaks_torch_graph
     def __init__(
@@ -85,7 +88,7 @@ class KVCache:
             latent=latent,
             center=center,
         )
-        self._layout = layout = CacheLayout(self._settings)
+        self._layout = layout = CacheLayout(self._settings, self._max_drafts)
         self._backend = backend = get_backend()
         gpu = backend.driver.properties()
         gpu.require(AMPERE, "KVCache")
@@ -345,7 +348,7 @@ class KVCache:
     @breaks_torch_graph
     def _start_as_fork(self, sequence: SequenceHandle, of: SequenceHandle, length: int | None, stream: object) -> None:
         parent = self._allocator.state(of)
-        length = parent.length if length is None else self._allocator.earlier_length(parent, length)
+        length = self._allocator.earlier_length(parent, parent.length if length is None else length)
         with self._backend.driver.scope(stream, self._anchor):
             self._refuse_capture("fork")
             copies = self._allocator.fork(sequence, parent, length)
@@ -366,7 +369,7 @@ class KVCache:
             self._write_tables([])  # a stale graph must not find overflow pages that have moved
             records.upload(self._backend, self._layout, self._storage, state, payload)
 
-    def _start_step(self, growth: Growth, step: StepCounts, stream: object) -> None:
+    def _start_step(self, growth: Growth, step: StepCounts, stream: object, patch: Patch | None = None) -> None:
         before = None
         try:
             with self._backend.driver.scope(stream, self._anchor):
@@ -375,10 +378,10 @@ class KVCache:
                 self._step = None
                 self._slide_windows()
                 before = self._allocator.undo_of(growth)
-                copies = self._allocator.grow(growth)
+                copies = self._allocator.grow(growth, step.drafts > 0)
                 self._fit_overflow()
                 self._storage.copy_pages(copies)
-                self._write_tables(growth, step)
+                self._write_tables(growth, step, patch)
             self._growth, self._step = growth, step
         except BaseException:
             if before is not None:
@@ -396,11 +399,11 @@ class KVCache:
         if self._layout.narrowest_window:
             self._storage.fit_overflow(pool.overflow_pages() for pool in self._allocator.pools)
 
-    def _write_tables(self, growth: Growth, step: StepCounts = _NO_STEP) -> None:
+    def _write_tables(self, growth: Growth, step: StepCounts = _NO_STEP, patch: Patch | None = None) -> None:
         overflow = self._storage.overflow
         addresses = [self._backend.memory.address(pages) for pages in overflow]
-        tables = self._tables.encode(growth, addresses, 1 if step.is_padded else FEW_ROWS)
-        self._modules.write_tables(tables, overflow[:], self._idle_sources(step))
+        tables = self._tables.encode(growth, addresses, step)
+        self._modules.write_tables(tables, overflow[:], self._idle_sources(step), patch)
 
     def _idle_sources(self, step: StepCounts) -> Collection[str]:
         """The sources whose kernels the step will not run. Here none: a caller's graph may replay any after a plan."""

@@ -145,6 +145,7 @@ class CacheLauncher:
             "softcap": scoring.softcap,
             "window": scoring.window,
             "lookahead": 0 if scoring.causal else MAX_LENGTH,
+            "ring_rows": self._layout.ring_rows,
         }
         for plan, kernel in launches:
             parameters["published"] = self._storage.workspace(plan.published_bytes) if plan.published_bytes else None

@@ -12,6 +12,8 @@ FEW_ROWS = 8
 """A sequence with more rows than this in a step is a prefill."""
 MAX_ROLLBACK = 64
 """The positions that `truncate` can always take off a sequence with a window."""
+MAX_UNVERIFIED_STEPS = 2
+"""The steps with drafts that a sequence may have before the host learns the outcome of the first."""
 
 _USUAL_PREFILL = 512  # rows that a window's pool has room for
 
@@ -27,11 +29,12 @@ class LayerGroup(NamedTuple):
     """The pages in the pool. For a long step, a group with a window may need overflow pages too."""
     share: int
     """The consecutive pages that each sequence owns, or 0 if it takes them as it grows."""
+    max_drafts: int
 
     @property
     def window_pages(self) -> int:
         """The most pages that a decoding sequence holds in a group with a window."""
-        return ceil_div((self.window or 0) + MAX_ROLLBACK + FEW_ROWS, self.page_size) + 1
+        return ceil_div((self.window or 0) + MAX_ROLLBACK + self.max_drafts + FEW_ROWS, self.page_size) + 1
 
     def window_start(self, length: int) -> int:
         """The first position that a sequence of that length must hold."""
@@ -49,8 +52,8 @@ class LayerLocation(NamedTuple):
 class CacheLayout:
     """The sizes and offsets of pages and slots. A slot has a sequence's sink tokens and rings, for all layers."""
 
-    def __init__(self, settings: CacheSettings) -> None:
-        self.settings, self.layers = settings, settings.layers
+    def __init__(self, settings: CacheSettings, max_drafts: int = 0) -> None:
+        self.settings, self.layers, self.max_drafts = settings, settings.layers, max_drafts
         # The widest window comes first. It holds the most pages, so only that group can run out.
         kinds = sorted({(layer.window, layer.kv_heads) for layer in self.layers}, key=_widest_first)
         self.narrowest_window = kinds[-1][0]
@@ -59,7 +62,9 @@ class CacheLayout:
         has_rings = any(layer.variant.ring_tile_bytes for layer in self.layers)
         self.ring_rows = min(settings.recent, self.max_length) if has_rings else 0
         """How many of a sequence's newest positions are read from its ring."""
-        self.ring_tiles = round_up(self.ring_rows, LONGEST_FETCH) // TILE
+        # Drafts must not overwrite the rows that are recent again once they are rejected.
+        spare_rows = MAX_UNVERIFIED_STEPS * max_drafts if has_rings else 0
+        self.ring_tiles = round_up(self.ring_rows + spare_rows, LONGEST_FETCH) // TILE
 
         self.groups = [self._empty_group(*kind) for kind in kinds]
         self.locations: list[LayerLocation] = []
@@ -81,9 +86,11 @@ class CacheLayout:
             # A size that divides a sequence's share, so that no share is rounded up to `page_size`.
             positions = round_up(self.max_length, LONGEST_FETCH)
             size = min(size, positions & -positions)
-            return LayerGroup(window, kv_heads, size, 0, sequences * positions // size, positions // size)
+            return LayerGroup(
+                window, kv_heads, size, 0, sequences * positions // size, positions // size, self.max_drafts
+            )
         pages = settings.capacity // size + (0 if settings.paged else sequences)  # a share may end inside a page
-        group = LayerGroup(window, kv_heads, size, 0, pages, 0)
+        group = LayerGroup(window, kv_heads, size, 0, pages, 0, self.max_drafts)
         if window is None:
             return group
         return group._replace(pool_pages=min(pages, sequences * group.window_pages + ceil_div(_USUAL_PREFILL, size)))

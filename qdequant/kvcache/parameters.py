@@ -89,4 +89,14 @@ ATTEND = Struct(
     lookahead=np.int32,
     max_parts=np.int32,
     first_span=np.uint32,
+    ring_rows=np.int32,
+)
+
+REWIND = Struct(
+    "RewindParameters",
+    tables=pointer("unsigned char"),
+    rejected=pointer("const int"),
+    rejected_stride=np.int32,  # in values
+    places_at=np.uint32,  # past the tables: for each entry, an index into `rejected`, or `NO_PLACE`
+    ring_rows=np.int32,
 )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from qdequant.device import HOPPER, MAX_GRID_HEIGHT, Geometry, Properties
 from qdequant.device.driver import Dimensions
 from qdequant.kvcache import shapes
+from qdequant.kvcache.layout import FEW_ROWS
 from qdequant.kvcache.settings import LayerSpec
 from qdequant.kvcache.shapes import COLUMN_TILE, AttendShape
 from qdequant.kvcache.spans import MAX_PARTS, Splitter
@@ -49,7 +50,8 @@ def is_chained(gpu: Properties) -> bool:
 
 def plan_append(gpu: Properties, layer: LayerSpec, step: StepCounts, group_size: int = 0) -> list[StorePlan]:
     """With a `group_size`, the launches are rope.cu's, which also take so many query heads for each K/V head."""
-    if step.rows < _BULK_ROWS or step.rows == step.short_entries:  # in decoding, each row has its own sink tokens
+    # In decoding, entries are so many that a launch for their sink tokens would take about as many blocks again.
+    if step.rows < _BULK_ROWS or step.rows == step.short_entries or step.drafts:
         return [_store_plan("append_few", gpu, layer, step.rows, group_size, is_bulk=False)]
     block_rows = max(_block_rows(side, is_bulk=False) for side in layer.variant.stored)  # for each entry
     entries = step.short_entries + step.prefills
@@ -70,6 +72,11 @@ def plan_attend(gpu: Properties, layer: LayerSpec, queries: Queries, step: StepC
     """A launch for the prefills and one for the other entries, where there are any."""
     prefills = [_prefills(gpu, layer, queries, step)] if step.prefills else []
     return [*prefills, *_decoding(gpu, layer, queries, step)] if step.short_entries else prefills
+
+
+def column_blocks(gpu: Properties, layer: LayerSpec, queries: Queries, step: StepCounts) -> int:
+    """The blocks that share out the columns of a short entry's K/V head. They run together, and so meet in the L2."""
+    return ceil_div(step.short_rows * queries.group_size, _decode_shape(gpu, layer, queries, step).columns)
 
 
 def _store_plan(
@@ -98,19 +105,24 @@ def _prefills(gpu: Properties, layer: LayerSpec, queries: Queries, step: StepCou
     return _attend_plan(gpu, layer.variant, shape, (blocks, 1, parts), blocks * parts if parts > 1 else 0)
 
 
+def _decode_shape(gpu: Properties, layer: LayerSpec, queries: Queries, step: StepCounts) -> AttendShape:
+    ring_by_row = step.drafts > 0 and layer.variant.ring_tile_bytes > 0
+    rows = FEW_ROWS if ring_by_row else step.short_rows  # so that one kernel serves any number of drafts
+    column_tiles = 1 if rows * queries.group_size <= COLUMN_TILE else 2
+    return shapes.decode_shape(gpu, layer.variant, column_tiles, queries.fresh and not step.is_padded, ring_by_row)
+
+
 def _decoding(gpu: Properties, layer: LayerSpec, queries: Queries, step: StepCounts) -> Iterator[AttendPlan]:
-    columns, splitter = step.short_rows * queries.group_size, Splitter(gpu.multiprocessors, layer.kv_heads)
-    is_fresh = queries.fresh and not step.is_padded
-    shape = shapes.decode_shape(gpu, layer.variant, 1 if columns <= COLUMN_TILE else 2, is_fresh)
-    column_blocks = ceil_div(columns, shape.columns)
+    shape, blocks = _decode_shape(gpu, layer, queries, step), column_blocks(gpu, layer, queries, step)
+    splitter = Splitter(gpu.multiprocessors, layer.kv_heads * step.blocks_per_head)
     spans = step.short_entries + splitter.budget(step.short_entries)
     split_spans = min(spans, splitter.largest_budget)  # of any plan, since a graph may replay after any
     # Left to itself, the GPU puts two of a single wave's blocks on some multiprocessors, and all wait for those.
-    is_one_wave = column_blocks == 1 and splitter.fills_one_wave(step.short_entries)
+    is_one_wave = blocks == step.blocks_per_head and splitter.fills_one_wave(step.short_entries)
     alone = gpu.shared_bytes_per_multiprocessor // 2 if is_one_wave else 0
     for first in range(0, spans, MAX_GRID_HEIGHT):  # the spans that are split come first, and so in one launch
-        grid = column_blocks, layer.kv_heads, min(spans - first, MAX_GRID_HEIGHT)
-        plan = _attend_plan(gpu, layer.variant, shape, grid, column_blocks * layer.kv_heads * split_spans, alone)
+        grid = blocks, layer.kv_heads, min(spans - first, MAX_GRID_HEIGHT)
+        plan = _attend_plan(gpu, layer.variant, shape, grid, blocks * layer.kv_heads * split_spans, alone)
         yield plan._replace(first_span=first)
         if shape.merges_apart and plan.published_bytes and not first:
             geometry = plan.geometry._replace(grid=(*grid[:2], min(grid[2], split_spans)))

@@ -92,8 +92,9 @@ class SharedPool(Pool):
         (copying, extending), copies = self._demand(growth), []
         for state in copying:
             pages = state.pages[self.index]
-            copies.append(copy := PageCopy(self.index, pages.ids[-1], self._take()))
-            state.pages[self.index] = PageList(pages.first, (*pages.ids[:-1], copy.target))
+            at = state.sure_length // self.group.page_size - pages.first
+            copies.append(copy := PageCopy(self.index, pages.ids[at], self._take()))
+            state.pages[self.index] = PageList(pages.first, (*pages.ids[:at], copy.target, *pages.ids[at + 1 :]))
             self.release([copy.source])
         for state, count in extending:
             pages = state.pages[self.index]
@@ -137,15 +138,18 @@ class SharedPool(Pool):
         return list(itertools.compress(itertools.count(first), self._owners[first:]))
 
     def _demand(self, growth: Growth) -> tuple[Collection[SequenceState], Growth]:
-        """The sequences that must copy their last page; and those that need new ones, with how many."""
+        """The sequences that must copy a page; and those that need new ones, with how many.
+
+        A step may write from the sure length on. No fork is longer than that, so no later page is shared.
+        """
         size, owners, index = self.group.page_size, self._owners, self.index
         leaving: dict[int, int] = {}
         copying, extending = [], []
         for state, count in growth:
-            room = -state.length % size
-            if room and owners[last := state.pages[index].ids[-1]] > 1:
-                leaving[last] = leaving.get(last, 0) + 1
-                if leaving[last] < owners[last]:  # the last owner keeps the page
+            room, sure, pages = -state.length % size, state.length - state.unverified, state.pages[index]
+            if sure % size and owners[page := pages.ids[sure // size - pages.first]] > 1:
+                leaving[page] = leaving.get(page, 0) + 1
+                if leaving[page] < owners[page]:  # the last owner keeps the page
                     copying.append(state)
             if count > room:
                 extending.append((state, ceil_div(count - room, size)))

@@ -35,7 +35,7 @@ class SequenceExtent(NamedTuple):
 
 
 class SequenceState:
-    __slots__ = ("floor", "length", "marks_uncentered", "pages", "recent_start", "slot")
+    __slots__ = ("drafts", "floor", "length", "marks_uncentered", "pages", "recent_start", "slot", "unverified")
 
     def __init__(self, slot: int, groups: int) -> None:
         self.slot = slot
@@ -46,6 +46,15 @@ class SequenceState:
         self.marks_uncentered = True
         """Whether a scale's lowest bit marks a group that is not centred. Version 1 of the export has no such marks."""
         self.pages = [PageList()] * groups
+        self.drafts: tuple[int, ...] = ()
+        """How many drafts it had in each step whose outcome is still unknown, oldest first."""
+        self.unverified = 0
+        """Their sum, by which `length` may yet shrink."""
+
+    @property
+    def sure_length(self) -> int:
+        """The positions that hold accepted rows, whatever the outcomes."""
+        return self.length - self.unverified
 
     @property
     def extent(self) -> SequenceExtent:

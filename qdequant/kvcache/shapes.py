@@ -26,6 +26,8 @@ class AttendShape(ABC):
     prefills: bool
     fresh: bool
     """Whether the step's own rows come from `attend`'s arguments."""
+    ring_by_row: bool = False
+    """Whether each of an entry's rows has its own `recent_start`, as if it were the last."""
     teams: int = 1
     stages: int = 2
     blocks_per_sm: int = 1
@@ -111,10 +113,14 @@ class WgmmaShape(AttendShape):
 
 
 @functools.cache
-def decode_shape(gpu: Properties, variant: Variant, column_tiles: int, fresh: bool) -> AttendShape:
+def decode_shape(
+    gpu: Properties, variant: Variant, column_tiles: int, fresh: bool, ring_by_row: bool = False
+) -> AttendShape:
     """The shape for decoding: teams that each stream their own positions, and never wait for one another."""
     step_tiles = 2 if variant.page_tile_bytes <= _SMALL_TILE_BYTES else 1
-    shape = MmaShape(prefills=False, fresh=fresh, column_tiles=column_tiles, step_tiles=step_tiles)
+    shape = MmaShape(
+        prefills=False, fresh=fresh, ring_by_row=ring_by_row, column_tiles=column_tiles, step_tiles=step_tiles
+    )
     if _widest(variant) <= _WIDE_ROW:
         return _first_to_fit((replace(shape, teams=teams) for teams in (8, 4, 2)), gpu, variant)
     shape = replace(shape, merges_apart=True)

@@ -11,10 +11,10 @@ _SPANS_TO_SPARE = 8  # with this many to a sequence, rounding its share down cos
 
 
 class Splitter:
-    """A span is one part of one sequence, and takes a block for each K/V head. A wave of them fills the GPU once."""
+    """A span is one part of one sequence, and takes `blocks_per_span` blocks. A wave of them fills the GPU once."""
 
-    def __init__(self, multiprocessors: int, kv_heads: int) -> None:
-        self._wave = max(multiprocessors // kv_heads, 1)
+    def __init__(self, multiprocessors: int, blocks_per_span: int) -> None:
+        self._wave = max(multiprocessors // blocks_per_span, 1)
         self.largest_budget = _FINE_WAVES * self._wave
 
     def budget(self, sequences: int) -> int:

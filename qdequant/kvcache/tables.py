@@ -1,5 +1,6 @@
 """A step as the bytes of a constant bank."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -41,7 +42,7 @@ _ENTRY = Struct(
     first_row=np.uint32,
     rows=np.uint32,
     length=np.uint32,  # with those rows
-    recent_start=np.uint32,
+    recent_start=np.uint32,  # in a step with drafts, that of the first row
     slot=np.uint32,
     directory_at=np.int32,
     uncentered_bit=np.uint32,
@@ -67,10 +68,18 @@ class StepCounts(NamedTuple):
     is_padded: bool = False
     """Whether these numbers are only upper bounds, so that one graph serves many steps of a `Model`.
 
-    Only entries of one row are short then, and they never see their own row unquantized. That leaves few kernels.
+    Only entries of one row, or of one row and its drafts, are short then, and they never see their own rows
+    unquantized. That leaves few kernels.
     """
     has_short_context: bool = False
     """Whether its prefills see only a few hundred positions. It chooses a kernel, which is right for any length."""
+    blocks_per_head: int = 1
+    """The blocks that a span is expected to take for each K/V head. The more they are, the fewer spans fill the GPU."""
+
+    @property
+    def drafts(self) -> int:
+        """The most unverified rows that an entry has."""
+        return self.short_rows - 1 if self.is_padded else 0
 
     @classmethod
     def of(cls, counts: list[int], padding: int) -> "StepCounts":
@@ -86,12 +95,12 @@ class Tables:
 
     def __init__(self, layout: CacheLayout, multiprocessors: int) -> None:
         self._groups = layout.groups
-        self._splitters = [Splitter(multiprocessors, group.kv_heads) for group in layout.groups]
+        self._splitter = functools.cache(functools.partial(Splitter, multiprocessors))
         self._directories = [Directories.of(0, [])] * len(layout.groups)
 
-    def encode(self, growth: Growth, overflow: Sequence[int], few_rows: int = FEW_ROWS) -> bytearray:
+    def encode(self, growth: Growth, overflow: Sequence[int], step: StepCounts) -> bytearray:
         """The tables for sequences that have just grown, with `spill` at 0. `overflow` has each group's address."""
-        counts = [count for _, count in growth]
+        counts, few_rows = [count for _, count in growth], step.short_rows if step.is_padded else FEW_ROWS
         rows, prefills, prefill_rows = sum(counts), [], 0
         for i in [i for i, count in enumerate(counts) if count > few_rows]:
             prefills.append(_PREFILL.packer.pack(i, prefill_rows))
@@ -100,18 +109,19 @@ class Tables:
         tables = bytearray(prefills_at) + b"".join(prefills)
         _HEADER.packer.pack_into(tables, 0, 0, rows, len(growth), len(prefills), prefills_at)
         for group, address in enumerate(overflow):
-            spans_at, spans = len(tables), self._spans(group, growth, few_rows)
+            spans_at, spans = len(tables), self._spans(group, growth, few_rows, step.blocks_per_head)
             tables += b"".join(spans)
             section_at = _HEADER.size + group * _SECTION.size
             _SECTION.packer.pack_into(tables, section_at, address, len(spans), spans_at, len(tables))
             tables += self._entries(group, growth, len(tables))
         return tables
 
-    def _spans(self, group: int, growth: Growth, few_rows: int) -> list[bytes]:
+    def _spans(self, group: int, growth: Growth, few_rows: int, blocks_per_head: int) -> list[bytes]:
         seen = {i: state.length for i, (state, count) in enumerate(growth) if count <= few_rows}
         if window := self._groups[group].window:
             seen = {i: min(length, window) for i, length in seen.items()}
-        return list(itertools.starmap(_SPAN.packer.pack, self._splitters[group].split(seen)))
+        splitter = self._splitter(self._groups[group].kv_heads * blocks_per_head)
+        return list(itertools.starmap(_SPAN.packer.pack, splitter.split(seen)))
 
     def _entries(self, group: int, growth: Growth, start: int) -> bytes:
         pages = start + len(growth) * _ENTRY.size, [state.pages[group] for state, _ in growth]

@@ -44,7 +44,7 @@ struct MmaLoop : TeamMemory<(COLUMN_WARPS > 1), (SLICES > 1)> {
         wait_for_copies<1>();  // for the centres, and not yet for the first step
         __syncthreads();
 
-        MmaAttention attention(queries, task.columns, task.scoring, centers, exchange());
+        MmaAttention attention(queries, task, centers, exchange());
         const auto walk = [&]<typename R>(const R& run) {
 #pragma unroll 1
             for (const int end_step = run.end_step(); step < end_step; step += stride) {

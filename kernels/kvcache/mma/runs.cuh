@@ -2,8 +2,15 @@
 #pragma once
 #include "teams.cuh"
 
+enum class Stretch { SINK, OLD, RECENT, OWN };
+
+// The ages at which a column sees a position: how far its own lies past that one.
+struct Ages {
+    int least, end;
+};
+
 // Positions [begin, end) in formats K and V, as steps of N tiles that are numbered from `first_step`.
-template <typename K, typename V, int N>
+template <Stretch STRETCH, typename K, typename V, int N>
 struct Run {
     using KeyFormat = K;
     using ValueFormat = V;
@@ -21,15 +28,23 @@ struct Run {
     DEVICE bool has(int position) const { return begin <= position && position < end; }
 
     DEVICE bool needs_mask(const VisibleRange& view, int position) const {
+        if (RING_BY_ROW && position < view.old_end && position + STEP > view.recent_begin) return true;
         return position < max(begin, view.common_begin) || position > min(end, view.common_end) - STEP;
+    }
+
+    static DEVICE Ages ages(const Columns& columns, const VisibleRange& view, int position) {
+        Ages ages = {-columns.lookahead, columns.window};
+        if (RING_BY_ROW && STRETCH == Stretch::OLD && position >= view.recent_begin) ages.least = view.ring_rows;
+        if (RING_BY_ROW && STRETCH == Stretch::RECENT) ages.end = min(ages.end, view.ring_rows);
+        return ages;
     }
 };
 
 // Steps of one tile keep the stages small where the tiles are wide, and few.
-using SinkTokenRun = Run<Keys::SinkTokens, Values::SinkTokens, 1>;
-using OldRun = Run<Keys::Old, Values::Old, STEP_TILES>;
-using RecentRun = Run<Keys::Recent, Values::Recent, 1>;
-using FreshRun = Run<Keys::Fresh, Values::Fresh, PREFILLS ? STEP_TILES : 1>;
+using SinkTokenRun = Run<Stretch::SINK, Keys::SinkTokens, Values::SinkTokens, 1>;
+using OldRun = Run<Stretch::OLD, Keys::Old, Values::Old, STEP_TILES>;
+using RecentRun = Run<Stretch::RECENT, Keys::Recent, Values::Recent, 1>;
+using FreshRun = Run<Stretch::OWN, Keys::Fresh, Values::Fresh, PREFILLS ? STEP_TILES : 1>;
 
 struct Runs {
     SinkTokenRun sink_tokens;
@@ -39,7 +54,7 @@ struct Runs {
 
     DEVICE Runs(const VisibleRange& view, u32 first_fresh_row)
         : sink_tokens(view.begin, view.old_begin, 0, view.begin),
-          old(view.old_begin, view.recent_begin, sink_tokens.end_step(), view.old_begin),
+          old(view.old_begin, view.old_end, sink_tokens.end_step(), view.old_begin),
           recent(view.recent_begin, view.fresh_begin, old.end_step(), view.recent_begin),
           fresh(view.fresh_begin, view.end, recent.end_step(), first_fresh_row) {}
 };

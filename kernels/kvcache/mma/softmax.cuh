@@ -24,9 +24,10 @@ struct Exchange {
 
 class MmaAttention {
 public:
-    DEVICE MmaAttention(const QueryFragments& queries, const Columns& columns, const Scoring& scoring,
-                        const Centers& centers, Exchange* exchange)
-        : queries(queries), columns(columns), scoring(scoring), centers(centers), exchange(exchange) {
+    DEVICE MmaAttention(const QueryFragments& queries, const BlockTask& task, const Centers& centers,
+                        Exchange* exchange)
+        : queries(queries), columns(task.columns), view(task.view), scoring(task.scoring), centers(centers),
+          exchange(exchange) {
 #pragma unroll
         for (auto& pair : reference) pair[0] = pair[1] = NO_SCORE;
     }
@@ -171,9 +172,10 @@ private:
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const int position = tile_position + half * HALF_TILE + lane_g();
+            const Ages ages = run.ages(columns, view, position);
             // Counted from the lane's first column, so that no register goes to the numbers of its others.
-            const int from = columns.first_at(position - columns.lookahead) - column(0, 0);
-            const int to = (run.has(position) ? columns.first_at(position + columns.window) : 0) - column(0, 0);
+            const int from = columns.first_at(position + ages.least) - column(0, 0);
+            const int to = (run.has(position) ? columns.first_at(position + ages.end) : 0) - column(0, 0);
 #pragma unroll
             for (int n = 0; n < COLUMN_TILES; ++n) {
 #pragma unroll
@@ -244,6 +246,7 @@ private:
 
     const QueryFragments& queries;
     const Columns& columns;
+    const VisibleRange& view;
     const Scoring& scoring;
     const Centers& centers;
     Exchange* const exchange;

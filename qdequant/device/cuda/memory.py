@@ -88,6 +88,11 @@ class CudaMemory(DeviceMemory):
     ) -> None:
         self._copy_from_host(data, [module.address_of(symbol) for module in modules])
 
+    def copy_to_constant(self, modules: Sequence[Any], symbol: str, data: Array, targets: Sequence[Array] = ()) -> None:
+        source, stream = data.data.ptr, cupy.cuda.get_current_stream().ptr
+        for module in modules:
+            runtime.memcpyAsync(module.address_of(symbol), source, data.nbytes, runtime.memcpyDeviceToDevice, stream)
+
     def copy(self, target: Array, source: Array) -> None:
         if source.nbytes:
             target.data.copy_from_device_async(source.data, source.nbytes)
