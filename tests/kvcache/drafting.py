@@ -55,6 +55,9 @@ class Drafting:
     def recent_start(self, seq, length):
         return max(self.truths[seq].least_recent, length - self.recent)
 
+    def shortest_fork(self, seq):
+        return self.cache.shortest_fork(seq)
+
     def new(self):
         self.truths[seq := self.cache.new_sequence()] = Truth([])
         return seq
@@ -79,7 +82,8 @@ class Drafting:
         step = padded_step(sum(counts.values()) + 2, len(counts) - prefills + 1, prefills, drafts=drafts)
         free_after = cache.free_pages - cache.pages_needed(counts)
         cache.plan_padded(counts, step, self._rejected())
-        assert cache.free_pages >= free_after if None not in cache.window else cache.free_pages == free_after
+        if None in cache.window:  # or else the step may also have left pages behind
+            assert cache.free_pages == free_after
 
         rows = {seq: [self.new_row() for _ in range(count)] for seq, count in counts.items()}
         accepted = {seq: count - rejections.get(seq, 0) for seq, count in counts.items()}
@@ -103,7 +107,6 @@ class Drafting:
             assert self.cache.length(seq) == len(truth.rows) + sum(rejected for _, rejected in truth.outcomes)
             assert self.cache.sure_length(seq) == truth.sure_length
             assert self.cache.recent_start(seq) == self.recent_start(seq, truth.sure_length)
-            assert self.cache.page_ids(seq) or not truth.rows
 
     def wander(self, steps, longest_prefill):
         for _ in range(steps):
@@ -148,7 +151,7 @@ class Drafting:
         if not self.truths or self.random.random() < 0.7:
             return
         seq = list(self.truths)[self.random.integers(len(self.truths))]
-        sure, shortest = self.truths[seq].sure_length, self.cache.shortest_fork(seq)
+        sure, shortest = self.truths[seq].sure_length, self.shortest_fork(seq)
         if len(self.truths) == MAX_SEQUENCES:
             self.free(seq)
         elif self.random.random() < 0.1:

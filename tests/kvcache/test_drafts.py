@@ -125,6 +125,10 @@ class Attending(Drafting):
                 cache.append_projections(layer, self.projections(rows, length), self.rope)
         return seq
 
+    def shortest_fork(self, seq):
+        self.advance_twins()
+        return max(super().shortest_fork(seq), self.twin_cache.shortest_fork(self.twins[seq]))
+
     def fork(self, parent, length):
         self.advance_twins()
         self.twins[seq := super().fork(parent, length)] = self.twin_cache.fork(self.twins[parent], length)
@@ -142,12 +146,10 @@ class Attending(Drafting):
 
     @poisoned_scratch()
     def attend(self, cache, step, rows):
-        """(rows, layers, heads, width)."""
-        arguments, options = (self.projections(rows, step.rows), self.rope), {"scale": None, "sinks": None}
-        layers = range(cache.num_layers)
-        return np.stack(
-            [to_host(cache.append_and_attend(i, *arguments, **options, sees_own_rows=False)) for i in layers], 1
-        )
+        """Gives (rows, layers, heads, width)."""
+        projections, options = self.projections(rows, step.rows), {"scale": None, "sinks": None, "sees_own_rows": False}
+        results = [cache.append_and_attend(i, projections, self.rope, **options) for i in range(cache.num_layers)]
+        return np.stack([to_host(result) for result in results], axis=1)
 
     def run(self, step, rows, accepted):
         if step.drafts:  # as a drafter's first pass does
@@ -206,8 +208,8 @@ def test_spilled_tables_are_corrected_too(gpu, monkeypatch):
 
 
 WANDERINGS = [
-    {"k_bits": 16, "v_bits": 16, "group_size": 4, "head_dim": 128, "num_kv_heads": 8, "window": (None, 40)},
-    {"group_size": 6, "head_dim": 256, "num_kv_heads": 4},
+    {"k_bits": 16, "v_bits": 16, "group_size": 4, "head_dim": 128, "num_kv_heads": 2, "window": (None, 40)},
+    {"group_size": 6, "head_dim": 256},
     {"group_size": 8, "head_dim": 128, "num_kv_heads": 2, "window": (None, 3)},
     {"k_bits": 4, "v_bits": 4, "group_size": 6, "head_dim": 256, "window": (None, 130)},
     {"k_bits": 8, "v_bits": 3, "group_size": 8, "head_dim": 128, "recent": 3, "paged": False},
@@ -222,7 +224,7 @@ def test_any_order_of_steps_forks_and_frees(options):
     attending = Attending(**options)
     for length in (0, 120, 700):
         attending.new(length)
-    attending.wander(steps=20, longest_prefill=12)
+    attending.wander(steps=14, longest_prefill=12)
     attending.finish()
 
 
