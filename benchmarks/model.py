@@ -13,6 +13,7 @@ from qdequant.device import Array, get_backend
 from qdequant.files.gguf_file import model_of
 from qdequant.models.building import build_decoder, read_config
 from qdequant.models.engine.batch import batch_of
+from qdequant.models.engine.history import History
 from qdequant.models.engine.request import Call, EngineRequest, SamplingParams, ScheduledRequest, token_array
 from qdequant.models.engine.runner import Runner
 from qdequant.models.engine.sampler import Sampler
@@ -45,7 +46,8 @@ class Scorer:
 
     def logits(self, setting: Setting, chunks: list[list[int]]) -> Array:
         count, length, vocab_size = len(chunks), len(chunks[0]), self._decoder.vocab_size
-        state, sampler = self._state(setting, count * length, count), Sampler(self._loader.kernels, vocab_size, count)
+        state, kernels = self._state(setting, count * length, count), self._loader.kernels
+        sampler = Sampler(kernels, vocab_size, History(kernels, vocab_size, count))
         runner = Runner(self._backend, self._decoder, sampler, state, Shapes(count, count * STEP))
         runner.sees_own_rows = False
         logits, requests = xp.empty((count, length, vocab_size), xp.float32), []

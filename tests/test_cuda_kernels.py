@@ -21,6 +21,8 @@ from qdequant.kvcache.sources import attend_source, rope_source, store_source
 from qdequant.kvcache.variant import Side, Variant
 from qdequant.models.building import build_decoder, read_config
 from qdequant.models.drafts import load_mtp
+from qdequant.models.engine.drafters import MtpDrafter, NgramDrafter
+from qdequant.models.engine.history import History
 from qdequant.models.engine.sampler import Sampler
 from qdequant.models.layers.delta_rule import DeltaRule, DeltaShape
 from qdequant.models.layers.kernels import Kernels
@@ -101,8 +103,9 @@ def sample_model_sources(gpu):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, pretending(**vars(gpu)):
         stored = read_model(samples.write("qwen35moe_mtp", Path(folder, "model.gguf")))
         decoder, loader = build_decoder(get_backend(), *read_config(stored))
-        load_mtp(loader, decoder, stored)
-        Sampler(loader.kernels, decoder.vocab_size, 1)
+        history = History(loader.kernels, decoder.vocab_size, 1, size=2**16)
+        MtpDrafter(loader.kernels, history, load_mtp(loader, decoder, stored))
+        NgramDrafter(loader.kernels, history)
     return loader.kernels.cuda_sources
 
 
@@ -116,7 +119,7 @@ def layer_sources(gpu, vocab_size, delta=None, **config):
         TopExperts(loader)
         if delta:
             DeltaRule(loader.kernels, delta)
-        Sampler(loader.kernels, vocab_size, 1)
+        Sampler(loader.kernels, vocab_size, mock.Mock())
     return loader.kernels.cuda_sources
 
 

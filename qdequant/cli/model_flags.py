@@ -111,6 +111,15 @@ def _add_model_flags(command: argparse.ArgumentParser, capacity_help: str) -> No
         help="compute a chat's whole history again in each turn",
     )
     add("--chat-template", metavar="FILE", type=_text_of_file, help="a Jinja template, in place of the model's own")
+    add(
+        "--speculate",
+        metavar="KIND",
+        type=lambda text: None if text == "none" else text,
+        choices=("auto", "draft", "mtp", "ngram", None),
+        default="auto",
+        help="what drafts tokens, which changes none: auto, draft, mtp, ngram or none; default: auto, while it pays",
+    )
+    add("--draft", metavar="FILE", help="a smaller model with the same vocabulary, or this one's MTP block")
 
 
 def _text_of_file(path: str) -> str:

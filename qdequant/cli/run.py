@@ -21,6 +21,7 @@ from qdequant.models.checkpoint.sampling_defaults import with_file_defaults
 from qdequant.models.completion import Completion
 from qdequant.models.model import Model
 from qdequant.models.request import Request
+from qdequant.models.speculation import Speculate
 from qdequant.models.text import Text
 
 Messages = list[dict[str, str]]
@@ -40,6 +41,8 @@ def run(
     k_bits: int,
     v_bits: int,
     prefix_cache: bool,
+    speculate: Speculate | None,
+    draft: str | None,
     chat_template: str | None = None,
     **sampling: Any,
 ) -> None:
@@ -69,6 +72,8 @@ def run(
                     v_bits=v_bits,
                     prefix_cache=prefix_cache,
                     chat_template=chat_template,
+                    speculate=speculate,
+                    draft=draft,
                     progress=sys.stderr.isatty(),
                 )
         speaker = _Speaker(functools.partial(model.submit, **sampling), context)
@@ -148,6 +153,8 @@ def _speeds(completion: Completion, arrivals: list[float], seconds: float) -> st
     line += f"decoding: {counted(len(arrivals), 'token')}"
     if arrivals and arrivals[-1] > arrivals[0]:
         line += f", {(len(arrivals) - 1) / (arrivals[-1] - arrivals[0]):,.1f} tokens/s"
+    if completion.drafted_tokens:
+        line += f"; {completion.accepted_tokens:,} of {counted(completion.drafted_tokens, 'draft')} accepted"
     return line
 
 

@@ -20,14 +20,16 @@ def read_config(stored: StoredModel) -> tuple[Config, StoredModel]:
     return Config(metadata, name), stored
 
 
-def build_decoder(backend: Backend, config: Config, stored: StoredModel) -> tuple[Decoder, LayerLoader]:
+def build_decoder(
+    backend: Backend, config: Config, stored: StoredModel, max_drafts: int = 0
+) -> tuple[Decoder, LayerLoader]:
     """Checks every tensor, and uploads none yet."""
     if is_only_mtp(config, stored):
         raise ValueError(
             f"{stored.path} must be a model, found only a block for multi-token prediction: "
             "give it as the draft of the model that it was made for"
         )
-    loader = LayerLoader(config, Weights(stored), Kernels(backend), StateShapes())
+    loader = LayerLoader(config, Weights(stored), Kernels(backend), StateShapes(max_drafts=max_drafts))
     return build_layers(loader), loader
 
 

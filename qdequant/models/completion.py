@@ -34,7 +34,7 @@ class Completion:
         cached_tokens: How much of the prompt was not computed again.
         logprobs: With the option `logprobs`, each token's log-probability.
         top_logprobs: With that option, the log-probabilities of the likeliest tokens in each one's place, by id.
-        drafted_tokens, accepted_tokens: Of speculative decoding, and 0 without it.
+        drafted_tokens, accepted_tokens: How many drafts the model has verified, and how many of those it kept.
         reasoning: In a chat, what the model reasoned, or None.
         tool_calls: In a chat, the calls in OpenAI's form.
         reasoning_tokens: How many of `tokens` went to reasoning.

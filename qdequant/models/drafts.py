@@ -27,8 +27,7 @@ def load_mtp(loader: LayerLoader, decoder: Decoder, stored: StoredModel) -> MtpB
         name.startswith(config.mtp_prefixes) for name in stored.tensors
     ):
         return None
-    with _uncounted(loader):
-        return _build_mtp(loader, stored, decoder, stored)
+    return _build_mtp(loader, stored, decoder, stored)
 
 
 def load_draft(
@@ -38,7 +37,7 @@ def load_draft(
 
     Either takes any of the target's tokens. A model's logits are for its own vocabulary, which may be padded otherwise.
     """
-    with _naming(draft), _uncounted(loader):
+    with _naming(draft):
         config, draft = read_config(draft)
         own = loader._replace(config=config, weights=Weights(draft))
         vocab_size, _ = own.weights.take(EMBEDDING, (None, config.hidden_size)).layout.shape
@@ -102,14 +101,6 @@ def _check_vocabulary(target: StoredModel, target_size: int, draft: StoredModel,
 def _require_same(what: str, target: StoredModel, expected: object, draft: StoredModel, found: object) -> None:
     if found != expected:
         raise ValueError(f"the draft {draft.path} must have the {what} of {target.path}, {expected}, found {found}")
-
-
-@contextlib.contextmanager
-def _uncounted(loader: LayerLoader) -> Iterator[None]:
-    """Keeps the layers that are built in the body out of `weights_per_token`."""
-    weights_per_token = loader.kernels.weights_per_token
-    yield
-    loader.kernels.weights_per_token = weights_per_token
 
 
 @contextlib.contextmanager

@@ -2,21 +2,28 @@
 
 import contextlib
 import functools
-from typing import Any
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from qdequant.device import Backend
+from qdequant.errors import FormatError
 from qdequant.files.model import StoredModel
+from qdequant.kvcache.model_cache import MAX_DRAFTS
+from qdequant.kvcache.settings import PerLayer
 from qdequant.models.building import build_decoder
 from qdequant.models.checkpoint.config import Config
 from qdequant.models.engine.engine import Engine
+from qdequant.models.engine.history import SMALLEST_SIZE, History
 from qdequant.models.engine.runner import Runner
 from qdequant.models.engine.sampler import Sampler
 from qdequant.models.engine.scheduler import Scheduler
 from qdequant.models.engine.shapes import MAX_STEP_ROWS, Shapes
 from qdequant.models.engine.state import PAGE_SIZE, StateStore
-from qdequant.models.layers.context import LayerLoader, StateShapes
+from qdequant.models.layers.context import StateShapes
 from qdequant.models.precompile import precompiling
-from qdequant.models.sizing import FEW_SLOTS, Costs, Limits, Sizes, fill_memory, for_capacity, step_bytes
+from qdequant.models.sizing import FEW_SLOTS, Costs, Limits, Sizes, choose_sizes, step_bytes
+from qdequant.models.speculation import Speculation, plan_drafter
 from qdequant.sizes import round_up
 from qdequant.tensor.packed import BYTE
 
@@ -25,38 +32,71 @@ _MIXED_STEP_PRODUCTS = 2**43
 _MIXED_STEP_ROWS = (256, 512, 1024, 2048)
 
 
-def load_engine(
-    backend: Backend,
-    config: Config,
-    stored: StoredModel,
-    limits: Limits,
-    stream: object,
-    progress: bool,
-    **cache_options: Any,
-) -> tuple[Engine, int, Sizes]:
-    """An engine that must run on `stream`, the vocabulary's size and the cache's. No step waits for a compiler."""
-    decoder, loader = build_decoder(backend, config, stored)
+class Loaded(NamedTuple):
+    engine: Engine
+    vocab_size: int
+    sizes: Sizes
+
+
+class Setup(NamedTuple):
+    backend: Backend
+    config: Config
+    stored: StoredModel
+    limits: Limits
+    cache_bits: Mapping[str, Any]
+    """`k_bits` and `v_bits`."""
+    stream: object
+    """The one that the engine must run on."""
+    progress: bool
+
+
+def load_engine(setup: Setup, speculation: Speculation) -> Loaded:
+    """No step waits for a compiler. Speculation that nobody asked for never keeps a model from loading."""
+    if speculation != Speculation("auto"):
+        return _load(setup, speculation)
     try:
-        sizes = _choose_sizes(backend, loader, decoder.vocab_size, limits, cache_options)
-        state = StateStore(backend, loader.states, *sizes, **cache_options)
+        return _load(setup, speculation)
+    except (MemoryError, FormatError, NotImplementedError) as error:
+        cause = str(error)
+    loaded = _load(setup, Speculation())  # once the first attempt's memory is free
+    warnings.warn(f"the model runs without speculation, which it failed to load with: {cause}", stacklevel=3)
+    return loaded
+
+
+def _load(setup: Setup, speculation: Speculation) -> Loaded:
+    backend, config, stored, limits, _, stream, progress = setup
+    decoder, loader = build_decoder(backend, config, stored, MAX_DRAFTS if speculation.kind else 0)
+    num_attending, mixed_scores = len(loader.states.attention), _mixed_step_scores(loader.states)
+    plan = plan_drafter(loader, decoder, stored, speculation) if speculation.kind else None
+    all_weights = [loader.weights, *([plan.weights] if plan and plan.weights else [])]
+    bits = {name: _with_drafter(own, name, num_attending, loader.states) for name, own in setup.cache_bits.items()}
+    step = step_bytes(config.hidden_size, decoder.vocab_size, loader.states)
+    try:
+        costs = _costs(backend, loader.states, sum(weights.nbytes for weights in all_weights), bits)
+        sizes = choose_sizes(limits, costs, backend.memory.free_bytes(), step, config.context_length)
+        state = StateStore(backend, loader.states, *sizes, **bits)
     except MemoryError as error:
         asked = f"capacity={limits.capacity} and max_sequences={limits.max_sequences or FEW_SLOTS}"
         raise MemoryError(f"{stored.path}: the cache does not fit with {asked}: {error}") from None
 
-    sampler = Sampler(loader.kernels, decoder.vocab_size, state.num_slots)
-    mixed_rows = _mixed_step_rows(loader.kernels.weights_per_token)
+    longest, mixed_rows = min(config.context_length, sizes.capacity), _mixed_step_rows(loader.kernels.weights_per_token)
     most_rows = max(MAX_STEP_ROWS, round_up(state.num_slots, mixed_rows))
-    longest = min(config.context_length, sizes.capacity)
     most_rows = min(most_rows, longest * state.num_slots, state.num_pages * PAGE_SIZE)
-    shapes = Shapes(state.num_slots, most_rows, has_experts=config.num_experts > 0)
+    shapes = Shapes(state.num_slots, most_rows, config.num_experts > 0, state.max_drafts)
     try:
-        with precompiling(loader.kernels, decoder, state, shapes, progress):
-            loader.weights.upload(backend, progress)
+        history_size = plan.history_size(longest, state.num_slots) if plan else SMALLEST_SIZE
+        history = History(loader.kernels, decoder.vocab_size, state.num_slots, history_size)
+        sampler = Sampler(loader.kernels, decoder.vocab_size, history)
+        drafter = plan.drafter(loader.kernels, history) if plan else None
+        decoders = [decoder, *([plan.layers] if plan and plan.layers else [])]
+        with precompiling(loader.kernels, decoders, state, shapes, progress):
+            for weights in all_weights:
+                weights.upload(backend, progress)
         backend.driver.synchronize()  # from here on, `stream` uses what this one has set up
         with backend.driver.scope(stream):
-            runner = Runner(backend, decoder, sampler, state, shapes)
+            runner = Runner(backend, decoder, sampler, state, shapes, drafter)
             if "auto" in limits:
-                _reserve_scratch(backend, step_bytes(config.hidden_size, decoder.vocab_size, loader.states))
+                _reserve_scratch(backend, step)
     except MemoryError as error:
         cache = f"{state.nbytes:,} bytes, which a smaller capacity or max_sequences would lessen"
         raise MemoryError(f"{error}. The cache took {cache}") from None
@@ -64,9 +104,16 @@ def load_engine(
         Scheduler,
         max_rows=MAX_STEP_ROWS,
         max_rows_beside_decodes=mixed_rows,
-        max_scores_beside_decodes=_mixed_step_scores(loader.states),
+        max_scores_beside_decodes=mixed_scores,
+        draft_lengths=plan.lengths if plan else None,
     )
-    return Engine(state, runner, new_scheduler), decoder.vocab_size, sizes
+    return Loaded(Engine(state, runner, new_scheduler), decoder.vocab_size, sizes)
+
+
+def _with_drafter(bits: Any, name: str, num_attending: int, states: StateShapes) -> Any:
+    """Widths that are given for each of the target's layers. A drafter's layers get the last one's."""
+    widths = PerLayer.of(bits, name, num_attending, lambda width, _: width)
+    return bits if widths.is_one else [*widths.values, *widths.values[-1:] * (len(states.attention) - num_attending)]
 
 
 def _reserve_scratch(backend: Backend, nbytes: int) -> None:
@@ -87,12 +134,6 @@ def _mixed_step_scores(states: StateShapes) -> int:
     return _MIXED_STEP_PRODUCTS // max(products, 1)
 
 
-def _choose_sizes(
-    backend: Backend, loader: LayerLoader, vocab_size: int, limits: Limits, cache_options: dict[str, Any]
-) -> Sizes:
-    smallest = StateStore(backend, loader.states, 1, 1, 0, **cache_options)
-    costs = Costs(loader.weights.nbytes, smallest.kv_cache.page_bytes, max(smallest.slot_bytes, 1))
-    if "auto" not in limits:
-        return for_capacity(limits, costs, backend.memory.free_bytes())
-    step = step_bytes(loader.config.hidden_size, vocab_size, loader.states)
-    return fill_memory(limits, costs, backend.memory.free_bytes(), step, loader.config.context_length)
+def _costs(backend: Backend, states: StateShapes, weight_bytes: int, bits: Mapping[str, Any]) -> Costs:
+    smallest = StateStore(backend, states, 1, 1, 0, **bits)
+    return Costs(weight_bytes, smallest.kv_cache.page_bytes, max(smallest.slot_bytes, 1))

@@ -25,7 +25,7 @@ from qdequant.models.completion import Completion
 from qdequant.models.engine.request import Call, EngineRequest, Output, SamplingParams, token_array
 from qdequant.models.engine.stats import EngineStats
 from qdequant.models.engine.worker import Listener, Worker
-from qdequant.models.loader import load_engine
+from qdequant.models.loader import Setup, load_engine
 from qdequant.models.options import (
     ChatOptions,
     ChatPromptOptions,
@@ -39,6 +39,7 @@ from qdequant.models.prompts import Prompt, Prompts, Tokens, named
 from qdequant.models.reply import Reply
 from qdequant.models.request import Request
 from qdequant.models.sizing import MAX_CAPACITY, Limits
+from qdequant.models.speculation import Speculate, Speculation, checked_kind
 from qdequant.models.text import Text
 from qdequant.models.text.reply_grammar import reply_grammar
 from qdequant.models.text.reply_parser import ReplyFormat, ReplyParser
@@ -64,6 +65,10 @@ class Model:
         prefix_cache: Whether a prompt may start from what earlier requests computed. If not, the same call gives the
             same bits.
         chat_template: A template's text, in place of the file's.
+        speculate: What drafts tokens for the model to verify, which changes none of them: "draft", "mtp" for the file's
+            block for multi-token prediction, "ngram" for a request's own text, or None. "auto" takes the first of those
+            that there is, and drafts only while that pays.
+        draft: A smaller model with the same vocabulary, or this one's MTP block in a file of its own.
         progress: Whether to show progress bars on stderr while the weights load and the kernels compile.
 
     Raises:
@@ -81,8 +86,11 @@ class Model:
         v_bits: npt.ArrayLike = 8,
         prefix_cache: bool = True,
         chat_template: str | None = None,
+        speculate: Speculate | None = "auto",
+        draft: str | os.PathLike[str] | GGUFFile | None = None,
         progress: bool = False,
     ) -> None:
+        kind = checked_kind(speculate, has_draft=draft is not None)
         (config, stored), progress = read_config(model_of(path)), flag(progress, "progress")
         self._context_length = config.context_length
         limits = Limits(
@@ -99,9 +107,9 @@ class Model:
             self._refuse_capture()
             self._anchor: Array = backend.memory.allocate((1,), np.uint8)  # tells a call's scope the model's GPU
             stream = backend.driver.new_stream()
-            engine, self._vocab_size, self._sizes = load_engine(
-                backend, config, stored, limits, stream, progress, k_bits=k_bits, v_bits=v_bits
-            )
+            setup = Setup(backend, config, stored, limits, {"k_bits": k_bits, "v_bits": v_bits}, stream, progress)
+            stored_draft = model_of(draft) if kind and draft is not None else None
+            engine, self._vocab_size, self._sizes = load_engine(setup, Speculation(kind, stored_draft))
             stored.metadata.detach()
             self._worker = Worker(backend, engine, stream)
         self._prompts = Prompts(self._text, self._vocab_size, self._context_length, self.capacity)

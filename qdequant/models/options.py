@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 from qdequant.arguments import integer, real
 from qdequant.models.checkpoint.sampling_defaults import ALL_TOKENS
 from qdequant.models.engine.request import SamplingParams
-from qdequant.models.engine.sampler import MAX_LOGPROBS
+from qdequant.models.engine.samples import MAX_LOGPROBS
 from qdequant.models.text.tokenizer import check_text
 
 _MAX_TEMPERATURE, _MAX_PENALTY = 1e30, 100

@@ -3,16 +3,17 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from qdequant.device import compiler, disk_cache
 from qdequant.files.progress import progress_bar
-from qdequant.models.engine.runner import hidden_format
 from qdequant.models.engine.shapes import Shapes
 from qdequant.models.engine.state import StateStore
 from qdequant.models.layers.decoder import Decoder
+from qdequant.models.layers.gather import FORMAT_NAMES
 from qdequant.models.layers.kernels import Kernels
+from qdequant.models.layers.mtp import MtpBlock
 from qdequant.ops.dequantize.kernel import PTX
 from qdequant.ops.linear.texts import writers_digest
 
@@ -21,7 +22,7 @@ _MAX_COMPILERS = 32
 
 @contextlib.contextmanager
 def precompiling(
-    kernels: Kernels, decoder: Decoder, state: StateStore, shapes: Shapes, progress: bool
+    kernels: Kernels, decoders: Sequence[Decoder | MtpBlock], state: StateStore, shapes: Shapes, progress: bool
 ) -> Iterator[None]:
     """Compiles beside the body, and waits for that at its end. The compiler releases the GIL.
 
@@ -37,7 +38,8 @@ def precompiling(
     def jobs() -> Iterator[Callable[[], object]]:
         for source in [*state.kv_cache.sources, *kernels.cuda_sources]:  # the slowest first
             yield functools.partial(driver.compile_cuda, source)
-        for name in {decoder.embedding.layout.format.name, hidden_format(decoder)}:
+        embeddings = {each.embedding.layout.format.name for each in decoders}
+        for name in embeddings | {FORMAT_NAMES[each.hidden_dtype] for each in decoders}:
             yield functools.partial(driver.compile_ptx, PTX[name])
         if disk_cache.recall(note()) is None:
             yield from (functools.partial(driver.compile_ptx, text) for text in _product_texts(kernels, shapes))

@@ -114,6 +114,8 @@ class Reply:
             self.last.request.num_cached_tokens or 0,
             self._logprobs.copy() if self._has_logprobs else None,
             self._top_logprobs.copy() if self._has_logprobs else None,
+            self.last.request.drafts.num_drafted,
+            self.last.request.drafts.num_accepted,
             reasoning="".join(part[1] for part in self._parts) or None,
             tool_calls=self._calls.copy(),
             reasoning_tokens=self._num_reasoning_tokens,

@@ -52,6 +52,12 @@ def step_bytes(hidden_size: int, vocab_size: int, states: StateShapes) -> int:
     return MAX_STEP_ROWS * row_bytes + 2 * MAX_HEAD_ROWS * vocab_size * 4
 
 
+def choose_sizes(limits: Limits, costs: Costs, free_bytes: int, step: int, context_length: int) -> Sizes:
+    if "auto" in limits:
+        return fill_memory(limits, costs, free_bytes, step, context_length)
+    return for_capacity(limits, costs, free_bytes)
+
+
 def fill_memory(limits: Limits, costs: Costs, free_bytes: int, step: int, context_length: int) -> Sizes:
     """Leaves room for the steps and for a desktop. On a GPU that is too full for both, the cache still gets a third.
 

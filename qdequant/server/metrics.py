@@ -30,6 +30,8 @@ class Metrics:
         self._prompt_tokens = counter("prompt_tokens", "Tokens of the prompts of answered requests.")
         self._cached_tokens = counter("cached_tokens", "Those of them that came from the prefix cache.")
         self._generated_tokens = counter("generated_tokens", "Tokens of the replies of answered requests.")
+        self._drafted_tokens = counter("drafted_tokens", "Drafts that were verified for those replies.")
+        self._accepted_tokens = counter("accepted_tokens", "Those of them that were accepted.")
         self._first_token = seconds("time_to_first_token", "From an answered request's arrival to its first token.")
         self._duration = seconds("request_duration", "From an answered request's arrival to its last token.")
 
@@ -37,6 +39,8 @@ class Metrics:
         self._prompt_tokens.inc(sum(completion.prompt_tokens for completion in completions[::per_prompt]))
         self._cached_tokens.inc(sum(completion.cached_tokens for completion in completions[::per_prompt]))
         self._generated_tokens.inc(sum(len(completion.tokens) for completion in completions))
+        self._drafted_tokens.inc(sum(completion.drafted_tokens for completion in completions))
+        self._accepted_tokens.inc(sum(completion.accepted_tokens for completion in completions))
         self._first_token.observe(first_token)
         self._duration.observe(duration)
 

@@ -7,7 +7,6 @@ and the recurrent states. So a wrong copy, or a page that is given up too early,
 import collections
 import functools
 import zlib
-from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -15,11 +14,16 @@ import numpy as np
 
 from qdequant.device.emulated import open_backend
 from qdequant.kvcache import cache as cache_module
+from qdequant.kvcache.model_cache import MAX_DRAFTS
 from qdequant.kvcache.rope import RopeLayout
-from qdequant.models import loader
+from qdequant.kvcache.variant import TILE
+from qdequant.models import loader, sizing
+from qdequant.models.engine.draft_lengths import DraftCosts, DraftLengths
 from qdequant.models.engine.engine import Engine
+from qdequant.models.engine.history import PENDING
 from qdequant.models.engine.request import Call, EngineRequest, SamplingParams, token_array
-from qdequant.models.engine.sampler import NO_TOKEN_LEFT, NOT_FINITE, SAMPLE, SAMPLE_ROW
+from qdequant.models.engine.runner import Hidden
+from qdequant.models.engine.samples import NO_TOKEN_LEFT, NOT_FINITE, REJECTED, SAMPLE, SAMPLE_ROW
 from qdequant.models.engine.scheduler import Scheduler
 from qdequant.models.engine.shapes import StepShape
 from qdequant.models.engine.state import PAGE_SIZE, StateStore
@@ -40,11 +44,12 @@ class Layers(NamedTuple):
     windows: tuple
     is_recurrent: bool = False
     bits: int = 8
+    max_drafts: int = 0
 
     @property
     def shapes(self):
         attention = [AttentionShape(1, 1, 32, window, RopeLayout(32, False, False)) for window in self.windows]
-        return StateShapes(attention, [DeltaShape(1, 1, 128, 4, 1e-6)] * self.is_recurrent)
+        return StateShapes(attention, [DeltaShape(1, 1, 128, 4, 1e-6)] * self.is_recurrent, self.max_drafts)
 
 
 KINDS = {
@@ -108,11 +113,15 @@ class Row(NamedTuple):
 
 
 class HashingRunner:
-    """Knows only what the device would: the batch, the cache's tables, and what lies in the cache's memory."""
+    """Knows only what the device would: the batch, the cache's tables, and what lies in the cache's memory.
 
-    def __init__(self, layers, state):
-        self._layers, self._state, self._cache = layers, state, state.kv_cache
-        self._latest_tokens = {}
+    `draft(slot, position)` gives the drafts.
+    """
+
+    def __init__(self, layers, state, draft):
+        self._layers, self._state, self._cache, self._draft = layers, state, state.kv_cache, draft
+        self._cache._rewinder = mock.Mock(patch=lambda *_: None)  # whose kernel's work is done here
+        self._latest, self._rejected = {}, np.zeros(state.num_slots, np.int32)
         self.steps = []
         """The numbers of rows in each step's entries."""
         self.num_waits = 0
@@ -122,37 +131,48 @@ class HashingRunner:
         return False
 
     def forward(self, batch):
-        entries, rows = batch.entries.tolist(), []
+        entries, rows, all_tokens = batch.entries.tolist(), [], batch.tokens.copy()
         counts = [count for _, count, *_ in entries]
-        assert [count == 1 for count in counts] == [i < batch.num_decodes for i in range(len(counts))]
+        assert [n <= 1 + batch.max_drafts for n in counts] == [i < batch.num_decodes for i in range(len(counts))]
         assert len({slot for _, _, slot, *_ in entries}) == len(entries)
-        shape = StepShape(len(batch.tokens), batch.num_decodes, len(entries) - batch.num_decodes)
-        self._state.reserve({slot: count for _, count, slot, *_ in entries}, shape)
+        shape = StepShape(len(all_tokens), batch.num_decodes, len(entries) - batch.num_decodes, drafts=batch.max_drafts)
+        growth = {slot: count for _, count, slot, *_ in entries}
+        self._state.reserve(growth, shape, batch.unverified_slots, self._rejected)
         self.steps.append(counts)
         for (first, count, slot, start, *snapshot), (sequence, _) in zip(entries, self._cache._growth, strict=True):
-            assert (first, start + count) == (len(rows), sequence.length)
-            tokens = batch.tokens[first : first + count]
-            if tokens[0] < 0:
-                tokens = np.array([self._latest_tokens[~int(tokens[0])]], np.int32)
-            row_at = self._append(sequence, slot, tokens, start, *snapshot)
+            tokens, rejected = (
+                all_tokens[first : first + count],
+                self._rejected[slot] * (slot in batch.unverified_slots),
+            )
+            if tokens[0] == PENDING:
+                start, tokens[0] = self._latest[slot]
+            assert (first, start + count) == (len(rows), sequence.length - rejected)
+            num_sure = 1 if batch.max_drafts else count
+            tokens[num_sure:] = [self._draft(slot, start + row) for row in range(num_sure, count)]
+            row_at = self._append(sequence, slot, tokens, num_sure, start, *snapshot)
             rows += [functools.partial(row_at, position) for position in range(start, start + count)]
-        return rows
+        return Hidden((rows, all_tokens), shape, None, None, (lambda: all_tokens) if batch.max_drafts else None)
 
     def sample(self, hidden, batch, masks=()):
         assert len(masks) == batch.num_masks
-        samples = np.zeros(len(batch.sampled_rows), SAMPLE)
-        records = np.frombuffer(batch.sample_rows, SAMPLE_ROW.dtype)[
-            ["seed", "prompt_index", "position", "slot", "target", "mask"]
-        ]
-        for i, (seed, prompt_index, position, slot, target, mask) in enumerate(records.tolist()):
-            row = hidden[batch.sampled_rows[i]]()
-            allowed = tokens_of(masks[mask]) if mask >= 0 and masks[mask] else range(VOCABULARY)
+        (rows, tokens), samples = hidden.states, np.zeros(len(batch.sampled_rows), SAMPLE)
+        fields = ["seed", "prompt_index", "position", "is_pending", "slot", "target", "mask", "num_drafts"]
+        records, sequences = np.frombuffer(batch.sample_rows, SAMPLE_ROW.dtype)[fields].tolist(), []
+        for i, (seed, prompt_index, position, is_pending, slot, target, mask, num_drafts) in enumerate(records):
+            row, position = rows[batch.sampled_rows[i]](), position + (self._latest[slot][0] if is_pending else 0)
+            allowed = tokens_of(masks[mask] or b"") if mask >= 0 else range(VOCABULARY)
             token = (
                 _sample(row.digest, seed, prompt_index, position, row.recent_start, allowed) if target < 0 else target
             )
-            samples["token"][i] = token = token if row.is_finite else NOT_FINITE
-            self._latest_tokens[slot] = max(token, 0)
-            samples["logprob"][i] = as_logprob(row.digest)
+            samples["token"][i] = token if row.is_finite else NOT_FINITE
+            samples["logprob"][i], samples["match_length"][i] = as_logprob(row.digest), row.digest % 40
+            sequences += [(i, slot, position, num_drafts)] if num_drafts >= 0 else []
+        for i, slot, position, num_drafts in sequences:
+            own, accepted = samples["token"][i : i + num_drafts + 1], 0
+            while accepted < num_drafts and own[accepted] == tokens[i + accepted + 1] and own[accepted + 1] >= 0:
+                accepted += 1
+            own[accepted + 1 :], self._rejected[slot] = REJECTED, num_drafts - accepted
+            self._latest[slot] = position + accepted, max(own[accepted], 0)
 
         def wait():
             self.num_waits += 1
@@ -161,23 +181,25 @@ class HashingRunner:
         return wait
 
     def write_logits(self, hidden, first_row, out):
-        out[:] = [row().digest for row in hidden[first_row : first_row + len(out)]]
+        rows, _ = hidden.states
+        out[:] = [row().digest for row in rows[first_row : first_row + len(out)]]
 
-    def _append(self, sequence, slot, tokens, start, snapshot_rows, snapshot_slot):
+    def _append(self, sequence, slot, tokens, num_sure, start, snapshot_rows, snapshot_slot):
         """Gives a function from a position among the new ones to its `Row`."""
         groups = enumerate(self._cache._layout.groups)
         held = {group.window: self._append_to_pages(sequence, index, tokens, start) for index, group in groups}
-        before = self._advance_recurrent(slot, tokens, start, snapshot_rows, snapshot_slot)
-        widest, recent_start = next(iter(held.values())), 0
-        if self._layers.bits < 8:
-            ring, recent_start = self._cache._storage.slots[sequence.slot].view(np.int32), sequence.recent_start
-            ring[np.arange(start, sequence.length)[-RECENT:] % RECENT] = tokens[-RECENT:]
-            assert (ring[np.arange(recent_start, sequence.length) % RECENT] == widest[recent_start:]).all()
+        before = self._advance_recurrent(slot, tokens, num_sure, start, snapshot_rows, snapshot_slot)
+        widest, has_ring = next(iter(held.values())), self._layers.bits < 8
+        recent_start = max(sequence.recent_start, start + num_sure - RECENT) * has_ring
+        if has_ring:
+            ring, size = self._cache._storage.slots[sequence.slot].view(np.int32), self._cache._layout.ring_tiles * TILE
+            ring[np.arange(start, len(widest))[-size:] % size] = tokens[-size:]
+            assert (ring[np.arange(recent_start, len(widest)) % size] == widest[recent_start:]).all()
         is_finite = widest.max() < POISON  # as in attention, where it spreads to the step's earlier rows too
 
         def row(position):
-            recurrent_state = zlib.crc32(tokens[: position + 1 - start], before)
-            return Row(_digest(self._layers, held, position + 1, recurrent_state), recent_start, is_finite)
+            digest = _digest(self._layers, held, position + 1, zlib.crc32(tokens[: position + 1 - start], before))
+            return Row(digest, max(recent_start, position + 1 - RECENT) * has_ring, is_finite)
 
         return row
 
@@ -186,22 +208,24 @@ class HashingRunner:
         own, held = sequence.pages[group], np.full(sequence.pages[group].end * PAGE_SIZE, NO_PAGE, np.int32)
         pages = [self._cache._storage.pages(group, page)[0].view(np.int32)[:PAGE_SIZE] for page in own.ids]
         np.concatenate(pages, out=held[own.first * PAGE_SIZE :])
-        held[start : sequence.length] = tokens
+        held[start : start + len(tokens)] = tokens
         for index in range(start // PAGE_SIZE, own.end):
             pages[index - own.first][:] = held[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
-        return held[: sequence.length]
+        return held[: start + len(tokens)]
 
-    def _advance_recurrent(self, slot, tokens, start, snapshot_rows, snapshot_slot):
-        """Gives the state before the tokens."""
+    def _advance_recurrent(self, slot, tokens, num_sure, start, snapshot_rows, snapshot_slot):
+        """Gives the state before the tokens. A slot has a state, its position, and the drafts that followed."""
         if not self._layers.is_recurrent:
             return 0
-        states = self._state.recurrent.view(np.uint32)[:, 0, 0]
-        before = int(states[slot]) if start else 0
-        states[slot] = zlib.crc32(tokens, before)
+        states, drafts = self._state.recurrent.view(np.uint32)[:, 0], tokens[num_sure:]
+        before, position = states[slot, :2].tolist() if start else (0, 0)
+        assert 0 <= start - position <= (MAX_DRAFTS if num_sure == 1 else 0)
+        before = zlib.crc32(states[slot, 2 : 2 + start - position], before)
+        states[slot, : 2 + len(drafts)] = zlib.crc32(tokens[:num_sure], before), start + num_sure, *drafts
         if snapshot_rows:
             assert snapshot_rows % CHUNK_ROWS == 0
             assert snapshot_rows <= len(tokens)
-            states[snapshot_slot] = zlib.crc32(tokens[:snapshot_rows], before)
+            states[snapshot_slot, :2] = zlib.crc32(tokens[:snapshot_rows], before), start + snapshot_rows
         return before
 
 
@@ -211,9 +235,21 @@ def new_state(layers, capacity, slots, snapshots):
     with mock.patch.object(cache_module, "get_backend", return_value=BACKEND):
         if snapshots is not None:
             return StateStore(BACKEND, layers.shapes, capacity, slots, snapshots, **options)
-        model = SimpleNamespace(states=layers.shapes, weights=SimpleNamespace(nbytes=0))
-        sizes = loader._choose_sizes(BACKEND, model, VOCABULARY, loader.Limits(capacity, slots, True), options)
+        costs, limits = loader._costs(BACKEND, layers.shapes, 0, options), sizing.Limits(capacity, slots, True)
+        sizes = sizing.for_capacity(limits, costs, BACKEND.memory.free_bytes())
         return StateStore(BACKEND, layers.shapes, *sizes, **options)
+
+
+class Drafts(NamedTuple):
+    """A drafter that is wrong at so many of every 8 positions, and has the costs of that kind."""
+
+    wrong: int
+    kind: str = "mtp"
+    is_named: bool = True
+
+    @property
+    def lengths(self):
+        return DraftLengths(DraftCosts(self.kind, {"ngram": 0, "mtp": 0.06, "draft": 0.2}[self.kind]), self.is_named)
 
 
 def sampling_request(prompt, max_tokens, call, prompt_index=0, stop=(), seed=0, rules=None):
@@ -236,11 +272,13 @@ def logits_request(tokens, call):
 class Rig:
     """An engine on a `HashingRunner`, with all that it has said of each request."""
 
-    def __init__(self, kind, capacity=4096, slots=4, snapshots=None, threads=None, **sizes):
-        self.layers, self.threads, self.rules = KINDS[kind], threads or SteppedThreads(), {}
+    def __init__(self, kind, capacity=4096, slots=4, snapshots=None, threads=None, drafts=None, **sizes):
+        self.layers = KINDS[kind]._replace(max_drafts=MAX_DRAFTS if drafts else 0)
+        self.threads, self.rules, self.drafts, self._truths = threads or SteppedThreads(), {}, drafts, {}
         self.state = new_state(self.layers, capacity, slots, snapshots)
-        self.runner = HashingRunner(self.layers, self.state)
+        self.runner = HashingRunner(self.layers, self.state, self._draft)
         sizes = {"max_rows": 4096, "max_rows_beside_decodes": 512, "max_scores_beside_decodes": 2**63} | sizes
+        sizes["draft_lengths"] = drafts and drafts.lengths
         self.engine = Engine(self.state, self.runner, functools.partial(Scheduler, **sizes), self.threads)
         self.steps, self.outputs = self.runner.steps, collections.defaultdict(list)
 
@@ -290,10 +328,18 @@ class Rig:
     def reply(self, request):
         return [output.token for output in self.outputs[request] if output.token is not None]
 
-    def reply_alone(self, request):
+    def reply_alone(self, request, stops=True):
         prompt, max_tokens = request.tokens[: request.num_prompt_tokens], request.end - request.first_output_row
-        options = request.params.stop_tokens, request.params.seed, request.prompt_index, self.rules.get(request)
-        return reply_alone(self.layers, prompt, max_tokens, *options)
+        options = request.params.seed, request.prompt_index, self.rules.get(request)
+        return reply_alone(self.layers, prompt, max_tokens, request.params.stop_tokens if stops else (), *options)
+
+    def _draft(self, slot, position):
+        """Right drafts go on past a stop token."""
+        (request,) = (each for each in self.engine._scheduler.running if each.slot == slot)
+        if request not in self._truths:
+            self._truths[request] = dict(enumerate(self.reply_alone(request, stops=False), request.num_prompt_tokens))
+        is_wrong = zlib.crc32(np.int32(position)) % 8 < self.drafts.wrong
+        return (self._truths[request].get(position, 0) + is_wrong) % VOCABULARY
 
     def check(self, requests):
         """Each of those sampling requests has ended with the reply that it gets alone."""

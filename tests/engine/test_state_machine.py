@@ -14,6 +14,7 @@ from tests.engine.constraints import GrammarError, Rules
 from tests.engine.fakes import (
     KINDS,
     VOCABULARY,
+    Drafts,
     Rig,
     as_logprob,
     digests_alone,
@@ -45,6 +46,7 @@ RULES = st.builds(
     st.sampled_from(DELAYS),
     st.booleans(),
 )
+DRAFTS = st.builds(Drafts, st.sampled_from([0, 1, 3, 8]), st.sampled_from(["ngram", "mtp", "draft"]), st.booleans())
 ERRORS = st.sampled_from([MemoryError, KeyboardInterrupt])
 FUNCTIONS = st.sampled_from(
     [
@@ -72,11 +74,12 @@ class Traffic(RuleBasedStateMachine):
         slots=st.sampled_from([1, 2, 3, 6]),
         snapshots=st.sampled_from([None, None, 0, 1, 2, 3]),
         rows=st.sampled_from([(4096, 512), (100, 50), (40, 3)]),
+        drafts=st.none() | DRAFTS | DRAFTS,
     )
-    def start(self, capacity, slots, snapshots, rows):
+    def start(self, capacity, slots, snapshots, rows, drafts):
         sizes = {"max_rows": rows[0], "max_rows_beside_decodes": rows[1]}
-        self.capacity, self.rig = capacity, Rig(self.kind, capacity, slots, snapshots, **sizes)
-        self.max_rows = max(rows[0], slots + rows[1])
+        self.capacity, self.rig = capacity, Rig(self.kind, capacity, slots, snapshots, drafts=drafts, **sizes)
+        self.max_rows = max(rows[0], slots + rows[1], 8 * slots if drafts else 0)
 
     def tokens_of(self, prompt):
         earlier, cut, pieces = prompt

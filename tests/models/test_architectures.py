@@ -8,6 +8,7 @@ import qdequant
 from qdequant.files.gguf_file import model_of
 from qdequant.models.building import build_decoder, read_config
 from qdequant.models.engine.batch import batch_of
+from qdequant.models.engine.history import History
 from qdequant.models.engine.request import Call, EngineRequest, SamplingParams, ScheduledRequest, token_array
 from qdequant.models.engine.runner import Runner
 from qdequant.models.engine.sampler import Sampler
@@ -35,7 +36,8 @@ def assert_steps_match(backend, name, path, steps):
     loader.weights.upload(backend, progress=False)
     state = StateStore(backend, loader.states, capacity=384, num_slots=3, num_snapshots=0, k_bits=16, v_bits=16)
     state.recurrent[...] = np.nan
-    runner = Runner(backend, decoder, Sampler(loader.kernels, VOCABULARY, 3), state, Shapes(3, max(map(sum, steps))))
+    sampler = Sampler(loader.kernels, VOCABULARY, History(loader.kernels, VOCABULARY, 3))
+    runner = Runner(backend, decoder, sampler, state, Shapes(3, max(map(sum, steps))))
     requests = [EngineRequest(token_array(TOKENS), SamplingParams(), 0, len(TOKENS), Call(), slot=n) for n in range(3)]
     for request in requests:
         state.start(request.slot)

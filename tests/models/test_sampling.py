@@ -15,21 +15,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qdequant.device import get_backend
+from qdequant.models.engine.history import History
 from qdequant.models.engine.penalties import Penalties
-from qdequant.models.engine.request import SamplingParams
-from qdequant.models.engine.sampler import (
-    MAX_LOGPROBS,
-    NO_TOKEN_LEFT,
-    NOT_FINITE,
-    SAMPLE,
-    Sampler,
-    latest_token_of,
-    sample_row,
-)
+from qdequant.models.engine.request import SamplingParams, token_array
+from qdequant.models.engine.sampler import RowData, Sampler
+from qdequant.models.engine.samples import MAX_LOGPROBS, NO_TOKEN_LEFT, NOT_FINITE, SAMPLE, sample_row
 from qdequant.models.layers.kernels import Kernels
 from tests.engine.constraints import mask_of
 from tests.models.bigram import log_softmax
-from tests.support import ON_GPU, to_device, to_host
+from tests.support import ON_GPU, poisoned, to_device, to_host
 
 LLAMA_CPP_WINDOW = 64
 LARGE = [50257, 151936, 262144] if ON_GPU else []
@@ -44,35 +38,39 @@ class Row(NamedTuple):
     target: int = -1
     prompt: tuple = ()
     reply: tuple = ()
-    is_pending: bool = False
-    """Whether only the device knows the reply's last token."""
+    num_unseen: int = 0
+    """So many of the reply's last tokens only the device knows."""
     allowed: list | None = None
 
 
+def new_sampler(vocab_size, num_slots):
+    kernels = Kernels(get_backend())
+    return Sampler(kernels, vocab_size, History(kernels, vocab_size, num_slots))
+
+
 def launch(sampler, logits, records, adjustments=b"", masks=b""):
-    rows, items = (to_device(np.frombuffer(data, np.int32)) for data in (b"".join(records), adjustments))
+    rows, items, words = (to_device(np.frombuffer(d, np.int32)) for d in (b"".join(records), adjustments, masks))
     results = to_device(np.full((len(records), SAMPLE.itemsize // 4), UNWRITTEN, np.int32))
-    words = to_device(np.frombuffer(masks, np.uint32)) if masks else None
-    sampler.sample(to_device(np.array(logits, np.float32)), rows, items if adjustments else None, results, words)
+    data = RowData(items, poisoned(items.shape, np.float32), words)
+    sampler.sample(to_device(np.array(logits, np.float32)), rows, data, results)
     return to_host(results).view(SAMPLE)[:, 0]
 
 
 def sample(rows):
-    """All the rows in one launch, each in a slot of its own."""
+    """All the rows in one launch, each in a slot of its own. A row with tokens samples the one after them."""
     size, records, items, masks, first = len(rows[0].logits), [], [], [], 0
-    sampler = Sampler(Kernels(get_backend()), size, len(rows))
-    if any(row.reply for row in rows):
-        logits = [np.arange(size) == (row.reply or [0])[-1] for row in rows]
-        launch(sampler, logits, [sample_row(SamplingParams(), 0, 0, slot) for slot in range(len(rows))])
+    sampler = new_sampler(size, len(rows))
     for slot, row in enumerate(rows):
-        params, own = SamplingParams(**row.options), ()
+        params, own, tokens = SamplingParams(**row.options), (), [*row.prompt, *row.reply]
+        num_known = len(tokens) - row.num_unseen
         if params.adjusts_logits:
-            known = [*row.prompt, *row.reply[: len(row.reply) - row.is_pending]]
-            items.append(own := Penalties(len(row.prompt), params.logit_bias).adjustments(known, row.is_pending))
+            sampler.history.write(slot, token_array(tokens))
+            items.append(own := Penalties(len(row.prompt), params.logit_bias).adjustments(tokens[:num_known]))
         span, first = range(first, first + len(own)), first + len(own)
         mask = -1 if row.allowed is None else len(masks)
         masks += [] if row.allowed is None else [mask_of(row.allowed, size)]
-        records.append(sample_row(params, row.prompt_index, row.position, slot, row.target, span, row.is_pending, mask))
+        where = row.prompt_index, len(tokens) or row.position, slot
+        records.append(sample_row(params, *where, False, 0, row.target, span, num_known, span.start, mask))
     adjustments = b"".join(own.tobytes() for own in items)
     return launch(sampler, [row.logits for row in rows], records, adjustments, b"".join(masks))
 
@@ -137,9 +135,9 @@ def test_a_long_tail_gets_its_share(size):
     expected, order = probabilities(logits, 1), np.argsort(-logits)
     groups = np.empty(size, int)
     groups[order] = 8 * (np.cumsum(expected[order]) - expected[order])
-    sampler, count, found = Sampler(Kernels(get_backend()), size, 1), 128, []
+    sampler, count, found = new_sampler(size, 128), 128, []
     for seed in range(12 if ON_GPU else 2):
-        records = [sample_row(SamplingParams(seed, temperature=1), 0, position, 0) for position in range(count)]
+        records = [sample_row(SamplingParams(seed, temperature=1), 0, position, position) for position in range(count)]
         found += launch(sampler, np.broadcast_to(logits, (count, size)), records)["token"].tolist()
     assert_frequencies(groups[found], np.bincount(groups, expected))
 
@@ -280,26 +278,14 @@ def test_a_mask_that_leaves_nothing_is_told_from_logits_that_are_not_finite(opti
     assert sample(rows)["token"].tolist() == [NO_TOKEN_LEFT, NO_TOKEN_LEFT, 41, NOT_FINITE, NOT_FINITE]
 
 
-def test_the_next_step_gets_each_slots_token(backend):
-    sampler = Sampler(Kernels(backend), 12, num_slots=3)
-    records = [sample_row(SamplingParams(), 0, 0, slot, target) for slot, target in [(2, -1), (0, -1), (0, 3)]]
-    launch(sampler, np.eye(12)[[5, 6, 7]], records)
-    sampler.fill_in(tokens := to_device(np.array([latest_token_of(0), 1, latest_token_of(2)], np.int32)))
-    assert to_host(tokens).tolist() == [6, 1, 5]
-
-
 @given(st.integers(0, 2**32), st.sampled_from([1, 63, 64, 65, 200]), st.sampled_from([3, 1000]))
 def test_counting_step_by_step_gives_the_counts_of_the_whole(seed, num_prompt_tokens, size):
     random = np.random.default_rng(seed)
     tokens = random.integers(size, size=num_prompt_tokens + 200).tolist()
     penalties = Penalties(num_prompt_tokens, {2: 0.5})
     for length in sorted(random.choice(range(num_prompt_tokens + 1, len(tokens)), 6, replace=False).tolist()):
-        known = tokens[: length - (num_pending := int(random.integers(2)))]
-        *items, spare = penalties.adjustments(known, num_pending)
-        for field, expected in [
-            ("times_in_window", collections.Counter(known[max(length - LLAMA_CPP_WINDOW, 0) :])),
-            ("times_sampled", collections.Counter(known[num_prompt_tokens:])),
-            ("bias", {2: 0.5}),
-        ]:
+        items = penalties.adjustments(known := tokens[:length])
+        in_window = items["token"][items["window_end"] >= length]
+        assert set(in_window.tolist()) == set(known[-LLAMA_CPP_WINDOW:])
+        for field, expected in ("times_sampled", collections.Counter(known[num_prompt_tokens:])), ("bias", {2: 0.5}):
             assert {int(item["token"]): item[field] for item in items if item[field]} == expected
-        assert spare["token"] == -1

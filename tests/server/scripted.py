@@ -17,7 +17,8 @@ from qdequant import cli
 from qdequant.files import GGUFFile
 from qdequant.models import loader
 from qdequant.models.engine import engine
-from qdequant.models.engine.sampler import MAX_LOGPROBS, SAMPLE
+from qdequant.models.engine.runner import Hidden
+from qdequant.models.engine.samples import MAX_LOGPROBS, SAMPLE
 from qdequant.models.engine.shapes import StepShape
 from qdequant.models.text import Text
 from qdequant.server import answer, lifecycle
@@ -34,7 +35,7 @@ def say(text):
 class ScriptedRunner:
     scheduled = ()
 
-    def __init__(self, backend, decoder, sampler, state, shapes):
+    def __init__(self, backend, decoder, sampler, state, shapes, drafter):
         self._state, self._path = state, Path(sys.argv[2])
         self._text, self._scripts = Text(GGUFFile(self._path).metadata), {}
         self._step_seconds, self._busy_until = float(os.environ.get("STEP_SECONDS", 0)), 0
@@ -45,9 +46,12 @@ class ScriptedRunner:
     def forward(self, batch):
         shape = StepShape(len(batch.tokens), batch.num_decodes, len(batch.entries) - batch.num_decodes)
         self._state.reserve({slot: rows for _, rows, slot, *_ in batch.entries.tolist()}, shape)
-        return [self._token(part) for part in self.scheduled for _ in range(part.num_outputs)]
+        return Hidden(
+            [self._token(part) for part in self.scheduled for _ in range(part.num_outputs)], shape, None, None
+        )
 
-    def sample(self, tokens, batch, masks=()):
+    def sample(self, hidden, batch, masks=()):
+        tokens = hidden.states
         samples = np.zeros(len(tokens), SAMPLE)
         samples["token"], samples["top_tokens"] = tokens, np.arange(100, 100 + MAX_LOGPROBS)
         self._busy_until = end = max(self._busy_until, time.monotonic()) + self._step_seconds

@@ -1,14 +1,7 @@
 // The log-probabilities of a row's token and of its likeliest ones.
 #pragma once
 #include "logits.cuh"
-
-// qdequant/models/engine/sampler.py reads this.
-struct Sample {
-    int token;
-    float logprob;
-    int top_tokens[MAX_LOGPROBS];
-    float top_logprobs[MAX_LOGPROBS];
-};
+#include "result.cuh"
 
 // Gives a thread's tokens from its best down. It reads two ahead, since few threads are asked for more.
 class Descent {

@@ -52,16 +52,25 @@ DEVICE int sample_token(const SampleRow& row, Logits& logits) {
     }
 }
 
+// A drafter samples with the row's own noise, so wherever its probabilities are like the target's, so is its token.
+// It has neither masks nor results.
 extern "C" __global__ void __launch_bounds__(THREADS) sample(const SampleParameters given) {
     take_turn();
-    const SampleRow row = given.rows[blockIdx.x];
+    const bool drafts = given.drafting_rows;
+    const int index = drafts ? given.drafting_rows[blockIdx.x] : blockIdx.x;
+    if (index < 0) return;
+    SampleRow row = given.rows[index];
+    if (row.is_pending) row.position += given.history.positions[row.slot];
+    if (drafts) row.num_logprobs = row.mask = -1;
+
     float* values = given.logits + u64(blockIdx.x) * VOCAB_SIZE;
-    Adjustment* adjustments = given.adjustments + row.first_adjustment;
     Sample& result = static_cast<Sample*>(given.results)[blockIdx.x];
+    float* originals = row.num_logprobs >= 0 ? given.originals + row.first_original : nullptr;
+    Penalties penalties(row, given.adjustments + row.first_adjustment, originals, values);
     __shared__ Normalizer normalizer;
     if (row.num_logprobs >= 0) write_top_logprobs(values, row.num_logprobs, result, normalizer);
     if (row.mask >= 0) apply_mask(given.masks + u64(row.mask) * MASK_WORDS, values);
-    if (row.num_adjustments) adjust(row, adjustments, given.latest_tokens, values);
+    if (row.num_adjustments) penalties.apply(given.history);
 
     Logits logits(values);
     int token = row.target >= 0 ? row.target : logits.top_token;
@@ -69,10 +78,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample(const SampleParamet
     else if (row.target < 0 && row.inverse_temperature > 0) token = sample_token(row, logits);
 
     if (threadIdx.x == 0) {
-        result.token = token;
-        if (row.target < 0) given.latest_tokens[row.slot] = max(token, 0);  // the next step's row is then dropped
+        if (!drafts) result.token = token;
+        if (row.target < 0 && !given.verifies) {
+            token_at(given.history, row.slot, row.position) = max(token, 0);  // the next step's row is then dropped
+            if (!drafts) given.history.positions[row.slot] = row.position;
+        }
     }
     if (row.num_logprobs < 0 || token < 0) return;
-    if (row.num_adjustments) restore(row, adjustments, values);
+    if (row.num_adjustments) penalties.take_back();
     if (threadIdx.x == 0) result.logprob = normalizer.logprob_of(values[token]);  // which no mask has changed
 }

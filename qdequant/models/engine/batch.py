@@ -6,38 +6,51 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from qdequant.models.engine.history import PENDING
 from qdequant.models.engine.penalties import Penalties
-from qdequant.models.engine.request import EngineRequest, ScheduledRequest, token_array
-from qdequant.models.engine.sampler import latest_token_of, sample_row
+from qdequant.models.engine.request import EngineRequest, ScheduledRequest, TokenArray, token_array
+from qdequant.models.engine.samples import IS_DRAFT, sample_row
 
 Integers = npt.NDArray[np.int32]
 
 
 class Batch(NamedTuple):
     entries: Integers
-    """A row of `ENTRY_FIELDS` for each sequence."""
+    """A row of `ENTRY_FIELDS` for each sequence. After unverified drafts, the device corrects its start."""
     num_decodes: int
-    """The first so many entries have one row each, and the others more."""
+    """The first so many entries have one row each, and their drafts. The others have more."""
     tokens: Integers
     sampled_rows: Integers
     """The rows whose logits go to the sampler."""
     sample_rows: bytes
     """A `SAMPLE_ROW` for each of those."""
-    adjustments: bytes
+    adjustments: bytes = b""
     """The `ADJUSTMENT`s that those point into."""
-    num_masks: int
+    num_originals: int = 0
+    num_masks: int = 0
     """One for each sampled row that has a constraint, in their order. They are made while the forward pass runs."""
+    max_drafts: int = 0
+    """Unless this is 0, all entries decode and all rows are sampled."""
+    unverified_slots: Sequence[int] = ()
+    """Those whose step before had drafts, of which only the device knows how many were accepted."""
+    new_sequences: Sequence[tuple[int, TokenArray]] = ()
+    """The slots that have not had a step with their sequences, and those."""
+    is_observed: bool = True
+    """Whether a drafter's layers must follow the step."""
 
 
 def batch_of(scheduled: Sequence[ScheduledRequest]) -> Batch:
     """`scheduled` has its requests of one row first, and none is advanced yet."""
     entries, tokens, samples = [], token_array([]), _Samples()
-    for request, start, num_rows, num_outputs, snapshot_rows, snapshot_slot in scheduled:
-        entries.append((len(tokens), num_rows, request.slot, start, snapshot_rows, snapshot_slot))
-        tokens += request.tokens[start : start + num_rows] or token_array([latest_token_of(request.slot)])
-        if request.logits is None:
-            for back in range(num_outputs, 0, -1):
-                samples.add(request, len(tokens) - back, start + num_rows - back + 1)
+    for part in scheduled:
+        request, start, num_rows, num_outputs, snapshot_rows, snapshot_slot, num_drafts = part
+        entries.append((len(tokens), num_rows + num_drafts, request.slot, start, snapshot_rows, snapshot_slot))
+        if num_outputs and request.logits is None:
+            samples.add(part, len(tokens))
+        tokens += request.tokens[start : start + num_rows] or token_array([PENDING])
+        if num_drafts:
+            tokens += token_array([PENDING] * num_drafts)
+    requests = [part.request for part in scheduled]
     return Batch(
         np.array(entries, np.int32),
         sum(part.num_rows == 1 for part in scheduled),
@@ -45,7 +58,12 @@ def batch_of(scheduled: Sequence[ScheduledRequest]) -> Batch:
         np.array(samples.rows, np.int32),
         b"".join(samples.records),
         b"".join(samples.adjustments),
+        samples.num_originals,
         samples.num_masks,
+        max(part.num_drafts for part in scheduled),
+        [request.slot for request in requests if request.num_unverified],
+        [(request.slot, request.tokens) for request in requests if not request.has_had_step],
+        not all(request.drafts.is_abandoned for request in requests),
     )
 
 
@@ -54,23 +72,29 @@ class _Samples:
         self.rows: list[int] = []
         self.records: list[bytes] = []
         self.adjustments: list[bytes] = []
-        self._num_adjustments = self.num_masks = 0
+        self._num_adjustments = self.num_originals = self.num_masks = 0
 
-    def add(self, request: EngineRequest, row: int, position: int) -> None:
-        """`position` is that of the token that follows the row."""
-        params, num_prompt_tokens, first = request.params, request.first_output_row + 1, self._num_adjustments
-        target = -1 if request.targets is None else request.targets[position - num_prompt_tokens]
-        if params.adjusts_logits:
-            request.penalties = request.penalties or Penalties(num_prompt_tokens, params.logit_bias)
-            self.adjustments.append(
-                (own := request.penalties.adjustments(request.tokens, request.num_pending)).tobytes()
+    def add(self, part: ScheduledRequest, first_row: int) -> None:
+        request, start, num_rows, num_outputs, _, _, num_drafts = part
+        params, num_known = request.params, len(request.tokens)
+        is_pending, adjustments = start == num_known, self._add_adjustments(request)
+        for row in range(num_rows - num_outputs, num_rows + num_drafts):
+            position = row + 1 if is_pending else start + row + 1
+            target = -1 if request.targets is None else request.targets[position - request.num_prompt_tokens]
+            first_original, mask = self.num_originals, -1 if request.constraint is None else self.num_masks
+            self.num_originals += 0 if params.logprobs is None else len(adjustments)
+            self.num_masks += mask >= 0
+            where = request.prompt_index, position, request.slot, is_pending
+            drafts = num_drafts if row < num_rows else IS_DRAFT
+            self.rows.append(first_row + row)
+            self.records.append(
+                sample_row(params, *where, drafts, target, adjustments, num_known, first_original, mask)
             )
+
+    def _add_adjustments(self, request: EngineRequest) -> range:
+        first = self._num_adjustments
+        if request.params.adjusts_logits:
+            request.penalties = request.penalties or Penalties(request.num_prompt_tokens, request.params.logit_bias)
+            self.adjustments.append((own := request.penalties.adjustments(request.tokens)).tobytes())
             self._num_adjustments += len(own)
-        adjustments, is_pending = range(first, self._num_adjustments), request.num_pending > 0
-        mask = -1
-        if request.constraint is not None:
-            mask, self.num_masks = self.num_masks, self.num_masks + 1
-        self.rows.append(row)
-        self.records.append(
-            sample_row(params, request.prompt_index, position, request.slot, target, adjustments, is_pending, mask)
-        )
+        return range(first, self._num_adjustments)

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qdequant.kvcache.model_cache import MAX_DRAFTS
 from qdequant.models.engine.batch import Batch, batch_of
 from qdequant.models.engine.mask_threads import MaskJob, MaskThreads
 from qdequant.models.engine.masks import MAX_WAITS, Masks
 from qdequant.models.engine.request import EngineRequest, FinishReason, Mask, Output, ScheduledRequest, Status
 from qdequant.models.engine.runner import Hidden, PendingSamples, Runner
-from qdequant.models.engine.sampler import NO_TOKEN_LEFT, NOT_FINITE
+from qdequant.models.engine.samples import NO_TOKEN_LEFT, NOT_FINITE, REJECTED
 from qdequant.models.engine.scheduler import Scheduler
 from qdequant.models.engine.state import StateStore
 from qdequant.models.engine.stats import EngineStats
@@ -27,6 +28,7 @@ class PendingStep(NamedTuple):
 
     scheduled: list[ScheduledRequest]
     samples: PendingSamples
+    has_drafts: bool
     late: Container[EngineRequest] = ()
     """The requests whose rows were sampled without their masks, and so do not count."""
 
@@ -38,7 +40,8 @@ class UnsampledStep:
     scheduled: list[ScheduledRequest]
     batch: Batch
     hidden: Hidden
-    constrained: list[EngineRequest]
+    constrained: dict[EngineRequest, slice]
+    """Each with the rows of its drafts."""
     num_waits: int = 0
     """How often it has held up a call whose own masks were there."""
 
@@ -149,17 +152,25 @@ class Engine:
             self._runner.write_logits(hidden, first, request.logits[start + first : start + num_rows])
         pending = None
         if batch.num_masks:
-            sampled = (part.request for part in scheduled if part.num_outputs)
-            constrained = [each for each in sampled if each.constraint is not None]
+            constrained = {
+                part.request: slice(row + 1, row + 1 + part.num_drafts)
+                for part, row in zip(scheduled, batch.entries[:, 0].tolist(), strict=True)
+                if part.num_outputs and part.request.constraint is not None
+            }
             self._unsampled = UnsampledStep(scheduled, batch, hidden, constrained)
         else:
-            pending = PendingStep(scheduled, self._runner.sample(hidden, batch))
+            pending = PendingStep(scheduled, self._runner.sample(hidden, batch), batch.max_drafts > 0)
         self._scheduler.advance(scheduled)
         return pending
 
     def _mask_jobs(self, step: UnsampledStep) -> dict[EngineRequest, MaskJob]:
         self._suspects = _suspects_in(step.scheduled)
-        return self._masks.jobs_of([each for each in step.constrained if each.status is not Status.FINISHED])
+        requests = [each for each in step.constrained if each.status is not Status.FINISHED]
+        if step.hidden.tokens is None:
+            return self._masks.jobs_of(requests)
+        tokens = step.hidden.tokens().tolist()
+        drafts = {request: tokens[rows] for request, rows in step.constrained.items()}
+        return self._masks.jobs_of(requests, drafts, hurry=self._scheduler.has_several_calls)
 
     def _sample_with_masks(self, step: UnsampledStep) -> None:
         """Leaves the step as it is if masks are still to be waited for."""
@@ -169,7 +180,7 @@ class Engine:
             step.num_waits += self._scheduler.could_serve_others_than(late_calls)
             if step.num_waits < MAX_WAITS:
                 return
-        masks, late = dict[EngineRequest, Mask](), set()
+        masks, late = dict[EngineRequest, Sequence[Mask]](), set()
         for request, job in jobs.items():
             self._suspects = (request,)
             if not job.is_done:  # its row is computed, and only preemption takes a row back
@@ -180,24 +191,36 @@ class Engine:
             elif isinstance(job.result, BaseException):
                 self._finish(Output(request, error=job.result))
             else:
-                masks[request] = job.result[0]
+                masks[request] = job.result
         self._suspects = _suspects_in(step.scheduled)
-        samples = self._runner.sample(step.hidden, step.batch, [masks.get(each) for each in step.constrained])
-        self._pending, self._unsampled = PendingStep(step.scheduled, samples, late), None
+        by_row: list[Mask | None] = []
+        for request, drafts in step.constrained.items():  # a row without its mask gets no token
+            by_row += [*masks.get(request, ()), *[None] * (MAX_DRAFTS + 1)][: 1 + drafts.stop - drafts.start]
+        samples = self._runner.sample(step.hidden, step.batch, by_row)
+        self._pending, self._unsampled = PendingStep(step.scheduled, samples, step.batch.max_drafts > 0, late), None
 
     def _collect(self, step: PendingStep) -> None:
-        samples, late = step.samples(), step.late
-        tokens, row = samples["token"].tolist(), 0
-        for request, _, _, num_outputs, _, _ in step.scheduled:
+        samples, row = step.samples(), 0
+        tokens, match_lengths = samples["token"].tolist(), samples["match_length"].tolist()
+        for part in step.scheduled:
+            request, num_outputs = part.request, part.num_outputs
             self._suspects = (request,)
             request.num_pending -= num_outputs
             if request.logits is not None:
                 self._take_logits(request, num_outputs)
                 continue
-            for own in range(row, row + num_outputs):
-                if request.status is not Status.FINISHED and request not in late:
+            first, row = row, row + num_outputs + part.num_drafts
+            if request in step.late or not num_outputs:
+                continue
+            request.drafts.match_length = match_lengths[first]
+            if step.has_drafts:
+                num_accepted = part.num_drafts - tokens[first:row].count(REJECTED)
+                self._scheduler.verify(part, num_accepted)
+                num_outputs += num_accepted
+            for own in range(first, first + num_outputs):
+                if request.status is not Status.FINISHED:
+                    request.drafts.num_accepted += step.has_drafts and own > first
                     self._take_token(request, tokens[own], None if request.params.logprobs is None else samples[own])
-            row += num_outputs
 
     def _take_logits(self, request: EngineRequest, num_rows: int) -> None:
         request.num_outputs += num_rows

@@ -115,7 +115,7 @@ class PrefixCache:
         if can_rewind and place and key.startswith(shorter := self._keys[place - 1]):
             self._drop(shorter)
         if (target := self.take_slot()) is not None:
-            self._state.copy(source, target, len(tokens))
+            self._state.copy(source, target, len(tokens), with_recurrent=slot is None)
             self._slots[key], self._shortest_copies[key] = target, self._state.shortest_copy(target)
             bisect.insort(self._keys, key)
         return key

@@ -149,7 +149,11 @@ class Prefixes:
 
     def _keep(self, request: EngineRequest) -> bytes:
         length = request.num_computed_tokens
-        if self._state.can_roll_back:
+        if self._state.recurrent.size:
+            length -= request.num_to_replay
+            if length > len(request.tokens):  # drafts have taken the state past a stop token
+                return b""
+        elif self._state.can_roll_back:
             length = min(length, len(request.tokens) - 1)  # so that the rollback covers all of `_REACH`
         return self.cache.insert(request.tokens[:length], request.slot)
 
@@ -176,7 +180,8 @@ class Prefixes:
     def _pass_prompt_checkpoint(self, request: EngineRequest, length: int) -> None:
         request.prompt_checkpoint = None
         if not self._state.can_roll_back:
-            request.reply_checkpoint = (length if length >= MIN_TOKENS else 0) + _MAX_RECOMPUTED
+            reach = _MAX_RECOMPUTED - self._state.max_drafts  # by which a step may pass it
+            request.reply_checkpoint = (length if length >= MIN_TOKENS else 0) + reach
 
     def _keep_reply(self, request: EngineRequest) -> None:
         older, latest = request.reply_snapshots

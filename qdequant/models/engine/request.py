@@ -90,6 +90,22 @@ class Call:
     has_started: bool = False
 
 
+@dataclass(slots=True)
+class DraftRecord:
+    """How a request's drafts have fared."""
+
+    num_drafted: int = 0
+    num_accepted: int = 0
+    hits: float = 0
+    trials: float = 0
+    """Like `hits`, it counts recent drafts for more."""
+    match_length: int = 0
+    """Of the place that n-grams last drafted from."""
+    idle_steps: int = 0
+    is_abandoned: bool = False
+    """Whether the drafter's layers no longer follow its reply."""
+
+
 @dataclass(eq=False, slots=True)
 class EngineRequest:
     """Computes the rows of `tokens` up to `end`. Each row from `first_output_row` on gives an output.
@@ -113,10 +129,11 @@ class EngineRequest:
     num_outputs: int = 0
     """The outputs that the host has seen."""
     num_pending: int = 0
-    """The outputs of steps that are launched, and that the host has not seen."""
+    """The outputs of steps that are launched, and that the host has not seen. Drafts do not count."""
     num_cached_tokens: int | None = None
     """How many of its first tokens it has never computed. None until it starts."""
     penalties: Penalties | None = None
+    drafts: DraftRecord = field(default_factory=DraftRecord)
 
     # These hold while it runs.
     slot: int = -1
@@ -125,7 +142,12 @@ class EngineRequest:
     leader: "EngineRequest | None" = None
     num_shared_tokens: int = 0
     num_computed_tokens: int = 0
-    """The rows of the steps that are launched, and those from the prefix cache."""
+    """The rows of the steps that are launched, and those from the prefix cache. Drafts count once they are accepted."""
+    num_unverified: int = 0
+    """The drafts of steps that are launched, and that the host has not seen."""
+    num_to_replay: int = 0
+    """The accepted drafts of its last step. A recurrent state takes them in only in the next."""
+    has_had_step: bool = False
     start_snapshot: bytes = b""
     """The key of the snapshot that it started from, if any."""
     checkpoints: set[int] = field(default_factory=set)
@@ -140,6 +162,7 @@ class EngineRequest:
     def reset(self, status: Status) -> None:
         """Forgets all that holds only while it runs."""
         self.status, self.has_state, self.num_computed_tokens = status, False, 0
+        self.num_unverified, self.num_to_replay, self.has_had_step = 0, 0, False
         self.leader = self.prompt_checkpoint = self.reply_checkpoint = self.penalties = None
         self.start_snapshot, self.reply_snapshots = b"", (b"", b"")
         self.checkpoints.clear()
@@ -158,6 +181,11 @@ class EngineRequest:
         return min(len(self.tokens) + self.num_pending, self.end)
 
     @property
+    def num_rows_left(self) -> int:
+        """Before its end, if all its drafts are accepted."""
+        return self.end - self.num_computed_tokens - self.num_unverified
+
+    @property
     def next_output_row(self) -> int:
         """The first row whose output is still to be asked for. Only the rows before it may come from a cache."""
         return self.first_output_row + self.num_outputs + self.num_pending
@@ -174,6 +202,8 @@ class ScheduledRequest(NamedTuple):
     snapshot_rows: int = 0
     """Unless this is 0, the state after so many rows goes to `snapshot_slot`."""
     snapshot_slot: int = 0
+    num_drafts: int = 0
+    """Rows that follow a decoding request's one, and give outputs if they are accepted."""
 
 
 class Output(NamedTuple):

@@ -2,56 +2,65 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from qdequant.device import Array, Backend
-from qdequant.formats import find_format
 from qdequant.models.engine.batch import Batch
+from qdequant.models.engine.drafters import Drafter, DraftStep
+from qdequant.models.engine.inputs import Inputs
 from qdequant.models.engine.request import Mask
-from qdequant.models.engine.sampler import SAMPLE, SAMPLE_ROW, Sampler
-from qdequant.models.engine.shapes import MAX_GRAPH_ROWS, MAX_HEAD_ROWS, Shapes, StepShape
+from qdequant.models.engine.sampler import RowData, Sampler
+from qdequant.models.engine.samples import SAMPLE
+from qdequant.models.engine.shapes import DRAFT_LENGTHS, MAX_GRAPH_ROWS, MAX_HEAD_ROWS, Shapes, StepShape
 from qdequant.models.engine.state import StateStore
 from qdequant.models.layers.context import ForwardContext
 from qdequant.models.layers.decoder import Decoder
-from qdequant.models.layers.delta_rule import ENTRY_FIELDS, Entries
-from qdequant.ops.dequantize.launch import launch_dequantize
-from qdequant.ptx import VECTOR_BYTES, WORD_BYTES
-from qdequant.sizes import round_up
-from qdequant.tensor.layout import layout_of
-from qdequant.tensor.packed import BYTE, PackedData
+from qdequant.models.layers.gather import gather_rows
+from qdequant.ptx import WORD_BYTES
 
 PendingSamples = Callable[[], npt.NDArray[np.void]]
 """Waits for a step to end, and gives a `SAMPLE` for each of its sampled rows."""
 
-_ROW_WORDS, _SAMPLE_WORDS = SAMPLE_ROW.size // WORD_BYTES, SAMPLE.itemsize // WORD_BYTES
-_SECTION_WORDS = VECTOR_BYTES // WORD_BYTES
+Graph = Callable[[], object]
+
+_SAMPLE_WORDS = SAMPLE.itemsize // WORD_BYTES
 
 
 class Hidden(NamedTuple):
     """A step's last hidden states, and what sampling needs beside them on the device. They last until the next step."""
 
     states: Array
+    shape: StepShape
     sampled_rows: Array
     """Followed by zeros, for the rows that pad the head's product."""
     sample_rows: Array
-    adjustments: Array
+    tokens: Callable[[], npt.NDArray[np.int32]] | None = None
+    """In a step with drafts and masks, it waits for the drafts, and gives the tokens of all rows."""
 
 
 class Runner:
-    def __init__(self, backend: Backend, decoder: Decoder, sampler: Sampler, state: StateStore, shapes: Shapes) -> None:
-        self._backend, self._memory = backend, backend.memory
+    def __init__(
+        self,
+        backend: Backend,
+        decoder: Decoder,
+        sampler: Sampler,
+        state: StateStore,
+        shapes: Shapes,
+        drafter: Drafter | None = None,
+    ) -> None:
+        self._backend, self._memory, self._drafter = backend, backend.memory, drafter
         self._decoder, self._sampler, self._state, self._shapes = decoder, sampler, state, shapes
         self.sees_own_rows = True
         """If false, a prefill sees its own keys and values as decoding would, which shows the cache's error."""
-        self._recorder, self._graphs = backend.driver.recorder(), dict[StepShape, Callable[[], object]]()
-        self._usual_graphs = iter(shapes.usual_graphs())
+        self._recorder, self._usual_graphs = backend.driver.recorder(), iter(shapes.usual_graphs())
+        self._graphs, self._observing_graphs = dict[StepShape, Graph](), dict[StepShape, Graph]()
+        self._drafting_graphs = dict[tuple[StepShape, int], Graph]()
         # Graphs find their inputs and leave their results in these two.
         most_rows = shapes.row_sizes[-1]
-        most_words = most_rows * (2 * len(ENTRY_FIELDS) + _ROW_WORDS + 2) + MAX_HEAD_ROWS + 4 * _SECTION_WORDS
-        self._inputs = self._memory.allocate((most_words,), np.int32)
+        self._inputs = Inputs(self._memory, most_rows)
         hidden_shape = min(most_rows, MAX_GRAPH_ROWS), decoder.hidden_size
         self._hidden = self._memory.allocate(hidden_shape, decoder.hidden_dtype)
 
@@ -60,47 +69,55 @@ class Runner:
         if shape := next(self._usual_graphs, None):
             self._state.reserve({}, shape)
             self._graph(shape)
+            if self._drafter and self._drafter.has_layers:
+                self._observing_graph(shape)
+                for drafts in (n for n in DRAFT_LENGTHS if self._shapes.of_verifying_step(n + 1, 1, n) == shape):
+                    self._drafting_graph(shape, drafts)
         return shape is not None
 
     def forward(self, batch: Batch) -> Hidden:
-        entries = batch.entries.tolist()
-        _, _, _, last_start, *_ = entries[-1]
-        shape = self._shapes.of_step(len(batch.tokens), batch.num_decodes, len(entries) - batch.num_decodes, last_start)
-        self._state.reserve({slot: rows for _, rows, slot, *_ in entries}, shape)
-        sampled, records = self._upload(batch, shape)
-        adjustments = None
-        if batch.adjustments:
-            adjustments = self._memory.upload_to_scratch(np.frombuffer(batch.adjustments, np.int32))
+        entries, drafter = batch.entries.tolist(), self._drafter
+        shape, rejected = self._shape_of(batch), drafter.verifier.rejected if drafter else None
+        self._state.reserve({slot: rows for _, rows, slot, *_ in entries}, shape, batch.unverified_slots, rejected)
+        if self._inputs.make_room_for(batch.adjustments):
+            self._drafting_graphs.clear()
+        sampled_rows, sample_rows = self._inputs.upload(batch, shape)
+        tokens = self._draft(batch, shape) if batch.max_drafts else None
         if shape.rows <= MAX_GRAPH_ROWS:
             self._graph(shape)()
             states = self._hidden
         else:
             states = self._memory.scratch((shape.rows, self._decoder.hidden_size), self._decoder.hidden_dtype)
             self._launch(shape, states)
-        return Hidden(
-            states,
-            self._inputs[sampled],
-            self._inputs[records].reshape(len(batch.sampled_rows), _ROW_WORDS),
-            adjustments,
-        )
+        if drafter:
+            for slot, sequence in batch.new_sequences:
+                drafter.start(slot, sequence)
+        hidden = Hidden(states, shape, sampled_rows, sample_rows, tokens)
+        if batch.num_masks:
+            self._let_drafter_observe(hidden, batch)  # since a sequence may be copied or freed before it is sampled
+        return hidden
 
     def sample(self, hidden: Hidden, batch: Batch, masks: Sequence[Mask | None] = ()) -> PendingSamples:
-        """`masks` are those that the batch counts. None allows every token."""
-        on_device = None
-        if masks:
-            on_device = self._memory.join_in_scratch([mask or self._sampler.full_mask for mask in masks])
-        count = len(batch.sampled_rows)
+        """`masks` are those that the batch counts. None allows no token."""
+        count, drafter = len(batch.sampled_rows), self._drafter
         results = self._memory.scratch((max(count, 1), _SAMPLE_WORDS), np.int32)  # never empty, to mark the step's end
+        data = self._row_data(batch, masks)
         for first in range(0, count, MAX_HEAD_ROWS):
             own = slice(first, min(first + MAX_HEAD_ROWS, count))
             size = self._shapes.of_head(own.stop - first)
             if count == len(batch.tokens) and first + size <= len(hidden.states):
                 states = hidden.states[first : first + size]
             else:
-                states = self._gather(hidden.states, hidden.sampled_rows[first : first + size])
+                states = gather_rows(self._backend, hidden.states, hidden.sampled_rows[first : first + size])
             logits = self._decoder.logits(states)
-            self._sampler.sample(logits, hidden.sample_rows[own], hidden.adjustments, results[own], on_device)
+            self._sampler.sample(logits, hidden.sample_rows[own], data, results[own], verifies=batch.max_drafts > 0)
+        if drafter and batch.max_drafts:
+            drafter.verifier.accept(hidden.sample_rows, results)
+        if drafter and count:
+            drafter.look_ahead(hidden.sample_rows, results)
         on_host = self._memory.download_later(results)
+        if not batch.num_masks:
+            self._let_drafter_observe(hidden, batch)  # last, so that no token waits for it
         return lambda: on_host()[:count].view(SAMPLE)[:, 0]
 
     def write_logits(self, hidden: Hidden, first_row: int, out: Array) -> None:
@@ -108,55 +125,71 @@ class Runner:
         for done in range(0, len(out), MAX_HEAD_ROWS):
             own = out[done : done + MAX_HEAD_ROWS]
             rows = first_row + done + np.arange(self._shapes.of_head(len(own)), dtype=np.int32) % len(own)
-            logits = self._decoder.logits(self._gather(hidden.states, self._memory.upload_to_scratch(rows)))
+            logits = self._decoder.logits(
+                gather_rows(self._backend, hidden.states, self._memory.upload_to_scratch(rows))
+            )
             self._memory.copy(own, logits[: len(own)])
 
-    def _graph(self, shape: StepShape) -> Callable[[], object]:
-        if shape not in self._graphs:
-            self._graphs[shape] = self._recorder.record(functools.partial(self._launch, shape, self._hidden))
-        return self._graphs[shape]
+    def _shape_of(self, batch: Batch) -> StepShape:
+        rows, decodes = len(batch.tokens), batch.num_decodes
+        if batch.max_drafts:
+            return self._shapes.of_verifying_step(rows, decodes, batch.max_drafts)
+        _, _, _, last_start, *_ = batch.entries[-1].tolist()
+        return self._shapes.of_step(rows, decodes, len(batch.entries) - decodes, last_start)
+
+    def _row_data(self, batch: Batch, masks: Sequence[Mask | None]) -> RowData:
+        originals = self._memory.scratch((batch.num_originals,), np.float32) if batch.num_originals else None
+        pieces = [mask or self._sampler.empty_mask for mask in masks]
+        return RowData(self._inputs.adjustments, originals, self._memory.join_in_scratch(pieces) if pieces else None)
+
+    def _draft(self, batch: Batch, shape: StepShape) -> Callable[[], npt.NDArray[np.int32]] | None:
+        """Gives the `tokens` of `Hidden`."""
+        assert self._drafter
+        if self._drafter.has_layers:
+            self._drafting_graph(shape, batch.max_drafts)()
+        if not batch.num_masks:
+            return None
+        self._sampler.history.fill_in(tokens := self._inputs.tokens(shape), self._inputs.entries(shape))
+        return self._memory.download_later(tokens)
+
+    def _let_drafter_observe(self, hidden: Hidden, batch: Batch) -> None:
+        if not (self._drafter and self._drafter.has_layers and batch.is_observed):
+            return
+        if hidden.shape.rows <= MAX_GRAPH_ROWS:
+            self._observing_graph(hidden.shape)()
+        else:
+            self._observe(hidden.shape, hidden.states)
+
+    def _graph(self, shape: StepShape) -> Graph:
+        return self._recorded(self._graphs, shape, self._launch, shape, self._hidden)
+
+    def _observing_graph(self, shape: StepShape) -> Graph:
+        return self._recorded(self._observing_graphs, shape, self._observe, shape, self._hidden)
+
+    def _drafting_graph(self, shape: StepShape, drafts: int) -> Graph:
+        return self._recorded(self._drafting_graphs, (shape, drafts), self._propose, shape, drafts)
+
+    def _recorded(self, graphs: dict[Any, Graph], key: object, launch: Callable[..., None], *arguments: Any) -> Graph:
+        if key not in graphs:
+            graphs[key] = self._recorder.record(functools.partial(launch, *arguments))
+        return graphs[key]
 
     def _launch(self, shape: StepShape, hidden: Array) -> None:
-        tokens, entries = (self._inputs[section] for section in _sections(shape))
-        context = ForwardContext(
-            Entries(entries.reshape(-1, len(ENTRY_FIELDS)), shape.decodes),
-            self._state.kv_cache,
-            self.sees_own_rows and shape.prefills > 0,
-            self._state.recurrent,
-        )
-        self._sampler.fill_in(tokens)
+        tokens, context = self._inputs.tokens(shape), self._context(shape)
+        self._sampler.history.fill_in(tokens, context.entries)
         self._decoder.forward(tokens, context, hidden[: shape.rows])
 
-    def _upload(self, batch: Batch, shape: StepShape) -> tuple[slice, slice]:
-        """Brings the batch to the device in one copy, and says where its sampled rows and their records are."""
-        count, decodes = len(batch.sampled_rows), batch.num_decodes
-        tokens, entries, records, sampled = _sections(shape, count * _ROW_WORDS, count + MAX_HEAD_ROWS)
-        words = np.zeros(sampled.stop, np.int32)
-        words[tokens][: len(batch.tokens)] = batch.tokens
-        table = words[entries].reshape(-1, len(ENTRY_FIELDS))
-        table[:, 0] = len(batch.tokens)  # padding begins where the rows end, so that the prefills stay in order
-        table[:decodes] = batch.entries[:decodes]
-        table[shape.decodes :][: len(batch.entries) - decodes] = batch.entries[decodes:]
-        words[records], words[sampled][:count] = np.frombuffer(batch.sample_rows, np.int32), batch.sampled_rows
-        self._memory.write(self._inputs[: len(words)], words)
-        return sampled, records
+    def _propose(self, shape: StepShape, drafts: int) -> None:
+        assert self._drafter
+        inputs, rows = self._inputs, self._inputs.drafting_rows(shape)[:drafts]
+        self._drafter.propose(
+            DraftStep(inputs.tokens(shape), self._context(shape), inputs.sample_rows(shape), inputs.adjustments, rows)
+        )
 
-    def _gather(self, states: Array, rows: Array) -> Array:
-        out = self._memory.scratch((len(rows), states.shape[1]), states.dtype)
-        layout = layout_of(find_format(hidden_format(self._decoder)), states.shape, states.nbytes)
-        launch_dequantize(self._backend, PackedData(states.reshape(-1).view(BYTE), layout), out, rows)
-        return out
+    def _observe(self, shape: StepShape, hidden: Array) -> None:
+        assert self._drafter
+        self._drafter.observe(self._inputs.tokens(shape), hidden[: shape.rows], self._context(shape))
 
-
-def hidden_format(decoder: Decoder) -> str:
-    """The ggml type of the hidden states, by whose `dequantize` their rows are picked."""
-    return "F16" if decoder.hidden_dtype == "float16" else "F32"
-
-
-def _sections(shape: StepShape, *more_sizes: int) -> list[slice]:
-    """Where a step's tokens and entries lie among the inputs, and then any further sections."""
-    sections, start = [], 0
-    for size in shape.rows, (shape.decodes + shape.prefills) * len(ENTRY_FIELDS), *more_sizes:
-        sections.append(slice(start, start + size))
-        start += round_up(size, _SECTION_WORDS)
-    return sections
+    def _context(self, shape: StepShape) -> ForwardContext:
+        sees_own_rows = self.sees_own_rows and shape.prefills > 0
+        return ForwardContext(self._inputs.entries(shape), self._state.kv_cache, sees_own_rows, self._state.recurrent)

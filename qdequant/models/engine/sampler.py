@@ -1,123 +1,85 @@
-"""Samples tokens and takes log-probabilities on the device, with each row's own options."""
+"""Samples tokens and takes log-probabilities on the device, with each row's own options, and verifies drafts."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from qdequant.device import Array
-from qdequant.models.engine.penalties import ADJUSTMENT
-from qdequant.models.engine.request import SamplingParams
+from qdequant.models.engine.history import HISTORY, MAX_UNSEEN, History
+from qdequant.models.engine.penalties import ADJUSTMENT, REPEAT_WINDOW
+from qdequant.models.engine.samples import MAX_LOGPROBS, NO_TOKEN_LEFT, NOT_FINITE, REJECTED, SAMPLE_ROW
 from qdequant.models.layers.kernels import KernelFile, Kernels
 from qdequant.ptx import LANES
 from qdequant.sizes import ceil_div, round_up
 from qdequant.structs import Struct, pointer
 
-NOT_FINITE = -1
-"""What is sampled from logits that hold a NaN, or whose largest is infinite."""
-NO_TOKEN_LEFT = -2
-"""What is sampled where a mask and the bans together allow no token."""
-MAX_LOGPROBS = 20
-
-SAMPLE = np.dtype(
-    [
-        ("token", np.int32),
-        ("logprob", np.float32),
-        ("top_tokens", np.int32, MAX_LOGPROBS),
-        ("top_logprobs", np.float32, MAX_LOGPROBS),
-    ]
-)
-"""A row's result. Log-probabilities are written only where they were asked for."""
-
-SAMPLE_ROW = Struct(
-    "SampleRow",
-    seed=np.uint64,
-    inverse_temperature=np.float32,  # 0 for the likeliest token
-    top_k=np.uint32,
-    top_p=np.float32,
-    min_p=np.float32,
-    repeat_penalty=np.float32,
-    presence_penalty=np.float32,
-    frequency_penalty=np.float32,
-    num_logprobs=np.int32,  # -1 for none, not even the token's own
-    prompt_index=np.uint32,
-    position=np.uint32,
-    slot=np.int32,
-    target=np.int32,  # the token to take in place of a sample, or -1
-    first_adjustment=np.int32,
-    num_adjustments=np.int32,
-    has_pending_token=np.int32,  # whether the adjustments lack the slot's latest token
-    mask=np.int32,  # which of the step's masks applies, or -1
-)
 _PARAMETERS = Struct(
     "SampleParameters",
     logits=pointer("float"),
     rows=pointer("const SampleRow"),
-    adjustments=pointer("Adjustment"),
+    drafting_rows=pointer("const int"),
+    adjustments=pointer("const Adjustment"),
+    originals=pointer("float"),
     masks=pointer("const unsigned int"),
-    latest_tokens=pointer("int"),
+    history=HISTORY,
     results=pointer(),
+    verifies=np.uint32,
 )
-_FILL_PARAMETERS = Struct("FillParameters", tokens=pointer("int"), latest_tokens=pointer("const int"), rows=np.uint32)
-
+_ACCEPT_PARAMETERS = Struct(
+    "AcceptParameters",
+    rows=pointer("const SampleRow"),
+    history=HISTORY,
+    results=pointer(),
+    rejected=pointer("int"),
+    num_rows=np.uint32,
+)
 _MAX_THREADS, _MIN_THREAD_LOGITS = 1024, 4
-_FILL_THREADS = 256
-_COLDEST = 1e-30
+_ACCEPT_THREADS = 128
+assert min(LANES, REPEAT_WINDOW) >= MAX_UNSEEN
 
 
-def sample_row(
-    params: SamplingParams,
-    prompt_index: int,
-    position: int,
-    slot: int,
-    target: int = -1,
-    adjustments: range = range(0),
-    has_pending_token: bool = False,
-    mask: int = -1,
-) -> bytes:
-    """Packs a `SAMPLE_ROW`. `position` is that of the token to sample."""
-    return SAMPLE_ROW.packer.pack(
-        params.seed,
-        1 / params.temperature if params.temperature >= _COLDEST else 0,
-        params.top_k,
-        params.top_p,
-        params.min_p,
-        params.repeat_penalty,
-        params.presence_penalty,
-        params.frequency_penalty,
-        -1 if params.logprobs is None else params.logprobs,
-        prompt_index,
-        position,
-        slot,
-        target,
-        adjustments.start,
-        len(adjustments),
-        has_pending_token,
-        mask,
-    )
+class RowData(NamedTuple):
+    """The arrays that a step's `SAMPLE_ROW`s point into. Those that none does may be None."""
 
-
-def latest_token_of(slot: int) -> int:
-    """What stands for the slot's latest token among a step's, until `Sampler.fill_in` replaces it."""
-    return ~slot
+    adjustments: Array = None
+    originals: Array = None
+    masks: Array = None
 
 
 class Sampler:
-    """Keeps each slot's latest token on the device, so that the next step need not wait for the host to see it."""
+    """Leaves each slot's token in the history."""
 
-    def __init__(self, kernels: Kernels, vocab_size: int, num_slots: int) -> None:
+    def __init__(self, kernels: Kernels, vocab_size: int, history: History) -> None:
         threads = min(round_up(ceil_div(vocab_size, _MIN_THREAD_LOGITS), LANES), _MAX_THREADS)
         constants = {"VOCAB_SIZE": vocab_size, "THREADS": threads, "MAX_LOGPROBS": MAX_LOGPROBS}
-        constants |= {"NOT_FINITE": NOT_FINITE, "NO_TOKEN_LEFT": NO_TOKEN_LEFT}
-        file = KernelFile("sample/sample.cu", constants, (SAMPLE_ROW, ADJUSTMENT, _PARAMETERS))
-        self._sample = kernels.kernel(file, "sample", threads)
-        file = KernelFile("sample/fill_in.cu", {"THREADS": _FILL_THREADS}, (_FILL_PARAMETERS,))
-        self._fill_in = kernels.kernel(file, "fill_in_tokens", _FILL_THREADS)
-        self._latest_tokens = kernels.backend.memory.allocate((num_slots,), np.int32)
-        self.full_mask = b"\xff" * (round_up(vocab_size, 32) // 8)
+        constants |= {"NOT_FINITE": NOT_FINITE, "NO_TOKEN_LEFT": NO_TOKEN_LEFT, "MAX_UNSEEN": MAX_UNSEEN}
+        file = KernelFile("sample/sample.cu", constants, (SAMPLE_ROW, ADJUSTMENT, HISTORY, _PARAMETERS))
+        self._sample, self.history = kernels.kernel(file, "sample", threads), history
+        self.empty_mask = bytes(round_up(vocab_size, 32) // 8)
 
-    def sample(self, logits: Array, rows: Array, adjustments: Array, results: Array, masks: Array = None) -> None:
-        """Fills each row of `results` with a `SAMPLE`, from that row of the others. The logits may change."""
-        arrays = {"logits": logits, "rows": rows, "adjustments": adjustments, "results": results, "masks": masks}
-        self._sample((len(results), 1, 1), **arrays, latest_tokens=self._latest_tokens)
+    def sample(self, logits: Array, rows: Array, data: RowData, results: Array, verifies: bool = False) -> None:
+        """Fills each row of `results` with a `SAMPLE`, from that row of the others. The logits may change.
 
-    def fill_in(self, tokens: Array) -> None:
-        grid = ceil_div(len(tokens), _FILL_THREADS), 1, 1
-        self._fill_in(grid, tokens=tokens, latest_tokens=self._latest_tokens, rows=len(tokens))
+        In a step that verifies drafts, the history is left to the `Verifier`.
+        """
+        arrays = {"logits": logits, "rows": rows, "drafting_rows": None, "results": results, **data._asdict()}
+        self._sample((len(results), 1, 1), **arrays, history=self.history.fields, verifies=verifies)
+
+    def draft(self, logits: Array, rows: Array, drafting_rows: Array, adjustments: Array) -> None:
+        """Samples each row of logits as the step will sample that one of its `drafting_rows`, unless it is negative."""
+        arrays = {"logits": logits, "rows": rows, "drafting_rows": drafting_rows, **RowData(adjustments)._asdict()}
+        self._sample((len(logits), 1, 1), **arrays, results=None, history=self.history.fields, verifies=False)
+
+
+class Verifier:
+    def __init__(self, kernels: Kernels, history: History) -> None:
+        constants = {"THREADS": _ACCEPT_THREADS, "MAX_LOGPROBS": MAX_LOGPROBS, "REJECTED": REJECTED}
+        file = KernelFile("sample/accept.cu", constants, (SAMPLE_ROW, HISTORY, _ACCEPT_PARAMETERS))
+        self._accept, self._history = kernels.kernel(file, "accept_drafts", _ACCEPT_THREADS), history
+        self.rejected = kernels.backend.memory.allocate((history.num_slots,), np.int32)
+        """For each slot, how many drafts its last verifying step has rejected."""
+
+    def accept(self, rows: Array, results: Array) -> None:
+        """Marks the results of rejected drafts, and leaves the other tokens in the history."""
+        arrays = {"rows": rows, "history": self._history.fields, "results": results, "rejected": self.rejected}
+        self._accept((ceil_div(len(rows), _ACCEPT_THREADS), 1, 1), **arrays, num_rows=len(rows))

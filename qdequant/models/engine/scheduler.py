@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Container
 
+from qdequant.models.engine.draft_lengths import DraftLengths, note_outcome
 from qdequant.models.engine.prefixes import Prefixes, Source
 from qdequant.models.engine.request import Call, EngineRequest, ScheduledRequest, Status
 from qdequant.models.engine.state import PAGE_SIZE, StateStore, pages_for
@@ -23,14 +24,19 @@ class Scheduler:
     """A request waits, runs in a slot, and gives that up when its last step is launched, or when it is preempted."""
 
     def __init__(
-        self, state: StateStore, max_rows: int, max_rows_beside_decodes: int, max_scores_beside_decodes: int
+        self,
+        state: StateStore,
+        max_rows: int,
+        max_rows_beside_decodes: int,
+        max_scores_beside_decodes: int,
+        draft_lengths: DraftLengths | None = None,
     ) -> None:
         """A step with decoding rows is kept shorter, so that a long prompt does not hold up their tokens.
 
         Its scores are those of one attention head: its prefill rows times the positions that they see.
         """
         self._state, self._max_rows, self._max_rows_beside_decodes = state, max_rows, max_rows_beside_decodes
-        self._max_scores_beside_decodes = max_scores_beside_decodes
+        self._max_scores_beside_decodes, self._draft_lengths = max_scores_beside_decodes, draft_lengths
         self.prefixes, self.waiting = Prefixes(state), WaitingQueue()
         self.running: list[EngineRequest] = []
         """The oldest first."""
@@ -78,15 +84,32 @@ class Scheduler:
         rows = self._rows_that_fit(must_wait)
         self._was_logits_turn = any(request.logits is not None for request in rows)
         scheduled = [self.prefixes.with_snapshot(_scheduled(request, n)) for request, n in rows.items()]
+        if drafts := self._drafts_that_fit(scheduled):
+            return [part._replace(num_drafts=drafts.get(part.request, 0)) for part in scheduled]
         return sorted(scheduled, key=lambda part: part.num_rows > 1)
 
     def advance(self, scheduled: list[ScheduledRequest]) -> None:
         """Takes note that the step is launched."""
         for part in scheduled:
-            part.request.num_computed_tokens += part.num_rows
-            part.request.num_pending += part.num_outputs
+            request = part.request
+            request.num_computed_tokens += part.num_rows
+            request.num_pending += part.num_outputs
+            request.num_unverified += part.num_drafts
+            request.num_to_replay, request.has_had_step = 0, True
             if part.snapshot_rows:
                 self.prefixes.keep_snapshot(part)
+
+    def verify(self, part: ScheduledRequest, num_accepted: int) -> None:
+        """Takes note of how many of a step's drafts the device has accepted."""
+        request = part.request
+        if request.status is not Status.FINISHED:
+            note_outcome(request.drafts, part.num_drafts, num_accepted)
+        if request.status is Status.RUNNING:
+            self._state.verify(request.slot, part.num_drafts - num_accepted)
+            has_later_step = request.num_computed_tokens > len(request.tokens)
+            request.num_to_replay = 0 if has_later_step else num_accepted
+            request.num_computed_tokens += num_accepted
+            request.num_unverified -= part.num_drafts
 
     def preempt(self, request: EngineRequest, keep_state: bool) -> None:
         """The request later computes its tokens again, as far as the prefix cache has lost them."""
@@ -156,7 +179,8 @@ class Scheduler:
                 self.preempt(self.running[-1], keep_state=False)
 
     def _share_rows(self, must_wait: MustWait | None) -> dict[EngineRequest, int]:
-        ready = {request: self.prefixes.most_rows(request) for request in self.running if request.has_state}
+        started = (request for request in self.running if request.has_state and request.num_rows_left)
+        ready = {request: self.prefixes.most_rows(request) for request in started}
         if must_wait:
             for request in filter(must_wait, ready):
                 ready[request] = min(ready[request], request.next_output_row - request.num_computed_tokens)
@@ -171,6 +195,18 @@ class Scheduler:
         decodes = {request: 1 for request, most in ready.items() if most == 1}
         room = self._mixed_rows(len(decodes), prefills) - len(decodes) if decodes else self._max_rows
         return decodes | _share_among_prefills(prefills, room)
+
+    def _drafts_that_fit(self, scheduled: list[ScheduledRequest]) -> dict[EngineRequest, int]:
+        """Only a step in which all requests sample has drafts. They may evict snapshots, but preempt no request."""
+        if not self._draft_lengths or not all(map(_is_decoding, scheduled)):
+            return {}
+        requests = [part.request for part in scheduled]
+        room = {request: request.num_rows_left - 1 if request.has_had_step else 0 for request in requests}
+        if drafts := self._draft_lengths.choose(room):
+            while not self._state.has_room({request.slot: 1 + drafts.get(request, 0) for request in requests}):
+                if not self.prefixes.evict(self.running):
+                    return {}
+        return drafts
 
     def _mixed_rows(self, num_decodes: int, prefills: dict[EngineRequest, int]) -> int:
         """The most rows of a step that has both kinds.
@@ -211,6 +247,10 @@ def _share_among_prefills(wanted: dict[EngineRequest, int], room: int) -> dict[E
 def _scheduled(request: EngineRequest, num_rows: int) -> ScheduledRequest:
     start = request.num_computed_tokens
     return ScheduledRequest(request, start, num_rows, max(start + num_rows - request.next_output_row, 0))
+
+
+def _is_decoding(part: ScheduledRequest) -> bool:
+    return part.num_rows == part.num_outputs == 1 and part.request.samples
 
 
 def _missing_pages(request: EngineRequest) -> int:

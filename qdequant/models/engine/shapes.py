@@ -2,13 +2,15 @@
 
 from typing import NamedTuple
 
+from qdequant.kvcache.model_cache import MAX_DRAFTS
 from qdequant.sizes import round_up
 
 MAX_STEP_ROWS = 4096
 MAX_GRAPH_ROWS = 512
 """A longer step keeps the GPU busy for longer than Python takes to launch it."""
 MAX_HEAD_ROWS = 256
-"""The logits of more rows are made in slices."""
+"""The logits of more rows are made in slices. A step that verifies drafts has no more."""
+DRAFT_LENGTHS = (1, 2, 3, 5, MAX_DRAFTS)
 
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, MAX_GRAPH_ROWS)
 """The sizes between these would take the products hardly less time."""
@@ -30,6 +32,8 @@ class StepShape(NamedTuple):
     prefills: int
     has_short_context: bool = False
     """Whether it is one short prefill, near the start of its sequence."""
+    drafts: int = 0
+    """The most that one of its decoding sequences has."""
 
 
 def padded(rows: int) -> int:
@@ -48,10 +52,14 @@ def sizes_up_to(rows: int) -> list[int]:
 class Shapes:
     """The shapes of one model's steps."""
 
-    def __init__(self, num_slots: int, max_rows: int, has_experts: bool = False) -> None:
-        self._num_slots, self._has_experts = num_slots, has_experts
+    def __init__(self, num_slots: int, max_rows: int, has_experts: bool = False, max_drafts: int = 0) -> None:
+        self._num_slots, self._has_experts, self._max_drafts = num_slots, has_experts, max_drafts
         self.row_sizes = sizes_up_to(max(max_rows, _UNGROUPED_ROWS + 1))
-        self.head_sizes = sorted({*sizes_up_to(min(num_slots, MAX_HEAD_ROWS)), _MIDDLE_HEAD_ROWS, MAX_HEAD_ROWS})
+        most_samples = min(num_slots * (max_drafts + 1), MAX_HEAD_ROWS)
+        self.head_sizes = sorted({*sizes_up_to(most_samples), _MIDDLE_HEAD_ROWS, MAX_HEAD_ROWS})
+
+    def of_verifying_step(self, rows: int, sequences: int, drafts: int) -> StepShape:
+        return StepShape(padded(rows), padded(sequences), 0, drafts=padded(drafts + 1) - 1)
 
     def of_step(self, rows: int, decodes: int, prefills: int, last_start: int) -> StepShape:
         """`last_start` is the position at which the step's last sequence begins its rows."""
@@ -71,11 +79,12 @@ class Shapes:
         return next(size for size in self.head_sizes if size >= rows)
 
     def usual_graphs(self) -> list[StepShape]:
-        """Those of decoding, of one prefill, and of both."""
+        """Those of decoding, of one prefill, of both, and of one sequence's drafts."""
         sizes = [rows for rows in self.row_sizes if rows <= MAX_GRAPH_ROWS]
         shapes = [self.of_step(rows, rows, 0, 0) for rows in sizes if rows <= padded(self._num_slots)]
         shapes += [self.of_step(rows, 0, 1, start) for start in (0, _SHORT_CONTEXT) for rows in sizes]
         shapes += [self.of_step(rows, 1, 1, 0) for rows in sizes if self._num_slots > 1]
+        shapes += [self.of_verifying_step(drafts + 1, 1, drafts) for drafts in range(1, self._max_drafts + 1)]
         return list(dict.fromkeys(shapes))
 
 

@@ -4,14 +4,14 @@ A slot holds all of that for one sequence. The first slots are for running reque
 cache's snapshots.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from qdequant.device import Backend
+from qdequant.device import Array, Backend
 from qdequant.kvcache import SequenceHandle
-from qdequant.kvcache.model_cache import ModelCache, padded_step
+from qdequant.kvcache.model_cache import ModelCache, Rejected, padded_step
 from qdequant.models.engine.shapes import StepShape
 from qdequant.models.layers.context import StateShapes
 from qdequant.models.layers.delta_rule import CHUNK_ROWS
@@ -38,7 +38,7 @@ class StateStore:
         num_snapshots: int,
         **cache_options: Any,
     ) -> None:
-        self.num_slots, self.num_snapshots = num_slots, num_snapshots
+        self.num_slots, self.num_snapshots, self.max_drafts = num_slots, num_snapshots, shapes.max_drafts
         heads, kv_heads, head_dims, windows, ropes = zip(*shapes.attention, strict=True)
         self.can_rewind = not shapes.recurrent and not any(windows)
         """Whether a copy of a sequence may end anywhere."""
@@ -47,6 +47,7 @@ class StateStore:
         self.kv_cache = ModelCache(
             heads,
             ropes,
+            max_drafts=shapes.max_drafts,
             num_kv_heads=kv_heads,
             head_dim=head_dims,
             window=windows,
@@ -80,15 +81,18 @@ class StateStore:
         """Gives a free slot an empty sequence."""
         self._sequences[slot] = self.kv_cache.new_sequence()
 
-    def copy(self, source: int, target: int, length: int) -> None:
+    def copy(self, source: int, target: int, length: int, with_recurrent: bool = True) -> None:
         """Gives a free slot the first `length` positions of another's sequence, whose pages they then share.
 
-        A recurrent state exists only at a sequence's end. That for an earlier length must be in `target` already.
+        A recurrent state exists only at one length. That for an earlier one must be in `target` already.
         """
-        sequence = self._sequences[source]
-        self._sequences[target] = self.kv_cache.fork(sequence, length)
-        if length == self.kv_cache.length(sequence):
+        self._sequences[target] = self.kv_cache.fork(self._sequences[source], length)
+        if with_recurrent:
             self._backend.memory.copy(self.recurrent[target], self.recurrent[source])
+
+    def verify(self, slot: int, num_rejected: int) -> None:
+        """Takes back so many drafts of the slot's oldest step that the host had not seen. The device has done so."""
+        self.kv_cache.verify(self._sequences[slot], num_rejected)
 
     def free(self, slot: int) -> None:
         """Does nothing if the slot holds no sequence."""
@@ -120,9 +124,15 @@ class StateStore:
         """Whether each of those slots can gain so many positions."""
         return self.kv_cache.pages_needed(self._by_sequence(rows)) <= self.kv_cache.free_pages
 
-    def reserve(self, rows: Mapping[int, int], shape: StepShape) -> None:
-        """Starts a step in which each of those slots gains so many positions."""
-        self.kv_cache.plan_padded(self._by_sequence(rows), padded_step(*shape))
+    def reserve(
+        self, rows: Mapping[int, int], shape: StepShape, unverified: Sequence[int] = (), rejected: Array = None
+    ) -> None:
+        """Starts a step in which each of those slots gains so many positions.
+
+        The `unverified` slots first lose as many as the device has counted for them in `rejected`.
+        """
+        taken_back = Rejected(rejected, {self._sequences[slot]: slot for slot in unverified}) if unverified else None
+        self.kv_cache.plan_padded(self._by_sequence(rows), padded_step(*shape), taken_back)
 
     def _by_sequence(self, rows: Mapping[int, int]) -> dict[SequenceHandle, int]:
         return {self._sequences[slot]: count for slot, count in rows.items()}

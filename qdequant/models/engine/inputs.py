@@ -1,0 +1,90 @@
+"""A step's batch on the device. Where each part lies depends only on the step's shape, so graphs can find it."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from qdequant.device import Array
+from qdequant.device.memory import DeviceMemory
+from qdequant.kvcache.model_cache import MAX_DRAFTS
+from qdequant.models.engine.batch import Batch
+from qdequant.models.engine.samples import SAMPLE_ROW
+from qdequant.models.engine.shapes import MAX_HEAD_ROWS, StepShape
+from qdequant.models.layers.delta_rule import ENTRY_FIELDS, Entries
+from qdequant.ptx import VECTOR_BYTES, WORD_BYTES
+from qdequant.sizes import round_up
+
+_ROW_WORDS, _SECTION_WORDS = SAMPLE_ROW.size // WORD_BYTES, VECTOR_BYTES // WORD_BYTES
+_FIRST_ADJUSTMENT_BYTES = 1 << 18
+
+
+class _Sections(NamedTuple):
+    tokens: slice
+    entries: slice
+    drafting_rows: slice
+    sample_rows: slice
+    sampled_rows: slice
+
+
+class Inputs:
+    def __init__(self, memory: DeviceMemory, most_rows: int) -> None:
+        most_words = _sections(StepShape(most_rows, most_rows, most_rows, drafts=MAX_DRAFTS), most_rows)[-1].stop
+        self._memory, self._words = memory, memory.allocate((most_words,), np.int32)
+        self.adjustments = memory.allocate((_FIRST_ADJUSTMENT_BYTES,), np.uint8)
+
+    def tokens(self, shape: StepShape) -> Array:
+        return self._words[_sections(shape).tokens]
+
+    def entries(self, shape: StepShape) -> Entries:
+        table = self._words[_sections(shape).entries].reshape(-1, len(ENTRY_FIELDS))
+        return Entries(table, shape.decodes, shape.drafts + 1)
+
+    def drafting_rows(self, shape: StepShape) -> Array:
+        """As in `DraftStep`."""
+        return self._words[_sections(shape).drafting_rows].reshape(shape.drafts, shape.decodes)
+
+    def sample_rows(self, shape: StepShape) -> Array:
+        return self._words[_sections(shape, shape.rows).sample_rows]
+
+    def make_room_for(self, adjustments: bytes) -> bool:
+        """Whether that has moved `self.adjustments`."""
+        if has_moved := len(adjustments) > len(self.adjustments):
+            self.adjustments = self._memory.allocate((2 * len(adjustments),), np.uint8)
+        return has_moved
+
+    def upload(self, batch: Batch, shape: StepShape) -> tuple[Array, Array]:
+        """Gives the batch's `sampled_rows`, followed by zeros, and its `sample_rows`."""
+        count, decodes = len(batch.sampled_rows), batch.num_decodes
+        tokens, entries, drafting, records, sampled = _sections(shape, count)
+        words = np.zeros(sampled.stop, np.int32)
+        words[tokens][: len(batch.tokens)] = batch.tokens
+        table = words[entries].reshape(-1, len(ENTRY_FIELDS))
+        table[:, 0] = len(batch.tokens)  # padding begins where the rows end, so that the prefills stay in order
+        table[:decodes] = batch.entries[:decodes]
+        table[shape.decodes :][: len(batch.entries) - decodes] = batch.entries[decodes:]
+        if shape.drafts:
+            (first_rows, rows), draft = table.T[:2], np.arange(shape.drafts)[:, None]
+            words[drafting] = np.where(draft + 1 < rows, first_rows + draft, -1).reshape(-1)
+        words[records], words[sampled][:count] = np.frombuffer(batch.sample_rows, np.int32), batch.sampled_rows
+        self._memory.write(self._words[: len(words)], words)
+        if batch.adjustments:
+            self._memory.write(self.adjustments[: len(batch.adjustments)], np.frombuffer(batch.adjustments, np.uint8))
+        return self._words[sampled], self._words[records].reshape(count, _ROW_WORDS)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sections(shape: StepShape, num_samples: int = 0) -> _Sections:
+    """Only the last two depend on the number of samples, and only the last one's start."""
+    entries = (shape.decodes + shape.prefills) * len(ENTRY_FIELDS)
+    sections, start = [], 0
+    for size in (
+        shape.rows,
+        entries,
+        shape.drafts * shape.decodes,
+        num_samples * _ROW_WORDS,
+        num_samples + MAX_HEAD_ROWS,
+    ):
+        sections.append(slice(start, start + size))
+        start += round_up(size, _SECTION_WORDS)
+    return _Sections(*sections)
