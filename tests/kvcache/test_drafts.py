@@ -101,6 +101,15 @@ def test_a_window_has_room_for_two_steps_and_a_rollback_from_the_true_end():
         tokens.free(child)
 
 
+@pytest.mark.emulator
+def test_a_fork_at_the_sure_length_has_a_whole_ring_after_two_accepted_steps():
+    tokens = Tokens(model_cache(k_bits=4, recent=20), seed=0)
+    tokens.step({(seq := tokens.new()): 50})
+    tokens.step({seq: 8}, 7)
+    tokens.step({seq: 8}, 7)
+    tokens.step({tokens.fork(seq, 52): 1})
+
+
 class Attending(Drafting):
     """Runs the kernels. Each accepted row must get what NumPy gives, and what a twin does that never drafts."""
 
