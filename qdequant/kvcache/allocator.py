@@ -140,12 +140,13 @@ class Allocator:
         """
         self._is_torn = True
         copies, ring_rows = [copy for pool in self.pools for copy in pool.grow(growth)], self.layout.ring_rows
-        for state, count in growth:
-            state.length += count
-            if has_drafts:
+        if has_drafts:
+            for state, count in growth:
                 state.drafts += (count - 1,)
                 state.unverified += count - 1
-            if (recent_start := state.length - state.unverified - ring_rows) > state.recent_start:
+        for state, count in growth:
+            state.length = length = state.length + count
+            if (recent_start := length - state.unverified - ring_rows) > state.recent_start:
                 state.recent_start = recent_start
         if self.layout.narrowest_window:
             self._lagging.update(state for state, _ in growth)

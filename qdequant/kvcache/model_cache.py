@@ -40,10 +40,8 @@ def padded_step(rows: int, decodes: int, prefills: int, has_short_context: bool 
     """
     if drafts and prefills:
         raise ValueError(f"a step with drafts must have no prefills, found {prefills}")
-    prefill_rows = rows if prefills else 0
-    return StepCounts(
-        rows, decodes, 1 + drafts, prefills, prefill_rows, is_padded=True, has_short_context=has_short_context
-    )
+    prefill_rows, is_padded = rows if prefills else 0, True
+    return StepCounts(rows, decodes, 1 + drafts, prefills, prefill_rows, is_padded, has_short_context, drafts)
 
 
 class ModelCache(KVCache):

@@ -146,8 +146,9 @@ class SharedPool(Pool):
         leaving: dict[int, int] = {}
         copying, extending = [], []
         for state, count in growth:
-            room, sure, pages = -state.length % size, state.length - state.unverified, state.pages[index]
-            if sure % size and owners[page := pages.ids[sure // size - pages.first]] > 1:
+            room = -state.length % size
+            behind = room + state.unverified  # from the sure length to the end of the last page
+            if behind % size and owners[page := state.pages[index].ids[-1 if behind < size else -2]] > 1:
                 leaving[page] = leaving.get(page, 0) + 1
                 if leaving[page] < owners[page]:  # the last owner keeps the page
                     copying.append(state)

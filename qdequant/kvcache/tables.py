@@ -73,13 +73,10 @@ class StepCounts(NamedTuple):
     """
     has_short_context: bool = False
     """Whether its prefills see only a few hundred positions. It chooses a kernel, which is right for any length."""
+    drafts: int = 0
+    """The most unverified rows that an entry has."""
     blocks_per_head: int = 1
     """The blocks that a span is expected to take for each K/V head. The more they are, the fewer spans fill the GPU."""
-
-    @property
-    def drafts(self) -> int:
-        """The most unverified rows that an entry has."""
-        return self.short_rows - 1 if self.is_padded else 0
 
     @classmethod
     def of(cls, counts: list[int], padding: int) -> "StepCounts":
@@ -102,7 +99,7 @@ class Tables:
         """The tables for sequences that have just grown, with `spill` at 0. `overflow` has each group's address."""
         counts, few_rows = [count for _, count in growth], step.short_rows if step.is_padded else FEW_ROWS
         rows, prefills, prefill_rows = sum(counts), [], 0
-        for i in [i for i, count in enumerate(counts) if count > few_rows]:
+        for i in [i for i, count in enumerate(counts) if count > few_rows] if rows > len(counts) else ():
             prefills.append(_PREFILL.packer.pack(i, prefill_rows))
             prefill_rows += counts[i]
         prefills_at = _HEADER.size + len(self._groups) * _SECTION.size
