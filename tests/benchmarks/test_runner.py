@@ -1,6 +1,5 @@
 """From a suite's tables to its file, with stand-ins for the suites and the GPU."""
 
-import datetime
 import json
 import sys
 from types import SimpleNamespace
@@ -13,6 +12,7 @@ from benchmarks import __main__ as runner
 from benchmarks.record import Record
 from benchmarks.report import Table
 
+DATE = "2026-01-02"
 ROWS = [{"type": "Q4_K", "rows": 123456, "µs": 1.23456789, "ggml": None}, {"type": 'a "b"', "rotate": True}]
 
 
@@ -22,7 +22,7 @@ def run(monkeypatch, tmp_path):
         yield Table("first", "Before the fault.", ROWS)
         raise RuntimeError("fault")
 
-    machine = SimpleNamespace(hardware=lambda: {"gpu": "G1"}, versions=lambda options: {"ggml": str(options.ggml)})
+    machine = SimpleNamespace(new_record=lambda options: Record(DATE, {"gpu": "G1"}, {"ggml": str(options.ggml)}, []))
     monkeypatch.setattr(benchmarks, "machine", machine, raising=False)
     monkeypatch.setattr(runner, "array_module", lambda: mock.Mock(__name__="cupy"))
     tables = [Table("times", "In µs.", ROWS), Table("empty", "")]
@@ -34,9 +34,9 @@ def run(monkeypatch, tmp_path):
 def test_a_suite_is_saved_with_its_setup(run, tmp_path):
     run("linear", "--ggml", "folder")
     saved = json.loads((tmp_path / "new" / "linear.json").read_bytes())
-    assert datetime.date.fromisoformat(saved.pop("date")).year >= 2025
     rows = [{**ROWS[0], "µs": 1.2346}, ROWS[1]]
     assert saved == {
+        "date": DATE,
         "hardware": {"gpu": "G1"},
         "versions": {"ggml": "folder"},
         "tables": [{"name": "times", "caption": "In µs.", "rows": rows}, {"name": "empty", "caption": "", "rows": []}],

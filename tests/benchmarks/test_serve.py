@@ -146,7 +146,7 @@ def test_a_run_that_fails_keeps_its_tables(toy, tmp_path, monkeypatch):
         yield Table("first", "", [{"reply": work.reply_tokens, "parts": plan.parts, "flags": plan.flags}])
         raise ServerError("fault")
 
-    machine = SimpleNamespace(hardware=dict, versions=lambda options: {})
+    machine = SimpleNamespace(new_record=lambda options: Record("", {}, {}, []))
     monkeypatch.setattr(benchmarks, "machine", machine, raising=False)
     monkeypatch.setattr(serve, "SHAPE", "toy")
     monkeypatch.setattr(serve, "run", fails)
