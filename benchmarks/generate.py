@@ -3,7 +3,7 @@
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import cupy
@@ -11,7 +11,8 @@ import cupy
 import qdequant
 from benchmarks import llama_cpp, shaped_models, targets
 from benchmarks.llama_cpp import Case
-from benchmarks.report import Cell, Options, Table, ratio
+from benchmarks.record import Row
+from benchmarks.report import Options, Table, ratio
 
 DECODED_STEPS = 128
 _RUNS = 3
@@ -29,15 +30,15 @@ def run(options: Options) -> Iterator[Table]:
         "speeds",
         f"Tokens a second over all sequences, for a prompt or for {DECODED_STEPS} steps after it.",
     )
-    for name in options.shapes or shaped_models.SHAPES:
+    for name in options.shapes or shaped_models.PLAIN_SHAPES:
         with tempfile.TemporaryDirectory() as folder:
             path = shaped_models.write(name, Path(folder, "model.gguf"), options.vectors)
-            speeds.rows += [{"model": name, **row} for row in _compare(path, options.ggml)]
+            speeds.rows += [{"model": name, **row} for row in compare(path, PROMPTS + DECODING, options.ggml)]
     yield from (speeds, targets.of_generate(speeds.rows))
 
 
-def _compare(path: Path, peer: Path | None) -> Iterator[dict[str, Cell]]:
-    ours = our_speeds(path)
+def compare(path: Path, cases: Sequence[Case], peer: Path | None) -> Iterator[Row]:
+    ours = our_speeds(path, cases)
     theirs = llama_cpp.speeds(peer, path, ours) if peer else {}
     for case, speed in ours.items():
         peer_speed = setting = None
@@ -56,11 +57,11 @@ def _compare(path: Path, peer: Path | None) -> Iterator[dict[str, Cell]]:
         }
 
 
-def our_speeds(path: Path) -> dict[Case, float]:
-    capacity = max(case.sequences * (case.prompt + _most_tokens(case)) for case in DECODING)
+def our_speeds(path: Path, cases: Sequence[Case]) -> dict[Case, float]:
+    capacity = max(case.sequences * (case.prompt + _most_tokens(case)) for case in cases)
     speeds = {}
-    with qdequant.Model(path, capacity=capacity, max_sequences=max(case.sequences for case in DECODING)) as model:
-        for case in PROMPTS + DECODING:
+    with qdequant.Model(path, capacity=capacity, max_sequences=max(case.sequences for case in cases)) as model:
+        for case in cases:
             measure = prompt_speed if case in PROMPTS else decoding_speed
             measure(model, case)  # records any graph that loading did not
             speeds[case] = statistics.median(measure(model, case) for _ in range(_RUNS))

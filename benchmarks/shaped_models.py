@@ -16,8 +16,11 @@ from gguf import GGMLQuantizationType as T
 from numpy.typing import NDArray
 
 from benchmarks.made_up_vocabulary import add_vocabulary, textless_ids
+from qdequant.files.header import Entry
+from qdequant.quantizer.choices import choose_types
+from qdequant.quantizer.mixes import MIXES
 
-_POOL_BLOCKS = 1 << 22  # more than any tensor has
+_POOL_BLOCKS = 1 << 22  # more only for a tensor that has more
 _NORM_WEIGHT = 0.1  # the blocks' values are large, and this keeps activations within float16
 
 
@@ -31,8 +34,8 @@ class DeltaRule(NamedTuple):
 
 class Shape(NamedTuple):
     architecture: str
-    mix: Callable[[int, int], dict[str, T]]
-    """The type of each matrix, given its layer and the number of layers."""
+    mix: str | Callable[[int, int], dict[str, T]]
+    """The name of a mix of llama-quantize, or the type of each matrix, given its layer and the number of layers."""
     layers: int
     width: int
     heads: int
@@ -47,9 +50,16 @@ class Shape(NamedTuple):
     epsilon: float = 1e-5
     experts: int = 0
     used_experts: int = 0
+    has_shared_expert: bool = False
     delta_rule: DeltaRule | None = None
     window: int = 0
     has_tied_output: bool = False
+    has_mtp: bool = False
+    """Whether a block for multi-token prediction follows the `layers`."""
+
+    @property
+    def stored_layers(self) -> int:
+        return self.layers + self.has_mtp
 
 
 def _q4_k_m(layer: int, layers: int) -> dict[str, T]:
@@ -80,6 +90,29 @@ def _dynamic_2_bit(layer: int, layers: int) -> dict[str, T]:
     }
 
 
+_QWEN35: dict[str, Any] = {
+    "vocabulary": 248320,
+    "head_dim": 256,
+    "rope_dims": 64,
+    "rope_base": 1e7,
+    "rope_sections": (11, 11, 10, 0),
+    "context": 262144,
+    "epsilon": 1e-6,
+}
+_QWEN35_RULE = DeltaRule(key_heads=16, value_heads=32, head_dim=128, taps=4, attention_interval=4)
+_QWEN35_27B = Shape(
+    "qwen35",
+    "Q4_K_M",
+    layers=64,
+    width=5120,
+    heads=24,
+    kv_heads=4,
+    ffn=17408,
+    delta_rule=_QWEN35_RULE._replace(value_heads=48),
+    has_mtp=True,
+    **_QWEN35,
+)
+
 SHAPES = {
     "llama-8b": Shape("llama", _q4_k_m, layers=32, width=4096, heads=32, kv_heads=8, ffn=14336, vocabulary=128256),
     "qwen3-8b": Shape("qwen3", _q4_k_m, layers=36, width=4096, heads=32, kv_heads=8, ffn=12288, vocabulary=151936),
@@ -103,14 +136,8 @@ SHAPES = {
         heads=16,
         kv_heads=4,
         ffn=12288,
-        vocabulary=248320,
-        head_dim=256,
-        rope_dims=64,
-        rope_base=1e7,
-        rope_sections=(11, 11, 10, 0),
-        context=262144,
-        epsilon=1e-6,
-        delta_rule=DeltaRule(key_heads=16, value_heads=32, head_dim=128, taps=4, attention_interval=4),
+        delta_rule=_QWEN35_RULE,
+        **_QWEN35,
     ),
     "gemma3-12b": Shape(
         "gemma3",
@@ -141,8 +168,26 @@ SHAPES = {
         rope_dims=64,
         has_tied_output=True,
     ),
+    "qwen3.5-27b": _QWEN35_27B,
+    "qwen3.5-27b-iq3": _QWEN35_27B._replace(mix="IQ3_M"),
+    "qwen3.5-35b-a3b": Shape(
+        "qwen35moe",
+        "Q4_K_M",
+        layers=40,
+        width=2048,
+        heads=16,
+        kv_heads=2,
+        ffn=512,
+        experts=256,
+        used_experts=8,
+        has_shared_expert=True,
+        delta_rule=_QWEN35_RULE,
+        has_mtp=True,
+        **_QWEN35,
+    ),
 }
-
+MTP_SHAPES = tuple(name for name, shape in SHAPES.items() if shape.has_mtp)
+PLAIN_SHAPES = tuple(name for name in SHAPES if name not in MTP_SHAPES)
 
 _SMALLEST_VOCABULARY = min(shape.vocabulary for shape in SHAPES.values())
 _PROMPT_TOKENS = np.random.default_rng(0)
@@ -169,7 +214,7 @@ def write(name: str, path: Path, vectors: Path, layers: int | None = None, *, ha
     if shape.layers < 1:
         raise ValueError(f"layers must be at least 1, found {layers}")
     random = np.random.default_rng(0)
-    tensors = list(_tensors(shape))
+    tensors = _tensors(shape)
     pools = _pools(vectors, tensors, random)
 
     writer = gguf.GGUFWriter(path, shape.architecture)
@@ -191,7 +236,7 @@ def write(name: str, path: Path, vectors: Path, layers: int | None = None, *, ha
 
 def write_bfloat16(shape: Shape, path: Path) -> Path:
     """A model before it is quantized. Its matrices are views of one run of normal values, which repeats."""
-    random, tensors = np.random.default_rng(0), list(_tensors(shape))
+    random, tensors = np.random.default_rng(0), _tensors(shape)
     largest = max(math.prod(tensor.shape) for tensor in tensors)
     values = gguf.quants.quantize(random.normal(0, 0.02, min(largest, 2**24)).astype(np.float32), T.BF16)
     pool = np.resize(values.view(np.uint16), largest)
@@ -220,7 +265,8 @@ def _pools(vectors: Path, tensors: list[_Tensor], random: np.random.Generator) -
     for source in gguf.GGUFReader(vectors).tensors:
         if (type := source.tensor_type) in largest:
             blocks = np.asarray(source.data).reshape(-1, gguf.GGML_QUANT_SIZES[type][1])
-            picks[type] = blocks, random.integers(len(blocks), size=min(4 * largest[type], _POOL_BLOCKS))
+            size = max(min(4 * largest[type], _POOL_BLOCKS), largest[type] + 1)
+            picks[type] = blocks, random.integers(len(blocks), size=size)
     if missing := sorted(type.name for type in largest.keys() - picks.keys()):
         raise ValueError(f"{vectors} has no tensor in {', '.join(missing)}")
     return {type: blocks.take(order, axis=0) for type, (blocks, order) in picks.items()}
@@ -234,15 +280,34 @@ def _floats(tensor: _Tensor, random: np.random.Generator) -> NDArray[Any]:
     return random.standard_normal(tensor.shape) / 4
 
 
-def _tensors(shape: Shape) -> Iterator[_Tensor]:
-    types = shape.mix(0, shape.layers)
+def _tensors(shape: Shape) -> list[_Tensor]:
+    if callable(shape.mix):
+        return list(_tensors_in(shape.mix, shape))
+    floats = list(_tensors_in(lambda layer, layers: {}, shape))
+    entries = [Entry(name, type, sizes, offset=0, nbytes=0) for name, type, sizes in floats]
+    keys = {
+        "block_count": shape.stored_layers,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "expert_count": shape.experts,
+    }
+    metadata = {"general.architecture": shape.architecture} | {f"{shape.architecture}.{key}": keys[key] for key in keys}
+    choices = choose_types(metadata, entries, MIXES[shape.mix], overrides=(), has_imatrix=False)
+    return [
+        _Tensor(name, T(choices[name].format.id) if name in choices else type, sizes) for name, type, sizes in floats
+    ]
+
+
+def _tensors_in(mix: Callable[[int, int], dict[str, T]], shape: Shape) -> Iterator[_Tensor]:
+    """What the mix does not name is float32."""
+    types = mix(0, shape.stored_layers)
     table = shape.vocabulary, shape.width
-    yield _Tensor("token_embd.weight", types["output" if shape.has_tied_output else "token_embd"], table)
+    yield _Tensor("token_embd.weight", types.get("output" if shape.has_tied_output else "token_embd", T.F32), table)
     yield _Tensor("output_norm.weight", T.F32, (shape.width,))
     if not shape.has_tied_output:
-        yield _Tensor("output.weight", types["output"], table)
-    for layer in range(shape.layers):
-        types = shape.mix(layer, shape.layers)
+        yield _Tensor("output.weight", types.get("output", T.F32), table)
+    for layer in range(shape.stored_layers):
+        types = mix(layer, shape.stored_layers)
         for part, dimensions in _layer(shape, layer).items():
             suffix = {"ssm_a": "", "ssm_dt": ".bias"}.get(part, ".weight")
             yield _Tensor(f"blk.{layer}.{part}{suffix}", types.get(part.removesuffix("_exps"), T.F32), dimensions)
@@ -250,16 +315,13 @@ def _tensors(shape: Shape) -> Iterator[_Tensor]:
 
 def _layer(shape: Shape, layer: int) -> dict[str, tuple[int, ...]]:
     """The shape of each part, in NumPy's order."""
-    width, rule = shape.width, shape.delta_rule
-    attends = rule is None or (layer + 1) % rule.attention_interval == 0
-    stack, stacked = ((shape.experts,), "_exps") if shape.experts else ((), "")
+    width, rule, is_mtp = shape.width, shape.delta_rule, layer == shape.layers
+    attends = rule is None or is_mtp or (layer + 1) % rule.attention_interval == 0
     parts = {
         "attn_norm": (width,),
         **(_delta_rule(rule, width) if rule and not attends else _attention(shape)),
         "post_attention_norm" if rule else "ffn_norm": (width,),
-        f"ffn_gate{stacked}": (*stack, shape.ffn, width),
-        f"ffn_up{stacked}": (*stack, shape.ffn, width),
-        f"ffn_down{stacked}": (*stack, width, shape.ffn),
+        **(_mlp(shape, "_exps", shape.experts) if shape.experts else _mlp(shape)),
     }
     if attends and shape.architecture != "llama":
         parts["attn_q_norm"] = parts["attn_k_norm"] = (shape.head_dim,)
@@ -267,12 +329,25 @@ def _layer(shape: Shape, layer: int) -> dict[str, tuple[int, ...]]:
         parts["post_attention_norm"] = parts["post_ffw_norm"] = (width,)
     if shape.experts:
         parts["ffn_gate_inp"] = (shape.experts, width)
+    if shape.has_shared_expert:
+        parts |= _mlp(shape, "_shexp") | {"ffn_gate_inp_shexp": (width,)}
+    if is_mtp:
+        parts["nextn.eh_proj"] = (width, 2 * width)
+        parts["nextn.enorm"] = parts["nextn.hnorm"] = parts["nextn.shared_head_norm"] = (width,)
     return parts
+
+
+def _mlp(shape: Shape, suffix: str = "", *stack: int) -> dict[str, tuple[int, ...]]:
+    return {
+        f"ffn_gate{suffix}": (*stack, shape.ffn, shape.width),
+        f"ffn_up{suffix}": (*stack, shape.ffn, shape.width),
+        f"ffn_down{suffix}": (*stack, shape.width, shape.ffn),
+    }
 
 
 def _attention(shape: Shape) -> dict[str, tuple[int, ...]]:
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    gates = queries if shape.architecture == "qwen35" else 0
+    gates = queries if shape.architecture in ("qwen35", "qwen35moe") else 0
     return {
         "attn_q": (queries + gates, shape.width),
         "attn_k": (keys, shape.width),
@@ -297,7 +372,7 @@ def _delta_rule(rule: DeltaRule, width: int) -> dict[str, tuple[int, ...]]:
 
 
 def _add_metadata(writer: gguf.GGUFWriter, shape: Shape, has_vocabulary: bool = False) -> None:
-    writer.add_block_count(shape.layers)
+    writer.add_block_count(shape.stored_layers)
     writer.add_context_length(shape.context)
     writer.add_embedding_length(shape.width)
     writer.add_feed_forward_length(shape.ffn)
@@ -321,6 +396,10 @@ def _add_metadata(writer: gguf.GGUFWriter, shape: Shape, has_vocabulary: bool = 
         writer.add_expert_count(shape.experts)
         writer.add_expert_used_count(shape.used_experts)
         writer.add_expert_feed_forward_length(shape.ffn)
+    if shape.has_shared_expert:
+        writer.add_expert_shared_feed_forward_length(shape.ffn)
+    if shape.has_mtp:
+        writer.add_nextn_predict_layers(1)
     if rule := shape.delta_rule:
         writer.add_ssm_conv_kernel(rule.taps)
         writer.add_ssm_state_size(rule.head_dim)

@@ -43,7 +43,7 @@ def run(options: Options) -> Iterator[Table]:
     prompts = Table("prompts", "Milliseconds from a fresh prompt to its first token.")
     gaps = Table("gaps", f"One sequence decodes beside a prefill of {LONG_PROMPT:,} tokens.")
     sampling = Table("sampling", "Tokens a second over all sequences, greedy and with every option.")
-    for name in options.shapes or shaped_models.SHAPES:
+    for name in options.shapes or shaped_models.PLAIN_SHAPES:
         with tempfile.TemporaryDirectory() as folder:
             path, own = shaped_models.write(name, Path(folder, "model.gguf"), options.vectors), {"model": name}
             with qdequant.Model(path) as model:
