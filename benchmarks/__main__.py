@@ -13,11 +13,14 @@ from benchmarks.report import Options
 from benchmarks.shaped_models import SHAPES
 from qdequant import NoDeviceError, array_module
 
+_SUITES = (*SUITES, "speculation")
+"""Those whose results are published, and one whose results are not yet."""
+
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     arguments = parser.parse_args(argv)
-    if unknown := set(arguments.suites) - set(SUITES):
+    if unknown := set(arguments.suites) - set(_SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
     lacking = _lacking_inputs(arguments)
     for suite in lacking.keys() & arguments.suites:
@@ -33,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     options = Options(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)})
     arguments.out.mkdir(parents=True, exist_ok=True)
-    for suite in arguments.suites or [suite for suite in SUITES if suite not in lacking]:
+    for suite in arguments.suites or [suite for suite in _SUITES if suite not in lacking]:
         start = time.perf_counter()
         _run(suite, options).save(path := arguments.out / f"{suite}.json")
         print(f"\nWrote {path} after {time.perf_counter() - start:.0f} s\n", flush=True)
@@ -43,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _lacking_inputs(arguments: argparse.Namespace) -> dict[str, str]:
     """By suite."""
     lacking = {} if arguments.vectors else dict.fromkeys(("generate", "waits"), "--vectors")
+    if arguments.shapes and not arguments.vectors:
+        lacking["speculation"] = "--vectors for its --shapes"
     if not (arguments.model and (arguments.tokens or arguments.text)):
         lacking["model"] = "--model, and --text or --tokens"
     if not importlib.util.find_spec("diffusers"):
@@ -52,19 +57,19 @@ def _lacking_inputs(arguments: argparse.Namespace) -> dict[str, str]:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; default: all")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(_SUITES)}; default: all")
     parser.add_argument(
-        "--ggml", type=Path, help="folder of ggml's libraries and llama-batched-bench, to time them too"
+        "--ggml", type=Path, help="folder of ggml's libraries and llama.cpp's programs, to time them too"
     )
-    parser.add_argument("--model", type=Path, help="a GGUF, for the model suite")
+    parser.add_argument("--model", type=Path, help="a trained GGUF, for the model and speculation suites")
     scored = parser.add_mutually_exclusive_group()
     scored.add_argument("--text", type=Path, help="the text that the model suite scores")
     scored.add_argument("--tokens", type=Path, help='or its token ids: JSON whose "chunks" are lists of them')
     parser.add_argument("--source", type=Path, help="a 16-bit GGUF, for the quantize and whole_files suites")
     parser.add_argument("--imatrix", type=Path, help="its importance matrix, for the quantize suite")
-    parser.add_argument("--vectors", type=Path, help="a GGUF with a tensor of each type, for generate and waits")
+    parser.add_argument("--vectors", type=Path, help="a GGUF with a tensor of each type, to make the shaped models")
     parser.add_argument(
-        "--shapes", nargs="+", choices=SHAPES, default=(), help="the models that they time; default: all"
+        "--shapes", nargs="+", choices=SHAPES, default=(), help="the shaped models to time; default: each suite's own"
     )
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the JSON; default: results")
     return parser

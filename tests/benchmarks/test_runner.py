@@ -51,10 +51,17 @@ def test_a_fault_keeps_earlier_suites_and_shows_earlier_tables(run, tmp_path, ca
     assert "Before the fault." in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("suite", "message"), [("liner", "no such suite: liner"), ("model", "needs --model")])
-def test_bad_usage_runs_nothing(suite, message, run, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("liner", "no such suite: liner"),
+        ("model", "needs --model"),
+        ("speculation --shapes qwen3.5-27b", "needs --vectors"),
+    ],
+)
+def test_bad_usage_runs_nothing(words, message, run, tmp_path, capsys):
     with pytest.raises(SystemExit):
-        run("linear", suite)
+        run("linear", *words.split())
     assert message in capsys.readouterr().err
     assert not (tmp_path / "new").exists()
 
