@@ -59,8 +59,8 @@ def compare(path: Path, cases: Sequence[Case], peer: Path | None) -> Iterator[Ro
 
 def our_speeds(path: Path, cases: Sequence[Case]) -> dict[Case, float]:
     capacity = max(case.sequences * (case.prompt + _most_tokens(case)) for case in cases)
-    speeds = {}
-    with qdequant.Model(path, capacity=capacity, max_sequences=max(case.sequences for case in cases)) as model:
+    most_sequences, speeds = max(case.sequences for case in cases), {}
+    with qdequant.Model(path, capacity=capacity, max_sequences=most_sequences, speculate=None) as model:
         for case in cases:
             measure = prompt_speed if case in PROMPTS else decoding_speed
             measure(model, case)  # records any graph that loading did not

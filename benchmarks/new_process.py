@@ -16,7 +16,7 @@ _RANDOM = np.random.default_rng(0)
 
 def main() -> None:
     """The first line that it prints says only that the first token has come."""
-    with qdequant.Model(sys.argv[1]) as model:
+    with qdequant.Model(sys.argv[1], speculate=None) as model:
         next(model.generate([_fresh(30)], max_tokens=1, stop=()))
         print(flush=True)
         waits = chat_waits(model)

@@ -46,13 +46,13 @@ def run(options: Options) -> Iterator[Table]:
     for name in options.shapes or shaped_models.PLAIN_SHAPES:
         with tempfile.TemporaryDirectory() as folder:
             path, own = shaped_models.write(name, Path(folder, "model.gguf"), options.vectors), {"model": name}
-            with qdequant.Model(path) as model:
+            with qdequant.Model(path, speculate=None) as model:
                 ours = {length: prompt_ms(model, length) for length in PROMPT_LENGTHS}
                 turns.rows.append(own | turn_ms(model))
                 gaps.rows.append(own | decoding_beside_a_prefill(model))
             if name == _MAIN_SHAPE:
                 starts.rows += [own | {"caches": kind} | new_process(path, Path(folder)) for kind in ("empty", "full")]
-                with qdequant.Model(path, max_sequences=max(SAMPLED_SEQUENCES)) as model:
+                with qdequant.Model(path, max_sequences=max(SAMPLED_SEQUENCES), speculate=None) as model:
                     sampling.rows += [own | sampling_speeds(model, count) for count in SAMPLED_SEQUENCES]
             prompts.rows += [own | row for row in _beside_llama_cpp(ours, path, options.ggml)]
     tables = starts, turns, prompts, gaps, sampling

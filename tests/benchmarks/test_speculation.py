@@ -9,13 +9,14 @@ import pytest
 
 from benchmarks import shaped_models, speculation_peer, speculation_rewrite, speculation_targets
 from benchmarks.speculation_rewrite import COPIED, EXPECTED, SAME
-from benchmarks.speculation_work import MTP_WORK, Timing
+from benchmarks.speculation_work import MTP_WORK, NGRAM_WORK, Timing, named_drafts
 from qdequant import Completion
 from tests.benchmarks.test_shaped_models import narrow
 from tests.files.builders import write
 from tests.files.llama_cpp import FOLDER, needs_llama_cpp
 
-VOCAB_SIZE, Q8_0 = 4096, gguf.GGMLQuantizationType.Q8_0
+VOCAB_SIZE = 32768  # so large that a draft is hardly ever right by chance
+Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 
 def short(work, reply_tokens):
@@ -25,7 +26,7 @@ def short(work, reply_tokens):
 
 @pytest.fixture
 def write_toy(tmp_path, monkeypatch):
-    """Writes a shape with a few narrow layers and a small vocabulary."""
+    """Writes a shape with a few narrow layers."""
     values = np.random.default_rng(0).normal(0, 0.5, (512, 256)).astype(np.float32)
     (vectors,) = write(tmp_path / "vectors.gguf", {"values": (gguf.quants.quantize(values, Q8_0), Q8_0)})
     monkeypatch.setattr(shaped_models, "_SMALLEST_VOCABULARY", VOCAB_SIZE)
@@ -72,6 +73,25 @@ def test_llama_cpp_drafts_three_tokens_a_cycle_with_a_shaped_mtp_block(name, wri
     work = short(MTP_WORK, reply_tokens=21)
     timing, _ = speculation_peer.time_cycles(Path(FOLDER), write_toy(name, layers=4), work)
     assert (timing.cycles, timing.drafted) == (20, 17 * 3 + 2 + 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "work", "speculate", "drafts"),
+    [
+        ("llama-8b", NGRAM_WORK, None, 0),
+        ("llama-8b", NGRAM_WORK, "ngram", 1),
+        ("llama-8b", NGRAM_WORK, "ngram", 7),
+        ("qwen3.5-27b", MTP_WORK, "mtp", 3),
+        ("qwen3.5-35b-a3b", MTP_WORK, "mtp", 3),
+    ],
+)
+def test_the_engine_makes_the_drafts_that_a_figure_claims(name, work, speculate, drafts, write_toy):
+    work = short(work, reply_tokens=129)
+    with work.load(write_toy(name, layers=4), speculate) as model, named_drafts(drafts):
+        timing = work.time_cycles(model, drafts)
+    assert timing.tokens == 128
+    assert timing.drafted / timing.cycles == pytest.approx(drafts, rel=0.05)
 
 
 def reply(text):
