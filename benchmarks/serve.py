@@ -31,7 +31,7 @@ class Plan(NamedTuple):
     endurance_clients: int = 256
     endurance_requests: int = 20_000
     flags: Sequence[str] = ()
-    """Those of `qdequant serve`, which is otherwise timed at its defaults."""
+    """Those of `qdequant serve`, which is otherwise timed at its defaults, but without speculation."""
     peer_flags: Sequence[str] | None = None
     """Those of llama-server, in place of a search for the best."""
 
@@ -43,7 +43,7 @@ def run(path: Path, work: Work, plan: Plan, peer: Path | None) -> Iterator[Table
     theirs = Table("llama-server", "llama-server on the same work, at the settings that gave the most tokens a second.")
     library = Table("complete", "Model.complete on the same work.")
     counts = {"clients": plan.clients, "complete": [max(plan.clients)], "schema": plan.schema_clients}
-    with servers.qdequant_serve(path, plan.flags) as server:
+    with servers.qdequant_serve(path, ["--speculate", "none", *plan.flags]) as server:
         for clients in sorted({count for part in plan.parts for count in counts.get(part, ())}):
             ours.rows.append({"clients": clients} | work.measure(server, clients))
         if ours.rows:
@@ -74,7 +74,7 @@ def run_endurance(path: Path, work: Work, plan: Plan) -> Iterator[Table]:
 def complete_speed(path: Path, work: Work, sequences: int) -> Row:
     """The prompts are ids before the clock starts, and the second of two calls is timed."""
     capacity = 2 * sequences * (work.prompt_tokens + work.reply_tokens)
-    with qdequant.Model(path, capacity=capacity, max_sequences=sequences) as model:
+    with qdequant.Model(path, capacity=capacity, max_sequences=sequences, speculate=None) as model:
         for count in sequences, work.num_requests(sequences):
             prompts, start = [model.chat_prompt(work.messages()) for _ in range(count)], time.perf_counter()
             completions = model.complete(prompts, max_tokens=work.reply_tokens, stop=(), **SAMPLING)

@@ -6,6 +6,7 @@ and the recurrent states. So a wrong copy, or a page that is given up too early,
 
 import collections
 import functools
+import weakref
 import zlib
 from typing import NamedTuple
 from unittest import mock
@@ -276,7 +277,7 @@ class Rig:
         self.layers = KINDS[kind]._replace(max_drafts=MAX_DRAFTS if drafts else 0)
         self.threads, self.rules, self.drafts, self._truths = threads or SteppedThreads(), {}, drafts, {}
         self.state = new_state(self.layers, capacity, slots, snapshots)
-        self.runner = HashingRunner(self.layers, self.state, self._draft)
+        self.runner = HashingRunner(self.layers, self.state, functools.partial(Rig._draft, weakref.proxy(self)))
         sizes = {"max_rows": 4096, "max_rows_beside_decodes": 512, "max_scores_beside_decodes": 2**63} | sizes
         sizes["draft_lengths"] = drafts and drafts.lengths
         self.engine = Engine(self.state, self.runner, functools.partial(Scheduler, **sizes), self.threads)

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qdequant.device import get_backend
-from qdequant.models.engine.history import History
+from qdequant.models.engine.history import MAX_UNSEEN, History
 from qdequant.models.engine.penalties import Penalties
 from qdequant.models.engine.request import SamplingParams, token_array
 from qdequant.models.engine.sampler import RowData, Sampler
@@ -69,7 +69,7 @@ def sample(rows):
         span, first = range(first, first + len(own)), first + len(own)
         mask = -1 if row.allowed is None else len(masks)
         masks += [] if row.allowed is None else [mask_of(row.allowed, size)]
-        where = row.prompt_index, len(tokens) or row.position, slot
+        where = row.prompt_index, row.position or len(tokens), slot
         records.append(sample_row(params, *where, False, 0, row.target, span, num_known, span.start, mask))
     adjustments = b"".join(own.tobytes() for own in items)
     return launch(sampler, [row.logits for row in rows], records, adjustments, b"".join(masks))
@@ -158,11 +158,11 @@ def random_row(random, size):
         options["logit_bias"] = dict(zip(leaders[:3].tolist(), [-math.inf, 1.2937, -1.1311], strict=True))
     prompt, reply = (random.choice(leaders, count).tolist() for count in random.integers([1, 0], [4, 6]))
     prompt += leaders[-1:].tolist() * random.choice([0, LLAMA_CPP_WINDOW - len(reply) - 1])  # to the window's edge
-    position, prompt_index = random.integers(2**20, size=2).tolist()
-    is_pending = bool(reply) and random.random() < 0.7
+    position, prompt_index = len(prompt) + len(reply), int(random.integers(2**20))
+    num_unseen = int(random.integers(min(len(reply), MAX_UNSEEN) + 1))
     allowed = [leaders[-1], *np.flatnonzero(random.random(size) < 0.5)] if random.random() < 0.4 else None
     options |= some(logprobs=[0, 1, 5])
-    return Row(np.float32(logits), options, position, prompt_index, -1, prompt, reply, is_pending, allowed)
+    return Row(np.float32(logits), options, position, prompt_index, -1, prompt, reply, num_unseen, allowed)
 
 
 def plain_row(row):

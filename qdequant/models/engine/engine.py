@@ -1,5 +1,6 @@
 """Turns requests into steps and steps into outputs, one step ahead of the tokens that the host has seen."""
 
+import itertools
 import time
 import traceback
 from collections.abc import Callable, Container, Sequence
@@ -202,6 +203,9 @@ class Engine:
     def _collect(self, step: PendingStep) -> None:
         samples, row = step.samples(), 0
         tokens, match_lengths = samples["token"].tolist(), samples["match_length"].tolist()
+        if step.has_drafts and NOT_FINITE in tokens and self._blame_drafts(step.scheduled, tokens):
+            self._recompute()
+            return
         for part in step.scheduled:
             request, num_outputs = part.request, part.num_outputs
             self._suspects = (request,)
@@ -221,6 +225,15 @@ class Engine:
                 if request.status is not Status.FINISHED:
                     request.drafts.num_accepted += step.has_drafts and own > first
                     self._take_token(request, tokens[own], None if request.params.logprobs is None else samples[own])
+
+    def _blame_drafts(self, scheduled: list[ScheduledRequest], tokens: list[int]) -> bool:
+        """A NaN in a draft's row spreads to the rows before it. Such a request goes on without drafts."""
+        first_rows = itertools.accumulate((1 + part.num_drafts for part in scheduled), initial=0)
+        spoiled = [part for part, row in zip(scheduled, first_rows, strict=False) if tokens[row] == NOT_FINITE]
+        blamed = [part.request for part in spoiled if part.num_drafts and part.request in self._requests]
+        for request in blamed:
+            request.drafts.is_abandoned = True
+        return bool(blamed)
 
     def _take_logits(self, request: EngineRequest, num_rows: int) -> None:
         request.num_outputs += num_rows
@@ -259,13 +272,17 @@ class Engine:
     def _start_over(self, error: BaseException) -> None:
         """Ends the suspects with the error. The others lose their state, and compute their tokens again."""
         traceback.clear_frames(error.__traceback__)  # whoever keeps the error must not keep the step's arrays
-        self._state.free_all()
         for request in self._suspects or list(self._requests)[:1]:  # someone must go, or the error might recur for ever
             if request in self._requests:
                 del self._requests[request]
                 request.reset(Status.FINISHED)
                 self._masks.forget(request)
                 self._outputs.append(Output(request, error=error))
+        self._recompute()
+
+    def _recompute(self) -> None:
+        """Drops all state, and all steps that are launched."""
+        self._state.free_all()
         num_preemptions = self._scheduler.num_preemptions
         self._scheduler, self._pending, self._unsampled = self._new_scheduler(self._state), None, None
         self._scheduler.num_preemptions = num_preemptions

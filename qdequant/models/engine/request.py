@@ -103,7 +103,7 @@ class DraftRecord:
     """Of the place that n-grams last drafted from."""
     idle_steps: int = 0
     is_abandoned: bool = False
-    """Whether the drafter's layers no longer follow its reply."""
+    """Whether it gets no more drafts, so that a drafter's layers need not follow its reply."""
 
 
 @dataclass(eq=False, slots=True)
