@@ -15,6 +15,7 @@ from prompt_toolkit.input.typeahead import clear_typeahead
 
 from qdequant.cli import run as command
 from qdequant.kvcache.variant import WIDTHS
+from qdequant.models.completion import Completion
 from tests.models import samples, vocabularies
 from tests.support import ROOT
 
@@ -35,7 +36,7 @@ class FakeModel:
 
     def __init__(self):
         self.replies, self.loads, self.prompts, self.open_requests = [], [], [], 0
-        self.on_load, self.context, self.cached_tokens = lambda: None, CONTEXT, 0
+        self.on_load, self.context, self.cached_tokens, self.drafts = lambda: None, CONTEXT, 0, (0, 0)
 
     def __call__(self, file, **options):
         self.loads.append(options)
@@ -63,7 +64,7 @@ class FakeRequest:
         self.model.open_requests -= 1
 
     def result(self):
-        return SimpleNamespace(prompt_tokens=len(self.ids), cached_tokens=self.model.cached_tokens)
+        return Completion([], "", "stop", len(self.ids), self.model.cached_tokens, None, None, *self.model.drafts)
 
 
 @pytest.fixture
@@ -141,12 +142,13 @@ def test_flags_reach_the_model(run, fake, path):
     run("run", path, "-p", "a")
     assert fake.options == {"temperature": 0}
     flags = "--chat -n 5 --temp 0.5 --seed 7 --top-k 4 --top-p 0.9 --min-p 0.1 --k-bits 16 --v-bits 3 --capacity 9"
-    run("run", path, "-p", "a", *flags.split(), "--no-prefix-cache")
+    run("run", path, "-p", "a", *flags.split(), "--no-prefix-cache", "--speculate", "none", "--draft", "d.gguf")
     assert fake.options == {"max_tokens": 5, "temperature": 0.5, "seed": 7, "top_k": 4, "top_p": 0.9, "min_p": 0.1}
     assert fake.prompts == ["a", "u:a;"]
     usual = {"capacity": CONTEXT, "max_sequences": 1, "k_bits": 8, "v_bits": 8, "prefix_cache": True, "progress": False}
-    usual["chat_template"] = None
-    assert fake.loads == [usual, usual | {"k_bits": 16, "v_bits": 3, "capacity": 9, "prefix_cache": False}]
+    usual |= {"chat_template": None, "speculate": "auto", "draft": None}
+    given = {"k_bits": 16, "v_bits": 3, "capacity": 9, "prefix_cache": False, "speculate": None, "draft": "d.gguf"}
+    assert fake.loads == [usual, usual | given]
 
 
 def test_a_system_message_and_no_thinking_reach_the_template(run, fake, tmp_path, keyboard):
@@ -170,6 +172,11 @@ def test_a_template_from_a_file_replaces_the_models(run, fake, path, tmp_path):
 def test_cached_tokens_are_told_apart(run, fake, path):
     fake.replies, fake.cached_tokens = [b""], 3
     assert run("run", path, "-p", "Hello").err.startswith("prompt: 2 tokens after 3 cached, ")
+
+
+def test_accepted_drafts_are_reported(run, fake, path):
+    fake.replies, fake.drafts = [b""], (1200, 7)
+    assert run("run", path, "-p", "Hello").err.endswith("; 7 of 1,200 drafts accepted\n")
 
 
 def test_the_widths_are_those_of_the_cache(run):

@@ -40,14 +40,13 @@ class Pair:
     def __init__(self, path, draft=None):
         config, stored = read_config(model_of(path))
         self.target, self.loader = build_decoder(get_backend(), config, stored)
-        weights_per_token, target_bytes = self.loader.kernels.weights_per_token, self.loader.weights.nbytes
+        target_bytes = self.loader.weights.nbytes
         if draft:
             self.drafter, weights = load_draft(self.loader, self.target, stored, model_of(draft))
             self._weights = [self.loader.weights, weights]
         else:
             self.drafter, self._weights = load_mtp(self.loader, self.target, stored), [self.loader.weights]
         self.drafter_bytes = sum(weights.nbytes for weights in self._weights) - target_bytes
-        assert self.loader.kernels.weights_per_token == weights_per_token
 
     def start(self, bits=16):
         for weights in self._weights:

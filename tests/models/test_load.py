@@ -75,9 +75,9 @@ def test_only_a_load_that_has_compiled_all_products_spares_the_next_one_listing_
     monkeypatch.setattr(precompile, "_product_texts", texts)
     monkeypatch.setattr(get_backend().driver, "compile_ptx", compile_ptx)
     with pytest.raises(AssertionError):
-        open_sample("llama", max_sequences=1)
+        open_sample("llama", max_sequences=1, speculate=None)
     for slots in 1, 1, 2:
-        open_sample("llama", max_sequences=slots)
+        open_sample("llama", max_sequences=slots, speculate=None)
     assert [2 in sizes for sizes in listed] == [False, False, True]
 
 

@@ -155,3 +155,10 @@ def test_each_api_can_force_a_call(server):
     (call,), (item,), (block,) = chat.choices[0].message.tool_calls, response.output, message.content
     for arguments in json.loads(call.function.arguments), json.loads(item.arguments), block.input:
         jsonschema.validate(arguments, SCHEMA)
+
+
+def test_metrics_count_the_drafts(path):
+    with Server(path, "--capacity", "64", "--max-sequences", "1", "--speculate", "ngram", scripted=False) as server:
+        body = {"prompt": [40] * 3, "max_tokens": 4, "logit_bias": {"40": 100}}
+        assert server.call("/v1/completions", body).json["usage"]["completion_tokens"] == 4
+        assert [server.metric(f"qdequant_{kind}_tokens_total") for kind in ("drafted", "accepted")] == [2, 2]

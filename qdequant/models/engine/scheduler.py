@@ -201,7 +201,7 @@ class Scheduler:
         if not self._draft_lengths or not all(map(_is_decoding, scheduled)):
             return {}
         requests = [part.request for part in scheduled]
-        room = {request: request.num_rows_left - 1 if request.has_had_step else 0 for request in requests}
+        room = {request: _room_for_drafts(request) for request in requests}
         if drafts := self._draft_lengths.choose(room):
             while not self._state.has_room({request.slot: 1 + drafts.get(request, 0) for request in requests}):
                 if not self.prefixes.evict(self.running):
@@ -251,6 +251,11 @@ def _scheduled(request: EngineRequest, num_rows: int) -> ScheduledRequest:
 
 def _is_decoding(part: ScheduledRequest) -> bool:
     return part.num_rows == part.num_outputs == 1 and part.request.samples
+
+
+def _room_for_drafts(request: EngineRequest) -> int:
+    """A drafter has nothing to go on before the request has sampled a token in its slot."""
+    return request.num_rows_left - 1 if request.has_had_step and (request.num_pending or request.num_outputs) else 0
 
 
 def _missing_pages(request: EngineRequest) -> int:
