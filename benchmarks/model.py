@@ -49,7 +49,7 @@ class Scorer:
         state, kernels = self._state(setting, count * length, count), self._loader.kernels
         sampler = Sampler(kernels, vocab_size, History(kernels, vocab_size, count))
         runner = Runner(self._backend, self._decoder, sampler, state, Shapes(count, count * STEP))
-        runner.sees_own_rows = False
+        runner.inputs.sees_own_rows = False
         logits, requests = xp.empty((count, length, vocab_size), xp.float32), []
         for slot, chunk in enumerate(chunks):
             requests.append(EngineRequest(token_array(chunk), SamplingParams(), 0, length, Call(), slot=slot))

@@ -129,10 +129,6 @@ class ModelCache(KVCache):
             num_rejected = integer(num_rejected, "num_rejected", 0, state.drafts[0])
         self._allocator.verify(state, num_rejected)
 
-    def sure_length(self, seq: SequenceHandle) -> int:
-        """The length if all unverified drafts are rejected, which is the most that a fork may have."""
-        return self._allocator.state(seq).sure_length
-
     def append_and_attend(
         self,
         layer: int,

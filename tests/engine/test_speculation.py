@@ -2,7 +2,7 @@
 
 import pytest
 
-from qdequant.models.engine.draft_lengths import DraftCosts, DraftLengths
+from qdequant.models.engine.draft_lengths import DraftCosts, DraftLengths, note_outcome
 from qdequant.models.engine.request import Call
 from qdequant.models.engine.shapes import MAX_HEAD_ROWS
 from tests.engine.constraints import Rules
@@ -67,6 +67,14 @@ def test_a_draft_that_is_not_finite_ends_no_request():
     assert unharmed.drafts.num_accepted > 40 > 20 > spoiled.drafts.num_accepted
 
 
+def test_a_draft_that_is_not_finite_after_a_stop_stays_out_of_the_prefix_cache():
+    rig, prompt = Rig("full", drafts=Drafts(ALWAYS_WRONG)), random_tokens(20, 0)
+    reply = rig.reply_alone(sampling_request(prompt, 5, Call()))
+    rig.runner._draft = lambda slot, position: POISON if position == 27 else 0
+    rig.complete([prompt], 30, stop=reply[-1:])
+    assert not rig.prefix_cache.evict()
+
+
 def rows_of_steps(drafts, sequences=1, tokens=300):
     rig = Rig("full", slots=sequences, capacity=sequences * 512, drafts=drafts)
     requests = rig.complete([[index] for index in range(sequences)], tokens)
@@ -80,6 +88,29 @@ def test_auto_drafts_more_the_more_is_accepted(kind):
     assert 0 < sum(rows > 1 for rows in wrong) < 20
     assert request.drafts.is_abandoned == (kind == "draft")
     assert (max(wrong[100:]) > 1) == (kind == "mtp")  # which is cheap to try again
+
+
+def test_a_costly_draft_model_that_is_mostly_right_outlasts_its_first_miss():
+    lengths, request = DraftLengths(DraftCosts("draft", 0.3), is_named=False), sampling_request([1], 100, Call())
+    note_outcome(request.drafts, lengths.choose({request: 7})[request], num_accepted=0)
+    assert lengths.choose({request: 7})
+
+
+@pytest.mark.parametrize("kind", MAIN_KINDS)
+def test_no_prefix_is_kept_that_the_draft_model_has_not_followed(kind):
+    rig = Rig(kind, drafts=Drafts(ALWAYS_WRONG, "draft", is_named=False))
+    (first,) = rig.complete([random_tokens(100, 0)], 200)
+    (second,) = rig.complete([first.tokens.tolist()], 2)
+    assert first.drafts.is_abandoned
+    assert second.num_cached_tokens < 140
+    assert second.num_cached_tokens > (100 if kind == "full" else 16)
+
+
+def test_a_mask_that_was_made_ahead_gets_no_drafts_to_reject():
+    rig = Rig("full", drafts=Drafts(ALWAYS_RIGHT))
+    rig.submit([[5]], 900)
+    (request,) = rig.complete([[1, 2]], 40, rules=Rules(delays=(4,)))
+    assert request.drafts.num_accepted == request.drafts.num_drafted
 
 
 def test_a_named_drafter_always_drafts():

@@ -105,7 +105,7 @@ class Drafting:
     def check_lengths(self):
         for seq, truth in self.truths.items():
             assert self.cache.length(seq) == len(truth.rows) + sum(rejected for _, rejected in truth.outcomes)
-            assert self.cache.sure_length(seq) == truth.sure_length
+            assert self.cache._allocator.state(seq).sure_length == truth.sure_length
             assert self.cache.recent_start(seq) == self.recent_start(seq, truth.sure_length)
 
     def wander(self, steps, longest_prefill):

@@ -257,7 +257,7 @@ def test_bad_steps_and_outcomes_are_refused_and_change_nothing(monkeypatch):
     def refused(message, call, *arguments):
         with pytest.raises(ValueError, match=message):
             call(*arguments)
-        assert (cache.length(seq), cache.sure_length(seq), cache.length(other)) == (4, 1, 0)
+        assert (cache.length(seq), cache._allocator.state(seq).sure_length, cache.length(other)) == (4, 1, 0)
 
     def fail(*_):
         raise ValueError("a failed copy")

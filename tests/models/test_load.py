@@ -40,21 +40,20 @@ def kernel_texts(backend, monkeypatch):
         yield texts
 
 
-@pytest.mark.parametrize("name", ["qwen35moe", *ON_GPU * ["gemma3", "gpt-oss", "llama"]])
+@pytest.mark.parametrize("name", ["qwen35moe_mtp", *ON_GPU * ["gemma3", "gpt-oss", "llama"]])
 def test_every_kernel_of_every_step_is_compiled_at_load(name, open_sample, kernel_texts, backend, monkeypatch):
     if not ON_GPU:  # only the launches matter, and without them every sample is token 0
         monkeypatch.setattr(emulator.Module, "launch", lambda *arguments: None)
         monkeypatch.setattr(backend.memory, "allocate", np.zeros)
     monkeypatch.setattr(precompile, "writers_digest", uuid.uuid4)  # so that no earlier load has left its note
-    slots = 20
-    model = open_sample(
-        name, metadata={f"{name}.context_length": 2 * MAX_STEP_ROWS}, max_sequences=slots, k_bits=8, v_bits=8
-    )
+    slots, metadata = 20, {f"{name.removesuffix('_mtp')}.context_length": 2 * MAX_STEP_ROWS}
+    speculate = "mtp" if name.endswith("_mtp") else "ngram"
+    model = open_sample(name, metadata=metadata, max_sequences=slots, k_bits=8, v_bits=8, speculate=speculate)
     at_load = set(kernel_texts)
     for length in [*sizes_up_to(MAX_STEP_ROWS), MAX_STEP_ROWS + 100]:
         model.logits(random_tokens(length))
     for most in range(1, slots + 1):
-        model.complete([random_tokens(n % 3 + 1) for n in range(most)], max_tokens=2, temperature=1, repeat_penalty=2)
+        model.complete([random_tokens(n % 3 + 1) for n in range(most)], max_tokens=3, temperature=1, repeat_penalty=2)
     model.complete([random_tokens(90) + random_tokens(n * n) for n in range(2 * slots)], max_tokens=9, logprobs=5)
     for length in 3, 50, MAX_HEAD_ROWS + 9, 1500:
         model.score([([1], random_tokens(length))])

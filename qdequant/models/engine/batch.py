@@ -63,7 +63,7 @@ def batch_of(scheduled: Sequence[ScheduledRequest]) -> Batch:
         max(part.num_drafts for part in scheduled),
         [request.slot for request in requests if request.num_unverified],
         [(request.slot, request.tokens) for request in requests if not request.has_had_step],
-        not all(request.drafts.is_abandoned for request in requests),
+        any(request.logits is None and not request.drafts.is_abandoned for request in requests),
     )
 
 
@@ -80,16 +80,23 @@ class _Samples:
         is_pending, adjustments = start == num_known, self._add_adjustments(request)
         for row in range(num_rows - num_outputs, num_rows + num_drafts):
             position = row + 1 if is_pending else start + row + 1
-            target = -1 if request.targets is None else request.targets[position - request.num_prompt_tokens]
-            first_original, mask = self.num_originals, -1 if request.constraint is None else self.num_masks
-            self.num_originals += 0 if params.logprobs is None else len(adjustments)
-            self.num_masks += mask >= 0
-            where = request.prompt_index, position, request.slot, is_pending
-            drafts = num_drafts if row < num_rows else IS_DRAFT
             self.rows.append(first_row + row)
-            self.records.append(
-                sample_row(params, *where, drafts, target, adjustments, num_known, first_original, mask)
+            record = sample_row(
+                params,
+                request.prompt_index,
+                position,
+                request.slot,
+                is_pending=is_pending,
+                num_drafts=num_drafts if row < num_rows else IS_DRAFT,
+                target=-1 if request.targets is None else request.targets[position - request.num_prompt_tokens],
+                adjustments=adjustments,
+                num_known_tokens=num_known,
+                first_original=self.num_originals,
+                mask=-1 if request.constraint is None else self.num_masks,
             )
+            self.records.append(record)
+            self.num_originals += 0 if params.logprobs is None else len(adjustments)
+            self.num_masks += request.constraint is not None
 
     def _add_adjustments(self, request: EngineRequest) -> range:
         first = self._num_adjustments

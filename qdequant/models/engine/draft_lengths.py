@@ -22,8 +22,8 @@ _LEAST_GAIN = 1.03
 _LEAST_CHANCE = 0.1
 """Less than this pays for no row."""
 
-_FIRST_RATE, _FIRST_TRIALS = 0.7, 2
-"""What is assumed of a drafter with layers, and how many trials that counts for."""
+_FIRST_RECORDS = {"mtp": (0.7, 2), "draft": (0.9, 8)}
+"""The rate that is assumed, and how many trials it counts for. A model pays only at a high one, and gets one chance."""
 _MEMORY, _IDLE_MEMORY = 0.95, 0.995
 """What is left of the trials after a step with drafts, and after one without. So a poor drafter is tried again."""
 _EVEN_MATCH = 4
@@ -81,7 +81,8 @@ class DraftLengths:
         if self._costs.kind == "ngram":
             rate = record.match_length / (record.match_length + _EVEN_MATCH)
             return rate * rate, rate  # the match is a step old
-        rate = (record.hits + _FIRST_RATE * _FIRST_TRIALS) / (record.trials + _FIRST_TRIALS)
+        first_rate, first_trials = _FIRST_RECORDS[self._costs.kind]
+        rate = (record.hits + first_rate * first_trials) / (record.trials + first_trials)
         return rate, rate
 
     def _time(self, rows: int, drafts: int) -> float:

@@ -69,6 +69,7 @@ class Drafter:
 
     def start(self, slot: int, tokens: TokenArray) -> None:
         """The step is the first in which the slot has this sequence. It has no drafts there."""
+        self._history.write(slot, tokens)
 
     def look_ahead(self, sample_rows: Array, results: Array) -> None:
         """Follows any step's sampling, and may add to its results."""
@@ -86,9 +87,6 @@ class NgramDrafter(Drafter):
         constants = {"THREADS": threads, "MAX_LOGPROBS": MAX_LOGPROBS, "MAX_DRAFTS": MAX_DRAFTS, "MAX_MATCH": MAX_MATCH}
         file = KernelFile("sample/ngram.cu", constants, (SAMPLE_ROW, HISTORY, _NGRAM_PARAMETERS))
         self._search = kernels.kernel(file, "draft_ngram", threads)
-
-    def start(self, slot: int, tokens: TokenArray) -> None:
-        self._history.write(slot, tokens)
 
     def look_ahead(self, sample_rows: Array, results: Array) -> None:
         self._search((len(sample_rows), 1, 1), rows=sample_rows, history=self._history.fields, results=results)
@@ -147,6 +145,7 @@ class MtpDrafter(_DrafterWithLayers):
         self._previous_hidden = kernels.kernel(file, "previous_hidden", _PREVIOUS_THREADS)
 
     def start(self, slot: int, tokens: TokenArray) -> None:
+        super().start(slot, tokens)
         self._backend.memory.copy(self._kept[slot], self._zeros)
 
     def observe(self, tokens: Array, hidden: Array, context: ForwardContext) -> None:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qdequant.kvcache.model_cache import MAX_DRAFTS
 from qdequant.models.engine.batch import Batch, batch_of
 from qdequant.models.engine.mask_threads import MaskJob, MaskThreads
 from qdequant.models.engine.masks import MAX_WAITS, Masks
@@ -194,9 +193,11 @@ class Engine:
             else:
                 masks[request] = job.result
         self._suspects = _suspects_in(step.scheduled)
-        by_row: list[Mask | None] = []
-        for request, drafts in step.constrained.items():  # a row without its mask gets no token
-            by_row += [*masks.get(request, ()), *[None] * (MAX_DRAFTS + 1)][: 1 + drafts.stop - drafts.start]
+        by_row = [
+            mask
+            for request, drafts in step.constrained.items()
+            for mask in _for_each_row(masks.get(request, ()), 1 + drafts.stop - drafts.start)
+        ]
         samples = self._runner.sample(step.hidden, step.batch, by_row)
         self._pending, self._unsampled = PendingStep(step.scheduled, samples, step.batch.max_drafts > 0, late), None
 
@@ -207,30 +208,30 @@ class Engine:
             self._recompute()
             return
         for part in step.scheduled:
-            request, num_outputs = part.request, part.num_outputs
+            request = part.request
             self._suspects = (request,)
-            request.num_pending -= num_outputs
+            request.num_pending -= part.num_outputs
             if request.logits is not None:
-                self._take_logits(request, num_outputs)
+                self._take_logits(request, part.num_outputs)
                 continue
-            first, row = row, row + num_outputs + part.num_drafts
-            if request in step.late or not num_outputs:
+            rows = range(row, row + part.num_outputs + part.num_drafts)
+            row = rows.stop
+            if request in step.late or not rows:
                 continue
-            request.drafts.match_length = match_lengths[first]
+            request.drafts.match_length = match_lengths[rows[0]]
             if step.has_drafts:
-                num_accepted = part.num_drafts - tokens[first:row].count(REJECTED)
-                self._scheduler.verify(part, num_accepted)
-                num_outputs += num_accepted
-            for own in range(first, first + num_outputs):
+                rows = rows[: len(rows) - tokens[rows.start : rows.stop].count(REJECTED)]
+                self._scheduler.verify(part, num_accepted=len(rows) - 1)
+            for own in rows:
                 if request.status is not Status.FINISHED:
-                    request.drafts.num_accepted += step.has_drafts and own > first
+                    request.drafts.num_accepted += step.has_drafts and own > rows[0]
                     self._take_token(request, tokens[own], None if request.params.logprobs is None else samples[own])
 
     def _blame_drafts(self, scheduled: list[ScheduledRequest], tokens: list[int]) -> bool:
         """A NaN in a draft's row spreads to the rows before it. Such a request goes on without drafts."""
         first_rows = itertools.accumulate((1 + part.num_drafts for part in scheduled), initial=0)
         spoiled = [part for part, row in zip(scheduled, first_rows, strict=False) if tokens[row] == NOT_FINITE]
-        blamed = [part.request for part in spoiled if part.num_drafts and part.request in self._requests]
+        blamed = [part.request for part in spoiled if part.num_drafts]
         for request in blamed:
             request.drafts.is_abandoned = True
         return bool(blamed)
@@ -296,6 +297,11 @@ def _suspects_in(scheduled: list[ScheduledRequest]) -> list[EngineRequest]:
     """A prefill needs the most memory, so a step's prefills are blamed before its decoding rows."""
     has_prefill = scheduled[-1].num_rows > 1
     return [part.request for part in scheduled if part.num_rows > 1 or not has_prefill]
+
+
+def _for_each_row(masks: Sequence[Mask], num_rows: int) -> list[Mask | None]:
+    """The rows past the last mask get None, and so no token."""
+    return [masks[row] if row < len(masks) else None for row in range(num_rows)]
 
 
 def _logprobs(sample: np.void | None, count: int | None) -> tuple[float | None, dict[int, float] | None]:

@@ -45,10 +45,14 @@ class History:
         self._fill_in = kernels.kernel(file, "fill_in_tokens", _THREADS)
 
     def write(self, slot: int, tokens: TokenArray) -> None:
-        """Gives the slot as many of a sequence's last tokens as it holds."""
-        ring = self._tokens[slot]
-        last = np.frombuffer(tokens[-len(ring) :], np.int32)
-        self._memory.write(ring[: len(last)], np.roll(last, len(tokens)) if len(tokens) > len(ring) else last)
+        """Gives the slot as many of a sequence's last tokens as it holds.
+
+        The smallest ring keeps nothing of other sequences, which would stand for drafts to come and sway the rounding.
+        """
+        last = np.frombuffer(tokens[-self.size :], np.int32)
+        ring = np.zeros(max(len(last), SMALLEST_SIZE), np.int32)
+        ring[: len(last)] = np.roll(last, len(tokens)) if len(tokens) > self.size else last
+        self._memory.write(self._tokens[slot, : len(ring)], ring)
 
     def fill_in(self, tokens: Array, entries: Entries) -> None:
         """Gives the decoding entries their drafts, and those that begin with `PENDING` that token and their start."""

@@ -11,6 +11,8 @@ from qdequant.kvcache.model_cache import MAX_DRAFTS
 from qdequant.models.engine.batch import Batch
 from qdequant.models.engine.samples import SAMPLE_ROW
 from qdequant.models.engine.shapes import MAX_HEAD_ROWS, StepShape
+from qdequant.models.engine.state import StateStore
+from qdequant.models.layers.context import ForwardContext
 from qdequant.models.layers.delta_rule import ENTRY_FIELDS, Entries
 from qdequant.ptx import VECTOR_BYTES, WORD_BYTES
 from qdequant.sizes import round_up
@@ -28,17 +30,24 @@ class _Sections(NamedTuple):
 
 
 class Inputs:
-    def __init__(self, memory: DeviceMemory, most_rows: int) -> None:
+    def __init__(self, memory: DeviceMemory, state: StateStore, most_rows: int) -> None:
         most_words = _sections(StepShape(most_rows, most_rows, most_rows, drafts=MAX_DRAFTS), most_rows)[-1].stop
         self._memory, self._words = memory, memory.allocate((most_words,), np.int32)
         self.adjustments = memory.allocate((_FIRST_ADJUSTMENT_BYTES,), np.uint8)
+        """It is replaced when a batch outgrows it."""
+        self._state, self.sees_own_rows = state, True
+        """If false, a prefill sees its own keys and values as decoding would, which shows the cache's error."""
 
     def tokens(self, shape: StepShape) -> Array:
         return self._words[_sections(shape).tokens]
 
-    def entries(self, shape: StepShape) -> Entries:
+    def context(self, shape: StepShape) -> ForwardContext:
         table = self._words[_sections(shape).entries].reshape(-1, len(ENTRY_FIELDS))
-        return Entries(table, shape.decodes, shape.drafts + 1)
+        entries, sees_own_rows = (
+            Entries(table, shape.decodes, shape.drafts + 1),
+            self.sees_own_rows and shape.prefills > 0,
+        )
+        return ForwardContext(entries, self._state.kv_cache, sees_own_rows, self._state.recurrent)
 
     def drafting_rows(self, shape: StepShape) -> Array:
         """As in `DraftStep`."""
@@ -46,12 +55,6 @@ class Inputs:
 
     def sample_rows(self, shape: StepShape) -> Array:
         return self._words[_sections(shape, shape.rows).sample_rows]
-
-    def make_room_for(self, adjustments: bytes) -> bool:
-        """Whether that has moved `self.adjustments`."""
-        if has_moved := len(adjustments) > len(self.adjustments):
-            self.adjustments = self._memory.allocate((2 * len(adjustments),), np.uint8)
-        return has_moved
 
     def upload(self, batch: Batch, shape: StepShape) -> tuple[Array, Array]:
         """Gives the batch's `sampled_rows`, followed by zeros, and its `sample_rows`."""
@@ -68,6 +71,8 @@ class Inputs:
             words[drafting] = np.where(draft + 1 < rows, first_rows + draft, -1).reshape(-1)
         words[records], words[sampled][:count] = np.frombuffer(batch.sample_rows, np.int32), batch.sampled_rows
         self._memory.write(self._words[: len(words)], words)
+        if len(batch.adjustments) > len(self.adjustments):
+            self.adjustments = self._memory.allocate((2 * len(batch.adjustments),), np.uint8)
         if batch.adjustments:
             self._memory.write(self.adjustments[: len(batch.adjustments)], np.frombuffer(batch.adjustments, np.uint8))
         return self._words[sampled], self._words[records].reshape(count, _ROW_WORDS)

@@ -149,6 +149,8 @@ class Prefixes:
 
     def _keep(self, request: EngineRequest) -> bytes:
         length = request.num_computed_tokens
+        if (observed := request.num_observed_tokens) is not None:  # the rest would spoil later requests' drafts
+            return self.cache.insert(request.tokens[:observed], request.slot) if self._state.can_rewind else b""
         if self._state.recurrent.size:
             length -= request.num_to_replay
             if length > len(request.tokens):  # drafts have taken the state past a stop token

@@ -148,6 +148,9 @@ class EngineRequest:
     num_to_replay: int = 0
     """The accepted drafts of its last step. A recurrent state takes them in only in the next."""
     has_had_step: bool = False
+    has_sampled: bool = False
+    num_observed_tokens: int | None = None
+    """Those that a drafter's layers have followed, if they have stopped."""
     start_snapshot: bytes = b""
     """The key of the snapshot that it started from, if any."""
     checkpoints: set[int] = field(default_factory=set)
@@ -162,7 +165,8 @@ class EngineRequest:
     def reset(self, status: Status) -> None:
         """Forgets all that holds only while it runs."""
         self.status, self.has_state, self.num_computed_tokens = status, False, 0
-        self.num_unverified, self.num_to_replay, self.has_had_step = 0, 0, False
+        self.num_unverified, self.num_to_replay, self.num_observed_tokens = 0, 0, None
+        self.has_had_step = self.has_sampled = False
         self.leader = self.prompt_checkpoint = self.reply_checkpoint = self.penalties = None
         self.start_snapshot, self.reply_snapshots = b"", (b"", b"")
         self.checkpoints.clear()

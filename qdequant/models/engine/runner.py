@@ -2,21 +2,21 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from qdequant.device import Array, Backend
 from qdequant.models.engine.batch import Batch
-from qdequant.models.engine.drafters import Drafter, DraftStep
+from qdequant.models.engine.drafters import Drafter
+from qdequant.models.engine.drafting import Drafting, Graph
 from qdequant.models.engine.inputs import Inputs
 from qdequant.models.engine.request import Mask
 from qdequant.models.engine.sampler import RowData, Sampler
 from qdequant.models.engine.samples import SAMPLE
-from qdequant.models.engine.shapes import DRAFT_LENGTHS, MAX_GRAPH_ROWS, MAX_HEAD_ROWS, Shapes, StepShape
+from qdequant.models.engine.shapes import MAX_GRAPH_ROWS, MAX_HEAD_ROWS, Shapes, StepShape
 from qdequant.models.engine.state import StateStore
-from qdequant.models.layers.context import ForwardContext
 from qdequant.models.layers.decoder import Decoder
 from qdequant.models.layers.gather import gather_rows
 from qdequant.ptx import WORD_BYTES
@@ -24,7 +24,6 @@ from qdequant.ptx import WORD_BYTES
 PendingSamples = Callable[[], npt.NDArray[np.void]]
 """Waits for a step to end, and gives a `SAMPLE` for each of its sampled rows."""
 
-Graph = Callable[[], object]
 
 _SAMPLE_WORDS = SAMPLE.itemsize // WORD_BYTES
 
@@ -51,55 +50,49 @@ class Runner:
         shapes: Shapes,
         drafter: Drafter | None = None,
     ) -> None:
-        self._backend, self._memory, self._drafter = backend, backend.memory, drafter
+        self._backend, self._memory = backend, backend.memory
         self._decoder, self._sampler, self._state, self._shapes = decoder, sampler, state, shapes
-        self.sees_own_rows = True
-        """If false, a prefill sees its own keys and values as decoding would, which shows the cache's error."""
-        self._recorder, self._usual_graphs = backend.driver.recorder(), iter(shapes.usual_graphs())
-        self._graphs, self._observing_graphs = dict[StepShape, Graph](), dict[StepShape, Graph]()
-        self._drafting_graphs = dict[tuple[StepShape, int], Graph]()
+        self._recorder, self._graphs = backend.driver.recorder(), dict[StepShape, Graph]()
+        self._usual_graphs = iter(shapes.usual_graphs())
         # Graphs find their inputs and leave their results in these two.
         most_rows = shapes.row_sizes[-1]
-        self._inputs = Inputs(self._memory, most_rows)
+        self.inputs = Inputs(self._memory, state, most_rows)
         hidden_shape = min(most_rows, MAX_GRAPH_ROWS), decoder.hidden_size
         self._hidden = self._memory.allocate(hidden_shape, decoder.hidden_dtype)
+        self._drafting = Drafting(drafter, self._recorder, self.inputs) if drafter else None
 
     def record_ahead(self) -> bool:
         """Records one of the usual graphs, or gives False. Any other is recorded when a step first has its shape."""
         if shape := next(self._usual_graphs, None):
             self._state.reserve({}, shape)
             self._graph(shape)
-            if self._drafter and self._drafter.has_layers:
-                self._observing_graph(shape)
-                for drafts in (n for n in DRAFT_LENGTHS if self._shapes.of_verifying_step(n + 1, 1, n) == shape):
-                    self._drafting_graph(shape, drafts)
+            if self._drafting:
+                self._drafting.record_ahead(shape, self._hidden)
         return shape is not None
 
     def forward(self, batch: Batch) -> Hidden:
-        entries, drafter = batch.entries.tolist(), self._drafter
-        shape, rejected = self._shape_of(batch), drafter.verifier.rejected if drafter else None
-        self._state.reserve({slot: rows for _, rows, slot, *_ in entries}, shape, batch.unverified_slots, rejected)
-        if self._inputs.make_room_for(batch.adjustments):
-            self._drafting_graphs.clear()
-        sampled_rows, sample_rows = self._inputs.upload(batch, shape)
-        tokens = self._draft(batch, shape) if batch.max_drafts else None
+        shape, drafting, tokens = self._shape_of(batch), self._drafting, None
+        rows = {slot: count for _, count, slot, *_ in batch.entries.tolist()}
+        self._state.reserve(rows, shape, batch.unverified_slots, drafting.rejected if drafting else None)
+        sampled_rows, sample_rows = self.inputs.upload(batch, shape)
+        if drafting and batch.max_drafts:
+            drafting.propose(batch, shape)
+            tokens = self._download_tokens(shape) if batch.num_masks else None
         if shape.rows <= MAX_GRAPH_ROWS:
             self._graph(shape)()
             states = self._hidden
         else:
             states = self._memory.scratch((shape.rows, self._decoder.hidden_size), self._decoder.hidden_dtype)
             self._launch(shape, states)
-        if drafter:
-            for slot, sequence in batch.new_sequences:
-                drafter.start(slot, sequence)
-        hidden = Hidden(states, shape, sampled_rows, sample_rows, tokens)
-        if batch.num_masks:
-            self._let_drafter_observe(hidden, batch)  # since a sequence may be copied or freed before it is sampled
-        return hidden
+        if drafting:
+            drafting.start_sequences(batch)
+        if drafting and batch.num_masks:  # a sequence may be copied or freed before such a step is sampled
+            drafting.observe(batch, shape, states)
+        return Hidden(states, shape, sampled_rows, sample_rows, tokens)
 
     def sample(self, hidden: Hidden, batch: Batch, masks: Sequence[Mask | None] = ()) -> PendingSamples:
         """`masks` are those that the batch counts. None allows no token."""
-        count, drafter = len(batch.sampled_rows), self._drafter
+        count, drafting = len(batch.sampled_rows), self._drafting
         results = self._memory.scratch((max(count, 1), _SAMPLE_WORDS), np.int32)  # never empty, to mark the step's end
         data = self._row_data(batch, masks)
         for first in range(0, count, MAX_HEAD_ROWS):
@@ -111,13 +104,11 @@ class Runner:
                 states = gather_rows(self._backend, hidden.states, hidden.sampled_rows[first : first + size])
             logits = self._decoder.logits(states)
             self._sampler.sample(logits, hidden.sample_rows[own], data, results[own], verifies=batch.max_drafts > 0)
-        if drafter and batch.max_drafts:
-            drafter.verifier.accept(hidden.sample_rows, results)
-        if drafter and count:
-            drafter.look_ahead(hidden.sample_rows, results)
+        if drafting:
+            drafting.follow_sampling(batch, hidden.sample_rows, results)
         on_host = self._memory.download_later(results)
-        if not batch.num_masks:
-            self._let_drafter_observe(hidden, batch)  # last, so that no token waits for it
+        if drafting and not batch.num_masks:  # last, so that no token waits for it
+            drafting.observe(batch, hidden.shape, hidden.states)
         return lambda: on_host()[:count].view(SAMPLE)[:, 0]
 
     def write_logits(self, hidden: Hidden, first_row: int, out: Array) -> None:
@@ -140,56 +131,18 @@ class Runner:
     def _row_data(self, batch: Batch, masks: Sequence[Mask | None]) -> RowData:
         originals = self._memory.scratch((batch.num_originals,), np.float32) if batch.num_originals else None
         pieces = [mask or self._sampler.empty_mask for mask in masks]
-        return RowData(self._inputs.adjustments, originals, self._memory.join_in_scratch(pieces) if pieces else None)
+        return RowData(self.inputs.adjustments, originals, self._memory.join_in_scratch(pieces) if pieces else None)
 
-    def _draft(self, batch: Batch, shape: StepShape) -> Callable[[], npt.NDArray[np.int32]] | None:
-        """Gives the `tokens` of `Hidden`."""
-        assert self._drafter
-        if self._drafter.has_layers:
-            self._drafting_graph(shape, batch.max_drafts)()
-        if not batch.num_masks:
-            return None
-        self._sampler.history.fill_in(tokens := self._inputs.tokens(shape), self._inputs.entries(shape))
+    def _download_tokens(self, shape: StepShape) -> Callable[[], npt.NDArray[np.int32]]:
+        self._sampler.history.fill_in(tokens := self.inputs.tokens(shape), self.inputs.context(shape).entries)
         return self._memory.download_later(tokens)
 
-    def _let_drafter_observe(self, hidden: Hidden, batch: Batch) -> None:
-        if not (self._drafter and self._drafter.has_layers and batch.is_observed):
-            return
-        if hidden.shape.rows <= MAX_GRAPH_ROWS:
-            self._observing_graph(hidden.shape)()
-        else:
-            self._observe(hidden.shape, hidden.states)
-
     def _graph(self, shape: StepShape) -> Graph:
-        return self._recorded(self._graphs, shape, self._launch, shape, self._hidden)
-
-    def _observing_graph(self, shape: StepShape) -> Graph:
-        return self._recorded(self._observing_graphs, shape, self._observe, shape, self._hidden)
-
-    def _drafting_graph(self, shape: StepShape, drafts: int) -> Graph:
-        return self._recorded(self._drafting_graphs, (shape, drafts), self._propose, shape, drafts)
-
-    def _recorded(self, graphs: dict[Any, Graph], key: object, launch: Callable[..., None], *arguments: Any) -> Graph:
-        if key not in graphs:
-            graphs[key] = self._recorder.record(functools.partial(launch, *arguments))
-        return graphs[key]
+        if shape not in self._graphs:
+            self._graphs[shape] = self._recorder.record(functools.partial(self._launch, shape, self._hidden))
+        return self._graphs[shape]
 
     def _launch(self, shape: StepShape, hidden: Array) -> None:
-        tokens, context = self._inputs.tokens(shape), self._context(shape)
+        tokens, context = self.inputs.tokens(shape), self.inputs.context(shape)
         self._sampler.history.fill_in(tokens, context.entries)
         self._decoder.forward(tokens, context, hidden[: shape.rows])
-
-    def _propose(self, shape: StepShape, drafts: int) -> None:
-        assert self._drafter
-        inputs, rows = self._inputs, self._inputs.drafting_rows(shape)[:drafts]
-        self._drafter.propose(
-            DraftStep(inputs.tokens(shape), self._context(shape), inputs.sample_rows(shape), inputs.adjustments, rows)
-        )
-
-    def _observe(self, shape: StepShape, hidden: Array) -> None:
-        assert self._drafter
-        self._drafter.observe(self._inputs.tokens(shape), hidden[: shape.rows], self._context(shape))
-
-    def _context(self, shape: StepShape) -> ForwardContext:
-        sees_own_rows = self.sees_own_rows and shape.prefills > 0
-        return ForwardContext(self._inputs.entries(shape), self._state.kv_cache, sees_own_rows, self._state.recurrent)

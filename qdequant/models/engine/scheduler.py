@@ -84,7 +84,7 @@ class Scheduler:
         rows = self._rows_that_fit(must_wait)
         self._was_logits_turn = any(request.logits is not None for request in rows)
         scheduled = [self.prefixes.with_snapshot(_scheduled(request, n)) for request, n in rows.items()]
-        if drafts := self._drafts_that_fit(scheduled):
+        if drafts := self._drafts_that_fit(scheduled, may_sit_out=must_wait is not None):
             return [part._replace(num_drafts=drafts.get(part.request, 0)) for part in scheduled]
         return sorted(scheduled, key=lambda part: part.num_rows > 1)
 
@@ -95,14 +95,16 @@ class Scheduler:
             request.num_computed_tokens += part.num_rows
             request.num_pending += part.num_outputs
             request.num_unverified += part.num_drafts
-            request.num_to_replay, request.has_had_step = 0, True
+            request.num_to_replay, request.has_had_step, request.has_sampled = 0, True, part.num_outputs > 0
+            if request.drafts.is_abandoned and request.num_observed_tokens is None:
+                request.num_observed_tokens = part.start
             if part.snapshot_rows:
                 self.prefixes.keep_snapshot(part)
 
     def verify(self, part: ScheduledRequest, num_accepted: int) -> None:
         """Takes note of how many of a step's drafts the device has accepted."""
         request = part.request
-        if request.status is not Status.FINISHED:
+        if part.num_drafts and request.status is not Status.FINISHED:
             note_outcome(request.drafts, part.num_drafts, num_accepted)
         if request.status is Status.RUNNING:
             self._state.verify(request.slot, part.num_drafts - num_accepted)
@@ -196,12 +198,12 @@ class Scheduler:
         room = self._mixed_rows(len(decodes), prefills) - len(decodes) if decodes else self._max_rows
         return decodes | _share_among_prefills(prefills, room)
 
-    def _drafts_that_fit(self, scheduled: list[ScheduledRequest]) -> dict[EngineRequest, int]:
-        """Only a step in which all requests sample has drafts. They may evict snapshots, but preempt no request."""
+    def _drafts_that_fit(self, scheduled: list[ScheduledRequest], may_sit_out: bool) -> dict[EngineRequest, int]:
+        """Only a step in which all requests sample has drafts. They may evict snapshots, but no request."""
         if not self._draft_lengths or not all(map(_is_decoding, scheduled)):
             return {}
         requests = [part.request for part in scheduled]
-        room = {request: _room_for_drafts(request) for request in requests}
+        room = {request: _room_for_drafts(request, may_sit_out) for request in requests}
         if drafts := self._draft_lengths.choose(room):
             while not self._state.has_room({request.slot: 1 + drafts.get(request, 0) for request in requests}):
                 if not self.prefixes.evict(self.running):
@@ -253,9 +255,10 @@ def _is_decoding(part: ScheduledRequest) -> bool:
     return part.num_rows == part.num_outputs == 1 and part.request.samples
 
 
-def _room_for_drafts(request: EngineRequest) -> int:
-    """A drafter has nothing to go on before the request has sampled a token in its slot."""
-    return request.num_rows_left - 1 if request.has_had_step and (request.num_pending or request.num_outputs) else 0
+def _room_for_drafts(request: EngineRequest, may_sit_out: bool) -> int:
+    """None before the request has sampled in its slot, nor beside a mask that was made ahead without any."""
+    has_mask_ahead = may_sit_out and request.constraint is not None and not request.num_pending
+    return request.num_rows_left - 1 if request.has_sampled and not has_mask_ahead else 0
 
 
 def _missing_pages(request: EngineRequest) -> int:

@@ -16,7 +16,7 @@ _GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, MAX_GRAPH_RO
 """The sizes between these would take the products hardly less time."""
 _FEWEST_PREFILL_ROWS = 8
 _FINE_PADDING, _COARSE_PADDING, _MAX_FINELY_PADDED = 128, 256, 2048
-_USUAL_DECODES, _USUAL_PREFILLS = 32, 2
+_USUAL_DECODES, _USUAL_PREFILLS, _USUAL_DRAFTING = 32, 2, 4
 _UNGROUPED_ROWS = 16
 """At this size `linear` does not group the rows of an expert, though a prefill's often share one."""
 _SHORT_PREFILL_ROWS, _SHORT_CONTEXT = 64, 256
@@ -79,13 +79,14 @@ class Shapes:
         return next(size for size in self.head_sizes if size >= rows)
 
     def usual_graphs(self) -> list[StepShape]:
-        """Those of decoding, of one prefill, of both, and of one sequence's drafts."""
+        """Those of decoding, of one prefill, of both, and of a few sequences' drafts."""
         sizes = [rows for rows in self.row_sizes if rows <= MAX_GRAPH_ROWS]
         shapes = [self.of_step(rows, rows, 0, 0) for rows in sizes if rows <= padded(self._num_slots)]
         shapes += [self.of_step(rows, 0, 1, start) for start in (0, _SHORT_CONTEXT) for rows in sizes]
         shapes += [self.of_step(rows, 1, 1, 0) for rows in sizes if self._num_slots > 1]
-        shapes += [self.of_verifying_step(drafts + 1, 1, drafts) for drafts in range(1, self._max_drafts + 1)]
-        return list(dict.fromkeys(shapes))
+        for count in sizes_up_to(min(self._num_slots, _USUAL_DRAFTING)) if self._max_drafts else ():
+            shapes += [self.of_verifying_step(count * (drafts + 1), count, drafts) for drafts in DRAFT_LENGTHS]
+        return [shape for shape in dict.fromkeys(shapes) if shape.rows in sizes]
 
 
 def _at_least(count: int, bound: int) -> int:

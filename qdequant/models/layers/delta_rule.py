@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qdequant.device import Array, Properties
+from qdequant.kvcache.model_cache import MAX_DRAFTS
 from qdequant.models.layers.kernels import KernelFile, Kernels, ModelKernel
 from qdequant.ptx import LANES
 from qdequant.structs import Struct, pointer
 
 _HEAD_DIMS = (32, 64, 128)
 _TAPS = range(2, 9)
-_MAX_DRAFTS = 7
 
 _LINE_BYTES = 128
 _LINE_VALUES = _LINE_BYTES // np.float32().itemsize
@@ -226,9 +226,9 @@ def _check(shape: DeltaShape) -> None:
             "the delta rule's value_heads must be a multiple of its key_heads, "
             f"found {shape.value_heads} and {shape.key_heads}"
         )
-    if not 0 <= shape.max_drafts <= _MAX_DRAFTS:
+    if not 0 <= shape.max_drafts <= MAX_DRAFTS:
         raise NotImplementedError(
-            f"the delta rule's max_drafts must be from 0 to {_MAX_DRAFTS}, found {shape.max_drafts}"
+            f"the delta rule's max_drafts must be from 0 to {MAX_DRAFTS}, found {shape.max_drafts}"
         )
 
 
@@ -268,7 +268,7 @@ def _constants(shape: DeltaShape, layout: _Layout) -> dict[str, int]:
         "CHUNK": CHUNK_ROWS,
         "MAX_DRAFTS": shape.max_drafts,
         "LINE_BYTES": _LINE_BYTES,
-        "DECODE_THREADS": max(4 * shape.head_dim, (1 + _MAX_DRAFTS) * LANES),  # at least a warp for each row
+        "DECODE_THREADS": max(4 * shape.head_dim, (1 + MAX_DRAFTS) * LANES),  # at least a warp for each row
         "PREPARE_THREADS": _PREPARE_THREADS,
         "FINISH_THREADS": _FINISH_THREADS,
         "FETCH_WARPS": _FETCH_WARPS,
