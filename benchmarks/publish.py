@@ -47,7 +47,7 @@ def publish(root: Path, write: bool = True) -> list[Path]:
 
 
 def _load(folder: Path) -> Results:
-    """Every suite's record, the server's three, and that of quantized files' quality, which was measured without a GPU."""
+    """Every suite's record, the server's, and that of quantized files' quality, which was measured without a GPU."""
     return load_suites(folder) | {name: Record.load(folder / f"{name}.json") for name in _OTHER_RECORDS}
 
 

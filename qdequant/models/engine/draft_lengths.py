@@ -12,7 +12,7 @@ from qdequant.models.engine.shapes import DRAFT_LENGTHS, MAX_HEAD_ROWS, padded
 FEWEST_NAMED_DRAFTS = 3
 """What a drafter that was asked for by name makes however few are accepted, where a step has room for that."""
 
-# The time of a step, in units of a one-row step's, as measured on an H100 with llama-8b and qwen3-30b-a3b.
+# The time of a step, in units of a one-row step's, fitted to an H100's with llama-8b and qwen3-30b-a3b.
 _SECOND_ROW_TIME, _ROW_TIME = 0.1, 0.02
 _EXPERTS_TIME = 0.16
 """To read as many more experts as one token picks."""

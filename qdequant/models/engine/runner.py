@@ -24,7 +24,6 @@ from qdequant.ptx import WORD_BYTES
 PendingSamples = Callable[[], npt.NDArray[np.void]]
 """Waits for a step to end, and gives a `SAMPLE` for each of its sampled rows."""
 
-
 _SAMPLE_WORDS = SAMPLE.itemsize // WORD_BYTES
 
 
@@ -116,10 +115,8 @@ class Runner:
         for done in range(0, len(out), MAX_HEAD_ROWS):
             own = out[done : done + MAX_HEAD_ROWS]
             rows = first_row + done + np.arange(self._shapes.of_head(len(own)), dtype=np.int32) % len(own)
-            logits = self._decoder.logits(
-                gather_rows(self._backend, hidden.states, self._memory.upload_to_scratch(rows))
-            )
-            self._memory.copy(own, logits[: len(own)])
+            states = gather_rows(self._backend, hidden.states, self._memory.upload_to_scratch(rows))
+            self._memory.copy(own, self._decoder.logits(states)[: len(own)])
 
     def _shape_of(self, batch: Batch) -> StepShape:
         rows, decodes = len(batch.tokens), batch.num_decodes
