@@ -52,6 +52,14 @@ def test_the_next_turn_finds_its_prefix(kind, ends_by):
             assert request.num_cached_tokens >= len(prompt) + kept - (128 if kind == "recurrent" else 2)
 
 
+def test_no_step_of_drafts_passes_a_checkpoint_by_more_than_the_promise_allows():
+    for length in range(200, 208):
+        rig = Rig("recurrent", drafts=Drafts(ALWAYS_RIGHT))
+        (request,) = rig.complete([random_tokens(length, 0)], 90)
+        for shared in range(len(request.tokens) - 64, len(request.tokens)):
+            assert rig.prefix_cache.match(request.tokens[:shared], shared).length >= shared - 128
+
+
 def test_drafts_preempt_nobody():
     for drafts in None, Drafts(ALWAYS_WRONG):
         rig = Rig("full", capacity=128, slots=2, snapshots=0, drafts=drafts)

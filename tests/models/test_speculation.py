@@ -1,20 +1,22 @@
 """Speculation through the kernels. Each reply is held to the same model's without it."""
 
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import qdequant
 from qdequant.device import get_backend
-from qdequant.models.engine.drafters import MAX_MATCH, NgramDrafter
+from qdequant.models.engine.drafters import MAX_MATCH, MtpDrafter, NgramDrafter
 from qdequant.models.engine.history import History
 from qdequant.models.engine.request import SamplingParams, token_array
 from qdequant.models.engine.samples import SAMPLE, sample_row
 from qdequant.models.layers.kernels import Kernels
 from tests.models import bigram, bigram_mtp, samples
 from tests.models.bigram import ids, open_bigram
-from tests.support import ON_GPU, to_device, to_host
+from tests.models.poison import poisoned_scratch
+from tests.support import ON_GPU, relative_error, to_device, to_host
 
 SAMPLED = {"temperature": 1.0, "top_k": 20, "seed": 5}
 PENALIZED = {"presence_penalty": 0.4, "frequency_penalty": 0.3, "repeat_penalty": 1.2, "logprobs": 2}
@@ -97,6 +99,24 @@ def test_the_mtp_block_gets_each_rows_token_and_the_state_before_it(wrong_after,
     assert (accepted > 5, accepted == drafted) == (True, not wrong_after)
 
 
+def test_each_row_gets_the_state_before_it_across_steps():
+    """The second step starts after 2 of 3 drafts in slot 1, and after a prefill in slot 0. Entry 1 is padding."""
+    kernels, states = Kernels(get_backend()), np.random.default_rng(0).normal(size=(2, 16, 40)).astype(np.float16)
+    block = mock.Mock(vocab_size=9, hidden_size=40, hidden_dtype="float16")
+    drafter, zero = MtpDrafter(kernels, History(kernels, 9, 2), block), np.zeros(40)
+    for slot in range(2):
+        drafter.start(slot, token_array([1]))
+    for hidden, entries, firsts in [
+        (states[0], [(0, 4, 1, 0), (16, 0, 0, 0), (4, 12, 0, 0)], {0: zero, 4: zero}),
+        (states[1], [(0, 8, 0, 12), (16, 0, 0, 0), (8, 8, 1, 3)], {0: states[0, 15], 8: states[0, 2]}),
+    ]:
+        table = to_device(np.pad(np.int32(entries), ((0, 0), (0, 2))))
+        with poisoned_scratch():
+            drafter.observe(range(16), to_device(hidden), mock.Mock(entries=mock.Mock(table=table)))
+        expected = [firsts.get(row, hidden[row - 1]) for row in range(16)]
+        np.testing.assert_array_equal(to_host(block.append.call_args.args[1]), expected)
+
+
 GPU_CASES = [
     (name, drafter, bits)
     for name in ("llama", "gemma3", "gpt-oss", "qwen35moe_mtp")
@@ -115,7 +135,7 @@ def test_every_kind_of_state_goes_back(name, drafter, bits, tmp_path):
         write = samples.write_mtp if drafter == "mtp file" else samples.write
         asked = {"speculate": "draft", "draft": write(drafter if drafter in samples.SAMPLES else name, draft)}
     prompts = [samples.TOKENS[:70], samples.TOKENS[5:6], samples.TOKENS[9:45] * 4] if ON_GPU else [samples.TOKENS[:2]]
-    options = SAMPLED | {"max_tokens": 150 if ON_GPU else 5, "logprobs": 0}
+    options = {"logprobs": 0} | (SAMPLED | {"max_tokens": 150} if ON_GPU else {"max_tokens": 7})
     with (
         qdequant.Model(path, capacity=2048, k_bits=bits, v_bits=bits, speculate=None) as plain,
         qdequant.Model(path, capacity=2048, k_bits=bits, v_bits=bits, **asked) as model,
@@ -129,6 +149,9 @@ def test_every_kind_of_state_goes_back(name, drafter, bits, tmp_path):
             assert accepted > 0.9 * drafted or drafter != "itself"
             prompts = [prompt + c.tokens for prompt, c in zip(prompts, found, strict=True)]
             options["max_tokens"] //= 2
+        if drafter == "itself" and name.startswith("qwen35"):  # several passes must leave what one does
+            own, drafters = np.split(to_host(model._worker._engine._state.recurrent[0, :, :1024]), 2)
+            assert relative_error(drafters, own) < 1e-3
 
 
 def agreeing_length(found, expected):
