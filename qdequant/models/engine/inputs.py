@@ -43,10 +43,8 @@ class Inputs:
 
     def context(self, shape: StepShape) -> ForwardContext:
         table = self._words[_sections(shape).entries].reshape(-1, len(ENTRY_FIELDS))
-        entries, sees_own_rows = (
-            Entries(table, shape.decodes, shape.drafts + 1),
-            self.sees_own_rows and shape.prefills > 0,
-        )
+        entries = Entries(table, shape.decodes, shape.drafts + 1)
+        sees_own_rows = self.sees_own_rows and shape.prefills > 0
         return ForwardContext(entries, self._state.kv_cache, sees_own_rows, self._state.recurrent)
 
     def drafting_rows(self, shape: StepShape) -> Array:

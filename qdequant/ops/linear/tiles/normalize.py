@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from qdequant.ops.floats import packed_words
 from qdequant.ops.linear import halves, picks
-from qdequant.ops.linear.module import SHARED, product_module
-from qdequant.ops.linear.strip import lane, warp
-from qdequant.ops.linear.tiles.prepare import SlabOrder, load_slab, vector_address
+from qdequant.ops.linear.module import product_module
+from qdequant.ops.linear.tiles.prepare import SlabOrder, load_slab, reduce_in_block, vector_address
 from qdequant.ptx import LANES, VECTOR_BYTES, WORD_BYTES, Code, Float, Int, Long, Target
 from qdequant.ptx.pipeline import let_next_kernel_start, prefetch_to_l2, wait_for_previous_kernel
 
@@ -44,7 +43,7 @@ def _write_kernel(code: Code, kernel: NormalizeKernel) -> None:
     weights = own_quads(code.pointer("norm_weight"))
     quads = own_quads(picks.x_address_of(row, with_experts=False, dtype="float32"))
     squares = functools.reduce(lambda total, x: x.fma(x, total), (x for q in quads for x in q), code.value(Float, 0))
-    mean = _sum_in_block(squares) * (1 / kernel.columns)
+    mean = reduce_in_block(squares, _sum_in_warp) * (1 / kernel.columns)
     factor = code.compute(Float, "rsqrt.approx.f32", f"{mean + kernel.epsilon}")
     packed = [
         packed_words([x * factor * weight for x, weight in zip(*pair, strict=True)], "float16")
@@ -53,15 +52,6 @@ def _write_kernel(code: Code, kernel: NormalizeKernel) -> None:
     for half, selector in enumerate(halves.pair_selectors(kernel.order.pairing)):
         words = [low.permute(high, selector) for low, high in packed]
         code.store("global", vector_address(row, slab * 2 + half, slabs), words, VECTOR_BYTES, slab < slabs)
-
-
-def _sum_in_block(own: Float) -> Float:
-    code = own.code
-    shared, is_warp = code.value(Int, SHARED), lane(code) < code.special("ntid.x") // LANES
-    code.store("shared", shared + warp(code) * WORD_BYTES, [_sum_in_warp(own)], WORD_BYTES, lane(code).equals(0))
-    code.barrier()
-    (of_a_warp,) = code.load_or_zero("shared", shared + lane(code) * WORD_BYTES, 0, WORD_BYTES, is_warp)
-    return _sum_in_warp(of_a_warp.as_float())
 
 
 def _sum_in_warp(own: Float) -> Float:

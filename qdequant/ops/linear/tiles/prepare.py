@@ -1,6 +1,7 @@
 """The kernel that rewrites `x` as chunks, a vector to a thread. Wider types are scaled to fit float16, row by row."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from qdequant.dtypes import FLOAT_BYTES
@@ -82,22 +83,27 @@ def _claim_slot(row: Int, own_routing: route.RouteKernel | None) -> Int:
 def _find_factor(dtype: str, x: Long, slot: Int) -> Float:
     """The power of two that fits a row into float16. Each of the row's blocks finds it from the whole row."""
     code, size = x.code, FLOAT_BYTES[dtype]
-    thread, threads, shared = code.special("tid.x"), code.special("ntid.x"), code.value(Int, SHARED)
+    thread, threads = code.special("tid.x"), code.special("ntid.x")
     own, vectors = Variable(code.value(Float, 0)), code.number("k") // (VECTOR_BYTES // size)
     with code.count(thread, vectors, threads * _VECTORS_AT_ONCE) as first:
         numbers = [first + threads * i for i in range(_VECTORS_AT_ONCE)]
         loaded = [code.load_or_zero("global", x + i.times(VECTOR_BYTES), 0, VECTOR_BYTES, i < vectors) for i in numbers]
         own.set(functools.reduce(Float.max, (abs(v) for words in loaded for v in unpack(words, dtype)), own.get()))
-    in_warp = halves.largest_in_warp([own.get()])
-    code.store("shared", shared + warp(code) * WORD_BYTES, [in_warp], WORD_BYTES, lane(code).equals(0))
-    code.barrier()
-    (of_a_warp,) = code.load_or_zero(
-        "shared", shared + lane(code) * WORD_BYTES, 0, WORD_BYTES, lane(code) < threads // LANES
-    )
-    factor = halves.fitting_factor(halves.largest_in_warp([of_a_warp.as_float()]))
+    factor = halves.fitting_factor(reduce_in_block(own.get(), lambda value: halves.largest_in_warp([value])))
     scale = factor.reciprocal_of_power_of_two() * 2.0**halves.TOP_EXPONENT
     code.store("global", workspace.word_address("scales", slot), [scale], WORD_BYTES, thread.equals(0))
     return factor
+
+
+def reduce_in_block(own: Float, reduce_in_warp: Callable[[Float], Float]) -> Float:
+    """Every thread gets the result. It takes a word of shared memory for each warp, and zeros must not count."""
+    code = own.code
+    shared, in_warp = code.value(Int, SHARED), reduce_in_warp(own)
+    code.store("shared", shared + warp(code) * WORD_BYTES, [in_warp], WORD_BYTES, lane(code).equals(0))
+    code.barrier()
+    address, warps = shared + lane(code) * WORD_BYTES, code.special("ntid.x") // LANES
+    (of_a_warp,) = code.load_or_zero("shared", address, 0, WORD_BYTES, lane(code) < warps)
+    return reduce_in_warp(of_a_warp.as_float())
 
 
 def load_slab(order: SlabOrder, dtype: str, x: Long, slab: Int) -> list[list[Int]]:
