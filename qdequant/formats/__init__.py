@@ -5,12 +5,14 @@ import operator
 from qdequant.errors import UnsupportedTypeError
 from qdequant.formats import code_books, k_quants, legacy, nonlinear, plain, ternary  # noqa: F401 (they register)
 from qdequant.formats.description import QUAD, REGISTRY, BlockFormat, Codes, Factors, ForkType, Format, PlainFormat
+from qdequant.formats.fields import CodeBook
 
 __all__ = [
     "FORMATS",
     "FORMATS_BY_ID",
     "QUAD",
     "BlockFormat",
+    "CodeBook",
     "Codes",
     "Factors",
     "Format",

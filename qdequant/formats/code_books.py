@@ -10,7 +10,6 @@ from qdequant.formats.description import Codes, block_format
 from qdequant.formats.fields import EACH_BYTE, Block, spread_bits
 from qdequant.ptx import Float, Index, Int
 
-_NIBBLE_TO_TOP_BITS = 0x10204080
 _IQ1_ZERO = 9
 
 
@@ -26,28 +25,28 @@ _IQ1_BOOK = _book(quants.IQ1_S, factor=8, zero=_IQ1_ZERO + 1)
 def iq2_xxs(block: Block, at: Index) -> Codes:
     """Per 32 values: four entry numbers, then a word of signs and a scale."""
     group = at // 32 * 8
-    magnitudes = block.look_up(block.qs.u8(group + at // 8 % 4), 8, at)
+    magnitudes = block.code_book.look_up(block.qs.u8(group + at // 8 % 4), 8, at)
     return _with_sign_word(block, at, magnitudes, block.qs.u32(group + 4), unit=1 / 8)
 
 
 @block_format(256, _book(quants.IQ2_XS), per_scale=16, d=2, qs=64, scales=8)
 def iq2_xs(block: Block, at: Index) -> Codes:
     run = block.qs.u16(at // 8 * 2)
-    scale = _odd_multiple(block.d.f16() * (1 / 8), block.scales.item(at // 16, bits=4))
-    return _with_seven_signs(block.look_up(run & 0x1FF, 8, at), run >> 9, at, scale)
+    magnitudes, signs = block.code_book.look_up(run.bits(0, 9), 8, at), block.code_book.signs(run.bits(9, 7), 7, at)
+    return _scaled(magnitudes, block.d.f16() * (1 / 8), block.scales.item(at // 16, bits=4), signs)
 
 
 @block_format(256, _book(quants.IQ2_S), per_scale=16, d=2, qs=32, signs=32, qh=8, scales=8)
 def iq2_s(block: Block, at: Index) -> Codes:
     run = at // 8
     entry = block.qh.item(run, bits=2) * 256 + block.qs.u8(run)
-    scale = _odd_multiple(block.d.f16() * (1 / 8), block.scales.item(at // 16, bits=4))
-    return _with_eight_signs(block.look_up(entry, 8, at), block.signs.u8(run), at, scale)
+    magnitudes, signs = block.code_book.look_up(entry, 8, at), block.code_book.signs(block.signs.u8(run), 8, at)
+    return _scaled(magnitudes, block.d.f16() * (1 / 8), block.scales.item(at // 16, bits=4), signs)
 
 
 @block_format(256, _book(quants.IQ3_XXS), per_scale=32, d=2, qs=64, scales_and_signs=32)
 def iq3_xxs(block: Block, at: Index) -> Codes:
-    magnitudes = block.look_up(block.qs.u8(at // 4), 4, at)
+    magnitudes = block.code_book.look_up(block.qs.u8(at // 4), 4, at)
     return _with_sign_word(block, at, magnitudes, block.scales_and_signs.u32(at // 32 * 4), unit=1 / 4)
 
 
@@ -55,8 +54,8 @@ def iq3_xxs(block: Block, at: Index) -> Codes:
 def iq3_s(block: Block, at: Index) -> Codes:
     ninth_bits = spread_bits(block.qh.item(at // 16, bits=4))
     entry = block.qs.u32(at // 16 * 4).permute(ninth_bits, (at // 4 % 4 * 0x11 + 0xCC40).value)
-    scale = _odd_multiple(block.d.f16(), block.scales.item(at // 32, bits=4))
-    return _with_eight_signs(block.look_up(entry, 4, at), block.signs.u8(at // 8), at, scale)
+    magnitudes, signs = block.code_book.look_up(entry, 4, at), block.code_book.signs(block.signs.u8(at // 8), 8, at)
+    return _scaled(magnitudes, block.d.f16(), block.scales.item(at // 32, bits=4), signs)
 
 
 @block_format(256, _IQ1_BOOK, per_scale=32, d=2, qs=32, qh=16)
@@ -64,7 +63,7 @@ def iq1_s(block: Block, at: Index) -> Codes:
     """Per 32 values, `qh` has the top 3 bits of four entry numbers, a 3-bit scale and the shift's sign."""
     group = block.qh.u16(at // 32 * 2)
     entry = group.bits((at // 8 % 4 * 3).value, 3) * 256 + block.qs.u8(at // 8)
-    return _shifted(block.look_up(entry, 8, at), group >> 15, block.d.f16(), group.bits(12, 3))
+    return _shifted(block.code_book.look_up(entry, 8, at), group >> 15, block.d.f16(), group.bits(12, 3))
 
 
 @block_format(256, _IQ1_BOOK, per_scale=16, qs=32, qh=16, scales=8)
@@ -76,33 +75,20 @@ def iq1_m(block: Block, at: Index) -> Codes:
     nibbles = low.permute(high, 0x7531) & 0xF0F0F0F0
     d = (nibbles >> 4 | nibbles >> 8).permute(0, 0x4420).f16_to_float()
     scale = (at // 128).choose(low, high).bits((at // 64 % 2 * 16 + at // 16 % 4 * 3).value, 3)
-    return _shifted(block.look_up(entry, 8, at), run >> 3, d, scale)
+    return _shifted(block.code_book.look_up(entry, 8, at), run >> 3, d, scale)
 
 
-def _odd_multiple(d: Float, scale: Int) -> Float:
-    return d * (scale * 2 + 1).to_float()
+def _scaled(codes: Int, d: Float, scale: Int, signs: Int | None = None, zero: int = 0) -> Codes:
+    """Codes whose stored `scale` stands for an odd multiple of `d`."""
+    return Codes.from_factors(codes, d, scale * 2 + 1, zero, signs)
 
 
 def _with_sign_word(block: Block, at: Index, magnitudes: Int, word: Int, unit: float) -> Codes:
     """Codes whose `word` serves 32 values: four times seven signs, then a 4-bit scale."""
-    scale = _odd_multiple(block.d.f16() * unit, word >> 28)
-    return _with_seven_signs(magnitudes, word.bits((at // 8 % 4 * 7).value, 7), at, scale)
-
-
-def _with_seven_signs(magnitudes: Int, signs: Int, at: Index, scale: Float) -> Codes:
-    """Codes with seven stored signs to eight values. The eighth makes the count of minuses even."""
-    return _signed(magnitudes, (at % 8).choose(signs, signs.popcount() * 128 + signs >> 4), scale)
-
-
-def _with_eight_signs(magnitudes: Int, signs: Int, at: Index, scale: Float) -> Codes:
-    return _signed(magnitudes, (at % 8).choose(signs & 0xF, signs >> 4), scale)
-
-
-def _signed(magnitudes: Int, four_signs: Int, scale: Float) -> Codes:
-    """Codes whose signs are the low bits of `four_signs`. Up to three more bits above them do no harm."""
-    return Codes(magnitudes, scale, signs=four_signs * _NIBBLE_TO_TOP_BITS)
+    signs = block.code_book.signs(word.bits((at // 8 % 4 * 7).value, 7), 7, at)
+    return _scaled(magnitudes, block.d.f16() * unit, word >> 28, signs)
 
 
 def _shifted(entry: Int, is_downward: Int, d: Float, scale: Int) -> Codes:
     """IQ1 values are -1, 0 or 1, moved up or down by an eighth. Codes count eighths, and the book has them moved up."""
-    return Codes(is_downward * (-2 * EACH_BYTE) + entry, _odd_multiple(d * (1 / 8), scale), _IQ1_ZERO)
+    return _scaled(is_downward * (-2 * EACH_BYTE) + entry, d * (1 / 8), scale, zero=_IQ1_ZERO)

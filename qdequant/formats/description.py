@@ -1,6 +1,7 @@
 """What a format is, and the decorators that declare one."""
 
 import enum
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,8 +10,8 @@ import numpy as np
 import numpy.typing as npt
 from gguf import GGMLQuantizationType
 
-from qdequant.formats.fields import Block, BlockField
-from qdequant.ptx import Float, Index, Int, Memory
+from qdequant.formats.fields import Block, BlockField, CodeBook
+from qdequant.ptx import Code, Float, Index, Int, Memory
 
 QUAD = 4
 """Block formats decode this many neighbouring values at a time, one to each byte of a word."""
@@ -21,16 +22,22 @@ SCALE_GROUP = 16
 INT8_ZERO = 128
 
 
-class Factors(NamedTuple):
-    """A scale of `d * scale` and an offset of `-dmin * minimum`, as K-quants with a minimum store them.
+class Minimum(NamedTuple):
+    """An offset of `-dmin * number`. `dmin` is a float16 number, and `number` is under 64."""
 
-    `d` and `dmin` are float16 numbers. The integers are under 64, and their codes under 32.
+    dmin: Float
+    number: Int
+
+
+class Factors(NamedTuple):
+    """A scale of `d * scale`, with one `d` for a block of 256 and an integer from -128 to 127.
+
+    With a minimum, `d` is a float16 number, `scale` is from 0 to 63, and the codes are under 32.
     """
 
     d: Float
     scale: Int
-    dmin: Float
-    minimum: Int
+    minimum: Minimum | None = None
 
 
 class Codes(NamedTuple):
@@ -48,6 +55,10 @@ class Codes(NamedTuple):
     """Negates each code whose byte has its top bit set here. Such codes are 1 to 63, and have no `zero`."""
     factors: Factors | None = None
     """The parts of the scale and the offset. An offset requires them, unless it and the scale are float16 numbers."""
+
+    @classmethod
+    def from_factors(cls, word: Int, d: Float, scale: Int, zero: int = 0, signs: Int | None = None) -> "Codes":
+        return cls(word, d * scale.to_float(), zero, signs=signs, factors=Factors(d, scale))
 
     @classmethod
     def from_int8(cls, word: Int, scale: Float) -> "Codes":
@@ -112,10 +123,15 @@ class BlockFormat(Format):
     offsets: dict[str, int]
     decode: Decoder
 
-    def codes(self, memory: Memory, code_book: Memory | None, at: Index) -> Codes:
+    def codes(self, memory: Memory, code_book: CodeBook, at: Index) -> Codes:
         """Values `at` to `at + 3` of the blocks in `memory`. `at` is a multiple of four."""
         block = Block(memory, at // self.block_values * self.block_bytes, self.offsets, code_book)
         return self.decode(block, at % self.block_values)
+
+    @functools.cached_property
+    def has_factors(self) -> bool:
+        memory = Memory("shared", Code().register(Int), 1)
+        return self.codes(memory, CodeBook(memory), Index()).factors is not None
 
 
 REGISTRY: list[Format] = []

@@ -3,6 +3,7 @@
 from qdequant.ptx import Float, Index, Int, Memory
 
 EACH_BYTE = 0x01010101
+_NIBBLE_TO_TOP_BITS = 0x10204080
 _START = Index()
 
 
@@ -35,7 +36,9 @@ class BlockField:
         """
         word, plane = self.plane_word(at, bits, span)
         turn = (plane * bits + -to_bit % 32).value
-        return word.funnel(word, turn % 32 if isinstance(turn, int) else turn) & ((1 << bits) - 1 << to_bit) * EACH_BYTE
+        turned = word.funnel(word, turn % 32 if isinstance(turn, int) else turn)
+        items = turned & ((1 << bits) - 1 << to_bit) * EACH_BYTE
+        return items if to_bit else word.note_as_origin(items, turn, bits, in_each_byte=True)
 
     def plane_item(self, at: Index, bits: int, span: int) -> Int:
         """One item of `planes`, in a field of `span` bytes."""
@@ -52,27 +55,45 @@ class BlockField:
         return self._memory.read(self._start, offset, size)
 
 
+class CodeBook:
+    """Expands what a block stores for a run of values: the number of an entry, and the run's signs."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.code = memory.code
+        self._bytes = BlockField(memory, _START)
+
+    def u32(self, offset: int) -> Int:
+        return self._bytes.u32(offset)
+
+    def look_up(self, entry: Int, entry_bytes: int, at: Index) -> Int:
+        """The word of an entry that holds value `at`."""
+        return self._bytes.u32(Index(entry, 0xFFFF) * entry_bytes + at % entry_bytes)
+
+    def signs(self, stored: Int, count: int, at: Index) -> Int:
+        """The signs of values `at` to `at + 3`, each in a byte's top bit, from the `count` that their run stores.
+
+        A run has eight values. With seven signs, the eighth makes the number of minuses even.
+        """
+        first, last = (stored & 0xF, stored >> 4) if count == 8 else (stored, stored.popcount() * 128 + stored >> 4)
+        return (at % 8).choose(first, last) * _NIBBLE_TO_TOP_BITS  # up to three more bits above them do no harm
+
+    def top_bits(self, signs: Int) -> Int:
+        """What `signs` gave, with zeros in all other bits."""
+        return signs & 0x80 * EACH_BYTE
+
+
 class Block:
     """One block's fields, as attributes with ggml's names."""
 
-    def __init__(self, memory: Memory, start: Index, offsets: dict[str, int], code_book: Memory | None) -> None:
+    def __init__(self, memory: Memory, start: Index, offsets: dict[str, int], code_book: CodeBook) -> None:
         self._memory = memory
         self._start = start
         self.code = memory.code
         self._offsets = offsets
-        self._code_book = code_book
+        self.code_book = code_book
 
     def __getattr__(self, name: str) -> BlockField:
         return BlockField(self._memory, self._start + self._offsets[name])
-
-    @property
-    def code_book(self) -> BlockField:
-        assert self._code_book is not None
-        return BlockField(self._code_book, _START)
-
-    def look_up(self, entry: Int, entry_bytes: int, at: Index) -> Int:
-        """The word of a code-book entry that holds value `at`."""
-        return self.code_book.u32(Index(entry, 0xFFFF) * entry_bytes + at % entry_bytes)
 
 
 def spread_bits(nibble: Int) -> Int:

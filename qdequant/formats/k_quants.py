@@ -1,6 +1,6 @@
 """Blocks of 256 whose groups of 16 or 32 have small integer scales of their own."""
 
-from qdequant.formats.description import Codes, Factors, block_format
+from qdequant.formats.description import Codes, Factors, Minimum, block_format
 from qdequant.formats.fields import Block
 from qdequant.ptx import Index, Int
 
@@ -17,7 +17,7 @@ def q3_k(block: Block, at: Index) -> Codes:
     low, high = block.scales_l.plane_item(group, bits=4, span=8), block.scales_h.plane_item(group, bits=2, span=4)
     scale = high * 16 + low - 32
     codes = block.qs.planes(at, bits=2, span=32) | block.hmask.planes(at, bits=1, span=32, to_bit=2)
-    return Codes(codes, block.d.f16() * scale.to_float(), zero=4)
+    return Codes.from_factors(codes, block.d.f16(), scale, zero=4)
 
 
 @block_format(256, per_scale=32, d=2, dmin=2, scales=12, qs=128)
@@ -34,7 +34,7 @@ def q5_k(block: Block, at: Index) -> Codes:
 @block_format(256, per_scale=16, ql=128, qh=64, scales=16, d=2)
 def q6_k(block: Block, at: Index) -> Codes:
     codes = block.ql.planes(at, bits=4, span=64) | block.qh.planes(at, bits=2, span=32, to_bit=4)
-    return Codes(codes, block.d.f16() * block.scales.u8(at // 16).sign_extend(8).to_float(), zero=32)
+    return Codes.from_factors(codes, block.d.f16(), block.scales.u8(at // 16).sign_extend(8), zero=32)
 
 
 @block_format(256, d=4, qs=256, bsums=32)
@@ -44,7 +44,8 @@ def q8_k(block: Block, at: Index) -> Codes:
 
 def _with_minimum(block: Block, codes: Int, scale: Int, minimum: Int) -> Codes:
     whole_scale, offset = block.d.f16() * scale.to_float(), -block.dmin.f16() * minimum.to_float()
-    return Codes(codes, whole_scale, offset=offset, factors=Factors(block.d.f16(), scale, block.dmin.f16(), minimum))
+    factors = Factors(block.d.f16(), scale, Minimum(block.dmin.f16(), minimum))
+    return Codes(codes, whole_scale, offset=offset, factors=factors)
 
 
 def _six_bit_pair(block: Block, group: Index) -> tuple[Int, Int]:

@@ -15,19 +15,19 @@ _FP4_BOOK = np.add(quants.MXFP4.kvalues, FP4_ZERO).astype(np.uint8)
 
 @block_format(32, _IQ4_BOOK, d=2, qs=16)
 def iq4_nl(block: Block, at: Index) -> Codes:
-    return _pick(block, at, INT8_ZERO, block.d.f16(), span=16)
+    return Codes(_pick(block, at, INT8_ZERO, span=16), block.d.f16(), INT8_ZERO)
 
 
 @block_format(256, _IQ4_BOOK, per_scale=32, d=2, scales_h=2, scales_l=4, qs=128)
 def iq4_xs(block: Block, at: Index) -> Codes:
     group = at // 32
     scale = block.scales_h.u16().bits((group * 2).value, 2) * 16 + block.scales_l.u32().bits((group * 4).value, 4) - 32
-    return _pick(block, at, INT8_ZERO, block.d.f16() * scale.to_float(), span=16)
+    return Codes.from_factors(_pick(block, at, INT8_ZERO, span=16), block.d.f16(), scale, INT8_ZERO)
 
 
 @block_format(32, _FP4_BOOK, e=1, qs=16)
 def mxfp4(block: Block, at: Index) -> Codes:
-    return _pick(block, at, FP4_ZERO, _half_power_of_two(block.e.u8()), span=16)
+    return Codes(_pick(block, at, FP4_ZERO, span=16), _half_power_of_two(block.e.u8()), FP4_ZERO)
 
 
 @block_format(32, _FP4_BOOK, e=1, qs=16)
@@ -42,7 +42,7 @@ def nvfp4(block: Block, at: Index) -> Codes:
     """Scales are unsigned e4m3, halved as in MXFP4. The pattern 0x7F stands for zero."""
     d = block.d.u8(at // 16)
     scale = (~d.equals(0x7F)).select(e4m3_magnitude(d) * 0.5, 0)
-    return _pick(block, at, FP4_ZERO, scale, span=8)
+    return Codes(_pick(block, at, FP4_ZERO, span=8), scale, FP4_ZERO)
 
 
 def _half_power_of_two(e: Int) -> Float:
@@ -50,11 +50,11 @@ def _half_power_of_two(e: Int) -> Float:
     return (e < 2).select(e + 1 << 21, e - 1 << 23).as_float()
 
 
-def _pick(block: Block, at: Index, zero: int, scale: Float, span: int) -> Codes:
+def _pick(block: Block, at: Index, zero: int, span: int) -> Int:
     """Looks up all eight nibbles of a word, then keeps the low or the high ones."""
     word, plane = block.qs.plane_word(at, bits=4, span=span)
     first, second = _look_up(block, word, zero, 0), _look_up(block, word, zero, 16)
-    return Codes(first.every_other_byte(second, plane.value), scale, zero)
+    return first.every_other_byte(second, plane.value)
 
 
 def _look_up(block: Block, word: Int, zero: int, shift: int) -> Int:

@@ -62,13 +62,14 @@ class UnalignedSharedMemory(Memory):
 
     serves_many = True
 
-    def __init__(self, base: Int, alignment: int, start: int = 0) -> None:
-        """The bytes begin `start` past `base`. That is whole vectors, so readers of one `base` share addresses."""
+    def __init__(self, base: Int, alignment: int, start: int = 0, stage: Int | int = 0) -> None:
+        """The bytes begin `start + stage` past `base`. Both are whole vectors, so all else depends on `base` alone."""
         super().__init__("shared", base, alignment)
-        self._start = start
+        self._start, self._stage = start, stage
 
     def _load(self, address: Int | Long, offset: int, size: int) -> tuple[Int, ...]:
-        return super()._load(address, self._start + offset, size)
+        assert isinstance(address, Int)
+        return super()._load(address + self._stage, self._start + offset, size)
 
     def read(self, start: Index, offset: Index, size: int) -> Int:
         at = start + offset
@@ -88,4 +89,4 @@ class UnalignedSharedMemory(Memory):
 def _extract(word: Int, start: int, size: int) -> Int:
     if size == WORD_BYTES:
         return word
-    return word.byte(start) if size == 1 else word.permute(0, 0x4410 + 0x11 * start)
+    return word.byte(start) if size == 1 else word.note_as_origin(word.permute(0, 0x4410 + 0x11 * start), 8 * start, 16)

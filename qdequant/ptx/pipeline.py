@@ -51,7 +51,7 @@ class Barrier:
         self._code.emit(f"mbarrier.arrive.expect_tx.shared.b64 _, [{self._address}], {nbytes}", when)
 
     def copy_in_bulk(
-        self, destination: Int, source: Long, nbytes: Int | int, when: Predicate, is_read_once: bool = False
+        self, destination: Int, source: Long, nbytes: Int | int, when: Predicate | None, is_read_once: bool = False
     ) -> None:
         """Starts a bulk copy. What is read once leaves the L2 first, and does not push out what later kernels need."""
         space = "shared::cta" if self._target.copies_within_block else "shared::cluster"

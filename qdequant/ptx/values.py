@@ -9,7 +9,7 @@ import contextlib
 import functools
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from qdequant.structs import Struct
 
@@ -46,6 +46,10 @@ class Register:
     def uniform(self) -> Self:
         """This value, on which all lanes must agree. The shuffle tells ptxas so, which keeps one copy for the warp."""
         return self.shuffle("idx", 0)
+
+    def kept(self) -> Self:
+        """This value, through a shuffle, so that ptxas keeps it in a register and no loop computes it anew."""
+        return self.shuffle("idx", self.code.special("tid.x") % LANES)
 
     def __bool__(self) -> bool:
         raise TypeError("a register has no value while the kernel is being written")
@@ -178,7 +182,13 @@ class Int(_Integer):
         return self.code.compute(Long, "mul.wide.u32", f"{self}, {other}")
 
     def bits(self, start: Int | int, count: int) -> Int:
-        return (self >> start) & ((1 << count) - 1)
+        return self.note_as_origin((self >> start) & ((1 << count) - 1), start, count)
+
+    def note_as_origin(self, field: Int, start: Int | int, count: int, in_each_byte: bool = False) -> Int:
+        """Gives `field`, which was made of those bits of this word, and remembers that for `bit_fields`."""
+        if isinstance(start, int):
+            self.code.origins[field.name] = Origin(self, start, count, in_each_byte)
+        return field
 
     def shift_and_add(self, count: int, addend: int) -> Int:
         """`(self >> count) + addend`, spelled so that it becomes one instruction."""
@@ -217,7 +227,8 @@ class Int(_Integer):
         )
 
     def byte(self, number: Int | int) -> Int:
-        return self.permute(0, number | 0x4440)
+        field = self.permute(0, number | 0x4440)
+        return self.note_as_origin(field, 8 * number, 8) if isinstance(number, int) else field
 
     def as_float(self) -> Float:
         return Float(self.code, self.name)
@@ -290,6 +301,15 @@ class Float(Register):
         return Int(self.code, self.name)
 
 
+class Origin(NamedTuple):
+    """The bits that a register was made of: some of a word's, or the same ones of each of its bytes."""
+
+    word: Int
+    start: int
+    width: int
+    in_each_byte: bool
+
+
 _KINDS = (Predicate, Half, Int, Long)
 
 
@@ -302,6 +322,7 @@ class Code:
         self._counts = dict.fromkeys((kind.prefix for kind in _KINDS), 0)
         self._known: dict[tuple[str, str], Any] = {}
         self._known_until_write: dict[tuple[str, str], Any] = {}
+        self.origins: dict[str, Origin] = {}
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -390,6 +411,12 @@ class Code:
 
     def exit(self, when: Predicate | None = None) -> None:
         self.emit("ret", when)
+
+    def elect_one_lane(self) -> Predicate:
+        """Holds in one lane. Unlike a test of the lane's number, it tells ptxas so. Needs Hopper."""
+        is_elected = self.register(Predicate)
+        self.emit(f"elect.sync _|{is_elected}, 0xffffffff")
+        return is_elected
 
     def barrier(self) -> None:
         self.emit("bar.sync 0")

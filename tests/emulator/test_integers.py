@@ -55,6 +55,13 @@ def test_dots_of_pairs(half, first):
     assert_exact(f"dp2a.{half}.u32.u32 d, a, b, c", "u4", dot, *operands("u32", 3))
 
 
+def test_dots_of_bytes():
+    def dot(a, b, c):
+        return sum(map(operator.mul, a.to_bytes(4), b.to_bytes(4))) + c
+
+    assert_exact("dp4a.u32.u32 d, a, b, c", "u4", dot, *operands("u32", 3))
+
+
 @every_type
 def test_division_truncates(name):
     a, b = operands(name, 2)

@@ -9,6 +9,12 @@ pytestmark = pytest.mark.emulator
 LANE = np.arange(32)
 
 
+def test_one_lane_of_each_warp_is_elected():
+    found = run_per_thread("elect.sync %r1|%p0, -1; selp.b32 %r0, %r1, 99, %p0;", threads=64).reshape(2, 32)
+    assert (found == LANE).sum(axis=1).tolist() == [1, 1]
+    assert (found == 99).sum(axis=1).tolist() == [31, 31]
+
+
 @pytest.mark.parametrize("width", [32, 8])
 def test_shuffles(width):
     module = cuda_module("""

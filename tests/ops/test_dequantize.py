@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import qdequant
 from qdequant.dtypes import FLOAT_NAMES, float_type
-from qdequant.formats import FORMATS, QUAD, find_format, reference
+from qdequant.formats import FORMATS, QUAD, CodeBook, find_format, reference
 from qdequant.ptx import Code, Index, Int, Memory
 from tests.oracle import GRID_FORMATS, FencedOutput, assert_exact, at_offset, dtypes, random_weights, seeds
 from tests.support import (
@@ -228,6 +228,6 @@ def test_row_past_four_gibibytes(backend):
 def test_a_format_declares_how_many_values_share_a_scale(format):
     """The builder gives equal expressions the same register."""
     memory = Memory("shared", Code().register(Int), 1)
-    runs = [format.codes(memory, memory, Index(constant=at)) for at in range(0, format.block_values, QUAD)]
+    runs = [format.codes(memory, CodeBook(memory), Index(constant=at)) for at in range(0, format.block_values, QUAD)]
     scales = [(codes.scale.name, str(codes.offset)) for codes in runs]
     assert {QUAD * len(list(run)) for _, run in itertools.groupby(scales)} == {format.scale_values}

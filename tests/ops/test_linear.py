@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import qdequant
 from qdequant.dtypes import FLOAT_NAMES
 from qdequant.formats import FORMATS, find_format, reference
-from tests.ops.products import activations, each_gpu, forced, planned_for, tolerance, weight_of
+from tests.ops.products import activations, each_gpu, forced, in_float64, planned_for, tolerance, weight_of
 from tests.oracle import FencedOutput, at_offset, dtypes, seeds, tame_weights
 from tests.support import ON_GPU, Foreign, poisoned, pretending, relative_error, to_device, to_host
 
@@ -322,3 +322,42 @@ def test_the_next_pass_of_x_is_loaded_ahead(dtype, path):
         check(activations((5, 19 * 256), dtype), *weight_of("Q4_K", (20, 19 * 256)))
     assert taken
     assert all(taken)
+
+
+@pytest.mark.parametrize("is_banked", [False, True])
+@pytest.mark.parametrize("rows", [1, FEW])
+@pytest.mark.parametrize("name", ["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"])
+def test_either_form_of_a_code_book(name, rows, is_banked):
+    with (
+        planned_for("wgmma"),
+        forced("few rows, whole", wanted=lambda choice: choice.tiling.has_banked_book == is_banked) as taken,
+    ):
+        check(activations((rows, 768)), *weight_of(name, (40, 768)))
+    assert taken
+    assert all(taken)
+
+
+@pytest.mark.parametrize("rows", [FEW, 16])
+@pytest.mark.parametrize("scale", [-128, 127])
+def test_the_extremes_of_an_integer_scale(scale, rows):
+    format = find_format("Q6_K")
+    blocks = tame_weights(format, (20, 512))[0].reshape(-1, format.block_bytes)
+    blocks[:, format.offsets["scales"] : format.offsets["d"]] = np.int8(scale).view(np.uint8)
+    values = reference.dequantize(blocks, format).reshape(20, 512)
+    with forced("few rows, whole"):
+        check(activations((rows, 512), "float32"), qdequant.Tensor(to_device(blocks), "Q6_K", (20, 512)), values)
+
+
+@pytest.mark.parametrize("offset", [0, 1, 15])
+@pytest.mark.parametrize(("name", "k"), [("Q4_K", 512), ("Q6_K", 2048), ("Q6_K", 768), ("MXFP4", 96), ("Q4_0", 32)])
+def test_bulk_copies_stay_within_a_weight_of_whole_strips(name, k, offset):
+    """One block takes every strip, so that those at the array's ends and those between follow each other."""
+    (weight, values), (gate, gate_values) = (weight_of(name, (48, k), offset, seed=seed) for seed in (1, 2))
+    x = activations((1, k), "float32")
+    with (
+        planned_for("bulk mma", multiprocessors=1),
+        forced("few rows, whole", wanted=lambda choice: choice.blocks == 1),
+    ):
+        check(x, weight, values)
+        found = to_host(qdequant.linear(to_device(x), weight, gate=gate))
+    assert relative_error(found, in_float64(x, values, gate=gate_values)) < tolerance(x.dtype)

@@ -74,6 +74,16 @@ def dot_of_pairs(instruction: Instruction) -> Step:
     return instruction.compute(dot, kind, kind, kind, kind)
 
 
+@decodes("dp4a")
+def dot_of_bytes(instruction: Instruction) -> Step:
+    kind, _ = instruction.type("u32"), instruction.type("u32")
+
+    def dot(a: Value, b: Value, addend: Value) -> Value:
+        return sum(((a >> bit & 0xFF) * (b >> bit & 0xFF) for bit in range(0, 32, 8)), addend)
+
+    return instruction.compute(dot, kind, kind, kind, kind)
+
+
 @decodes("div", "rem", floats=False)
 def divide(instruction: Instruction) -> Step:
     kind = instruction.type(*INTEGERS)

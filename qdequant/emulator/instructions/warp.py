@@ -111,6 +111,20 @@ def reduce_over_lanes(instruction: Instruction) -> Step:
     return run
 
 
+@decodes("elect")
+def elect(instruction: Instruction) -> Step:
+    """Elects the highest lane. Any will do, and a kernel that counts on the lowest should fail here."""
+    results, mask = instruction.operands(2)
+    members, (lane_name, _, flag_name) = _wait_for_members(instruction, mask), results.partition("|")
+    lane, flag = instruction.destination(lane_name, U32), instruction.destination(flag_name, PRED)
+
+    def run(registers: Registers, threads: Threads) -> None:
+        highest = (np.frexp(members(registers, threads))[1] - 1).astype(np.uint32)
+        registers[lane], registers[flag] = highest, threads.lane == highest
+
+    return run
+
+
 @decodes("activemask")
 def active_mask(instruction: Instruction) -> Step:
     destination = instruction.destination(instruction.operands(1)[0], instruction.type("b32"))

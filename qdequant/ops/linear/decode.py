@@ -7,7 +7,7 @@ When a larger scale comes, the factor shrinks, and the row's sums with it.
 import functools
 from collections.abc import Callable, Sequence
 
-from qdequant.formats import QUAD, BlockFormat, Codes, PlainFormat
+from qdequant.formats import QUAD, BlockFormat, CodeBook, Codes, PlainFormat
 from qdequant.formats.description import SCALE_GROUP
 from qdequant.ops.floats import packed_words
 from qdequant.ops.linear import halves, minimums
@@ -24,7 +24,7 @@ class RowDecoder:
     """Decodes one of a lane's weight rows to float16, and keeps that row's factor."""
 
     def __init__(
-        self, strip: Strip, book: Memory, height: int, exists: Callable[[Index], Predicate | None] = lambda at: None
+        self, strip: Strip, book: CodeBook, height: int, exists: Callable[[Index], Predicate | None] = lambda at: None
     ) -> None:
         """`height` rows of `x` are multiplied. Where `exists` fails, codes get a scale of zero."""
         self._exists, self._height = exists, height
@@ -39,7 +39,7 @@ class RowDecoder:
                 [value for at in self._strip.positions(self._code) for value in self._values(row, at)]
             )
         firsts = [self._codes(row, group[0]) for group in self._strip.scale_groups(self._code)]
-        if factors := firsts[0].factors:  # a step is one such block
+        if (factors := firsts[0].factors) and factors.minimum:  # a step is one such block
             return minimums.largest(factors)
         offsets = [codes.offset for codes in firsts if codes.offset is not None]
         weighted = [halves.largest(offsets) * _OFFSET_WEIGHT] if offsets else []
@@ -70,7 +70,7 @@ class RowDecoder:
         if isinstance(self._format, PlainFormat):
             return packed_words([value * factor for value in self._values(row, at)], "float16")
         code, codes = self._code, self._codes(row, at)
-        if codes.factors:
+        if codes.factors and codes.factors.minimum:
             assert isinstance(self._format, BlockFormat)
             # Minimums load the multiplier, which becomes the busier unit with small groups, or more than one `mma`.
             is_busy = self._format.scale_values == SCALE_GROUP or self._height > halves.MMA_ROWS
@@ -81,7 +81,7 @@ class RowDecoder:
         offset = halves.constant_pair(code, 0)
         if codes.offset is not None:
             (offset,) = packed_words([codes.offset * (factor * halves.CODE_UNIT)], "float16")
-        centred = [halves.fma_pairs(pair, raising, zero) for pair in halves.code_pairs(codes)]
+        centred = [halves.fma_pairs(pair, raising, zero) for pair in halves.code_pairs(codes, self._book)]
         return [halves.fma_pairs(pair, scale, offset) for pair in centred]
 
     def restoring_factor(self, x_unit: float) -> Float:

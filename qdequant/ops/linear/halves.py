@@ -1,12 +1,13 @@
 """Pairs of float16 in a word, which is what the tensor cores multiply."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from qdequant.formats import Codes
+from qdequant.formats import CodeBook, Codes
 from qdequant.ptx import EXPONENT_BITS, EXPONENT_UNIT, Code, Float, Int, vector
+from qdequant.ptx.bit_fields import BOTH_HALVES
 
 MMA_ROWS = 8
 """The rows of `x` that one `mma` takes."""
@@ -18,16 +19,30 @@ LARGEST_POWER = 2.0**15
 CODE_UNIT = SMALLEST * LARGEST_POWER
 """The unit in which decoded weights count their codes, so that even one of 255 is less than its scale."""
 
+_BASE, _BASE_BITS = 1024, 0x6400
+"""This float16's mantissa counts ones."""
+_LARGEST_STEP = 32
+"""The greatest power of two by which that mantissa's numbers can be multiplied."""
+
 
 def constant_pair(code: Code, value: float) -> Int:
-    return code.value(Int, hex(int(np.float16(value).view(np.uint16)) * 0x00010001))
+    return code.value(Int, hex(int(np.float16(value).view(np.uint16)) * BOTH_HALVES))
 
 
-def code_pairs(codes: Codes) -> Sequence[Int]:
+def integer_pair(number: Int, unit: int, lowest: int = 0) -> Int:
+    """`number * unit` in both halves. `unit` is a power of two, and `(number - lowest) * unit` is under 2^15."""
+    step = min(unit, _LARGEST_STEP)
+    spread = unit // step
+    above_base = number * (spread * BOTH_HALVES) + (_BASE_BITS - lowest * spread) * BOTH_HALVES
+    base = _BASE - lowest * spread
+    return fma_pairs(above_base, constant_pair(number.code, step), constant_pair(number.code, -base * step))
+
+
+def code_pairs(codes: Codes, book: CodeBook) -> Sequence[Int]:
     """Two pairs of signed codes, in units of `SMALLEST`, with their zero still in them."""
     if codes.signs is None:
         return codes.word.byte_pairs()
-    signs, (a, b, c, d) = codes.signs & 0x80808080, codes.word.paired_bytes
+    signs, (a, b, c, d) = book.top_bits(codes.signs), codes.word.paired_bytes
     return [codes.word.permute(signs, 0x4040 + 0x11 * low + 0x1100 * high) for low, high in ((a, b), (c, d))]
 
 
@@ -66,7 +81,19 @@ def fragment(upper: Sequence[Int], lower: Sequence[Int]) -> list[Int]:
     return [upper[0], lower[0], upper[1], lower[1]]
 
 
-def mma(result: Sequence[Float], weights: Sequence[Int], x: Sequence[Int], addend: Sequence[Float]) -> None:
+def mma(
+    result: Sequence[Float], weights: Sequence[Int], x: Sequence[Int], addend: Sequence[Float], kind: str = "f16"
+) -> None:
     """A strip's 16 rows times 8 rows of `x`, over 16 columns."""
     operands = ", ".join(map(vector, (result, weights, x, addend)))
-    x[0].code.emit(f"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {operands}")
+    x[0].code.emit(f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands}")
+
+
+def sum_of_products(operands: Iterable[tuple[Sequence[Int], Sequence[Int]]], kind: str = "f16") -> list[Float]:
+    """A chain of `mma`, one for each pair of a first and a second operand."""
+    sums: list[Float] = []
+    for first, second in operands:
+        code = second[0].code
+        earlier, sums = sums or [code.value(Float, 0)] * 4, [code.register(Float) for _ in range(4)]
+        mma(sums, first, second, earlier, kind)
+    return sums

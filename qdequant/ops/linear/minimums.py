@@ -21,29 +21,27 @@ _SCALE_LIMIT = 64.0
 """`d` is multiplied by this and the ratio divided, so that they count as the scales and the codes of other types do."""
 _RATIO_BITS = 0xFFF80000
 """A float32's sign, exponent and 5 significant bits."""
-_BOTH_HALVES, _TO_BOTH_HALVES = 0x00010001, 0x4040
-"""A factor and a selector, either of which copies a low byte to both halves."""
-_BASE, _BASE_BITS = 1024.0, 0x6400
-"""This float16's mantissa counts ones."""
-_SCALE_SPREAD = 16
-"""A scale this many times larger still fits that mantissa, and spares a second multiplication."""
-_SCALE_UNIT = halves.LARGEST_POWER / _SCALE_LIMIT
+_TO_BOTH_HALVES = 0x4040
+"""The selector that copies a low byte to both halves."""
+_SCALE_UNIT = int(halves.LARGEST_POWER / _SCALE_LIMIT)
 
 
 def largest(factors: Factors) -> Float:
     """What must fit into float16 once it is multiplied by the row's factor."""
-    return halves.largest([factors.d * _SCALE_LIMIT, factors.dmin])
+    assert factors.minimum
+    return halves.largest([factors.d * _SCALE_LIMIT, factors.minimum.dmin])
 
 
 def weights(code_pairs: Sequence[Int], factors: Factors, row_factor: Float) -> list[Int]:
     """The codes' weights times `row_factor`, in `halves.CODE_UNIT`."""
-    d = factors.d * _SCALE_LIMIT
-    ratio = _ratio(factors.dmin, d)  # without the row's factor, which takes shuffles that it need not wait for
-    remainder = d.fma(-ratio, factors.dmin)
+    assert factors.minimum
+    d, (dmin, number) = factors.d * _SCALE_LIMIT, factors.minimum
+    ratio = _ratio(dmin, d)  # without the row's factor, which takes shuffles that it need not wait for
+    remainder = d.fma(-ratio, dmin)
     d_pair, ratio_pair, remainder_pair = (
         packed_words([value], "float16")[0] for value in (d * row_factor, ratio, remainder * row_factor)
     )
-    scale, minimum = _scale_pair(factors.scale), _negated_minimum_pair(factors.minimum)
+    scale, minimum = halves.integer_pair(factors.scale, _SCALE_UNIT), _negated_minimum_pair(number)
     zero, offset = halves.multiply_pairs(minimum, ratio_pair), halves.multiply_pairs(minimum, remainder_pair)
     return [halves.fma_pairs(halves.fma_pairs(pair, scale, zero), d_pair, offset) for pair in code_pairs]
 
@@ -53,13 +51,6 @@ def _ratio(dmin: Float, d: Float) -> Float:
     reciprocal = d.code.compute(Float, "rcp.approx.ftz.f32", d.name)
     ratio = d.code.compute(Int, "mul.rn.sat.f32", f"{dmin}, {reciprocal}")
     return (ratio & _RATIO_BITS).as_float()
-
-
-def _scale_pair(scale: Int) -> Int:
-    """`scale * _SCALE_UNIT` in both halves."""
-    above_base = scale * (_SCALE_SPREAD * _BOTH_HALVES) + _BASE_BITS * _BOTH_HALVES
-    step = _SCALE_UNIT / _SCALE_SPREAD
-    return halves.fma_pairs(above_base, *(halves.constant_pair(scale.code, value) for value in (step, -_BASE * step)))
 
 
 def _negated_minimum_pair(minimum: Int) -> Int:

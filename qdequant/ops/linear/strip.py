@@ -14,7 +14,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from qdequant.formats import QUAD, BlockFormat, Format
+from qdequant.formats import QUAD, BlockFormat, CodeBook, Format
 from qdequant.ptx import LANES, VECTOR_BYTES, Code, Index, Int, UnalignedSharedMemory
 from qdequant.sizes import ceil_div
 
@@ -148,7 +148,7 @@ def _cheapest_quartering(format: Format, alignment: int) -> tuple[int, int]:
         for _ in range(2):  # the second row reuses what depends on the positions alone, as every step does
             before, memory = len(code), UnalignedSharedMemory(code.register(Int), alignment)
             for at in positions:
-                format.codes(memory, memory, at)
+                format.codes(memory, CodeBook(memory), at)
         return len(code) - before
 
     return min(_BLOCK_QUARTERINGS, key=instructions)
@@ -161,4 +161,4 @@ def _pairing(format: Format, alignment: int) -> tuple[int, ...]:
     code = Code()
     memory = UnalignedSharedMemory(code.register(Int), alignment)
     first = _positions(code, _BLOCK_STEP, _cheapest_quartering(format, alignment))[0]
-    return format.codes(memory, memory, first).word.paired_bytes
+    return format.codes(memory, CodeBook(memory), first).word.paired_bytes

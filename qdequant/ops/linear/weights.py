@@ -1,5 +1,6 @@
 """Where a strip's rows are, in their array and in shared memory. They get there as aligned vectors, in GGUF's order."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from qdequant.ops.linear.strip import Strip, lane_row
@@ -39,8 +40,14 @@ def halves_of(code: Code, strip: Strip) -> list[StripHalf]:
     return [upper, StripHalf(arrays[0], arrays[0] + code.parameter("row_bytes"), 1, strip.half_bytes)]
 
 
-def own_rows(strip: Strip, stage: Int, position: StripPosition) -> list[Memory]:
-    """This lane's upper and lower row."""
+def own_rows(strip: Strip, starts: Sequence[Int], stage: Int | int = 0) -> list[Memory]:
+    """This lane's upper and lower row, `stage` bytes on from where `own_starts` has them."""
+    halves = zip(starts, halves_of(starts[0].code, strip), strict=True)
+    return [UnalignedSharedMemory(start, strip.alignment, half.target, stage) for start, half in halves]
+
+
+def own_starts(strip: Strip, stage: Int, position: StripPosition) -> list[Int]:
+    """Where this lane's two rows would begin, if each were in the stage's first half."""
     code = stage.code
 
     def skew(half: StripHalf) -> Int | int:
@@ -51,7 +58,7 @@ def own_rows(strip: Strip, stage: Int, position: StripPosition) -> list[Memory]:
         return start % VECTOR_BYTES if strip.is_skewed else 0
 
     own = stage + lane_row(code) * strip.pitch
-    return [UnalignedSharedMemory(own + skew(half), strip.alignment, half.target) for half in halves_of(code, strip)]
+    return [own + skew(half) for half in halves_of(code, strip)]
 
 
 def row_offset(expert: Int, row: Int) -> Long:

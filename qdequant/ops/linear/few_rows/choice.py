@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from qdequant.device import HOPPER, Properties
 from qdequant.formats import BlockFormat
+from qdequant.ops.linear.few_rows import banked_book
 from qdequant.ops.linear.few_rows.estimate import estimate_time
 from qdequant.ops.linear.few_rows.tiling import WARPS_WITH_MOST_REGISTERS, RowTiling
 from qdequant.ops.linear.problem import Problem
@@ -44,16 +45,20 @@ def _choices(problem: Problem, gpu: Properties) -> Iterator[RowChoice]:
     steps, strips = ceil_div(k, strip.step_values), ceil_div(n, strip.outputs)
     may_split = not problem.routing and steps > _WARPS[0] and strips < _MAX_SPLIT_STRIPS * gpu.multiprocessors
     lengths = {ceil_div(steps, runs) for runs in _RUNS} if may_split else {steps}
-    for height, run_steps in itertools.product(heights, lengths):
+    # A pick's blocks are too brief to pay for the tables.
+    may_bank = not problem.routing and 0 < banked_book.nbytes(strip.format) <= gpu.shared_bytes_per_block // 2
+    for height, run_steps, is_banked in itertools.product(heights, lengths, {False, may_bank}):
         runs = ceil_div(steps, run_steps)
         copies = ceil_div(problem.rows, height) * runs
-        for tiling, most_strips in _tilings(strip, height, run_steps, runs > 1, gpu):
+        for tiling, most_strips in _tilings(strip, height, run_steps, runs > 1, is_banked, gpu):
             for blocks in _block_counts(tiling, gpu, ceil_div(strips, most_strips), strips, copies):
                 yield RowChoice(estimate_time(problem, gpu, tiling, blocks, run_steps), tiling, blocks, run_steps)
 
 
 @functools.lru_cache(maxsize=256)
-def _tilings(strip: Strip, height: int, steps: int, is_split: bool, gpu: Properties) -> list[tuple[RowTiling, int]]:
+def _tilings(
+    strip: Strip, height: int, steps: int, is_split: bool, is_banked: bool, gpu: Properties
+) -> list[tuple[RowTiling, int]]:
     """The tilings that fit, each with the most strips whose sums a block has room for."""
     found = []
     for warps in dict.fromkeys(min(steps, warps) for warps in _WARPS):
@@ -61,7 +66,8 @@ def _tilings(strip: Strip, height: int, steps: int, is_split: bool, gpu: Propert
         is_simple = has_one_pass and strip.has_whole_steps and not is_split
         most_blocks = _resident_warps(height, is_simple, gpu) // (warps + 1)
         for stages in _STAGES:
-            tilings = (RowTiling(staged, height, stages, count, has_one_pass) for count in range(most_blocks, 0, -1))
+            counts = range(most_blocks, 0, -1)
+            tilings = (RowTiling(staged, height, stages, count, has_one_pass, is_banked) for count in counts)
             fitting = [(tiling, room) for tiling in tilings if (room := _room_for_strips(tiling, gpu)) >= 1]
             found += fitting[:_RESIDENCIES_TRIED]
     return found

@@ -14,6 +14,8 @@ _STRIP_TIMES = {1: 75, 8: 85, 16: 120}
 """A multiprocessor's time for one step of a strip, at each height."""
 _LOOK_UP_TIME = 25
 """What a code book adds to a step's time with one row."""
+_BANKED_GAIN, _BANKING_TIME = 20, 100
+"""What banked tables take off a step's time, and what writing them adds to each block's start."""
 _BYTES_PER_NANOSECOND = 3000
 
 # With eight rows.
@@ -63,7 +65,8 @@ def _computing_time(
     costs = _COST_OF_TWO_STAGES * (tiling.stages == 2) + _COST_OF_A_SHORT_PASS * (last > 0)
     costs += _COST_OF_SHORT_COPIES / tiling.warps
     looks_up = tiling.height == 1 and tiling.strip.format.code_book is not None
-    strip_time = (_STRIP_TIMES[tiling.height] + _LOOK_UP_TIME * looks_up) * (1 + costs)
+    book_time = _LOOK_UP_TIME * looks_up - _BANKED_GAIN * tiling.has_banked_book
+    strip_time = (_STRIP_TIMES[tiling.height] + book_time) * (1 + costs)
 
     def pass_time(warps: int) -> float:
         return _PASS_TIME + warps * tiling.height * _X_ROW_TIME + strips * _load(warps) * strip_time if warps else 0
@@ -72,6 +75,7 @@ def _computing_time(
     overlaps = gpu.compute_capability >= HOPPER and together < tiling.resident_blocks and strips > 1
     # Picks follow small kernels, so their own blocks start early, and pile onto half of the multiprocessors.
     start = (_PILED_START_TIME if with_experts else _OVERLAPPED_START_TIME) if overlaps else _START_TIME
+    start += _BANKING_TIME * together * tiling.has_banked_book
     waves = ceil_div(blocks, gpu.multiprocessors * tiling.resident_blocks)
     return waves * (start + passes * pass_time(tiling.warps * together) + pass_time(last * together))
 

@@ -1,23 +1,26 @@
 """The skeleton that turns any format into a product with a few rows, which never writes the weights out."""
 
 import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
-from qdequant.formats import BlockFormat
+from qdequant.formats import BlockFormat, CodeBook
 from qdequant.ops import code_book
 from qdequant.ops.linear import merge, picks
 from qdequant.ops.linear.epilogue import PAIR_BYTES, Epilogue, Sums
 from qdequant.ops.linear.few_rows import fetch
+from qdequant.ops.linear.few_rows.banked_book import BankedBook
+from qdequant.ops.linear.few_rows.factored import FactoredProduct
 from qdequant.ops.linear.few_rows.one_row import CodeProduct, PlainProduct
-from qdequant.ops.linear.few_rows.several_rows import DecodedProduct, DecodedProductLookingAhead
-from qdequant.ops.linear.few_rows.step import Rows, StepProduct
+from qdequant.ops.linear.few_rows.several_rows import DecodedProduct
+from qdequant.ops.linear.few_rows.step import LookAhead, Rows, StepProduct
 from qdequant.ops.linear.few_rows.tiling import RowTiling
 from qdequant.ops.linear.module import SHARED, product_module
 from qdequant.ops.linear.problem import Finish
 from qdequant.ops.linear.strip import warp
-from qdequant.ops.linear.weights import StripPosition, own_rows, row_offset
-from qdequant.ptx import LANES, Code, Float, Int, Target
+from qdequant.ops.linear.weights import StripPosition, own_rows, own_starts, row_offset
+from qdequant.ptx import LANES, VECTOR_BYTES, Code, Float, Int, Target
 from qdequant.ptx.pipeline import Ring, let_next_kernel_start, wait_for_previous_kernel
 
 
@@ -95,24 +98,45 @@ class _RowKernelWriter:
     def _multiply(self, expert: Int) -> None:
         """Writes the multiplying warps' loop. A warp that has no step in the last pass only lets the stages go by."""
         code, strip, tiling, own = self._code, self._strip, self._tiling, warp(self._code)
-        book = code_book.in_shared_memory(strip.format, self._shared + tiling.code_book_offset, tiling.warps * LANES)
-        staging = self._shared + tiling.x_offset + own * tiling.staging_bytes
-        own_start = self._shared + own * strip.step_bytes
+        write_book = BankedBook if tiling.has_banked_book else code_book.in_shared_memory
+        book = write_book(strip.format, self._shared + tiling.code_book_offset, tiling.warps * LANES)
         own_sums = self._shared + tiling.sums_offset + own * (tiling.strip_pairs * PAIR_BYTES)
         wait_for_previous_kernel(code, self._kernel.target)
-        product = _product_type(tiling)(strip, tiling.height, self._x, self._first_step + own, staging, book)
+        product = self._step_product(book)
         with self._each_pass() as first_step:
             step, is_later_pass = first_step + own, self._first_step < first_step
             with code.when(step >= self._end_step), code.repeat(self._strips):
                 self._ring.release(self._ring.acquire())
             with code.when(step < self._end_step):
                 product.take_up(step)
+                starts_of = self._row_starts(expert, first_step)
                 with code.repeat(self._strips) as number:
                     stage = self._ring.acquire()
-                    position = self._position(expert, number, first_step)
-                    sums = product.multiply(own_rows(strip, own_start + stage * strip.stage_bytes, position))
+                    sums = product.multiply(own_rows(strip, starts_of(number), stage * strip.stage_bytes))
                     self._ring.release(stage)
                     product.accumulate(sums, own_sums + number * tiling.strip_sums_bytes, is_later_pass)
+
+    def _step_product(self, book: CodeBook) -> StepProduct:
+        tiling, strip, x, own = self._tiling, self._strip, self._x, warp(self._code)
+        first_step, staging = self._first_step + own, self._shared + tiling.x_offset + own * tiling.staging_bytes
+        blocks = strip.format if isinstance(strip.format, BlockFormat) else None
+        if tiling.height == 1:
+            return (CodeProduct if blocks else PlainProduct)(strip, x, first_step, staging, book)
+        ahead = [LookAhead(strip, x, first_step, row) for row in range(tiling.height) if tiling.looks_ahead]
+        several = FactoredProduct if blocks and blocks.has_factors else DecodedProduct
+        return several(strip, tiling.height, x, ahead, staging, book)
+
+    def _row_starts(self, expert: Int, first_step: Int) -> Callable[[Int], list[Int]]:
+        """Gives a strip's `own_starts` in this pass. Strips that lie whole vectors apart all have the same."""
+        strip, own_step = self._strip, self._shared + warp(self._code) * self._strip.step_bytes
+
+        def starts_of(number: Int) -> list[Int]:
+            return own_starts(strip, own_step, self._position(expert, number, first_step))
+
+        if strip.outputs * strip.row_alignment % VECTOR_BYTES:
+            return starts_of
+        common = [start.kept() for start in starts_of(self._code.value(Int, 0))]
+        return lambda number: common
 
     def _write_results(self, expert: picks.Expert) -> None:
         """Stores the results, with a thread for each pair of an upper and a lower row with a row of `x`."""
@@ -139,9 +163,3 @@ class _RowKernelWriter:
         return [
             functools.reduce(Float.__add__, (word.as_float() for word in words)) for words in zip(*shares, strict=True)
         ]
-
-
-def _product_type(tiling: RowTiling) -> type[StepProduct]:
-    if tiling.height > 1:
-        return DecodedProductLookingAhead if tiling.looks_ahead else DecodedProduct
-    return CodeProduct if isinstance(tiling.strip.format, BlockFormat) else PlainProduct

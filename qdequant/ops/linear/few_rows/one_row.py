@@ -4,7 +4,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from qdequant.formats import QUAD, BlockFormat, Codes, PlainFormat
+from qdequant.formats import QUAD, BlockFormat, CodeBook, Codes, PlainFormat
 from qdequant.ops.floats import unpack
 from qdequant.ops.linear import halves
 from qdequant.ops.linear.few_rows.step import LANE_VALUES, LookAhead, Rows, as_float16, is_in_row
@@ -15,7 +15,7 @@ _HALF_BYTES = 2
 
 
 class _OneRow(ABC):
-    def __init__(self, strip: Strip, height: int, x: Rows, first_step: Int, staging: Int, book: Memory) -> None:
+    def __init__(self, strip: Strip, x: Rows, first_step: Int, staging: Int, book: CodeBook) -> None:
         self._code, self._strip, self._rows, self._staging, self._book = book.code, strip, x, staging, book
         self._ahead = LookAhead(strip, x, first_step)
 
@@ -67,7 +67,7 @@ class CodeProduct(_OneRow):
         assert isinstance(format, BlockFormat)
         for group, exists, x_sum in zip(self._groups, self._exist, self._x_sums, strict=True):
             quads = {at.constant: [format.codes(row, self._book, at) for row in rows] for at in group}
-            dots = self._dot({at: halves.fragment(*map(_centred, both)) for at, both in quads.items()})[::2]
+            dots = self._dot({at: halves.fragment(*map(self._centred, both)) for at, both in quads.items()})[::2]
             for i, codes in enumerate(quads[group[0].constant]):
                 total = dots[i].fma(codes.scale, totals[i])
                 total = total if codes.offset is None else x_sum.fma(codes.offset, total)
@@ -75,12 +75,16 @@ class CodeProduct(_OneRow):
         totals = [total * (1 / halves.SMALLEST) for total in totals]
         return totals if self._divisor is None else [total * self._divisor for total in totals]
 
+    def _centred(self, codes: Codes) -> Sequence[Int]:
+        """Two pairs of `code - zero`. Taken from the sums instead, the zero would cancel beside a large activation."""
+        pairs = halves.code_pairs(codes, self._book)
+        if not codes.zero:
+            return pairs
+        zeros = halves.constant_pair(self._code, codes.zero * halves.SMALLEST)
+        return [self._code.compute(Int, "sub.rn.f16x2", f"{pair}, {zeros}") for pair in pairs]
+
     def _dot(self, fragments: dict[int, list[Int]]) -> list[Float]:
-        sums = [self._code.value(Float, 0)] * 4
-        for at, fragment in fragments.items():
-            earlier, sums = sums, [self._code.register(Float) for _ in sums]
-            halves.mma(sums, fragment, self._x[at], earlier)
-        return sums
+        return halves.sum_of_products((fragment, self._x[at]) for at, fragment in fragments.items())
 
 
 class PlainProduct(_OneRow):
@@ -107,12 +111,3 @@ class PlainProduct(_OneRow):
             total = format.value(row, at).fma(x, totals[i])
             totals[i] = total if exists is None else exists.select(total, totals[i])
         return totals
-
-
-def _centred(codes: Codes) -> Sequence[Int]:
-    """Two pairs of `code - zero`. Taking the zero from the sums instead would cancel beside a large activation."""
-    code, pairs = codes.word.code, halves.code_pairs(codes)
-    if not codes.zero:
-        return pairs
-    zeros = halves.constant_pair(code, codes.zero * halves.SMALLEST)
-    return [code.compute(Int, "sub.rn.f16x2", f"{pair}, {zeros}") for pair in pairs]

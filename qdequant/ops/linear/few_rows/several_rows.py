@@ -1,4 +1,4 @@
-"""How a warp multiplies a step of a strip with 8 or 16 rows of `x`: it decodes the weights to float16.
+"""How a warp multiplies a step of a strip with 8 or 16 rows of `x`: it makes float16 of the weights.
 
 Eight rows at a time pass through shared memory. There each has the quarters of its four lanes, and the gaps put the
 lanes that read together in different banks:
@@ -9,8 +9,11 @@ lanes that read together in different banks:
 import collections
 import functools
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
+from qdequant.formats import CodeBook
 from qdequant.ops.linear import halves
 from qdequant.ops.linear.decode import RowDecoder
 from qdequant.ops.linear.epilogue import PAIR_BYTES
@@ -29,16 +32,35 @@ _CHAINS = 2
 """Independent chains of `mma`, so that one's latency hides behind the other."""
 
 
-class DecodedProduct:
-    def __init__(self, strip: Strip, height: int, x: Rows, first_step: Int, staging: Int, book: Memory) -> None:
+class Group(NamedTuple):
+    """A lane's share of a step of eight rows."""
+
+    words: list[Int]
+    """Two for each `mma`, as its second operand."""
+    divisors: list[Float]
+    """What rows 2t and 2t + 1 were divided by, unless `x` is float16."""
+
+
+class SeveralRows(ABC):
+    def __init__(
+        self, strip: Strip, height: int, x: Rows, ahead: Sequence[LookAhead], staging: Int, book: CodeBook
+    ) -> None:
+        """`ahead` is for every row or none. Without it, a short ring can run full while a warp waits for `x`."""
         self._code, self._strip, self._height, self._rows, self._book = book.code, strip, height, x, book
         self._own_source = staging + lane_row(self._code) * _ROW_BYTES + lane_quarter(self._code) * _QUARTER_BYTES
         self._own_target = staging + _staged_offset(lane(self._code) * LANE_VALUES, strip.quartering)
+        self._ahead = ahead
 
     def take_up(self, step: Int) -> None:
-        loaded = self._load_rows(step)
-        self._x = [self._deal_out(itertools.islice(loaded, MMA_ROWS)) for _ in range(self._height // MMA_ROWS)]
-        self._is_in_row = functools.partial(is_in_row, self._strip, step)
+        loaded = (row.words() for row in self._ahead) if self._ahead else self._load_rows(step)
+        self._groups = [self._deal_out(itertools.islice(loaded, MMA_ROWS)) for _ in range(self._height // MMA_ROWS)]
+        self._step = step
+        for row in self._ahead:
+            row.load_after(step)
+
+    @abstractmethod
+    def multiply(self, rows: Sequence[Memory]) -> list[Float]:
+        """For each group, the sums of the upper and the lower row with row 2t of `x`, and then with row 2t + 1."""
 
     def _load_rows(self, step: Int) -> Iterator[list[Int]]:
         loads = (self._rows.load(self._strip, step, row) for row in range(self._height))
@@ -47,8 +69,7 @@ class DecodedProduct:
             yield pending.popleft()
             pending.extend(itertools.islice(loads, 1))
 
-    def _deal_out(self, loaded: Iterable[Sequence[Int]]) -> tuple[list[Int], list[Float]]:
-        """This lane's words of the second operand, and the divisors of rows 2t and 2t + 1 if there are any."""
+    def _deal_out(self, loaded: Iterable[Sequence[Int]]) -> Group:
         code, divisors = self._code, []
         code.warp_barrier()
         for row, raw in enumerate(loaded):
@@ -58,50 +79,45 @@ class DecodedProduct:
         code.warp_barrier()
         offsets = range(0, _LANE_VECTORS * VECTOR_BYTES, VECTOR_BYTES)
         x = [word for at in offsets for word in code.load("shared", self._own_source, at, VECTOR_BYTES)]
-        return x, [_of_own_quarter(divisors[i::2]) for i in range(2) if divisors]
+        return Group(x, [_of_own_quarter(divisors[i::2]) for i in range(2) if divisors])
 
-    def multiply(self, rows: Sequence[Memory]) -> list[Float]:
-        code, decoders = self._code, [RowDecoder(self._strip, self._book, self._height, self._is_in_row) for _ in rows]
-        for decoder, row in zip(decoders, rows, strict=True):
-            decoder.fit(decoder.largest(row))
-        pairs = [decoder.pairs_of(row) for decoder, row in zip(decoders, rows, strict=True)]
-        chains = [[[code.value(Float, 0)] * 4] * (_CHAINS // len(self._x)) for _ in self._x]
-        for slab, at in enumerate(self._strip.positions(code)):
-            fragment = halves.fragment(*(decode(at) for decode in pairs))
-            for (x, _), own in zip(self._x, chains, strict=True):
+    def _dots(self, fragments: Iterable[Sequence[Int]]) -> list[list[Float]]:
+        """Each group's product with the step's weights, in the order of an `mma`'s results."""
+        code = self._code
+        chains = [[[code.value(Float, 0)] * 4] * (_CHAINS // len(self._groups)) for _ in self._groups]
+        for slab, fragment in enumerate(fragments):
+            for group, own in zip(self._groups, chains, strict=True):
                 own.append([code.register(Float) for _ in range(4)])
-                halves.mma(own[-1], fragment, x[2 * slab : 2 * slab + 2], own.pop(0))
-        return [total for x, own in zip(self._x, chains, strict=True) for total in _restored(own, decoders, x[1])]
+                halves.mma(own[-1], fragment, group.words[2 * slab : 2 * slab + 2], own.pop(0))
+        return [[functools.reduce(Float.__add__, parts) for parts in zip(*own, strict=True)] for own in chains]
 
     def accumulate(self, sums: Sequence[Float], address: Int, is_later_pass: Predicate) -> None:
         code = self._code
         own = address + (lane_row(code) * self._height + lane_quarter(code) * 2) * PAIR_BYTES
-        for i in range(len(self._x)):
+        for i in range(len(self._groups)):
             offset = i * MMA_ROWS * PAIR_BYTES
             earlier = code.load_or_zero("shared", own, offset, VECTOR_BYTES, is_later_pass)
             totals = [total + word.as_float() for total, word in zip(sums[4 * i : 4 * i + 4], earlier, strict=True)]
             code.store("shared", own + offset, totals, VECTOR_BYTES)
 
 
-class DecodedProductLookingAhead(DecodedProduct):
-    """Loads `x` a pass ahead. With few strips to a block, the ring would run full while a warp waits for it."""
+class DecodedProduct(SeveralRows):
+    """For any format. The weights get their whole scales, and a factor for each row that fits them into float16."""
 
-    def __init__(self, strip: Strip, height: int, x: Rows, first_step: Int, staging: Int, book: Memory) -> None:
-        super().__init__(strip, height, x, first_step, staging, book)
-        self._ahead = [LookAhead(strip, x, first_step, row) for row in range(height)]
+    def multiply(self, rows: Sequence[Memory]) -> list[Float]:
+        exists = functools.partial(is_in_row, self._strip, self._step)
+        decoders = [RowDecoder(self._strip, self._book, self._height, exists) for _ in rows]
+        for decoder, row in zip(decoders, rows, strict=True):
+            decoder.fit(decoder.largest(row))
+        pairs = [decoder.pairs_of(row) for decoder, row in zip(decoders, rows, strict=True)]
+        dots = self._dots(
+            halves.fragment(*(decode(at) for decode in pairs)) for at in self._strip.positions(self._code)
+        )
+        groups = zip(dots, self._groups, strict=True)
+        return [total for sums, group in groups for total in _restored(sums, decoders, group.divisors)]
 
-    def take_up(self, step: Int) -> None:
-        super().take_up(step)
-        for row in self._ahead:
-            row.load_after(step)
 
-    def _load_rows(self, step: Int) -> Iterator[list[Int]]:
-        return (row.words() for row in self._ahead)
-
-
-def _restored(chains: list[list[Float]], decoders: list[RowDecoder], divisors: list[Float]) -> list[Float]:
-    """The true sums of the upper and the lower row, with row 2t of `x` and then with row 2t + 1."""
-    sums = [functools.reduce(Float.__add__, parts) for parts in zip(*chains, strict=True)]
+def _restored(sums: list[Float], decoders: list[RowDecoder], divisors: list[Float]) -> list[Float]:
     unit = 2.0**-halves.TOP_EXPONENT if divisors else 1.0
     totals = [sums[2 * half + i] * decoders[half].restoring_factor(unit) for i in range(2) for half in range(2)]
     return [total * (divisors[i // 2] * (1 / unit)) for i, total in enumerate(totals)] if divisors else totals

@@ -47,8 +47,7 @@ class LookAhead:
 
 
 class StepProduct(Protocol):
-    def __init__(self, strip: Strip, height: int, x: Rows, first_step: Int, staging: Int, book: Memory) -> None:
-        """The product of one warp, which has the shared memory at `staging` to itself."""
+    """The product of one warp, which has some shared memory to itself for staging `x`."""
 
     def take_up(self, step: Int) -> None:
         """Brings that step of `x` into registers."""

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from qdequant.ops import code_book
 from qdequant.ops.linear.epilogue import PAIR_BYTES
-from qdequant.ops.linear.few_rows import several_rows
+from qdequant.ops.linear.few_rows import banked_book, several_rows
 from qdequant.ops.linear.halves import MMA_ROWS
 from qdequant.ops.linear.strip import HALF_ROWS, Strip
 from qdequant.ptx import LANES
@@ -36,6 +36,7 @@ class RowTiling:
     """How many blocks share a multiprocessor."""
     has_one_pass: bool
     """Whether one pass covers all steps, which spares registers."""
+    has_banked_book: bool
 
     @property
     def warps(self) -> int:
@@ -71,7 +72,8 @@ class RowTiling:
 
     @property
     def x_offset(self) -> int:
-        return self.code_book_offset + code_book.nbytes(self.strip.format)
+        size_of = banked_book.nbytes if self.has_banked_book else code_book.nbytes
+        return self.code_book_offset + size_of(self.strip.format)
 
     @property
     def barriers_offset(self) -> int:

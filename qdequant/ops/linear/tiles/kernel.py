@@ -19,7 +19,7 @@ from qdequant.ops.linear.tiles.loops import Loop, MmaLoop, WgmmaLoop
 from qdequant.ops.linear.tiles.rings import WeightRing, XRing
 from qdequant.ops.linear.tiles.slots import Slots
 from qdequant.ops.linear.tiles.tiling import FETCHER_REGISTERS, Tiling
-from qdequant.ops.linear.weights import StripPosition, own_rows, row_offset, weight_arrays
+from qdequant.ops.linear.weights import StripPosition, own_rows, own_starts, row_offset, weight_arrays
 from qdequant.ptx import LANES, Code, Float, Int, Memory, Target, Variable
 from qdequant.ptx.pipeline import let_next_kernel_start, prefetch_to_l2
 
@@ -96,9 +96,8 @@ class _TileKernelWriter:
         loop = loop_type(tiling, self._x, [total.register for total in sums])
         with code.repeat(item.first_step + item.steps, item.first_step) as step:
             stage = self._weights.acquire()
-            rows = own_rows(
-                strip, self._weights.address(stage, warp(code)), StripPosition(first_output, first_byte, step)
-            )
+            position = StripPosition(first_output, first_byte, step)
+            rows = own_rows(strip, own_starts(strip, self._weights.address(stage, warp(code)), position))
             self._multiply_step(loop, list(zip(decoders, rows, strict=True)), sums)
             self._weights.release(stage)
         slots = Slots(tiling.height, item.group, group.rows, self._kernel.with_experts, self._kernel.is_x_scaled)

@@ -1,0 +1,109 @@
+"""A code book in shared memory, with so many copies that no two lanes meet in a bank, and a table of signs likewise.
+
+A row spans all banks once, and repeats one entry. Each lane reads only its own copy, whichever row it looks up:
+
+    row e           | entry e for lane 0 | entry e for lane 1 | ...     32 copies of 4 bytes, or 16 of 8
+    row entries + s | signs s for lane 0 | signs s for lane 1 | ...     16 copies of 8 bytes, one to each value
+
+A warp reads 8 bytes a lane in two halves, so lanes i and i + 16 can share a copy. A long book has shorter rows.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from qdequant.formats import QUAD, BlockFormat, CodeBook, Format
+from qdequant.ops import code_book
+from qdequant.ops.linear.strip import lane
+from qdequant.ptx import LANES, VECTOR_BYTES, WORD_BYTES, Code, Index, Int, Memory, bit_fields
+
+_ROW_BYTES = LANES * WORD_BYTES
+_MAX_BOOK_BYTES = 1 << 16
+_RUN_VALUES = 8
+
+
+class _Table(NamedTuple):
+    offset: int
+    rows: int
+    pitch: int
+    entry_bytes: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.rows * self.pitch
+
+
+def nbytes(format: Format) -> int:
+    """Zero for a format without signs, which has no such tables."""
+    return _tables(format)[-1].end if _signs_per_run(format) else 0
+
+
+class BankedBook(CodeBook):
+    def __init__(self, format: Format, target: Int, threads: int) -> None:
+        """Has the block's first `threads` write the tables at `target`, and wait for each other."""
+        super().__init__(Memory("shared", target, VECTOR_BYTES))
+        code, self._target, (self._book, self._signs) = self.code, target, _tables(format)
+        self._columns = {table: (lane(code) * table.entry_bytes % table.pitch).kept() for table in _tables(format)}
+        # The signs are written while all of the book's loads are on their way.
+        entries, size, source = self._book.rows, self._book.entry_bytes, code_book.address(code)
+        numbers = [code.special("tid.x") + first for first in range(0, entries, threads)]
+        loaded = [code.load("global.nc", source + number.times(size), 0, size, number < entries) for number in numbers]
+        self._write_signs(_signs_per_run(format), threads)
+        for number, words in zip(numbers, loaded, strict=True):
+            with code.when(number < entries):
+                self._write_row(self._book, number, words)
+        code.emit(f"bar.sync 1, {threads}")
+
+    def look_up(self, entry: Int, entry_bytes: int, at: Index) -> Int:
+        return self._read(self._book, entry, at)
+
+    def signs(self, stored: Int, count: int, at: Index) -> Int:
+        return self._read(self._signs, stored, at)
+
+    def top_bits(self, signs: Int) -> Int:
+        return signs
+
+    def _read(self, table: _Table, row: Int, at: Index) -> Int:
+        assert at.alignment >= _RUN_VALUES  # a lane decodes whole runs
+        address = self._target + bit_fields.row_offset(row, table.pitch, self._columns[table])
+        words = self.code.load("shared", address, table.offset, table.entry_bytes, is_fixed=True)
+        return words[at.constant % table.entry_bytes // WORD_BYTES]
+
+    def _write_signs(self, count: int, threads: int) -> None:
+        code, plain = self.code, CodeBook(Memory("shared", self._target, VECTOR_BYTES))
+        with code.count(code.special("tid.x"), code.value(Int, self._signs.rows), threads) as stored:
+            words = [
+                plain.top_bits(plain.signs(stored, count, Index(constant=at))) for at in range(0, _RUN_VALUES, QUAD)
+            ]
+            self._write_row(self._signs, stored, words)
+
+    def _write_row(self, table: _Table, row: Int, words: Sequence[Int]) -> None:
+        """Neighbouring lanes begin at different vectors, and so in different banks."""
+        start, vector = self._target + table.offset + row * table.pitch, [*words] * (VECTOR_BYTES // table.entry_bytes)
+        for at in range(0, table.pitch, VECTOR_BYTES):
+            self.code.store("shared", start + (lane(self.code) * VECTOR_BYTES % table.pitch ^ at), vector, VECTOR_BYTES)
+
+
+def _tables(format: Format) -> tuple[_Table, _Table]:
+    assert format.code_book is not None
+    entries, entry_bytes = format.code_book.shape
+    book = _Table(0, entries, min(_ROW_BYTES, _MAX_BOOK_BYTES // entries), entry_bytes)
+    return book, _Table(book.end, 1 << _signs_per_run(format), _ROW_BYTES, _RUN_VALUES)
+
+
+class _SignCounter(CodeBook):
+    count = 0
+
+    def signs(self, stored: Int, count: int, at: Index) -> Int:
+        self.count = count
+        return stored
+
+
+@functools.cache
+def _signs_per_run(format: Format) -> int:
+    """How many signs the description asks its code book to expand, if any."""
+    memory = Memory("shared", Code().register(Int), VECTOR_BYTES)
+    counter = _SignCounter(memory)
+    if isinstance(format, BlockFormat):
+        format.codes(memory, counter, Index())
+    return counter.count
