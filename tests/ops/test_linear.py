@@ -348,16 +348,18 @@ def test_the_extremes_of_an_integer_scale(scale, rows):
         check(activations((rows, 512), "float32"), qdequant.Tensor(to_device(blocks), "Q6_K", (20, 512)), values)
 
 
-@pytest.mark.parametrize("offset", [0, 1, 15])
+@pytest.mark.parametrize(("n", "offset"), [(47, 0), (48, 0), (48, 1), (48, 15)])
 @pytest.mark.parametrize(("name", "k"), [("Q4_K", 512), ("Q6_K", 2048), ("Q6_K", 768), ("MXFP4", 96), ("Q4_0", 32)])
-def test_bulk_copies_stay_within_a_weight_of_whole_strips(name, k, offset):
-    """One block takes every strip, so that those at the array's ends and those between follow each other."""
-    (weight, values), (gate, gate_values) = (weight_of(name, (48, k), offset, seed=seed) for seed in (1, 2))
+def test_bulk_copies_cover_their_pieces_and_stay_within_the_weight(name, k, n, offset):
+    """One block takes the strips at the array's ends and those between, in passes that begin at any skew."""
+    (weight, values), (gate, gate_values) = (weight_of(name, (n, k), offset, seed=seed) for seed in (1, 2))
     x = activations((1, k), "float32")
-    with (
-        planned_for("bulk mma", multiprocessors=1),
-        forced("few rows, whole", wanted=lambda choice: choice.blocks == 1),
-    ):
+
+    def has_one_small_block(choice):
+        return choice.blocks == 1 and choice.tiling.warps <= 2
+
+    with planned_for("bulk mma", multiprocessors=1), forced("few rows, whole", wanted=has_one_small_block) as taken:
         check(x, weight, values)
         found = to_host(qdequant.linear(to_device(x), weight, gate=gate))
     assert relative_error(found, in_float64(x, values, gate=gate_values)) < tolerance(x.dtype)
+    assert all(taken)
