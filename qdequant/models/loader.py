@@ -14,7 +14,7 @@ from qdequant.kvcache.settings import PerLayer
 from qdequant.models.building import build_decoder
 from qdequant.models.checkpoint.config import Config
 from qdequant.models.engine.engine import Engine
-from qdequant.models.engine.history import SMALLEST_SIZE, History
+from qdequant.models.engine.history import History
 from qdequant.models.engine.runner import Runner
 from qdequant.models.engine.sampler import Sampler
 from qdequant.models.engine.scheduler import Scheduler
@@ -54,12 +54,19 @@ def load_engine(setup: Setup, speculation: Speculation) -> Loaded:
     """No step waits for a compiler. Speculation that nobody asked for never keeps a model from loading."""
     if speculation != Speculation("auto"):
         return _load(setup, speculation)
-    try:
-        return _load(setup, speculation)
-    except (MemoryError, FormatError, NotImplementedError) as error:
-        cause = str(error)
-    loaded = _load(setup, Speculation())  # once the first attempt's memory is free
-    warnings.warn(f"the model runs without speculation, which it failed to load with: {cause}", stacklevel=3)
+    attempts, causes = [speculation], list[str]()
+    if setup.config.mtp_prefixes:
+        attempts.append(Speculation("auto", skips_mtp=True))
+    for attempt in attempts:
+        try:
+            loaded, lacking = _load(setup, attempt), "its MTP block"
+            break
+        except (MemoryError, FormatError, NotImplementedError) as error:
+            causes.append(str(error))  # and not the error, whose frames hold the attempt's memory
+    else:
+        loaded, lacking = _load(setup, Speculation()), "speculation"
+    if causes:
+        warnings.warn(f"the model runs without {lacking}, which it failed to load with: {causes[0]}", stacklevel=3)
     return loaded
 
 
@@ -67,8 +74,8 @@ def _load(setup: Setup, speculation: Speculation) -> Loaded:
     backend, config, stored, limits, _, stream, progress = setup
     decoder, loader = build_decoder(backend, config, stored, MAX_DRAFTS if speculation.kind else 0)
     num_attending, mixed_scores = len(loader.states.attention), _mixed_step_scores(loader.states)
-    plan = plan_drafter(loader, decoder, stored, speculation) if speculation.kind else None
-    all_weights = [loader.weights, *([plan.weights] if plan and plan.weights else [])]
+    plan = plan_drafter(loader, decoder, stored, speculation)
+    all_weights = [loader.weights, *filter(None, [plan.weights])]
     bits = {name: _with_drafter(own, name, num_attending, loader.states) for name, own in setup.cache_bits.items()}
     step = step_bytes(config.hidden_size, decoder.vocab_size, loader.states)
     try:
@@ -84,11 +91,10 @@ def _load(setup: Setup, speculation: Speculation) -> Loaded:
     most_rows = min(most_rows, longest * state.num_slots, state.num_pages * PAGE_SIZE)
     shapes = Shapes(state.num_slots, most_rows, config.num_experts > 0, state.max_drafts)
     try:
-        history_size = plan.history_size(longest, state.num_slots) if plan else SMALLEST_SIZE
+        history_size = plan.history_size(longest, state.num_slots)
         history = History(loader.kernels, decoder.vocab_size, state.num_slots, history_size)
         sampler = Sampler(loader.kernels, decoder.vocab_size, history)
-        drafter = plan.drafter(loader.kernels, history) if plan else None
-        decoders = [decoder, *([plan.layers] if plan and plan.layers else [])]
+        drafter, decoders = plan.drafter(loader.kernels, history), [decoder, *filter(None, [plan.layers])]
         with precompiling(loader.kernels, decoders, state, shapes, progress):
             for weights in all_weights:
                 weights.upload(backend, progress)
@@ -105,7 +111,7 @@ def _load(setup: Setup, speculation: Speculation) -> Loaded:
         max_rows=MAX_STEP_ROWS,
         max_rows_beside_decodes=mixed_rows,
         max_scores_beside_decodes=mixed_scores,
-        draft_lengths=plan.lengths if plan else None,
+        draft_lengths=plan.lengths,
     )
     return Loaded(Engine(state, runner, new_scheduler), decoder.vocab_size, sizes)
 

@@ -26,6 +26,8 @@ class Speculation(NamedTuple):
 
     kind: Speculate | None = None
     draft: StoredModel | None = None
+    skips_mtp: bool = False
+    """Whether "auto" takes n-grams though the file has an MTP block."""
 
 
 def checked_kind(speculate: object, has_draft: bool) -> Speculate | None:
@@ -41,18 +43,21 @@ def checked_kind(speculate: object, has_draft: bool) -> Speculate | None:
 
 
 class DrafterPlan(NamedTuple):
-    lengths: DraftLengths
+    lengths: DraftLengths | None = None
+    """None without speculation."""
     layers: Decoder | MtpBlock | None = None
     weights: Weights | None = None
     """Those of its layers, if they are in a file of their own."""
 
     def history_size(self, longest: int, num_slots: int) -> int:
-        if self.layers:
+        if self.layers or not self.lengths:
             return SMALLEST_SIZE
         most = min(_MAX_NGRAM_TOKENS, 1 << (_MAX_NGRAM_TOKENS_IN_ALL // num_slots).bit_length() - 1)
         return min(1 << (longest + SMALLEST_SIZE - 1).bit_length(), most)
 
-    def drafter(self, kernels: Kernels, history: History) -> Drafter:
+    def drafter(self, kernels: Kernels, history: History) -> Drafter | None:
+        if not self.lengths:
+            return None
         if isinstance(self.layers, MtpBlock):
             return MtpDrafter(kernels, history, self.layers)
         return ModelDrafter(kernels, history, self.layers) if self.layers else NgramDrafter(kernels, history)
@@ -60,13 +65,15 @@ class DrafterPlan(NamedTuple):
 
 def plan_drafter(loader: LayerLoader, decoder: Decoder, stored: StoredModel, asked: Speculation) -> DrafterPlan:
     """Adds the drafter's layers, if it has any, to the loader's kernels and states."""
-    config, (kind, draft) = loader.config, asked
+    config, (kind, draft, skips_mtp) = loader.config, asked
+    if kind is None:
+        return DrafterPlan()
     target_work, weights_per_token = _work(loader), loader.kernels.weights_per_token
     layers: Decoder | MtpBlock | None
     if draft:
         layers, weights = load_draft(loader, decoder, stored, draft)
     else:
-        layers, weights = None if kind == "ngram" else load_mtp(loader, decoder, stored), None
+        layers, weights = None if kind == "ngram" or skips_mtp else load_mtp(loader, decoder, stored), None
     if kind == "mtp" and not isinstance(layers, MtpBlock):
         raise ValueError(f"speculate='mtp' needs an MTP block that we can run, found none in {(draft or stored).path}")
     costs = DraftCosts("ngram", 0, config.num_experts, config.experts_per_token)

@@ -212,5 +212,21 @@ def test_a_broken_mtp_block_stops_only_those_who_ask_for_it(open_sample):
     broken = {f"{samples.MTP_BLOCK}.nextn.enorm.weight": None}
     with pytest.raises(qdequant.FormatError, match="enorm"):
         open_sample("qwen35_mtp", tensors=broken, speculate="mtp")
-    with pytest.warns(UserWarning, match="runs without speculation.*enorm"):
-        assert open_sample("qwen35_mtp", tensors=broken, k_bits=[16]).vocab_size == samples.VOCABULARY
+    with pytest.warns(UserWarning, match="runs without its MTP block.*enorm"):
+        model = open_sample("qwen35_mtp", tensors=broken, k_bits=[16])
+    (reply,) = model.complete([[9] * 24], max_tokens=8, temperature=0, logit_bias={9: 100}, stop=())
+    assert reply.tokens == [9] * 8
+    assert reply.accepted_tokens > 0
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen35_mtp"])
+def test_a_model_with_no_room_for_a_drafter_runs_without(name, open_sample, monkeypatch):
+    def drafter(plan, *arguments):
+        if plan.lengths:
+            raise MemoryError("no room")
+
+    monkeypatch.setattr("qdequant.models.speculation.DrafterPlan.drafter", drafter)
+    with pytest.warns(UserWarning, match="runs without speculation.*no room"):
+        model = open_sample(name)
+    (reply,) = model.complete([[9] * 24], max_tokens=8, temperature=0, logit_bias={9: 100}, stop=())
+    assert (reply.tokens, reply.drafted_tokens) == ([9] * 8, 0)

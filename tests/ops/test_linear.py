@@ -363,3 +363,11 @@ def test_bulk_copies_cover_their_pieces_and_stay_within_the_weight(name, k, n, o
         found = to_host(qdequant.linear(to_device(x), weight, gate=gate))
     assert relative_error(found, in_float64(x, values, gate=gate_values)) < tolerance(x.dtype)
     assert all(taken)
+
+
+def test_a_skew_that_takes_a_copy_into_one_more_vector():
+    """The second run of three steps begins 6 bytes into a vector, and the third 12."""
+    with planned_for("bulk mma"), forced("few rows, shared", wanted=lambda choice: choice.tiling.warps == 3) as taken:
+        check(activations((1, 24 * 256)), *weight_of("Q6_K", (16, 24 * 256)))
+    assert taken
+    assert all(taken)
