@@ -21,7 +21,7 @@ def _book(quant: Any, factor: int = 1, zero: int = 0) -> npt.NDArray[np.uint8]:
 _IQ1_BOOK = _book(quants.IQ1_S, factor=8, zero=_IQ1_ZERO + 1)
 
 
-@block_format(256, _book(quants.IQ2_XXS), per_scale=32, d=2, qs=64)
+@block_format(256, _book(quants.IQ2_XXS), per_scale=32, signs_per_run=7, d=2, qs=64)
 def iq2_xxs(block: Block, at: Index) -> Codes:
     """Per 32 values: four entry numbers, then a word of signs and a scale."""
     group = at // 32 * 8
@@ -29,32 +29,32 @@ def iq2_xxs(block: Block, at: Index) -> Codes:
     return _with_sign_word(block, at, magnitudes, block.qs.u32(group + 4), unit=1 / 8)
 
 
-@block_format(256, _book(quants.IQ2_XS), per_scale=16, d=2, qs=64, scales=8)
+@block_format(256, _book(quants.IQ2_XS), per_scale=16, signs_per_run=7, d=2, qs=64, scales=8)
 def iq2_xs(block: Block, at: Index) -> Codes:
     run = block.qs.u16(at // 8 * 2)
-    magnitudes, signs = block.code_book.look_up(run.bits(0, 9), 8, at), block.code_book.signs(run.bits(9, 7), 7, at)
+    magnitudes, signs = block.code_book.look_up(run.bits(0, 9), 8, at), block.expand_signs(run.bits(9, 7), at)
     return _scaled(magnitudes, block.d.f16() * (1 / 8), block.scales.item(at // 16, bits=4), signs)
 
 
-@block_format(256, _book(quants.IQ2_S), per_scale=16, d=2, qs=32, signs=32, qh=8, scales=8)
+@block_format(256, _book(quants.IQ2_S), per_scale=16, signs_per_run=8, d=2, qs=32, signs=32, qh=8, scales=8)
 def iq2_s(block: Block, at: Index) -> Codes:
     run = at // 8
     entry = block.qh.item(run, bits=2) * 256 + block.qs.u8(run)
-    magnitudes, signs = block.code_book.look_up(entry, 8, at), block.code_book.signs(block.signs.u8(run), 8, at)
+    magnitudes, signs = block.code_book.look_up(entry, 8, at), block.expand_signs(block.signs.u8(run), at)
     return _scaled(magnitudes, block.d.f16() * (1 / 8), block.scales.item(at // 16, bits=4), signs)
 
 
-@block_format(256, _book(quants.IQ3_XXS), per_scale=32, d=2, qs=64, scales_and_signs=32)
+@block_format(256, _book(quants.IQ3_XXS), per_scale=32, signs_per_run=7, d=2, qs=64, scales_and_signs=32)
 def iq3_xxs(block: Block, at: Index) -> Codes:
     magnitudes = block.code_book.look_up(block.qs.u8(at // 4), 4, at)
     return _with_sign_word(block, at, magnitudes, block.scales_and_signs.u32(at // 32 * 4), unit=1 / 4)
 
 
-@block_format(256, _book(quants.IQ3_S), per_scale=32, d=2, qs=64, qh=8, signs=32, scales=4)
+@block_format(256, _book(quants.IQ3_S), per_scale=32, signs_per_run=8, d=2, qs=64, qh=8, signs=32, scales=4)
 def iq3_s(block: Block, at: Index) -> Codes:
     ninth_bits = spread_bits(block.qh.item(at // 16, bits=4))
     entry = block.qs.u32(at // 16 * 4).permute(ninth_bits, (at // 4 % 4 * 0x11 + 0xCC40).value)
-    magnitudes, signs = block.code_book.look_up(entry, 4, at), block.code_book.signs(block.signs.u8(at // 8), 8, at)
+    magnitudes, signs = block.code_book.look_up(entry, 4, at), block.expand_signs(block.signs.u8(at // 8), at)
     return _scaled(magnitudes, block.d.f16(), block.scales.item(at // 32, bits=4), signs)
 
 
@@ -85,7 +85,7 @@ def _scaled(codes: Int, d: Float, scale: Int, signs: Int | None = None, zero: in
 
 def _with_sign_word(block: Block, at: Index, magnitudes: Int, word: Int, unit: float) -> Codes:
     """Codes whose `word` serves 32 values: four times seven signs, then a 4-bit scale."""
-    signs = block.code_book.signs(word.bits((at // 8 % 4 * 7).value, 7), 7, at)
+    signs = block.expand_signs(word.bits((at // 8 % 4 * 7).value, 7), at)
     return _scaled(magnitudes, block.d.f16() * unit, word >> 28, signs)
 
 

@@ -90,6 +90,8 @@ class Format:
     block_bytes: int
     code_book: npt.NDArray[np.uint8] | None
     """The codes that the decoder looks up, if any."""
+    signs_per_run: int
+    """How many signs it stores for each run of eight such codes, if any."""
 
     def __repr__(self) -> str:
         return self.name
@@ -125,7 +127,7 @@ class BlockFormat(Format):
 
     def codes(self, memory: Memory, code_book: CodeBook, at: Index) -> Codes:
         """Values `at` to `at + 3` of the blocks in `memory`. `at` is a multiple of four."""
-        block = Block(memory, at // self.block_values * self.block_bytes, self.offsets, code_book)
+        block = Block(memory, at // self.block_values * self.block_bytes, self.offsets, code_book, self.signs_per_run)
         return self.decode(block, at % self.block_values)
 
     @functools.cached_property
@@ -139,7 +141,12 @@ _QTYPES: dict[str, QType] = {**ForkType.__members__, **NewerType.__members__, **
 
 
 def block_format(
-    values: int, code_book: npt.NDArray[np.uint8] | None = None, *, per_scale: int | None = None, **field_bytes: int
+    values: int,
+    code_book: npt.NDArray[np.uint8] | None = None,
+    *,
+    per_scale: int | None = None,
+    signs_per_run: int = 0,
+    **field_bytes: int,
 ) -> Callable[[Decoder], Decoder]:
     """Declares the type that the decoder is named after. Its fields follow each other in the order given.
 
@@ -152,7 +159,8 @@ def block_format(
             offsets[field] = size
             size += nbytes
         identity = _identify(decode.__name__)
-        REGISTRY.append(BlockFormat(*identity, values, size, code_book, per_scale or values, offsets, decode))
+        format = BlockFormat(*identity, values, size, code_book, signs_per_run, per_scale or values, offsets, decode)
+        REGISTRY.append(format)
         return decode
 
     return register
@@ -162,7 +170,7 @@ def plain_format(
     nbytes: int, dtype_name: str
 ) -> Callable[[Callable[[BlockField], Float]], Callable[[BlockField], Float]]:
     def register(decode: Callable[[BlockField], Float]) -> Callable[[BlockField], Float]:
-        REGISTRY.append(PlainFormat(*_identify(decode.__name__), 1, nbytes, None, dtype_name, decode))
+        REGISTRY.append(PlainFormat(*_identify(decode.__name__), 1, nbytes, None, 0, dtype_name, decode))
         return decode
 
     return register

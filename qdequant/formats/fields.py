@@ -85,15 +85,21 @@ class CodeBook:
 class Block:
     """One block's fields, as attributes with ggml's names."""
 
-    def __init__(self, memory: Memory, start: Index, offsets: dict[str, int], code_book: CodeBook) -> None:
+    def __init__(
+        self, memory: Memory, start: Index, offsets: dict[str, int], code_book: CodeBook, signs_per_run: int
+    ) -> None:
         self._memory = memory
         self._start = start
+        self._signs_per_run = signs_per_run
         self.code = memory.code
         self._offsets = offsets
         self.code_book = code_book
 
     def __getattr__(self, name: str) -> BlockField:
         return BlockField(self._memory, self._start + self._offsets[name])
+
+    def expand_signs(self, stored: Int, at: Index) -> Int:
+        return self.code_book.signs(stored, self._signs_per_run, at)
 
 
 def spread_bits(nibble: Int) -> Int:

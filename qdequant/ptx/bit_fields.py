@@ -6,7 +6,7 @@ BOTH_HALVES = 0x00010001
 """The factor that copies a word's low half to its high one."""
 
 
-def row_offset(row: Int, pitch: int, column: Int) -> Int:
+def table_offset(row: Int, pitch: int, column: Int) -> Int:
     """`row * pitch + column`, where `pitch` is a power of two under 256, and `column` is less. Needs sm_61."""
     if (origin := _first_origin(row)) is None:
         return row * pitch + column
@@ -14,7 +14,8 @@ def row_offset(row: Int, pitch: int, column: Int) -> Int:
     if width == 8 and start % 8 == 0:
         return row.code.compute(Int, "dp4a.u32.u32", f"{word}, {pitch << start:#x}, {column}")
     shift = start - (pitch.bit_length() - 1)
-    return (word >> shift if shift > 0 else word << -shift) & ((1 << width) - 1) * pitch | column
+    moved, mask = word >> shift if shift > 0 else word << -shift, ((1 << width) - 1) * pitch
+    return (moved & mask) | column
 
 
 def unshifted_byte_pairs(field: Int) -> tuple[list[Int], int] | None:

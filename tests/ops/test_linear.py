@@ -88,6 +88,19 @@ def test_a_mean_or_a_spike_in_x_meets_weights_with_a_minimum(name, rows):
     check(x, weight, values)
 
 
+@pytest.mark.parametrize("rows", [1, FEW, 16, MANY])
+def test_a_spike_in_x_meets_a_code_that_its_minimum_cancels(rows):
+    format = find_format("Q2_K")
+    blocks = tame_weights(format, (20, 1024))[0].reshape(-1, format.block_bytes)
+    blocks[:, format.offsets["d"] :] = np.float16([2**-12, 2**-11]).view(np.uint8)
+    blocks[:, 0], blocks[:, format.offsets["qs"]] = 0xDD, 2
+    values = reference.dequantize(blocks, format).reshape(20, 1024)
+    assert not values[:, 0].any()
+    x = activations((rows, 1024), "float32", scale=1)
+    x[:, 0] = 1.3 * 2**14
+    check(x, qdequant.Tensor(to_device(blocks), "Q2_K", (20, 1024)), values)
+
+
 @pytest.mark.parametrize(("d", "dmin"), [(0, 1), (1, 0), (-1, -7), (1, -7), (2**-12, 1), (1, 2**-12), (2**-24, 2**-21)])
 def test_any_ratio_of_a_blocks_minimum_to_its_scale(d, dmin):
     format = find_format("Q5_K")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from qdequant.formats import CodeBook, Codes
-from qdequant.ptx import EXPONENT_BITS, EXPONENT_UNIT, Code, Float, Int, vector
+from qdequant.ptx import EXPONENT_BITS, EXPONENT_UNIT, Code, Float, Int
 from qdequant.ptx.bit_fields import BOTH_HALVES
 
 MMA_ROWS = 8
@@ -30,7 +30,10 @@ def constant_pair(code: Code, value: float) -> Int:
 
 
 def integer_pair(number: Int, unit: int, lowest: int = 0) -> Int:
-    """`number * unit` in both halves. `unit` is a power of two, and `(number - lowest) * unit` is under 2^15."""
+    """`number * unit` in both halves. `unit` is a power of two.
+
+    `number - lowest` is under 1024, and times `unit` under 2^15.
+    """
     step = min(unit, _LARGEST_STEP)
     spread = unit // step
     above_base = number * (spread * BOTH_HALVES) + (_BASE_BITS - lowest * spread) * BOTH_HALVES
@@ -84,9 +87,9 @@ def fragment(upper: Sequence[Int], lower: Sequence[Int]) -> list[Int]:
 def mma(
     result: Sequence[Float], weights: Sequence[Int], x: Sequence[Int], addend: Sequence[Float], kind: str = "f16"
 ) -> None:
-    """A strip's 16 rows times 8 rows of `x`, over 16 columns."""
-    operands = ", ".join(map(vector, (result, weights, x, addend)))
-    x[0].code.emit(f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands}")
+    """A strip's 16 rows times 8 rows of `x`, over 8 columns for each word of `x`."""
+    operands = ", ".join(f"{{{', '.join(map(str, own))}}}" for own in (result, weights, x, addend))
+    x[0].code.emit(f"mma.sync.aligned.m16n8k{8 * len(x)}.row.col.f32.{kind}.{kind}.f32 {operands}")
 
 
 def sum_of_products(operands: Iterable[tuple[Sequence[Int], Sequence[Int]]], kind: str = "f16") -> list[Float]:

@@ -1,4 +1,4 @@
-"""K-quants with a minimum as float16, with each weight rounded only once.
+"""K-quants with a minimum as float16 for the tiled product, with each weight rounded only once.
 
 A weight is `d * scale * code - dmin * minimum`. Either product is a few times larger than most weights, and to round it
 would move a whole group of them one way: an `x` with a mean adds such errors up. So most of the minimum is taken off in

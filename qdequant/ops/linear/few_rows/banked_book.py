@@ -8,14 +8,13 @@ A row spans all banks once, and repeats one entry. Each lane reads only its own 
 A warp reads 8 bytes a lane in two halves, so lanes i and i + 16 can share a copy. A long book has shorter rows.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from qdequant.formats import QUAD, BlockFormat, CodeBook, Format
+from qdequant.formats import QUAD, CodeBook, Format
 from qdequant.ops import code_book
 from qdequant.ops.linear.strip import lane
-from qdequant.ptx import LANES, VECTOR_BYTES, WORD_BYTES, Code, Index, Int, Memory, bit_fields
+from qdequant.ptx import LANES, VECTOR_BYTES, WORD_BYTES, Index, Int, Memory, bit_fields
 
 _ROW_BYTES = LANES * WORD_BYTES
 _MAX_BOOK_BYTES = 1 << 16
@@ -35,7 +34,7 @@ class _Table(NamedTuple):
 
 def nbytes(format: Format) -> int:
     """Zero for a format without signs, which has no such tables."""
-    return _tables(format)[-1].end if _signs_per_run(format) else 0
+    return _tables(format)[-1].end if format.signs_per_run else 0
 
 
 class BankedBook(CodeBook):
@@ -48,7 +47,7 @@ class BankedBook(CodeBook):
         entries, size, source = self._book.rows, self._book.entry_bytes, code_book.address(code)
         numbers = [code.special("tid.x") + first for first in range(0, entries, threads)]
         loaded = [code.load("global.nc", source + number.times(size), 0, size, number < entries) for number in numbers]
-        self._write_signs(_signs_per_run(format), threads)
+        self._write_signs(format.signs_per_run, threads)
         for number, words in zip(numbers, loaded, strict=True):
             with code.when(number < entries):
                 self._write_row(self._book, number, words)
@@ -61,11 +60,11 @@ class BankedBook(CodeBook):
         return self._read(self._signs, stored, at)
 
     def top_bits(self, signs: Int) -> Int:
-        return signs
+        return signs  # the table has no others
 
     def _read(self, table: _Table, row: Int, at: Index) -> Int:
         assert at.alignment >= _RUN_VALUES  # a lane decodes whole runs
-        address = self._target + bit_fields.row_offset(row, table.pitch, self._columns[table])
+        address = self._target + bit_fields.table_offset(row, table.pitch, self._columns[table])
         words = self.code.load("shared", address, table.offset, table.entry_bytes, is_fixed=True)
         return words[at.constant % table.entry_bytes // WORD_BYTES]
 
@@ -80,30 +79,13 @@ class BankedBook(CodeBook):
     def _write_row(self, table: _Table, row: Int, words: Sequence[Int]) -> None:
         """Neighbouring lanes begin at different vectors, and so in different banks."""
         start, vector = self._target + table.offset + row * table.pitch, [*words] * (VECTOR_BYTES // table.entry_bytes)
+        first = lane(self.code) * VECTOR_BYTES % table.pitch
         for at in range(0, table.pitch, VECTOR_BYTES):
-            self.code.store("shared", start + (lane(self.code) * VECTOR_BYTES % table.pitch ^ at), vector, VECTOR_BYTES)
+            self.code.store("shared", start + (first ^ at), vector, VECTOR_BYTES)
 
 
 def _tables(format: Format) -> tuple[_Table, _Table]:
     assert format.code_book is not None
     entries, entry_bytes = format.code_book.shape
     book = _Table(0, entries, min(_ROW_BYTES, _MAX_BOOK_BYTES // entries), entry_bytes)
-    return book, _Table(book.end, 1 << _signs_per_run(format), _ROW_BYTES, _RUN_VALUES)
-
-
-class _SignCounter(CodeBook):
-    count = 0
-
-    def signs(self, stored: Int, count: int, at: Index) -> Int:
-        self.count = count
-        return stored
-
-
-@functools.cache
-def _signs_per_run(format: Format) -> int:
-    """How many signs the description asks its code book to expand, if any."""
-    memory = Memory("shared", Code().register(Int), VECTOR_BYTES)
-    counter = _SignCounter(memory)
-    if isinstance(format, BlockFormat):
-        format.codes(memory, counter, Index())
-    return counter.count
+    return book, _Table(book.end, 1 << format.signs_per_run, _ROW_BYTES, _RUN_VALUES)

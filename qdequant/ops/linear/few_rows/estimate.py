@@ -2,6 +2,7 @@
 
 from qdequant.device import HOPPER, Properties
 from qdequant.ops.linear import merge
+from qdequant.ops.linear.few_rows import banked_book
 from qdequant.ops.linear.few_rows.tiling import RowTiling
 from qdequant.ops.linear.halves import MMA_ROWS
 from qdequant.ops.linear.problem import Problem
@@ -14,8 +15,10 @@ _STRIP_TIMES = {1: 75, 8: 85, 16: 120}
 """A multiprocessor's time for one step of a strip, at each height."""
 _LOOK_UP_TIME = 25
 """What a code book adds to a step's time with one row."""
-_BANKED_GAIN, _BANKING_TIME = 20, 100
-"""What banked tables take off a step's time, and what writing them adds to each block's start."""
+_BANKED_GAIN = 20
+"""What banked tables take off a step's time."""
+_TABLE_BYTES_PER_NANOSECOND = 60
+"""How fast each warp of a block writes those, leaving out what the wait for the first weights hides."""
 _BYTES_PER_NANOSECOND = 3000
 
 # With eight rows.
@@ -75,7 +78,8 @@ def _computing_time(
     overlaps = gpu.compute_capability >= HOPPER and together < tiling.resident_blocks and strips > 1
     # Picks follow small kernels, so their own blocks start early, and pile onto half of the multiprocessors.
     start = (_PILED_START_TIME if with_experts else _OVERLAPPED_START_TIME) if overlaps else _START_TIME
-    start += _BANKING_TIME * together * tiling.has_banked_book
+    if tiling.has_banked_book:
+        start += together * banked_book.nbytes(tiling.strip.format) // (_TABLE_BYTES_PER_NANOSECOND * tiling.warps)
     waves = ceil_div(blocks, gpu.multiprocessors * tiling.resident_blocks)
     return waves * (start + passes * pass_time(tiling.warps * together) + pass_time(last * together))
 

@@ -17,10 +17,12 @@ from qdequant.ops.linear.few_rows.several_rows import Group, SeveralRows
 from qdequant.ops.linear.strip import lane_quarter, lane_row
 from qdequant.ptx import Float, Index, Int, Memory, bit_fields
 
-_LOWEST_SCALE, _SCALE_UNIT = -128, 128
+_LOWEST_SCALE = -128
+_SCALE_UNIT = 128
+"""The most by which `halves.integer_pair` can multiply any such scale."""
 _WEIGHT_UNIT = _SCALE_UNIT * halves.SMALLEST
-_BFLOAT16_BITS = 0xFFFF0000
-_FIRST_OPERAND_WORDS, _SECOND_OPERAND_WORDS = 4, 2
+_BFLOAT16_BITS, _BFLOAT16_PIECES = 0xFFFF0000, 3
+_FIRST_OPERAND_WORDS = 4
 
 
 class FactoredProduct(SeveralRows):
@@ -34,10 +36,11 @@ class FactoredProduct(SeveralRows):
         factors = [_factors_of(self._codes(row, positions[0])) for row in rows]
         offsets = self._minimum_dots(rows) if factors[0].minimum else []
         dots = self._dots(halves.fragment(*(self._weights(self._codes(row, at)) for row in rows)) for at in positions)
-        for number, x_row, half in itertools.product(range(len(dots)), range(2), range(2)):
-            (d, _, minimum), divisors, own = factors[half], self._groups[number].divisors, 2 * half + x_row
-            total = dots[number][own] * (d * (1 / _WEIGHT_UNIT))
-            total = offsets[number][own].fma(-minimum.dmin, total) if minimum else total
+        for group, x_row, weight_row in itertools.product(range(len(dots)), range(2), range(2)):
+            (d, _, minimum), divisors = factors[weight_row], self._groups[group].divisors
+            place = 2 * weight_row + x_row
+            total = dots[group][place] * (d * (1 / _WEIGHT_UNIT))
+            total = offsets[group][place].fma(-minimum.dmin, total) if minimum else total
             results.append(total * divisors[x_row] if divisors else total)
         return results
 
@@ -53,8 +56,8 @@ class FactoredProduct(SeveralRows):
         addend = halves.multiply_pairs(scale, zero) if codes.zero else zero
         return [halves.fma_pairs(pair, scale, addend) for pair in pairs]
 
-    def _sums_under_scales(self, group: Group) -> list[Int]:
-        """The sum of this lane's `x` under each of its scales, as a pair of bfloat16 that add up to it.
+    def _sums_under_scales(self, group: Group) -> list[list[Int]]:
+        """The sums of this lane's `x` under each two of its scales, in pieces.
 
         Here `x` is the first operand. The second has ones where they send lane t's values under two scales to columns
         2t and 2t + 1, which come back to that lane.
@@ -67,18 +70,23 @@ class FactoredProduct(SeveralRows):
                 ones = lane_row(code).equals(lane_quarter(code) * 2 + i).select(halves.constant_pair(code, 1), 0)
                 operands += [(four, [ones, ones]) for four in _cut(words, _FIRST_OPERAND_WORDS)]
             parts = halves.sum_of_products(operands)
-            sums += [parts[0] + parts[2], parts[1] + parts[3]]
-        return [_split(total) for total in sums]
+            sums.append(_in_pieces([parts[0] + parts[2], parts[1] + parts[3]]))
+        return sums
 
     def _minimum_dots(self, rows: Sequence[Memory]) -> list[list[Float]]:
         """Each group's product with the minimums, in the order of an `mma`'s results."""
-        firsts = [self._codes(row, run[0]) for run in self._strip.scale_groups(self._code) for row in rows]
-        minimums = [minimum.number.to_float() for codes in firsts if (minimum := _factors_of(codes).minimum)]
-        fragments = _cut([packed_words([minimum], "bfloat16")[0] for minimum in minimums], _FIRST_OPERAND_WORDS)
+        fragments = list(zip(*map(self._minimum_pairs, rows), strict=True))
         return [
-            halves.sum_of_products(zip(fragments, _cut(sums, _SECOND_OPERAND_WORDS), strict=True), "bf16")
+            halves.sum_of_products(
+                ((fragment, [piece]) for fragment, pieces in zip(fragments, sums, strict=True) for piece in pieces),
+                "bf16",
+            )
             for sums in self._x_sums
         ]
+
+    def _minimum_pairs(self, row: Memory) -> list[Int]:
+        minimums = (_factors_of(self._codes(row, run[0])).minimum for run in self._strip.scale_groups(self._code))
+        return packed_words([minimum.number.to_float() for minimum in minimums if minimum], "bfloat16")
 
 
 def _factors_of(codes: Codes) -> Factors:
@@ -86,10 +94,14 @@ def _factors_of(codes: Codes) -> Factors:
     return codes.factors
 
 
-def _split(value: Float) -> Int:
-    """Sixteen bits of `value`, with all of its range."""
-    high = (value.as_int() & _BFLOAT16_BITS).as_float()
-    return packed_words([value - high, high], "bfloat16")[0]
+def _in_pieces(pair: list[Float]) -> list[Int]:
+    """Pairs of bfloat16 that add up to `pair` exactly. With fewer bits, a spike's share would not cancel the codes'."""
+    pieces = []
+    for _ in range(_BFLOAT16_PIECES):
+        tops = [(value.as_int() & _BFLOAT16_BITS).as_float() for value in pair]
+        pieces += packed_words(tops, "bfloat16")
+        pair = [value - top for value, top in zip(pair, tops, strict=True)]
+    return pieces
 
 
 def _cut(words: list[Int], size: int) -> list[list[Int]]:

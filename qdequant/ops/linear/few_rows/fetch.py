@@ -47,7 +47,7 @@ def fill(strip: Strip, target: Target, stage: Int, position: StripPosition, end_
     nbytes, is_inner = _common_size(strip, position, steps)
     with code.when(is_inner):
         _copy_from_one_lane(strip, stage, position, steps, nbytes, full)
-    with code.when(~is_inner):
+    with code.when(~is_inner):  # at the array's ends, each row needs its own size
         copy = _own_copy(strip, stage, position, steps)
         full.arrive_expecting(copy.nbytes, lane(code) < _ROWS)
         full.copy_in_bulk(*copy, copy.nbytes >= 1, is_read_once=True)
@@ -59,11 +59,8 @@ def _common_size(strip: Strip, position: StripPosition, steps: Int) -> tuple[Int
     code, is_aligned = steps.code, strip.row_alignment == VECTOR_BYTES
     first = position.first_byte + (position.step * strip.step_bytes).widen()
     skew = first.low() % VECTOR_BYTES if is_aligned else strip.max_skew
-    nbytes = (
-        (_piece(strip, position, steps, code.value(Int, 0)).nbytes + skew + (VECTOR_BYTES - 1))
-        // VECTOR_BYTES
-        * VECTOR_BYTES
-    )
+    longest = _piece(strip, position, steps, code.value(Int, 0)).nbytes + skew
+    nbytes = (longest + (VECTOR_BYTES - 1)) // VECTOR_BYTES * VECTOR_BYTES
     is_inner = position.first_output + (strip.outputs - 1) < code.number("n")
     if not is_aligned:
         end = first + code.number("row_bytes").times(strip.outputs - 1) + nbytes.widen()
@@ -74,7 +71,7 @@ def _common_size(strip: Strip, position: StripPosition, steps: Int) -> tuple[Int
 def _copy_from_one_lane(
     strip: Strip, stage: Int, position: StripPosition, steps: Int, nbytes: Int, full: Barrier
 ) -> None:
-    """Copies by 16 lanes take turns in a loop, which needs 0.7 µs on an H100: as long as the warps for a stage."""
+    """Lanes that each start a copy take turns, for 0.7 µs on an H100: as long as a stage takes to multiply."""
     code = stage.code
     full.arrive_expecting(nbytes, lane(code) < _ROWS)
     code.warp_barrier()
