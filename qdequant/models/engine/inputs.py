@@ -22,16 +22,22 @@ _FIRST_ADJUSTMENT_BYTES = 1 << 18
 
 
 class _Sections(NamedTuple):
+    """Those that the shape fixes. The samples' two come after them."""
+
     tokens: slice
     entries: slice
     drafting_rows: slice
-    sample_rows: slice
-    sampled_rows: slice
+
+    def of_samples(self, count: int) -> tuple[slice, slice]:
+        """Where the `sample_rows` and the `sampled_rows` lie."""
+        records = _after(self.drafting_rows, count * _ROW_WORDS)
+        return records, _after(records, count + MAX_HEAD_ROWS)
 
 
 class Inputs:
     def __init__(self, memory: DeviceMemory, state: StateStore, most_rows: int) -> None:
-        most_words = _sections(StepShape(most_rows, most_rows, most_rows, drafts=MAX_DRAFTS), most_rows)[-1].stop
+        largest = _sections(StepShape(most_rows, most_rows, most_rows, drafts=MAX_DRAFTS))
+        most_words = largest.of_samples(most_rows)[-1].stop
         self._memory, self._words = memory, memory.allocate((most_words,), np.int32)
         self.adjustments = memory.allocate((_FIRST_ADJUSTMENT_BYTES,), np.uint8)
         """It is replaced when a batch outgrows it."""
@@ -52,12 +58,13 @@ class Inputs:
         return self._words[_sections(shape).drafting_rows].reshape(shape.drafts, shape.decodes)
 
     def sample_rows(self, shape: StepShape) -> Array:
-        return self._words[_sections(shape, shape.rows).sample_rows]
+        return self._words[_sections(shape).of_samples(shape.rows)[0]]
 
     def upload(self, batch: Batch, shape: StepShape) -> tuple[Array, Array]:
         """Gives the batch's `sampled_rows`, followed by zeros, and its `sample_rows`."""
         count, decodes = len(batch.sampled_rows), batch.num_decodes
-        tokens, entries, drafting, records, sampled = _sections(shape, count)
+        tokens, entries, drafting = sections = _sections(shape)
+        records, sampled = sections.of_samples(count)
         words = np.zeros(sampled.stop, np.int32)
         words[tokens][: len(batch.tokens)] = batch.tokens
         table = words[entries].reshape(-1, len(ENTRY_FIELDS))
@@ -77,17 +84,12 @@ class Inputs:
 
 
 @functools.lru_cache(maxsize=1024)
-def _sections(shape: StepShape, num_samples: int = 0) -> _Sections:
-    """Only the last two depend on the number of samples, and only the last one's start."""
-    entries = (shape.decodes + shape.prefills) * len(ENTRY_FIELDS)
-    sections, start = [], 0
-    for size in (
-        shape.rows,
-        entries,
-        shape.drafts * shape.decodes,
-        num_samples * _ROW_WORDS,
-        num_samples + MAX_HEAD_ROWS,
-    ):
-        sections.append(slice(start, start + size))
-        start += round_up(size, _SECTION_WORDS)
-    return _Sections(*sections)
+def _sections(shape: StepShape) -> _Sections:
+    tokens = slice(0, shape.rows)
+    entries = _after(tokens, (shape.decodes + shape.prefills) * len(ENTRY_FIELDS))
+    return _Sections(tokens, entries, _after(entries, shape.drafts * shape.decodes))
+
+
+def _after(section: slice, size: int) -> slice:
+    start = round_up(section.stop, _SECTION_WORDS)
+    return slice(start, start + size)
