@@ -106,7 +106,7 @@ NO_CALLS = [
     ("json", '<tool_call>{"name": "tide", "arguments": {}, "why": "kept"}</tool_call>'),
     ("json", '<tool_call>{"name": "tide", "arguments": {"days": 1}, "arguments": {}}</tool_call>'),
     ("json", '<tool_call>{"name": "tide", "arguments": "{\\"port\\": \\"\\ud800\\"}"}</tool_call>'),
-    ("json", '<tool_call>{"name": "tide", "arguments": {"a": ' + "[" * 2000 + "]" * 2000 + "}}</tool_call>"),
+    ("json", '<tool_call>{"name": "tide", "arguments": {"a": ' + "[" * 20_000 + "]" * 20_000 + "}}</tool_call>"),
     ("xml", in_xml("tides", {})),
     ("xml", in_xml("tide", {"port": "a\n</parameter>\n<parameter=port>\nb"})),
     ("xml", "<tool_call>\n<function=tide>\n<parameter=port>\nQuoted: " + in_xml(*TABLE)),

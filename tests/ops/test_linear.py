@@ -88,8 +88,9 @@ def test_a_mean_or_a_spike_in_x_meets_weights_with_a_minimum(name, rows):
     check(x, weight, values)
 
 
-@pytest.mark.parametrize("rows", [1, FEW, 16, MANY])
-def test_a_spike_in_x_meets_a_code_that_its_minimum_cancels(rows):
+@pytest.mark.parametrize(("rows", "spike"), [(1, 2**10), (FEW, 2**14), (16, 2**14), (MANY, 2**14)])
+def test_a_spike_in_x_meets_a_code_that_its_minimum_cancels(rows, spike):
+    """One row's codes are subnormal, for which a GPU's tensor cores keep fewer bits of the sum than the emulator's."""
     format = find_format("Q2_K")
     blocks = tame_weights(format, (20, 1024))[0].reshape(-1, format.block_bytes)
     blocks[:, format.offsets["d"] :] = np.float16([2**-12, 2**-11]).view(np.uint8)
@@ -97,7 +98,7 @@ def test_a_spike_in_x_meets_a_code_that_its_minimum_cancels(rows):
     values = reference.dequantize(blocks, format).reshape(20, 1024)
     assert not values[:, 0].any()
     x = activations((rows, 1024), "float32", scale=1)
-    x[:, 0] = 1.3 * 2**14
+    x[:, 0] = 1.3 * spike
     check(x, qdequant.Tensor(to_device(blocks), "Q2_K", (20, 1024)), values)
 
 
