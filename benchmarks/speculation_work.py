@@ -56,8 +56,11 @@ class Timing(NamedTuple):
             raise RuntimeError(f"at most {most} of {self.tokens} tokens may be accepted drafts, found {self.accepted}")
 
     def check_drafts(self, drafts: int) -> None:
-        """A reply's last cycles may draft only up to its end, and the host may be some steps ahead at either end."""
-        expected, slack = drafts * self.cycles, sum(range(drafts + 1)) + _UNVERIFIED_STEPS * drafts
+        """A reply's last cycles draft only up to its end, and count the drafts of the step before as accepted.
+
+        The host may also be some steps ahead at either end.
+        """
+        expected, slack = drafts * self.cycles, 2 * sum(range(drafts + 1)) + _UNVERIFIED_STEPS * drafts
         if abs(self.drafted - expected) > slack:
             raise RuntimeError(
                 f"{self.cycles} cycles of {drafts} drafts must have {expected} ± {slack} in all, found {self.drafted}"

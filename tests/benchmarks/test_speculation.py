@@ -53,9 +53,9 @@ def test_a_figure_is_of_the_median_run_and_an_accepted_draft_is_no_cycle():
 @pytest.mark.parametrize(
     ("drafts", "drafted", "accepted", "message"),
     [
-        (3, 0, 0, "100 cycles of 3 drafts must have 300 ± 12 in all, found 0"),
-        (3, 287, 0, "found 287"),
-        (3, 313, 0, "found 313"),
+        (3, 0, 0, "100 cycles of 3 drafts must have 300 ± 18 in all, found 0"),
+        (3, 281, 0, "found 281"),
+        (3, 319, 0, "found 319"),
         (0, 1, 0, "must have 0 ± 0 in all, found 1"),
         (3, 291, 3, "at most 2 of 100 tokens may be accepted drafts, found 3"),
         (None, 9, 3, "at most 2 of 100"),
