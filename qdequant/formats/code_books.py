@@ -7,7 +7,7 @@ import numpy.typing as npt
 from gguf import quants
 
 from qdequant.formats.description import Codes, block_format
-from qdequant.formats.fields import EACH_BYTE, Block, spread_bits
+from qdequant.formats.fields import EACH_BYTE, Block, joined_bytes, spread_bits, spread_pairs
 from qdequant.ptx import Float, Index, Int
 
 _IQ1_ZERO = 9
@@ -39,7 +39,7 @@ def iq2_xs(block: Block, at: Index) -> Codes:
 @block_format(256, _book(quants.IQ2_S), per_scale=16, signs_per_run=8, d=2, qs=32, signs=32, qh=8, scales=8)
 def iq2_s(block: Block, at: Index) -> Codes:
     run = at // 8
-    entry = block.qh.item(run, bits=2) * 256 + block.qs.u8(run)
+    entry = joined_bytes(block.qs.u32(run // 4 * 4), spread_pairs(block.qh.u8(run // 4)), run % 4)
     magnitudes, signs = block.code_book.look_up(entry, 8, at), block.expand_signs(block.signs.u8(run), at)
     return _scaled(magnitudes, block.d.f16() * (1 / 8), block.scales.item(at // 16, bits=4), signs)
 
@@ -53,7 +53,7 @@ def iq3_xxs(block: Block, at: Index) -> Codes:
 @block_format(256, _book(quants.IQ3_S), per_scale=32, signs_per_run=8, d=2, qs=64, qh=8, signs=32, scales=4)
 def iq3_s(block: Block, at: Index) -> Codes:
     ninth_bits = spread_bits(block.qh.item(at // 16, bits=4))
-    entry = block.qs.u32(at // 16 * 4).permute(ninth_bits, (at // 4 % 4 * 0x11 + 0xCC40).value)
+    entry = joined_bytes(block.qs.u32(at // 16 * 4), ninth_bits, at // 4 % 4)
     magnitudes, signs = block.code_book.look_up(entry, 4, at), block.expand_signs(block.signs.u8(at // 8), at)
     return _scaled(magnitudes, block.d.f16(), block.scales.item(at // 32, bits=4), signs)
 

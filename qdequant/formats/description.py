@@ -20,6 +20,8 @@ SCALE_GROUP = 16
 """No block format changes its scale or offset within this many values."""
 
 INT8_ZERO = 128
+OFFSET_CODE_BITS = 5
+"""The most bits of a code that has an offset."""
 
 
 class Minimum(NamedTuple):
@@ -32,7 +34,7 @@ class Minimum(NamedTuple):
 class Factors(NamedTuple):
     """A scale of `d * scale`, with one `d` for a block of 256 and an integer from -128 to 127.
 
-    With a minimum, `d` is a float16 number, `scale` is from 0 to 63, and the codes are under 32.
+    With a minimum, `d` is a float16 number, and `scale` is from 0 to 63.
     """
 
     d: Float

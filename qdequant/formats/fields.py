@@ -105,3 +105,17 @@ class Block:
 def spread_bits(nibble: Int) -> Int:
     """Moves bit i of four to the bottom of byte i."""
     return nibble * 0x00204081 & EACH_BYTE
+
+
+def spread_pairs(byte: Int) -> Int:
+    """Moves pair i of its bits to the bottom of byte i. One product would have carries."""
+    return (byte * 0x00001001 | byte * 0x00040040) & 3 * EACH_BYTE
+
+
+def joined_bytes(low: Int, high: Int, number: Index) -> Int:
+    """Byte `number` of `low`, with that of `high` above it. That one's top bit is clear."""
+    joined = low.permute(high, (number * 0x11 + 0xCC40).value)
+    if number.register is not None:
+        return joined
+    with_neighbour = low.permute(high, number.constant // 2 * 0x2222 + 0x5140)
+    return with_neighbour.note_as_origin(joined, number.constant % 2 * 16, 16)

@@ -1,9 +1,16 @@
 """Uses of a bit field that go straight to the word that it came from. ptxas then drops the field's own instructions."""
 
+from typing import NamedTuple
+
 from qdequant.ptx.values import Int, Origin
 
 BOTH_HALVES = 0x00010001
 """The factor that copies a word's low half to its high one."""
+
+
+class Multiple(NamedTuple):
+    word: Int
+    factor: int
 
 
 def table_offset(row: Int, pitch: int, column: Int) -> Int:
@@ -13,6 +20,13 @@ def table_offset(row: Int, pitch: int, column: Int) -> Int:
     word, start, width, _ = origin
     if width == 8 and start % 8 == 0:
         return row.code.compute(Int, "dp4a.u32.u32", f"{word}, {pitch << start:#x}, {column}")
+    if _is_from_a_half(row) and pitch >= 1 << start % 8:  # one mask then serves the other half's field too
+        fields = word if width == 16 else word & ((1 << width) - 1 << start % 16) * BOTH_HALVES
+        if start % 16 == 0:
+            return row.code.compute(Int, "dp2a.lo.u32.u32", f"{fields}, {pitch << start // 2:#x}, {column}")
+        if start % 8 + width <= 8:
+            factors = pitch >> start % 8 << start // 8 * 8
+            return row.code.compute(Int, "dp4a.u32.u32", f"{fields}, {factors:#x}, {column}")
     shift = start - (pitch.bit_length() - 1)
     moved, mask = word >> shift if shift > 0 else word << -shift, ((1 << width) - 1) * pitch
     return (moved & mask) | column
@@ -25,6 +39,20 @@ def unshifted_byte_pairs(field: Int) -> tuple[list[Int], int] | None:
         return None
     mask = ((1 << origin.width) - 1 << origin.start) * BOTH_HALVES
     return [origin.word & mask, origin.word >> 8 & mask], origin.start
+
+
+def at_top_of_bytes(field: Int, most_bits: int) -> Multiple:
+    """Moves the number in each byte up by as many bits as it is known not to need."""
+    origin = field.code.origins.get(field.name)
+    if origin is None or not origin.in_each_byte:
+        return Multiple(field << 8 - most_bits, 1 << 8 - most_bits)
+    spare = 8 - origin.width
+    return Multiple(origin.word << spare - origin.start & (0xFF >> spare << spare) * 0x01010101, 1 << spare)
+
+
+def _is_from_a_half(field: Int) -> bool:
+    origin = field.code.origins.get(field.name)
+    return origin is not None and ((origin.width, origin.start % 16) == (16, 0) or _is_from_a_half(origin.word))
 
 
 def _first_origin(field: Int) -> Origin | None:

@@ -54,9 +54,11 @@ def forced(path, pick=0, wanted=lambda choice: True):
     def plan_product(problem, gpu):
         kernel, runs = path.split(", ")
         chooser, planner = (tile_choice, plan_tiles) if kernel == "tiles" else (few_rows_choice, plan_few_rows)
-        steps = -(-problem.layout.shape[-1] // problem.strip.step_values)
-        choices = [c for c in chooser.ranked_choices(problem, gpu) if (c.run_steps % steps != 0) == (runs == "shared")]
-        choices = list(filter(wanted, choices))
+        choices = [
+            choice
+            for choice in filter(wanted, chooser.ranked_choices(problem, gpu))
+            if (choice.run_steps % choice.tiling.strip.steps_in(problem.layout.shape[-1]) != 0) == (runs == "shared")
+        ]
         taken.append(choices[pick % len(choices)] if choices else None)
         return planner(problem, gpu, taken[-1]) if choices else usual(problem, gpu)
 

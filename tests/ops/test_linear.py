@@ -88,8 +88,8 @@ def test_a_mean_or_a_spike_in_x_meets_weights_with_a_minimum(name, rows):
     check(x, weight, values)
 
 
-@pytest.mark.parametrize(("rows", "spike"), [(1, 2**10), (FEW, 2**14), (16, 2**14), (MANY, 2**14)])
-def test_a_spike_in_x_meets_a_code_that_its_minimum_cancels(rows, spike):
+@pytest.mark.parametrize("rows", [1, FEW, 16, MANY])
+def test_a_spike_in_x_meets_a_code_that_its_minimum_cancels(rows):
     """One row's codes are subnormal, for which a GPU's tensor cores keep fewer bits of the sum than the emulator's."""
     format = find_format("Q2_K")
     blocks = tame_weights(format, (20, 1024))[0].reshape(-1, format.block_bytes)
@@ -98,7 +98,7 @@ def test_a_spike_in_x_meets_a_code_that_its_minimum_cancels(rows, spike):
     values = reference.dequantize(blocks, format).reshape(20, 1024)
     assert not values[:, 0].any()
     x = activations((rows, 1024), "float32", scale=1)
-    x[:, 0] = 1.3 * spike
+    x[:, 0] = 1.3 * 2**14
     check(x, qdequant.Tensor(to_device(blocks), "Q2_K", (20, 1024)), values)
 
 
@@ -385,3 +385,53 @@ def test_a_skew_that_takes_a_copy_into_one_more_vector():
         check(activations((1, 24 * 256)), *weight_of("Q6_K", (16, 24 * 256)))
     assert taken
     assert all(taken)
+
+
+def folded(**wanted):
+    """Forces a folded strip, in a tiling that has those properties."""
+
+    def is_wanted(choice):
+        return choice.tiling.strip.is_folded and all(getattr(choice.tiling, key) == wanted[key] for key in wanted)
+
+    return forced("few rows, whole", wanted=is_wanted)
+
+
+@pytest.mark.parametrize("format", [format for format in FORMATS if format.block_values > 1], ids=str)
+def test_every_block_type_folds(format):
+    with folded() as taken:
+        check(activations((1, 1536)), *weight_of(format.name, (21, 1536)))
+    assert taken
+    assert all(taken)
+
+
+@each_gpu
+@pytest.mark.parametrize(("n", "offset"), [(23, 0), (24, 0), (24, 1), (24, 15)])
+@pytest.mark.parametrize(("name", "k"), [("Q4_K", 1536), ("IQ2_XXS", 2560), ("MXFP4", 512)])
+def test_folded_copies_cover_both_halves_and_stay_within_the_weight(name, k, n, offset, gpu):
+    with planned_for(gpu, multiprocessors=1), folded(warps=min(2, k // 512)) as taken:
+        check(activations((1, k)), *weight_of(name, (n, k), offset))
+    assert taken
+    assert all(taken)
+
+
+@pytest.mark.parametrize("looks_ahead", [False, True])
+def test_each_half_of_a_folded_row_has_its_own_range_and_mean(looks_ahead):
+    """The second half of `x` is far past float16's range, and its weights are as much smaller."""
+    format, half = find_format("Q4_1"), 21 * 256
+    pieces = [
+        tame_weights(format, (9, half), i, size, 2 * size)[0].reshape(9, -1) for i, size in enumerate((512, 2**-9))
+    ]
+    data = np.hstack(pieces)
+    x = (activations((1, 2 * half), "float32", scale=1) + np.repeat([1, -2], half)) * np.repeat([1, 2**18], half)
+    values = reference.dequantize(data, format).reshape(9, -1)
+    with planned_for("wgmma"), folded(looks_ahead=looks_ahead, has_one_pass=False) as taken:
+        check(x.astype(np.float32), qdequant.Tensor(to_device(data), "Q4_1"), values)
+    assert taken
+    assert all(taken)
+
+
+@pytest.mark.parametrize("k", [768, 544])
+def test_rows_that_do_not_halve_into_whole_steps_are_not_folded(k):
+    with folded() as taken:
+        check(activations((1, k)), *weight_of("Q4_0", (20, k)))
+    assert taken == [None]

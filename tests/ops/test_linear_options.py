@@ -95,6 +95,16 @@ def test_each_path_finishes_its_sums(is_gated, path, gpu):
     assert all(taken)
 
 
+def test_a_folded_strip_finishes_one_column_from_both_sums():
+    options = {"bias": activations(21, scale=30), "add": activations((1, 21), "bfloat16", scale=30)}
+    weight, other_gate = weight_of("Q5_0", (21, 1024)), weight_of("Q8_0", (21, 1024), seed=1, **SMALL)
+    with forced("few rows, whole", wanted=lambda choice: choice.tiling.strip.is_folded) as taken:
+        check(activations((1, 1024), "float32"), weight, **options)
+        check(activations((1, 1024), "float32"), weight, other_gate, **options)
+    assert taken
+    assert all(taken)
+
+
 def test_the_tallest_tiles():
     with planned_for("wgmma", multiprocessors=1), forced("tiles, whole") as taken:
         check(activations((500, 512)), weight_of("Q4_K", (120, 512)))

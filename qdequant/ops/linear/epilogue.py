@@ -30,10 +30,12 @@ class Sums(NamedTuple):
 class Epilogue:
     """Writes the one or two columns from `column` on. With `stores_pairs`, two are aligned and exist together."""
 
-    def __init__(self, finish: Finish, expert: Int, column: Int, stores_pairs: bool) -> None:
-        self._finish, self._column, self._stores_pairs = finish, column, stores_pairs
+    def __init__(self, finish: Finish, expert: Int, column: Int, stores_pairs: bool, is_folded: bool = False) -> None:
+        """With `is_folded`, an upper and a lower sum are the halves of one column's."""
+        self._finish, self._column, self._stores_pairs, self._is_folded = finish, column, stores_pairs, is_folded
         self._code = code = column.code
-        self._in_range = [column + i < code.number("n") for i in range(1 if finish.has_gate_weights else 2)]
+        columns = 1 if finish.has_gate_weights or is_folded else 2
+        self._in_range = [column + i < code.number("n") for i in range(columns)]
         if finish.bias:
             self._biases = self._load("bias", finish.bias, expert, self._in_range)
 
@@ -50,7 +52,7 @@ class Epilogue:
 
     def _results(self, sums: Sums) -> list[Float]:
         finish, exist = self._finish, self._exist(sums)
-        values = [sums.upper, sums.lower][: len(exist)]
+        values = [sums.upper + sums.lower] if self._is_folded else [sums.upper, sums.lower][: len(exist)]
         if finish.bias:
             values = [value + bias for value, bias in zip(values, self._biases, strict=True)]
         if finish.activation:

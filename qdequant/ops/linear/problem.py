@@ -1,5 +1,6 @@
 """What a product is asked to do, as far as plans and kernels depend on it."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -57,6 +58,14 @@ class Problem(NamedTuple):
         format, row_bytes = self.layout.format, self.layout.row_bytes
         has_whole_steps = row_bytes % format.bytes_of(step_values_of(format)) == 0
         return Strip(format, alignment, self.finish.has_gate_weights, has_whole_steps)
+
+    @property
+    def folded_strip(self) -> Strip | None:
+        """None unless the weight has no gate, and each half of a row is whole steps."""
+        strip, half_row = self.strip, self.layout.row_bytes // 2
+        if strip.has_gate or self.layout.row_bytes % (2 * strip.step_bytes):
+            return None
+        return dataclasses.replace(strip, row_alignment=math.gcd(strip.row_alignment, half_row), is_folded=True)
 
 
 class LinearCall(NamedTuple):

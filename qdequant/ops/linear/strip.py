@@ -5,6 +5,7 @@ Lane 4g + t works on a quarter of the columns of two rows, an upper and a lower 
                        upper row             lower row
     without a gate     2g of the weight      2g + 1 of the weight      so that their results are neighbours
     with a gate        g of the weight       g of the gate             so that they meet in one lane
+    folded             first half of g       second half of g          so that strips are half as tall
 
 Which quarter is free, as long as weights and activations agree. So a lane takes those that are cheapest to decode.
 """
@@ -38,6 +39,7 @@ class Strip:
     """Whether no row ends within a step."""
     stage_steps: int = 1
     """How many steps lie together in shared memory."""
+    is_folded: bool = False
 
     @property
     def outputs(self) -> int:
@@ -46,11 +48,15 @@ class Strip:
 
     @property
     def lane_outputs(self) -> int:
-        return 1 if self.has_gate else 2
+        return 1 if self.has_gate or self.is_folded else 2
 
     @property
     def step_values(self) -> int:
         return step_values_of(self.format)
+
+    def steps_in(self, columns: int) -> int:
+        """The steps in which it gets through so many columns."""
+        return ceil_div(columns, self.step_values * (2 if self.is_folded else 1))
 
     @property
     def step_bytes(self) -> int:

@@ -37,7 +37,14 @@ def halves_of(code: Code, strip: Strip) -> list[StripHalf]:
     upper = StripHalf(arrays[0], arrays[0], 0, 0)
     if strip.has_gate:
         return [upper, StripHalf(arrays[1], arrays[1], 0, strip.half_bytes)]
+    if strip.is_folded:
+        return [upper, StripHalf(arrays[0], arrays[0] + fold_offset(code, strip).widen(), 0, strip.half_bytes)]
     return [upper, StripHalf(arrays[0], arrays[0] + code.parameter("row_bytes"), 1, strip.half_bytes)]
+
+
+def fold_offset(code: Code, strip: Strip) -> Int:
+    """The byte of a weight row at which the strip's lower row begins."""
+    return code.number("steps") * strip.step_bytes if strip.is_folded else code.value(Int, 0)
 
 
 def own_rows(strip: Strip, starts: Sequence[Int], stage: Int | int = 0) -> list[Memory]:

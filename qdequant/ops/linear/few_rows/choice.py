@@ -10,7 +10,12 @@ from qdequant.device import HOPPER, Properties
 from qdequant.formats import BlockFormat
 from qdequant.ops.linear.few_rows import banked_book
 from qdequant.ops.linear.few_rows.estimate import estimate_time
-from qdequant.ops.linear.few_rows.tiling import WARPS_WITH_MOST_REGISTERS, RowTiling
+from qdequant.ops.linear.few_rows.tiling import (
+    WARPS_WITH_96_REGISTERS,
+    WARPS_WITH_128_REGISTERS,
+    WARPS_WITH_168_REGISTERS,
+    RowTiling,
+)
 from qdequant.ops.linear.problem import Problem
 from qdequant.ops.linear.strip import Strip
 from qdequant.sizes import ceil_div
@@ -40,16 +45,24 @@ def ranked_choices(problem: Problem, gpu: Properties) -> list[RowChoice]:
 def _choices(problem: Problem, gpu: Properties) -> Iterator[RowChoice]:
     """Each tiling and grid with its estimate. Picks of experts, and plain types, go a row at a time."""
     strip, (n, k) = problem.strip, problem.layout.shape[-2:]
-    is_single = problem.rows == 1 or problem.routing or not isinstance(strip.format, BlockFormat)
+    has_codes, steps = isinstance(strip.format, BlockFormat), strip.steps_in(k)
+    is_single = problem.rows == 1 or problem.routing or not has_codes
     heights = (1,) if is_single else (8,) if problem.rows <= 8 else (8, 16)
-    steps, strips = ceil_div(k, strip.step_values), ceil_div(n, strip.outputs)
-    may_split = not problem.routing and steps > _WARPS[0] and strips < _MAX_SPLIT_STRIPS * gpu.multiprocessors
-    lengths = {ceil_div(steps, runs) for runs in _RUNS} if may_split else {steps}
+    is_uneven = not problem.routing and ceil_div(n, strip.outputs) < _MAX_SPLIT_STRIPS * gpu.multiprocessors
+    lengths = {ceil_div(steps, runs) for runs in _RUNS} if is_uneven and steps > _WARPS[0] else {steps}
+    for height, run_steps in itertools.product(heights, lengths):
+        yield from _choices_of(problem, gpu, strip, height, run_steps)
+    if problem.rows == 1 and has_codes and is_uneven and (folded := problem.folded_strip):
+        yield from _choices_of(problem, gpu, folded, 1, folded.steps_in(k))
+
+
+def _choices_of(problem: Problem, gpu: Properties, strip: Strip, height: int, run_steps: int) -> Iterator[RowChoice]:
+    n, k = problem.layout.shape[-2:]
+    strips, runs = ceil_div(n, strip.outputs), ceil_div(strip.steps_in(k), run_steps)
+    copies = ceil_div(problem.rows, height) * runs
     # A pick's blocks are too brief to pay for the tables.
-    may_bank = not problem.routing and 0 < banked_book.nbytes(strip.format) <= gpu.shared_bytes_per_block // 2
-    for height, run_steps, is_banked in itertools.product(heights, lengths, {False, may_bank}):
-        runs = ceil_div(steps, run_steps)
-        copies = ceil_div(problem.rows, height) * runs
+    may_bank = not problem.routing and 0 < banked_book.nbytes(strip.format) <= gpu.shared_bytes_per_block * 3 // 4
+    for is_banked in {False, may_bank}:
         for tiling, most_strips in _tilings(strip, height, run_steps, runs > 1, is_banked, gpu):
             for blocks in _block_counts(tiling, gpu, ceil_div(strips, most_strips), strips, copies):
                 yield RowChoice(estimate_time(problem, gpu, tiling, blocks, run_steps), tiling, blocks, run_steps)
@@ -63,7 +76,7 @@ def _tilings(
     found = []
     for warps in dict.fromkeys(min(steps, warps) for warps in _WARPS):
         staged, has_one_pass = dataclasses.replace(strip, stage_steps=warps), warps == steps
-        is_simple = has_one_pass and strip.has_whole_steps and not is_split
+        is_simple = (has_one_pass or height == 1) and strip.has_whole_steps and not is_split
         most_blocks = _resident_warps(height, is_simple, gpu) // (warps + 1)
         for stages in _STAGES:
             counts = range(most_blocks, 0, -1)
@@ -78,10 +91,10 @@ def _room_for_strips(tiling: RowTiling, gpu: Properties) -> int:
 
 
 def _resident_warps(height: int, is_simple: bool, gpu: Properties) -> int:
-    """The warps that a multiprocessor's registers hold with no spills: at 168, 96 or 128 for each thread."""
+    """The warps that a multiprocessor's registers hold with no spills."""
     if height > 8:
-        return WARPS_WITH_MOST_REGISTERS
-    return 20 if is_simple and gpu.compute_capability == HOPPER else 16
+        return WARPS_WITH_168_REGISTERS
+    return WARPS_WITH_96_REGISTERS if is_simple and gpu.compute_capability == HOPPER else WARPS_WITH_128_REGISTERS
 
 
 def _block_counts(tiling: RowTiling, gpu: Properties, fewest: int, strips: int, copies: int) -> Iterator[int]:

@@ -43,7 +43,7 @@ _COMPUTING_NEVER_HIDDEN = 0.05
 def estimate_time(problem: Problem, gpu: Properties, tiling: RowTiling, blocks: int, run_steps: int) -> float:
     """The product's time, where `blocks` are those for each group and run."""
     (n, k), strip, groups = problem.layout.shape[-2:], tiling.strip, ceil_div(problem.rows, tiling.height)
-    runs, strips = ceil_div(ceil_div(k, strip.step_values), run_steps), ceil_div(ceil_div(n, strip.outputs), blocks)
+    runs, strips = ceil_div(strip.steps_in(k), run_steps), ceil_div(ceil_div(n, strip.outputs), blocks)
     computing = _computing_time(tiling, gpu, run_steps, strips, blocks * groups * runs, bool(problem.routing))
     reading = _reading_time(tiling, n * problem.layout.row_bytes * (1 if problem.routing else groups))
     time = max(computing, reading + computing * _COMPUTING_NEVER_HIDDEN)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from qdequant.ops.linear.strip import HALF_ROWS, Strip, lane
-from qdequant.ops.linear.weights import StripPosition, aligned, array_bytes, halves_of
+from qdequant.ops.linear.weights import StripPosition, aligned, array_bytes, fold_offset, halves_of
 from qdequant.ptx import LANES, VECTOR_BYTES, Int, Long, Predicate, Target
 from qdequant.ptx.pipeline import Barrier, copy_vector, prefetch_to_l2, wait_for_previous_kernel
 
@@ -63,7 +63,7 @@ def _common_size(strip: Strip, position: StripPosition, steps: Int) -> tuple[Int
     nbytes = (longest + (VECTOR_BYTES - 1)) // VECTOR_BYTES * VECTOR_BYTES
     is_inner = position.first_output + (strip.outputs - 1) < code.number("n")
     if not is_aligned:
-        end = first + code.number("row_bytes").times(strip.outputs - 1) + nbytes.widen()
+        end = first + code.number("row_bytes").times(strip.outputs - 1) + (fold_offset(code, strip) + nbytes).widen()
         is_inner &= (first >= VECTOR_BYTES) & (end < array_bytes(code))
     return nbytes, is_inner
 
@@ -104,7 +104,8 @@ def _copy_together(strip: Strip, to: Int, source: Long, nbytes: Int) -> None:
 def _piece(strip: Strip, position: StripPosition, steps: Int, row: Int) -> _Piece:
     """The piece of one of the strip's rows, which are counted with the upper ones first."""
     code, (upper, lower) = row.code, halves_of(row.code, strip)
-    is_upper, row_bytes, skipped = row < HALF_ROWS, code.number("row_bytes"), position.step * strip.step_bytes
+    is_upper, row_bytes = row < HALF_ROWS, code.number("row_bytes")
+    skipped = position.step * strip.step_bytes + row // HALF_ROWS * fold_offset(code, strip)
     number = row % HALF_ROWS * strip.lane_outputs + row // HALF_ROWS * lower.first_row
     array = is_upper.select(upper.array, lower.array)
     start = array + number.times(row_bytes) + position.first_byte + skipped.widen()

@@ -12,7 +12,7 @@ from qdequant.ops.linear.epilogue import PAIR_BYTES, Epilogue, Sums
 from qdequant.ops.linear.few_rows import fetch
 from qdequant.ops.linear.few_rows.banked_book import BankedBook
 from qdequant.ops.linear.few_rows.factored import FactoredProduct
-from qdequant.ops.linear.few_rows.one_row import CodeProduct, PlainProduct
+from qdequant.ops.linear.few_rows.one_row import CodeProduct, PlainProduct, steps_of_halves
 from qdequant.ops.linear.few_rows.several_rows import DecodedProduct
 from qdequant.ops.linear.few_rows.step import LookAhead, Rows, StepProduct
 from qdequant.ops.linear.few_rows.tiling import RowTiling
@@ -121,7 +121,9 @@ class _RowKernelWriter:
         first_step, staging = self._first_step + own, self._shared + tiling.x_offset + own * tiling.staging_bytes
         blocks = strip.format if isinstance(strip.format, BlockFormat) else None
         if tiling.height == 1:
-            return (CodeProduct if blocks else PlainProduct)(strip, x, first_step, staging, book)
+            steps = steps_of_halves(strip, first_step) if tiling.looks_ahead else []
+            ahead = [LookAhead(strip, x, step) for step in steps]
+            return (CodeProduct if blocks else PlainProduct)(strip, x, ahead, staging, book)
         ahead = [LookAhead(strip, x, first_step, row) for row in range(tiling.height) if tiling.looks_ahead]
         several = FactoredProduct if blocks and blocks.has_factors else DecodedProduct
         return several(strip, tiling.height, x, ahead, staging, book)
@@ -147,7 +149,7 @@ class _RowKernelWriter:
             if finish is None:
                 merge.leave_sums(code.special("ctaid.z"), column // strip.lane_outputs, [sums])
             else:
-                Epilogue(finish, expert.matrix, column, stores_pairs=False).write([sums])
+                Epilogue(finish, expert.matrix, column, stores_pairs=False, is_folded=strip.is_folded).write([sums])
 
     def _add_up(self, pair: Int) -> list[Float]:
         """Adds a pair's sums over the warps, in a fixed order. In a short last run, some had no step."""

@@ -13,7 +13,7 @@ from qdequant.sizes import ceil_div
 
 def plan_few_rows(problem: Problem, gpu: Properties, choice: RowChoice) -> ProductPlan:
     (n, k), (_, tiling, blocks, run_steps), routing = problem.layout.shape[-2:], choice, problem.routing
-    strips, steps = ceil_div(n, tiling.strip.outputs), ceil_div(k, tiling.strip.step_values)
+    strips, steps = ceil_div(n, tiling.strip.outputs), tiling.strip.steps_in(k)
     grid = blocks, ceil_div(problem.rows, tiling.height), ceil_div(steps, run_steps)
     fewest, longer = divmod(strips, blocks)
     stages = ceil_div(strips, blocks) * ceil_div(run_steps, tiling.warps)

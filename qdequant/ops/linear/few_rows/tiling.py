@@ -15,15 +15,14 @@ from dataclasses import dataclass
 
 from qdequant.ops import code_book
 from qdequant.ops.linear.epilogue import PAIR_BYTES
-from qdequant.ops.linear.few_rows import banked_book, several_rows
+from qdequant.ops.linear.few_rows import banked_book, one_row, several_rows
 from qdequant.ops.linear.halves import MMA_ROWS
 from qdequant.ops.linear.strip import HALF_ROWS, Strip
 from qdequant.ptx import LANES
 from qdequant.ptx.pipeline import Ring
 
-_ONE_ROW_STAGING_BYTES = 512
-WARPS_WITH_MOST_REGISTERS = 12
-"""The most warps on a multiprocessor that leave each thread 168 registers."""
+WARPS_WITH_168_REGISTERS, WARPS_WITH_128_REGISTERS, WARPS_WITH_96_REGISTERS = 12, 16, 20
+"""The most warps on a multiprocessor that leave each thread so many."""
 
 
 @dataclass(frozen=True)
@@ -48,17 +47,24 @@ class RowTiling:
         return (self.warps + 1) * LANES
 
     @property
+    def resident_warps(self) -> int:
+        return self.resident_blocks * (self.warps + 1)
+
+    @property
     def has_most_registers(self) -> bool:
-        return self.resident_blocks * (self.warps + 1) <= WARPS_WITH_MOST_REGISTERS
+        return self.resident_warps <= WARPS_WITH_168_REGISTERS
 
     @property
     def looks_ahead(self) -> bool:
-        """Whether several rows' next step of `x` is on its way during a pass. One row's always is."""
-        return self.height == MMA_ROWS and self.has_most_registers and not self.has_one_pass
+        """Whether the next step of `x` is on its way during a pass, in registers that are to spare."""
+        most_warps = {1: WARPS_WITH_128_REGISTERS, MMA_ROWS: WARPS_WITH_168_REGISTERS}.get(self.height, 0)
+        return self.resident_warps <= most_warps and not self.has_one_pass
 
     @property
     def staging_bytes(self) -> int:
-        return _ONE_ROW_STAGING_BYTES if self.height == 1 else several_rows.STAGING_BYTES
+        if self.height > 1:
+            return several_rows.STAGING_BYTES
+        return one_row.STAGING_BYTES * (2 if self.strip.is_folded else 1)
 
     @property
     def strip_pairs(self) -> int:
