@@ -11,3 +11,8 @@ DEVICE void take_turn() {
 
 // Only a hint, so it may come before `take_turn`.
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Likewise, for whole vectors. It came with sm_90, as dependent launch did.
+DEVICE void prefetch_in_bulk(const void* start, u32 bytes) {
+    if constexpr (IS_DEPENDENT) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+}

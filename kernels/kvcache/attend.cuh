@@ -9,6 +9,7 @@
 
 // In positions. A merge costs as much as several steps, and hardly more for having more parts.
 constexpr int SHORTEST_SPLIT = 512, SHORTEST_PART = PREFILLS ? 256 : 128;
+constexpr int PREFETCHED_TILES = 8;
 
 template <typename Loop>
 struct SharedStorage {
@@ -25,8 +26,17 @@ struct SharedStorage {
     }
 };
 
+// In a model, the kernel ahead is a short `append` that leaves memory idle. The parts share out the first tiles.
+DEVICE void prefetch_first_tiles(const BlockTask& task) {
+    if constexpr (IS_DEPENDENT && !PREFILLS) {
+        const int position = (task.view.old_begin / TILE + int(threadIdx.x) * task.parts + task.part) * TILE;
+        if (threadIdx.x >= PREFETCHED_TILES || position >= task.view.old_end) return;
+        prefetch_in_bulk(task.head.old_tile<Keys>(task.page_at(position), position), PagePair::BYTES);
+    }
+}
+
 // Calls `visit(task)` if the block has one. The look-ups overlap with the kernel ahead.
-template <typename Visit>
+template <bool READS_TILES, typename Visit>
 DEVICE void with_task(const AttendParameters& given, Visit visit) {
     if (header().spill) take_turn();
     const u32 group_size = given.group_size, span = given.first_span + blockIdx.z;
@@ -50,10 +60,12 @@ DEVICE void with_task(const AttendParameters& given, Visit visit) {
     const int length = view.end - view.begin;
     const int parts = length < SHORTEST_SPLIT ? 1 : min(min(work.parts, given.max_parts), length / SHORTEST_PART);
     if (work.part >= parts) return;
-    take_turn();
     const EpilogueArgs epilogue = {columns, Scoring::of(given.scale, given.softcap), work.part, parts, work.first_part};
     const CachedHead head(given.memory, section.overflow, entry.slot, work.head);
-    visit(BlockTask{epilogue, given, entry, head, work.head, view});
+    const BlockTask task = {epilogue, given, entry, head, work.head, view};
+    if constexpr (READS_TILES) prefetch_first_tiles(task);
+    take_turn();
+    visit(task);
 }
 
 DEVICE Partial* published_parts(const AttendParameters& given, const EpilogueArgs& epilogue) {
@@ -73,7 +85,7 @@ DEVICE void finish(const AttendParameters& given, const EpilogueArgs epilogue, S
 
 template <typename Loop>
 DEVICE void attend_with(const AttendParameters& given) {
-    with_task(given, [&](const BlockTask& task) {
+    with_task<true>(given, [&](const BlockTask& task) {
         __shared__ EpilogueArgs epilogue;  // the loop has no registers to keep it in
         if (threadIdx.x == 0) epilogue = task;
         SharedStorage<Loop>& shared = SharedStorage<Loop>::of_block();
@@ -89,7 +101,7 @@ DEVICE void attend_with(const AttendParameters& given) {
 // A second launch on the same grid, for results too wide for one block to merge. Each part's block takes some columns.
 template <typename Loop>
 DEVICE void merge_apart(const AttendParameters& given) {
-    with_task(given, [&](BlockTask task) {
+    with_task<false>(given, [&](BlockTask task) {
         const int share = (task.columns.count + task.parts - 1) / task.parts, first = task.part * share;
         if (task.parts == 1 || first >= task.columns.count) return;
         task.columns.first += first;
