@@ -77,6 +77,12 @@ class UnalignedSharedMemory(Memory):
         is_lone_half = size == alignment == 2 and offset.register is None
         if alignment >= WORD_BYTES or is_lone_half:
             return super().read(start, offset, size)
+        # Where lanes are only one or two bytes apart, the rest of a word is of no use to a lane.
+        if offset.alignment == size == 1:
+            return super().read(start, offset, size)
+        if offset.alignment == alignment == 2 and at.constant % 2 + size <= 2:
+            (half,) = self._load(address, at.constant - at.constant % 2, 2)
+            return half if size == 2 else half.byte(at.constant % 2)
         assert isinstance(address, Int)
         # Words are counted from the field's start, so that none of its items lies across two.
         address += start.constant % WORD_BYTES

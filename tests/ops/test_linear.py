@@ -435,3 +435,10 @@ def test_rows_that_do_not_halve_into_whole_steps_are_not_folded(k):
     with folded() as taken:
         check(activations((1, k)), *weight_of("Q4_0", (20, k)))
     assert taken == [None]
+
+
+@pytest.mark.parametrize("offset", [0, 1, 2, 4, 8])
+@pytest.mark.parametrize("name", ["Q2_K", "Q6_K", "IQ1_S", "IQ2_XS", "IQ2_S", "IQ3_S", "NVFP4"])
+def test_fields_of_which_a_lane_has_one_or_two_bytes_at_any_alignment(name, offset):
+    for k in 768, 2048:  # neighbouring rows with different skews, and with one
+        check(activations((1, k)), *weight_of(name, (18, k), offset))

@@ -1,6 +1,5 @@
 """What a product is asked to do, as far as plans and kernels depend on it."""
 
-import dataclasses
 import math
 from typing import NamedTuple
 
@@ -54,18 +53,24 @@ class Problem(NamedTuple):
 
     @property
     def strip(self) -> Strip:
-        alignment = math.gcd(self.skew, self.layout.row_bytes, VECTOR_BYTES)
-        format, row_bytes = self.layout.format, self.layout.row_bytes
-        has_whole_steps = row_bytes % format.bytes_of(step_values_of(format)) == 0
-        return Strip(format, alignment, self.finish.has_gate_weights, has_whole_steps)
+        return self._strip(is_folded=False)
 
     @property
     def folded_strip(self) -> Strip | None:
         """None unless the weight has no gate, and each half of a row is whole steps."""
-        strip, half_row = self.strip, self.layout.row_bytes // 2
-        if strip.has_gate or self.layout.row_bytes % (2 * strip.step_bytes):
-            return None
-        return dataclasses.replace(strip, row_alignment=math.gcd(strip.row_alignment, half_row), is_folded=True)
+        has_halves = self.layout.row_bytes % (2 * self.strip.step_bytes) == 0
+        return self._strip(is_folded=True) if has_halves and not self.finish.has_gate_weights else None
+
+    def _strip(self, is_folded: bool) -> Strip:
+        format, row_bytes, has_gate = self.layout.format, self.layout.row_bytes, self.finish.has_gate_weights
+        return Strip(
+            format,
+            row_alignment=math.gcd(self.skew, row_bytes // 2 if is_folded else row_bytes, VECTOR_BYTES),
+            has_gate=has_gate,
+            has_whole_steps=row_bytes % format.bytes_of(step_values_of(format)) == 0,
+            has_one_skew=row_bytes * (1 if has_gate or is_folded else 2) % VECTOR_BYTES == 0,
+            is_folded=is_folded,
+        )
 
 
 class LinearCall(NamedTuple):

@@ -27,16 +27,21 @@ _BLOCK_STEP, _PLAIN_STEP = 256, 64
 # Pairs of position bits that cut a step in four.
 _BLOCK_QUARTERINGS = ((64, 128), (16, 128), (32, 64), (16, 32))
 _PLAIN_QUARTERING = (16, 32)
+# Look-ups keep shared memory busy, so their types take the quartering whose lanes meet least often in its banks. Rows
+# with one skew all begin in a bank that is a multiple of four, and then a row's lanes must not be whole vectors apart.
+_LOOK_UP_QUARTERINGS = {True: (32, 64), False: (64, 128)}
 
 
 @dataclass(frozen=True)
 class Strip:
     format: Format
     row_alignment: int
-    """The alignment of every weight row's address."""
+    """The alignment of the address of each of its rows."""
     has_gate: bool
     has_whole_steps: bool
     """Whether no row ends within a step."""
+    has_one_skew: bool
+    """Whether the upper rows lie whole vectors apart, and so do the lower ones."""
     stage_steps: int = 1
     """How many steps lie together in shared memory."""
     is_folded: bool = False
@@ -50,7 +55,7 @@ class Strip:
     def lane_outputs(self) -> int:
         return 1 if self.has_gate or self.is_folded else 2
 
-    @property
+    @functools.cached_property
     def step_values(self) -> int:
         return step_values_of(self.format)
 
@@ -58,7 +63,7 @@ class Strip:
         """The steps in which it gets through so many columns."""
         return ceil_div(columns, self.step_values * (2 if self.is_folded else 1))
 
-    @property
+    @functools.cached_property
     def step_bytes(self) -> int:
         return self.format.bytes_of(self.step_values)
 
@@ -89,7 +94,7 @@ class Strip:
     def half_bytes(self) -> int:
         return HALF_ROWS * self.pitch
 
-    @property
+    @functools.cached_property
     def stage_bytes(self) -> int:
         """The size of a stage, with room for reads past the end."""
         return 2 * self.half_bytes + VECTOR_BYTES
@@ -97,12 +102,20 @@ class Strip:
     @property
     def pairing(self) -> tuple[int, ...]:
         """The order in which a run's four values are paired up for the tensor cores."""
-        return _pairing(self.format, self.alignment)
+        return _pairing(self.format, self.alignment, self.quartering)
 
     @property
     def quartering(self) -> tuple[int, int]:
         """The bits of a column's number that say which of a row's lanes decodes it."""
+        if self.format.signs_per_run:
+            return _LOOK_UP_QUARTERINGS[self.has_one_skew]
         return _cheapest_quartering(self.format, self.alignment)
+
+    @functools.cached_property
+    def decoding_instructions(self) -> int:
+        """Those in PTX for a lane's codes of one row's step, or 0 for a plain type."""
+        format = self.format
+        return _count_instructions(format, self.alignment, self.quartering) if isinstance(format, BlockFormat) else 0
 
     def positions(self, code: Code) -> list[Index]:
         """The first column, within a step, of each run of four that this lane decodes."""
@@ -148,23 +161,25 @@ def _cheapest_quartering(format: Format, alignment: int) -> tuple[int, int]:
     if not isinstance(format, BlockFormat):
         return _PLAIN_QUARTERING
 
-    def instructions(quartering: tuple[int, int]) -> int:
-        code = Code()
-        positions = _positions(code, _BLOCK_STEP, quartering)
-        for _ in range(2):  # the second row reuses what depends on the positions alone, as every step does
-            before, memory = len(code), UnalignedSharedMemory(code.register(Int), alignment)
-            for at in positions:
-                format.codes(memory, CodeBook(memory), at)
-        return len(code) - before
-
-    return min(_BLOCK_QUARTERINGS, key=instructions)
+    return min(_BLOCK_QUARTERINGS, key=functools.partial(_count_instructions, format, alignment))
 
 
 @functools.cache
-def _pairing(format: Format, alignment: int) -> tuple[int, ...]:
+def _count_instructions(format: BlockFormat, alignment: int, quartering: tuple[int, int]) -> int:
+    code = Code()
+    positions = _positions(code, _BLOCK_STEP, quartering)
+    for _ in range(2):  # the second row reuses what depends on the positions alone, as every step does
+        before, memory = len(code), UnalignedSharedMemory(code.register(Int), alignment)
+        for at in positions:
+            format.codes(memory, CodeBook(memory), at)
+    return len(code) - before
+
+
+@functools.cache
+def _pairing(format: Format, alignment: int, quartering: tuple[int, int]) -> tuple[int, ...]:
     if not isinstance(format, BlockFormat):
         return tuple(range(QUAD))
     code = Code()
     memory = UnalignedSharedMemory(code.register(Int), alignment)
-    first = _positions(code, _BLOCK_STEP, _cheapest_quartering(format, alignment))[0]
+    first = _positions(code, _BLOCK_STEP, quartering)[0]
     return format.codes(memory, CodeBook(memory), first).word.paired_bytes

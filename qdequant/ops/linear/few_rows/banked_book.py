@@ -5,7 +5,7 @@ A row spans all banks once, and repeats one entry. Each lane reads only its own 
     row e           | entry e for lane 0 | entry e for lane 1 | ...     32 copies of 4 bytes, or 16 of 8
     row entries + s | signs s for lane 0 | signs s for lane 1 | ...     16 copies of 8 bytes, one to each value
 
-A warp reads 8 bytes a lane in two halves, so lanes i and i + 16 can share a copy. A long book has shorter rows.
+A warp reads 8 bytes a lane in two halves, so lanes i and i + 16 can share a copy.
 """
 
 from collections.abc import Sequence
@@ -17,19 +17,17 @@ from qdequant.ops.linear.strip import lane
 from qdequant.ptx import LANES, VECTOR_BYTES, WORD_BYTES, Index, Int, Memory, bit_fields
 
 _ROW_BYTES = LANES * WORD_BYTES
-_MAX_BOOK_BYTES = 1 << 16
 _RUN_VALUES = 8
 
 
 class _Table(NamedTuple):
     offset: int
     rows: int
-    pitch: int
     entry_bytes: int
 
     @property
     def end(self) -> int:
-        return self.offset + self.rows * self.pitch
+        return self.offset + self.rows * _ROW_BYTES
 
 
 def nbytes(format: Format) -> int:
@@ -42,7 +40,7 @@ class BankedBook(CodeBook):
         """Has the block's first `threads` write the tables at `target`, and wait for each other."""
         super().__init__(Memory("shared", target, VECTOR_BYTES))
         code, self._target, (self._book, self._signs) = self.code, target, _tables(format)
-        self._columns = {table: (lane(code) * table.entry_bytes % table.pitch).kept() for table in _tables(format)}
+        self._columns = {table: (lane(code) * table.entry_bytes % _ROW_BYTES).kept() for table in _tables(format)}
         # The signs are written while all of the book's loads are on their way.
         entries, size, source = self._book.rows, self._book.entry_bytes, code_book.address(code)
         numbers = [code.special("tid.x") + first for first in range(0, entries, threads)]
@@ -64,7 +62,7 @@ class BankedBook(CodeBook):
 
     def _read(self, table: _Table, row: Int, at: Index) -> Int:
         assert at.alignment >= _RUN_VALUES  # a lane decodes whole runs
-        address = self._target + bit_fields.table_offset(row, table.pitch, self._columns[table])
+        address = self._target + bit_fields.table_offset(row, _ROW_BYTES, self._columns[table])
         words = self.code.load("shared", address, table.offset, table.entry_bytes, is_fixed=True)
         return words[at.constant % table.entry_bytes // WORD_BYTES]
 
@@ -78,14 +76,13 @@ class BankedBook(CodeBook):
 
     def _write_row(self, table: _Table, row: Int, words: Sequence[Int]) -> None:
         """Neighbouring lanes begin at different vectors, and so in different banks."""
-        start, vector = self._target + table.offset + row * table.pitch, [*words] * (VECTOR_BYTES // table.entry_bytes)
-        first = lane(self.code) * VECTOR_BYTES % table.pitch
-        for at in range(0, table.pitch, VECTOR_BYTES):
+        start, vector = self._target + table.offset + row * _ROW_BYTES, [*words] * (VECTOR_BYTES // table.entry_bytes)
+        first = lane(self.code) * VECTOR_BYTES % _ROW_BYTES
+        for at in range(0, _ROW_BYTES, VECTOR_BYTES):
             self.code.store("shared", start + (first ^ at), vector, VECTOR_BYTES)
 
 
 def _tables(format: Format) -> tuple[_Table, _Table]:
     assert format.code_book is not None
-    entries, entry_bytes = format.code_book.shape
-    book = _Table(0, entries, min(_ROW_BYTES, _MAX_BOOK_BYTES // entries), entry_bytes)
-    return book, _Table(book.end, 1 << format.signs_per_run, _ROW_BYTES, _RUN_VALUES)
+    book = _Table(0, *format.code_book.shape)
+    return book, _Table(book.end, 1 << format.signs_per_run, _RUN_VALUES)

@@ -20,11 +20,12 @@ from qdequant.ops.linear.problem import Problem
 from qdequant.ops.linear.strip import Strip
 from qdequant.sizes import ceil_div
 
-_WARPS = (16, 12, 8, 4, 2, 1)
-"""The warps that may multiply in a block. Multiples of four load a multiprocessor's schedulers evenly."""
+_WARPS = (19, 16, 12, 8, 4, 2, 1)
+"""The warps that may multiply in a block. Multiples of four load the schedulers evenly, and 19 is the most that fit."""
 _STAGES = (3, 2)
 _WAVES_TRIED, _RESIDENCIES_TRIED = 4, 2
 _RUNS = (1, 2, 3, 4, 6, 8)
+_MAX_UNSPLIT_STEPS = 16
 _MAX_SPLIT_STRIPS = 8
 """From this many strips for each multiprocessor on, the load is even enough without splitting their steps."""
 
@@ -49,7 +50,7 @@ def _choices(problem: Problem, gpu: Properties) -> Iterator[RowChoice]:
     is_single = problem.rows == 1 or problem.routing or not has_codes
     heights = (1,) if is_single else (8,) if problem.rows <= 8 else (8, 16)
     is_uneven = not problem.routing and ceil_div(n, strip.outputs) < _MAX_SPLIT_STRIPS * gpu.multiprocessors
-    lengths = {ceil_div(steps, runs) for runs in _RUNS} if is_uneven and steps > _WARPS[0] else {steps}
+    lengths = {ceil_div(steps, runs) for runs in _RUNS} if is_uneven and steps > _MAX_UNSPLIT_STEPS else {steps}
     for height, run_steps in itertools.product(heights, lengths):
         yield from _choices_of(problem, gpu, strip, height, run_steps)
     if problem.rows == 1 and has_codes and is_uneven and (folded := problem.folded_strip):

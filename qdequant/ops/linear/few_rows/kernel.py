@@ -112,7 +112,8 @@ class _RowKernelWriter:
                 starts_of = self._row_starts(expert, first_step)
                 with code.repeat(self._strips) as number:
                     stage = self._ring.acquire()
-                    sums = product.multiply(own_rows(strip, starts_of(number), stage * strip.stage_bytes))
+                    offset = (stage * strip.stage_bytes).uniform()  # which loads then add for nothing
+                    sums = product.multiply(own_rows(strip, starts_of(number), offset))
                     self._ring.release(stage)
                     product.accumulate(sums, own_sums + number * tiling.strip_sums_bytes, is_later_pass)
 
