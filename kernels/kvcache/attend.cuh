@@ -28,11 +28,9 @@ struct SharedStorage {
 
 // In a model, the kernel ahead is a short `append` that leaves memory idle. The parts share out the first tiles.
 DEVICE void prefetch_first_tiles(const BlockTask& task) {
-    if constexpr (IS_DEPENDENT && !PREFILLS) {
-        const int position = (task.view.old_begin / TILE + int(threadIdx.x) * task.parts + task.part) * TILE;
-        if (threadIdx.x >= PREFETCHED_TILES || position >= task.view.old_end) return;
-        prefetch_in_bulk(task.head.old_tile<Keys>(task.page_at(position), position), PagePair::BYTES);
-    }
+    const int position = (task.view.old_begin / TILE + int(threadIdx.x) * task.parts + task.part) * TILE;
+    if (PREFILLS || threadIdx.x >= PREFETCHED_TILES || position >= task.view.old_end) return;
+    prefetch_in_bulk(task.head.old_tile<Keys>(task.page_at(position), position), PagePair::BYTES);
 }
 
 // Calls `visit(task)` if the block has one. The look-ups overlap with the kernel ahead.

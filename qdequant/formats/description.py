@@ -45,8 +45,8 @@ class Factors(NamedTuple):
 class Codes(NamedTuple):
     """Four values, each `scale * (code - zero) + offset`.
 
-    The codes are unsigned, and below 128 unless `zero` is 128. A float32 holds `scale * (code - zero)` exactly
-    wherever there is an offset, so fusing the sum changes no bit.
+    The codes are unsigned, and below 128 unless `zero` is 128. Wherever there is an offset, they have at most
+    `OFFSET_CODE_BITS` and no `zero`, and a float32 holds `scale * code` exactly, so fusing the sum changes no bit.
     """
 
     word: Int

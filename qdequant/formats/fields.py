@@ -113,9 +113,10 @@ def spread_pairs(byte: Int) -> Int:
 
 
 def joined_bytes(low: Int, high: Int, number: Index) -> Int:
-    """Byte `number` of `low`, with that of `high` above it. That one's top bit is clear."""
+    """Byte `number` of `low`, with that of `high` above it. All of `high`'s bytes are under 128."""
     joined = low.permute(high, (number * 0x11 + 0xCC40).value)
     if number.register is not None:
         return joined
+    # A table's offset can be had from a word of two, which spares an instruction for every other one.
     with_neighbour = low.permute(high, number.constant // 2 * 0x2222 + 0x5140)
     return with_neighbour.note_as_origin(joined, number.constant % 2 * 16, 16)

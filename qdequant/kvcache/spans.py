@@ -8,7 +8,7 @@ MAX_PARTS = 64
 
 _FINE_WAVES = 2  # as many as are resident at once
 _EVEN_ENOUGH = 1.2
-_WAVE_POSITIONS = 400  # a second wave starts and merges for as long as a block takes for so many
+_WAVE_POSITIONS = 400  # the fixed cost of a second wave, as the positions that a block reads in that time
 _SPANS_TO_SPARE = 8  # with this many to a sequence, rounding its share down costs little
 
 
@@ -30,7 +30,7 @@ class Splitter:
     def split(self, lengths: dict[int, int]) -> list[tuple[int, int, int]]:
         """(key, part, parts) for each span. The longest sequences come first, and so those that are split.
 
-        One wave has the least to merge, and is taken if its spans come out even. Otherwise the GPU balances finer ones.
+        One wave has the least to merge, and is taken if its spans are even or short. Else the GPU balances finer ones.
         """
         keys = sorted(lengths, key=lengths.__getitem__, reverse=True)
         falling = [lengths[key] for key in keys]

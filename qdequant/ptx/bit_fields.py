@@ -20,13 +20,14 @@ def table_offset(row: Int, pitch: int, column: Int) -> Int:
     word, start, width, _ = origin
     if width == 8 and start % 8 == 0:
         return row.code.compute(Int, "dp4a.u32.u32", f"{word}, {pitch << start:#x}, {column}")
-    if _is_from_a_half(row) and pitch >= 1 << start % 8:  # one mask then serves the other half's field too
-        fields = word if width == 16 else word & ((1 << width) - 1 << start % 16) * BOTH_HALVES
-        if start % 16 == 0:
-            return row.code.compute(Int, "dp2a.lo.u32.u32", f"{fields}, {pitch << start // 2:#x}, {column}")
-        if start % 8 + width <= 8:
-            factors = pitch >> start % 8 << start // 8 * 8
-            return row.code.compute(Int, "dp4a.u32.u32", f"{fields}, {factors:#x}, {column}")
+    if _is_from_a_half(row):
+        (half, bit_in_half), (byte, bit_in_byte) = divmod(start, 16), divmod(start, 8)
+        # One mask serves the same field of the word's other half too.
+        fields = word if width == 16 else word & (((1 << width) - 1) << bit_in_half) * BOTH_HALVES
+        if bit_in_half == 0:
+            return row.code.compute(Int, "dp2a.lo.u32.u32", f"{fields}, {pitch << (8 * half):#x}, {column}")
+        if bit_in_byte + width <= 8 and (factor := pitch >> bit_in_byte):
+            return row.code.compute(Int, "dp4a.u32.u32", f"{fields}, {factor << (8 * byte):#x}, {column}")
     shift = start - (pitch.bit_length() - 1)
     moved, mask = word >> shift if shift > 0 else word << -shift, ((1 << width) - 1) * pitch
     return (moved & mask) | column
@@ -45,12 +46,14 @@ def at_top_of_bytes(field: Int, most_bits: int) -> Multiple:
     """Moves the number in each byte up by as many bits as it is known not to need."""
     origin = field.code.origins.get(field.name)
     if origin is None or not origin.in_each_byte:
-        return Multiple(field << 8 - most_bits, 1 << 8 - most_bits)
+        return Multiple(field << (8 - most_bits), 1 << (8 - most_bits))
     spare = 8 - origin.width
-    return Multiple(origin.word << spare - origin.start & (0xFF >> spare << spare) * 0x01010101, 1 << spare)
+    top_bits = (((1 << origin.width) - 1) << spare) * 0x01010101
+    return Multiple((origin.word << (spare - origin.start)) & top_bits, 1 << spare)
 
 
 def _is_from_a_half(field: Int) -> bool:
+    """Whether it is one of two 16-bit items in a word, or some bits of one."""
     origin = field.code.origins.get(field.name)
     return origin is not None and ((origin.width, origin.start % 16) == (16, 0) or _is_from_a_half(origin.word))
 

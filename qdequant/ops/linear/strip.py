@@ -1,13 +1,13 @@
-"""A strip is the 16 weight rows of one `mma`, and a step is as many of their columns as a warp decodes at once.
+"""A strip is the 16 rows of weights in one `mma`, and a step is as many of their columns as a warp decodes at once.
 
 Lane 4g + t works on a quarter of the columns of two rows, an upper and a lower one:
 
                        upper row             lower row
     without a gate     2g of the weight      2g + 1 of the weight      so that their results are neighbours
     with a gate        g of the weight       g of the gate             so that they meet in one lane
-    folded             first half of g       second half of g          so that strips are half as tall
+    folded             first half of g       second half of g          so that they share out more evenly
 
-Which quarter is free, as long as weights and activations agree. So a lane takes those that are cheapest to decode.
+Which quarter is free, as long as weights and activations agree. So a lane takes the cheapest to read and decode.
 """
 
 import functools

@@ -20,14 +20,15 @@ from qdequant.ops.linear.problem import Problem
 from qdequant.ops.linear.strip import Strip
 from qdequant.sizes import ceil_div
 
-_WARPS = (19, 16, 12, 8, 4, 2, 1)
-"""The warps that may multiply in a block. Multiples of four load the schedulers evenly, and 19 is the most that fit."""
+_WARPS = (WARPS_WITH_96_REGISTERS - 1, 16, 12, 8, 4, 2, 1)
+"""The warps that may multiply in a block: all but the one that fetches, or so many as load the schedulers evenly."""
 _STAGES = (3, 2)
 _WAVES_TRIED, _RESIDENCIES_TRIED = 4, 2
 _RUNS = (1, 2, 3, 4, 6, 8)
 _MAX_UNSPLIT_STEPS = 16
-_MAX_SPLIT_STRIPS = 8
-"""From this many strips for each multiprocessor on, the load is even enough without splitting their steps."""
+"""Rows this short never pay for merging."""
+_EVEN_STRIPS = 8
+"""From this many strips for each multiprocessor on, the load is even enough without splitting or folding them."""
 
 
 class RowChoice(NamedTuple):
@@ -49,7 +50,7 @@ def _choices(problem: Problem, gpu: Properties) -> Iterator[RowChoice]:
     has_codes, steps = isinstance(strip.format, BlockFormat), strip.steps_in(k)
     is_single = problem.rows == 1 or problem.routing or not has_codes
     heights = (1,) if is_single else (8,) if problem.rows <= 8 else (8, 16)
-    is_uneven = not problem.routing and ceil_div(n, strip.outputs) < _MAX_SPLIT_STRIPS * gpu.multiprocessors
+    is_uneven = not problem.routing and ceil_div(n, strip.outputs) < _EVEN_STRIPS * gpu.multiprocessors
     lengths = {ceil_div(steps, runs) for runs in _RUNS} if is_uneven and steps > _MAX_UNSPLIT_STEPS else {steps}
     for height, run_steps in itertools.product(heights, lengths):
         yield from _choices_of(problem, gpu, strip, height, run_steps)
@@ -92,7 +93,7 @@ def _room_for_strips(tiling: RowTiling, gpu: Properties) -> int:
 
 
 def _resident_warps(height: int, is_simple: bool, gpu: Properties) -> int:
-    """The warps that a multiprocessor's registers hold with no spills."""
+    """The warps that a multiprocessor's registers hold. A few plans of IQ types spill up to four words."""
     if height > 8:
         return WARPS_WITH_168_REGISTERS
     return WARPS_WITH_96_REGISTERS if is_simple and gpu.compute_capability == HOPPER else WARPS_WITH_128_REGISTERS

@@ -1,4 +1,4 @@
-"""A model of the few-row product's time, in nanoseconds, fitted to an H100's alone and within a model."""
+"""A model of the few-row product's time in nanoseconds, fitted on an H100 to single products and whole steps."""
 
 from typing import NamedTuple
 

@@ -10,7 +10,7 @@ from qdequant.ops.floats import unpack
 from qdequant.ops.linear import halves
 from qdequant.ops.linear.few_rows.step import LANE_VALUES, LookAhead, Rows, as_float16, is_in_row
 from qdequant.ops.linear.strip import Strip, lane, lane_quarter, lane_row
-from qdequant.ptx import VECTOR_BYTES, WORD_BYTES, Code, Float, Int, Memory, Predicate, bit_fields
+from qdequant.ptx import VECTOR_BYTES, WORD_BYTES, Float, Int, Memory, Predicate, bit_fields
 
 _HALF_BYTES = 2
 STAGING_BYTES = 512 + VECTOR_BYTES
@@ -82,8 +82,9 @@ class CodeProduct(_OneRow):
         self._x_sums = [self._dot({at.constant: ones for at in group}) for group in self._groups]
 
     def multiply(self, rows: Sequence[Memory]) -> list[Float]:
-        format, totals = self._strip.format, [_Total(self._code) for _ in rows]
+        format = self._strip.format
         assert isinstance(format, BlockFormat)
+        totals = [_Total(format.codes(row, self._book, self._groups[0][0])) for row in rows]
         for group, exists, x_sums in zip(self._groups, self._exist, self._x_sums, strict=True):
             quads = {at.constant: [format.codes(row, self._book, at) for row in rows] for at in group}
             dots = self._dot({at: halves.fragment(*map(self._centred, both)) for at, both in quads.items()})
@@ -109,12 +110,14 @@ class CodeProduct(_OneRow):
 class _Total:
     """A lane's sum over a step of one weight row. With `Factors` a step is one block, so `d` and `dmin` come last."""
 
-    def __init__(self, code: Code) -> None:
-        self._scaled = self._offsets = code.value(Float, 0)
+    def __init__(self, first: Codes) -> None:
+        self._first, self._scaled = first, first.word.code.value(Float, 0)
+        self._offsets, self._factor = self._scaled, _raised(first).factor
 
     def add(self, codes: Codes, dot: Float, x_sum: Float, exists: Predicate | None) -> None:
         """Takes a run of values that share the scale and the offset of `codes`."""
-        self._codes, factors, scale, offset = codes, codes.factors, codes.scale, codes.offset
+        assert _raised(codes).factor == self._factor
+        factors, scale, offset = codes.factors, codes.scale, codes.offset
         if factors:
             scale, offset = factors.scale.to_float(), factors.minimum.number.to_float() if factors.minimum else None
         self._scaled = _add_product(self._scaled, dot, scale, exists)
@@ -122,9 +125,9 @@ class _Total:
             self._offsets = _add_product(self._offsets, x_sum, offset, exists)
 
     def result(self) -> Float:
-        factors, units = self._codes.factors, 1 / (halves.SMALLEST * _raised(self._codes).factor)
+        factors, units = self._first.factors, 1 / (halves.SMALLEST * self._factor)
         if not factors:
-            return self._scaled * units if self._codes.offset is None else self._scaled * units + self._offsets
+            return self._scaled * units if self._first.offset is None else self._scaled * units + self._offsets
         total = self._scaled * (factors.d * units)
         return self._offsets.fma(-factors.minimum.dmin, total) if factors.minimum else total
 

@@ -44,14 +44,14 @@ class StripCopier:
         return row * self._strip.lane_outputs, vector * VECTOR_BYTES
 
     def _copy_inside(self, own_target: Int, position_offset: Long) -> None:
-        has_one_skew = self._strip.row_alignment == VECTOR_BYTES
+        is_aligned = self._strip.row_alignment == VECTOR_BYTES
         sources = [half.start + position_offset for half in self._halves]
-        if self._strip.is_skewed and has_one_skew:
+        if self._strip.is_skewed and is_aligned:
             sources = [aligned(source) for source in sources]
         for first, offset in zip(range(0, self._items, LANES), self._own_sources, strict=True):
             wanted = lane(self._code) < self._items - first if first + LANES > self._items else None
             for half, source in zip(self._halves, sources, strict=True):
-                address = source + offset.widen() if has_one_skew else aligned(source + offset.widen())
+                address = source + offset.widen() if is_aligned else aligned(source + offset.widen())
                 copy_vector(own_target + (half.target + first * VECTOR_BYTES), address, wanted)
 
     def _copy_at_edge(self, stage: Int, position: StripPosition, position_offset: Long) -> None:
