@@ -13,14 +13,11 @@ from benchmarks.report import Options
 from benchmarks.shaped_models import SHAPES
 from qdequant import NoDeviceError, array_module
 
-_SUITES = (*SUITES, "speculation")
-"""Those whose results are published, and one whose results are not yet."""
-
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     arguments = parser.parse_args(argv)
-    if unknown := set(arguments.suites) - set(_SUITES):
+    if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
     lacking = _lacking_inputs(arguments)
     for suite in lacking.keys() & arguments.suites:
@@ -36,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     options = Options(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Options)})
     arguments.out.mkdir(parents=True, exist_ok=True)
-    for suite in arguments.suites or [suite for suite in _SUITES if suite not in lacking]:
+    for suite in arguments.suites or [suite for suite in SUITES if suite not in lacking]:
         start = time.perf_counter()
         _run(suite, options).save(path := arguments.out / f"{suite}.json")
         print(f"\nWrote {path} after {time.perf_counter() - start:.0f} s\n", flush=True)
@@ -57,7 +54,7 @@ def _lacking_inputs(arguments: argparse.Namespace) -> dict[str, str]:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(_SUITES)}; default: all")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; default: all")
     parser.add_argument(
         "--ggml", type=Path, help="folder of ggml's libraries and llama.cpp's programs, to time them too"
     )

@@ -19,6 +19,7 @@ SUITES = (
     "model",
     "generate",
     "waits",
+    "speculation",
     "pytorch",
     "quantize",
     "whole_files",

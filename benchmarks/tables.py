@@ -76,6 +76,28 @@ def sampling(results: Results) -> Table:
     return Table("Sampling", "The speed of llama-8b with every option on.", rows)
 
 
+def speculation(results: Results) -> Table:
+    record = results["speculation"]
+    figures = {
+        f"A cycle of three MTP drafts on {row['model']}": f"{row['cycle, ms']:.1f} ms, or "
+        f"{row['over a plain step']:.2f} plain steps; {row['x llama.cpp']:.2f} times llama.cpp's speed"
+        for row in record.rows("cycles")
+    }
+    for kind in "one sequence", "several sequences":
+        steps = (record.row("steps", model="llama-8b", of=kind, rows=rows) for rows in (2, 4, 8))
+        ratios = "; ".join(f"{row['over one row']:.2f}" for row in steps)
+        figures[f"A step of 2; 4; 8 rows of {kind} on llama-8b"] = f"{ratios} steps of one row"
+    shares = [row["% of floor"] for row in record.rows("products")]
+    figures["One row of IQ2 and IQ3 by 5120 x 17408"] = f"{min(shares):.0f} to {max(shares):.0f}% of the floor's speed"
+    figures["SmolLM2 copying a text with a small change"] = (
+        f"{record.row('rewrite')['x None']:.1f} times `None`'s speed"
+    )
+    worst = min(row["x None"] for row in record.rows("rejected"))
+    figures["Nothing accepted, at worst from 1 to 64 sequences"] = f"{worst:.2f} times `None`'s speed"
+    caption = "A cycle gives one to four tokens. Only SmolLM2 is trained, so the other rows say nothing of acceptance."
+    return Table("Speculation", caption, _case_rows(figures))
+
+
 def server(results: Results) -> Table:
     record = results["serve"]
 
@@ -344,6 +366,7 @@ TABLES: Iterable[MakeTable] = (
     waits_by_model,
     new_process,
     sampling,
+    speculation,
     server,
     server_costs,
     server_checks,

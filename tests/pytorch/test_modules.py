@@ -69,7 +69,7 @@ def test_real_weights_of_rare_types():
     assert_recorded_hashes(RARE_TYPES, {name: w.float().numpy(force=True) for name, w in state.items()})
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::DeprecationWarning")  # torch has some as the fixture first resets it
 def test_loading_needs_no_device(file, monkeypatch):
     monkeypatch.setenv("QDEQUANT_DEVICE", "cuda")
     compute._say_cpu_is_slow.cache_clear()
