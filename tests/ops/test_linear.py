@@ -23,7 +23,7 @@ def check(x, weight, values, out_offset=0):
     assert relative_error(out.read(), expected) < tolerance(x.dtype)
 
 
-@each_path
+@pytest.mark.parametrize("rows", [1, FEW, 7, MANY])
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_every_type(format, rows):
     k = 4352 if ON_GPU else 512 if format.block_values > 1 else 200
@@ -327,13 +327,14 @@ def test_a_last_run_with_fewer_steps_than_warps(rows):
     assert all(taken)
 
 
+@pytest.mark.parametrize("rows", [FEW, 5])
 @pytest.mark.parametrize(("dtype", "path"), [("float16", "few rows, whole"), ("float32", "few rows, shared")])
-def test_the_next_pass_of_x_is_loaded_ahead(dtype, path):
+def test_the_next_pass_of_x_is_loaded_ahead(dtype, path, rows):
     def has_a_short_last_pass(choice):
         return choice.tiling.looks_ahead and choice.run_steps % choice.tiling.warps
 
     with forced(path, wanted=has_a_short_last_pass) as taken:
-        check(activations((5, 19 * 256), dtype), *weight_of("Q4_K", (20, 19 * 256)))
+        check(activations((rows, 19 * 256), dtype), *weight_of("Q4_K", (20, 19 * 256)))
     assert taken
     assert all(taken)
 
@@ -349,6 +350,19 @@ def test_either_form_of_a_code_book(name, rows, is_banked):
         check(activations((rows, 768)), *weight_of(name, (40, 768)))
     assert taken
     assert all(taken)
+
+
+@pytest.mark.parametrize("staged_rows", [2, 4])
+def test_four_rows_keep_their_own_ranges_through_any_staging(staged_rows):
+    scales = np.float32([1, 2**30, 2**-30, 2**9])[:, None]
+    x, (weight, values) = activations((4, 768), "float32") * scales, weight_of("IQ3_S", (40, 768))
+    with (
+        planned_for("wgmma"),
+        forced("few rows, whole", wanted=lambda choice: choice.tiling.staged_rows == staged_rows) as taken,
+    ):
+        found = to_host(qdequant.linear(to_device(x), weight, out=poisoned((4, 40), np.float32)))
+    assert [choice.tiling.height for choice in taken] == [4]
+    assert relative_error(found / scales, in_float64(x, values) / scales) < tolerance(x.dtype)
 
 
 @pytest.mark.parametrize("rows", [FEW, 16])

@@ -11,11 +11,13 @@ from qdequant.formats import BlockFormat
 from qdequant.ops.linear.few_rows import banked_book
 from qdequant.ops.linear.few_rows.estimate import estimate_time
 from qdequant.ops.linear.few_rows.tiling import (
+    FEWEST_ROWS,
     WARPS_WITH_96_REGISTERS,
     WARPS_WITH_128_REGISTERS,
     WARPS_WITH_168_REGISTERS,
     RowTiling,
 )
+from qdequant.ops.linear.halves import MMA_ROWS
 from qdequant.ops.linear.problem import Problem
 from qdequant.ops.linear.strip import Strip
 from qdequant.sizes import ceil_div
@@ -49,13 +51,19 @@ def _choices(problem: Problem, gpu: Properties) -> Iterator[RowChoice]:
     strip, (n, k) = problem.strip, problem.layout.shape[-2:]
     has_codes, steps = isinstance(strip.format, BlockFormat), strip.steps_in(k)
     is_single = problem.rows == 1 or problem.routing or not has_codes
-    heights = (1,) if is_single else (8,) if problem.rows <= 8 else (8, 16)
+    heights = (1,) if is_single else _heights(problem.rows)
     is_uneven = not problem.routing and ceil_div(n, strip.outputs) < _EVEN_STRIPS * gpu.multiprocessors
     lengths = {ceil_div(steps, runs) for runs in _RUNS} if is_uneven and steps > _MAX_UNSPLIT_STEPS else {steps}
     for height, run_steps in itertools.product(heights, lengths):
         yield from _choices_of(problem, gpu, strip, height, run_steps)
     if problem.rows == 1 and has_codes and is_uneven and (folded := problem.folded_strip):
         yield from _choices_of(problem, gpu, folded, 1, folded.steps_in(k))
+
+
+def _heights(rows: int) -> tuple[int, ...]:
+    if rows <= FEWEST_ROWS:
+        return (FEWEST_ROWS,)
+    return (MMA_ROWS,) if rows <= MMA_ROWS else (MMA_ROWS, 2 * MMA_ROWS)
 
 
 def _choices_of(problem: Problem, gpu: Properties, strip: Strip, height: int, run_steps: int) -> Iterator[RowChoice]:
@@ -94,7 +102,7 @@ def _room_for_strips(tiling: RowTiling, gpu: Properties) -> int:
 
 def _resident_warps(height: int, is_simple: bool, gpu: Properties) -> int:
     """The warps that a multiprocessor's registers hold. A few plans of IQ types spill up to four words."""
-    if height > 8:
+    if height > MMA_ROWS:
         return WARPS_WITH_168_REGISTERS
     return WARPS_WITH_96_REGISTERS if is_simple and gpu.compute_capability == HOPPER else WARPS_WITH_128_REGISTERS
 

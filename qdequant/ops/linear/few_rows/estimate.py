@@ -20,7 +20,7 @@ _PASS_TIME = 280
 _X_ROW_TIME = 4.2
 _X_WAIT_TIME = 12
 """For each row and each byte of its type, at the start of a pass whose `x` is not yet on its way."""
-_STRIP_TIMES = {1: 47, 8: 53, 16: 80}
+_STRIP_TIMES = {1: 47, 4: 53, 8: 53, 16: 80}
 """A multiprocessor's time for one step of a strip at each height, without decoding."""
 _INSTRUCTION_TIME = 0.13
 """What each of `Strip.decoding_instructions` adds to that."""
@@ -45,7 +45,7 @@ _COST_OF_A_REPEAT = 0.83
 """Further groups of rows find some of the weights in the L2."""
 _COST_OF_READING_IN_TWO_STAGES = 0.026
 _COST_OF_UNFILLED_STAGES = 0.18
-_USEFUL_QUEUE_BYTES = 60_000
+USEFUL_QUEUE_BYTES = 60_000
 _QUEUED_BYTE_TIME = 0.0064
 """Past those, a longer queue of copies only delays the first."""
 # What is not hidden even where memory is the bound.
@@ -56,10 +56,10 @@ _UNHIDDEN_COMPUTING = 0.06
 _PILING_TIME = 280
 """The cost of leaving room for a second block: behind a small kernel, some multiprocessors get two."""
 
-# With eight rows.
+# With several rows.
 _CROWDING_TIME = 400
-"""The cost of so many warps that they all wait for `x` at once, and leave the kernels around them no registers."""
-_WIDE_X_TIME = 0.0034
+"""The cost of so many warps that they all wait for eight rows at once, and leave other kernels no registers."""
+_WIDE_X_TIMES = {4: 0.001, 8: 0.0034}
 """The time for each column of `x` that a block reads in float32. Those may be more bytes than the weights."""
 
 
@@ -83,9 +83,10 @@ def estimate_time(problem: Problem, gpu: Properties, tiling: RowTiling, blocks: 
     computing = _computing_time(problem, gpu, tiling, work)
     time = max(computing, _reading_time(problem, tiling, work) + computing * _UNHIDDEN_COMPUTING)
     time += _PILING_TIME * (own_blocks == 1 < resident and not problem.routing)
-    if tiling.height == MMA_ROWS and gpu.compute_capability >= HOPPER:
-        time += _CROWDING_TIME * (not tiling.has_most_registers)
-        time += _WIDE_X_TIME * blocks * groups * k * (problem.dtype == "float32")
+    if gpu.compute_capability >= HOPPER:
+        is_crowded = not tiling.has_most_registers and 2 * blocks * groups * runs > gpu.multiprocessors
+        time += _CROWDING_TIME * (is_crowded and tiling.height == MMA_ROWS)
+        time += _WIDE_X_TIMES.get(tiling.height, 0) * blocks * groups * k * (problem.dtype == "float32")
     return time if runs == 1 else time + merge.estimate_time(runs, runs * problem.rows * n * WORD_BYTES)
 
 
@@ -97,7 +98,7 @@ def _reading_time(problem: Problem, tiling: RowTiling, work: _Work) -> float:
     costs = _COST_OF_A_REPEAT * repeats + _COST_OF_READING_IN_TWO_STAGES * (tiling.stages == 2)
     costs += _COST_OF_SHORT_COPIES / 2 / tiling.warps
     costs += _COST_OF_UNFILLED_STAGES * (passes * tiling.warps / work.steps - 1)
-    queued = max(work.together * tiling.stages * strip.stage_bytes - _USEFUL_QUEUE_BYTES, 0)
+    queued = max(work.together * tiling.stages * strip.stage_bytes - USEFUL_QUEUE_BYTES, 0)
     unhidden = _UNHIDDEN_STAGES * work.together * tiling.warps * _strip_time(tiling)
     unhidden += _UNHIDDEN_WAITS * passes * _wait_for_x(problem, tiling)
     return _READING_START_TIME + queued * _QUEUED_BYTE_TIME + nbytes / _BYTES_PER_NANOSECOND * (1 + costs) + unhidden

@@ -13,7 +13,7 @@ from qdequant.ops.linear.few_rows import fetch
 from qdequant.ops.linear.few_rows.banked_book import BankedBook
 from qdequant.ops.linear.few_rows.factored import FactoredProduct
 from qdequant.ops.linear.few_rows.one_row import CodeProduct, PlainProduct, steps_of_halves
-from qdequant.ops.linear.few_rows.several_rows import DecodedProduct
+from qdequant.ops.linear.few_rows.several_rows import DecodedProduct, Staging
 from qdequant.ops.linear.few_rows.step import LookAhead, Rows, StepProduct
 from qdequant.ops.linear.few_rows.tiling import RowTiling
 from qdequant.ops.linear.module import SHARED, product_module
@@ -127,7 +127,7 @@ class _RowKernelWriter:
             return (CodeProduct if blocks else PlainProduct)(strip, x, ahead, staging, book)
         ahead = [LookAhead(strip, x, first_step, row) for row in range(tiling.height) if tiling.looks_ahead]
         several = FactoredProduct if blocks and blocks.has_factors else DecodedProduct
-        return several(strip, tiling.height, x, ahead, staging, book)
+        return several(strip, tiling.height, x, ahead, Staging(staging, tiling.staged_rows), book)
 
     def _row_starts(self, expert: Int, first_step: Int) -> Callable[[Int], list[Int]]:
         """Gives a strip's `own_starts` in this pass. Strips that lie whole vectors apart all have the same."""

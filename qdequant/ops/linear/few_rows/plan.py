@@ -3,7 +3,9 @@
 from qdequant.device import Properties
 from qdequant.ops.linear.epilogue import PAIR_BYTES
 from qdequant.ops.linear.few_rows.choice import RowChoice
+from qdequant.ops.linear.few_rows.estimate import USEFUL_QUEUE_BYTES
 from qdequant.ops.linear.few_rows.kernel import RowKernel
+from qdequant.ops.linear.few_rows.tiling import RowTiling
 from qdequant.ops.linear.launches import ProductPlan, filling_bytes, launch_of, numbers_of, target_for
 from qdequant.ops.linear.merge import plan_merge
 from qdequant.ops.linear.problem import Problem
@@ -17,7 +19,7 @@ def plan_few_rows(problem: Problem, gpu: Properties, choice: RowChoice) -> Produ
     grid = blocks, ceil_div(problem.rows, tiling.height), ceil_div(steps, run_steps)
     fewest, longer = divmod(strips, blocks)
     stages = ceil_div(strips, blocks) * ceil_div(run_steps, tiling.warps)
-    prefetched = tiling.stages - 1 if stages > tiling.stages else 1  # more measures slower
+    prefetched = _prefetched_stages(tiling) if stages > tiling.stages else 1
     numbers = numbers_of(problem, steps=steps, fewest_strips=fewest, longer_blocks=longer, prefetched=prefetched)
 
     target, finish = target_for(gpu), problem.finish if run_steps == steps else None
@@ -31,3 +33,9 @@ def plan_few_rows(problem: Problem, gpu: Properties, choice: RowChoice) -> Produ
     return ProductPlan(
         (launch, plan_merge(problem, gpu, row_pairs)), numbers, grid[2] * problem.rows * row_pairs * PAIR_BYTES
     )
+
+
+def _prefetched_stages(tiling: RowTiling) -> int:
+    """Several rows take longer to arrive, which leaves time for the whole of a short ring. More measures slower."""
+    is_short = tiling.resident_blocks * tiling.stages * tiling.strip.stage_bytes <= USEFUL_QUEUE_BYTES
+    return tiling.stages if tiling.height > 1 and is_short else tiling.stages - 1

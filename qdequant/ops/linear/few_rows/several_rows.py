@@ -1,9 +1,11 @@
-"""How a warp multiplies a step of a strip with 8 or 16 rows of `x`: it makes float16 of the weights.
+"""How a warp multiplies a step of a strip with 4, 8 or 16 rows of `x`: it makes float16 of the weights.
 
-Eight rows at a time pass through shared memory. There each has the quarters of its four lanes, and the gaps put the
-lanes that read together in different banks:
+Up to eight rows at a time pass through shared memory. There each has the quarters of its four lanes, and the gaps put
+the lanes that read together in different banks:
 
     row g    | 8 vectors for lane 4g | gap | 8 vectors for lane 4g + 1 | gap | ... lane 4g + 3 | gap |
+
+Four rows fill an `mma` twice, and the second four sums are dropped. What they spare is shared memory and registers.
 """
 
 import collections
@@ -24,8 +26,7 @@ from qdequant.ptx import VECTOR_BYTES, Float, Int, Memory, Predicate
 
 _LANE_VECTORS = 8
 _QUARTER_BYTES = (_LANE_VECTORS + 1) * VECTOR_BYTES
-_ROW_BYTES = LANES_PER_ROW * _QUARTER_BYTES
-STAGING_BYTES = MMA_ROWS * _ROW_BYTES
+STAGED_ROW_BYTES = LANES_PER_ROW * _QUARTER_BYTES
 _ROWS_IN_FLIGHT = {"float16": 16, "bfloat16": 12, "float32": 8}
 """The rows of `x` that are loaded at once: as many as there are registers for."""
 _CHAINS = 2
@@ -33,7 +34,7 @@ _CHAINS = 2
 
 
 class Group(NamedTuple):
-    """A lane's share of a step of eight rows."""
+    """A lane's share of a step of up to eight rows."""
 
     words: list[Int]
     """Two for each `mma`, as its second operand."""
@@ -41,19 +42,27 @@ class Group(NamedTuple):
     """What rows 2t and 2t + 1 were divided by, unless `x` is float16."""
 
 
+class Staging(NamedTuple):
+    """A warp's shared memory for `x`, which has room for so many rows."""
+
+    address: Int
+    rows: int
+
+
 class SeveralRows(ABC):
     def __init__(
-        self, strip: Strip, height: int, x: Rows, ahead: Sequence[LookAhead], staging: Int, book: CodeBook
+        self, strip: Strip, height: int, x: Rows, ahead: Sequence[LookAhead], staging: Staging, book: CodeBook
     ) -> None:
         """`ahead` is for every row or none. Without it, a short ring can run full while a warp waits for `x`."""
         self._code, self._strip, self._height, self._rows, self._book = book.code, strip, height, x, book
-        self._own_source = staging + lane_row(self._code) * _ROW_BYTES + lane_quarter(self._code) * _QUARTER_BYTES
-        self._own_target = staging + _staged_offset(lane(self._code) * LANE_VALUES, strip.quartering)
-        self._ahead = ahead
+        own_row = staging.address + lane_row(self._code) % staging.rows * STAGED_ROW_BYTES
+        self._own_source = own_row + lane_quarter(self._code) * _QUARTER_BYTES
+        self._own_target = staging.address + _staged_offset(lane(self._code) * LANE_VALUES, strip.quartering)
+        self._ahead, self._staged_rows = ahead, staging.rows
 
     def take_up(self, step: Int) -> None:
         loaded = (row.words() for row in self._ahead) if self._ahead else self._load_rows(step)
-        self._groups = [self._deal_out(itertools.islice(loaded, MMA_ROWS)) for _ in range(self._height // MMA_ROWS)]
+        self._groups = [self._group(loaded) for _ in range(0, self._height, MMA_ROWS)]
         self._step = step
         for row in self._ahead:
             row.load_after(step)
@@ -69,17 +78,25 @@ class SeveralRows(ABC):
             yield pending.popleft()
             pending.extend(itertools.islice(loads, 1))
 
-    def _deal_out(self, loaded: Iterable[Sequence[Int]]) -> Group:
+    def _group(self, loaded: Iterator[Sequence[Int]]) -> Group:
+        """Takes its rows from `loaded`, in as many rounds as the staging needs."""
+        x, divisors = self._deal_out(loaded)
+        for first in range(self._staged_rows, min(self._height, MMA_ROWS), self._staged_rows):
+            (later, more), has_own = self._deal_out(loaded), lane_row(self._code) < first
+            x, divisors = [has_own.select(*both) for both in zip(x, later, strict=True)], divisors + more
+        return Group(x, [_of_own_quarter(divisors[i::2]) for i in range(2) if divisors])
+
+    def _deal_out(self, loaded: Iterator[Sequence[Int]]) -> tuple[list[Int], list[Float]]:
+        """One round. It gives this lane's words, and each row's divisor."""
         code, divisors = self._code, []
         code.warp_barrier()
-        for row, raw in enumerate(loaded):
+        for row, raw in enumerate(itertools.islice(loaded, self._staged_rows)):
             words, divisor = as_float16(self._strip, self._rows.dtype, raw)
-            code.store("shared", self._own_target + row * _ROW_BYTES, words, VECTOR_BYTES)
+            code.store("shared", self._own_target + row * STAGED_ROW_BYTES, words, VECTOR_BYTES)
             divisors += [] if divisor is None else [divisor]
         code.warp_barrier()
         offsets = range(0, _LANE_VECTORS * VECTOR_BYTES, VECTOR_BYTES)
-        x = [word for at in offsets for word in code.load("shared", self._own_source, at, VECTOR_BYTES)]
-        return Group(x, [_of_own_quarter(divisors[i::2]) for i in range(2) if divisors])
+        return [word for at in offsets for word in code.load("shared", self._own_source, at, VECTOR_BYTES)], divisors
 
     def _dots(self, fragments: Iterable[Sequence[Int]]) -> list[list[Float]]:
         """Each group's product with the step's weights, in the order of an `mma`'s results."""
@@ -94,11 +111,13 @@ class SeveralRows(ABC):
     def accumulate(self, sums: Sequence[Float], address: Int, is_later_pass: Predicate) -> None:
         code = self._code
         own = address + (lane_row(code) * self._height + lane_quarter(code) * 2) * PAIR_BYTES
+        exists = lane_quarter(code) < self._height // 2 if self._height < MMA_ROWS else None
+        has_earlier = is_later_pass if exists is None else is_later_pass & exists
         for i in range(len(self._groups)):
             offset = i * MMA_ROWS * PAIR_BYTES
-            earlier = code.load_or_zero("shared", own, offset, VECTOR_BYTES, is_later_pass)
+            earlier = code.load_or_zero("shared", own, offset, VECTOR_BYTES, has_earlier)
             totals = [total + word.as_float() for total, word in zip(sums[4 * i : 4 * i + 4], earlier, strict=True)]
-            code.store("shared", own + offset, totals, VECTOR_BYTES)
+            code.store("shared", own + offset, totals, VECTOR_BYTES, exists)
 
 
 class DecodedProduct(SeveralRows):

@@ -23,6 +23,9 @@ from qdequant.ptx.pipeline import Ring
 
 WARPS_WITH_168_REGISTERS, WARPS_WITH_128_REGISTERS, WARPS_WITH_96_REGISTERS = 12, 16, 20
 """The most warps on a multiprocessor that leave each thread so many."""
+FEWEST_ROWS = 4
+"""The least height above one."""
+_LARGE_BOOK_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -57,13 +60,19 @@ class RowTiling:
     @property
     def looks_ahead(self) -> bool:
         """Whether the next step of `x` is on its way during a pass, in registers that are to spare."""
-        most_warps = {1: WARPS_WITH_128_REGISTERS, MMA_ROWS: WARPS_WITH_168_REGISTERS}.get(self.height, 0)
-        return self.resident_warps <= most_warps and not self.has_one_pass
+        most_warps = WARPS_WITH_128_REGISTERS if self.height <= FEWEST_ROWS else WARPS_WITH_168_REGISTERS
+        return self.resident_warps <= most_warps and self.height <= MMA_ROWS and not self.has_one_pass
+
+    @property
+    def staged_rows(self) -> int:
+        """The rows of `x` that pass through shared memory at once. Beside a large book, two leave room for 12 warps."""
+        has_large_book = self.has_banked_book and banked_book.nbytes(self.strip.format) > _LARGE_BOOK_BYTES
+        return 2 if self.height == FEWEST_ROWS and has_large_book else min(self.height, MMA_ROWS)
 
     @property
     def staging_bytes(self) -> int:
         if self.height > 1:
-            return several_rows.STAGING_BYTES
+            return self.staged_rows * several_rows.STAGED_ROW_BYTES
         return one_row.STAGING_BYTES * (2 if self.strip.is_folded else 1)
 
     @property
