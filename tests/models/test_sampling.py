@@ -182,7 +182,9 @@ def assert_logprobs(result, logits, count):
     np.testing.assert_allclose(found, expected[[result["token"], *likeliest]], rtol=1e-6, atol=2e-5)
 
 
-@pytest.mark.parametrize(("size", "count"), [(12, 4000), *((size, 32) for size in LARGE)] if ON_GPU else [(12, 300)])
+@pytest.mark.parametrize(
+    ("size", "count"), [(12, 4000), *((size, 32) for size in LARGE)] if ON_GPU else [(12, 300), (8195, 6)]
+)
 def test_each_row_has_its_own_mask_cuts_penalties_and_logprobs(size, count):
     random = np.random.default_rng(size)
     rows = [random_row(random, size) for _ in range(count)]
@@ -207,6 +209,14 @@ def test_top_k_keeps_tokens_that_all_lie_with_one_thread(count):
     logits, likeliest = np.random.default_rng(3).normal(size=4100) - 20, [0, 1, 2, 3, 4096, 4097, 4098, 4099][:count]
     logits[likeliest] = 1e-3 * np.arange(count)
     assert set(draw([logits] * 5 * count, top_k=count, top_p=0.999)) == set(likeliest)
+
+
+@pytest.mark.parametrize("options", [{"top_k": 3}, {"min_p": 0.5}], ids=str)
+def test_a_cut_keeps_one_threads_tokens_in_several_parts_of_the_row(options):
+    """At this odd size, a part has 4,096 tokens."""
+    logits, likeliest = np.random.default_rng(4).normal(size=8195) - 20, [2, 4098, 8194]
+    logits[likeliest] = 1e-3 * np.arange(3)
+    assert set(draw([logits] * 12, **options)) == set(likeliest)
 
 
 def test_top_p_takes_its_share_of_what_top_k_keeps_but_comes_before_min_p():

@@ -1,18 +1,30 @@
 // A block's passes over one row of logits. Each thread visits the same tokens in every pass.
+//
+// The row is cut into parts, and each thread's best token in each is noted first. Passes then skip most of the parts.
 #pragma once
 #include "../math.cuh"
 
-constexpr int RUN = VOCAB_SIZE % 4 ? 1 : 4;  // logits in a load
 struct alignas(RUN * sizeof(float)) Run { float values[RUN]; };
 
 template <typename Visit>
-DEVICE void for_each_logit(const float* values, Visit visit) {
-#pragma unroll 8
-    for (int number = threadIdx.x; number < VOCAB_SIZE / RUN; number += THREADS) {
-        const Run run = reinterpret_cast<const Run*>(values)[number];
+DEVICE void for_each_logit_of_part(const float* values, int part, Visit visit) {
+    Run runs[PART_RUNS];
+    const int first = part * PART_RUNS * THREADS + threadIdx.x;
 #pragma unroll
-        for (int i = 0; i < RUN; ++i) visit(number * RUN + i, run.values[i]);
+    for (int i = 0; i < PART_RUNS; ++i) {
+        runs[i] = reinterpret_cast<const Run*>(values)[min(first + i * THREADS, VOCAB_SIZE / RUN - 1)];
     }
+#pragma unroll
+    for (int i = 0; i < PART_RUNS * RUN; ++i) {
+        const int token = (first + i / RUN * THREADS) * RUN + i % RUN;
+        if (token < VOCAB_SIZE) visit(token, runs[i / RUN].values[i % RUN]);
+    }
+}
+
+template <typename Visit>
+DEVICE void for_each_logit(const float* values, Visit visit) {
+#pragma unroll 2
+    for (int part = 0; part < PARTS; ++part) for_each_logit_of_part(values, part, visit);
 }
 
 // A token with its score. The higher score is the greater, and of equal ones the lower token. 0 is below them all.
@@ -26,6 +38,31 @@ DEVICE Ranked best_in_block(Ranked own) {
     return block_reduce<THREADS>(own, Ranked(0), [](Ranked a, Ranked b) { return max(a, b); });
 }
 
+// This thread's best token in each part of a row. A NaN counts as infinite.
+class PartBests {
+public:
+    DEVICE PartBests(Ranked* all_rows, u32 row) : own(all_rows + u64(row) * PARTS * THREADS + threadIdx.x) {}
+
+    DEVICE Ranked operator[](int part) const { return own[part * THREADS]; }
+
+    DEVICE void find(const float* values, int part) const {
+        float top = -infinity();
+        u32 top_token = 0;
+        for_each_logit_of_part(values, part, [&](u32 token, float logit) {
+            if (!(logit <= top)) top = fminf(logit, infinity()), top_token = token;
+        });
+        own[part * THREADS] = ranked(top_token, top);
+    }
+
+    DEVICE void find_all(const float* values) const {
+#pragma unroll 2
+        for (int part = 0; part < PARTS; ++part) find(values, part);
+    }
+
+private:
+    Ranked* own;
+};
+
 // Cuts go by a logit's distance below the top one. A cut's reach is the greatest distance that it keeps.
 class Logits {
 public:
@@ -34,14 +71,12 @@ public:
     int top_token;
     float own_distance;  // of the best of this thread's tokens
 
-    DEVICE explicit Logits(const float* values) : values(values) {
-        float own_top = -infinity();
-        u32 own_token = 0;
-        for_each_logit(values, [&](u32 token, float logit) {
-            if (!(logit <= own_top)) own_top = fminf(logit, infinity()), own_token = token;
-        });
-        const Ranked best = best_in_block(ranked(own_token, own_top));
-        top = score_of(best), top_token = token_of(best), own_distance = fabsf(top - own_top);
+    DEVICE Logits(const float* values, PartBests bests) : values(values), bests(bests) {
+        Ranked own = 0;
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part) own = max(own, bests[part]);
+        const Ranked best = best_in_block(own);
+        top = score_of(best), top_token = token_of(best), own_distance = fabsf(top - score_of(own));
     }
 
     // Calls `visit(token, distance)`. After a narrow cut most threads have nothing to read.
@@ -55,9 +90,11 @@ public:
             }
             return;
         }
-        for_each_logit(values, [&](u32 token, float logit) {
-            if (const float distance = fabsf(top - logit); distance <= reach) visit(token, distance);
-        });
+        for (u32 parts = parts_within(reach); parts; parts &= parts - 1) {
+            for_each_logit_of_part(values, __ffs(parts) - 1, [&](u32 token, float logit) {
+                if (const float distance = fabsf(top - logit); distance <= reach) visit(token, distance);
+            });
+        }
     }
 
     // Spares later passes within that reach their loads, in each thread that has few enough tokens there.
@@ -79,6 +116,16 @@ private:
         float distance;
     };
 
+    // A bit for each.
+    DEVICE u32 parts_within(float reach) const {
+        static_assert(PARTS <= 32);
+        u32 parts = 0;
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part) parts |= u32(fabsf(top - score_of(bests[part])) <= reach) << part;
+        return parts;
+    }
+
+    PartBests bests;
     Candidate shortlist[SHORTLIST];
     float shortlist_reach = -1;
 };

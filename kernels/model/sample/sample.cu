@@ -52,6 +52,12 @@ DEVICE int sample_token(const SampleRow& row, Logits& logits) {
     }
 }
 
+// Goes ahead of `sample`, with a block to each part: one multiprocessor would take most of its time to read a whole row.
+extern "C" __global__ void __launch_bounds__(THREADS) find_part_bests(const SampleParameters given) {
+    take_turn();
+    PartBests(given.part_bests, blockIdx.x).find(given.logits + u64(blockIdx.x) * VOCAB_SIZE, blockIdx.y);
+}
+
 // A drafter samples with the row's own noise, so wherever its probabilities are like the target's, so is its token.
 // It has neither masks nor results.
 extern "C" __global__ void __launch_bounds__(THREADS) sample(const SampleParameters given) {
@@ -71,8 +77,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample(const SampleParamet
     if (row.num_logprobs >= 0) write_top_logprobs(values, row.num_logprobs, result, normalizer);
     if (row.mask >= 0) apply_mask(given.masks + u64(row.mask) * MASK_WORDS, values);
     if (row.num_adjustments) penalties.apply(given.history);
+    const PartBests bests(given.part_bests, blockIdx.x);
+    if (row.mask >= 0 || row.num_adjustments) bests.find_all(values);
 
-    Logits logits(values);
+    Logits logits(values, bests);
     int token = row.target >= 0 ? row.target : logits.top_token;
     if (fabsf(logits.top) == infinity()) token = logits.top < 0 && row.mask >= 0 ? NO_TOKEN_LEFT : NOT_FINITE;
     else if (row.target < 0 && row.inverse_temperature > 0) token = sample_token(row, logits);

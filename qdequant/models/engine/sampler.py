@@ -16,6 +16,7 @@ from qdequant.structs import Struct, pointer
 _PARAMETERS = Struct(
     "SampleParameters",
     logits=pointer("float"),
+    part_bests=pointer("unsigned long long"),
     rows=pointer("const SampleRow"),
     drafting_rows=pointer("const int"),
     adjustments=pointer("const Adjustment"),
@@ -34,6 +35,9 @@ _ACCEPT_PARAMETERS = Struct(
     num_rows=np.uint32,
 )
 _MAX_THREADS, _MIN_THREAD_LOGITS = 1024, 4
+_RUN = 4
+"""The logits in a load, if the vocabulary's size is a multiple of that."""
+_MIN_PART_RUNS, _MAX_PARTS = 4, 32
 _ACCEPT_THREADS = 128
 assert min(LANES, REPEAT_WINDOW) >= MAX_UNSEEN
 
@@ -52,9 +56,17 @@ class Sampler:
     def __init__(self, kernels: Kernels, vocab_size: int, history: History) -> None:
         threads = min(round_up(ceil_div(vocab_size, _MIN_THREAD_LOGITS), LANES), _MAX_THREADS)
         constants = {"VOCAB_SIZE": vocab_size, "THREADS": threads, "MAX_LOGPROBS": MAX_LOGPROBS}
+        run = 1 if vocab_size % _RUN else _RUN
+        part_runs = max(ceil_div(vocab_size, run * threads * _MAX_PARTS), _MIN_PART_RUNS)
+        self._bests_shape = ceil_div(vocab_size, run * threads * part_runs), threads
+        constants |= {"RUN": run, "PART_RUNS": part_runs, "PARTS": self._bests_shape[0]}
         constants |= {"NOT_FINITE": NOT_FINITE, "NO_TOKEN_LEFT": NO_TOKEN_LEFT, "MAX_UNSEEN": MAX_UNSEEN}
         file = KernelFile("sample/sample.cu", constants, (SAMPLE_ROW, ADJUSTMENT, HISTORY, _PARAMETERS))
         self._sample, self.history = kernels.kernel(file, "sample", threads), history
+        self._find_bests, self._scratch = (
+            kernels.kernel(file, "find_part_bests", threads),
+            kernels.backend.memory.scratch,
+        )
         self.empty_mask = bytes(round_up(vocab_size, 32) // 8)
 
     def sample(self, logits: Array, rows: Array, data: RowData, results: Array, verifies: bool = False) -> None:
@@ -62,13 +74,17 @@ class Sampler:
 
         In a step that verifies drafts, the history is left to the `Verifier`.
         """
-        arrays = {"logits": logits, "rows": rows, "drafting_rows": None, "results": results, **data._asdict()}
-        self._sample((len(results), 1, 1), **arrays, history=self.history.fields, verifies=verifies)
+        self._launch(logits[: len(results)], data, rows=rows, drafting_rows=None, results=results, verifies=verifies)
 
     def draft(self, logits: Array, rows: Array, drafting_rows: Array, adjustments: Array) -> None:
         """Samples each row of logits as the step will sample that one of its `drafting_rows`, unless it is negative."""
-        arrays = {"logits": logits, "rows": rows, "drafting_rows": drafting_rows, **RowData(adjustments)._asdict()}
-        self._sample((len(logits), 1, 1), **arrays, results=None, history=self.history.fields, verifies=False)
+        self._launch(logits, RowData(adjustments), rows=rows, drafting_rows=drafting_rows, results=None, verifies=False)
+
+    def _launch(self, logits: Array, data: RowData, **own: object) -> None:
+        bests = self._scratch((len(logits), *self._bests_shape), np.uint64)
+        parameters = {"logits": logits, "part_bests": bests, "history": self.history.fields, **data._asdict(), **own}
+        self._find_bests((*bests.shape[:2], 1), **parameters)
+        self._sample((len(logits), 1, 1), **parameters)
 
 
 class Verifier:
