@@ -5,6 +5,9 @@ from qdequant.models.layers.context import ForwardContext, LayerLoader
 from qdequant.models.layers.delta_rule import DeltaRule, DeltaShape, DeltaWeights
 from qdequant.models.layers.linear import Linear, MergedLinear
 from qdequant.models.layers.norm import Normalized
+from qdequant.ptx import VECTOR_BYTES, WORD_BYTES
+
+_VECTOR_FLOATS = VECTOR_BYTES // WORD_BYTES
 
 
 class GatedDelta:
@@ -14,9 +17,14 @@ class GatedDelta:
         loader.states.recurrent.append(shape)
 
         heads, values = shape.value_heads, shape.value_heads * shape.head_dim
-        sizes = {"attn_qkv": shape.channels, "attn_gate": values}
-        self._qkv_and_gate = MergedLinear(loader, x_dtype, sizes, fused="attn_qkv_gate")
-        self._rates = MergedLinear(loader, x_dtype, {"ssm_beta": heads, "ssm_alpha": heads}, fused="ssm_beta_alpha")
+        groups = {
+            "attn_qkv_gate": {"attn_qkv": shape.channels, "attn_gate": values},
+            "ssm_beta_alpha": {"ssm_beta": heads, "ssm_alpha": heads},
+        }
+        # The small matrices share a launch with the large, unless that would leave the results' rows unaligned.
+        if heads % _VECTOR_FLOATS == 0 and not any(loader.has(f"{fused}.weight") for fused in groups):
+            groups = {"": groups["attn_qkv_gate"] | groups["ssm_beta_alpha"]}
+        self._projections = [MergedLinear(loader, x_dtype, sizes, fused) for fused, sizes in groups.items()]
         self._vectors = (
             loader.vector("ssm_conv1d.weight", shape.channels, shape.taps),
             loader.vector("ssm_dt.bias", heads),
@@ -27,6 +35,6 @@ class GatedDelta:
         self._output = Linear.load(loader, "ssm_out", output_shape, "float32", adds_to_residual=True)
 
     def __call__(self, x: Normalized, context: ForwardContext, residual: Array) -> Array:
-        weights, inputs = DeltaWeights(*(vector.array for vector in self._vectors)), self._qkv_and_gate(x)
-        states, entries = context.recurrent_states, context.entries
-        return self._output(self._rule(states, self._state_layer, weights, entries, *inputs, *self._rates(x)), residual)
+        inputs = [result for projection in self._projections for result in projection(x)]
+        weights, states = DeltaWeights(*(vector.array for vector in self._vectors)), context.recurrent_states
+        return self._output(self._rule(states, self._state_layer, weights, context.entries, *inputs), residual)
