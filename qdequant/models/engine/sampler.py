@@ -83,7 +83,7 @@ class Sampler:
     def _launch(self, logits: Array, data: RowData, **own: object) -> None:
         bests = self._scratch((len(logits), *self._bests_shape), np.uint64)
         parameters = {"logits": logits, "part_bests": bests, "history": self.history.fields, **data._asdict(), **own}
-        self._find_bests((*bests.shape[:2], 1), **parameters)
+        self._find_bests((len(logits), bests.shape[1], 1), **parameters)
         self._sample((len(logits), 1, 1), **parameters)
 
 

@@ -41,16 +41,19 @@ class Epilogue:
 
     def write(self, batch: Sequence[Sums]) -> None:
         """Finishes and stores the sums. All loads come first: `add` may be `out`, so none could overtake a store."""
-        for sums, values in [(sums, self._results(sums)) for sums in batch]:
-            dtype, size = self._finish.out, FLOAT_BYTES[self._finish.out]
-            address, exist = self._address("out", dtype, sums.row), self._exist(sums)
-            if self._stores_pairs and len(values) == 2:
-                self._code.store("global", address, packed_words(values, dtype), 2 * size, exist[0])
-                continue
-            for i, value in enumerate(values):
-                self._code.store("global", address + i * size, packed_words([value], dtype), size, exist[i])
+        for sums, values in [(sums, self.results(sums)) for sums in batch]:
+            self.store(sums, values)
 
-    def _results(self, sums: Sums) -> list[Float]:
+    def store(self, sums: Sums, values: Sequence[Float]) -> None:
+        dtype, size = self._finish.out, FLOAT_BYTES[self._finish.out]
+        address, exist = self._address("out", dtype, sums.row), self._exist(sums)
+        if self._stores_pairs and len(values) == 2:
+            self._code.store("global", address, packed_words(values, dtype), 2 * size, exist[0])
+            return
+        for i, value in enumerate(values):
+            self._code.store("global", address + i * size, packed_words([value], dtype), size, exist[i])
+
+    def results(self, sums: Sums) -> list[Float]:
         finish, exist = self._finish, self._exist(sums)
         values = [sums.upper + sums.lower] if self._is_folded else [sums.upper, sums.lower][: len(exist)]
         if finish.bias:

@@ -19,8 +19,8 @@ from qdequant.sizes import ceil_div
 
 _THREADS = 256
 _THREAD_PAIRS = VECTOR_BYTES // PAIR_BYTES
-_SHARES_AT_ONCE = 5
-"""The shares in one trip of the loop, whose loads overlap."""
+_SHARES_AT_ONCE = 8
+"""The shares whose loads overlap."""
 _START_TIME, _SHARE_TIME, _BYTES_PER_NANOSECOND = 1000, 60, 1900
 
 
@@ -70,16 +70,33 @@ def _write_kernel(code: Code, kernel: MergeKernel) -> None:
     number = (code.special("ctaid.x") * _THREADS + code.special("tid.x")) * _THREAD_PAIRS
     row, pair = number // (tiles * tile_pairs), number % (tiles * tile_pairs)
     shares = _count_shares(row // code.number("height") * tiles + pair // tile_pairs)
-    wait_for_previous_kernel(code, kernel.target)
+    own, share_bytes = _address(code.value(Int, 0), row, pair), code.number("rows") * tiles * tile_pairs * PAIR_BYTES
+    with code.when(shares >= 1):  # which always holds, but keeps ptxas from putting the divisions after the wait
+        wait_for_previous_kernel(code, kernel.target)
     code.exit(row >= code.number("rows"))
 
     totals = [Variable(code.value(Float, 0)) for _ in range(2 * _THREAD_PAIRS)]
-    with code.repeat(shares, stride=_SHARES_AT_ONCE) as first:
+
+    def add_shares(first: Int) -> None:
         batch = [first + i for i in range(_SHARES_AT_ONCE)]
-        loaded = [code.load_or_zero("global", _address(i, row, pair), 0, VECTOR_BYTES, i < shares) for i in batch]
+        loaded = [code.load_or_zero("global", own + i.times(share_bytes), 0, VECTOR_BYTES, i < shares) for i in batch]
         for total, words in zip(totals, zip(*loaded, strict=True), strict=True):
             total.set(functools.reduce(Float.__add__, (word.as_float() for word in words), total.get()))
+
+    # The last shares, which are mostly all, are outside the loop, so that the epilogue's loads overlap with theirs.
+    last = (shares - 1) // _SHARES_AT_ONCE * _SHARES_AT_ONCE
+    with code.count(code.value(Int, 0), last, _SHARES_AT_ONCE) as first:
+        add_shares(first)
+    add_shares(last)
+    _write_results(kernel, row, pair, [total.get() for total in totals])
+
+
+def _write_results(kernel: MergeKernel, row: Int, first_pair: Int, totals: Sequence[Float]) -> None:
+    code, finished = row.code, []
     for i in range(_THREAD_PAIRS):
-        column = (pair + i) * (1 if kernel.finish.has_gate_weights else 2)
+        column = (first_pair + i) * (1 if kernel.finish.has_gate_weights else 2)
         epilogue = Epilogue(kernel.finish, code.value(Int, 0), column, kernel.stores_pairs)
-        epilogue.write([Sums(row, column < code.number("n"), totals[2 * i].get(), totals[2 * i + 1].get())])
+        sums = Sums(row, column < code.number("n"), totals[2 * i], totals[2 * i + 1])
+        finished.append((epilogue, sums, epilogue.results(sums)))
+    for epilogue, sums, values in finished:
+        epilogue.store(sums, values)
