@@ -81,6 +81,34 @@ def test_quantized_weights_of_mixed_types_act_as_their_values(open_sample):
     assert relative_error(found, expected) < TOLERANCE < relative_error(found, recorded_logits("qwen2")[:9])
 
 
+def with_fused(tensors, fused, parts):
+    names = [f"blk.0.{part}.weight" for part in parts]
+    return tensors | dict.fromkeys(names) | {f"blk.0.{fused}.weight": np.concatenate([tensors[name] for name in names])}
+
+
+def delta_logits(open_sample, tensors, metadata=None):
+    return to_host(open_sample("qwen35", metadata=metadata, tensors=tensors).logits(TOKENS[:3]))
+
+
+@pytest.mark.parametrize(
+    ("fused", "parts"), [("attn_qkv_gate", ["attn_qkv", "attn_gate"]), ("ssm_beta_alpha", ["ssm_beta", "ssm_alpha"])]
+)
+def test_a_file_may_have_stacked_either_pair_of_the_delta_rules_projections(fused, parts, open_sample):
+    tensors = with_fused(SAMPLES["qwen35"].tensors(), fused, parts)
+    assert relative_error(delta_logits(open_sample, tensors), recorded_logits("qwen35")[:3]) < TOLERANCE
+
+
+def test_the_delta_rules_heads_need_not_be_whole_vectors(open_sample):
+    """One head of 128, whose rows are read in vectors. A fused tensor keeps the small projections apart in any case."""
+    own, rows = SAMPLES["qwen35"].tensors(), {"attn_qkv.weight": 384, "ssm_conv1d.weight": 384, "ssm_norm.weight": 128}
+    rows |= dict.fromkeys(["ssm_beta.weight", "ssm_alpha.weight", "ssm_a", "ssm_dt.bias"], 1)
+    tensors = {f"blk.0.{name}": own[f"blk.0.{name}"].take(range(n), 0, mode="wrap") for name, n in rows.items()}
+    metadata = {"qwen35.ssm.group_count": 1, "qwen35.ssm.time_step_rank": 1, "qwen35.ssm.state_size": 128}
+    found = delta_logits(open_sample, tensors, metadata)
+    tensors = with_fused(tensors, "ssm_beta_alpha", ["ssm_beta", "ssm_alpha"])
+    assert relative_error(found, delta_logits(open_sample, tensors, metadata)) < TOLERANCE
+
+
 @pytest.mark.parametrize(("name", "suffix"), [("llama", ""), *ON_GPU * [("llama-experts", "_exps")]])
 def test_a_feed_forward_width_need_not_be_whole_vectors(name, suffix, open_sample):
     """Three neurons become two each, with half the weight."""

@@ -219,6 +219,20 @@ def test_a_cut_keeps_one_threads_tokens_in_several_parts_of_the_row(options):
     assert set(draw([logits] * 12, **options)) == set(likeliest)
 
 
+def test_a_bias_or_a_mask_reaches_the_last_part_of_a_row():
+    """At this size, the last of two parts has one run of four tokens."""
+    logits = np.zeros(16388)
+    logits[[5, 16385, 16387]] = 2, 1, 3
+    rows = [Row(logits, {}), Row(logits, {"logit_bias": {16385: 9}}), Row(logits, {}, allowed=[5, 16385])]
+    assert sample(rows)["token"].tolist() == [16387, 16385, 5]
+
+
+def test_a_row_that_would_have_too_many_parts_has_longer_ones():
+    logits = np.zeros(32 * 4096 + 1)
+    logits[-1] = 30
+    assert draw([logits], min_p=0.5).tolist() == [len(logits) - 1]
+
+
 def test_top_p_takes_its_share_of_what_top_k_keeps_but_comes_before_min_p():
     logits = np.log([0.4, 0.25, 0.15, 0.1, *[0.1 / 8] * 8])
     assert set(draw([logits] * 40, top_p=0.7, top_k=3)) == {0, 1}

@@ -327,6 +327,31 @@ def test_a_last_run_with_fewer_steps_than_warps(rows):
     assert all(taken)
 
 
+@pytest.mark.parametrize("shares", [8, 9, 16, 17])
+def test_shares_are_merged_from_the_first_to_the_last(shares, monkeypatch):
+    """Each share is one step with one exact term, so only the merging rounds."""
+    monkeypatch.setattr("qdequant.ops.linear.few_rows.choice._RUNS", [shares])
+    monkeypatch.setattr("qdequant.ops.linear.few_rows.choice._MAX_UNSPLIT_STEPS", 1)
+    random, format = np.random.default_rng(shares), find_format("Q8_0")
+    blocks = np.zeros((16, 8 * shares, format.block_bytes), np.uint8)
+    blocks[..., :2] = np.float16([1]).view(np.uint8)
+    blocks[:, ::8, format.offsets["qs"]] = codes = random.integers(1, 128, (16, shares))
+    x = np.zeros((FEW, 256 * shares), np.float32)
+    x[:, ::256] = 2.0 ** random.integers(-14, 14, (FEW, shares))
+    with planned_for("wgmma"), forced("few rows, shared") as taken:
+        found = to_host(qdequant.linear(to_device(x), qdequant.Tensor(to_device(blocks.reshape(16, -1)), "Q8_0")))
+    assert [choice.run_steps for choice in taken] == [1]
+    np.testing.assert_array_equal(found, np.cumsum(x[:, None, ::256] * np.float32(codes), axis=-1)[..., -1])
+
+
+def test_the_merge_of_a_tile_with_one_share_waits_too():
+    """The first run of steps is longer than the first tile."""
+    with planned_for("wgmma", multiprocessors=2), forced("tiles, shared", wanted=lambda c: c.run_steps > 3) as taken:
+        check(activations((9, 3 * 256)), *weight_of("Q4_0", (300, 3 * 256)))
+    assert taken
+    assert all(taken)
+
+
 @pytest.mark.parametrize("rows", [FEW, 5])
 @pytest.mark.parametrize(("dtype", "path"), [("float16", "few rows, whole"), ("float32", "few rows, shared")])
 def test_the_next_pass_of_x_is_loaded_ahead(dtype, path, rows):
