@@ -103,3 +103,8 @@ def overlaps(backend: Backend, array: Array, out: Array) -> bool:
         else:
             last += (size - 1) * stride
     return bool(array.size and out.size and first < out.nbytes and last + array.itemsize > 0)
+
+
+def check_choice(value: object, name: str, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, found {value!r:.80}")

@@ -19,17 +19,23 @@ _SWIZZLED = 1 << 62 | _PATTERN_BYTES // LINE_BYTES << _STRIDE_OFFSET
 
 
 def read_operand(
-    descriptor: Value, threads: Threads, rows: int, first_rows: Value | int = 0, is_transposed: bool = False
+    descriptor: Value,
+    threads: Threads,
+    dtype: type[np.generic],
+    rows: int,
+    first_rows: Value | int = 0,
+    is_transposed: bool = False,
 ) -> tuple[Value, Indices]:
-    """Each warp's (rows, 16) values, and their lines. Warps share their tiles, so each is read only once."""
+    """Each warp's rows of 32 bytes, as float32, and their lines. Warps share their tiles, so each is read only once."""
     leaders = threads.leaders
     address = _line_addresses(_of_each_warp(descriptor, threads), leaders, rows, first_rows, is_transposed)
     _, first, tile = np.unique(leaders.block << 32 | address[:, 0], return_index=True, return_inverse=True)
     readers = leaders.select(np.repeat(first, address.shape[1]))
     _, items, lines = leaders.batch.shared.locate_lines(address[first].ravel().view(np.uint64), readers)
-    numbers = items.take(lines).view(np.float16).astype(np.float32).reshape(len(first), -1, 2, _MATRIX, _MATRIX)
+    numbers = items.take(lines).view(np.uint16).reshape(len(first), -1, 2, _MATRIX, _MATRIX)
     matrices = numbers.transpose(0, 1, 4, 2, 3) if is_transposed else numbers.swapaxes(2, 3)
-    return matrices.reshape(len(first), rows, 2 * _MATRIX)[tile], lines.reshape(len(first), -1)[tile]
+    values = np.ascontiguousarray(matrices.reshape(len(first), rows, 2 * _MATRIX)).view(dtype).astype(np.float32)
+    return values[tile], lines.reshape(len(first), -1)[tile]
 
 
 def _of_each_warp(descriptor: Value, threads: Threads) -> Indices:

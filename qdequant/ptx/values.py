@@ -287,6 +287,10 @@ class Float(Register):
         """The greater of the two, passing over a NaN."""
         return self.code.compute(Float, "max.f32", f"{self}, {other}")
 
+    def min(self, other: float) -> Float:
+        """The lesser of the two, passing over a NaN."""
+        return self.code.compute(Float, "min.f32", f"{self}, {_operand(other)}")
+
     def reciprocal_of_power_of_two(self) -> Float:
         """The exact reciprocal, made by mirroring the exponent around that of 1."""
         return self.code.compute(Float, "sub.u32", f"{2 * _BITS_OF_ONE:#x}, {self}")

@@ -1,4 +1,4 @@
-"""`wgmma` of float16, with B in shared memory and A there or in registers.
+"""`wgmma` of float16 or int8, with B in shared memory and A there or in registers.
 
 Each warp makes its own 16 rows, and does not wait for the rest of its warpgroup. Its registers lie as for
 `mma.m16n8k16`, with four accumulators for every 8 columns.
@@ -13,7 +13,8 @@ from ..instruction import Instruction, decodes
 from ..threads import Registers, Step, Threads
 from .matrix import check_whole_warps, gather_tiles, wait_for_warp
 
-_WIDTHS = {f"m64n{width}k16": width for width in range(8, 257, 8)}
+_FLOAT_WIDTHS = {f"m64n{width}k16": width for width in range(8, 257, 8)}
+_INTEGER_WIDTHS = {f"m64n{width}k32": width for width in (8, 24, *range(16, 257, 16))}
 _WARPS_PER_GROUP = 4
 _WARP_ROWS = 16
 
@@ -39,14 +40,23 @@ def warpgroup_operation(instruction: Instruction) -> Step:
     return run
 
 
+def _take_shape(instruction: Instruction) -> tuple[int, bool]:
+    """N, and whether the types are integers."""
+    for widths, kinds in (_FLOAT_WIDTHS, ("f32", "f16", "f16")), (_INTEGER_WIDTHS, ("s32", "s8", "s8")):
+        if (shape := instruction.take(*widths)) and all(map(instruction.take, kinds)):
+            return widths[shape], widths is _INTEGER_WIDTHS
+    raise EmulatorError(
+        "expected .m64nNk16.f32.f16.f16, with N a multiple of 8 up to 256, or .m64nNk32.s32.s8.s8, with one of 16"
+    )
+
+
 def _multiply(instruction: Instruction) -> Step:
-    shape = instruction.take(*_WIDTHS)
-    if not shape or not all(instruction.take(kind) for kind in ("f32", "f16", "f16")):
-        raise EmulatorError("expected .m64nNk16.f32.f16.f16, with N a multiple of 8 up to 256")
-    width = _WIDTHS[shape]
-    d, a, b, scale, *options = instruction.operands(7, optional=1)
-    a_is_shared = not a.startswith("{")
-    if options[:-1] != (["1", "1", "0"] if a_is_shared else ["1", "1"]) or options[-1] not in ("0", "1"):
+    width, is_integer = _take_shape(instruction)
+    factor_type, sum_type = (np.int8, np.int32) if is_integer else (np.float16, np.float32)
+    d, a, b, scale, *options = instruction.operands(4) if is_integer else instruction.operands(7, optional=1)
+    a_is_shared, is_transposed = not a.startswith("{"), options[-1:] == ["1"]
+    plain_options = ["1", "1", "0"] if a_is_shared else ["1", "1"]
+    if options and (options[:-1] != plain_options or options[-1] not in ("0", "1")):
         raise EmulatorError("expected neither factor negated, and A not transposed")
     a_slots = [] if a_is_shared else [instruction.source(element, U32) for element in instruction.elements(a, 4)]
     d_slots = [instruction.destination(element, U32) for element in instruction.elements(d, width // 2)]
@@ -62,18 +72,18 @@ def _multiply(instruction: Instruction) -> Step:
         if (stray := leaders.warp_in_block >= batch.warps_per_block // _WARPS_PER_GROUP * _WARPS_PER_GROUP).any():
             raise leaders.fault(stray, f"the block ends before this warpgroup's {_WARPS_PER_GROUP} warps do")
         groups = batch.pending_products.issue(threads, factors, accumulators)
-        right, lines = read_operand(registers[b_descriptor], threads, width, is_transposed=options[-1] == "1")
+        right, lines = read_operand(registers[b_descriptor], threads, factor_type, width, is_transposed=is_transposed)
         batch.async_races.check_product(lines, leaders, groups)
         if a_descriptor is None:
-            left = gather_tiles(registers, a_slots, 2, len(leaders)).view(np.float16).astype(np.float32)
+            left = gather_tiles(registers, a_slots, 2, len(leaders)).view(factor_type).astype(np.float32)
         else:
             first_rows = leaders.warp_in_block.astype(int) % _WARPS_PER_GROUP * _WARP_ROWS
-            left, lines = read_operand(registers[a_descriptor], threads, _WARP_ROWS, first_rows)
+            left, lines = read_operand(registers[a_descriptor], threads, factor_type, _WARP_ROWS, first_rows)
             batch.async_races.check_product(lines, leaders, groups)
         # The axes are the warp; the half of the rows, and g; the 8 columns, t, and the column of the pair.
-        product = (left @ right.mT).reshape(-1, 2, 8, width // 8, 4, 2)
+        product = (left @ right.mT).astype(sum_type, copy=False).reshape(-1, 2, 8, width // 8, 4, 2)
         totals = product.transpose(3, 1, 5, 0, 2, 4).reshape(len(d_slots), -1)
-        addends = np.array([threads.spread(registers[slot]) for slot in d_slots]).view(np.float32)
+        addends = np.array([threads.spread(registers[slot]) for slot in d_slots]).view(sum_type)
         totals += addends if registers[accumulates].all() else np.where(registers[accumulates], addends, 0)
         for slot, total in zip(d_slots, totals.view(np.uint32), strict=True):
             registers[slot] = total

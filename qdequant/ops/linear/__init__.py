@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from qdequant.arguments import check_apart, contiguous_floats, index_array, output_array
+from qdequant.arguments import check_apart, check_choice, contiguous_floats, index_array, output_array
 from qdequant.device import AMPERE, Array, Backend, get_backend
 from qdequant.device.torch_rules import breaks_torch_graph
 from qdequant.dtypes import float_name
 from qdequant.ops.linear import checks, operands
-from qdequant.ops.linear.call import ACTIVATIONS, X_COLUMN_MULTIPLE, Arrays, Options, Routing, Stored
+from qdequant.ops.linear.call import ACTIVATIONS, PRECISIONS, X_COLUMN_MULTIPLE, Arrays, Options, Routing, Stored
 from qdequant.ops.linear.experts import broadcast
 from qdequant.ptx import VECTOR_BYTES
 from qdequant.tensor import as_packed
@@ -32,6 +32,7 @@ def linear(
     activation: str = "silu",
     expert_weights: Any = None,
     add: Any = None,
+    precision: str = "float16",
     out: Any = None,
     stream: object = None,
 ) -> Array:
@@ -49,6 +50,7 @@ def linear(
         expert_weights: Device floats of the shape of `experts`, which scale each pick. The picks' last axis is then
             summed. A pick whose weight is 0 is skipped, whatever its id.
         add: Device floats of the result's shape, to add at the end. It may be `out`.
+        precision: "float16", or "int8" to allow 8-bit products wherever they are faster. Those err by about 1%.
         out: A C-contiguous device array to fill and return.
         stream: A CuPy or torch stream, or a handle. By default CuPy's current one.
 
@@ -56,8 +58,8 @@ def linear(
         (..., n) in the dtype of `x`.
     """
     backend = get_backend()
-    if not isinstance(activation, str) or activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {', '.join(map(repr, ACTIVATIONS))}, found {activation!r}")
+    check_choice(activation, "activation", ACTIVATIONS)
+    check_choice(precision, "precision", PRECISIONS)
     data = checks.data_of_weight(weight, "weight"), None if gate is None else checks.data_of_weight(gate, "gate")
     with backend.driver.scope(stream, x, *data, experts, bias, expert_weights, add, out):
         weight, x = as_packed(weight), backend.interop.adopt(x, "x")
@@ -79,7 +81,7 @@ def linear(
         if out is not None:
             _check_overlaps(backend, arrays)
         if target.size and weight.layout.nbytes and 0 not in rows:
-            multiply(backend, arrays, weight, gate, activation, rows)
+            multiply(backend, arrays, weight, gate, activation, rows, precision == "int8")
         elif target.size:
             _multiply_nothing(backend, arrays, weight.layout.shape, activation, rows)
     return target if out is None else out
@@ -102,7 +104,13 @@ def _check_overlaps(backend: Backend, arrays: Arrays) -> None:
 
 
 def multiply(
-    backend: Backend, arrays: Arrays, weight: PackedData, gate: PackedData | None, activation: str, rows: checks.Shape
+    backend: Backend,
+    arrays: Arrays,
+    weight: PackedData,
+    gate: PackedData | None,
+    activation: str,
+    rows: checks.Shape,
+    allows_int8: bool = False,
 ) -> None:
     """`linear` on checked arguments that are not empty. The result may be of another float type than `x`."""
     x, _, _, ids, expert_weights, bias, add, out, _ = arrays
@@ -122,7 +130,11 @@ def multiply(
         ids, id_walk = broadcast(backend, ids, ids.shape, rows)
         options = options._replace(routing=Routing(ids.itemsize, id_walk, x_walk, _dtype_name(expert_weights)))
     device, skew = backend.driver.current_device(), address(weight.data) % VECTOR_BYTES
-    is_out_aligned = address(out) % (2 * out.itemsize) == 0
+    is_out_aligned = address(out) % (VECTOR_BYTES if allows_int8 else 2 * out.itemsize) == 0
+    if add is not None:
+        is_out_aligned &= address(add) % (VECTOR_BYTES if allows_int8 else 2 * add.itemsize) == 0
+    if allows_int8:
+        options = options._replace(allows_int8=True)
     product = _product(backend, device, weight.layout, skew, x.dtype, rows, is_out_aligned, options)
     product(Arrays(x, weight.data, None if gate is None else gate.data, ids, expert_weights, bias, add, out))
 
@@ -171,7 +183,7 @@ def _product(
 
     gpu = backend.driver.properties()
     call = describe_call(Stored(layout, skew), float_name(dtype), rows, is_out_aligned, options)
-    if options != _NO_OPTIONS:
+    if options._replace(allows_int8=False) != _NO_OPTIONS:
         given = {"experts": options.routing, "bias": options.bias, "gate": options.gate, "add": options.add}
         gpu.require(AMPERE, f"linear with {' and '.join(name for name, value in given.items() if value)}")
     if gpu.compute_capability < AMPERE:

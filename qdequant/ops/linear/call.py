@@ -7,6 +7,7 @@ from qdequant.ptx import VECTOR_BYTES
 from qdequant.tensor.layout import Layout
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+PRECISIONS = ("float16", "int8")
 
 X_COLUMN_MULTIPLE = VECTOR_BYTES // 2
 """Kernels read `x` in whole vectors, so its rows are filled up with zeros to a multiple of this."""
@@ -61,3 +62,4 @@ class Options(NamedTuple):
     add: str | None = None
     out: str | None = None
     """The result's dtype, if it is not that of `x`."""
+    allows_int8: bool = False

@@ -45,5 +45,5 @@ def _write_kernel(code: Code, kernel: CombineKernel) -> None:
             for i, total in enumerate(totals):
                 (word,) = code.load("global", address, i * WORD_BYTES, WORD_BYTES, (pick < count) & (column + i < n))
                 total.set(counts.select(word.as_float().fma(weight, total.get()), total.get()))
-    epilogue = Epilogue(kernel.finish, code.value(Int, 0), column, stores_pairs=False)
-    epilogue.write([Sums(token, column < n, *(total.get() for total in totals))])
+    epilogue = Epilogue(kernel.finish, code.value(Int, 0), column, len(totals))
+    epilogue.write([Sums(token, column < n, [total.get() for total in totals])])

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from qdequant.dtypes import FLOAT_BYTES
-from qdequant.ops.floats import load_float, packed_words
+from qdequant.ops.floats import load_float, packed_words, unpack
 from qdequant.ops.linear.problem import Finish
-from qdequant.ptx import WORD_BYTES, Float, Int, Long, Predicate
+from qdequant.ptx import VECTOR_BYTES, WORD_BYTES, Float, Int, Long, Predicate
 
 PAIR_BYTES = 2 * WORD_BYTES
 """The size of a pair of sums: an upper row's and a lower row's."""
@@ -19,63 +19,69 @@ _GELU_CUBIC = 0.044715
 
 
 class Sums(NamedTuple):
-    """The sums of a lane's two weight rows, for one row of the result."""
+    """A lane's sums for some neighbouring columns of one row of the result. A gate's sum follows its weight's."""
 
     row: Int
     exists: Predicate
-    upper: Float
-    lower: Float
+    values: Sequence[Float]
 
 
 class Epilogue:
-    """Writes the one or two columns from `column` on. With `stores_pairs`, two are aligned and exist together."""
-
-    def __init__(self, finish: Finish, expert: Int, column: Int, stores_pairs: bool, is_folded: bool = False) -> None:
-        """With `is_folded`, an upper and a lower sum are the halves of one column's."""
-        self._finish, self._column, self._stores_pairs, self._is_folded = finish, column, stores_pairs, is_folded
-        self._code = code = column.code
-        columns = 1 if finish.has_gate_weights or is_folded else 2
-        self._in_range = [column + i < code.number("n") for i in range(columns)]
+    def __init__(self, finish: Finish, expert: Int, column: Int, columns: int, is_aligned: bool = False) -> None:
+        """Writes so many columns from `column` on. With `is_aligned`, they exist together and take one access."""
+        self._finish, self._column, self._is_aligned, self._code = finish, column, is_aligned, column.code
+        self._in_range = [column + (0 if is_aligned else i) < self._code.number("n") for i in range(columns)]
         if finish.bias:
-            self._biases = self._load("bias", finish.bias, expert, self._in_range)
+            self._biases = _load_each(self._address("bias", finish.bias, expert), finish.bias, self._in_range)
 
     def write(self, batch: Sequence[Sums]) -> None:
         """Finishes and stores the sums. All loads come first: `add` may be `out`, so none could overtake a store."""
         for sums, values in [(sums, self.results(sums)) for sums in batch]:
             self.store(sums, values)
 
-    def store(self, sums: Sums, values: Sequence[Float]) -> None:
-        dtype, size = self._finish.out, FLOAT_BYTES[self._finish.out]
-        address, exist = self._address("out", dtype, sums.row), self._exist(sums)
-        if self._stores_pairs and len(values) == 2:
-            self._code.store("global", address, packed_words(values, dtype), 2 * size, exist[0])
-            return
-        for i, value in enumerate(values):
-            self._code.store("global", address + i * size, packed_words([value], dtype), size, exist[i])
-
     def results(self, sums: Sums) -> list[Float]:
-        finish, exist = self._finish, self._exist(sums)
-        values = [sums.upper + sums.lower] if self._is_folded else [sums.upper, sums.lower][: len(exist)]
+        finish = self._finish
+        values = list(sums.values[:: 2 if finish.has_gate_weights else 1])
         if finish.bias:
             values = [value + bias for value, bias in zip(values, self._biases, strict=True)]
         if finish.activation:
-            gates = [sums.lower] if finish.has_gate_weights else self._load("gate", "float32", sums.row, exist)
+            gates = sums.values[1::2] if finish.has_gate_weights else self._load("gate", "float32", sums)
             values = [value * _ACTIVATIONS[finish.activation](gate) for value, gate in zip(values, gates, strict=True)]
         if finish.add:
-            residuals = self._load("add", finish.add, sums.row, exist)
+            residuals = self._load("add", finish.add, sums)
             values = [value + residual for value, residual in zip(values, residuals, strict=True)]
         return values
+
+    def store(self, sums: Sums, values: Sequence[Float]) -> None:
+        dtype, size = self._finish.out, FLOAT_BYTES[self._finish.out]
+        address, exist = self._address("out", dtype, sums.row), self._exist(sums)
+        if self._is_aligned:
+            self._code.store("global", address, packed_words(values, dtype), len(values) * size, exist[0])
+            return
+        for i, value in enumerate(values):
+            self._code.store("global", address + i * size, packed_words([value], dtype), size, exist[i])
 
     def _exist(self, sums: Sums) -> list[Predicate]:
         return [sums.exists & in_range for in_range in self._in_range]
 
     def _address(self, array: str, dtype: str, row: Int) -> Long:
         size = FLOAT_BYTES[dtype]
-        return self._code.pointer(array) + self._column.times(size) + row.times(self._code.number("n")) * size
+        return self._code.pointer(array) + row.times(self._code.number("n")) * size + self._column.times(size)
 
-    def _load(self, array: str, dtype: str, row: Int, exist: Sequence[Predicate]) -> list[Float]:
-        address = self._address(array, dtype, row)
-        return [load_float(address + i * FLOAT_BYTES[dtype], dtype, exists) for i, exists in enumerate(exist)]
+    def _load(self, array: str, dtype: str, sums: Sums) -> list[Float]:
+        address, exist = self._address(array, dtype, sums.row), self._exist(sums)
+        if not self._is_aligned:
+            return _load_each(address, dtype, exist)
+        nbytes = len(exist) * FLOAT_BYTES[dtype]
+        size = min(nbytes, VECTOR_BYTES)
+        words = [
+            word for at in range(0, nbytes, size) for word in self._code.load("global", address, at, size, exist[0])
+        ]
+        return unpack(words, dtype)[: len(exist)]
+
+
+def _load_each(address: Long, dtype: str, exist: Sequence[Predicate]) -> list[Float]:
+    return [load_float(address + i * FLOAT_BYTES[dtype], dtype, exists) for i, exists in enumerate(exist)]
 
 
 def _exp(value: Float) -> Float:

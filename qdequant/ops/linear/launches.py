@@ -24,6 +24,16 @@ class ProductPlan(NamedTuple):
     launches: tuple[KernelLaunch, ...]
     numbers: Mapping[str, int]
     workspace_bytes: int = 0
+    slabs: tuple["ProductPlan", ...] = ()
+    """In 8 bits, what follows for each part of the weights. They read this workspace, and take turns at their own."""
+
+    @property
+    def kernels(self) -> list[KernelSpec]:
+        return [kernel for plan in (self, *self.slabs) for kernel, _ in plan.launches]
+
+    @property
+    def slab_bytes(self) -> int:
+        return max((slab.workspace_bytes for slab in self.slabs), default=0)
 
 
 def target_for(gpu: Properties, uses_wgmma: bool = False) -> Target:

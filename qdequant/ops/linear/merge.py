@@ -48,7 +48,7 @@ def plan_merge(problem: Problem, gpu: Properties, row_pairs: int) -> KernelLaunc
 def leave_sums(share: Int, pair: Int, batch: Sequence[Sums]) -> None:
     for sums in batch:
         address = _address(share, sums.row, pair)
-        share.code.store("global", address, [sums.upper, sums.lower], PAIR_BYTES, sums.exists)
+        share.code.store("global", address, sums.values, PAIR_BYTES, sums.exists)
 
 
 def _address(share: Int, row: Int, pair: Int) -> Long:
@@ -92,11 +92,11 @@ def _write_kernel(code: Code, kernel: MergeKernel) -> None:
 
 
 def _write_results(kernel: MergeKernel, row: Int, first_pair: Int, totals: Sequence[Float]) -> None:
-    code, finished = row.code, []
+    code, columns, finished = row.code, 1 if kernel.finish.has_gate_weights else 2, []
     for i in range(_THREAD_PAIRS):
-        column = (first_pair + i) * (1 if kernel.finish.has_gate_weights else 2)
-        epilogue = Epilogue(kernel.finish, code.value(Int, 0), column, kernel.stores_pairs)
-        sums = Sums(row, column < code.number("n"), totals[2 * i], totals[2 * i + 1])
+        column = (first_pair + i) * columns
+        epilogue = Epilogue(kernel.finish, code.value(Int, 0), column, columns, kernel.stores_pairs)
+        sums = Sums(row, column < code.number("n"), totals[2 * i : 2 * i + 2])
         finished.append((epilogue, sums, epilogue.results(sums)))
     for epilogue, sums, values in finished:
         epilogue.store(sums, values)

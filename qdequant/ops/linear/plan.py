@@ -6,11 +6,13 @@ from qdequant.device import MAX_GRID_HEIGHT, Properties
 from qdequant.ops.linear import combine
 from qdequant.ops.linear.few_rows import choice as few_rows_choice
 from qdequant.ops.linear.few_rows.plan import plan_few_rows
+from qdequant.ops.linear.int8 import plan as int8_plan
 from qdequant.ops.linear.launches import KernelSpec, ProductPlan, launch_of, numbers_of, target_for
 from qdequant.ops.linear.problem import Finish, LinearCall, Problem
 from qdequant.ops.linear.tiles import choice as tile_choice
+from qdequant.ops.linear.tiles import plan as tile_plan
 from qdequant.ops.linear.tiles import route
-from qdequant.ops.linear.tiles.plan import plan_tiles, with_norm
+from qdequant.ops.linear.tiles.plan import plan_tiles
 from qdequant.ptx import WORD_BYTES
 from qdequant.sizes import ceil_div
 
@@ -35,31 +37,48 @@ class Part(NamedTuple):
 
     @property
     def kernels(self) -> list[KernelSpec]:
-        return [kernel for plan in (self.gate, self.product, self.combine) if plan for kernel, _ in plan.launches]
+        return [kernel for plan in (self.gate, self.product, self.combine) if plan for kernel in plan.kernels]
 
     @property
     def scratch_bytes(self) -> int:
         passed_on = (self.gate is not None) + (self.combine is not None)
-        workspace = max(plan.workspace_bytes for plan in (self.gate, self.product) if plan)
+        plans = [plan for plan in (self.gate, self.product) if plan]
+        kept = sum(plan.workspace_bytes for plan in plans if plan.slabs)  # for the other to find
+        workspace = kept + max(plan.slab_bytes or plan.workspace_bytes for plan in plans)
         return workspace + passed_on * self.problem.rows * self.problem.layout.shape[-2] * WORD_BYTES
 
 
 def plan_linear(call: LinearCall, gpu: Properties) -> list[Part]:
-    """Cuts the call's rows into as few parts as keep the scratch small. A token's picks stay together."""
-    experts_per_token = call.experts_per_token or 1
-    tokens = call.problem.rows // experts_per_token
-    share = tokens if _may_be_tiled(call.problem, gpu) else min(tokens, MAX_GRID_HEIGHT // experts_per_token)
-    while (first := _plan_part(call, 0, share * experts_per_token, gpu)).scratch_bytes > SCRATCH_BYTES and share > 1:
+    rows = call.problem.rows
+    if call.exact_rows:
+        exact = call._replace(problem=call.problem._replace(allows_int8=False))
+        if not int8_plan.suits_int8(call.problem._replace(rows=max(rows - call.exact_rows, 0)), gpu):
+            return _plan_rows(exact, 0, rows, gpu)
+        return _plan_rows(exact, 0, call.exact_rows, gpu) + _plan_rows(call, call.exact_rows, rows, gpu)
+    return _plan_rows(call, 0, rows, gpu)
+
+
+def _plan_rows(call: LinearCall, start: int, stop: int, gpu: Properties) -> list[Part]:
+    """Cuts the rows into as few parts as keep the scratch small. A token's picks stay together."""
+    picks = call.experts_per_token or 1
+    tokens = (stop - start) // picks
+    is_tiled = _may_be_tiled(call.problem._replace(rows=stop - start), gpu)
+    share = tokens if is_tiled else min(tokens, MAX_GRID_HEIGHT // picks)
+    while (first := _plan_part(call, start, share * picks, gpu)).scratch_bytes > SCRATCH_BYTES and share > 1:
         share = min(share - 1, ceil_div(tokens, ceil_div(tokens * first.scratch_bytes, share * SCRATCH_BYTES)))
-    rows, part_rows = call.problem.rows, share * experts_per_token
-    return [first, *(_plan_part(call, at, min(part_rows, rows - at), gpu) for at in range(part_rows, rows, part_rows))]
+    rows = share * picks
+    return [first, *(_plan_part(call, at, min(rows, stop - at), gpu) for at in range(start + rows, stop, rows))]
 
 
 def plan_with_norm(parts: list[Part], epsilon: float) -> list[Part] | None:
     """The same plan with the RMS norm of `x` taken on the way, if all its products can do that."""
+
+    def with_norm(plan: ProductPlan) -> ProductPlan | None:
+        return (int8_plan if plan.slabs else tile_plan).with_norm(plan, epsilon)
+
     fused = []
     for part in parts:
-        gate, product = part.gate and with_norm(part.gate, epsilon), with_norm(part.product, epsilon)
+        gate, product = part.gate and with_norm(part.gate), with_norm(part.product)
         if not product or (part.gate and not gate):
             return None
         fused.append(part._replace(gate=gate, product=product))
@@ -80,6 +99,8 @@ def _plan_part(call: LinearCall, first_row: int, rows: int, gpu: Properties) -> 
 
 
 def _plan_product(problem: Problem, gpu: Properties) -> ProductPlan:
+    if problem.allows_int8 and int8_plan.suits_int8(problem, gpu):
+        return int8_plan.plan_int8(problem, gpu, int8_plan.ranked_tilings(problem, gpu)[0])
     tiled = tile_choice.ranked_choices(problem, gpu)[:_CHOICES_TRIED] if _may_be_tiled(problem, gpu) else []
     if not tiled or (problem.rows <= _MAX_FEW_ROWS and not problem.routing):
         few_rows = few_rows_choice.ranked_choices(problem, gpu)[0]

@@ -14,9 +14,10 @@ _PICKS = ("id_bytes", "id_repeat", "id_count", "x_repeat", "x_count")
 _FEW_ROWS = ("fewest_strips", "longer_blocks")  # the first so many blocks have one strip more
 _TILES = ("height", "groups", "tiles", "tile_pairs")
 _WORKSPACE_OFFSETS = ("chunks_at", "scales_at", "partials_at", "groups_at", "rows_at", "slots_at")
-NUMBERS = _SIZES + _PICKS + _FEW_ROWS + _TILES + _WORKSPACE_OFFSETS
+_INT8 = ("block_rows", "first_output", "slab_outputs", "slab_slots", "slab_scales_at")
+NUMBERS = _SIZES + _PICKS + _FEW_ROWS + _TILES + _WORKSPACE_OFFSETS + _INT8
 
-PARAMETERS = wide_parameters((*Arrays._fields, "workspace"), NUMBERS)
+PARAMETERS = wide_parameters((*Arrays._fields, "workspace", "slab"), NUMBERS)
 """All kernels of a product take the same parameters, so that they are packed once."""
 
 
@@ -42,10 +43,11 @@ class Problem(NamedTuple):
     """The rows of the result."""
     finish: Finish
     is_out_aligned: bool = True
-    """Whether the result's address is aligned to two values."""
+    """Whether the result and `add` are aligned to two values, or to a vector if the call allows 8 bits."""
     routing: Routing | None = None
     first_row: int = 0
     """Where these rows begin, if they are part of a larger result. `out`, `add` and a gate's sums begin with them."""
+    allows_int8: bool = False
 
     @property
     def stores_pairs(self) -> bool:
@@ -81,14 +83,16 @@ class LinearCall(NamedTuple):
     """A gate that is stored otherwise than the weight, and so needs a product of its own."""
     experts_per_token: int = 0
     """With `expert_weights`, how many rows make one of the final result."""
+    exact_rows: int = 0
+    """So many of the first rows are multiplied in float16, whatever the problem allows."""
 
 
 def describe_call(
     weight: Stored, dtype: str, rows: tuple[int, ...], is_out_aligned: bool, options: Options
 ) -> LinearCall:
-    (layout, skew), (routing, bias, gate, activation, add, out) = weight, options
+    (layout, skew), (routing, bias, gate, activation, add, out, allows_int8) = weight, options
     finish = Finish(out or dtype, bias, activation, add=add)
     if gate and (gate.layout.format, gate.layout.nbytes) == (layout.format, layout.nbytes):
         finish, skew, gate = finish._replace(has_gate_weights=True), skew | gate.skew, None
-    problem = Problem(layout, skew, dtype, math.prod(rows), finish, is_out_aligned, routing)
+    problem = Problem(layout, skew, dtype, math.prod(rows), finish, is_out_aligned, routing, allows_int8=allows_int8)
     return LinearCall(problem, gate, rows[-1] if routing and routing.expert_weights else 0)

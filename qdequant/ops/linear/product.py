@@ -1,8 +1,9 @@
 """Carries out the plan of a `linear`."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from qdequant.device import Array
 from qdequant.device.driver import Chain, Driver, Launches
 from qdequant.device.memory import ScratchAllocator
 from qdequant.dtypes import FLOAT32
@@ -15,7 +16,12 @@ from qdequant.ops.linear.texts import module_text
 from qdequant.structs import Struct
 from qdequant.tensor.packed import BYTE
 
-Product = Callable[[Arrays], None]
+RoundedRows = dict[str, Array]
+"""What products in 8 bits have made of one `x`. Those that are given the same round it only once."""
+
+
+class Product(Protocol):
+    def __call__(self, arrays: Arrays, rounded: RoundedRows | None = None, /) -> None: ...
 
 
 class Launcher(NamedTuple):
@@ -33,11 +39,11 @@ def load_product(launcher: Launcher, call: LinearCall, parts: list[Part] | None 
     if len(parts) == 1:
         return products[0]
 
-    def run_parts(arrays: Arrays) -> None:
+    def run_parts(arrays: Arrays, rounded: RoundedRows | None = None) -> None:
         for part, product in zip(parts, products, strict=True):
             start, n = part.problem.first_row // (call.experts_per_token or 1), arrays.out.shape[-1]
             out, add = (None if array is None else array.reshape(-1, n)[start:] for array in (arrays.out, arrays.add))
-            product(arrays._replace(out=out, add=add))
+            product(arrays._replace(out=out, add=add), rounded)
 
     return run_parts
 
@@ -46,27 +52,50 @@ def _load_part(launcher: Launcher, part: Part) -> Product:
     product, shape = _load_plan(launcher, part.product), (part.problem.rows, part.problem.layout.shape[-2])
     gate, combine = (plan and _load_plan(launcher, plan) for plan in (part.gate, part.combine))
 
-    def run_passes(arrays: Arrays) -> None:
+    def run_passes(arrays: Arrays, rounded: RoundedRows | None = None) -> None:
+        rounded = {} if rounded is None else rounded
         if gate:
             sums = launcher.scratch(shape, FLOAT32)
-            gate(arrays._replace(weights=arrays.gate, out=sums))
+            gate(arrays._replace(weights=arrays.gate, out=sums), rounded)
             arrays = arrays._replace(gate=sums)
         if combine:
             results = launcher.scratch(shape, FLOAT32)
-            product(arrays._replace(out=results))
+            product(arrays._replace(out=results), rounded)
             combine(arrays._replace(x=results))
         else:
-            product(arrays)
+            product(arrays, rounded)
 
     return run_passes if gate or combine else product
 
 
 def _load_plan(launcher: Launcher, plan: ProductPlan) -> Product:
+    launch, scratch = _chain(launcher, plan), launcher.scratch
+    if plan.slabs:
+        return _with_slabs(launcher, plan, launch)
+    if not (nbytes := plan.workspace_bytes):
+        return lambda arrays, rounded=None: launch((*arrays, None, None))
+    return lambda arrays, rounded=None: launch((*arrays, scratch((nbytes,), BYTE), None))
+
+
+def _with_slabs(launcher: Launcher, plan: ProductPlan, round_x: Chain) -> Product:
+    slabs, slab_bytes = [_chain(launcher, slab) for slab in plan.slabs], plan.slab_bytes
+    key = repr((plan.launches, plan.numbers))
+
+    def run_slabs(arrays: Arrays, rounded: RoundedRows | None = None) -> None:
+        rounded = {} if rounded is None else rounded
+        if key not in rounded:
+            rounded[key] = launcher.scratch((plan.workspace_bytes,), BYTE)
+            round_x((*arrays, rounded[key], None))
+        pointers = *arrays, rounded[key], launcher.scratch((slab_bytes,), BYTE)
+        for launch in slabs:
+            launch(pointers)
+
+    return run_slabs
+
+
+def _chain(launcher: Launcher, plan: ProductPlan) -> Chain:
     launches = [
         (launcher.driver.load_ptx(module_text(kernel)).entry(KERNEL, PARAMETERS, geometry.shared_bytes), geometry)
         for kernel, geometry in plan.launches
     ]
-    launch, scratch = launcher.chain(launches, PARAMETERS, plan.numbers), launcher.scratch
-    if not (nbytes := plan.workspace_bytes):
-        return lambda arrays: launch((*arrays, None))
-    return lambda arrays: launch((*arrays, scratch((nbytes,), BYTE)))
+    return launcher.chain(launches, PARAMETERS, plan.numbers)

@@ -146,11 +146,12 @@ class _RowKernelWriter:
         code, tiling, strip, finish = self._code, self._tiling, self._strip, self._kernel.finish
         with code.count(code.special("tid.x"), self._strips * tiling.strip_pairs, tiling.threads) as pair:
             row, column = pair % tiling.height, self._first_output + pair // tiling.height * strip.lane_outputs
-            sums = Sums(self._row + row, row < self._x.number, *map(expert.nan_if_missing, self._add_up(pair)))
+            upper, lower = map(expert.nan_if_missing, self._add_up(pair))
+            sums = Sums(self._row + row, row < self._x.number, [upper + lower] if strip.is_folded else [upper, lower])
             if finish is None:
                 merge.leave_sums(code.special("ctaid.z"), column // strip.lane_outputs, [sums])
             else:
-                Epilogue(finish, expert.matrix, column, stores_pairs=False, is_folded=strip.is_folded).write([sums])
+                Epilogue(finish, expert.matrix, column, strip.lane_outputs).write([sums])
 
     def _add_up(self, pair: Int) -> list[Float]:
         """Adds a pair's sums over the warps, in a fixed order. In a short last run, some had no step."""

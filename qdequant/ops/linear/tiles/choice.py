@@ -58,7 +58,7 @@ def _choices(problem: Problem, gpu: Properties) -> Iterator[TileChoice]:
     tallest = next((height for height in _HEIGHTS if height >= problem.rows), _HEIGHTS[-1])
     for tiling in (tiling for tiling in _tilings(strip, gpu) if tiling.height <= tallest):
         uses_wgmma = gpu.compute_capability == HOPPER and tiling.height >= _MIN_WGMMA_HEIGHT
-        tiles, slots = _estimate_groups(problem, tiling.height) * ceil_div(n, tiling.outputs), _slots(tiling, gpu)
+        tiles, slots = estimate_groups(problem, tiling.height) * ceil_div(n, tiling.outputs), _slots(tiling, gpu)
         runs = [steps]
         if not problem.routing:  # the number of their groups is known only to the GPU
             runs += [ceil_div(tiles * steps, slots), ceil_div(steps, max(1, slots // tiles))]
@@ -117,7 +117,7 @@ def _step_time(choice: TileChoice, blocks_together: int) -> float:
     return math.hypot(decoding, multiplying) * warps
 
 
-def _estimate_groups(problem: Problem, height: int) -> int:
+def estimate_groups(problem: Problem, height: int) -> int:
     """The likely number of groups. With ids drawn at random, each expert that is picked leaves half a group empty."""
     if not problem.routing:
         return ceil_div(problem.rows, height)

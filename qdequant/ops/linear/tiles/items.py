@@ -32,13 +32,10 @@ class RowGroup(NamedTuple):
     rows: Int
 
 
-def _count_steps(code: Code, with_experts: bool) -> Int:
-    """The steps of all tiles of all groups."""
-    groups = code.number("groups")
-    if with_experts:
-        (groups,) = code.load("global", workspace.start_of(code, "groups"), 0, WORD_BYTES)
-        groups = groups.uniform()
-    return groups * code.number("tiles") * code.number("steps")
+def count_groups(code: Code, with_experts: bool) -> Int:
+    if not with_experts:
+        return code.number("groups")
+    return code.load("global", workspace.start_of(code, "groups"), 0, WORD_BYTES)[0].uniform()
 
 
 def first_position(code: Code) -> Int:
@@ -64,16 +61,16 @@ def each_item(tiling: Tiling, target: Target, with_experts: bool, code: Code) ->
         end = position + item.steps
         cursor.set((end % run_steps).equals(0).select(end + (code.special("nctaid.x") - 1) * run_steps, end))
         wait_for_previous_kernel(code, target)
-        all_steps = _count_steps(code, with_experts)
+        all_steps = count_groups(code, with_experts) * code.number("tiles") * code.number("steps")
         if with_experts:
             code.exit(position >= all_steps)
         yield item
         again_if(cursor.get() < all_steps)
 
 
-def find_group(tiling: Tiling, group: Int, with_experts: bool) -> RowGroup:
+def find_group(height: int, group: Int, with_experts: bool) -> RowGroup:
     code = group.code
     if with_experts:
         expert, rows = code.load("global", workspace.group_address(group), 0, 2 * WORD_BYTES)
         return RowGroup(Expert(expert.uniform()), rows.uniform())
-    return RowGroup(Expert(code.value(Int, 0)), (code.number("rows") - group * tiling.height).min(tiling.height))
+    return RowGroup(Expert(code.value(Int, 0)), (code.number("rows") - group * height).min(height))

@@ -75,7 +75,7 @@ class _TileKernelWriter:
         return items.each_item(self._tiling, self._kernel.target, self._kernel.with_experts, self._code)
 
     def _group(self, item: Item) -> RowGroup:
-        return items.find_group(self._tiling, item.group, self._kernel.with_experts)
+        return items.find_group(self._tiling.height, item.group, self._kernel.with_experts)
 
     def _prefetch(self, item: Item) -> None:
         """Each lane asks for the beginning of one of its warp's rows."""
@@ -122,7 +122,7 @@ class _TileKernelWriter:
         if finish is None:
             return functools.partial(merge.leave_sums, item.share, first_output // strip.lane_outputs + own)
         column = first_output + own * strip.lane_outputs
-        return Epilogue(finish, group.expert.matrix, column, self._kernel.stores_pairs).write
+        return Epilogue(finish, group.expert.matrix, column, strip.lane_outputs, self._kernel.stores_pairs).write
 
 
 def _scale_rows(sums: Sequence[Variable[Float]], factors: Sequence[Float]) -> None:

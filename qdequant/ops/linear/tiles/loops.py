@@ -104,10 +104,15 @@ class WgmmaLoop:
 
     def _descriptor(self, stage: Int, slab: int) -> Long:
         offset = slab // CHUNK_SLABS * self._tiling.chunk_bytes + slab % CHUNK_SLABS * _SLAB_BYTES
-        low = self._ring.address(stage) // VECTOR_BYTES + (offset // VECTOR_BYTES + _DESCRIPTOR_LOW)
-        return self._code.compute(Long, "mov.b64", vector([low, self._code.value(Int, _DESCRIPTOR_HIGH)]))
+        return swizzled_descriptor(self._ring.address(stage), offset)
 
     def _issue(self, fragment: Sequence[Int], x_descriptor: Long) -> None:
         accumulates = self._code.value(Int, 0).equals(0)
         operands = f"{vector(self._sums)}, {vector(fragment)}, {x_descriptor}, {accumulates}, 1, 1, 0"
         self._code.emit(f"wgmma.mma_async.sync.aligned.m64n{self._tiling.height}k16.f32.f16.f16 {operands}")
+
+
+def swizzled_descriptor(address: Int, offset: int) -> Long:
+    """For an operand of `wgmma` that has rows of 128 bytes, and begins `offset` past that address in shared memory."""
+    low = address // VECTOR_BYTES + (offset // VECTOR_BYTES + _DESCRIPTOR_LOW)
+    return address.code.compute(Long, "mov.b64", vector([low, address.code.value(Int, _DESCRIPTOR_HIGH)]))

@@ -43,7 +43,7 @@ def _write_kernel(code: Code, kernel: NormalizeKernel) -> None:
     weights = own_quads(code.pointer("norm_weight"))
     quads = own_quads(picks.x_address_of(row, with_experts=False, dtype="float32"))
     squares = functools.reduce(lambda total, x: x.fma(x, total), (x for q in quads for x in q), code.value(Float, 0))
-    mean = reduce_in_block(squares, _sum_in_warp) * (1 / kernel.columns)
+    mean = reduce_in_block(squares, sum_in_warp) * (1 / kernel.columns)
     factor = code.compute(Float, "rsqrt.approx.f32", f"{mean + kernel.epsilon}")
     packed = [
         packed_words([x * factor * weight for x, weight in zip(*pair, strict=True)], "float16")
@@ -54,7 +54,7 @@ def _write_kernel(code: Code, kernel: NormalizeKernel) -> None:
         code.store("global", vector_address(row, slab * 2 + half, slabs), words, VECTOR_BYTES, slab < slabs)
 
 
-def _sum_in_warp(own: Float) -> Float:
+def sum_in_warp(own: Float) -> Float:
     for distance in 16, 8, 4, 2, 1:
         own += own.shuffle("bfly", distance)
     return own

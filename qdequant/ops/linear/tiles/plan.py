@@ -20,7 +20,7 @@ _PREPARING_BLOCKS_PER_MULTIPROCESSOR = 4
 
 def plan_tiles(problem: Problem, gpu: Properties, choice: TileChoice) -> ProductPlan:
     (n, k), (_, tiling, uses_wgmma, run_steps) = problem.layout.shape[-2:], choice
-    groups, tiles = _most_groups(problem, tiling.height), ceil_div(n, tiling.outputs)
+    groups, tiles = most_groups(problem, tiling.height), ceil_div(n, tiling.outputs)
     steps, tile_pairs = ceil_div(k, tiling.strip.step_values), tiling.warps * HALF_ROWS
     blocks = min(ceil_div(groups * tiles * steps, run_steps), gpu.multiprocessors * tiling.resident_blocks)
     shares = ceil_div(steps - 1, run_steps) + 1 if run_steps % steps else 0
@@ -41,7 +41,7 @@ def plan_tiles(problem: Problem, gpu: Properties, choice: TileChoice) -> Product
     return ProductPlan(tuple(launches), numbers, workspace_bytes)
 
 
-def _most_groups(problem: Problem, height: int) -> int:
+def most_groups(problem: Problem, height: int) -> int:
     """The most groups for any ids: each expert, and the ids out of range, may leave one nearly empty."""
     if not problem.routing:
         return ceil_div(problem.rows, height)
@@ -72,11 +72,18 @@ def _preparing(problem: Problem, gpu: Properties, row_vectors: int) -> list[Kern
     preparing = launch_of(kernel, target, grid, threads, prepare.SHARED_BYTES)
     if not problem.routing:
         return [preparing]
-    routing, shared_bytes = route.RouteKernel(target, problem.routing.expert_weights), route.shared_bytes(experts)
-    if problem.rows <= route.FEW_ROWS:
-        return [launch_of(kernel._replace(own_routing=routing), target, grid, threads, shared_bytes)]
-    routing_threads = min(round_up(max(problem.rows, experts), LANES), route.MAX_THREADS)
-    return [launch_of(routing, target, 1, routing_threads, shared_bytes), preparing]
+    if problem.rows > route.FEW_ROWS:
+        return [plan_routing(problem, gpu), preparing]
+    routing = route.RouteKernel(target, problem.routing.expert_weights)
+    return [launch_of(kernel._replace(own_routing=routing), target, grid, threads, route.shared_bytes(experts))]
+
+
+def plan_routing(problem: Problem, gpu: Properties) -> KernelLaunch:
+    assert problem.routing
+    target, experts = target_for(gpu), problem.layout.shape[0]
+    threads = min(round_up(max(problem.rows, experts), LANES), route.MAX_THREADS)
+    kernel = route.RouteKernel(target, problem.routing.expert_weights)
+    return launch_of(kernel, target, 1, threads, route.shared_bytes(experts))
 
 
 def with_norm(plan: ProductPlan, epsilon: float) -> ProductPlan | None:

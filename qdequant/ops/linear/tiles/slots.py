@@ -31,7 +31,7 @@ class Slots:
         if self._scales is not None:
             scale = self._scales[first // LANES].shuffle("idx", holder).as_float()
             upper, lower = upper * scale, lower * scale
-        return Sums(row, slot < self._count, upper, lower)
+        return Sums(row, slot < self._count, [upper, lower])
 
     def _load(self, part: str) -> list[Int]:
         code = self._code
