@@ -56,7 +56,7 @@ KNOWN_SPILLS = [
     (".*, rope", "kvcache/rope.cu", ["sm_100", *GEFORCE_BLACKWELL], 8),
     ("512 at 8 bits, rope", "kvcache/rope.cu", ["sm_86", "sm_89", "sm_90"], 16),
     # A block of 1,024 threads has 64 registers for each.
-    ("(usual|large) model", "model/sample/sample.cu", GEFORCE_BLACKWELL, 8),
+    ("(usual|large) model", "model/sample/sample.cu", ["sm_80", "sm_86", "sm_89", "sm_90"], 32),
     # A thread holds 64 values each of the residual, the branch and the weights. Rows of 12,288 still fit.
     ("large model", "model/norm.cu", MACHINES, 32),
     # Heads of 128 pass the registers that the launch bounds allow.

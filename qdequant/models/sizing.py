@@ -21,6 +21,8 @@ _KERNEL_BYTES = 2**28
 """Room for the loaded kernels and the graphs."""
 _ACTIVATIONS_PER_ROW = 16
 """What a step holds at once for each row, in hidden states of float32. Most of it is the MLP's."""
+_BYTES_PER_LOGIT = 9
+"""Two slices of logits may be alive at once, and the sampler notes the best of every few."""
 
 
 class Limits(NamedTuple):
@@ -49,7 +51,7 @@ def step_bytes(hidden_size: int, vocab_size: int, states: StateShapes) -> int:
     """An estimate of what the longest step needs beside the weights and the cache."""
     windowed_values = sum(2 * layer.num_kv_heads * layer.head_dim for layer in states.attention if layer.window)
     row_bytes = _ACTIVATIONS_PER_ROW * hidden_size * 4 + windowed_values * 2  # a prefill outgrows its windows' pages
-    return MAX_STEP_ROWS * row_bytes + 2 * MAX_HEAD_ROWS * vocab_size * 4
+    return MAX_STEP_ROWS * row_bytes + MAX_HEAD_ROWS * vocab_size * _BYTES_PER_LOGIT
 
 
 def choose_sizes(limits: Limits, costs: Costs, free_bytes: int, step: int, context_length: int) -> Sizes:

@@ -104,7 +104,7 @@ def assert_assembles_well(kernel, machine, folder, known_bytes=0):
 @each_format
 def test_linear_assembles_without_spills(format, tmp_path):
     """In the sample, each case goes to one type."""
-    cases = list(itertools.product((1, 8, 16, 64, 128, 4096), MACHINES, ((4096, "float16"), (2816, "float32"))))
+    cases = list(itertools.product((1, 4, 8, 16, 64, 128, 4096), MACHINES, ((4096, "float16"), (2816, "float32"))))
     for rows, machine, (k, dtype) in cases if ALL_PLANS else cases[FORMATS.index(format) :: len(FORMATS)]:
         (part, *_) = parts_of(MACHINES[machine], layout(format.name, 14336, k), rows, dtype)
         known_bytes = KNOWN_SPILLS.get((format.name, machine, rows), 0)

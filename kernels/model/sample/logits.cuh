@@ -116,7 +116,7 @@ private:
         float distance;
     };
 
-    // A bit for each.
+    // A mask of the parts in which this thread has a token within that reach.
     DEVICE u32 parts_within(float reach) const {
         static_assert(PARTS <= 32);
         u32 parts = 0;

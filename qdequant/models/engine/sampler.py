@@ -38,6 +38,7 @@ _MAX_THREADS, _MIN_THREAD_LOGITS = 1024, 4
 _RUN = 4
 """The logits in a load, if the vocabulary's size is a multiple of that."""
 _MIN_PART_RUNS, _MAX_PARTS = 4, 32
+"""A thread marks the parts that it must read in the bits of one word."""
 _ACCEPT_THREADS = 128
 assert min(LANES, REPEAT_WINDOW) >= MAX_UNSEEN
 
@@ -63,10 +64,8 @@ class Sampler:
         constants |= {"NOT_FINITE": NOT_FINITE, "NO_TOKEN_LEFT": NO_TOKEN_LEFT, "MAX_UNSEEN": MAX_UNSEEN}
         file = KernelFile("sample/sample.cu", constants, (SAMPLE_ROW, ADJUSTMENT, HISTORY, _PARAMETERS))
         self._sample, self.history = kernels.kernel(file, "sample", threads), history
-        self._find_bests, self._scratch = (
-            kernels.kernel(file, "find_part_bests", threads),
-            kernels.backend.memory.scratch,
-        )
+        self._find_bests = kernels.kernel(file, "find_part_bests", threads)
+        self._scratch = kernels.backend.memory.scratch
         self.empty_mask = bytes(round_up(vocab_size, 32) // 8)
 
     def sample(self, logits: Array, rows: Array, data: RowData, results: Array, verifies: bool = False) -> None:

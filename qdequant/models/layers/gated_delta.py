@@ -23,8 +23,9 @@ class GatedDelta:
         }
         # The small matrices share a launch with the large, unless that would leave the results' rows unaligned.
         if heads % _VECTOR_FLOATS == 0 and not any(loader.has(f"{fused}.weight") for fused in groups):
-            groups = {"": groups["attn_qkv_gate"] | groups["ssm_beta_alpha"]}
-        self._projections = [MergedLinear(loader, x_dtype, sizes, fused) for fused, sizes in groups.items()]
+            self._projections = [MergedLinear(loader, x_dtype, groups["attn_qkv_gate"] | groups["ssm_beta_alpha"])]
+        else:
+            self._projections = [MergedLinear(loader, x_dtype, sizes, fused) for fused, sizes in groups.items()]
         self._vectors = (
             loader.vector("ssm_conv1d.weight", shape.channels, shape.taps),
             loader.vector("ssm_dt.bias", heads),

@@ -40,6 +40,7 @@ class Epilogue:
             self.store(sums, values)
 
     def results(self, sums: Sums) -> list[Float]:
+        """The first half of `write`, which loads."""
         finish = self._finish
         values = list(sums.values[:: 2 if finish.has_gate_weights else 1])
         if finish.bias:
@@ -53,6 +54,7 @@ class Epilogue:
         return values
 
     def store(self, sums: Sums, values: Sequence[Float]) -> None:
+        """The second half of `write`, for the `results` of those sums."""
         dtype, size = self._finish.out, FLOAT_BYTES[self._finish.out]
         address, exist = self._address("out", dtype, sums.row), self._exist(sums)
         if self._is_aligned:

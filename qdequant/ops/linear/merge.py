@@ -83,7 +83,7 @@ def _write_kernel(code: Code, kernel: MergeKernel) -> None:
         for total, words in zip(totals, zip(*loaded, strict=True), strict=True):
             total.set(functools.reduce(Float.__add__, (word.as_float() for word in words), total.get()))
 
-    # The last shares, which are mostly all, are outside the loop, so that the epilogue's loads overlap with theirs.
+    # The last batch, often the only one, is outside the loop, so that the epilogue's loads overlap with its own.
     last = (shares - 1) // _SHARES_AT_ONCE * _SHARES_AT_ONCE
     with code.count(code.value(Int, 0), last, _SHARES_AT_ONCE) as first:
         add_shares(first)

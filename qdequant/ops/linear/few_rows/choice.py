@@ -11,7 +11,7 @@ from qdequant.formats import BlockFormat
 from qdequant.ops.linear.few_rows import banked_book
 from qdequant.ops.linear.few_rows.estimate import estimate_time
 from qdequant.ops.linear.few_rows.tiling import (
-    FEWEST_ROWS,
+    SHORT_HEIGHT,
     WARPS_WITH_96_REGISTERS,
     WARPS_WITH_128_REGISTERS,
     WARPS_WITH_168_REGISTERS,
@@ -61,8 +61,8 @@ def _choices(problem: Problem, gpu: Properties) -> Iterator[RowChoice]:
 
 
 def _heights(rows: int) -> tuple[int, ...]:
-    if rows <= FEWEST_ROWS:
-        return (FEWEST_ROWS,)
+    if rows <= SHORT_HEIGHT:
+        return (SHORT_HEIGHT,)
     return (MMA_ROWS,) if rows <= MMA_ROWS else (MMA_ROWS, 2 * MMA_ROWS)
 
 
@@ -101,7 +101,7 @@ def _room_for_strips(tiling: RowTiling, gpu: Properties) -> int:
 
 
 def _resident_warps(height: int, is_simple: bool, gpu: Properties) -> int:
-    """The warps that a multiprocessor's registers hold. A few plans of IQ types spill up to four words."""
+    """The warps that a multiprocessor's registers hold. A few plans spill up to four words."""
     if height > MMA_ROWS:
         return WARPS_WITH_168_REGISTERS
     return WARPS_WITH_96_REGISTERS if is_simple and gpu.compute_capability == HOPPER else WARPS_WITH_128_REGISTERS

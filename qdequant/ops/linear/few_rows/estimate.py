@@ -6,7 +6,7 @@ from qdequant.device import HOPPER, Properties
 from qdequant.dtypes import FLOAT_BYTES
 from qdequant.ops.linear import merge
 from qdequant.ops.linear.few_rows import banked_book
-from qdequant.ops.linear.few_rows.tiling import RowTiling
+from qdequant.ops.linear.few_rows.tiling import SHORT_HEIGHT, RowTiling
 from qdequant.ops.linear.halves import MMA_ROWS
 from qdequant.ops.linear.problem import Problem
 from qdequant.ptx import WORD_BYTES
@@ -20,7 +20,7 @@ _PASS_TIME = 280
 _X_ROW_TIME = 4.2
 _X_WAIT_TIME = 12
 """For each row and each byte of its type, at the start of a pass whose `x` is not yet on its way."""
-_STRIP_TIMES = {1: 47, 4: 53, 8: 53, 16: 80}
+_STRIP_TIMES = {1: 47, SHORT_HEIGHT: 53, MMA_ROWS: 53, 2 * MMA_ROWS: 80}
 """A multiprocessor's time for one step of a strip at each height, without decoding."""
 _INSTRUCTION_TIME = 0.13
 """What each of `Strip.decoding_instructions` adds to that."""
@@ -59,7 +59,7 @@ _PILING_TIME = 280
 # With several rows.
 _CROWDING_TIME = 400
 """The cost of so many warps that they all wait for eight rows at once, and leave other kernels no registers."""
-_WIDE_X_TIMES = {4: 0.001, 8: 0.0034}
+_WIDE_X_TIMES = {SHORT_HEIGHT: 0.001, MMA_ROWS: 0.0034}
 """The time for each column of `x` that a block reads in float32. Those may be more bytes than the weights."""
 
 

@@ -5,7 +5,7 @@ the lanes that read together in different banks:
 
     row g    | 8 vectors for lane 4g | gap | 8 vectors for lane 4g + 1 | gap | ... lane 4g + 3 | gap |
 
-Four rows fill an `mma` twice, and the second four sums are dropped. What they spare is shared memory and registers.
+Four rows fill an `mma` twice, and the repeated sums are dropped. They need less shared memory and fewer registers.
 """
 
 import collections
@@ -82,8 +82,8 @@ class SeveralRows(ABC):
         """Takes its rows from `loaded`, in as many rounds as the staging needs."""
         x, divisors = self._deal_out(loaded)
         for first in range(self._staged_rows, min(self._height, MMA_ROWS), self._staged_rows):
-            (later, more), has_own = self._deal_out(loaded), lane_row(self._code) < first
-            x, divisors = [has_own.select(*both) for both in zip(x, later, strict=True)], divisors + more
+            (later, more), was_dealt = self._deal_out(loaded), lane_row(self._code) < first
+            x, divisors = [was_dealt.select(*both) for both in zip(x, later, strict=True)], divisors + more
         return Group(x, [_of_own_quarter(divisors[i::2]) for i in range(2) if divisors])
 
     def _deal_out(self, loaded: Iterator[Sequence[Int]]) -> tuple[list[Int], list[Float]]:

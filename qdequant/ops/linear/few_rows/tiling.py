@@ -23,8 +23,8 @@ from qdequant.ptx.pipeline import Ring
 
 WARPS_WITH_168_REGISTERS, WARPS_WITH_128_REGISTERS, WARPS_WITH_96_REGISTERS = 12, 16, 20
 """The most warps on a multiprocessor that leave each thread so many."""
-FEWEST_ROWS = 4
-"""The least height above one."""
+SHORT_HEIGHT = 4
+"""The least height above one. It is half of an `mma`'s."""
 _LARGE_BOOK_BYTES = 64 * 1024
 
 
@@ -60,14 +60,14 @@ class RowTiling:
     @property
     def looks_ahead(self) -> bool:
         """Whether the next step of `x` is on its way during a pass, in registers that are to spare."""
-        most_warps = WARPS_WITH_128_REGISTERS if self.height <= FEWEST_ROWS else WARPS_WITH_168_REGISTERS
+        most_warps = WARPS_WITH_128_REGISTERS if self.height <= SHORT_HEIGHT else WARPS_WITH_168_REGISTERS
         return self.resident_warps <= most_warps and self.height <= MMA_ROWS and not self.has_one_pass
 
     @property
     def staged_rows(self) -> int:
         """The rows of `x` that pass through shared memory at once. Beside a large book, two leave room for 12 warps."""
         has_large_book = self.has_banked_book and banked_book.nbytes(self.strip.format) > _LARGE_BOOK_BYTES
-        return 2 if self.height == FEWEST_ROWS and has_large_book else min(self.height, MMA_ROWS)
+        return 2 if self.height == SHORT_HEIGHT and has_large_book else min(self.height, MMA_ROWS)
 
     @property
     def staging_bytes(self) -> int:
