@@ -120,6 +120,13 @@ def _add_model_flags(command: argparse.ArgumentParser, capacity_help: str) -> No
         help="what drafts tokens, which changes none: auto, draft, mtp, ngram or none; default: auto, while it pays",
     )
     add("--draft", metavar="FILE", help="a smaller model with the same vocabulary, or this one's MTP block")
+    add(
+        "--prompt-precision",
+        metavar="P",
+        choices=("auto", "int8", "float16"),
+        default="auto",
+        help="what multiplies long prompts: auto, int8 or float16; default: auto, which is int8 where it does no harm",
+    )
 
 
 def _text_of_file(path: str) -> str:

@@ -19,6 +19,7 @@ from qdequant.files.gguf_file import model_of
 from qdequant.models.building import read_config
 from qdequant.models.checkpoint.sampling_defaults import with_file_defaults
 from qdequant.models.completion import Completion
+from qdequant.models.layers.precision import PromptPrecision
 from qdequant.models.model import Model
 from qdequant.models.request import Request
 from qdequant.models.speculation import Speculate
@@ -43,6 +44,7 @@ def run(
     prefix_cache: bool,
     speculate: Speculate | None,
     draft: str | None,
+    prompt_precision: PromptPrecision,
     chat_template: str | None = None,
     **sampling: Any,
 ) -> None:
@@ -74,6 +76,7 @@ def run(
                     chat_template=chat_template,
                     speculate=speculate,
                     draft=draft,
+                    prompt_precision=prompt_precision,
                     progress=sys.stderr.isatty(),
                 )
         speaker = _Speaker(functools.partial(model.submit, **sampling), context)

@@ -9,6 +9,7 @@ from qdequant.models.checkpoint.weights import Weights
 from qdequant.models.layers.context import LayerLoader, StateShapes
 from qdequant.models.layers.decoder import Decoder
 from qdequant.models.layers.kernels import Kernels
+from qdequant.models.layers.precision import PromptPrecision
 
 
 def read_config(stored: StoredModel) -> tuple[Config, StoredModel]:
@@ -21,7 +22,11 @@ def read_config(stored: StoredModel) -> tuple[Config, StoredModel]:
 
 
 def build_decoder(
-    backend: Backend, config: Config, stored: StoredModel, max_drafts: int = 0
+    backend: Backend,
+    config: Config,
+    stored: StoredModel,
+    max_drafts: int = 0,
+    prompt_precision: PromptPrecision = "float16",
 ) -> tuple[Decoder, LayerLoader]:
     """Checks every tensor, and uploads none yet."""
     if is_only_mtp(config, stored):
@@ -29,7 +34,8 @@ def build_decoder(
             f"{stored.path} must be a model, found only a block for multi-token prediction: "
             "give it as the draft of the model that it was made for"
         )
-    loader = LayerLoader(config, Weights(stored), Kernels(backend), StateShapes(max_drafts=max_drafts))
+    states = StateShapes(max_drafts=max_drafts)
+    loader = LayerLoader(config, Weights(stored), Kernels(backend), states, prompt_precision=prompt_precision)
     return build_layers(loader), loader
 
 

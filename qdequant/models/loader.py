@@ -18,12 +18,14 @@ from qdequant.models.engine.history import History
 from qdequant.models.engine.runner import Runner
 from qdequant.models.engine.sampler import Sampler
 from qdequant.models.engine.scheduler import Scheduler
-from qdequant.models.engine.shapes import MAX_STEP_ROWS, Shapes
+from qdequant.models.engine.shapes import MAX_STEP_ROWS, Int8Steps, Shapes
 from qdequant.models.engine.state import PAGE_SIZE, StateStore
-from qdequant.models.layers.context import StateShapes
+from qdequant.models.layers.context import LayerLoader, StateShapes
+from qdequant.models.layers.precision import PromptPrecision
 from qdequant.models.precompile import precompiling
 from qdequant.models.sizing import FEW_SLOTS, Costs, Limits, Sizes, choose_sizes, step_bytes
 from qdequant.models.speculation import Speculation, plan_drafter
+from qdequant.ops.linear.int8.plan import SLAB_BYTES, fewest_rows
 from qdequant.sizes import round_up
 from qdequant.tensor.packed import BYTE
 
@@ -48,6 +50,7 @@ class Setup(NamedTuple):
     stream: object
     """The one that the engine must run on."""
     progress: bool
+    prompt_precision: PromptPrecision
 
 
 def load_engine(setup: Setup, speculation: Speculation) -> Loaded:
@@ -71,13 +74,14 @@ def load_engine(setup: Setup, speculation: Speculation) -> Loaded:
 
 
 def _load(setup: Setup, speculation: Speculation) -> Loaded:
-    backend, config, stored, limits, _, stream, progress = setup
-    decoder, loader = build_decoder(backend, config, stored, MAX_DRAFTS if speculation.kind else 0)
+    backend, config, stored, limits, _, stream, progress, precision = setup
+    decoder, loader = build_decoder(backend, config, stored, MAX_DRAFTS if speculation.kind else 0, precision)
     num_attending, mixed_scores = len(loader.states.attention), _mixed_step_scores(loader.states)
     plan = plan_drafter(loader, decoder, stored, speculation)
     all_weights = [loader.weights, *filter(None, [plan.weights])]
     bits = {name: _with_drafter(own, name, num_attending, loader.states) for name, own in setup.cache_bits.items()}
-    step = step_bytes(config.hidden_size, decoder.vocab_size, loader.states)
+    int8 = _int8_steps(loader)
+    step = step_bytes(config.hidden_size, decoder.vocab_size, loader.states) + (SLAB_BYTES if int8 else 0)
     try:
         costs = _costs(backend, loader.states, sum(weights.nbytes for weights in all_weights), bits)
         sizes = choose_sizes(limits, costs, backend.memory.free_bytes(), step, config.context_length)
@@ -89,7 +93,7 @@ def _load(setup: Setup, speculation: Speculation) -> Loaded:
     longest, mixed_rows = min(config.context_length, sizes.capacity), _mixed_step_rows(loader.kernels.weights_per_token)
     most_rows = max(MAX_STEP_ROWS, round_up(state.num_slots, mixed_rows))
     most_rows = min(most_rows, longest * state.num_slots, state.num_pages * PAGE_SIZE)
-    shapes = Shapes(state.num_slots, most_rows, config.num_experts > 0, state.max_drafts)
+    shapes = Shapes(state.num_slots, most_rows, config.num_experts > 0, state.max_drafts, int8)
     try:
         history_size = plan.history_size(longest, state.num_slots)
         history = History(loader.kernels, decoder.vocab_size, state.num_slots, history_size)
@@ -112,6 +116,7 @@ def _load(setup: Setup, speculation: Speculation) -> Loaded:
         max_rows_beside_decodes=mixed_rows,
         max_scores_beside_decodes=mixed_scores,
         draft_lengths=plan.lengths,
+        int8=int8,
     )
     return Loaded(Engine(state, runner, new_scheduler), decoder.vocab_size, sizes)
 
@@ -120,6 +125,12 @@ def _with_drafter(bits: Any, name: str, num_attending: int, states: StateShapes)
     """Widths that are given for each of the target's layers. A drafter's layers get the last one's."""
     widths = PerLayer.of(bits, name, num_attending, lambda width, _: width)
     return bits if widths.is_one else [*widths.values, *widths.values[-1:] * (len(states.attention) - num_attending)]
+
+
+def _int8_steps(loader: LayerLoader) -> Int8Steps | None:
+    if not any(spec.allows_int8 for spec in loader.kernels.products):
+        return None
+    return Int8Steps(fewest_rows(loader.kernels.backend.driver.properties()), loader.prompt_precision == "int8")
 
 
 def _reserve_scratch(backend: Backend, nbytes: int) -> None:

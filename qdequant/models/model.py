@@ -13,7 +13,7 @@ from typing import Any, Literal, NoReturn, Self, Unpack
 import numpy as np
 import numpy.typing as npt
 
-from qdequant.arguments import flag, integer
+from qdequant.arguments import check_choice, flag, integer
 from qdequant.device import AMPERE, Array, get_backend
 from qdequant.dtypes import FLOAT32
 from qdequant.files import GGUFFile
@@ -25,6 +25,7 @@ from qdequant.models.completion import Completion
 from qdequant.models.engine.request import Call, EngineRequest, Output, SamplingParams, token_array
 from qdequant.models.engine.stats import EngineStats
 from qdequant.models.engine.worker import Listener, Worker
+from qdequant.models.layers.precision import PROMPT_PRECISIONS, PromptPrecision
 from qdequant.models.loader import Setup, load_engine
 from qdequant.models.options import (
     ChatOptions,
@@ -69,6 +70,8 @@ class Model:
             block for multi-token prediction, "ngram" for a request's own text, or None. "auto" takes the first of those
             that there is, and drafts only while that pays.
         draft: A smaller model with the same vocabulary, or this one's MTP block in a file of its own.
+        prompt_precision: What multiplies the rows of long prompts: "int8", "float16", or "auto" for 8 bits only where
+            they were measured to do no harm. `logits` and `score` take 8 bits only if those are named.
         progress: Whether to show progress bars on stderr while the weights load and the kernels compile.
 
     Raises:
@@ -88,8 +91,10 @@ class Model:
         chat_template: str | None = None,
         speculate: Speculate | None = "auto",
         draft: str | os.PathLike[str] | GGUFFile | None = None,
+        prompt_precision: PromptPrecision = "auto",
         progress: bool = False,
     ) -> None:
+        check_choice(prompt_precision, "prompt_precision", PROMPT_PRECISIONS)
         kind = checked_kind(speculate, has_draft=draft is not None)
         (config, stored), progress = read_config(model_of(path)), flag(progress, "progress")
         self._context_length = config.context_length
@@ -107,7 +112,8 @@ class Model:
             self._refuse_capture()
             self._anchor: Array = backend.memory.allocate((1,), np.uint8)  # tells a call's scope the model's GPU
             stream = backend.driver.new_stream()
-            setup = Setup(backend, config, stored, limits, {"k_bits": k_bits, "v_bits": v_bits}, stream, progress)
+            cache_bits = {"k_bits": k_bits, "v_bits": v_bits}
+            setup = Setup(backend, config, stored, limits, cache_bits, stream, progress, prompt_precision)
             stored_draft = model_of(draft) if kind and draft is not None else None
             engine, self._vocab_size, self._sizes = load_engine(setup, Speculation(kind, stored_draft))
             stored.metadata.detach()

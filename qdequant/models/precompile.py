@@ -14,6 +14,7 @@ from qdequant.models.layers.decoder import Decoder
 from qdequant.models.layers.gather import FORMAT_NAMES
 from qdequant.models.layers.kernels import Kernels
 from qdequant.models.layers.mtp import MtpBlock
+from qdequant.models.layers.products import Rows
 from qdequant.ops.dequantize.kernel import PTX
 from qdequant.ops.linear.texts import writers_digest
 
@@ -32,7 +33,7 @@ def precompiling(
 
     @functools.cache
     def note() -> str:
-        sizes = shapes.row_sizes, shapes.head_sizes
+        sizes = shapes.row_sizes, shapes.head_sizes, shapes.int8_row_sizes()
         return repr((compiler.version(), writers_digest(), driver.properties(), sizes, list(kernels.products)))
 
     def jobs() -> Iterator[Callable[[], object]]:
@@ -62,7 +63,9 @@ def precompiling(
 def _product_texts(kernels: Kernels, shapes: Shapes) -> Iterator[str]:
     seen = set()
     for spec, product in kernels.products.items():
-        for rows in reversed(shapes.head_sizes if spec.is_output_head else shapes.row_sizes):
+        sizes = [Rows(size) for size in (shapes.head_sizes if spec.is_output_head else shapes.row_sizes)]
+        sizes += [Rows(size, exact=0) for size in shapes.int8_row_sizes() if spec.allows_int8]
+        for rows in reversed(sizes):
             for text in product.texts(rows):
                 if text not in seen:
                     seen.add(text)

@@ -9,12 +9,14 @@ from collections.abc import Sequence
 
 import torch
 
+from qdequant.arguments import check_choice
 from qdequant.device import AMPERE, is_emulated
 from qdequant.device.torch_internals import is_on_another_gpu
 from qdequant.errors import warn_caller
 from qdequant.formats import find_format, reference
-from qdequant.ops.linear.call import Stored
+from qdequant.ops.linear.call import PRECISIONS, Stored
 from qdequant.ops.linear.checks import rows_shape
+from qdequant.ops.linear.int8.plan import suits_int8
 from qdequant.ptx import VECTOR_BYTES
 from qdequant.tensor.layout import Layout, as_shape, layout_of
 from qdequant.torch import checks, launches
@@ -41,13 +43,19 @@ def dequantize(data: torch.Tensor, qtype: str, shape: Sequence[int], dtype: torc
 
 
 def linear(
-    x: torch.Tensor, data: torch.Tensor, qtype: str, shape: Sequence[int], bias: torch.Tensor | None = None
+    x: torch.Tensor,
+    data: torch.Tensor,
+    qtype: str,
+    shape: Sequence[int],
+    bias: torch.Tensor | None = None,
+    precision: str = "float16",
 ) -> torch.Tensor:
     if is_on_another_gpu(data):
         with torch.cuda.device(data.device):
-            return linear(x, data, qtype, shape, bias)
+            return linear(x, data, qtype, shape, bias, precision)
     data, bias_looks = data.contiguous(), None if bias is None else (bias.shape, bias.dtype, bias.device)
-    return _plan_linear((x.shape, x.dtype, x.device), _describe(data, qtype, shape), bias_looks)(x, data, bias)
+    multiply = _plan_linear((x.shape, x.dtype, x.device), _describe(data, qtype, shape), bias_looks, precision)
+    return multiply(x, data, bias)
 
 
 def decode_on_cpu(data: torch.Tensor, layout: Layout, dtype: torch.dtype) -> torch.Tensor:
@@ -80,12 +88,14 @@ def _plan_dequantize(weight: _Weight, dtype: torch.dtype) -> launches.Decode:
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan_linear(x_looks: _Looks, weight: _Weight, bias_looks: _Looks | None) -> launches.Multiply:
+def _plan_linear(x_looks: _Looks, weight: _Weight, bias_looks: _Looks | None, precision: str) -> launches.Multiply:
+    check_choice(precision, "precision", PRECISIONS)
     looks, skew, qtype, shape, has_kernels = weight
     x, data, bias = Outline(*x_looks), Outline(*looks), bias_looks and Outline(*bias_looks)
     checks.check_linear(x, data, shape, bias)
-    if _should_stay_packed(x, layout := _layout(qtype, shape, data), has_kernels):
-        return launches.load_multiply(x, Stored(layout, skew), bias)
+    layout, allows_int8 = _layout(qtype, shape, data), precision == "int8"
+    if has_kernels and _should_stay_packed(x, layout, allows_int8):
+        return launches.load_multiply(x, Stored(layout, skew), bias, allows_int8)
     decode, is_matrix = _plan_dequantize(weight, x.dtype), len(x.shape) == 2
 
     def multiply(x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -99,12 +109,14 @@ def _plan_linear(x_looks: _Looks, weight: _Weight, bias_looks: _Looks | None) ->
     return multiply
 
 
-def _should_stay_packed(x: Outline, layout: Layout, has_kernels: bool) -> bool:
+def _should_stay_packed(x: Outline, layout: Layout, allows_int8: bool) -> bool:
     count = math.prod(rows_shape(tuple(x.shape), layout, None))
-    if not (has_kernels and count and layout.nbytes) or layout.is_flat:
+    if not (count and layout.nbytes) or layout.is_flat:
         return False
-    if launches.backend_for(x.device).driver.properties().compute_capability < AMPERE:
+    if (gpu := launches.backend_for(x.device).driver.properties()).compute_capability < AMPERE:
         return False
+    if allows_int8 and suits_int8(layout, count, gpu):
+        return True
     return count < DENSE_ROWS or x.dtype is torch.float32  # for which torch does not use the tensor cores
 
 

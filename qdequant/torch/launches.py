@@ -60,7 +60,7 @@ def load_decode(device: torch.device, weight: Stored, dtype: torch.dtype) -> Dec
     return decode
 
 
-def load_multiply(x: Outline, weight: Stored, bias: Outline | None) -> Multiply:
+def load_multiply(x: Outline, weight: Stored, bias: Outline | None, allows_int8: bool) -> Multiply:
     """For operands that are checked and not empty, from sm_80 on."""
     (*rows, columns), dtype, device = x
     driver, empty, padding = backend_for(device).driver, strided_allocator(device), -columns % X_COLUMN_MULTIPLE
@@ -69,7 +69,7 @@ def load_multiply(x: Outline, weight: Stored, bias: Outline | None) -> Multiply:
     def scratch(shape: tuple[int, ...], dtype: npt.DTypeLike) -> torch.Tensor:
         return empty((math.prod(shape) * np.dtype(dtype).itemsize,), (1,), torch.uint8)
 
-    options = Options(bias=bias and _name(bias.dtype))
+    options = Options(bias=bias and _name(bias.dtype), allows_int8=allows_int8)
     call = describe_call(weight, _name(dtype), tuple(rows), is_out_aligned=True, options=options)
     product = load_product(Launcher(driver, driver.torch_chain, scratch), call)
 

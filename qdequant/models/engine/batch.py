@@ -37,13 +37,14 @@ class Batch(NamedTuple):
     """The slots that have not had a step with their sequences, and those."""
     is_observed: bool = True
     """Whether a drafter's layers must follow the step."""
+    allows_int8: bool = False
 
 
 def batch_of(scheduled: Sequence[ScheduledRequest]) -> Batch:
     """`scheduled` has its requests of one row first, and none is advanced yet."""
     entries, tokens, samples = [], token_array([]), _Samples()
     for part in scheduled:
-        request, start, num_rows, num_outputs, snapshot_rows, snapshot_slot, num_drafts = part
+        request, start, num_rows, num_outputs, snapshot_rows, snapshot_slot, num_drafts, _ = part
         entries.append((len(tokens), num_rows + num_drafts, request.slot, start, snapshot_rows, snapshot_slot))
         if num_outputs and request.logits is None:
             samples.add(part, len(tokens))
@@ -64,6 +65,7 @@ def batch_of(scheduled: Sequence[ScheduledRequest]) -> Batch:
         [request.slot for request in requests if request.num_unverified],
         [(request.slot, request.tokens) for request in requests if not request.has_had_step],
         any(request.logits is None and not request.drafts.is_abandoned for request in requests),
+        scheduled[-1].allows_int8,
     )
 
 
@@ -75,7 +77,7 @@ class _Samples:
         self._num_adjustments = self.num_originals = self.num_masks = 0
 
     def add(self, part: ScheduledRequest, first_row: int) -> None:
-        request, start, num_rows, num_outputs, _, _, num_drafts = part
+        request, start, num_rows, num_outputs, _, _, num_drafts, _ = part
         params, num_known = request.params, len(request.tokens)
         is_pending, adjustments = start == num_known, self._add_adjustments(request)
         for row in range(num_rows - num_outputs, num_rows + num_drafts):

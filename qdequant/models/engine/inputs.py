@@ -51,7 +51,7 @@ class Inputs:
         table = self._words[_sections(shape).entries].reshape(-1, len(ENTRY_FIELDS))
         entries = Entries(table, shape.decodes, shape.drafts + 1)
         sees_own_rows = self.sees_own_rows and shape.prefills > 0
-        return ForwardContext(entries, self._state.kv_cache, sees_own_rows, self._state.recurrent)
+        return ForwardContext(entries, self._state.kv_cache, sees_own_rows, self._state.recurrent, shape.exact_rows)
 
     def drafting_rows(self, shape: StepShape) -> Array:
         """As in `DraftStep`."""

@@ -3,6 +3,7 @@
 import bisect
 import collections
 import heapq
+import itertools
 import operator
 import sys
 from collections.abc import Container, Iterator
@@ -23,6 +24,7 @@ class Match(NamedTuple):
     length: int = 0
     longest_shared: int = 0
     """The most tokens that any snapshot has in common with the request, whether or not it can be cut there."""
+    is_rounded: bool = False
 
 
 def shared_length(first: bytes | TokenArray, second: bytes | TokenArray) -> int:
@@ -48,25 +50,28 @@ class PrefixCache:
         """By key. A request that shares fewer tokens with a snapshot has no use for it, and need not compare."""
         self._branches = set[bytes]()
         """The keys after which prompts have been seen to differ."""
+        self._rounded = set[bytes]()
+        """The keys whose state may come from products in 8 bits. Such a snapshot never stands in for an exact one."""
 
     def slot_of(self, key: bytes) -> int:
         return self._slots[key]
 
-    def match(self, tokens: TokenArray, limit: int) -> Match:
+    def match(self, tokens: TokenArray, limit: int, takes_rounded: bool = True) -> Match:
         """The snapshot from which a request can copy the most of its first `limit` tokens."""
         wanted, best_key, best_length, longest = tokens[:limit].tobytes(), b"", 0, 0
         place = bisect.bisect_left(self._keys, wanted)
         start = tokens[:MIN_TOKENS].tobytes()
         if not any(key.startswith(start) for key in self._keys[max(place - 1, 0) : place + 1]):
             return Match()  # at once, since a new prompt's first token waits for this
-        sides = [self._candidates(wanted, side) for side in (range(place, len(self._keys)), range(place - 1, -1, -1))]
+        places = range(place, len(self._keys)), range(place - 1, -1, -1)
+        sides = [self._candidates(wanted, side, () if takes_rounded else self._rounded) for side in places]
         for shared, key in heapq.merge(*sides, key=operator.itemgetter(0), reverse=True):
             if shared < MIN_TOKENS or shared <= best_length:
                 break
             longest = max(longest, shared)
             if (length := self._state.usable_length(self._slots[key], shared, len(tokens))) > best_length:
                 best_key, best_length = key, length
-        return Match(best_key, best_length, longest)
+        return Match(best_key, best_length, longest, best_key in self._rounded)
 
     def restore(self, match: Match, slot: int) -> None:
         self._state.copy(self._slots[match.key], slot, match.length)
@@ -97,7 +102,7 @@ class PrefixCache:
             self.evict()
         return self._free_slots.pop() if self._free_slots else None
 
-    def insert(self, tokens: TokenArray, source: int, slot: int | None = None) -> bytes:
+    def insert(self, tokens: TokenArray, source: int, slot: int | None = None, is_rounded: bool = False) -> bytes:
         """Keeps the state that the slot `source` has for `tokens`, unless a snapshot serves already. Gives the key.
 
         `slot` is from `take_slot`, and a step has written the recurrent state there.
@@ -109,14 +114,20 @@ class PrefixCache:
             return key
         place = bisect.bisect_left(self._keys, key)
         longer = self._keys[place] if place < len(self._keys) else b""
+        shorter = self._keys[place - 1] if place and can_rewind else b""
         if longer == key or (can_rewind and longer.startswith(key)):
-            self.touch(longer)
-            return key
-        if can_rewind and place and key.startswith(shorter := self._keys[place - 1]):
+            if is_rounded or longer not in self._rounded:
+                self.touch(longer)
+                return key
+            if longer == key:
+                self._drop(key)
+        if shorter and key.startswith(shorter) and (shorter in self._rounded or not is_rounded):
             self._drop(shorter)
         if (target := self.take_slot()) is not None:
             self._state.copy(source, target, len(tokens), with_recurrent=slot is None)
             self._slots[key], self._shortest_copies[key] = target, self._state.shortest_copy(target)
+            if is_rounded:
+                self._rounded.add(key)
             bisect.insort(self._keys, key)
         return key
 
@@ -134,14 +145,15 @@ class PrefixCache:
     def _drop(self, key: bytes) -> None:
         slot = self._slots.pop(key)
         self._branches.discard(key)
+        self._rounded.discard(key)
         del self._keys[bisect.bisect_left(self._keys, key)], self._shortest_copies[key]
         self._state.free(slot)
         self._free_slots.append(slot)
 
-    def _candidates(self, wanted: bytes, places: range) -> Iterator[tuple[int, bytes]]:
+    def _candidates(self, wanted: bytes, places: range, left_out: Container[bytes]) -> Iterator[tuple[int, bytes]]:
         """Keys, each after the number of tokens that it shares with `wanted`. That number falls along `places`."""
-        shared = sys.maxsize
-        for key in map(self._keys.__getitem__, places[:1] if self._state.can_rewind else places):
+        shared, keys = sys.maxsize, (key for key in map(self._keys.__getitem__, places) if key not in left_out)
+        for key in itertools.islice(keys, 1 if self._state.can_rewind else None):
             if self._shortest_copies[key] <= shared:
                 shared = shared_length(wanted, key)
                 yield shared, key

@@ -42,8 +42,9 @@ class Source(NamedTuple):
 
 
 class Prefixes:
-    def __init__(self, state: StateStore) -> None:
-        self._state, self.cache = state, PrefixCache(state)
+    def __init__(self, state: StateStore, rounds_scores: bool = False) -> None:
+        """Without `rounds_scores`, a request that only scores takes no state that was computed in 8 bits."""
+        self._state, self.cache, self._rounds_scores = state, PrefixCache(state), rounds_scores
         self._needs_checkpoints = not state.can_rewind or state.kv_cache.has_ring
         """A low-bit cache can go back anywhere, but then loses the ring of recent rows, which is computed again."""
 
@@ -51,7 +52,7 @@ class Prefixes:
         """`older` are running requests. A leader must be older, so that none wait for each other."""
         if not self._uses_cache(request):
             return Source()
-        match = self.cache.match(request.tokens, request.next_output_row)
+        match = self._match(request)
         leader, most = None, match.length + MIN_SHARED_TOKENS - 1
         for other in filter(self._uses_cache, older):
             if not (shared := _shared(other, request, least=most + 1)):
@@ -70,12 +71,12 @@ class Prefixes:
             return
         if leader:
             self._keep(leader)
-            match = self.cache.match(request.tokens, request.next_output_row)
+            match = self._match(request)
         if match.length:
             self.cache.restore(match, request.slot)
         else:
             self._state.start(request.slot)
-        request.has_state, request.leader = True, None
+        request.has_state, request.leader, request.is_rounded = True, None, match.is_rounded
         request.num_computed_tokens, request.start_snapshot = match.length, match.key
         if request.num_cached_tokens is None or match.length < request.num_cached_tokens:
             request.num_cached_tokens = match.length
@@ -142,7 +143,7 @@ class Prefixes:
     def keep_snapshot(self, scheduled: ScheduledRequest) -> None:
         """Caches what `with_snapshot` asked of a step that is launched."""
         request, length = scheduled.request, scheduled.start + scheduled.snapshot_rows
-        self.cache.insert(request.tokens[:length], request.slot, scheduled.snapshot_slot)
+        self._insert(request, length, scheduled.snapshot_slot)
 
     def _uses_cache(self, request: EngineRequest) -> bool:
         return self._state.num_snapshots > 0 and request.logits is None
@@ -150,14 +151,20 @@ class Prefixes:
     def _keep(self, request: EngineRequest) -> bytes:
         length = request.num_computed_tokens
         if (observed := request.num_observed_tokens) is not None:  # the rest would spoil later requests' drafts
-            return self.cache.insert(request.tokens[:observed], request.slot) if self._state.can_rewind else b""
+            return self._insert(request, observed) if self._state.can_rewind else b""
         if self._state.recurrent.size:
             length -= request.num_to_replay
             if length > len(request.tokens):  # drafts have taken the state past a stop token
                 return b""
         elif self._state.can_roll_back:
             length = min(length, len(request.tokens) - 1)  # so that the rollback covers all of `_REACH`
-        return self.cache.insert(request.tokens[:length], request.slot)
+        return self._insert(request, length)
+
+    def _insert(self, request: EngineRequest, length: int, slot: int | None = None) -> bytes:
+        return self.cache.insert(request.tokens[:length], request.slot, slot, request.is_rounded)
+
+    def _match(self, request: EngineRequest) -> Match:
+        return self.cache.match(request.tokens, request.next_output_row, request.samples or self._rounds_scores)
 
     def _choose_checkpoints(self, request: EngineRequest, match: Match, upcoming: Iterable[EngineRequest]) -> None:
         computed = request.num_computed_tokens

@@ -149,6 +149,8 @@ class EngineRequest:
     """The accepted drafts of its last step. A recurrent state takes them in only in the next."""
     has_had_step: bool = False
     has_sampled: bool = False
+    is_rounded: bool = False
+    """Whether any of its state may come from products in 8 bits."""
     num_observed_tokens: int | None = None
     """Those that a drafter's layers have followed, if they have stopped."""
     start_snapshot: bytes = b""
@@ -166,7 +168,7 @@ class EngineRequest:
         """Forgets all that holds only while it runs."""
         self.status, self.has_state, self.num_computed_tokens = status, False, 0
         self.num_unverified, self.num_to_replay, self.num_observed_tokens = 0, 0, None
-        self.has_had_step = self.has_sampled = False
+        self.has_had_step = self.has_sampled = self.is_rounded = False
         self.leader = self.prompt_checkpoint = self.reply_checkpoint = self.penalties = None
         self.start_snapshot, self.reply_snapshots = b"", (b"", b"")
         self.checkpoints.clear()
@@ -208,6 +210,7 @@ class ScheduledRequest(NamedTuple):
     snapshot_slot: int = 0
     num_drafts: int = 0
     """Rows that follow a decoding request's one, and give outputs if they are accepted."""
+    allows_int8: bool = False
 
 
 class Output(NamedTuple):

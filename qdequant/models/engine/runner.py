@@ -123,7 +123,8 @@ class Runner:
         if batch.max_drafts:
             return self._shapes.of_verifying_step(rows, decodes, batch.max_drafts)
         _, _, _, last_start, *_ = batch.entries[-1].tolist()
-        return self._shapes.of_step(rows, decodes, len(batch.entries) - decodes, last_start)
+        shape = self._shapes.of_step(rows, decodes, len(batch.entries) - decodes, last_start)
+        return shape._replace(allows_int8=True) if batch.allows_int8 else shape
 
     def _row_data(self, batch: Batch, masks: Sequence[Mask | None]) -> RowData:
         originals = self._memory.scratch((batch.num_originals,), np.float32) if batch.num_originals else None

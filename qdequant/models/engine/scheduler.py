@@ -8,6 +8,7 @@ from collections.abc import Callable, Container
 from qdequant.models.engine.draft_lengths import DraftLengths, note_outcome
 from qdequant.models.engine.prefixes import Prefixes, Source
 from qdequant.models.engine.request import Call, EngineRequest, ScheduledRequest, Status
+from qdequant.models.engine.shapes import Int8Steps
 from qdequant.models.engine.state import PAGE_SIZE, StateStore, pages_for
 from qdequant.models.engine.waiting import WaitingQueue
 from qdequant.sizes import ceil_div, round_up
@@ -30,6 +31,7 @@ class Scheduler:
         max_rows_beside_decodes: int,
         max_scores_beside_decodes: int,
         draft_lengths: DraftLengths | None = None,
+        int8: Int8Steps | None = None,
     ) -> None:
         """A step with decoding rows is kept shorter, so that a long prompt does not hold up their tokens.
 
@@ -37,7 +39,8 @@ class Scheduler:
         """
         self._state, self._max_rows, self._max_rows_beside_decodes = state, max_rows, max_rows_beside_decodes
         self._max_scores_beside_decodes, self._draft_lengths = max_scores_beside_decodes, draft_lengths
-        self.prefixes, self.waiting = Prefixes(state), WaitingQueue()
+        self._int8, self.waiting = int8, WaitingQueue()
+        self.prefixes = Prefixes(state, rounds_scores=int8 is not None and int8.include_scores)
         self.running: list[EngineRequest] = []
         """The oldest first."""
         self._free_slots = list(range(state.num_slots))
@@ -86,6 +89,8 @@ class Scheduler:
         scheduled = [self.prefixes.with_snapshot(_scheduled(request, n)) for request, n in rows.items()]
         if drafts := self._drafts_that_fit(scheduled, may_sit_out=must_wait is not None):
             return [part._replace(num_drafts=drafts.get(part.request, 0)) for part in scheduled]
+        if self._allows_int8([part for part in scheduled if part.num_rows > 1]):
+            scheduled = [part._replace(allows_int8=part.num_rows > 1) for part in scheduled]
         return sorted(scheduled, key=lambda part: part.num_rows > 1)
 
     def advance(self, scheduled: list[ScheduledRequest]) -> None:
@@ -96,6 +101,7 @@ class Scheduler:
             request.num_pending += part.num_outputs
             request.num_unverified += part.num_drafts
             request.num_to_replay, request.has_had_step, request.has_sampled = 0, True, part.num_outputs > 0
+            request.is_rounded |= part.allows_int8
             if request.drafts.is_abandoned and request.num_observed_tokens is None:
                 request.num_observed_tokens = part.start
             if part.snapshot_rows:
@@ -197,6 +203,11 @@ class Scheduler:
         decodes = {request: 1 for request, most in ready.items() if most == 1}
         room = self._mixed_rows(len(decodes), prefills) - len(decodes) if decodes else self._max_rows
         return decodes | _share_among_prefills(prefills, room)
+
+    def _allows_int8(self, prefills: list[ScheduledRequest]) -> bool:
+        if not self._int8 or sum(part.num_rows for part in prefills) < self._int8.fewest_rows:
+            return False
+        return self._int8.include_scores or all(part.request.samples for part in prefills)
 
     def _drafts_that_fit(self, scheduled: list[ScheduledRequest], may_sit_out: bool) -> dict[EngineRequest, int]:
         """Only a step in which all requests sample has drafts. They may evict snapshots, but no request."""

@@ -34,6 +34,23 @@ class StepShape(NamedTuple):
     """Whether it is one short prefill, near the start of its sequence."""
     drafts: int = 0
     """The most that one of its decoding sequences has."""
+    allows_int8: bool = False
+
+    @property
+    def exact_rows(self) -> int | None:
+        """As in `ForwardContext`. The decoding rows come first."""
+        if not self.allows_int8:
+            return None
+        return padded(max(self.decodes, _USUAL_DECODES)) if self.decodes else 0
+
+
+class Int8Steps(NamedTuple):
+    """Which steps may multiply their prefills in 8 bits."""
+
+    fewest_rows: int
+    """Of all their prefills together."""
+    include_scores: bool
+    """Whether those for `logits` and `score` may."""
 
 
 def padded(rows: int) -> int:
@@ -52,7 +69,15 @@ def sizes_up_to(rows: int) -> list[int]:
 class Shapes:
     """The shapes of one model's steps."""
 
-    def __init__(self, num_slots: int, max_rows: int, has_experts: bool = False, max_drafts: int = 0) -> None:
+    def __init__(
+        self,
+        num_slots: int,
+        max_rows: int,
+        has_experts: bool = False,
+        max_drafts: int = 0,
+        int8: Int8Steps | None = None,
+    ) -> None:
+        self._int8 = int8
         self._num_slots, self._has_experts, self._max_drafts = num_slots, has_experts, max_drafts
         self.row_sizes = sizes_up_to(max(max_rows, _UNGROUPED_ROWS + 1))
         most_samples = min(num_slots * (max_drafts + 1), MAX_HEAD_ROWS)
@@ -75,6 +100,14 @@ class Shapes:
         decodes = min(_at_least(decodes, _USUAL_DECODES), self._num_slots - 1, rows)
         return StepShape(rows, decodes, min(_at_least(prefills, _USUAL_PREFILLS), self._num_slots, rows // 2))
 
+    def int8_row_sizes(self) -> list[int]:
+        """How many rows a product may get in 8 bits."""
+        if not self._int8:
+            return []
+        exact = {0, *(size for size in sizes_up_to(max(self._num_slots, _USUAL_DECODES)) if size >= _USUAL_DECODES)}
+        sizes = {rows - own for rows in self.row_sizes for own in exact}
+        return sorted(size for size in sizes if size >= self._int8.fewest_rows)
+
     def of_head(self, rows: int) -> int:
         return next(size for size in self.head_sizes if size >= rows)
 
@@ -84,6 +117,8 @@ class Shapes:
         shapes = [self.of_step(rows, rows, 0, 0) for rows in sizes if rows <= padded(self._num_slots)]
         shapes += [self.of_step(rows, 0, 1, start) for start in (0, _SHORT_CONTEXT) for rows in sizes]
         shapes += [self.of_step(rows, 1, 1, 0) for rows in sizes if self._num_slots > 1]
+        if self._int8:
+            shapes += [shape._replace(allows_int8=True) for shape in shapes if shape.rows >= self._int8.fewest_rows]
         for count in sizes_up_to(min(self._num_slots, _USUAL_DRAFTING)) if self._max_drafts else ():
             shapes += [self.of_verifying_step(count * (drafts + 1), count, drafts) for drafts in DRAFT_LENGTHS]
         return [shape for shape in dict.fromkeys(shapes) if shape.rows in sizes]

@@ -132,7 +132,8 @@ class StateStore:
         The `unverified` slots first lose as many as the device has counted for them in `rejected`.
         """
         taken_back = Rejected(rejected, {self._sequences[slot]: slot for slot in unverified}) if unverified else None
-        self.kv_cache.plan_padded(self._by_sequence(rows), padded_step(*shape), taken_back)
+        counts = padded_step(shape.rows, shape.decodes, shape.prefills, shape.has_short_context, shape.drafts)
+        self.kv_cache.plan_padded(self._by_sequence(rows), counts, taken_back)
 
     def _by_sequence(self, rows: Mapping[int, int]) -> dict[SequenceHandle, int]:
         return {self._sequences[slot]: count for slot, count in rows.items()}

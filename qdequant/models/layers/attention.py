@@ -50,7 +50,7 @@ class Attention:
 
     def __call__(self, x: Normalized, context: ForwardContext, residual: Array) -> Array:
         (heads, kv_heads, head_dim, *_), rows = self._shape, len(x)
-        projected = [y for project in self._projections for y in project(x)]
+        projected = [y for project in self._projections for y in project(x, context)]
         q, k, v = (y.reshape(rows, n, -1) for y, n in zip(projected, (heads, kv_heads, kv_heads), strict=True))
         q, gates = (q[..., :head_dim], q[..., head_dim:]) if self._gate else (q, None)
         out = context.kv_cache.append_and_attend(
@@ -63,10 +63,10 @@ class Attention:
         )
         if self._gate:
             out = self._gate(out, gates)
-        return self._output(out.reshape(rows, -1), residual)
+        return self._output(out.reshape(rows, -1), context, residual)
 
     def append(self, x: Normalized, context: ForwardContext) -> None:
         """Only stores the rows' keys and values."""
-        k, v = (y.reshape(len(x), self._shape.num_kv_heads, -1) for y in self._projections[-1](x)[-2:])
+        k, v = (y.reshape(len(x), self._shape.num_kv_heads, -1) for y in self._projections[-1](x, context)[-2:])
         no_queries, rope = k[:, :0], self._rope.weights(self._q_norm.array, self._k_norm.array)
         context.kv_cache.append_projections(self._cache_layer, (no_queries, k, v), rope)

@@ -12,6 +12,7 @@ from qdequant.models.checkpoint.config import Config
 from qdequant.models.checkpoint.weights import Resident, Weights
 from qdequant.models.layers.delta_rule import DeltaShape, Entries
 from qdequant.models.layers.kernels import Kernels
+from qdequant.models.layers.precision import PromptPrecision
 
 
 class AttentionShape(NamedTuple):
@@ -39,6 +40,7 @@ class LayerLoader(NamedTuple):
     states: StateShapes
     prefix: str = ""
     """How the names of the layer's tensors begin."""
+    prompt_precision: PromptPrecision = "float16"
 
     @property
     def memory(self) -> DeviceMemory:
@@ -46,6 +48,10 @@ class LayerLoader(NamedTuple):
 
     def layers(self) -> Iterator["LayerLoader"]:
         return (self._replace(prefix=f"blk.{number}.") for number in range(self.config.num_layers))
+
+    def without_int8(self, unless_named: bool = False) -> "LayerLoader":
+        """For matrices that keep to float16 in a prompt."""
+        return self if unless_named and self.prompt_precision == "int8" else self._replace(prompt_precision="float16")
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.weights
@@ -62,3 +68,5 @@ class ForwardContext(NamedTuple):
     sees_own_rows: bool
     """Whether a prefill attends to the step's keys and values as they are, and not as the cache stores them."""
     recurrent_states: Array
+    exact_rows: int | None = None
+    """The rows after so many may be multiplied in 8 bits. With None, no row may."""

@@ -16,6 +16,7 @@ class GatedDelta:
         self._rule, self._state_layer = DeltaRule(loader.kernels, shape), len(loader.states.recurrent)
         loader.states.recurrent.append(shape)
 
+        loader = loader.without_int8(unless_named=True)  # what 8 bits do to a trained state is not measured
         heads, values = shape.value_heads, shape.value_heads * shape.head_dim
         groups = {
             "attn_qkv_gate": {"attn_qkv": shape.channels, "attn_gate": values},
@@ -36,6 +37,6 @@ class GatedDelta:
         self._output = Linear.load(loader, "ssm_out", output_shape, "float32", adds_to_residual=True)
 
     def __call__(self, x: Normalized, context: ForwardContext, residual: Array) -> Array:
-        inputs = [result for projection in self._projections for result in projection(x)]
+        inputs = [result for projection in self._projections for result in projection(x, context)]
         weights, states = DeltaWeights(*(vector.array for vector in self._vectors)), context.recurrent_states
-        return self._output(self._rule(states, self._state_layer, weights, context.entries, *inputs), residual)
+        return self._output(self._rule(states, self._state_layer, weights, context.entries, *inputs), context, residual)

@@ -10,10 +10,11 @@ import numpy as np
 from qdequant.device import Array
 from qdequant.dtypes import FLOAT32
 from qdequant.models.checkpoint.weights import Floats, Matrix, Resident, Shape
-from qdequant.models.layers.context import LayerLoader
+from qdequant.models.layers.context import ForwardContext, LayerLoader
 from qdequant.models.layers.norm import Normalized
 from qdequant.models.layers.pointwise import PadRows
-from qdequant.models.layers.products import ProductSpec
+from qdequant.models.layers.precision import allows_int8
+from qdequant.models.layers.products import ProductSpec, Rows
 from qdequant.ops.linear.call import X_COLUMN_MULTIPLE, Arrays
 
 
@@ -45,11 +46,14 @@ class Linear:
         may_follow_norm = self.in_features == loader.config.hidden_size and not self._spec.adds_to_residual
         if may_follow_norm and not self._spec.is_output_head and not self.in_features % X_COLUMN_MULTIPLE:
             self._spec = self._spec._replace(norm_epsilon=loader.config.epsilon)
-        self._product, self._scratch = loader.kernels.product(self._spec), loader.memory.scratch
-        self._pad = PadRows(loader, X_COLUMN_MULTIPLE) if self.in_features % X_COLUMN_MULTIPLE else None
         if not self._spec.is_output_head:
+            formats = (matrix.layout.format for matrix in (weight, gate) if matrix)
+            may_round = all(allows_int8(loader.prompt_precision, format) for format in formats)
+            self._spec = self._spec._replace(allows_int8=may_round)
             matrices = (self._spec.experts_per_token or 1) * (2 if gate else 1)
             loader.kernels.weights_per_token += matrices * math.prod(weight.layout.shape[-2:])
+        self._product, self._scratch = loader.kernels.product(self._spec), loader.memory.scratch
+        self._pad = PadRows(loader, X_COLUMN_MULTIPLE) if self.in_features % X_COLUMN_MULTIPLE else None
 
     @classmethod
     def load(
@@ -62,20 +66,28 @@ class Linear:
         gate_weight = loader.weights.matrix(names[1], weight.layout.shape) if gate else None
         return cls(loader, names, weight, bias, x_dtype, gate_weight, **options)
 
-    def __call__(self, x: Array | Normalized, residual: Array = None, routing: Routing | None = None) -> Array:
-        """Adds the result to `residual` in place, if the layer was built to."""
+    def __call__(
+        self,
+        x: Array | Normalized,
+        context: ForwardContext | None = None,
+        residual: Array = None,
+        routing: Routing | None = None,
+    ) -> Array:
+        """Adds the result to `residual` in place, if the layer was built to. Without a context it keeps to float16."""
         spec, num_tokens, out = self._spec, len(x), residual
         assert (residual is not None) == spec.adds_to_residual
         if residual is None:
             picks = (spec.experts_per_token,) if routing and not spec.sums_experts else ()
             out = self._scratch((num_tokens, *picks, self.out_features), FLOAT32)
-        (experts, weights), norm_weight = routing or (None, None), None
+        rows = Rows(num_tokens, context.exact_rows if context and spec.allows_int8 else None)
+        (experts, weights), norm_weight, rounded = routing or (None, None), None, None
         if isinstance(x, Normalized):
-            is_fused = x.weight is not None and self._product.can_normalize(num_tokens)
+            is_fused = x.weight is not None and self._product.can_normalize(rows)
+            rounded = x.rounded
             x, norm_weight = (x.values, x.weight) if is_fused else (x.rows, None)
         x, weights = self._pad(x) if self._pad else x, weights if spec.sums_experts else None
         weight, gate, bias = self._weight.array, self._gate.array, self._bias.array
-        self._product(num_tokens, Arrays(x, weight, gate, experts, weights, bias, residual, out, norm_weight))
+        self._product(rows, Arrays(x, weight, gate, experts, weights, bias, residual, out, norm_weight), rounded)
         return out
 
 
@@ -103,11 +115,11 @@ class MergedLinear:
             linear = Linear(loader, tuple(names[name] for name in stack), matrix, bias, x_dtype)
             self._stacks.append((linear, _columns_of(stack)))
 
-    def __call__(self, x: Array | Normalized) -> list[Array]:
+    def __call__(self, x: Array | Normalized, context: ForwardContext | None = None) -> list[Array]:
         """Each matrix's result, which is some columns of its stack's."""
         results: dict[str, Array] = {}
         for linear, columns in self._stacks:
-            stacked = linear(x)
+            stacked = linear(x, context)
             results |= {name: stacked[:, own] for name, own in columns.items()}
         return [results[name] for name in self._names]
 

@@ -47,13 +47,13 @@ class MLP:
             self._up = load(up, gate=gate, activation=activation)
 
     def __call__(self, x: Normalized, context: ForwardContext, residual: Array) -> Array:
-        return self.down(self.intermediate(x), residual)
+        return self.down(self.intermediate(x, context), context, residual)
 
-    def intermediate(self, x: Array | Normalized, routing: Routing | None = None) -> Array:
+    def intermediate(self, x: Array | Normalized, context: ForwardContext, routing: Routing | None = None) -> Array:
         """The input of `down`."""
-        up, size = self._up(x, routing=routing), self.down.in_features
+        up, size = self._up(x, context, routing=routing), self.down.in_features
         if self._activation is None:
             return up
         if self._gate is None:
             return self._activation(up[..., size:], up[..., :size])
-        return self._activation(up, self._gate(x, routing=routing))
+        return self._activation(up, self._gate(x, context, routing=routing))

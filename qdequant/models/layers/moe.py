@@ -49,13 +49,13 @@ class MoE:
         if has_shared_expert:
             self._shared = MLP(loader, x_dtype, activation, suffix="_shexp"), Gate(loader, "sigmoid")
             outputs["ffn_gate_inp_shexp"] = 1
-        self._router = MergedLinear(loader, x_dtype, outputs)
+        self._router = MergedLinear(loader.without_int8(), x_dtype, outputs)
 
     def __call__(self, x: Normalized, context: ForwardContext, residual: Array) -> Array:
         rows = x.rows
         logits, *shared_logit = self._router(rows)
         if self._shared:
             shared, gate = self._shared
-            shared.down(gate(shared.intermediate(rows), *shared_logit), residual)
+            shared.down(gate(shared.intermediate(rows, context), *shared_logit), context, residual)
         routing = self._top_experts(logits)
-        return self._experts.down(self._experts.intermediate(rows, routing), residual, routing)
+        return self._experts.down(self._experts.intermediate(rows, context, routing), context, residual, routing)

@@ -12,6 +12,7 @@ from qdequant.dtypes import FLOAT16
 from qdequant.models.checkpoint.weights import Floats
 from qdequant.models.layers.context import LayerLoader
 from qdequant.models.layers.kernels import KernelFile, ModelKernel
+from qdequant.ops.linear.product import RoundedRows
 from qdequant.ptx import LANES
 from qdequant.sizes import round_up
 from qdequant.structs import Struct, pointer
@@ -52,6 +53,7 @@ class Normalized:
     def __init__(self, values: Array, weight: Array, normalize: Callable[[], Array]) -> None:
         """`weight` is None if no product may take the norm."""
         self.values, self.weight, self._normalize = values, weight, normalize
+        self.rounded: RoundedRows = {}
 
     def __len__(self) -> int:
         return len(self.values)

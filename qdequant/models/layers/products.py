@@ -1,13 +1,12 @@
 """The plans of a model's matrix products. Their shapes are checked at load, so they skip `linear`'s checks."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from qdequant.device import Backend
 from qdequant.ops.linear.call import Arrays, Options, Routing, Stored, Walk
 from qdequant.ops.linear.plan import Part, plan_linear, plan_with_norm
 from qdequant.ops.linear.problem import LinearCall, describe_call
-from qdequant.ops.linear.product import Launcher, load_product
+from qdequant.ops.linear.product import Launcher, LoadedProduct, RoundedRows, load_product
 from qdequant.ops.linear.texts import module_text
 from qdequant.ptx import WORD_BYTES
 from qdequant.tensor.layout import Layout
@@ -28,42 +27,51 @@ class ProductSpec(NamedTuple):
     is_output_head: bool = False
     norm_epsilon: float | None = None
     """The epsilon of the RMS norm that `x` may come from."""
+    allows_int8: bool = False
+
+
+class Rows(NamedTuple):
+    """The rows of a product's `x`."""
+
+    tokens: int
+    exact: int | None = None
+    """As `ForwardContext.exact_rows`."""
 
 
 class Product:
     def __init__(self, backend: Backend, spec: ProductSpec) -> None:
         self._spec, self._gpu = spec, backend.driver.properties()
         self._launcher = Launcher(backend.driver, backend.driver.chain, backend.memory.scratch)
-        self._plans: dict[int, tuple[list[Part], list[Part] | None]] = {}
-        self._loaded: dict[tuple[int, bool], Callable[[Arrays], None]] = {}
+        self._plans: dict[Rows, tuple[list[Part], list[Part] | None]] = {}
+        self._loaded: dict[tuple[Rows, bool], LoadedProduct] = {}
 
-    def texts(self, num_tokens: int) -> list[str]:
+    def texts(self, rows: Rows) -> list[str]:
         """The PTX of its kernels."""
-        parts = [part for plan in self._plan(num_tokens) for part in plan or ()]
+        parts = [part for plan in self._plan(rows) for part in plan or ()]
         return [module_text(kernel, keep_on_disk=True) for part in parts for kernel in part.kernels]
 
-    def can_normalize(self, num_tokens: int) -> bool:
+    def can_normalize(self, rows: Rows) -> bool:
         """Whether it takes `x` before its norm too, along with a `norm_weight`."""
-        return self._plan(num_tokens)[1] is not None
+        return self._plan(rows)[1] is not None
 
-    def __call__(self, num_tokens: int, arrays: Arrays) -> None:
+    def __call__(self, rows: Rows, arrays: Arrays, rounded: RoundedRows | None) -> None:
         normalizes = arrays.norm_weight is not None
-        if (launch := self._loaded.get((num_tokens, normalizes))) is None:
-            for text in self.texts(num_tokens):
+        if (launch := self._loaded.get((rows, normalizes))) is None:
+            for text in self.texts(rows):
                 self._launcher.driver.compile_ptx(text)  # which finds what the loader compiled
-            launch = load_product(self._launcher, self._call(num_tokens), self._plan(num_tokens)[normalizes])
-            self._loaded[num_tokens, normalizes] = launch
-        launch(arrays)
+            launch = load_product(self._launcher, self._call(rows), self._plan(rows)[normalizes])
+            self._loaded[rows, normalizes] = launch
+        launch(arrays, rounded)
 
-    def _plan(self, num_tokens: int) -> tuple[list[Part], list[Part] | None]:
+    def _plan(self, rows: Rows) -> tuple[list[Part], list[Part] | None]:
         """Without the norm, and with it."""
-        if num_tokens not in self._plans:
-            plain, epsilon = plan_linear(self._call(num_tokens), self._gpu), self._spec.norm_epsilon
-            self._plans[num_tokens] = plain, None if epsilon is None else plan_with_norm(plain, epsilon)
-        return self._plans[num_tokens]
+        if rows not in self._plans:
+            plain, epsilon = plan_linear(self._call(rows), self._gpu), self._spec.norm_epsilon
+            self._plans[rows] = plain, None if epsilon is None else plan_with_norm(plain, epsilon)
+        return self._plans[rows]
 
-    def _call(self, num_tokens: int) -> LinearCall:
-        spec, routing = self._spec, None
+    def _call(self, rows: Rows) -> LinearCall:
+        spec, num_tokens, routing = self._spec, rows.tokens, None
         if picks := spec.experts_per_token:
             each_pick, each_token = Walk(1, num_tokens * picks), Walk(picks, num_tokens)
             x, weights = (each_pick, "float32") if spec.sums_experts else (each_token, None)
@@ -75,6 +83,8 @@ class Product:
             activation=spec.activation,
             add="float32" if spec.adds_to_residual else None,
             out="float32",
+            allows_int8=rows.exact is not None,
         )
-        rows = (num_tokens, picks) if picks else (num_tokens,)
-        return describe_call(Stored(spec.weight, skew=0), spec.x_dtype, rows, True, options)
+        shape = (num_tokens, picks) if picks else (num_tokens,)
+        call = describe_call(Stored(spec.weight, skew=0), spec.x_dtype, shape, True, options)
+        return call._replace(exact_rows=(rows.exact or 0) * (picks or 1))

@@ -52,7 +52,7 @@ def plan_linear(call: LinearCall, gpu: Properties) -> list[Part]:
     rows = call.problem.rows
     if call.exact_rows:
         exact = call._replace(problem=call.problem._replace(allows_int8=False))
-        if not int8_plan.suits_int8(call.problem._replace(rows=max(rows - call.exact_rows, 0)), gpu):
+        if not int8_plan.suits_int8(call.problem.layout, rows - call.exact_rows, gpu):
             return _plan_rows(exact, 0, rows, gpu)
         return _plan_rows(exact, 0, call.exact_rows, gpu) + _plan_rows(call, call.exact_rows, rows, gpu)
     return _plan_rows(call, 0, rows, gpu)
@@ -74,7 +74,7 @@ def plan_with_norm(parts: list[Part], epsilon: float) -> list[Part] | None:
     """The same plan with the RMS norm of `x` taken on the way, if all its products can do that."""
 
     def with_norm(plan: ProductPlan) -> ProductPlan | None:
-        return (int8_plan if plan.slabs else tile_plan).with_norm(plan, epsilon)
+        return (int8_plan.with_norm if plan.slabs else tile_plan.with_norm)(plan, epsilon)
 
     fused = []
     for part in parts:
@@ -99,7 +99,7 @@ def _plan_part(call: LinearCall, first_row: int, rows: int, gpu: Properties) -> 
 
 
 def _plan_product(problem: Problem, gpu: Properties) -> ProductPlan:
-    if problem.allows_int8 and int8_plan.suits_int8(problem, gpu):
+    if problem.allows_int8 and int8_plan.suits_int8(problem.layout, problem.rows, gpu):
         return int8_plan.plan_int8(problem, gpu, int8_plan.ranked_tilings(problem, gpu)[0])
     tiled = tile_choice.ranked_choices(problem, gpu)[:_CHOICES_TRIED] if _may_be_tiled(problem, gpu) else []
     if not tiled or (problem.rows <= _MAX_FEW_ROWS and not problem.routing):

@@ -20,7 +20,7 @@ RoundedRows = dict[str, Array]
 """What products in 8 bits have made of one `x`. Those that are given the same round it only once."""
 
 
-class Product(Protocol):
+class LoadedProduct(Protocol):
     def __call__(self, arrays: Arrays, rounded: RoundedRows | None = None, /) -> None: ...
 
 
@@ -32,7 +32,7 @@ class Launcher(NamedTuple):
     scratch: ScratchAllocator
 
 
-def load_product(launcher: Launcher, call: LinearCall, parts: list[Part] | None = None) -> Product:
+def load_product(launcher: Launcher, call: LinearCall, parts: list[Part] | None = None) -> LoadedProduct:
     """Loads the call's kernels, and returns what launches them. `parts` is its plan, if that is made already."""
     parts = parts or plan_linear(call, launcher.driver.properties())
     products = [_load_part(launcher, part) for part in parts]
@@ -48,7 +48,7 @@ def load_product(launcher: Launcher, call: LinearCall, parts: list[Part] | None 
     return run_parts
 
 
-def _load_part(launcher: Launcher, part: Part) -> Product:
+def _load_part(launcher: Launcher, part: Part) -> LoadedProduct:
     product, shape = _load_plan(launcher, part.product), (part.problem.rows, part.problem.layout.shape[-2])
     gate, combine = (plan and _load_plan(launcher, plan) for plan in (part.gate, part.combine))
 
@@ -68,7 +68,7 @@ def _load_part(launcher: Launcher, part: Part) -> Product:
     return run_passes if gate or combine else product
 
 
-def _load_plan(launcher: Launcher, plan: ProductPlan) -> Product:
+def _load_plan(launcher: Launcher, plan: ProductPlan) -> LoadedProduct:
     launch, scratch = _chain(launcher, plan), launcher.scratch
     if plan.slabs:
         return _with_slabs(launcher, plan, launch)
@@ -77,7 +77,7 @@ def _load_plan(launcher: Launcher, plan: ProductPlan) -> Product:
     return lambda arrays, rounded=None: launch((*arrays, scratch((nbytes,), BYTE), None))
 
 
-def _with_slabs(launcher: Launcher, plan: ProductPlan, round_x: Chain) -> Product:
+def _with_slabs(launcher: Launcher, plan: ProductPlan, round_x: Chain) -> LoadedProduct:
     slabs, slab_bytes = [_chain(launcher, slab) for slab in plan.slabs], plan.slab_bytes
     key = repr((plan.launches, plan.numbers))
 

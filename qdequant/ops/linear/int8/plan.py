@@ -20,6 +20,7 @@ from qdequant.ops.linear.tiles.workspace import Workspace
 from qdequant.ptx import LANES, WORD_BYTES
 from qdequant.ptx.pipeline import Ring
 from qdequant.sizes import ceil_div, round_up
+from qdequant.tensor.layout import Layout
 
 SLAB_BYTES = 120_000_000
 MAX_COLUMNS = 40_960
@@ -39,10 +40,10 @@ def fewest_rows(gpu: Properties) -> int:
     return _FEWEST_ROWS_WITH_WGMMA if gpu.compute_capability == HOPPER else _FEWEST_ROWS_WITH_MMA
 
 
-def suits_int8(problem: Problem, gpu: Properties) -> bool:
-    experts, k = _count_experts(problem), problem.layout.shape[-1]
-    fits = k <= MAX_COLUMNS and experts <= route.MAX_EXPERTS and _most_slots(problem) >= _NARROWEST_TILE
-    return isinstance(problem.layout.format, BlockFormat) and fits and problem.rows >= experts * fewest_rows(gpu)
+def suits_int8(weight: Layout, rows: int, gpu: Properties) -> bool:
+    experts, k = _count_experts(weight), weight.shape[-1]
+    fits = k <= MAX_COLUMNS and experts <= route.MAX_EXPERTS and _most_slots(weight) >= _NARROWEST_TILE
+    return isinstance(weight.format, BlockFormat) and fits and rows >= experts * fewest_rows(gpu)
 
 
 def ranked_tilings(problem: Problem, gpu: Properties) -> list[Tiling]:
@@ -51,13 +52,13 @@ def ranked_tilings(problem: Problem, gpu: Properties) -> list[Tiling]:
     for height, width in _WGMMA_TILES if target.has_wgmma else _MMA_TILES:
         tiling = Tiling(target, height, width, stages=1)
         stages = min(gpu.shared_bytes_per_block // (tiling.stage_bytes + Ring.STAGE_BYTES), _MAX_STAGES)
-        tilings += [dataclasses.replace(tiling, stages=stages)] * (width <= _most_slots(problem))
+        tilings += [dataclasses.replace(tiling, stages=stages)] * (width <= _most_slots(problem.layout))
     return sorted(tilings, key=lambda tiling: _estimate_time(problem, gpu, tiling))
 
 
 def plan_int8(problem: Problem, gpu: Properties, tiling: Tiling) -> ProductPlan:
     """Its own launches round `x`, and depend on the weights only through their number of columns and of experts."""
-    target, steps, is_routed = target_for(gpu), _count_steps(problem), problem.routing is not None
+    target, steps, is_routed = target_for(gpu), _count_steps(problem.layout), problem.routing is not None
     groups = most_groups(problem, tiling.height)
     slots = groups * tiling.height if is_routed else _most_dense_slots(problem.rows)
     words = slots * steps * STEP_VALUES // WORD_BYTES
@@ -91,7 +92,7 @@ def _plan_slab(
         problem.layout,
         target_for(gpu),
         _count_matrices(problem),
-        _count_experts(problem),
+        _count_experts(problem.layout),
     )
     assert isinstance(layout.format, BlockFormat)
     tiles, steps, block_rows = ceil_div(len(outputs) * matrices, tiling.width), numbers["steps"], numbers["block_rows"]
@@ -131,7 +132,7 @@ def _slabs(problem: Problem, tiling: Tiling) -> list[range]:
     """The weight rows of each. They are as few and as even as whole tiles allow."""
     n, tile_outputs = problem.layout.shape[-2], tiling.width // _count_matrices(problem)
     tiles = ceil_div(n, tile_outputs)
-    outputs = ceil_div(tiles, ceil_div(tiles, _most_slots(problem) // tiling.width)) * tile_outputs
+    outputs = ceil_div(tiles, ceil_div(tiles, _most_slots(problem.layout) // tiling.width)) * tile_outputs
     return [range(first, min(first + outputs, n)) for first in range(0, n, outputs)]
 
 
@@ -155,17 +156,17 @@ def _most_dense_slots(rows: int) -> int:
     return round_up(rows, PANEL_SLOTS) + max(height for height, _ in _WGMMA_TILES) - PANEL_SLOTS
 
 
-def _most_slots(problem: Problem) -> int:
+def _most_slots(weight: Layout) -> int:
     """Of each expert, in one slab."""
-    return SLAB_BYTES // (_count_experts(problem) * (_count_steps(problem) * STEP_VALUES + WORD_BYTES))
+    return SLAB_BYTES // (_count_experts(weight) * (_count_steps(weight) * STEP_VALUES + WORD_BYTES))
 
 
-def _count_steps(problem: Problem) -> int:
-    return ceil_div(problem.layout.shape[-1], STEP_VALUES)
+def _count_steps(weight: Layout) -> int:
+    return ceil_div(weight.shape[-1], STEP_VALUES)
 
 
-def _count_experts(problem: Problem) -> int:
-    return math.prod(problem.layout.shape[:-2])
+def _count_experts(weight: Layout) -> int:
+    return math.prod(weight.shape[:-2])
 
 
 def _count_matrices(problem: Problem) -> int:
