@@ -1,9 +1,9 @@
 """A llama model on the CPU, in float32, whose prompt's products can be rounded as the int8 kernels round them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,23 +26,9 @@ ROLES = {
     "ffn_down": "down",
 }
 OUTLIER_FACTORS = 20, 60
-_MAX_ROWS = 1536
-"""Of one product, to bound the temporaries."""
-
-
-@dataclass(frozen=True)
-class Arithmetic:
-    """How the chosen products are computed. The defaults are the kernels'."""
-
-    rotation: int = 128
-    clip: float = 1.0
-    """The share of a weight row's largest magnitude that becomes 127."""
-    first_rows: int = 0
-    """How many rows at the start of a prompt stay exact."""
-    last_rows: int = 0
-    """How many rows at the end of a prompt stay exact."""
-    outliers: int = 0
-    """How many channels of each product's input are enlarged, in an equivalent model."""
+ROTATION = 128
+_MAX_ROWS = 512
+"""Of one product, unless a sequence is longer, to bound the temporaries."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +37,20 @@ class Batch:
 
     tokens: Tokens
     prompt_length: int
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Which products of a prompt take int8. By default none does."""
+
+    tensors: tuple[tuple[int, str], ...] = ()
+    """(layer, name) pairs."""
+    first_rows: int = 0
+    """How many rows at the start of a prompt stay exact."""
+    last_rows: int = 0
+    """How many rows at the end of a prompt stay exact."""
+    outliers: int = 0
+    """How many channels of each product's input are enlarged, in an equivalent model."""
 
 
 class Checkpoint:
@@ -88,51 +88,54 @@ class Checkpoint:
         return int(found[1]) if found else None
 
 
+def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """`x @ weight.T` in float32. On AMD's CPUs oneDNN is twice as fast as the BLAS of NumPy or PyTorch."""
+    if not torch.backends.mkldnn.is_available() or not x.numel():
+        return x @ weight.T
+    y: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
+    return y
+
+
 @cache
-def _signed_hadamard(size: int) -> Floats:
-    """Sylvester's matrix, with row i times (-1) ** popcount(i & (i >> 1))."""
-    i = np.arange(size)
-    flips = np.bitwise_count(i[:, None] & i) + np.bitwise_count(i & (i >> 1))[:, None]
-    return np.where(flips % 2, -1, 1).astype(np.float32)
+def _signed_hadamard() -> torch.Tensor:
+    """Sylvester's matrix, with column i times (-1) ** popcount(i & (i >> 1))."""
+    i = np.arange(ROTATION)
+    flips = np.bitwise_count(i[:, None] & i) + np.bitwise_count(i & (i >> 1))
+    return torch.from_numpy(np.where(flips % 2, -1, 1).astype(np.float32))
 
 
-def rotate_and_round(matrix: Floats, rotation: int, clip: float = 1.0) -> tuple[Floats, Floats]:
-    """The int8 codes of the padded and rotated rows, held in floats, and each row's scale."""
-    if padding := -matrix.shape[1] % rotation:
-        matrix = np.pad(matrix, ((0, 0), (0, padding)))
-    codes = (matrix.reshape(-1, rotation) @ _signed_hadamard(rotation)).reshape(matrix.shape)
-    scales = np.maximum(codes.max(axis=1), -codes.min(axis=1))[:, None] * np.float32(clip / 127)
-    codes /= np.where(scales > 0, scales, 1)
-    return np.rint(codes, out=codes).clip(-127, 127, out=codes), scales
+def rotate_and_round(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The int8 codes of the padded and rotated rows, and each row's scale."""
+    if padding := -matrix.shape[1] % ROTATION:
+        matrix = torch.nn.functional.pad(matrix, (0, padding))
+    codes, scales = torch.empty(matrix.shape, dtype=torch.int8), torch.empty(len(matrix), 1)
+    for part in _slices(len(matrix), 64):  # few enough rows to stay in the CPU's cache
+        rotated = _product(matrix[part].reshape(-1, ROTATION), _signed_hadamard()).view(-1, matrix.shape[1])
+        scales[part] = rotated.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
+        codes[part] = rotated.div_(scales[part]).round_()
+    return codes, scales
 
 
 class Linear:
-    """A product that is exact, but for the rows that `rounded` selects in each sequence."""
+    def __init__(self, weight: Floats) -> None:
+        self._weight = torch.from_numpy(weight)
 
-    def __init__(self, weight: Floats, arithmetic: Arithmetic | None) -> None:
-        self._weight, self._arithmetic = weight, arithmetic
-        if arithmetic:
-            self._codes, scales = rotate_and_round(weight, arithmetic.rotation, arithmetic.clip)
-            self._scales = scales.T / arithmetic.rotation
+    def __call__(self, x: Floats, rounded: range) -> Floats:
+        """`x` is (sequences, positions, columns). The product is exact but at the `rounded` positions."""
+        rows, start, stop = torch.from_numpy(x), rounded.start, rounded.stop
+        if not rounded:
+            return _product(rows, self._weight).numpy()
+        exact = _product(torch.cat([rows[:, :start], rows[:, stop:]], 1), self._weight)
+        return torch.cat([exact[:, :start], self._int8(rows[:, start:stop]), exact[:, start:]], 1).numpy()
 
-    def __call__(self, x: Floats, rounded: npt.NDArray[np.bool_]) -> Floats:
-        """`x` is (sequences, positions, columns), and `rounded` has a flag for each position."""
-        if not self._arithmetic:
-            return self._exact(x)
-        y = np.empty((*x.shape[:2], len(self._weight)), np.float32)
-        y[:, ~rounded] = self._exact(x[:, ~rounded])
-        y[:, rounded] = self._int8(x[:, rounded], self._arithmetic.rotation)
-        return y
+    @cached_property
+    def _rounded(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return rotate_and_round(self._weight)
 
-    def _exact(self, x: Floats) -> Floats:
-        return (x.reshape(-1, x.shape[2]) @ self._weight.T).reshape(*x.shape[:2], len(self._weight))
-
-    def _int8(self, x: Floats, rotation: int) -> Floats:
-        codes, scales = rotate_and_round(x.reshape(-1, x.shape[2]), rotation)
-        y = codes @ self._codes.T
-        y *= scales
-        y *= self._scales
-        return y.reshape(*x.shape[:2], len(self._weight))
+    def _int8(self, x: torch.Tensor) -> torch.Tensor:
+        (codes, scales), (weight_codes, weight_scales) = rotate_and_round(x.flatten(0, 1)), self._rounded
+        y = torch._int_mm(codes, weight_codes.T).float().mul_(scales / ROTATION).mul_(weight_scales.T)
+        return y.view(*x.shape[:2], -1)
 
 
 def add_outliers(weights: Weights, count: int, heads: int, kv_heads: int, rng: np.random.Generator) -> None:
@@ -162,57 +165,70 @@ def _rope(x: Floats, base: float) -> Floats:
 
 
 class Layer:
-    def __init__(self, model: Checkpoint, index: int, int8: frozenset[tuple[int, str]], arithmetic: Arithmetic) -> None:
-        self._model, self._weights = model, model.layer(index)
-        if arithmetic.outliers:
-            add_outliers(self._weights, arithmetic.outliers, model.heads, model.kv_heads, np.random.default_rng(index))
-        self._linear = {
-            name: Linear(self._weights[name], arithmetic if (index, name) in int8 else None) for name in ROLES
-        }
+    def __init__(self, model: Checkpoint, index: int, weights: Weights, outliers: int) -> None:
+        self._model, self._weights = model, dict(weights)
+        if outliers:
+            add_outliers(self._weights, outliers, model.heads, model.kv_heads, np.random.default_rng(index))
+        self._linear = {name: Linear(self._weights[name]) for name in ROLES}
 
-    def attention(self, hidden: Floats, rounded: npt.NDArray[np.bool_]) -> Floats:
+    def update(self, hidden: Floats, rounded: dict[str, range]) -> None:
+        """`rounded` has the positions at which each tensor takes int8."""
         model = self._model
+
+        def project(name: str, x: Floats) -> Floats:
+            return self._linear[name](x, rounded[name])
+
         x = _rms_norm(hidden, self._weights["attn_norm"], model.epsilon)
         q, k, v = (
-            self._linear[name](x, rounded).reshape(*x.shape[:2], heads, -1)
+            project(name, x).reshape(*x.shape[:2], heads, -1)
             for name, heads in (("attn_q", model.heads), ("attn_k", model.kv_heads), ("attn_v", model.kv_heads))
         )
         by_head = [torch.from_numpy(a).transpose(1, 2) for a in (*(_rope(a, model.rope_base) for a in (q, k)), v)]
         attended = torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)
-        return self._linear["attn_output"](attended.transpose(1, 2).flatten(2).numpy(), rounded)
+        hidden += project("attn_output", attended.transpose(1, 2).flatten(2).numpy())
 
-    def ffn(self, hidden: Floats, rounded: npt.NDArray[np.bool_]) -> Floats:
-        x = _rms_norm(hidden, self._weights["ffn_norm"], self._model.epsilon)
-        inner = self._linear["ffn_gate"](x, rounded)
+        x = _rms_norm(hidden, self._weights["ffn_norm"], model.epsilon)
+        inner = project("ffn_gate", x)
         torch.nn.functional.silu(torch.from_numpy(inner), inplace=True)
-        inner *= self._linear["ffn_up"](x, rounded)
-        return self._linear["ffn_down"](inner, rounded)
+        inner *= project("ffn_up", x)
+        hidden += project("ffn_down", inner)
 
 
 def _slices(count: int, step: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, count, step))
 
 
-def forward(model: Checkpoint, batch: Batch, int8: frozenset[tuple[int, str]], arithmetic: Arithmetic) -> Floats:
-    """The output head's inputs that predict each token after the prompt. `int8` holds (layer, tensor name) pairs."""
-    hidden = model.read("token_embd")[batch.tokens[:, :-1]]
-    positions = np.arange(hidden.shape[1])
-    rounded = (positions >= arithmetic.first_rows) & (positions < batch.prompt_length - arithmetic.last_rows)
+def forward(model: Checkpoint, passes: Sequence[tuple[Batch, Rounding]]) -> list[Floats]:
+    """For each pass, the output head's inputs that predict the tokens after the prompt.
+
+    The passes go through a layer together, so that it is dequantized and rounded once.
+    """
+    embeddings = model.read("token_embd")
+    states = [embeddings[batch.tokens[:, :-1]] for batch, _ in passes]
     for index in range(model.layers):
-        layer = Layer(model, index, int8, arithmetic)
-        for part in _slices(len(hidden), max(1, _MAX_ROWS // len(positions))):
-            hidden[part] += layer.attention(hidden[part], rounded)
-            hidden[part] += layer.ffn(hidden[part], rounded)
-    return _rms_norm(hidden[:, batch.prompt_length - 1 :], model.read("output_norm"), model.epsilon)
+        weights = model.layer(index)
+        layers = {count: Layer(model, index, weights, count) for count in {found.outliers for _, found in passes}}
+        for hidden, (batch, rounding) in zip(states, passes, strict=True):
+            rows = range(rounding.first_rows, batch.prompt_length - rounding.last_rows)
+            rounded = {name: rows if (index, name) in rounding.tensors else range(0) for name in ROLES}
+            for part in _slices(len(hidden), max(1, _MAX_ROWS // hidden.shape[1])):
+                layers[rounding.outliers].update(hidden[part], rounded)
+    return [
+        _rms_norm(hidden[:, batch.prompt_length - 1 :], model.read("output_norm"), model.epsilon)
+        for hidden, (batch, _) in zip(states, passes, strict=True)
+    ]
 
 
 def compare(reference: Floats, reference_head: Floats, hidden: Floats, head: Floats) -> Floats:
     """KL(reference || other) and whether the top tokens agree, as (2, sequences, tokens)."""
     scores = np.empty((2, *hidden.shape[:2]), np.float32)
-    for i, pair in enumerate(zip(reference, hidden, strict=True)):
-        logits = pair[0] @ reference_head.T, pair[1] @ head.T
-        scores[1, i] = logits[0].argmax(axis=1) == logits[1].argmax(axis=1)
+    for i in range(len(hidden)):
+        logits = [
+            _product(torch.from_numpy(x[i]), torch.from_numpy(weight))
+            for x, weight in ((reference, reference_head), (hidden, head))
+        ]
+        scores[1, i] = logits[0].numpy().argmax(axis=1) == logits[1].numpy().argmax(axis=1)
         for part in _slices(hidden.shape[1], 4):  # few enough rows to stay in the CPU's cache
-            p, q = (torch.from_numpy(side[part]).double().log_softmax(1) for side in logits)
+            p, q = (side[part].double().log_softmax(1) for side in logits)
             scores[0, i, part] = (p.exp() * (p - q)).sum(1).numpy()
     return scores

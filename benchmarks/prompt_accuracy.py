@@ -5,26 +5,24 @@ A policy is a list of settings, such as "bits=5 except=down@0:2,all@-1: last_row
   bits=N               int8 only for block types of at most N bits a code
   except=ROLE[@A:B],.. keep these exact: qkv, output, gate_up, down or all, in the layers of a Python slice
   first_rows=N         keep the prompt's first N rows exact; likewise last_rows=N
-  clip=F, rotation=N   scale a weight row by F times its largest magnitude; rotate by N columns
   outliers=N           make N channels of each product's input 20 to 60 times larger, in an equivalent model
 
 "all" is every block type. Finished passes are kept in the cache folder, so the same command resumes a run.
 """
 
 import argparse
-import dataclasses
 import datetime
 import hashlib
 import importlib.metadata
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 import qdequant
-from benchmarks.int8_simulation import ROLES, Arithmetic, Batch, Checkpoint, Floats, compare, forward
+from benchmarks.int8_simulation import ROLES, Batch, Checkpoint, Floats, Rounding, compare, forward
 from benchmarks.record import Record
 from benchmarks.report import Cell, Table
 from qdequant.models.text.tokenizer import Tokenizer
@@ -32,10 +30,10 @@ from qdequant.models.text.tokenizer import Tokenizer
 MAX_KL, MAX_SHARE = 0.002, 0.1
 """The limits: on the mean KL, and on its ratio to the file's own."""
 
-LENGTHS = {"short": (96, 128, 6), "long": (1024, 256, 1)}
+LENGTHS = {"short": (128, 96, 6), "long": (1024, 192, 1)}
 """The tokens of a prompt, the tokens scored after it, and the prompts from each text."""
 
-_KEY = "file", "policy", "prompt"
+_KEY = "file", "policy"
 _CAPTION = (
     "Mean KL of the tokens that follow an int8 prompt from those that follow an exact one, simulated in float32, and "
     "the file's own KL from its source on the same tokens. ± is the standard error over the prompts. Texts: {}."
@@ -47,30 +45,29 @@ class Policy:
     name: str
     bits: int
     exceptions: tuple[tuple[str, slice], ...]
-    arithmetic: Arithmetic
+    settings: dict[str, int]
 
-    def tensors(self, model: Checkpoint) -> frozenset[tuple[int, str]]:
-        """The (layer, name) pairs that take int8."""
+    def rounding(self, model: Checkpoint) -> Rounding:
         layers = range(model.layers)
-        return frozenset(
+        tensors = tuple(
             (layer, name)
             for layer in layers
             for name, role in ROLES.items()
             if (model.code_bits(layer, name) or math.inf) <= self.bits
             and not any(excepted in (role, "all") and layer in layers[where] for excepted, where in self.exceptions)
         )
+        return Rounding(tensors, **self.settings)
 
 
 def policy(text: str) -> Policy:
-    settings = dict(word.split("=") for word in text.split() if word != "all")
-    bits, exceptions = int(settings.pop("bits", 8)), settings.pop("except", "")
-    types = {key: type(default) for key, default in dataclasses.asdict(Arithmetic()).items()}
-    if unknown := settings.keys() - types.keys():
+    words = dict(word.split("=") for word in text.split() if word != "all")
+    exceptions = tuple(map(_exception, filter(None, words.pop("except", "").split(","))))
+    if unknown := words.keys() - {"bits", "first_rows", "last_rows", "outliers"}:
         raise ValueError(f"unknown settings {sorted(unknown)}")
-    arithmetic = Arithmetic(**{key: types[key](value) for key, value in settings.items()})
-    if arithmetic.rotation.bit_count() != 1:
-        raise ValueError(f"expected a power of two as the rotation, got {arithmetic.rotation}")
-    return Policy(text, bits, tuple(map(_exception, filter(None, exceptions.split(",")))), arithmetic)
+    settings = {key: int(value) for key, value in words.items()}
+    if min(settings.values(), default=0) < 0:
+        raise ValueError(f"expected no negative setting in {text!r}")
+    return Policy(text, settings.pop("bits", 8), exceptions, settings)
 
 
 def _exception(text: str) -> tuple[str, slice]:
@@ -92,46 +89,19 @@ def cut(texts: Sequence[Sequence[int]], prompt: int, scored: int, count: int) ->
     return Batch(np.array(sequences, np.int64), prompt)
 
 
-@dataclass(frozen=True)
-class Scorer:
-    """Scores one file on one batch, and keeps every pass and comparison in `cache`."""
-
-    model: Checkpoint
-    batch: Batch
-    cache: Path
-
-    def of_policy(self, policy: Policy) -> Floats:
-        tensors = policy.tensors(self.model)
-
-        def compute() -> Floats:
-            exact, hidden = self._exact(), forward(self.model, self.batch, tensors, policy.arithmetic)
-            head = self.model.head()
-            return compare(exact, head, hidden, head)
-
-        return self._cached((sorted(tensors), policy.arithmetic), compute)
-
-    def of_file(self, source: Checkpoint) -> Floats:
-        def compute() -> Floats:
-            original = Scorer(source, self.batch, self.cache)._exact()
-            return compare(original, source.head(), self._exact(), self.model.head())
-
-        return self._cached(_identity(source), compute)
-
-    def _exact(self) -> Floats:
-        return self._cached("exact", lambda: forward(self.model, self.batch, frozenset(), Arithmetic()))
-
-    def _cached(self, what: object, compute: Callable[[], Floats]) -> Floats:
-        key = repr((_identity(self.model), self.batch.tokens.tolist(), self.batch.prompt_length, what))
-        path = self.cache / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.npy"
-        if not path.exists():
-            np.save(partial := path.with_suffix(".partial.npy"), compute())
-            partial.replace(path)
-        return np.asarray(np.load(path))
-
-
-def _identity(model: Checkpoint) -> tuple[str, int, int]:
+def run(model: Checkpoint, passes: Sequence[tuple[Batch, Rounding]], cache: Path) -> list[Floats]:
+    """As `forward`, but for the passes that `cache` holds."""
     stat = model.path.stat()
-    return model.path.name, stat.st_size, stat.st_mtime_ns
+    keys = (
+        repr((model.path.name, stat.st_size, stat.st_mtime_ns, batch.tokens.tolist(), batch.prompt_length, rounding))
+        for batch, rounding in passes
+    )
+    paths = [cache / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.npy" for key in keys]
+    if missing := {path: case for path, case in zip(paths, passes, strict=True) if not path.exists()}:
+        for path, hidden in zip(missing, forward(model, list(missing.values())), strict=True):
+            np.save(partial := path.with_suffix(".partial.npy"), hidden)
+            partial.replace(path)
+    return [np.load(path) for path in paths]
 
 
 def _mean_and_error(kl: Floats) -> tuple[float, float | None]:
@@ -140,19 +110,37 @@ def _mean_and_error(kl: Floats) -> tuple[float, float | None]:
     return float(means.mean()), float(means.std(ddof=1) / math.sqrt(len(means))) if len(means) > 1 else None
 
 
-def measure(scorer: Scorer, policy: Policy, source: Checkpoint | None) -> dict[str, Cell]:
-    model, (kl, same_top) = scorer.model, scorer.of_policy(policy)
-    total = sum(model.size(layer, name) for layer in range(model.layers) for name in ROLES)
-    mean, error = _mean_and_error(kl)
-    row: dict[str, Cell] = {"file": model.path.stem, "policy": policy.name, "prompt": scorer.batch.prompt_length}
-    row |= {"prompts": len(kl), "scored tokens": kl.size}
-    row |= {"% of weights": 100 * sum(model.size(*tensor) for tensor in policy.tensors(model)) / total}
-    row |= {"KL": mean, "±": error, "first 16 tokens' KL": float(kl[:, :16].mean())}
-    row |= {"same top token, %": 100 * float(same_top.mean())}
-    if source:
-        own, own_error = _mean_and_error(scorer.of_file(source)[0])
-        row |= {"file's KL": own, "file's ±": own_error, "met": "yes" if mean <= min(MAX_KL, MAX_SHARE * own) else "no"}
-    return row
+def measure(
+    model: Checkpoint, source: Checkpoint, batches: dict[str, Batch], policies: Sequence[Policy], cache: Path
+) -> list[dict[str, Cell]]:
+    """A row for each policy. It has met the limits if it has at each length of prompt."""
+    roundings = [Rounding(), *(chosen.rounding(model) for chosen in policies)]
+    originals = run(source, [(batch, Rounding()) for batch in batches.values()], cache)
+    results = iter(run(model, [(batch, rounding) for batch in batches.values() for rounding in roundings], cache))
+    total, head = sum(model.size(layer, name) for layer in range(model.layers) for name in ROLES), model.head()
+    rows: list[dict[str, Cell]] = [
+        {
+            "file": model.path.stem,
+            "policy": chosen.name,
+            "% of weights": 100 * sum(model.size(*tensor) for tensor in rounding.tensors) / total,
+            "prompt tokens": sum(len(batch.tokens) * batch.prompt_length for batch in batches.values()),
+            "scored tokens": sum(batch.tokens[:, batch.prompt_length :].size for batch in batches.values()),
+            "met": "yes",
+        }
+        for chosen, rounding in zip(policies, roundings[1:], strict=True)
+    ]
+    for length, original in zip(batches, originals, strict=True):
+        exact = next(results)
+        own, _ = _mean_and_error(compare(original, source.head(), exact, head)[0])
+        for row in rows:
+            kl, same_top = compare(exact, head, next(results), head)
+            mean, error = _mean_and_error(kl)
+            cells = {"KL": mean, "±": error, "first 16 tokens' KL": float(kl[:, :16].mean())}
+            cells |= {"same top token, %": 100 * float(same_top.mean()), "file's KL": own}
+            row.update({f"{length}: {column}": cell for column, cell in cells.items()})
+            if not mean <= min(MAX_KL, MAX_SHARE * own):
+                row["met"] = "no"
+    return rows
 
 
 def save(row: dict[str, Cell], caption: str, path: Path) -> None:
@@ -172,10 +160,9 @@ def _parser() -> argparse.ArgumentParser:
         "python -m benchmarks.prompt_accuracy", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--model", type=Path, required=True, help="a quantized GGUF of the llama architecture")
-    parser.add_argument("--source", type=Path, help="the GGUF that it was quantized from, for the file's own KL")
+    parser.add_argument("--source", type=Path, required=True, help="the GGUF that it was quantized from")
     parser.add_argument("--texts", type=Path, nargs="+", required=True, help="files of prose and code")
     parser.add_argument("--policies", type=policy, nargs="+", default=[policy("all")])
-    parser.add_argument("--lengths", choices=LENGTHS, nargs="+", default=list(LENGTHS))
     parser.add_argument("--cache", type=Path, required=True, help="a folder for finished passes")
     parser.add_argument("--json", type=Path, help="the record to add each row to")
     return parser
@@ -183,17 +170,16 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
-    model, source = Checkpoint(args.model), args.source and Checkpoint(args.source)
+    model, source = Checkpoint(args.model), Checkpoint(args.source)
     tokenizer = Tokenizer(model.metadata)
     texts = [tokenizer.encode_bare([path.read_text(encoding="utf-8")]) for path in args.texts]
-    scorers = [Scorer(model, cut(texts, *LENGTHS[length]), args.cache) for length in args.lengths]
-    table = Table("accuracy", _CAPTION.format(", ".join(path.name for path in args.texts)))
+    batches = {length: cut(texts, *shape) for length, shape in LENGTHS.items()}
     args.cache.mkdir(parents=True, exist_ok=True)
-    for chosen in args.policies:
-        for scorer in scorers:
-            table.rows.append(measure(scorer, chosen, source))
-            if args.json:
-                save(table.rows[-1], table.caption, args.json)
+    rows = measure(model, source, batches, args.policies, args.cache)
+    table = Table("accuracy", _CAPTION.format(", ".join(path.name for path in args.texts)), rows)
+    if args.json:
+        for row in rows:
+            save(row, table.caption, args.json)
     print(table.markdown())
 
 

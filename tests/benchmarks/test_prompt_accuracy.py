@@ -8,8 +8,8 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from benchmarks import int8_simulation, prompt_accuracy  # noqa: E402
-from benchmarks.int8_simulation import Arithmetic, Batch, Checkpoint, Linear, compare, forward  # noqa: E402
-from benchmarks.prompt_accuracy import Scorer, measure, policy, save  # noqa: E402
+from benchmarks.int8_simulation import Batch, Checkpoint, Linear, Rounding, compare, forward  # noqa: E402
+from benchmarks.prompt_accuracy import measure, policy, save  # noqa: E402
 from benchmarks.record import Record  # noqa: E402
 
 HEADS, KV_HEADS, LAYERS, PROMPT = 4, 2, 2, 9
@@ -74,7 +74,7 @@ def test_a_product_rounds_the_chosen_rows_alone():
     rng = np.random.default_rng(1)
     x, weight = rng.standard_normal((1, 5, 200), np.float32), rng.standard_normal((7, 200), np.float32)
     x[0, 0] = 0
-    y = Linear(weight, Arithmetic())(x, np.arange(5) < 3)[0]
+    y = Linear(weight)(x, range(3))[0]
     assert not y[0].any()
     np.testing.assert_allclose(y[1:3], integer_product(x[0, 1:3], weight), atol=1e-4)
     np.testing.assert_allclose(y[3:], x[0, 3:].astype(np.float64) @ weight.T, atol=1e-4)
@@ -84,7 +84,7 @@ def test_a_product_rounds_the_chosen_rows_alone():
 def test_the_exact_model_is_transformers(models, outliers, monkeypatch):
     model, oracle = models
     monkeypatch.setattr(int8_simulation, "_MAX_ROWS", 30)
-    hidden = forward(model, BATCH, frozenset(), Arithmetic(outliers=outliers))
+    (hidden,) = forward(model, [(BATCH, Rounding(outliers=outliers))])
     np.testing.assert_allclose(hidden @ model.head().T, logits_of(oracle), atol=1e-4)
 
 
@@ -95,13 +95,13 @@ def test_only_the_prompt_takes_int8(models, first, last):
     def round_prompt(module, inputs, output):
         rows = slice(first, PROMPT - last)
         x = inputs[0].numpy()[:, rows]
-        output.numpy()[:, rows] = Linear(module.weight.numpy(), Arithmetic())(x, np.ones(x.shape[1], bool))
+        output.numpy()[:, rows] = Linear(module.weight.numpy())(x, range(x.shape[1]))
 
     for name, module in oracle.named_modules():
         if name.endswith("_proj") and "down" not in name and not name.endswith("1.self_attn.o_proj"):
             module.register_forward_hook(round_prompt)
     chosen = policy(f"bits=4 except=output@-1: first_rows={first} last_rows={last}")
-    hidden = forward(model, BATCH, chosen.tensors(model), chosen.arithmetic)
+    _, hidden = forward(model, [(BATCH, Rounding(outliers=4)), (BATCH, chosen.rounding(model))])
     # A value near a tie may round the other way in float32, and move the rest of its sequence.
     assert np.median(abs(hidden @ model.head().T - logits_of(oracle).numpy())) < 1e-4
 
@@ -118,17 +118,21 @@ def test_scores_are_those_of_torch_distributions():
 def test_a_row_has_the_files_own_kl_and_is_not_computed_twice(models, tmp_path, monkeypatch):
     model, oracle = models
     original = write_llama(tmp_path / "source.gguf", quantized=False)
-    case = Scorer(model, BATCH, tmp_path), policy("all"), Checkpoint(tmp_path / "source.gguf")
-    row = measure(*case)
+    case = model, Checkpoint(tmp_path / "source.gguf"), {"short": BATCH}, [policy("all"), policy("bits=3")], tmp_path
+    row, exact = measure(*case)
+    assert (row["% of weights"], row["prompt tokens"], row["scored tokens"]) == (100, 27, 15)
+    assert row["short: KL"] > 0
+    assert (exact["% of weights"], exact["short: KL"], exact["met"]) == (0, 0, "yes")
     p, q = (torch.distributions.Categorical(logits=logits_of(side)) for side in (original, oracle))
-    assert row["file's KL"] == pytest.approx(torch.distributions.kl_divergence(p, q).mean().item(), rel=1e-3)
+    own = torch.distributions.kl_divergence(p, q).mean().item()
+    assert row["short: file's KL"] == pytest.approx(own, rel=1e-3)
     monkeypatch.delattr(prompt_accuracy, "forward")
     for _ in range(2):
-        save(measure(*case), "caption", tmp_path / "record.json")
-    assert Record.load(tmp_path / "record.json").row("accuracy")["KL"] == pytest.approx(row["KL"], rel=1e-4)
+        save(measure(*case)[0], "caption", tmp_path / "record.json")
+    assert Record.load(tmp_path / "record.json").row("accuracy") == pytest.approx(row, rel=1e-4)
 
 
-@pytest.mark.parametrize("text", ["colour=red", "except=router", "except=down@3", "rotation=96", "bits"])
+@pytest.mark.parametrize("text", ["colour=red", "except=router", "except=down@3", "last_rows=-1", "bits"])
 def test_a_bad_policy_is_refused(text):
     with pytest.raises(ValueError, match=r"unknown|expected|required"):
         policy(text)
