@@ -14,6 +14,7 @@ from qdequant.formats import find_format
 from qdequant.ops.linear import plan
 from qdequant.ops.linear.few_rows import choice as few_rows_choice
 from qdequant.ops.linear.few_rows.plan import plan_few_rows
+from qdequant.ops.linear.int8 import plan as int8_plan
 from qdequant.ops.linear.tiles import choice as tile_choice
 from qdequant.ops.linear.tiles.plan import plan_tiles
 from tests.oracle import at_offset, tame_weights
@@ -65,6 +66,21 @@ def forced(path, pick=0, wanted=lambda choice: True):
     taken = []
     with planning_anew(), mock.patch.object(plan, "_plan_product", plan_product):
         yield taken
+
+
+@contextlib.contextmanager
+def in_int8(pick=0):
+    """Where 8 bits are allowed, takes their tiling number `pick` for any number of rows, and checks that it did."""
+    usual, taken = int8_plan.ranked_tilings, []
+
+    def ranked_tilings(problem, gpu):
+        tilings = usual(problem, gpu)
+        taken.append(tilings[pick % len(tilings)])
+        return taken[-1:]
+
+    with planning_anew(), mock.patch.multiple(int8_plan, fewest_rows=lambda gpu: 0, ranked_tilings=ranked_tilings):
+        yield taken
+    assert taken
 
 
 def tolerance(dtype):

@@ -120,9 +120,10 @@ def kernels_with_every_option(machine):
         *plan_with_norm(parts_of(gpu, matrix, 64), epsilon=1e-6),
         *parts_of(gpu, stack, 100, "bfloat16", picks=2, gate=Stored(stack, 2), **options),
         *parts_of(gpu, matrix, 40, gate=Stored(layout("Q8_0", 768, 2048), 0), **options),
+        *parts_of(gpu, stack, 8192, "bfloat16", picks=2, gate=Stored(stack, 2), allows_int8=True, **options),
+        *plan_with_norm(parts_of(gpu, matrix, 4096, allows_int8=True, add="float32", out="float32"), epsilon=1e-6),
     ]
-    plans = [plan for part in parts for plan in (part.product, part.combine) if plan]
-    return [kernel for plan in plans for kernel, _ in plan.launches]
+    return {kernel for part in parts for plan in (part.product, part.combine) if plan for kernel in plan.kernels}
 
 
 @pytest.mark.emulator

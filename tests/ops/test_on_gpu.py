@@ -110,12 +110,13 @@ def captured(stream, work):
     return stream.end_capture(), result
 
 
-@pytest.mark.parametrize("rows", [1, 12, 40, 600])
+@pytest.mark.parametrize("rows", [1, 12, 40, 600, 2000])
 def test_a_graph_gives_the_bits_of_a_direct_call(rows):
+    options = {"precision": "int8" if rows > 1000 else "float16"}
     weight, x = weight_of("Q5_K", (700, 2048))[0], cupy.asarray(activations((rows, 2048), "float32"))
-    direct = qdequant.linear(x, weight).get()
+    direct = qdequant.linear(x, weight, **options).get()
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        graph, replayed = captured(stream, lambda: qdequant.linear(x, weight))
+        graph, replayed = captured(stream, lambda: qdequant.linear(x, weight, **options))
         graph.launch(stream)
         assert_same_bits(replayed.get(), direct)
 
