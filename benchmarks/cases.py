@@ -15,6 +15,7 @@ class Case(NamedTuple):
     picks: int = 0
     """Experts for each row."""
     bfloat16: bool = False
+    precision: str = "float16"
 
     @property
     def x_shape(self) -> tuple[int, ...]:

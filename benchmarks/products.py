@@ -34,7 +34,7 @@ class Weights:
 
     def compare(self, case: Case, picks: Sequence[cupy.ndarray] = ()) -> Row:
         """With experts, `picks` has the ids of each call, and call i reads copy i."""
-        ours, theirs = self.linear_us(case, picks), self._ggml_us(case, picks)
+        ours, theirs = self.linear_us(case, picks), self.ggml_us(case, picks)
         names = {"weight": shape_text(case.shape), "type": case.type, "rows": case.rows}
         return {**names, "qdequant": ours, "ggml": theirs, "x ggml": ratio(theirs, ours)}
 
@@ -43,12 +43,12 @@ class Weights:
         outs = cupy.empty((calls, *case.out_shape), x.dtype)  # one for each call, as ggml has
 
         def call(i: int) -> None:
-            qdequant.linear(x, self.ours[i], experts=picks[i] if picks else None, out=outs[i])
+            qdequant.linear(x, self.ours[i], experts=picks[i] if picks else None, out=outs[i], precision=case.precision)
 
         with _own_scratch():
             return graph_us(call, calls)
 
-    def _ggml_us(self, case: Case, picks: Sequence[cupy.ndarray]) -> float | None:
+    def ggml_us(self, case: Case, picks: Sequence[cupy.ndarray] = ()) -> float | None:
         if self.ggml is None:
             return None
         x = random_floats(*case.x_shape, dtype="float32")

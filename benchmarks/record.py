@@ -13,6 +13,7 @@ SUITES = (
     "mma",
     "shapes",
     "experts",
+    "int8",
     "kvcache",
     "attend",
     "files",

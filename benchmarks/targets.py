@@ -10,6 +10,13 @@ from benchmarks.report import TARGETS, Cell, Table, ratio
 
 _BATCHES = (16, 32, 64)
 _TIMES_CUBLAS = {128: (1.1, 1.5), 512: (0.75, 0.9), 4096: (0.85, 1.0)}  # the must and the aim
+_INT8_PEERS = {1024: {"cuBLAS": (1.0, 1.3)}, 4096: {"cuBLAS": (1.1, 1.5)}}
+_INT8_MMA_PEERS = {rows: {"float16": (1.4, 1.8), "ggml": (1.5, 2.5)} for rows in (512, 1024, 4096)}
+_INT8_PROMPTS = {
+    ("llama-8b", 4096): {"auto": (42_000.0, 55_000.0)},
+    ("llama-8b", 32768): {"auto over float16": (1.15, 1.4)},
+    ("qwen3-30b-a3b", 4096): {"auto": (56_000.0, 75_000.0)},
+}
 
 
 def of_linear(products: list[Row], calls: list[Row]) -> Table:
@@ -48,6 +55,22 @@ def of_linear(products: list[Row], calls: list[Row]) -> Table:
 
 def of_mma(products: list[Row]) -> Table:
     return target_table(_beside_ggml(products, "times ggml", 1.0))
+
+
+def of_int8(products: list[Row], mma: list[Row], prompts: list[Row]) -> Table:
+    targets = []
+    for cases, prefix, peers in (products, "", _INT8_PEERS), (mma, "mma: ", _INT8_MMA_PEERS):
+        for count in sorted({row["rows"] for row in cases}):
+            for peer, limits in peers[count].items():
+                speeds = [speed for row in _having(cases, count) if (speed := row.get(f"x {peer}"))]
+                targets += [
+                    at_least(count, f"{prefix}times {peer}", _mean(speeds), *limits),
+                    at_least(count, f"{prefix}times {peer}, worst case", _least(speeds)),
+                ]
+    for row in prompts:
+        for column, limits in _INT8_PROMPTS.get((row["model"], row["tokens"]), {}).items():
+            targets.append(at_least(row["tokens"], f"{row['model']}: {column}", row[column], *limits))
+    return target_table(targets)
 
 
 def of_shapes(models: list[Row], narrow: list[Row]) -> Table:

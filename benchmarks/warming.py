@@ -25,7 +25,7 @@ def compile_ahead(cases: Iterable[Case], geforce: bool = False) -> None:
     start = time.perf_counter()
     shares = defaultdict(list)
     for case in cases:  # those that are likely to have one kernel go to one process
-        shares[case.type, case.rows, case.bfloat16].append(case)
+        shares[case.type, case.rows, case.bfloat16, case.precision].append(case)
     processes = min(len(shares), os.cpu_count() or 1, _MAX_PROCESSES)
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_call_once, shares.values(), itertools.repeat(geforce)))
@@ -39,6 +39,6 @@ def _call_once(cases: list[Case], geforce: bool) -> None:
             data = cupy.zeros(packed_bytes(format, case.shape), cupy.uint8)
             x = cupy.zeros(case.x_shape, ml_dtypes.bfloat16 if case.bfloat16 else cupy.float16)
             picks = cupy.zeros((case.rows, case.picks), cupy.int32) if case.picks else None
-            qdequant.linear(x, qdequant.Tensor(data, format.qtype, case.shape), experts=picks)
+            qdequant.linear(x, qdequant.Tensor(data, format.qtype, case.shape), experts=picks, precision=case.precision)
     cupy.cuda.Device().synchronize()
     cupy.get_default_memory_pool().free_all_blocks()

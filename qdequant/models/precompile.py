@@ -64,7 +64,7 @@ def _product_texts(kernels: Kernels, shapes: Shapes) -> Iterator[str]:
     seen = set()
     for spec, product in kernels.products.items():
         sizes = [Rows(size) for size in (shapes.head_sizes if spec.is_output_head else shapes.row_sizes)]
-        sizes += [Rows(size, exact=0) for size in shapes.int8_row_sizes() if spec.allows_int8]
+        sizes += [Rows(size, exact=0) for size in shapes.int8_row_sizes() if spec.follows_precision]
         for rows in reversed(sizes):
             for text in product.texts(rows):
                 if text not in seen:

@@ -9,17 +9,16 @@ from collections.abc import Sequence
 
 import torch
 
-from qdequant.arguments import check_choice
 from qdequant.device import AMPERE, is_emulated
 from qdequant.device.torch_internals import is_on_another_gpu
 from qdequant.errors import warn_caller
 from qdequant.formats import find_format, reference
-from qdequant.ops.linear.call import PRECISIONS, Stored
+from qdequant.ops.linear.call import Stored
 from qdequant.ops.linear.checks import rows_shape
 from qdequant.ops.linear.int8.plan import suits_int8
 from qdequant.ptx import VECTOR_BYTES
 from qdequant.tensor.layout import Layout, as_shape, layout_of
-from qdequant.torch import checks, launches
+from qdequant.torch import checks, launches, precision
 from qdequant.torch.checks import Outline
 
 DENSE_ROWS = 1024
@@ -43,18 +42,14 @@ def dequantize(data: torch.Tensor, qtype: str, shape: Sequence[int], dtype: torc
 
 
 def linear(
-    x: torch.Tensor,
-    data: torch.Tensor,
-    qtype: str,
-    shape: Sequence[int],
-    bias: torch.Tensor | None = None,
-    precision: str = "float16",
+    x: torch.Tensor, data: torch.Tensor, qtype: str, shape: Sequence[int], bias: torch.Tensor | None = None
 ) -> torch.Tensor:
+    """It reads the precision only as it runs. In a compiled graph, which is kept on disk, that would go stale."""
     if is_on_another_gpu(data):
         with torch.cuda.device(data.device):
-            return linear(x, data, qtype, shape, bias, precision)
+            return linear(x, data, qtype, shape, bias)
     data, bias_looks = data.contiguous(), None if bias is None else (bias.shape, bias.dtype, bias.device)
-    multiply = _plan_linear((x.shape, x.dtype, x.device), _describe(data, qtype, shape), bias_looks, precision)
+    multiply = _plan_linear((x.shape, x.dtype, x.device), _describe(data, qtype, shape), bias_looks, precision.current)
     return multiply(x, data, bias)
 
 
@@ -88,12 +83,11 @@ def _plan_dequantize(weight: _Weight, dtype: torch.dtype) -> launches.Decode:
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan_linear(x_looks: _Looks, weight: _Weight, bias_looks: _Looks | None, precision: str) -> launches.Multiply:
-    check_choice(precision, "precision", PRECISIONS)
+def _plan_linear(x_looks: _Looks, weight: _Weight, bias_looks: _Looks | None, allowed: str) -> launches.Multiply:
     looks, skew, qtype, shape, has_kernels = weight
     x, data, bias = Outline(*x_looks), Outline(*looks), bias_looks and Outline(*bias_looks)
     checks.check_linear(x, data, shape, bias)
-    layout, allows_int8 = _layout(qtype, shape, data), precision == "int8"
+    layout, allows_int8 = _layout(qtype, shape, data), allowed == "int8"
     if has_kernels and _should_stay_packed(x, layout, allows_int8):
         return launches.load_multiply(x, Stored(layout, skew), bias, allows_int8)
     decode, is_matrix = _plan_dequantize(weight, x.dtype), len(x.shape) == 2

@@ -7,17 +7,13 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from qdequant.arguments import check_choice
 from qdequant.device.torch_internals import any_autocast_check, is_dispatcher_watched, is_transformed
-from qdequant.ops.linear.call import PRECISIONS
 from qdequant.torch import checks, compute
 
 _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 _LIBRARY = torch.library.Library("qdequant", "DEF")
 _LIBRARY.define("dequantize(Tensor data, str qtype, SymInt[] shape, ScalarType dtype) -> Tensor")
-_LIBRARY.define(
-    'linear(Tensor x, Tensor data, str qtype, SymInt[] shape, Tensor? bias=None, str precision="float16") -> Tensor'
-)
+_LIBRARY.define("linear(Tensor x, Tensor data, str qtype, SymInt[] shape, Tensor? bias=None) -> Tensor")
 
 _is_any_autocast_enabled = any_autocast_check()
 
@@ -32,16 +28,16 @@ def has_linear(x: torch.Tensor, shape: tuple[int, ...], bias: torch.Tensor | Non
 
 
 def fast_linear(
-    x: torch.Tensor, data: torch.Tensor, qtype: str, shape: Sequence[int], bias: torch.Tensor | None, precision: str
+    x: torch.Tensor, data: torch.Tensor, qtype: str, shape: Sequence[int], bias: torch.Tensor | None
 ) -> torch.Tensor:
     """The way through the dispatcher takes as long as the launch, so it is skipped unless something watches it."""
     if is_dynamo_compiling() or is_dispatcher_watched() or not _are_plain(x, data, bias):
-        return linear(x, data, qtype, shape, bias, precision)
+        return linear(x, data, qtype, shape, bias)
     if _is_any_autocast_enabled() and torch.is_autocast_enabled(device_type := "cuda" if x.is_cuda else "cpu"):
         x = x.to(torch.get_autocast_dtype(device_type))
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return _TrackedLinear.apply(x, data, qtype, shape, bias, precision)
-    return compute.linear(x, data, qtype, shape, bias, precision)
+        return _TrackedLinear.apply(x, data, qtype, shape, bias)
+    return compute.linear(x, data, qtype, shape, bias)
 
 
 def _are_plain(x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None) -> bool:
@@ -61,20 +57,14 @@ def _fake_dequantize(data: torch.Tensor, qtype: str, shape: Sequence[int], dtype
 
 
 def _fake_linear(
-    x: torch.Tensor,
-    data: torch.Tensor,
-    qtype: str,
-    shape: Sequence[int],
-    bias: torch.Tensor | None = None,
-    precision: str = "float16",
+    x: torch.Tensor, data: torch.Tensor, qtype: str, shape: Sequence[int], bias: torch.Tensor | None = None
 ) -> torch.Tensor:
-    check_choice(precision, "precision", PRECISIONS)
     checks.check_linear(x, data, shape, bias)
     return x.new_empty((*x.shape[:-1], shape[0]))
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
-    _, data, ctx.qtype, ctx.shape, bias, _ = inputs
+    _, data, ctx.qtype, ctx.shape, bias = inputs
     ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
     ctx.save_for_backward(data)
 
@@ -85,7 +75,7 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ..
         of_x = gradient @ dequantize(*ctx.saved_tensors, ctx.qtype, ctx.shape, gradient.dtype)
     if ctx.bias_dtype is not None:
         of_bias = gradient.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
-    return of_x, None, None, None, of_bias, None
+    return of_x, None, None, None, of_bias
 
 
 class _TrackedLinear(torch.autograd.Function):  # type: ignore[misc]

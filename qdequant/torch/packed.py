@@ -14,7 +14,7 @@ from qdequant.formats import find_format
 from qdequant.formats.description import QType
 from qdequant.tensor import as_packed
 from qdequant.tensor.layout import as_shape, layout_of
-from qdequant.torch import checks, operators, precision, shortcuts
+from qdequant.torch import checks, operators, shortcuts
 from qdequant.torch.blocks import Blocks
 from qdequant.torch.launches import backend_for
 from qdequant.torch.read_only import Operator
@@ -103,7 +103,7 @@ def _upload(host: Bytes, device: torch.device) -> torch.Tensor:
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """Cases that the operator lacks go by way of the values."""
     if isinstance(weight, Packed) and operators.has_linear(input, weight._shape, bias):
-        return operators.fast_linear(input, weight._inner, weight._qtype, weight._shape, bias, precision.current)
+        return operators.fast_linear(input, weight._inner, weight._qtype, weight._shape, bias)
     with without_torch_function():
         return linear(input, weight, bias)
 

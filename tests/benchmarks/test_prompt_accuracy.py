@@ -129,7 +129,8 @@ def test_a_row_has_the_files_own_kl_and_is_not_computed_twice(models, tmp_path, 
     monkeypatch.delattr(prompt_accuracy, "forward")
     for _ in range(2):
         save(measure(*case)[0], "caption", tmp_path / "record.json")
-    assert Record.load(tmp_path / "record.json").row("accuracy") == pytest.approx(row, rel=1e-4)
+    near = {key: pytest.approx(cell, rel=1e-4) if isinstance(cell, float) else cell for key, cell in row.items()}
+    assert Record.load(tmp_path / "record.json").row("accuracy") == near
 
 
 @pytest.mark.parametrize("text", ["colour=red", "except=router", "except=down@3", "last_rows=-1", "bits"])

@@ -142,12 +142,26 @@ def test_flags_reach_the_model(run, fake, path):
     run("run", path, "-p", "a")
     assert fake.options == {"temperature": 0}
     flags = "--chat -n 5 --temp 0.5 --seed 7 --top-k 4 --top-p 0.9 --min-p 0.1 --k-bits 16 --v-bits 3 --capacity 9"
-    run("run", path, "-p", "a", *flags.split(), "--no-prefix-cache", "--speculate", "none", "--draft", "d.gguf")
+    run(
+        "run",
+        path,
+        "-p",
+        "a",
+        *flags.split(),
+        "--no-prefix-cache",
+        "--speculate",
+        "none",
+        "--draft",
+        "d.gguf",
+        "--prompt-precision",
+        "int8",
+    )
     assert fake.options == {"max_tokens": 5, "temperature": 0.5, "seed": 7, "top_k": 4, "top_p": 0.9, "min_p": 0.1}
     assert fake.prompts == ["a", "u:a;"]
     usual = {"capacity": CONTEXT, "max_sequences": 1, "k_bits": 8, "v_bits": 8, "prefix_cache": True, "progress": False}
-    usual |= {"chat_template": None, "speculate": "auto", "draft": None}
+    usual |= {"chat_template": None, "speculate": "auto", "draft": None, "prompt_precision": "auto"}
     given = {"k_bits": 16, "v_bits": 3, "capacity": 9, "prefix_cache": False, "speculate": None, "draft": "d.gguf"}
+    given["prompt_precision"] = "int8"
     assert fake.loads == [usual, usual | given]
 
 

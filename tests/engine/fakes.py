@@ -125,6 +125,8 @@ class HashingRunner:
         self._latest, self._rejected = {}, np.zeros(state.num_slots, np.int32)
         self.steps = []
         """The numbers of rows in each step's entries."""
+        self.int8_steps = []
+        """The indices of those that allowed 8 bits."""
         self.num_waits = 0
         """For the ends of steps."""
 
@@ -139,6 +141,7 @@ class HashingRunner:
         shape = StepShape(len(all_tokens), batch.num_decodes, len(entries) - batch.num_decodes, drafts=batch.max_drafts)
         growth = {slot: count for _, count, slot, *_ in entries}
         self._state.reserve(growth, shape, batch.unverified_slots, self._rejected)
+        self.int8_steps += [len(self.steps)] * batch.allows_int8
         self.steps.append(counts)
         for (first, count, slot, start, *snapshot), (sequence, _) in zip(entries, self._cache._growth, strict=True):
             tokens, rejected = (

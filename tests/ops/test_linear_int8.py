@@ -23,7 +23,7 @@ from tests.ops.products import (
     weight_of,
 )
 from tests.oracle import FencedOutput, dtypes, seeds
-from tests.support import ON_GPU, assert_same_bits, poisoned, relative_error, to_device, to_host
+from tests.support import ON_GPU, assert_same_bits, planning_anew, poisoned, relative_error, to_device, to_host
 
 BLOCK_FORMATS = [format for format in FORMATS if isinstance(format, BlockFormat)]
 PROMISED_ERROR = 0.025
@@ -192,6 +192,20 @@ def test_weights_in_slabs_and_rows_in_parts(experts, monkeypatch):
     with in_int8() as taken:
         check(activations((300, 128)), weight, gate, **options, **picks)
     assert len(taken) > 2
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("n", [516, 18])
+def test_many_tokens_picks_are_summed_from_bfloat16_if_they_are_whole_vectors(n, dtype, monkeypatch):
+    """Each expert has too few rows for 8 bits, so that this is the only rounding."""
+    monkeypatch.setattr(plan, "fewest_rows", lambda gpu: 20)
+    (weight, values), x, rng = weight_of("Q4_0", (7, n, 32)), activations((20, 5, 32), dtype), np.random.default_rng(0)
+    options = {"experts": rng.integers(7, size=(20, 5)), "expert_weights": activations((20, 5), scale=1)}
+    options["add"] = activations((20, n))
+    with planning_anew():
+        found = product(x, weight, out=poisoned((20, n), dtype), **options)
+    least, most = (1e-3, 3e-3) if n % 4 == 0 else (0, 1e-3)
+    assert least < relative_error(found, in_float64(x, values, **options)) < most
 
 
 def test_add_may_be_out():

@@ -1,4 +1,4 @@
-"""Matrix products on packed weights, with results in float32."""
+"""Matrix products on packed weights."""
 
 import itertools
 import math
@@ -16,6 +16,9 @@ from qdequant.models.layers.pointwise import PadRows
 from qdequant.models.layers.precision import allows_int8
 from qdequant.models.layers.products import ProductSpec, Rows
 from qdequant.ops.linear.call import X_COLUMN_MULTIPLE, Arrays
+
+_BFLOAT16_BITS = np.dtype(np.uint16)
+"""Only kernels read them, and importing the real dtype would hold up a process's first long prompt."""
 
 
 class Routing(NamedTuple):
@@ -52,8 +55,10 @@ class Linear:
             self._spec = self._spec._replace(allows_int8=may_round)
             matrices = (self._spec.experts_per_token or 1) * (2 if gate else 1)
             loader.kernels.weights_per_token += matrices * math.prod(weight.layout.shape[-2:])
-        self._product, self._scratch = loader.kernels.product(self._spec), loader.memory.scratch
         self._pad = PadRows(loader, X_COLUMN_MULTIPLE) if self.in_features % X_COLUMN_MULTIPLE else None
+        self.takes_intermediate = self._spec.takes_intermediate and not self._pad
+        self._spec = self._spec._replace(takes_intermediate=self.takes_intermediate)
+        self._product, self._scratch = loader.kernels.product(self._spec), loader.memory.scratch
 
     @classmethod
     def load(
@@ -76,10 +81,11 @@ class Linear:
         """Adds the result to `residual` in place, if the layer was built to. Without a context it keeps to float16."""
         spec, num_tokens, out = self._spec, len(x), residual
         assert (residual is not None) == spec.adds_to_residual
+        rows = Rows(num_tokens, context.exact_rows if context and spec.follows_precision else None)
         if residual is None:
             picks = (spec.experts_per_token,) if routing and not spec.sums_experts else ()
-            out = self._scratch((num_tokens, *picks, self.out_features), FLOAT32)
-        rows = Rows(num_tokens, context.exact_rows if context and spec.allows_int8 else None)
+            dtype = FLOAT32 if self._product.out_dtype(rows) == "float32" else _BFLOAT16_BITS
+            out = self._scratch((num_tokens, *picks, self.out_features), dtype)
         (experts, weights), norm_weight, rounded = routing or (None, None), None, None
         if isinstance(x, Normalized):
             is_fused = x.weight is not None and self._product.can_normalize(rows)

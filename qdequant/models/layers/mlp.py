@@ -1,5 +1,7 @@
 """The gated feed-forward network."""
 
+from typing import Any
+
 from qdequant.device import Array
 from qdequant.models.layers.context import ForwardContext, LayerLoader
 from qdequant.models.layers.linear import Linear, Routing
@@ -9,7 +11,10 @@ from qdequant.ops.linear.call import ACTIVATIONS
 
 
 class MLP:
-    """`down(activation(gate(x)) * up(x))`. With the suffix "_exps", each matrix is a stack of experts."""
+    """`down(activation(gate(x)) * up(x))`. With the suffix "_exps", each matrix is a stack of experts.
+
+    With `exposes_intermediate`, the input of `down` is always float32, for the caller to change.
+    """
 
     def __init__(
         self,
@@ -19,10 +24,14 @@ class MLP:
         *,
         suffix: str = "",
         adds_to_residual: bool = True,
+        exposes_intermediate: bool = False,
     ) -> None:
         config, is_routed = loader.config, suffix == "_exps"
         experts, per_token = ((config.num_experts,), config.experts_per_token) if is_routed else ((), 0)
         up, gate, both, down = (f"ffn_{name}{suffix}" for name in ("up", "gate", "gate_up", "down"))
+        is_stacked = activation in GATE_ACTIVATIONS and loader.has(f"{both}.weight")
+        # One product does it all wherever `linear` has the activation, and the file two matrices with no gate's bias.
+        is_apart = activation in GATE_ACTIVATIONS and (activation not in ACTIVATIONS or loader.has(f"{gate}.bias"))
         self.down = Linear.load(
             loader,
             down,
@@ -31,20 +40,20 @@ class MLP:
             experts_per_token=per_token,
             sums_experts=is_routed,
             adds_to_residual=adds_to_residual,
+            takes_intermediate=not (is_stacked or is_apart or exposes_intermediate),
         )
 
-        def load(name: str, stacked: int = 1, **fused: str) -> Linear:
+        def load(name: str, stacked: int = 1, **fused: Any) -> Linear:
             shape = *experts, stacked * self.down.in_features, config.hidden_size
             return Linear.load(loader, name, shape, x_dtype, experts_per_token=per_token, **fused)
 
-        # One product does it all wherever `linear` has the activation, and the file two matrices with no gate's bias.
         self._gate, self._activation = None, None
-        if activation in GATE_ACTIVATIONS and loader.has(f"{both}.weight"):
+        if is_stacked:
             self._up, self._activation = load(both, stacked=2), Gate(loader, activation)
-        elif activation in GATE_ACTIVATIONS and (activation not in ACTIVATIONS or loader.has(f"{gate}.bias")):
+        elif is_apart:
             self._up, self._gate, self._activation = load(up), load(gate), Gate(loader, activation)
         else:
-            self._up = load(up, gate=gate, activation=activation)
+            self._up = load(up, gate=gate, activation=activation, gives_intermediate=self.down.takes_intermediate)
 
     def __call__(self, x: Normalized, context: ForwardContext, residual: Array) -> Array:
         return self.down(self.intermediate(x, context), context, residual)

@@ -47,7 +47,8 @@ class MoE:
         self._shared: tuple[MLP, Gate] | None = None
         outputs = {"ffn_gate_inp": loader.config.num_experts}
         if has_shared_expert:
-            self._shared = MLP(loader, x_dtype, activation, suffix="_shexp"), Gate(loader, "sigmoid")
+            shared = MLP(loader, x_dtype, activation, suffix="_shexp", exposes_intermediate=True)
+            self._shared = shared, Gate(loader, "sigmoid")
             outputs["ffn_gate_inp_shexp"] = 1
         self._router = MergedLinear(loader.without_int8(), x_dtype, outputs)
 

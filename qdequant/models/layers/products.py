@@ -13,7 +13,7 @@ from qdequant.tensor.layout import Layout
 
 
 class ProductSpec(NamedTuple):
-    """All that a product's plan depends on but the number of tokens. Its result is float32."""
+    """All that a product's plan depends on but its `Rows`. Its result is float32, unless it is an intermediate."""
 
     weight: Layout
     x_dtype: str
@@ -28,6 +28,14 @@ class ProductSpec(NamedTuple):
     norm_epsilon: float | None = None
     """The epsilon of the RMS norm that `x` may come from."""
     allows_int8: bool = False
+    takes_intermediate: bool = False
+    gives_intermediate: bool = False
+    """Whether `x`, and whether the result, goes straight from one of an MLP's products to the other."""
+
+    @property
+    def follows_precision(self) -> bool:
+        """Whether its plan may change in a step that allows 8 bits."""
+        return self.allows_int8 or self.takes_intermediate or self.gives_intermediate
 
 
 class Rows(NamedTuple):
@@ -36,6 +44,11 @@ class Rows(NamedTuple):
     tokens: int
     exact: int | None = None
     """As `ForwardContext.exact_rows`."""
+
+    @property
+    def intermediate_dtype(self) -> str:
+        """Bfloat16 halves the traffic, and errs far less than the 8 bits that every row allows."""
+        return "bfloat16" if self.exact == 0 else "float32"
 
 
 class Product:
@@ -53,6 +66,9 @@ class Product:
     def can_normalize(self, rows: Rows) -> bool:
         """Whether it takes `x` before its norm too, along with a `norm_weight`."""
         return self._plan(rows)[1] is not None
+
+    def out_dtype(self, rows: Rows) -> str:
+        return rows.intermediate_dtype if self._spec.gives_intermediate else "float32"
 
     def __call__(self, rows: Rows, arrays: Arrays, rounded: RoundedRows | None) -> None:
         normalizes = arrays.norm_weight is not None
@@ -82,9 +98,10 @@ class Product:
             gate=Stored(spec.gate, skew=0) if spec.gate else None,
             activation=spec.activation,
             add="float32" if spec.adds_to_residual else None,
-            out="float32",
-            allows_int8=rows.exact is not None,
+            out=self.out_dtype(rows),
+            allows_int8=spec.allows_int8 and rows.exact is not None,
         )
         shape = (num_tokens, picks) if picks else (num_tokens,)
-        call = describe_call(Stored(spec.weight, skew=0), spec.x_dtype, shape, True, options)
-        return call._replace(exact_rows=(rows.exact or 0) * (picks or 1))
+        x_dtype = rows.intermediate_dtype if spec.takes_intermediate else spec.x_dtype
+        call = describe_call(Stored(spec.weight, skew=0), x_dtype, shape, True, options)
+        return call._replace(exact_rows=(rows.exact or 0) * (picks or 1) if options.allows_int8 else 0)

@@ -76,9 +76,8 @@ class Epilogue:
             return _load_each(address, dtype, exist)
         nbytes = len(exist) * FLOAT_BYTES[dtype]
         size = min(nbytes, VECTOR_BYTES)
-        words = [
-            word for at in range(0, nbytes, size) for word in self._code.load("global", address, at, size, exist[0])
-        ]
+        loaded = (self._code.load_or_zero("global", address, at, size, exist[0]) for at in range(0, nbytes, size))
+        words = [word for own in loaded for word in own]
         return unpack(words, dtype)[: len(exist)]
 
 

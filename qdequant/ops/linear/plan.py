@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from qdequant.device import MAX_GRID_HEIGHT, Properties
+from qdequant.dtypes import FLOAT_BYTES
 from qdequant.ops.linear import combine
 from qdequant.ops.linear.few_rows import choice as few_rows_choice
 from qdequant.ops.linear.few_rows.plan import plan_few_rows
@@ -26,7 +27,7 @@ _CHOICES_TRIED = 3
 
 
 class Part(NamedTuple):
-    """All that is done for some neighbouring rows. Between the passes, results lie in scratch as float32."""
+    """All that is done for some neighbouring rows. Between the passes, results lie in scratch."""
 
     problem: Problem
     gate: ProductPlan | None
@@ -34,6 +35,8 @@ class Part(NamedTuple):
     product: ProductPlan
     combine: ProductPlan | None
     """The weighted sum of the picks, with `expert_weights`."""
+    picks_dtype: str = "float32"
+    """That of the results which `combine` reads. A gate's are always float32."""
 
     @property
     def kernels(self) -> list[KernelSpec]:
@@ -41,11 +44,11 @@ class Part(NamedTuple):
 
     @property
     def scratch_bytes(self) -> int:
-        passed_on = (self.gate is not None) + (self.combine is not None)
+        passed_on = (self.gate is not None) * WORD_BYTES + (self.combine is not None) * FLOAT_BYTES[self.picks_dtype]
         plans = [plan for plan in (self.gate, self.product) if plan]
         kept = sum(plan.workspace_bytes for plan in plans if plan.slabs)  # for the other to find
         workspace = kept + max(plan.slab_bytes or plan.workspace_bytes for plan in plans)
-        return workspace + passed_on * self.problem.rows * self.problem.layout.shape[-2] * WORD_BYTES
+        return workspace + passed_on * self.problem.rows * self.problem.layout.shape[-2]
 
 
 def plan_linear(call: LinearCall, gpu: Properties) -> list[Part]:
@@ -94,8 +97,16 @@ def _plan_part(call: LinearCall, first_row: int, rows: int, gpu: Properties) -> 
         gate = _plan_product(into_scratch._replace(layout=layout, skew=skew), gpu)
     if not call.experts_per_token:
         return Part(problem, gate, _plan_product(problem, gpu), None)
-    each_pick = into_scratch._replace(finish=problem.finish._replace(out="float32", add=None))
-    return Part(problem, gate, _plan_product(each_pick, gpu), _plan_combine(problem, call.experts_per_token, gpu))
+    dtype = _picks_dtype(problem, rows // call.experts_per_token, gpu)
+    each_pick = into_scratch._replace(finish=problem.finish._replace(out=dtype, add=None))
+    weighted_sum = _plan_combine(problem, call.experts_per_token, dtype, gpu)
+    return Part(problem, gate, _plan_product(each_pick, gpu), weighted_sum, dtype)
+
+
+def _picks_dtype(problem: Problem, tokens: int, gpu: Properties) -> str:
+    """Where so many tokens may take 8 bits, they save half the traffic by a rounding that errs far less."""
+    is_whole = problem.is_out_aligned and problem.layout.shape[-2] * FLOAT_BYTES["bfloat16"] % combine.THREAD_BYTES == 0
+    return "bfloat16" if problem.allows_int8 and is_whole and tokens >= int8_plan.fewest_rows(gpu) else "float32"
 
 
 def _plan_product(problem: Problem, gpu: Properties) -> ProductPlan:
@@ -121,11 +132,11 @@ def _may_be_tiled(problem: Problem, gpu: Properties) -> bool:
     return problem.rows > (max(_MAX_UNGROUPED_PICKS, min(experts[0], gpu.multiprocessors)) if experts else 1)
 
 
-def _plan_combine(problem: Problem, experts_per_token: int, gpu: Properties) -> ProductPlan:
+def _plan_combine(problem: Problem, experts_per_token: int, dtype: str, gpu: Properties) -> ProductPlan:
     assert problem.routing
     assert problem.routing.expert_weights
-    target, tiles = target_for(gpu), ceil_div(problem.layout.shape[-2], combine.BLOCK_COLUMNS)
-    finish = Finish(problem.finish.out, add=problem.finish.add)
-    kernel = combine.CombineKernel(target, problem.routing.expert_weights, finish)
+    target, finish = target_for(gpu), Finish(problem.finish.out, add=problem.finish.add)
+    kernel = combine.CombineKernel(target, problem.routing.expert_weights, finish, dtype)
+    tiles = ceil_div(problem.layout.shape[-2], combine.THREADS * kernel.thread_columns)
     launch = launch_of(kernel, target, problem.rows // experts_per_token * tiles, combine.THREADS)
     return ProductPlan((launch,), numbers_of(problem, steps=experts_per_token, tiles=tiles))

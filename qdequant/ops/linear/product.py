@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from qdequant.device import Array
 from qdequant.device.driver import Chain, Driver, Launches
 from qdequant.device.memory import ScratchAllocator
-from qdequant.dtypes import FLOAT32
+from qdequant.dtypes import FLOAT32, FLOAT_BYTES
 from qdequant.ops.linear.call import Arrays
 from qdequant.ops.linear.launches import ProductPlan
 from qdequant.ops.linear.module import KERNEL
@@ -59,7 +59,7 @@ def _load_part(launcher: Launcher, part: Part) -> LoadedProduct:
             gate(arrays._replace(weights=arrays.gate, out=sums), rounded)
             arrays = arrays._replace(gate=sums)
         if combine:
-            results = launcher.scratch(shape, FLOAT32)
+            results = launcher.scratch((*shape, FLOAT_BYTES[part.picks_dtype]), BYTE)
             product(arrays._replace(out=results), rounded)
             combine(arrays._replace(x=results))
         else:

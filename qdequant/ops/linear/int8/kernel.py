@@ -15,7 +15,7 @@ from qdequant.ops.linear.problem import Finish
 from qdequant.ops.linear.strip import LANES_PER_ROW, lane, lane_quarter, lane_row, warp
 from qdequant.ops.linear.tiles import items, workspace
 from qdequant.ops.linear.tiles.items import RowGroup
-from qdequant.ptx import LANES, VECTOR_BYTES, WORD_BYTES, Code, Float, Int, Long, Predicate
+from qdequant.ptx import LANES, VECTOR_BYTES, WORD_BYTES, Code, Float, Int, Long, Predicate, Target
 from qdequant.ptx.pipeline import Barrier, Ring, copy_vector, let_next_kernel_start, wait_for_previous_kernel
 
 _BAND_GROUPS = 16
@@ -32,6 +32,10 @@ class IntegerKernel(NamedTuple):
     """Whether each lane's neighbouring results are a whole vector."""
     batch: int = 32
     flags: str = ""
+
+    @property
+    def target(self) -> Target:
+        return self.tiling.target
 
     def module_text(self) -> str:
         code, tiling = Code(), self.tiling

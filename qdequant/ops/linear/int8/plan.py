@@ -28,8 +28,8 @@ MAX_COLUMNS = 40_960
 _FEWEST_ROWS_WITH_WGMMA, _FEWEST_ROWS_WITH_MMA = 768, 384
 """For each matrix. With fewer, rounding the weights takes longer than the integers save."""
 
-_WGMMA_TILES = ((128, 256), (192, 256), (128, 192), (128, 128))
-_MMA_TILES = ((128, 256), (128, 128))
+_WGMMA_TILES = ((128, 256), (192, 192), (128, 192), (128, 128))
+_MMA_TILES = ((192, 128), (128, 128))
 _NARROWEST_TILE = 128
 _MAX_STAGES = 6
 _ROUNDING_THREADS = (128, 256)
@@ -153,7 +153,7 @@ def _block_rows(steps: int) -> int:
 
 def _most_dense_slots(rows: int) -> int:
     """Enough for groups of any height, so that products with different tiles can share `x`."""
-    return round_up(rows, PANEL_SLOTS) + max(height for height, _ in _WGMMA_TILES) - PANEL_SLOTS
+    return round_up(rows, PANEL_SLOTS) + max(height for height, _ in _WGMMA_TILES + _MMA_TILES) - PANEL_SLOTS
 
 
 def _most_slots(weight: Layout) -> int:
