@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,9 @@ ROLES = {
 }
 OUTLIER_FACTORS = 20, 60
 ROTATION = 128
-_MAX_ROWS = 512
-"""Of one product, unless a sequence is longer, to bound the temporaries."""
+SAMPLED_ROWS = 64
+_MAX_ROWS = 1400
+"""Of one product, unless a sequence is longer. Short prompts share one, as they share a model's step."""
 
 
 @dataclass(frozen=True)
@@ -104,13 +105,26 @@ def _signed_hadamard() -> torch.Tensor:
     return torch.from_numpy(np.where(flips % 2, -1, 1).astype(np.float32))
 
 
-def rotate_and_round(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The int8 codes of the padded and rotated rows, and each row's scale."""
-    if padding := -matrix.shape[1] % ROTATION:
-        matrix = torch.nn.functional.pad(matrix, (0, padding))
-    codes, scales = torch.empty(matrix.shape, dtype=torch.int8), torch.empty(len(matrix), 1)
+def _filled_up(matrix: torch.Tensor) -> torch.Tensor:
+    padding = -matrix.shape[1] % ROTATION
+    return torch.nn.functional.pad(matrix, (0, padding)) if padding else matrix
+
+
+def smoothing_factors(x: torch.Tensor) -> torch.Tensor:
+    """For each column, the root of how far it stands out among its 128 in a sample of the rows, or else 1."""
+    sample = x[(2 * torch.arange(SAMPLED_ROWS) + 1) * len(x) // (4 * SAMPLED_ROWS)]
+    magnitudes = _filled_up(sample).abs().view(SAMPLED_ROWS, -1, ROTATION)
+    shares = (magnitudes / magnitudes.mean(2, keepdim=True)).nan_to_num()
+    return shares.mean(0).clamp(min=1).sqrt().flatten()[: x.shape[1]]
+
+
+def rotate_and_round(matrix: torch.Tensor, factors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The int8 codes of the rows, times the columns' factors, padded and rotated. And each row's scale."""
+    codes = torch.empty(len(matrix), len(factors) + -len(factors) % ROTATION, dtype=torch.int8)
+    scales = torch.empty(len(matrix), 1)
     for part in _slices(len(matrix), 64):  # few enough rows to stay in the CPU's cache
-        rotated = _product(matrix[part].reshape(-1, ROTATION), _signed_hadamard()).view(-1, matrix.shape[1])
+        steps = _filled_up(matrix[part] * factors).view(-1, ROTATION)
+        rotated = _product(steps, _signed_hadamard()).view(-1, codes.shape[1])
         scales[part] = rotated.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
         codes[part] = rotated.div_(scales[part]).round_()
     return codes, scales
@@ -124,16 +138,14 @@ class Linear:
         """`x` is (sequences, positions, columns). The product is exact but at the `rounded` positions."""
         rows, start, stop = torch.from_numpy(x), rounded.start, rounded.stop
         if not rounded:
-            return _product(rows, self._weight).numpy()
+            return np.asarray(_product(rows, self._weight))
         exact = _product(torch.cat([rows[:, :start], rows[:, stop:]], 1), self._weight)
-        return torch.cat([exact[:, :start], self._int8(rows[:, start:stop]), exact[:, start:]], 1).numpy()
-
-    @cached_property
-    def _rounded(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return rotate_and_round(self._weight)
+        return np.asarray(torch.cat([exact[:, :start], self._int8(rows[:, start:stop]), exact[:, start:]], 1))
 
     def _int8(self, x: torch.Tensor) -> torch.Tensor:
-        (codes, scales), (weight_codes, weight_scales) = rotate_and_round(x.flatten(0, 1)), self._rounded
+        factors = smoothing_factors(rows := x.flatten(0, 1))
+        codes, scales = rotate_and_round(rows, 1 / factors)
+        weight_codes, weight_scales = rotate_and_round(self._weight, factors)
         y = torch._int_mm(codes, weight_codes.T).float().mul_(scales / ROTATION).mul_(weight_scales.T)
         return y.view(*x.shape[:2], -1)
 
@@ -191,6 +203,9 @@ class Layer:
         inner = project("ffn_gate", x)
         torch.nn.functional.silu(torch.from_numpy(inner), inplace=True)
         inner *= project("ffn_up", x)
+        if rows := max(rounded.values(), key=len):  # in such a step, a model passes this on as bfloat16
+            passed_on = torch.from_numpy(inner)[:, rows.start : rows.stop]
+            passed_on.copy_(passed_on.bfloat16())
         hidden += project("ffn_down", inner)
 
 

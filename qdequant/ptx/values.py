@@ -283,9 +283,9 @@ class Float(Register):
     def __ge__(self, other: Float | float) -> Predicate:
         return self.code.compute(Predicate, "setp.ge.f32", f"{self.name}, {_operand(other)}")
 
-    def max(self, other: Float) -> Float:
+    def max(self, other: Float | float) -> Float:
         """The greater of the two, passing over a NaN."""
-        return self.code.compute(Float, "max.f32", f"{self}, {other}")
+        return self.code.compute(Float, "max.f32", f"{self}, {_operand(other)}")
 
     def min(self, other: float) -> Float:
         """The lesser of the two, passing over a NaN."""

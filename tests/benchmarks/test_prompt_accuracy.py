@@ -17,7 +17,7 @@ BATCH = Batch(np.random.default_rng(0).integers(0, 50, (3, 14)), PROMPT)
 
 
 def integer_product(x, weight):
-    """By butterflies, with sums in int64."""
+    """Of all rows but the first, which is zeros. By butterflies, with sums in int64."""
 
     def codes(matrix):
         blocks = np.pad(matrix.astype(np.float64), ((0, 0), (0, -matrix.shape[1] % 128))).reshape(-1, 128)
@@ -29,7 +29,12 @@ def integer_product(x, weight):
         scales = abs(rows).max(axis=1, keepdims=True) / 127
         return np.rint(rows / scales).astype(np.int64), scales
 
-    (a, a_scales), (b, b_scales) = codes(x), codes(weight)
+    shares = np.zeros(x.shape[1])
+    for row in (x[(2 * i + 1) * len(x) // 256] for i in range(64)):
+        for step in (slice(at, at + 128) for at in range(0, len(row), 128) if row.any()):
+            shares[step] += abs(row[step]) / (abs(row[step]).sum() / 128) / 64
+    factors = np.sqrt(np.maximum(shares, 1))
+    (a, a_scales), (b, b_scales) = codes(x[1:] / factors), codes(weight * factors)
     return a @ b.T * a_scales * b_scales.T / 128
 
 
@@ -76,7 +81,7 @@ def test_a_product_rounds_the_chosen_rows_alone():
     x[0, 0] = 0
     y = Linear(weight)(x, range(3))[0]
     assert not y[0].any()
-    np.testing.assert_allclose(y[1:3], integer_product(x[0, 1:3], weight), atol=1e-4)
+    np.testing.assert_allclose(y[1:3], integer_product(x[0, :3], weight), atol=1e-4)
     np.testing.assert_allclose(y[3:], x[0, 3:].astype(np.float64) @ weight.T, atol=1e-4)
 
 
@@ -97,7 +102,12 @@ def test_only_the_prompt_takes_int8(models, first, last):
         x = inputs[0].numpy()[:, rows]
         output.numpy()[:, rows] = Linear(module.weight.numpy())(x, range(x.shape[1]))
 
+    def round_intermediate(module, inputs):
+        inputs[0][:, first : PROMPT - last] = inputs[0][:, first : PROMPT - last].bfloat16()
+
     for name, module in oracle.named_modules():
+        if name.endswith("down_proj"):
+            module.register_forward_pre_hook(round_intermediate)
         if name.endswith("_proj") and "down" not in name and not name.endswith("1.self_attn.o_proj"):
             module.register_forward_hook(round_prompt)
     chosen = policy(f"bits=4 except=output@-1: first_rows={first} last_rows={last}")

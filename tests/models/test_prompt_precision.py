@@ -82,7 +82,8 @@ def test_so_are_most_rows_with_experts(name, open_packed, rounded):
 
 def test_auto_rounds_prompts_but_not_logits_or_scores(open_packed, rounded):
     auto, exact = open_packed("llama", "auto"), open_packed("llama", "float16")
-    expected = first_logprobs(exact), to_host(exact.logits(PROMPT)), exact.score([(PROMPT[:-3], PROMPT[-3:])])[0]
+    scores = exact.score([(PROMPT[:-3], PROMPT[-3:])])[0]  # first, while no state is kept
+    expected = first_logprobs(exact), to_host(exact.logits(PROMPT)), scores
     assert not rounded
     assert 0 < np.abs(first_logprobs(auto) - expected[0]).max() < 0.2
     assert rounded
@@ -90,6 +91,14 @@ def test_auto_rounds_prompts_but_not_logits_or_scores(open_packed, rounded):
     assert_same_bits(to_host(auto.logits(PROMPT)), expected[1])
     assert_same_bits(auto.score([(PROMPT[:-3], PROMPT[-3:])])[0], expected[2])  # though the prompt's state is kept
     assert not rounded
+
+
+def test_a_steps_padding_changes_no_bit(open_packed):
+    model = open_packed("llama", "int8")
+    with poisoned_scratch():
+        poisoned = to_host(model.logits(TOKENS[:17]))
+    model.logits(TOKENS[20:52])
+    assert_same_bits(to_host(model.logits(TOKENS[:17])), poisoned)
 
 
 def test_a_short_prompt_keeps_float16(open_packed, rounded):

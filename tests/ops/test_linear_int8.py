@@ -41,6 +41,14 @@ def rounded(rows):
     return np.rint(turned / scales) * scales
 
 
+def smoothing_factors(x):
+    """The root of each column's mean share of its 128, in 64 rows of the first half, if that is over 1."""
+    sample = np.abs(np.pad(x[np.arange(1, 128, 2) * len(x) // 256], ((0, 0), (0, -x.shape[1] % 128)))).reshape(
+        64, -1, 128
+    )
+    return np.sqrt((sample / sample.mean(axis=2, keepdims=True)).mean(axis=0).clip(min=1)).ravel()[: x.shape[1]]
+
+
 def product(x, weight, out=None, **options):
     arrays = {
         name: to_device(own) if isinstance(own, np.ndarray) and own is not out else own for name, own in options.items()
@@ -54,7 +62,8 @@ def test_every_block_type_errs_as_its_rounding_must(format):
     x, (weight, values) = activations((19, k), "float32"), weight_of(format.name, (21, k), **ALIKE)
     with in_int8():
         found = product(x, weight, out=poisoned((19, 21), np.float32))
-    exact, ideal = in_float64(x, values), rounded(x) @ rounded(values).T
+    factors = smoothing_factors(x)
+    exact, ideal = in_float64(x, values), rounded(x / factors) @ rounded(values * factors).T
     assert relative_error(found, exact) < 1.15 * relative_error(ideal, exact) < PROMISED_ERROR
     assert relative_error(found, ideal) < 0.6 * relative_error(ideal, exact)
 
@@ -115,6 +124,29 @@ def test_a_few_channels_sixty_times_the_rest(k, dtype):
     x[:, [3, 70, k - 1]] *= 60
     with in_int8():
         assert relative_error(product(x, weight), in_float64(x, values)) < PROMISED_ERROR
+
+
+@pytest.mark.parametrize("spoilt", [0, np.nan, np.inf, 1e30])
+@pytest.mark.parametrize("name", ["Q4_0", "IQ4_NL"])
+def test_outlying_channels_whose_weights_are_small_in_turn(name, spoilt):
+    """Trained models have such. Without smoothing, they would multiply the error of the weights' rounding."""
+    x, values = activations((24, 256), "float32"), activations((40, 256), "float32", seed=1)
+    x[:, [1, 70, 254]] *= 60
+    values[:, [1, 70, 254]] = 0
+    x[2], weight = spoilt, qdequant.quantize(to_device(values), name)
+    with in_int8():
+        found = product(x, weight)[3:]
+    assert relative_error(found, in_float64(x[3:], to_host(qdequant.dequantize(weight)))) < PROMISED_ERROR
+
+
+def test_rows_unlike_those_that_decide_the_smoothing():
+    x, (weight, values) = activations((24, 256), "float32"), weight_of("Q4_0", (40, 256), **ALIKE)
+    x[:12, [1, 200]] *= 1e4
+    x[18:, [9, 100]] *= 60
+    with in_int8():
+        found = product(x, weight)
+    for rows in slice(0, 12), slice(12, 18), slice(18, 24):
+        assert relative_error(found[rows], in_float64(x[rows], values)) < PROMISED_ERROR
 
 
 def test_a_mean_in_x_and_in_the_weights():

@@ -13,7 +13,7 @@ _SIZES = ("n", "k", "row_bytes", "rows", "first_row", "experts", "steps", "run_s
 _PICKS = ("id_bytes", "id_repeat", "id_count", "x_repeat", "x_count")
 _FEW_ROWS = ("fewest_strips", "longer_blocks")  # the first so many blocks have one strip more
 _TILES = ("height", "groups", "tiles", "tile_pairs")
-_WORKSPACE_OFFSETS = ("chunks_at", "scales_at", "partials_at", "groups_at", "rows_at", "slots_at")
+_WORKSPACE_OFFSETS = ("chunks_at", "scales_at", "partials_at", "groups_at", "rows_at", "slots_at", "factors_at")
 _INT8 = ("block_rows", "first_output", "slab_outputs", "slab_slots", "slab_scales_at")
 NUMBERS = _SIZES + _PICKS + _FEW_ROWS + _TILES + _WORKSPACE_OFFSETS + _INT8
 

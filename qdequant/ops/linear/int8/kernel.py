@@ -132,8 +132,10 @@ class _IntegerKernelWriter:
     def _copy(self, stage: Int, chunks: Sequence[Long], full: Barrier) -> None:
         code, tiling = self._code, self._tiling
         if tiling.target.has_bulk_copies:
+            if "half" in self._kernel.flags:
+                chunks = chunks[: -(tiling.width // 128)]
             code.warp_barrier()  # a lane that fell a lap behind would wait for the wrong phase
-            full.arrive_expecting(tiling.stage_bytes, lane(code).equals(0))
+            full.arrive_expecting(len(chunks) * tiling.chunk_bytes, lane(code).equals(0))
             code.warp_barrier()
             with code.when(code.elect_one_lane()):
                 for i, chunk in enumerate(chunks):

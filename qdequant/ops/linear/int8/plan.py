@@ -5,7 +5,7 @@ import math
 
 from qdequant.device import HOPPER, Properties
 from qdequant.formats import BlockFormat
-from qdequant.ops.linear.int8 import kernel, rounding
+from qdequant.ops.linear.int8 import kernel, rounding, smoothing
 from qdequant.ops.linear.int8.kernel import IntegerKernel
 from qdequant.ops.linear.int8.panels import PANEL_SLOTS, STEP_VALUES
 from qdequant.ops.linear.int8.round_weights import RoundWeightsKernel
@@ -62,14 +62,19 @@ def plan_int8(problem: Problem, gpu: Properties, tiling: Tiling) -> ProductPlan:
     groups = most_groups(problem, tiling.height)
     slots = groups * tiling.height if is_routed else _most_dense_slots(problem.rows)
     words = slots * steps * STEP_VALUES // WORD_BYTES
-    offsets = Workspace(words, slots, 0, *(is_routed * n for n in (2 * (groups + 1), slots, problem.rows))).offsets()
+    routes = 2 * (groups + 1) * is_routed, slots * is_routed, problem.rows * is_routed
+    offsets = Workspace(words, slots, 0, *routes, factors=steps * smoothing.STEP_WORDS).offsets()
     workspace_bytes, block_rows = offsets.pop("end"), _block_rows(steps)
     numbers = numbers_of(problem, steps=steps, block_rows=block_rows, height=tiling.height * is_routed, **offsets)
 
     threads = round_up(block_rows * steps, LANES)
     round_x = RoundXKernel(target, problem.dtype, is_routed, threads, tiling.chunk_columns)
-    launch = launch_of(round_x, target, ceil_div(problem.rows, block_rows), threads, round_x.shared_bytes)
-    launches = (plan_routing(problem, gpu), launch) if is_routed else (launch,)
+    smooth = smoothing.SmoothingKernel(target, problem.dtype, is_routed)
+    launches = (
+        *([plan_routing(problem, gpu)] if is_routed else []),
+        launch_of(smooth, target, steps, smoothing.THREADS, smoothing.SHARED_BYTES),
+        launch_of(round_x, target, ceil_div(problem.rows, block_rows), threads, round_x.shared_bytes),
+    )
     shared = numbers | {"groups": groups, "height": tiling.height}
     slabs = tuple(_plan_slab(problem, gpu, tiling, outputs, shared) for outputs in _slabs(problem, tiling))
     return ProductPlan(launches, numbers | {"n": 0, "row_bytes": 0}, workspace_bytes, slabs)
@@ -77,12 +82,14 @@ def plan_int8(problem: Problem, gpu: Properties, tiling: Tiling) -> ProductPlan:
 
 def with_norm(plan: ProductPlan, epsilon: float) -> ProductPlan | None:
     """The plan for an `x` of float32 whose RMS norm is still to be taken, if there is one."""
-    first = plan.launches[0]
-    if not isinstance(first.kernel, RoundXKernel):
+    smooth, round_x = plan.launches[:2]
+    if not isinstance(smooth.kernel, smoothing.SmoothingKernel) or not isinstance(round_x.kernel, RoundXKernel):
         return None
-    return plan._replace(
-        launches=(first._replace(kernel=first.kernel._replace(dtype="float32", norm_epsilon=epsilon)),)
+    launches = (
+        smooth._replace(kernel=smooth.kernel._replace(dtype="float32", has_norm=True)),
+        round_x._replace(kernel=round_x.kernel._replace(dtype="float32", norm_epsilon=epsilon)),
     )
+    return plan._replace(launches=launches)
 
 
 def _plan_slab(

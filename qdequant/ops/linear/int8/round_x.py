@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from qdequant.dtypes import FLOAT_BYTES
 from qdequant.formats import QUAD
-from qdequant.ops.floats import packed_words, unpack
+from qdequant.ops.floats import packed_words
 from qdequant.ops.linear import halves, picks
 from qdequant.ops.linear.int8 import rounding
 from qdequant.ops.linear.int8.panels import STEP_VALUES
 from qdequant.ops.linear.int8.rounding import RowRounder, Step
+from qdequant.ops.linear.int8.smoothing import load_quad
 from qdequant.ops.linear.module import product_module
 from qdequant.ops.linear.strip import lane, warp
 from qdequant.ops.linear.tiles import workspace
@@ -64,7 +65,7 @@ class _RoundXWriter:
         if kernel.with_experts:
             (slot,) = code.load_or_zero("global", workspace.word_address("slots", row), 0, WORD_BYTES, exists)
             exists &= slot < workspace.NO_SLOT
-        unit = rounder.write(self._load_step(x, exists), workspace.start_of(code, "chunks"), slot, exists)
+        unit = rounder.write(self._load_step(x, exists), workspace.start_of(code, "chunks"), slot, exists, is_x=True)
         with code.when(exists & rounder.step.equals(0)):
             scale = unit * self._norm_factor() if self._has_norm else unit
             code.store("global", workspace.word_address("scales", slot), [scale], WORD_BYTES)
@@ -90,14 +91,9 @@ class _RoundXWriter:
         return Step(pairs, range(QUAD), unit)
 
     def _load_quad(self, x: Long, first_column: Int) -> tuple[list[Float], list[Float]]:
-        """This lane's values of a step, and the norm's weights for them if there is one. Zeros past the row's end."""
-        code, column = self._code, first_column + lane(self._code) * QUAD
-
-        def load(array: Long, dtype: str) -> list[Float]:
-            size, exists = FLOAT_BYTES[dtype], column < code.number("k")
-            return unpack(code.load_or_zero("global", array + column.times(size), 0, QUAD * size, exists), dtype)
-
-        return load(x, self._kernel.dtype), load(code.pointer("norm_weight"), "float32") if self._has_norm else []
+        """This lane's values of a step, and the norm's weights for them if there is one."""
+        values = load_quad(x, self._kernel.dtype, first_column)
+        return values, load_quad(self._code.pointer("norm_weight"), "float32", first_column) if self._has_norm else []
 
     def _weighted(self, owner: Int, values: list[Float], weights: list[Float]) -> list[Float]:
         """Also notes the step's sum of squares. The norm's own factor joins the row's scale in the end."""

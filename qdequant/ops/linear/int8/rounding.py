@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from qdequant.ops.floats import packed_words
 from qdequant.ops.linear import halves
-from qdequant.ops.linear.int8 import panels, rotation
+from qdequant.ops.linear.int8 import panels, rotation, smoothing
 from qdequant.ops.linear.int8.panels import PANEL_SLOTS, STEP_VALUES
 from qdequant.ops.linear.module import SHARED
 from qdequant.ops.linear.strip import lane, warp
@@ -48,9 +48,10 @@ class RowRounder:
         self.staging = code.value(Int, SHARED) + staging_offset(threads)
         code.store("shared", code.value(Int, SHARED) + thread * WORD_BYTES, [code.value(Int, 0)], WORD_BYTES)
 
-    def write(self, step: Step, array: Long, slot: Int, exists: Predicate) -> Float:
+    def write(self, step: Step, array: Long, slot: Int, exists: Predicate, is_x: bool = False) -> Float:
         """Stores the row's integers in that slot of the array. Gives their unit, over `STEP_VALUES`."""
-        code, words = self._code, rotation.rotated(step.pairs, step.pairing)
+        code, pairs = self._code, smoothing.smoothed(step.pairs, step.pairing, self.step, divides=is_x)
+        words = rotation.rotated(pairs, step.pairing)
         largest = self._largest_in_row(rotation.largest_magnitude(words) * step.unit)
         ratio = code.compute(Float, "div.full.f32", f"{step.unit}, {largest}") * (_LARGEST_INTEGER * _BASE_STEP)
         (factor,) = packed_words([ratio.min(_LARGEST_FLOAT16)], "float16")  # a row of zeros has no ratio

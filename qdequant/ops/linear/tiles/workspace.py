@@ -25,6 +25,8 @@ class Workspace(NamedTuple):
     """With experts: the result's row for each slot."""
     slots: int
     """With experts: the slot for each of the result's rows, or `NO_SLOT` if it is skipped."""
+    factors: int = 0
+    """In 8 bits: those that smooth the columns."""
 
     def offsets(self) -> dict[str, int]:
         """The parts' byte offsets by parameter name, with the end of the last part as "end"."""
