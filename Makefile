@@ -42,8 +42,9 @@ lint: .venv/has-dev$(CUDA)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# By itself, it times the card into results/card.json. With ARGS, it renews the manual's figures.
 bench: .venv/has-dev$(CUDA)
-	$(BIN)/python -m benchmarks --out benchmarks/results $(ARGS)
+	$(BIN)/python -m benchmarks $(if $(ARGS),--out benchmarks/results $(ARGS),card)
 
 report: .venv/has-dev$(CUDA)
 	$(BIN)/python -m benchmarks.publish

@@ -13,11 +13,14 @@ from benchmarks.report import Options
 from benchmarks.shaped_models import SHAPES
 from qdequant import NoDeviceError, array_module
 
+_CARD = "card"
+"""The suite that `make bench` runs by itself. It runs only if it is named, and the manual does not show it."""
+
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     arguments = parser.parse_args(argv)
-    if unknown := set(arguments.suites) - set(SUITES):
+    if unknown := set(arguments.suites) - {*SUITES, _CARD}:
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
     lacking = _lacking_inputs(arguments)
     for suite in lacking.keys() & arguments.suites:
@@ -54,7 +57,9 @@ def _lacking_inputs(arguments: argparse.Namespace) -> dict[str, str]:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; default: all")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}, by default all; or {_CARD}"
+    )
     parser.add_argument(
         "--ggml", type=Path, help="folder of ggml's libraries and llama.cpp's programs, to time them too"
     )

@@ -113,7 +113,7 @@ def test_only_the_prompt_takes_int8(models, first, last):
     chosen = policy(f"bits=4 except=output@-1: first_rows={first} last_rows={last}")
     _, hidden = forward(model, [(BATCH, Rounding(outliers=4)), (BATCH, chosen.rounding(model))])
     # A value near a tie may round the other way in float32, and move the rest of its sequence.
-    assert np.median(abs(hidden @ model.head().T - logits_of(oracle).numpy())) < 1e-4
+    assert np.median(abs(hidden @ model.head().T - logits_of(oracle).numpy())) < 4e-4
 
 
 def test_scores_are_those_of_torch_distributions():

@@ -20,6 +20,7 @@ FLOAT16_ERROR, INT8_ERROR = 5e-3, 5e-2
 def few_rows_are_many(monkeypatch):
     for name in "_FEWEST_ROWS_WITH_WGMMA", "_FEWEST_ROWS_WITH_MMA":
         monkeypatch.setattr(int8_plan, name, FEWEST_ROWS)
+    monkeypatch.setattr(int8_plan, "_FEWEST_WEIGHTS", 0)
 
 
 @pytest.fixture

@@ -247,16 +247,23 @@ def test_add_may_be_out():
         assert relative_error(product(x, weight, add=out, out=out), in_float64(x, values, add=residual)) < 0.015
 
 
-def test_few_rows_and_plain_types_keep_float16s_bits():
-    for name, rows in ("Q4_0", 1), ("Q4_0", 70), ("F16", 1100):
-        (weight, _), x = weight_of(name, (16, 32)), activations((rows, 32))
+@pytest.mark.parametrize(
+    ("name", "rows", "is_small"), [("Q4_0", 70, False), ("F16", 1100, False), ("Q4_0", 1100, True)]
+)
+def test_few_rows_plain_types_and_small_weights_keep_float16s_bits(name, rows, is_small, monkeypatch):
+    if not is_small:
+        monkeypatch.setattr(plan, "_FEWEST_WEIGHTS", 0)
+    (weight, _), x = weight_of(name, (16, 32)), activations((rows, 32))
+    with planning_anew():
         assert_same_bits(product(x, weight), to_host(qdequant.linear(to_device(x), weight)))
 
 
-def test_many_rows_take_int8_only_if_it_is_allowed():
+def test_many_rows_take_int8_only_if_it_is_allowed(monkeypatch):
+    monkeypatch.setattr(plan, "_FEWEST_WEIGHTS", 0)
     (weight, values), x = weight_of("Q4_0", (16, 128), **ALIKE), activations((1100, 128), "float32")
     assert relative_error(to_host(qdequant.linear(to_device(x), weight)), in_float64(x, values)) < 1e-3
-    assert 2e-3 < relative_error(product(x, weight), in_float64(x, values)) < PROMISED_ERROR
+    with planning_anew():
+        assert 2e-3 < relative_error(product(x, weight), in_float64(x, values)) < PROMISED_ERROR
 
 
 @pytest.mark.parametrize("precision", ["auto", "INT8", None, 8])

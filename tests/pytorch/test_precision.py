@@ -4,11 +4,17 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
+from qdequant.ops.linear.int8 import plan
 from qdequant.torch import set_precision
 from tests.pytorch.twins import error, random, twins
 
 ROWS = 1100
 FLOAT16_ERROR, INT8_ERROR = 2e-3, 0.025
+
+
+@pytest.fixture(autouse=True)
+def small_weights_are_large(monkeypatch):
+    monkeypatch.setattr(plan, "_FEWEST_WEIGHTS", 0)
 
 
 def is_rounded(found, expected):

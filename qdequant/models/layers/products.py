@@ -104,4 +104,6 @@ class Product:
         shape = (num_tokens, picks) if picks else (num_tokens,)
         x_dtype = rows.intermediate_dtype if spec.takes_intermediate else spec.x_dtype
         call = describe_call(Stored(spec.weight, skew=0), x_dtype, shape, True, options)
-        return call._replace(exact_rows=(rows.exact or 0) * (picks or 1) if options.allows_int8 else 0)
+        if not options.allows_int8:
+            return call._replace(may_round_picks=rows.exact == 0)
+        return call._replace(exact_rows=(rows.exact or 0) * (picks or 1))

@@ -54,7 +54,7 @@ class Part(NamedTuple):
 def plan_linear(call: LinearCall, gpu: Properties) -> list[Part]:
     rows = call.problem.rows
     if call.exact_rows:
-        exact = call._replace(problem=call.problem._replace(allows_int8=False))
+        exact = call._replace(problem=call.problem._replace(allows_int8=False), may_round_picks=False)
         if not int8_plan.suits_int8(call.problem.layout, rows - call.exact_rows, gpu):
             return _plan_rows(exact, 0, rows, gpu)
         return _plan_rows(exact, 0, call.exact_rows, gpu) + _plan_rows(call, call.exact_rows, rows, gpu)
@@ -97,7 +97,7 @@ def _plan_part(call: LinearCall, first_row: int, rows: int, gpu: Properties) -> 
         gate = _plan_product(into_scratch._replace(layout=layout, skew=skew), gpu)
     if not call.experts_per_token:
         return Part(problem, gate, _plan_product(problem, gpu), None)
-    dtype = _picks_dtype(problem, rows // call.experts_per_token, gpu)
+    dtype = _picks_dtype(problem, rows // call.experts_per_token, gpu) if call.may_round_picks else "float32"
     each_pick = into_scratch._replace(finish=problem.finish._replace(out=dtype, add=None))
     weighted_sum = _plan_combine(problem, call.experts_per_token, dtype, gpu)
     return Part(problem, gate, _plan_product(each_pick, gpu), weighted_sum, dtype)
@@ -106,7 +106,7 @@ def _plan_part(call: LinearCall, first_row: int, rows: int, gpu: Properties) -> 
 def _picks_dtype(problem: Problem, tokens: int, gpu: Properties) -> str:
     """Where so many tokens may take 8 bits, they save half the traffic by a rounding that errs far less."""
     is_whole = problem.is_out_aligned and problem.layout.shape[-2] * FLOAT_BYTES["bfloat16"] % combine.THREAD_BYTES == 0
-    return "bfloat16" if problem.allows_int8 and is_whole and tokens >= int8_plan.fewest_rows(gpu) else "float32"
+    return "bfloat16" if is_whole and tokens >= int8_plan.fewest_rows(gpu) else "float32"
 
 
 def _plan_product(problem: Problem, gpu: Properties) -> ProductPlan:

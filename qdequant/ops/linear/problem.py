@@ -85,6 +85,8 @@ class LinearCall(NamedTuple):
     """With `expert_weights`, how many rows make one of the final result."""
     exact_rows: int = 0
     """So many of the first rows are multiplied in float16, whatever the problem allows."""
+    may_round_picks: bool = False
+    """Whether the other rows' results may be bfloat16 until they are summed."""
 
 
 def describe_call(
@@ -95,4 +97,4 @@ def describe_call(
     if gate and (gate.layout.format, gate.layout.nbytes) == (layout.format, layout.nbytes):
         finish, skew, gate = finish._replace(has_gate_weights=True), skew | gate.skew, None
     problem = Problem(layout, skew, dtype, math.prod(rows), finish, is_out_aligned, routing, allows_int8=allows_int8)
-    return LinearCall(problem, gate, rows[-1] if routing and routing.expert_weights else 0)
+    return LinearCall(problem, gate, rows[-1] if routing and routing.expert_weights else 0, may_round_picks=allows_int8)

@@ -17,11 +17,15 @@ from qdequant.ops.linear.tiles import items, workspace
 from qdequant.ops.linear.tiles.items import RowGroup
 from qdequant.ptx import LANES, VECTOR_BYTES, WORD_BYTES, Code, Float, Int, Long, Predicate, Target
 from qdequant.ptx.pipeline import Barrier, Ring, copy_vector, let_next_kernel_start, wait_for_previous_kernel
+from qdequant.sizes import ceil_div
 
 _BAND_GROUPS = 16
 """So many groups go through the slab together, so that the tiles under way share both operands in the L2."""
 _FETCHER_REGISTERS, _MOST_REGISTERS, _REGISTER_UNIT = 32, 232, 8
 _ALL_REGISTERS = 65536
+_LINE_BYTES = 128
+_SUMS_AT_ONCE = 16
+"""So many of a lane's sums have their loads under way together. More are no faster, and make `mma` spill."""
 
 
 class IntegerKernel(NamedTuple):
@@ -30,8 +34,6 @@ class IntegerKernel(NamedTuple):
     with_experts: bool
     is_aligned: bool
     """Whether each lane's neighbouring results are a whole vector."""
-    batch: int = 32
-    flags: str = ""
 
     @property
     def target(self) -> Target:
@@ -73,7 +75,7 @@ class _IntegerKernelWriter:
         self._code, self._kernel, self._tiling, tiling = code, kernel, kernel.tiling, kernel.tiling
         target, barriers = tiling.target, code.value(Int, SHARED) + tiling.barriers_offset
         let_next_kernel_start(code, target)
-        fillers = 1 if target.has_bulk_copies else tiling.fetchers * LANES
+        fillers = 1 if target.has_bulk_copies else tiling.fetching_threads
         fences = target.has_bulk_copies and not target.has_wgmma
         self._ring = Ring(target, barriers, tiling.stages, fillers, tiling.warps, fences)
         code.barrier()
@@ -96,12 +98,7 @@ class _IntegerKernelWriter:
         with self._each_tile() as tile:
             first_row, _ = loops.corner_of_warp(code, tiling)
             rows = [self._row(tile, first_row + lane_row(code) + at) for at in range(0, tiling.warp_height, MMA_WIDTH)]
-            sums = loops.multiply(code, tiling, self._ring)
-            if "nostore" in self._kernel.flags:
-                with code.when(sums[0][0].equals(0x7123457)):
-                    self._write_results(tile, rows, sums)
-            else:
-                self._write_results(tile, rows, sums)
+            self._write_results(tile, rows, loops.multiply(code, tiling, self._ring))
 
     @contextlib.contextmanager
     def _each_tile(self) -> Iterator[_Tile]:
@@ -128,14 +125,25 @@ class _IntegerKernelWriter:
                 for panel in range(slots // PANEL_SLOTS)
             ]
             self._copy(code.value(Int, SHARED) + stage * tiling.stage_bytes, sources, full)
+            if self._kernel.finish.add and not self._kernel.with_experts:
+                self._prefetch_residual(tile, self._kernel.finish.add, loops.count_chunks(code, tiling) - chunk)
+
+    def _prefetch_residual(self, tile: _Tile, dtype: str, chunks_left: Int) -> None:
+        """Brings the tile of `add` into the L2 along with the last chunks, a line for each thread and chunk."""
+        code, tiling, size = self._code, self._tiling, FLOAT_BYTES[dtype]
+        matrices, threads = 1 + self._kernel.finish.has_gate_weights, tiling.fetching_threads
+        row_lines = ceil_div(tiling.width // matrices * size, _LINE_BYTES)
+        line = (chunks_left - 1) * threads + code.special("tid.x") - tiling.warps * LANES
+        column = code.number("first_output") + tile.first_slot // matrices + line % row_lines * (_LINE_BYTES // size)
+        index = (tile.first_x_slot + line // row_lines).times(code.number("n")) + column.widen()
+        exists = (line // row_lines < tile.group.rows) & (column < code.number("n"))
+        code.emit(f"prefetch.global.L2 [{code.pointer('add') + index * size}]", exists)
 
     def _copy(self, stage: Int, chunks: Sequence[Long], full: Barrier) -> None:
         code, tiling = self._code, self._tiling
         if tiling.target.has_bulk_copies:
-            if "half" in self._kernel.flags:
-                chunks = chunks[: -(tiling.width // 128)]
             code.warp_barrier()  # a lane that fell a lap behind would wait for the wrong phase
-            full.arrive_expecting(len(chunks) * tiling.chunk_bytes, lane(code).equals(0))
+            full.arrive_expecting(tiling.stage_bytes, lane(code).equals(0))
             code.warp_barrier()
             with code.when(code.elect_one_lane()):
                 for i, chunk in enumerate(chunks):
@@ -143,7 +151,7 @@ class _IntegerKernelWriter:
             return
         own = (code.special("tid.x") - tiling.warps * LANES) * VECTOR_BYTES
         for i, chunk in enumerate(chunks):
-            for at in range(0, tiling.chunk_bytes, tiling.fetchers * LANES * VECTOR_BYTES):
+            for at in range(0, tiling.chunk_bytes, tiling.fetching_threads * VECTOR_BYTES):
                 copy_vector(stage + own + (i * tiling.chunk_bytes + at), chunk + own.widen() + at)
         full.arrive_after_copies()
 
@@ -174,7 +182,7 @@ class _IntegerKernelWriter:
                 ]
                 scaled = Sums(row.number, row.exists, values)
                 finished.append((epilogue, scaled, epilogue.results(scaled)))
-            if len(finished) * run >= self._kernel.batch or (first + run) * LANES_PER_ROW == self._tiling.warp_width:
+            if len(finished) * run >= _SUMS_AT_ONCE or (first + run) * LANES_PER_ROW == self._tiling.warp_width:
                 for epilogue, scaled, results in finished:
                     epilogue.store(scaled, results)
                 finished.clear()

@@ -27,10 +27,14 @@ MAX_COLUMNS = 40_960
 """A block rounds a whole row, and one of `x` must fit the shared memory of any GPU."""
 _FEWEST_ROWS_WITH_WGMMA, _FEWEST_ROWS_WITH_MMA = 768, 384
 """For each matrix. With fewer, rounding the weights takes longer than the integers save."""
+_FEWEST_WEIGHTS = 12_000_000
+"""With so many, the launches take a third of what the fewest rows save. A smaller weight needs more rows."""
 
 _WGMMA_TILES = ((128, 256), (192, 192), (128, 192), (128, 128))
 _MMA_TILES = ((192, 128), (128, 128))
 _NARROWEST_TILE = 128
+_TILE_OVERHEAD = 20_000
+"""What a tile costs besides its area, fitted to an H100's times."""
 _MAX_STAGES = 6
 _ROUNDING_THREADS = (128, 256)
 """The range in which a rounding block is filled with rows, unless one row needs more."""
@@ -43,7 +47,9 @@ def fewest_rows(gpu: Properties) -> int:
 def suits_int8(weight: Layout, rows: int, gpu: Properties) -> bool:
     experts, k = _count_experts(weight), weight.shape[-1]
     fits = k <= MAX_COLUMNS and experts <= route.MAX_EXPERTS and _most_slots(weight) >= _NARROWEST_TILE
-    return isinstance(weight.format, BlockFormat) and fits and rows >= experts * fewest_rows(gpu)
+    launch_share = max(_FEWEST_WEIGHTS / math.prod(weight.shape), 1)
+    pays = rows >= experts * fewest_rows(gpu) * (2 + launch_share) / 3
+    return isinstance(weight.format, BlockFormat) and fits and pays
 
 
 def ranked_tilings(problem: Problem, gpu: Properties) -> list[Tiling]:
@@ -144,11 +150,11 @@ def _slabs(problem: Problem, tiling: Tiling) -> list[range]:
 
 
 def _estimate_time(problem: Problem, gpu: Properties, tiling: Tiling) -> float:
-    """In no unit. A tile's time grows with its area, and with the bytes that it fetches."""
+    """In units of the time for one of a tile's results."""
     groups, matrices = estimate_groups(problem, tiling.height), _count_matrices(problem)
     tiles = (groups * ceil_div(len(outputs) * matrices, tiling.width) for outputs in _slabs(problem, tiling))
     waves = sum(ceil_div(count, gpu.multiprocessors) for count in tiles)
-    return waves * (tiling.height * tiling.width + 20 * (tiling.height + tiling.width))
+    return waves * (tiling.height * tiling.width + _TILE_OVERHEAD)
 
 
 def _block_rows(steps: int) -> int:

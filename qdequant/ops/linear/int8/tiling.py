@@ -16,7 +16,7 @@ from qdequant.ptx import LANES, Target
 from qdequant.ptx.pipeline import Ring
 
 MMA_HEIGHT, MMA_WIDTH, MMA_DEPTH = 16, 8, 32
-_MMA_WARPS = 8
+_MMA_WARPS, _VECTOR_COPYING_WARPS = 8, 4
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,6 @@ class Tiling:
     height: int
     width: int
     stages: int
-    copiers: int = 2
 
     @property
     def warps(self) -> int:
@@ -34,10 +33,12 @@ class Tiling:
 
     @property
     def fetchers(self) -> int:
-        """With `wgmma` they are a warpgroup, which can give up its registers."""
-        if self.target.has_wgmma:
-            return WARPGROUP_WARPS
-        return 1 if self.target.has_bulk_copies else self.copiers
+        """With `wgmma` only one of them works, but it takes a whole warpgroup to give up registers."""
+        return WARPGROUP_WARPS if self.target.has_wgmma else self.fetching_threads // LANES
+
+    @property
+    def fetching_threads(self) -> int:
+        return LANES if self.target.has_bulk_copies else _VECTOR_COPYING_WARPS * LANES
 
     @property
     def threads(self) -> int:
