@@ -39,6 +39,9 @@ def _speeds(results: Results) -> Iterator[tuple[str, str, float]]:
             row = results["linear"].row(TARGETS, figure=f"times {peer}", rows=count)
             yield f"`linear`, {rows_text(count)}", label, row["measured"]
 
+    row = results["int8"].row(TARGETS, figure="times cuBLAS", rows=4096)
+    yield "`linear`, 4,096 rows in 8 bits", "cuBLAS on float16 weights", row["measured"]
+
     row = results["attend"].row("decode", bits=4, **LONG_BATCH)
     yield "`attend`, 16 sequences of 8,192 at 4 bits", "cuDNN on a float16 cache", row["x cuDNN"]
 

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 RESULTS = Path("benchmarks", "results")
 README, BENCHMARKS, ALL_RESULTS = Path("README.md"), Path("docs", "benchmarks.md"), RESULTS / "README.md"
 
-_OTHER_RECORDS = "serve", "endurance", "harness", "file_quality"
+_OTHER_RECORDS = "serve", "endurance", "harness", "file_quality", "prompt_accuracy", "sass"
 
 BEGIN, END = "<!-- Written by `make report`, from here to the next comment. -->", "<!-- End of `make report`. -->"
 
@@ -47,7 +47,7 @@ def publish(root: Path, write: bool = True) -> list[Path]:
 
 
 def _load(folder: Path) -> Results:
-    """Every suite's record, the server's, and that of quantized files' quality, which was measured without a GPU."""
+    """Every suite's record, the server's, and those that were made without a GPU."""
     return load_suites(folder) | {name: Record.load(folder / f"{name}.json") for name in _OTHER_RECORDS}
 
 

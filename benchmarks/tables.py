@@ -7,6 +7,7 @@ raises, and a run that lacked a peer is not published.
 from collections.abc import Callable, Iterable, Mapping
 from statistics import geometric_mean
 
+from benchmarks import int8_tables
 from benchmarks.cases import ROWS
 from benchmarks.record import Record, Row
 from benchmarks.report import TARGETS, Table
@@ -373,6 +374,7 @@ TABLES: Iterable[MakeTable] = (
     dequantize,
     linear,
     other_products,
+    *int8_tables.TABLES,
     attend_decoding,
     attend_prefill,
     cache_widths,
