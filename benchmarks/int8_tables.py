@@ -27,8 +27,8 @@ def accuracy(results: Mapping[str, Record]) -> Table:
         line[f'`"{_PRECISIONS[row["policy"]]}"`'] = f"{row['short: KL']:.5f}; {row['long: KL']:.5f}"
         line["The file's own"] = "; ".join(format(row[f"{length}: file's KL"], ".3f") for length in ("short", "long"))
     caption = (
-        "Mean KL, in nats, of the tokens that follow a short; a long prompt from those that follow it without rounding. "
-        "The file's own is from its unquantized source. Simulated on a CPU."
+        "Mean KL, in nats, of the tokens that follow a prompt in 8 bits from those that follow an exact one: for short "
+        "prompts; for long ones. The file's own is from its unquantized source. Simulated on a CPU."
     )
     return Table("What 8 bits cost", caption, [lines[name] for name in sorted(lines)])
 
@@ -52,9 +52,9 @@ def linear(results: Mapping[str, Record]) -> Table:
 def geforce_loops(results: Mapping[str, Record]) -> Table:
     flash = " and ".join(f"{row['x flash']:.2f}" for row in results["int8"].rows("mma_attention"))
     caption = (
-        "Nothing was timed on a GeForce. These are from the SASS of the product in 8 bits, with the instructions of its "
-        f"inner loop, for 64 columns. On the H100, their loop for `attend` has {flash} times the speed of PyTorch's "
-        "flash attention in the two cases of [prefill](#attend-in-prefill)."
+        "Nothing was timed on a GeForce. These are from the SASS of the product in 8 bits, with the instructions of "
+        f"its inner loop, for 64 columns. On the H100, their loop for `attend` has {flash} times the speed of "
+        "PyTorch's flash attention in the two cases of [prefill](#attend-in-prefill)."
     )
     return Table("GeForce cards", caption, results["sass"].rows("loops"))
 

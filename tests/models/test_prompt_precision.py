@@ -81,6 +81,20 @@ def test_so_are_most_rows_with_experts(name, open_packed, rounded):
     assert not any(layout.shape == (*experts, 64) for layout, _ in rounded), "a router"
 
 
+@pytest.mark.parametrize(("precision", "dtypes"), [("auto", {"bfloat16"}), ("float16", {"float32"})])
+def test_experts_of_a_fine_type_also_pass_on_bfloat16(precision, dtypes, open_packed, monkeypatch):
+    found, usual = set(), Product.__call__
+
+    def watched(product, rows, *arguments):
+        found.update(part.picks_dtype for part in product._plan(rows)[0] if part.combine and rows.tokens >= len(PROMPT))
+        usual(product, rows, *arguments)
+
+    monkeypatch.setattr(Product, "__call__", watched)
+    monkeypatch.setattr(Runner, "record_ahead", lambda runner: False)
+    open_packed("llama-experts", precision, {"ffn_down_exps": "Q8_0"}).complete([PROMPT], max_tokens=1)
+    assert found == dtypes
+
+
 def test_auto_rounds_prompts_but_not_logits_or_scores(open_packed, rounded):
     auto, exact = open_packed("llama", "auto"), open_packed("llama", "float16")
     scores = exact.score([(PROMPT[:-3], PROMPT[-3:])])[0]  # first, while no state is kept

@@ -273,7 +273,8 @@ def test_another_precision_is_refused(precision):
 
 
 @pytest.mark.parametrize("machine", MACHINES)
-def test_plans_keep_to_the_scratch_and_the_shared_memory(machine):
+def test_plans_keep_to_the_scratch_and_the_shared_memory(machine, monkeypatch):
+    monkeypatch.setattr(plan, "_FEWEST_WEIGHTS", 0)
     gpu = MACHINES[machine]
     for format in BLOCK_FORMATS[:: 1 if machine == "sm_89" else 9]:
         for *experts, n, k in (152_064, 8192), (4096, plan.MAX_COLUMNS), (16, 256), (8, 14336, 4096):
@@ -284,3 +285,21 @@ def test_plans_keep_to_the_scratch_and_the_shared_memory(machine):
                 assert part.scratch_bytes <= linear_plan.SCRATCH_BYTES
                 launches = (launch for own in (part.product, *part.product.slabs) for launch in own.launches)
                 assert max(launch.geometry.shared_bytes for launch in launches) <= gpu.shared_bytes_per_block
+
+
+@pytest.mark.parametrize(
+    ("machine", "shape", "fewest"),
+    [
+        ("sm_90", (14336, 4096), 768),
+        ("sm_90", (2048, 2048), 1245),
+        ("sm_89", (4096, 4096), 384),
+        ("sm_89", (8, 2048, 2048), 3072),
+    ],
+)
+def test_the_fewest_rows_are_those_in_the_manual(machine, shape, fewest):
+    weight, picks = layout("Q4_K", *shape), len(shape) - 2
+    (fewer,), (enough,) = (
+        parts_of(MACHINES[machine], weight, n, picks=picks, allows_int8=True) for n in (fewest - 1, fewest)
+    )
+    assert enough.product.slabs
+    assert not fewer.product.slabs
