@@ -112,10 +112,11 @@ def _filled_up(matrix: torch.Tensor) -> torch.Tensor:
 
 def smoothing_factors(x: torch.Tensor) -> torch.Tensor:
     """For each column, the root of how far it stands out among its 128 in a sample of the rows, or else 1."""
-    sample = x[(2 * torch.arange(SAMPLED_ROWS) + 1) * len(x) // (4 * SAMPLED_ROWS)]
+    span = -(-len(x) // 2)  # a model's step may end in padding
+    sample = x[(2 * torch.arange(SAMPLED_ROWS) + 1) * span // (2 * SAMPLED_ROWS)]
     magnitudes = _filled_up(sample).abs().view(SAMPLED_ROWS, -1, ROTATION)
-    shares = (magnitudes / magnitudes.mean(2, keepdim=True)).nan_to_num()
-    return shares.mean(0).clamp(min=1).sqrt().flatten()[: x.shape[1]]
+    shares = magnitudes / magnitudes.mean(2, keepdim=True)
+    return shares.nanmean(0).nan_to_num().clamp(min=1).sqrt().flatten()[: x.shape[1]]
 
 
 def rotate_and_round(matrix: torch.Tensor, factors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

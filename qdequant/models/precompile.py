@@ -33,7 +33,7 @@ def precompiling(
 
     @functools.cache
     def note() -> str:
-        sizes = shapes.row_sizes, shapes.head_sizes, shapes.int8_row_sizes()
+        sizes = shapes.row_sizes, shapes.head_sizes, shapes.int8_steps()
         return repr((compiler.version(), writers_digest(), driver.properties(), sizes, list(kernels.products)))
 
     def jobs() -> Iterator[Callable[[], object]]:
@@ -61,10 +61,10 @@ def precompiling(
 
 
 def _product_texts(kernels: Kernels, shapes: Shapes) -> Iterator[str]:
-    seen = set()
+    seen, int8_steps = set(), shapes.int8_steps()
     for spec, product in kernels.products.items():
         sizes = [Rows(size) for size in (shapes.head_sizes if spec.is_output_head else shapes.row_sizes)]
-        sizes += [Rows(size, exact=0) for size in shapes.int8_row_sizes() if spec.follows_precision]
+        sizes += [Rows(*step) for step in int8_steps if spec.follows_precision]
         for rows in reversed(sizes):
             for text in product.texts(rows):
                 if text not in seen:

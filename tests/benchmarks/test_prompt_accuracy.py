@@ -29,10 +29,10 @@ def integer_product(x, weight):
         scales = abs(rows).max(axis=1, keepdims=True) / 127
         return np.rint(rows / scales).astype(np.int64), scales
 
-    shares = np.zeros(x.shape[1])
-    for row in (x[(2 * i + 1) * len(x) // 256] for i in range(64)):
-        for step in (slice(at, at + 128) for at in range(0, len(row), 128) if row.any()):
-            shares[step] += abs(row[step]) / (abs(row[step]).sum() / 128) / 64
+    shares, sample = np.zeros(x.shape[1]), [x[(2 * i + 1) * ((len(x) + 1) // 2) // 128] for i in range(64)]
+    for row in (sample := [row for row in sample if row.any()]):
+        for step in (slice(at, at + 128) for at in range(0, len(row), 128)):
+            shares[step] += abs(row[step]) / (abs(row[step]).sum() / 128) / len(sample)
     factors = np.sqrt(np.maximum(shares, 1))
     (a, a_scales), (b, b_scales) = codes(x[1:] / factors), codes(weight * factors)
     return a @ b.T * a_scales * b_scales.T / 128

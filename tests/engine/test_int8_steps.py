@@ -52,3 +52,12 @@ def test_exact_state_is_kept_beside_rounded_state_or_in_its_place(kind, added):
     assert longer.num_cached_tokens >= len(PROMPT) - 1
     assert score(rig, [*PROMPT, 4, 5]).num_cached_tokens >= len(PROMPT) - 1
     rig.check_nothing_is_held()
+
+
+@main_kinds
+def test_scores_share_their_prefix_beside_a_reply_to_it(kind):
+    rig, prompt = Rig(kind, int8=AUTO), random_tokens(600, 0)
+    rig.submit([prompt], 30)
+    scores = rig.add([scoring_request([*prompt, last], [5], Call()) for last in (1, 2, 3)])
+    rig.run()
+    assert [request.num_cached_tokens for request in scores] == [0, 600, 600]

@@ -1,9 +1,12 @@
 """Which of a model's products take 8 bits, and what that does to its results. Few rows count as many here."""
 
+import uuid
+
 import gguf
 import numpy as np
 import pytest
 
+from qdequant.models import precompile
 from qdequant.models.engine.runner import Runner
 from qdequant.models.layers.products import Product
 from qdequant.ops.linear.int8 import plan as int8_plan
@@ -78,7 +81,13 @@ def test_so_are_most_rows_with_experts(name, open_packed, rounded):
     assert FLOAT16_ERROR < np.quantile(list(map(relative_error, found, expected)), 0.7) < INT8_ERROR
     experts = {layout.shape[0] for layout, _ in rounded if len(layout.shape) == 3}
     assert len(experts) == 1
-    assert not any(layout.shape == (*experts, 64) for layout, _ in rounded), "a router"
+
+
+@pytest.mark.parametrize(("precision", "types"), [("auto", {"Q4_0"}), ("int8", {"Q4_0", "Q4_1"})])
+def test_auto_leaves_out_experts_and_nothing_rounds_a_router(precision, types, open_packed, rounded):
+    experts = dict.fromkeys(("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"), "Q4_1")
+    reply(open_packed("llama-experts", precision, experts | {"ffn_gate_inp": "Q5_0"}))
+    assert {layout.format.name for layout, _ in rounded} == types
 
 
 @pytest.mark.parametrize(("precision", "dtypes"), [("auto", {"bfloat16"}), ("float16", {"float32"})])
@@ -133,13 +142,17 @@ def test_auto_leaves_out_recurrent_layers(precision, is_rounded, open_packed, ro
     assert {layout.format.name for layout, _ in rounded} == {"Q4_0", *["Q4_1"] * is_rounded}
 
 
-def test_a_row_that_decodes_beside_a_prompt_keeps_float16(open_packed, rounded):
+def test_a_row_that_decodes_beside_a_prompt_keeps_float16(open_packed, rounded, monkeypatch):
+    planned, texts = set(), Product.texts
+    monkeypatch.setattr(Product, "texts", lambda product, rows: planned.add(rows) or texts(product, rows))
+    monkeypatch.setattr(precompile, "writers_digest", uuid.uuid4)  # so that no earlier load has left its note
     model, options = open_packed("llama", "int8"), {"max_tokens": 300 if ON_GPU else 6, "temperature": 0, "logprobs": 0}
-    alone = model.submit(TOKENS[:3], **options).result()
+    at_load, alone = set(planned), model.submit(TOKENS[:3], **options).result()
     deltas = iter(request := model.submit(TOKENS[:3], **options))
     next(deltas)
     model.complete([TOKENS[10:70]], max_tokens=1)
     assert {rows.start for _, rows in rounded} - {0}, "a step had both"
+    assert planned <= at_load, "no request waits for a compiler"
     np.testing.assert_allclose(request.result().logprobs[:30], alone.logprobs[:30], atol=5e-3)
 
 

@@ -42,9 +42,9 @@ class Source(NamedTuple):
 
 
 class Prefixes:
-    def __init__(self, state: StateStore, rounds_scores: bool = False) -> None:
-        """Without `rounds_scores`, a request that only scores takes no state that was computed in 8 bits."""
-        self._state, self.cache, self._rounds_scores = state, PrefixCache(state), rounds_scores
+    def __init__(self, state: StateStore, keeps_scores_exact: bool = False) -> None:
+        """With `keeps_scores_exact`, a request that only scores takes no state that was computed in 8 bits."""
+        self._state, self.cache, self._keeps_scores_exact = state, PrefixCache(state), keeps_scores_exact
         self._needs_checkpoints = not state.can_rewind or state.kv_cache.has_ring
         """A low-bit cache can go back anywhere, but then loses the ring of recent rows, which is computed again."""
 
@@ -56,6 +56,9 @@ class Prefixes:
         leader, most = None, match.length + MIN_SHARED_TOKENS - 1
         for other in filter(self._uses_cache, older):
             if not (shared := _shared(other, request, least=most + 1)):
+                continue
+            may_be_rounded = other.is_rounded or (other.samples and other.num_computed_tokens < shared)
+            if may_be_rounded and not self._takes_rounded(request):
                 continue
             if self._state.can_rewind or other.num_computed_tokens <= shared:
                 leader, most = other, shared
@@ -164,7 +167,10 @@ class Prefixes:
         return self.cache.insert(request.tokens[:length], request.slot, slot, request.is_rounded)
 
     def _match(self, request: EngineRequest) -> Match:
-        return self.cache.match(request.tokens, request.next_output_row, request.samples or self._rounds_scores)
+        return self.cache.match(request.tokens, request.next_output_row, self._takes_rounded(request))
+
+    def _takes_rounded(self, request: EngineRequest) -> bool:
+        return request.samples or not self._keeps_scores_exact
 
     def _choose_checkpoints(self, request: EngineRequest, match: Match, upcoming: Iterable[EngineRequest]) -> None:
         computed = request.num_computed_tokens

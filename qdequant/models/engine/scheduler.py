@@ -40,7 +40,7 @@ class Scheduler:
         self._state, self._max_rows, self._max_rows_beside_decodes = state, max_rows, max_rows_beside_decodes
         self._max_scores_beside_decodes, self._draft_lengths = max_scores_beside_decodes, draft_lengths
         self._int8, self.waiting = int8, WaitingQueue()
-        self.prefixes = Prefixes(state, rounds_scores=int8 is not None and int8.include_scores)
+        self.prefixes = Prefixes(state, keeps_scores_exact=int8 is not None and not int8.include_scores)
         self.running: list[EngineRequest] = []
         """The oldest first."""
         self._free_slots = list(range(state.num_slots))

@@ -100,13 +100,13 @@ class Shapes:
         decodes = min(_at_least(decodes, _USUAL_DECODES), self._num_slots - 1, rows)
         return StepShape(rows, decodes, min(_at_least(prefills, _USUAL_PREFILLS), self._num_slots, rows // 2))
 
-    def int8_row_sizes(self) -> list[int]:
-        """How many rows a product may get in 8 bits."""
+    def int8_steps(self) -> list[tuple[int, int | None]]:
+        """The rows and the `exact_rows` of every step that allows 8 bits."""
         if not self._int8:
             return []
-        exact = {0, *(size for size in sizes_up_to(max(self._num_slots, _USUAL_DECODES)) if size >= _USUAL_DECODES)}
-        sizes = {rows - own for rows in self.row_sizes for own in exact}
-        return sorted(size for size in sizes if size >= self._int8.fewest_rows)
+        sizes = [rows for rows in self.row_sizes if rows >= self._int8.fewest_rows]
+        shapes = (self.of_step(rows, decodes, 1, 0) for rows in sizes for decodes in range(self._num_slots))
+        return sorted({(shape.rows, shape._replace(allows_int8=True).exact_rows) for shape in shapes})
 
     def of_head(self, rows: int) -> int:
         return next(size for size in self.head_sizes if size >= rows)

@@ -49,9 +49,13 @@ class LayerLoader(NamedTuple):
     def layers(self) -> Iterator["LayerLoader"]:
         return (self._replace(prefix=f"blk.{number}.") for number in range(self.config.num_layers))
 
-    def without_int8(self, unless_named: bool = False) -> "LayerLoader":
+    def without_int8(self) -> "LayerLoader":
         """For matrices that keep to float16 in a prompt."""
-        return self if unless_named and self.prompt_precision == "int8" else self._replace(prompt_precision="float16")
+        return self._replace(prompt_precision="float16")
+
+    def without_auto_int8(self) -> "LayerLoader":
+        """For layers in which 8 bits have not been scored on a trained model."""
+        return self.without_int8() if self.prompt_precision == "auto" else self
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.weights

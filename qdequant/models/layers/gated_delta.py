@@ -16,7 +16,7 @@ class GatedDelta:
         self._rule, self._state_layer = DeltaRule(loader.kernels, shape), len(loader.states.recurrent)
         loader.states.recurrent.append(shape)
 
-        loader = loader.without_int8(unless_named=True)  # what 8 bits do to a trained state is not measured
+        loader = loader.without_auto_int8()
         heads, values = shape.value_heads, shape.value_heads * shape.head_dim
         groups = {
             "attn_qkv_gate": {"attn_qkv": shape.channels, "attn_gate": values},

@@ -43,7 +43,8 @@ class MoE:
     def __init__(
         self, loader: LayerLoader, x_dtype: str, activation: str = "silu", *, has_shared_expert: bool = False
     ) -> None:
-        self._experts, self._top_experts = MLP(loader, x_dtype, activation, suffix="_exps"), TopExperts(loader)
+        self._experts = MLP(loader.without_auto_int8(), x_dtype, activation, suffix="_exps")
+        self._top_experts = TopExperts(loader)
         self._shared: tuple[MLP, Gate] | None = None
         outputs = {"ffn_gate_inp": loader.config.num_experts}
         if has_shared_expert:

@@ -35,7 +35,7 @@ class ProductSpec(NamedTuple):
     @property
     def follows_precision(self) -> bool:
         """Whether its plan may change in a step that allows 8 bits."""
-        return self.allows_int8 or self.takes_intermediate or self.gives_intermediate
+        return self.allows_int8 or self.takes_intermediate or self.gives_intermediate or self.sums_experts
 
 
 class Rows(NamedTuple):
@@ -43,7 +43,7 @@ class Rows(NamedTuple):
 
     tokens: int
     exact: int | None = None
-    """As `ForwardContext.exact_rows`."""
+    """How many of the first must keep to float16 in a step that allows 8 bits, and None in any other step."""
 
     @property
     def intermediate_dtype(self) -> str:
@@ -104,6 +104,7 @@ class Product:
         shape = (num_tokens, picks) if picks else (num_tokens,)
         x_dtype = rows.intermediate_dtype if spec.takes_intermediate else spec.x_dtype
         call = describe_call(Stored(spec.weight, skew=0), x_dtype, shape, True, options)
+        call = call._replace(problem=call.problem._replace(has_padding=True))
         if not options.allows_int8:
-            return call._replace(may_round_picks=rows.exact == 0)
+            return call._replace(allows_bfloat16_picks=rows.exact == 0)
         return call._replace(exact_rows=(rows.exact or 0) * (picks or 1))

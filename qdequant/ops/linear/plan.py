@@ -54,7 +54,7 @@ class Part(NamedTuple):
 def plan_linear(call: LinearCall, gpu: Properties) -> list[Part]:
     rows = call.problem.rows
     if call.exact_rows:
-        exact = call._replace(problem=call.problem._replace(allows_int8=False), may_round_picks=False)
+        exact = call._replace(problem=call.problem._replace(allows_int8=False), allows_bfloat16_picks=False)
         if not int8_plan.suits_int8(call.problem.layout, rows - call.exact_rows, gpu):
             return _plan_rows(exact, 0, rows, gpu)
         return _plan_rows(exact, 0, call.exact_rows, gpu) + _plan_rows(call, call.exact_rows, rows, gpu)
@@ -69,6 +69,8 @@ def _plan_rows(call: LinearCall, start: int, stop: int, gpu: Properties) -> list
     share = tokens if is_tiled else min(tokens, MAX_GRID_HEIGHT // picks)
     while (first := _plan_part(call, start, share * picks, gpu)).scratch_bytes > SCRATCH_BYTES and share > 1:
         share = min(share - 1, ceil_div(tokens, ceil_div(tokens * first.scratch_bytes, share * SCRATCH_BYTES)))
+    if share < tokens and call.problem.allows_int8 and not first.product.slabs:  # parts too small for it to pay
+        return _plan_rows(call._replace(problem=call.problem._replace(allows_int8=False)), start, stop, gpu)
     rows = share * picks
     return [first, *(_plan_part(call, at, min(rows, stop - at), gpu) for at in range(start + rows, stop, rows))]
 
@@ -97,7 +99,7 @@ def _plan_part(call: LinearCall, first_row: int, rows: int, gpu: Properties) -> 
         gate = _plan_product(into_scratch._replace(layout=layout, skew=skew), gpu)
     if not call.experts_per_token:
         return Part(problem, gate, _plan_product(problem, gpu), None)
-    dtype = _picks_dtype(problem, rows // call.experts_per_token, gpu) if call.may_round_picks else "float32"
+    dtype = _picks_dtype(problem, rows // call.experts_per_token, gpu) if call.allows_bfloat16_picks else "float32"
     each_pick = into_scratch._replace(finish=problem.finish._replace(out=dtype, add=None))
     weighted_sum = _plan_combine(problem, call.experts_per_token, dtype, gpu)
     return Part(problem, gate, _plan_product(each_pick, gpu), weighted_sum, dtype)

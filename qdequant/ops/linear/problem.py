@@ -14,7 +14,7 @@ _PICKS = ("id_bytes", "id_repeat", "id_count", "x_repeat", "x_count")
 _FEW_ROWS = ("fewest_strips", "longer_blocks")  # the first so many blocks have one strip more
 _TILES = ("height", "groups", "tiles", "tile_pairs")
 _WORKSPACE_OFFSETS = ("chunks_at", "scales_at", "partials_at", "groups_at", "rows_at", "slots_at", "factors_at")
-_INT8 = ("block_rows", "first_output", "slab_outputs", "slab_slots", "slab_scales_at")
+_INT8 = ("sampled_span", "block_rows", "first_output", "slab_outputs", "slab_slots", "slab_scales_at")
 NUMBERS = _SIZES + _PICKS + _FEW_ROWS + _TILES + _WORKSPACE_OFFSETS + _INT8
 
 PARAMETERS = wide_parameters((*Arrays._fields, "workspace", "slab"), NUMBERS)
@@ -48,6 +48,8 @@ class Problem(NamedTuple):
     first_row: int = 0
     """Where these rows begin, if they are part of a larger result. `out`, `add` and a gate's sums begin with them."""
     allows_int8: bool = False
+    has_padding: bool = False
+    """Whether up to half of the rows, at the end, may hold arbitrary bytes. They must change no other row's result."""
 
     @property
     def stores_pairs(self) -> bool:
@@ -85,7 +87,7 @@ class LinearCall(NamedTuple):
     """With `expert_weights`, how many rows make one of the final result."""
     exact_rows: int = 0
     """So many of the first rows are multiplied in float16, whatever the problem allows."""
-    may_round_picks: bool = False
+    allows_bfloat16_picks: bool = False
     """Whether the other rows' results may be bfloat16 until they are summed."""
 
 
@@ -97,4 +99,6 @@ def describe_call(
     if gate and (gate.layout.format, gate.layout.nbytes) == (layout.format, layout.nbytes):
         finish, skew, gate = finish._replace(has_gate_weights=True), skew | gate.skew, None
     problem = Problem(layout, skew, dtype, math.prod(rows), finish, is_out_aligned, routing, allows_int8=allows_int8)
-    return LinearCall(problem, gate, rows[-1] if routing and routing.expert_weights else 0, may_round_picks=allows_int8)
+    return LinearCall(
+        problem, gate, rows[-1] if routing and routing.expert_weights else 0, allows_bfloat16_picks=allows_int8
+    )

@@ -28,7 +28,7 @@ MAX_COLUMNS = 40_960
 _FEWEST_ROWS_WITH_WGMMA, _FEWEST_ROWS_WITH_MMA = 768, 384
 """For each matrix. With fewer, rounding the weights takes longer than the integers save."""
 _FEWEST_WEIGHTS = 12_000_000
-"""With so many, the launches take a third of what the fewest rows save. A smaller weight needs more rows."""
+"""A smaller weight saves less for each row, and needs more rows to pay for the fixed cost of three more launches."""
 
 _WGMMA_TILES = ((128, 256), (192, 192), (128, 192), (128, 128))
 _MMA_TILES = ((192, 128), (128, 128))
@@ -47,8 +47,8 @@ def fewest_rows(gpu: Properties) -> int:
 def suits_int8(weight: Layout, rows: int, gpu: Properties) -> bool:
     experts, k = _count_experts(weight), weight.shape[-1]
     fits = k <= MAX_COLUMNS and experts <= route.MAX_EXPERTS and _most_slots(weight) >= _NARROWEST_TILE
-    launch_share = max(_FEWEST_WEIGHTS / math.prod(weight.shape), 1)
-    pays = rows >= experts * fewest_rows(gpu) * (2 + launch_share) / 3
+    # Of the fewest rows, two thirds pay for rounding the weights, and one for the launches.
+    pays = 3 * rows >= experts * fewest_rows(gpu) * (2 + max(_FEWEST_WEIGHTS / math.prod(weight.shape), 1))
     return isinstance(weight.format, BlockFormat) and fits and pays
 
 
@@ -72,6 +72,7 @@ def plan_int8(problem: Problem, gpu: Properties, tiling: Tiling) -> ProductPlan:
     offsets = Workspace(words, slots, 0, *routes, factors=steps * smoothing.STEP_WORDS).offsets()
     workspace_bytes, block_rows = offsets.pop("end"), _block_rows(steps)
     numbers = numbers_of(problem, steps=steps, block_rows=block_rows, height=tiling.height * is_routed, **offsets)
+    numbers["sampled_span"] = ceil_div(problem.rows, 2) if problem.has_padding else problem.rows
 
     threads = round_up(block_rows * steps, LANES)
     round_x = RoundXKernel(target, problem.dtype, is_routed, threads, tiling.chunk_columns)

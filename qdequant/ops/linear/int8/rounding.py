@@ -31,7 +31,7 @@ class Step(NamedTuple):
     pairs: Sequence[Int]
     pairing: Sequence[int]
     unit: Float
-    """What they count in, over `STEP_VALUES`, which keeps their sum within float32."""
+    """A value is its float16 times this and `STEP_VALUES`. That factor is left out lest rotated ones overflow."""
 
 
 def staging_offset(threads: int) -> int:

@@ -26,9 +26,11 @@ from qdequant.ptx import LANES, VECTOR_BYTES, WORD_BYTES, Code, Float, Int, Long
 from qdequant.ptx.pipeline import let_next_kernel_start, wait_for_previous_kernel
 
 SAMPLED_ROWS = 64
-"""They are spread over the first half of the rows, since the last ones may be a step's padding, of arbitrary bytes."""
+"""They are spread over the first `sampled_span` rows, which leave out any padding."""
 _WARPS = 16
-THREADS, SHARED_BYTES = _WARPS * LANES, _WARPS * STEP_VALUES * WORD_BYTES
+_COUNTS_OFFSET = _WARPS * STEP_VALUES * WORD_BYTES
+"""Shared memory has each warp's sums of shares, and from here how many of its rows count."""
+THREADS, SHARED_BYTES = _WARPS * LANES, _COUNTS_OFFSET + _WARPS * WORD_BYTES
 
 _HALF_BYTES = FLOAT_BYTES["float16"]
 _VECTOR_VALUES = VECTOR_BYTES // _HALF_BYTES
@@ -75,25 +77,31 @@ def _write_kernel(code: Code, kernel: SmoothingKernel) -> None:
     step, column = code.special("ctaid.x"), code.special("tid.x")
     wait_for_previous_kernel(code, kernel.target)
     rows = [_sampled_step(kernel, warp(code) + first, step) for first in range(0, SAMPLED_ROWS, _WARPS)]
-    sums = [functools.reduce(operator.add, shares) for shares in zip(*map(_shares, rows), strict=True)]
-    code.store("shared", code.value(Int, SHARED) + column * VECTOR_BYTES, sums, VECTOR_BYTES)
+    *sums, count = (functools.reduce(operator.add, own) for own in zip(*map(_shares, rows), strict=True))
+    shared = code.value(Int, SHARED)
+    code.store("shared", shared + column * VECTOR_BYTES, sums, VECTOR_BYTES)
+    code.store("shared", shared + warp(code) * WORD_BYTES + _COUNTS_OFFSET, [count], WORD_BYTES, lane(code).equals(0))
     code.barrier()
     code.exit(column >= STEP_VALUES)
 
-    own = code.value(Int, SHARED) + column * WORD_BYTES
-    loaded = (code.load("shared", own, i * STEP_VALUES * WORD_BYTES, WORD_BYTES)[0].as_float() for i in range(_WARPS))
-    share = (functools.reduce(operator.add, loaded) * (1 / SAMPLED_ROWS)).max(1.0)
+    total = _sum_over_warps(shared + column * WORD_BYTES, STEP_VALUES * WORD_BYTES)
+    count = _sum_over_warps(shared + _COUNTS_OFFSET, WORD_BYTES)
+    share = code.compute(Float, "div.full.f32", f"{total}, {count.max(1.0)}").max(1.0)
     reciprocal = code.compute(Float, "rsqrt.approx.f32", share.name)
     for divides, factor in (False, share * reciprocal), (True, reciprocal):
-        address = _vector_address(step, column // _VECTOR_VALUES, divides) + (column % _VECTOR_VALUES).times(
-            _HALF_BYTES
-        )
+        vector = _vector_address(step, column // _VECTOR_VALUES, divides)
+        address = vector + (column % _VECTOR_VALUES).times(_HALF_BYTES)
         code.store("global", address, packed_words([factor], "float16"), _HALF_BYTES)
+
+
+def _sum_over_warps(address: Int, pitch: int) -> Float:
+    loaded = (address.code.load("shared", address, i * pitch, WORD_BYTES)[0].as_float() for i in range(_WARPS))
+    return functools.reduce(operator.add, loaded)
 
 
 def _sampled_step(kernel: SmoothingKernel, number: Int, step: Int) -> list[Float]:
     code = number.code
-    row = ((number * 2 + 1).times(code.number("rows")) // (4 * SAMPLED_ROWS)).low()
+    row = ((number * 2 + 1).times(code.number("sampled_span")) // (2 * SAMPLED_ROWS)).low()
     values = load_quad(picks.x_address_of(row, kernel.with_experts, kernel.dtype), kernel.dtype, step * STEP_VALUES)
     if not kernel.has_norm:
         return values
@@ -102,11 +110,13 @@ def _sampled_step(kernel: SmoothingKernel, number: Int, step: Int) -> list[Float
 
 
 def _shares(values: Sequence[Float]) -> list[Float]:
-    """Each magnitude over the mean of the warp's. A step of zeros, or one that is not finite, counts for nothing."""
+    """Each magnitude over the mean of the warp's, and then 1. All are 0 for a step that is zeros, or not finite."""
     code, (least, most) = values[0].code, _INVERTIBLE
     mean = sum_in_warp(functools.reduce(operator.add, (abs(value) * (1 / STEP_VALUES) for value in values)))
     counts, factor = (mean >= least) & ~(mean >= most), code.compute(Float, "rcp.approx.ftz.f32", mean.name)
-    return [counts.select(abs(value) * factor, 0) for value in values]
+    return [
+        counts.select(share, 0) for share in (*(abs(value) * factor for value in values), code.value(Int, 1).to_float())
+    ]
 
 
 def _vector_address(step: Int, number: Int, of_reciprocals: bool) -> Long:
