@@ -48,6 +48,14 @@ DEVICE void append_side(const RopeParameters& given) {
 }
 
 template <int N>
+DEVICE void apply_temperature(Octet (&octets)[N], u32 position, const Rope& rope) {
+    if (rope.temperature_scale == 0.0f) return;
+    const float factor = fmaf(rope.temperature_scale, __logf(1 + position / rope.temperature_period), 1.0f);
+#pragma unroll
+    for (int i = 0; i < N * OCTET; ++i) octets[i / OCTET][i % OCTET] *= factor;
+}
+
+template <int N>
 DEVICE void write_queries(const RopeParameters& given) {
     const auto row = look_up_row<Keys, N>(given.memory, given.rows);
     take_turn();
@@ -57,6 +65,7 @@ DEVICE void write_queries(const RopeParameters& given) {
     Octet octets[N];
     load_turned({given.q, row.index, head, given.q_norm}, row.position(), given.rope, row.fragment, octets);
     if (!row.is_planned) return;
+    apply_temperature(octets, row.position(), given.rope);
     const Output<Keys> out = {given.queries, FLOAT16, given.memory.kv_heads * group_size};
 #pragma unroll
     for (int i = 0; i < N; ++i) out.store(row.index, head, row.fragment.octet(i) * OCTET, octets[i]);

@@ -88,7 +88,7 @@ class CacheLauncher:
             "v": self._rows(v),
             "q_norm": weights.q_norm,
             "k_norm": weights.k_norm,
-            "rope": (weights.frequencies, weights.magnitude, weights.epsilon),
+            "rope": (weights.frequencies, weights.magnitude, weights.epsilon, *weights.temperature),
             "queries": queries,
             "fresh": fresh,
             "rows": step.rows,

@@ -39,7 +39,14 @@ COMMON = (FLOAT_TYPE, LAYER_MEMORY, ROWS, FRESH_ROWS)
 
 STORE = Struct("StoreParameters", memory=LAYER_MEMORY, k=ROWS, v=ROWS, fresh=FRESH_ROWS, rows=np.uint32)
 
-ROPE = Struct("Rope", frequencies=pointer("const unsigned int"), magnitude=np.float32, epsilon=np.float32)
+ROPE = Struct(
+    "Rope",
+    frequencies=pointer("const unsigned int"),
+    magnitude=np.float32,
+    epsilon=np.float32,
+    temperature_scale=np.float32,
+    temperature_period=np.uint32,
+)
 
 ROPE_STORE = Struct(
     "RopeParameters",

@@ -16,6 +16,13 @@ class RopeLayout(NamedTuple):
     """Whether each head of queries and keys is normalized first."""
 
 
+class Temperature(NamedTuple):
+    """Queries are multiplied by `1 + scale * log(1 + position // period)`, which sharpens attention in a long text."""
+
+    scale: float = 0.0
+    period: int = 1
+
+
 class RopeWeights(NamedTuple):
     frequencies: Array
     """Each pair's turn from one position to the next, at 2^32 to the circle."""
@@ -23,3 +30,4 @@ class RopeWeights(NamedTuple):
     epsilon: float
     q_norm: Array = None
     k_norm: Array = None
+    temperature: Temperature = Temperature()

@@ -20,6 +20,7 @@ from tests.models.samples import SAMPLES, TOKENS, VOCABULARY, recorded_logits
 from tests.support import ON_GPU, poisoned, pretending, relative_error, to_host
 
 TOLERANCE = 5e-3
+RAGGED_STEPS = [(19, 1, 35), (1, 14, 1), (1, 1, 1), (0, 0, 1), *ON_GPU * [(1, 1, 1), (1, 0, 0)] * 25]
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -30,9 +31,9 @@ def test_a_prompt_has_the_logits_of_llama_cpp(name, open_sample):
 
 
 @poisoned_scratch()
-def assert_steps_match(backend, name, path, steps):
+def assert_steps_match(backend, path, expected, steps):
     """Each step gives the rows of three sequences of the same tokens. Padding holds NaN, where nothing writes it."""
-    decoder, loader = build_decoder(backend, *read_config(model_of(samples.write(name, path))))
+    decoder, loader = build_decoder(backend, *read_config(model_of(path)))
     loader.weights.upload(backend, progress=False)
     state = StateStore(backend, loader.states, capacity=384, num_slots=3, num_snapshots=0, k_bits=16, v_bits=16)
     state.recurrent[...] = np.nan
@@ -49,13 +50,12 @@ def assert_steps_match(backend, name, path, steps):
         for request, start, rows, *_ in parts:
             request.num_computed_tokens += rows
             own, rest = np.split(rest, [rows])
-            assert relative_error(own, recorded_logits(name)[start : start + rows]) < TOLERANCE, (counts, start)
+            assert relative_error(own, expected[start : start + rows]) < TOLERANCE, (counts, start)
 
 
 @pytest.mark.parametrize("name", SAMPLES if ON_GPU else ["llama", "qwen35moe", "gemma3", "gpt-oss"])
 def test_decoding_and_ragged_batches_have_them_too(name, backend, tmp_path):
-    steps = [(19, 1, 35), (1, 14, 1), (1, 1, 1), (0, 0, 1)]
-    assert_steps_match(backend, name, tmp_path / "model.gguf", steps + ON_GPU * [(1, 1, 1), (1, 0, 0)] * 25)
+    assert_steps_match(backend, samples.write(name, tmp_path / "model.gguf"), recorded_logits(name), RAGGED_STEPS)
 
 
 @pytest.mark.skipif(ON_GPU, reason="only the emulator sees an access ahead of the wait")

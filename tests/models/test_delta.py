@@ -28,12 +28,13 @@ def unit(x, epsilon):
 
 def recurrence(shape, weights, mixed, z, beta, alpha):
     """The results for a whole sequence."""
-    key_heads, heads, size, taps, epsilon, _ = shape
+    key_heads, heads, size, taps, epsilon, _, is_grouped = shape
     mixed, z, beta, alpha = (array.astype(np.float64) for array in (mixed, z, beta, alpha))
     rows, padded = len(mixed), np.pad(mixed, ((taps - 1, 0), (0, 0)))
     convolved = sum(padded[tap : tap + rows] * weights.convolution[:, tap] for tap in range(taps))
     q, k, v = np.split((convolved * sigmoid(convolved)).reshape(rows, -1, size), [key_heads, 2 * key_heads], axis=1)
-    q, k = (unit(x, epsilon)[:, np.arange(heads) % key_heads] for x in (q, k))
+    served = (np.repeat if is_grouped else np.tile)(np.arange(key_heads), heads // key_heads)
+    q, k = (unit(x, epsilon)[:, served] for x in (q, k))
     decay = np.exp(np.logaddexp(0, alpha + weights.dt_bias) * weights.decay)
 
     state, outputs = np.zeros((heads, size, size)), np.empty_like(v)
@@ -350,7 +351,14 @@ def test_a_step_that_the_slots_have_no_room_for_is_refused():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "shape", [REAL._replace(max_drafts=7), DeltaShape(2, 6, 128, 4, 1e-6, 1), DeltaShape(3, 3, 64, 3, 1e-5, 4)], ids=str
+    "shape",
+    [
+        REAL._replace(max_drafts=7),
+        DeltaShape(2, 6, 128, 4, 1e-6, 1),
+        DeltaShape(2, 6, 64, 4, 1e-6, 3, True),
+        DeltaShape(3, 3, 64, 3, 1e-5, 4),
+    ],
+    ids=str,
 )
 def test_drafts_in_other_shapes(shape):
     run_drafts(Bench(shape), steps=12)

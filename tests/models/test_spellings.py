@@ -11,7 +11,7 @@ from qdequant.files.gguf_file import model_of
 from qdequant.formats.description import ForkType
 from qdequant.models.arch.gemma3 import unscaled_rope
 from qdequant.models.building import read_config
-from qdequant.models.checkpoint.rearranged import concatenated, every_other_row
+from qdequant.models.checkpoint.rearranged import concatenated, dealt_out
 from qdequant.models.checkpoint.spellings import respell
 from tests.models import samples
 from tests.models.samples import HEAD_SIZE, KV_HEADS, SAMPLES, TOKENS, VOCABULARY, recorded_logits
@@ -220,8 +220,9 @@ def test_what_cannot_be_run_or_told_apart_is_named(name, metadata, tensors, erro
 def test_any_piece_of_rearranged_bytes_can_be_read():
     """Uploads cut tensors without regard to rows."""
     rows = np.random.default_rng(0).integers(1, 256, (6, 5), np.uint8)
-    cases = [(every_other_row(rows.ravel(), 5, first), rows[first::2]) for first in (0, 1)]
-    for found, expected in [*cases, (concatenated([rows[4], rows[0], rows[3]]), rows[[4, 0, 3]])]:
+    cases = zip(dealt_out(rows.ravel(), [2, 3]), (rows[:, :2], rows[:, 2:]), strict=True)
+    parts = [rows[4], rows[0, :2], rows[3]]
+    for found, expected in [*cases, (concatenated(parts), np.concatenate(parts))]:
         for start in range(found.size):
             for stop in range(start, found.size + 1):
                 assert copy_of(found[start:stop]).tolist() == expected.ravel()[start:stop].tolist()

@@ -27,13 +27,13 @@ DEVICE int own_part() { return threadIdx.x / HEAD_DIM; }
 DEVICE int own_element() { return threadIdx.x % HEAD_DIM; }
 
 DEVICE int own_channel(int head) {
-    const int part = own_part();
-    const int first = part == QUERY ? query_channel(head) : part == KEY ? key_channel(head) : value_channel(head);
-    return first + own_element();
+    const int part = own_part(), key_head = key_head_of(head);
+    const int shared = part == QUERY ? query_channel(key_head) : key_channel(key_head);
+    return (part < VALUE ? shared : value_channel(head)) + own_element();
 }
 
 // Value heads share the channels of queries and keys, which only the first of them writes to the ring.
-DEVICE bool keeps_channel(int head) { return own_part() == VALUE || (own_part() < VALUE && head < KEY_HEADS); }
+DEVICE bool keeps_channel(int head) { return own_part() == VALUE || (own_part() < VALUE && leads_group(head)); }
 
 DEVICE float team_sum(float value) {
 #pragma unroll

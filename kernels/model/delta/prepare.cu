@@ -2,7 +2,6 @@
 #include "chunks.cuh"
 
 constexpr int WARPS = PREPARE_THREADS / WARP;
-constexpr int GROUP = VALUE_HEADS / KEY_HEADS;
 constexpr int BATCH = 8;  // rows whose loads a warp has in flight
 constexpr int RESIDENT_BLOCKS = 4;
 
@@ -182,12 +181,14 @@ extern "C" __global__ void __launch_bounds__(PREPARE_THREADS, RESIDENT_BLOCKS)
     } else {
 #pragma unroll 1
         for (int member = warp - FIRST_VALUE; member < GROUP; member += WARPS - FIRST_VALUE) {
-            write_values(given, prefill, chunk, member * KEY_HEADS + key_head);
+            write_values(given, prefill, chunk, value_head_of(key_head, member));
         }
     }
     __syncthreads();
     multiply_by_keys(shared);
     __syncthreads();
 #pragma unroll 1
-    for (int member = warp; member < GROUP; member += WARPS) solve(given, chunk, member * KEY_HEADS + key_head, shared);
+    for (int member = warp; member < GROUP; member += WARPS) {
+        solve(given, chunk, value_head_of(key_head, member), shared);
+    }
 }

@@ -10,9 +10,20 @@ constexpr bool HAS_JOURNALS = MAX_DRAFTS > 0;
 
 DEVICE int warp_id() { return uniform(threadIdx.x / WARP); }
 
-// The first channels that a value head reads.
-DEVICE int query_channel(int head) { return head % KEY_HEADS * HEAD_DIM; }
-DEVICE int key_channel(int head) { return (KEY_HEADS + head % KEY_HEADS) * HEAD_DIM; }
+// A key head serves a group of value heads. With two key heads, a and b, the value heads lie like this:
+//
+//     HAS_GROUPED_HEADS    a a b b
+//     otherwise            a b a b
+constexpr int GROUP = VALUE_HEADS / KEY_HEADS;
+DEVICE int key_head_of(int head) { return HAS_GROUPED_HEADS ? head / GROUP : head % KEY_HEADS; }
+DEVICE bool leads_group(int head) { return HAS_GROUPED_HEADS ? head % GROUP == 0 : head < KEY_HEADS; }
+DEVICE int value_head_of(int key_head, int member) {
+    return HAS_GROUPED_HEADS ? key_head * GROUP + member : member * KEY_HEADS + key_head;
+}
+
+// The first channel of a head.
+DEVICE int query_channel(int key_head) { return key_head * HEAD_DIM; }
+DEVICE int key_channel(int key_head) { return (KEY_HEADS + key_head) * HEAD_DIM; }
 DEVICE int value_channel(int head) { return (2 * KEY_HEADS + head) * HEAD_DIM; }
 
 // Neighbours that move in one access.

@@ -47,7 +47,7 @@ DEVICE void fetch_record(Record& to, const Record& from) {
 
 DEVICE void fetch_chunk(const DeltaParameters& given, const Chunk& chunk, Stage& stage) {
     constexpr int ROW_COPIES = BLOCK_VALUES / COPY_VALUES;
-    fetch_record(stage.of_key, key_record(given, chunk.number, own_head() % KEY_HEADS));
+    fetch_record(stage.of_key, key_record(given, chunk.number, key_head_of(own_head())));
     fetch_record(stage.of_head, head_record(given, chunk.number, own_head()));
     share_among_fetchers<CHUNK * ROW_COPIES>([&](u32 i) {
         const int row = i / ROW_COPIES, value = i % ROW_COPIES * COPY_VALUES;

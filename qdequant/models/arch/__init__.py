@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from qdequant.models.arch import gemma3, gpt_oss, llama, qwen, qwen35
+from qdequant.models.arch import gemma3, gpt_oss, llama, mistral3, qwen, qwen35
 from qdequant.models.layers.context import LayerLoader
 from qdequant.models.layers.decoder import Decoder, ResidualBlock
 
@@ -11,8 +11,10 @@ ARCHITECTURES: dict[str, Callable[[LayerLoader], Decoder]] = {
     "qwen2": qwen.build,
     "qwen3": qwen.build,
     "qwen3moe": qwen.build,
+    "qwen3next": qwen35.build,
     "qwen35": qwen35.build,
     "qwen35moe": qwen35.build,
+    "mistral3": mistral3.build,
     "gemma3": gemma3.build,
     "gpt-oss": gpt_oss.build,
 }

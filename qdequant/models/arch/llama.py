@@ -10,7 +10,11 @@ from qdequant.models.layers.rope import Rope
 
 
 def build(model: LayerLoader) -> Decoder:
-    rope, blocks = Rope(model, model.config.rope, is_interleaved=True), []
+    return build_with(model, Rope(model, model.config.rope, is_interleaved=True))
+
+
+def build_with(model: LayerLoader, rope: Rope) -> Decoder:
+    blocks = []
     for layer in model.layers():
         attention_norm, mlp_norm = RMSNorm(layer, "attn_norm"), RMSNorm(layer, "ffn_norm")
         attention = Attention(layer, attention_norm.dtype, rope)

@@ -1,4 +1,4 @@
-"""Qwen3.5's text model: three layers of the gated delta rule to each of gated attention."""
+"""Qwen3.5's text model and Qwen3-Next: three layers of the gated delta rule to each of gated attention."""
 
 from qdequant.models.checkpoint.config import Config
 from qdequant.models.layers.attention import Attention
@@ -52,4 +52,5 @@ def _delta_shape(config: Config) -> DeltaShape:
     sizes = ("group_count", "time_step_rank", "state_size", "conv_kernel")
     key_heads, value_heads, head_dim, taps = (config.keys.count(f"ssm.{size}") for size in sizes)
     config.keys.one_of("ssm.inner_size", value_heads * head_dim)
-    return DeltaShape(key_heads, value_heads, head_dim, taps, config.epsilon)
+    is_grouped = config.architecture == "qwen3next"  # the converter reorders Qwen3.5's heads, but not these
+    return DeltaShape(key_heads, value_heads, head_dim, taps, config.epsilon, has_grouped_heads=is_grouped)

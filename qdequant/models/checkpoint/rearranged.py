@@ -4,6 +4,8 @@ The experts of a large model may not fit in host memory, so no whole copy is mad
 show zeros: read them with `device.host_bytes`, as uploads do.
 """
 
+import bisect
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -30,25 +32,29 @@ class _Rearranged(Backing):
 
 
 def concatenated(parts: Sequence[Bytes]) -> Bytes:
-    """The parts, which are of one size, one after the other."""
+    starts = [0, *itertools.accumulate(part.size for part in parts)]
 
     def read(offset: int, into: Bytes) -> None:
         while into.size:
-            number, start = divmod(offset, parts[0].size)
-            piece = parts[number][start : start + into.size]
+            number = bisect.bisect_right(starts, offset) - 1
+            piece = parts[number][offset - starts[number] :][: into.size]
             copy_unchecked(piece, into[: piece.size])
             offset, into = offset + piece.size, into[piece.size :]
 
-    return np.asarray(_Rearranged(len(parts) * parts[0].size, parts, read))
+    return np.asarray(_Rearranged(starts[-1], parts, read))
 
 
-def every_other_row(source: Bytes, row_bytes: int, first: int) -> Bytes:
-    """The even rows of `source` if `first` is 0, and the odd ones if it is 1."""
+def dealt_out(source: Bytes, sizes: Sequence[int]) -> list[Bytes]:
+    """The parts that take turns in `source`, each with so many bytes at a time."""
+    period = sum(sizes)
 
-    def read(offset: int, into: Bytes) -> None:
-        start, skipped = divmod(offset, row_bytes)
-        pairs = np.empty((ceil_div(skipped + into.size, row_bytes), 2, row_bytes), np.uint8)
-        copy_unchecked(source[2 * start * row_bytes :][: pairs.size], pairs.reshape(-1))
-        into[...] = pairs[:, first].reshape(-1)[skipped : skipped + into.size]
+    def part(first: int, size: int) -> Bytes:
+        def read(offset: int, into: Bytes) -> None:
+            start, skipped = divmod(offset, size)
+            periods = np.empty((ceil_div(skipped + into.size, size), period), np.uint8)
+            copy_unchecked(source[start * period :][: periods.size], periods.reshape(-1))
+            into[...] = periods[:, first : first + size].reshape(-1)[skipped : skipped + into.size]
 
-    return np.asarray(_Rearranged(source.size // 2, [source], read))
+        return np.asarray(_Rearranged(source.size // period * size, [source], read))
+
+    return list(map(part, itertools.accumulate(sizes, initial=0), sizes))

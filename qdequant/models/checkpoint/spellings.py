@@ -15,7 +15,7 @@ from qdequant.device.host_bytes import Bytes, copy_of
 from qdequant.errors import FormatError
 from qdequant.files.model import Stored, StoredModel
 from qdequant.models.checkpoint.keys import Keys
-from qdequant.models.checkpoint.rearranged import concatenated, every_other_row
+from qdequant.models.checkpoint.rearranged import concatenated, dealt_out
 
 _ARCHITECTURE_NAMES = {"gptoss": "gpt-oss"}
 _VISION = "v.", "vision_tower.", "mm."
@@ -199,7 +199,36 @@ def _refuse_grouped_value_heads(file: _File) -> None:
     """ollama also calls Qwen3-Next qwen35moe, and leaves its value heads grouped by their key heads."""
     file.one_of("ssm.v_head_reordered", True)
     for match in file.matches(r"blk\.\d+\.ssm_ba\.weight"):
-        raise NotImplementedError(f"Qwen3-Next is not implemented, found its tensor {match[0]}")
+        raise NotImplementedError(f"Qwen3-Next is implemented only as the architecture qwen3next, found its {match[0]}")
+
+
+def _split_by_key_head(file: _File) -> None:
+    """Qwen3-Next's fused projections have a run of each part's rows for each key head. Older files also fuse q to z."""
+    file.one_of("ssm.v_head_reordered", False)
+    key_heads, dim, hidden_size = map(file.count, ("ssm.group_count", "ssm.state_size", "embedding_length"))
+    group = file.count("ssm.time_step_rank", least=key_heads) // key_heads
+    runs = {
+        "ssm_ba": {"ssm_beta": [group], "ssm_alpha": [group]},
+        "ssm_in": {"attn_qkv": [dim, dim, group * dim], "attn_gate": [group * dim]},
+    }
+    for match in file.matches(r"(blk\.\d+)\.(ssm_ba|ssm_in)\.weight"):
+        stored, rows = file.tensors.pop(match[0]), [count for own in runs[match[2]].values() for count in own]
+        format, shape = stored.entry.format, (key_heads * sum(rows), hidden_size)
+        if stored.entry.shape != shape or hidden_size % format.block_values:
+            raise FormatError(f"{match[0]} must have the shape {shape} in whole blocks, found {stored.entry.shape}")
+        parts = iter(dealt_out(stored.data, [format.bytes_of(count * hidden_size) for count in rows]))
+        for name, own in runs[match[2]].items():
+            data = concatenated([next(parts) for _ in own])
+            file.add_tensor(f"{match[1]}.{name}.weight", stored, (key_heads * sum(own), hidden_size), data)
+
+
+def _complete_mistral3(file: _File) -> None:
+    """ollama copies the config's RoPE fields, and may leave out `mscale_all_dim`, which is 1 in all of Mistral's."""
+    file.one_of("rope.scaling.mscale", 1)
+    if file.get("rope.scaling.type", "none") in ("", "default"):
+        file.put("rope.scaling.type", "none")
+    if file.has("rope.scaling_beta"):
+        file.put_defaults({"rope.scaling.mscale_all_dim": 1.0})
 
 
 def _complete_gptoss_yarn(file: _File) -> None:
@@ -224,8 +253,7 @@ def _split_gate_and_up(file: _File) -> None:
         if not is_whole or 0 in shape or shape[1] % 2:
             raise FormatError(f"{match[0]} must have {rank} axes and pairs of whole rows, found {shape}")
         row_bytes, half = stored.entry.format.bytes_of(math.prod(shape[2:])), (shape[0], shape[1] // 2, *shape[2:])
-        for first, part in enumerate(("gate", "up")):
-            rows = every_other_row(stored.data, row_bytes, first)
+        for part, rows in zip(("gate", "up"), dealt_out(stored.data, [row_bytes] * 2), strict=True):
             file.add_tensor(f"{match[1]}_{part}_exps.{match[2]}", stored, half, rows)
 
 
@@ -236,16 +264,29 @@ _QWEN35 = (
     _drop_tensors(*_VISION, "mtp."),  # the last is the layer that drafts tokens
     _rename_layer_tensors({"ssm_dt": "ssm_dt.bias"}),
     _list_recurrent_layers,
-    _refuse_grouped_value_heads,
 )
+_YARN_BETAS = {f"rope.scaling.beta_{end}": f"rope.scaling.yarn_beta_{end}" for end in ("fast", "slow")}
 
 _RULES: dict[str, tuple[_Rule, ...]] = {
     "llama": (*_ALL, _turn_whole_heads, _pair_bias_channels, _stack_experts, _unswap_experts),
     "qwen2": _ALL,
     "qwen3": _QWEN3,
     "qwen3moe": _QWEN3,
-    "qwen35": _QWEN35,
-    "qwen35moe": _QWEN35,
+    "qwen3next": (*_QWEN35, _split_by_key_head),
+    "qwen35": (*_QWEN35, _refuse_grouped_value_heads),
+    "qwen35moe": (*_QWEN35, _refuse_grouped_value_heads),
+    "mistral3": (
+        _complete_mistral3,
+        _drop_tensors(*_VISION),
+        _rename_keys(
+            {
+                **_YARN_BETAS,
+                "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+                "rope.scaling_beta": "attention.temperature_scale",
+            }
+        ),
+        *_ALL,
+    ),
     "gemma3": (
         _complete_gemma3,
         _drop_tensors(*_VISION),
@@ -253,8 +294,7 @@ _RULES: dict[str, tuple[_Rule, ...]] = {
             {
                 "rope.global.freq_base": "rope.freq_base",
                 "rope.local.freq_base": "rope.freq_base_swa",
-                "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
-                "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
+                **_YARN_BETAS,
                 "rope.scaling.extrapolation_factor": "rope.scaling.yarn_ext_factor",
             }
         ),

@@ -69,6 +69,8 @@ class DeltaShape(NamedTuple):
     epsilon: float
     max_drafts: int = 0
     """The most rows of a decoding entry that may be taken back."""
+    has_grouped_heads: bool = False
+    """Whether the value heads of one key head are neighbours. Otherwise the key heads take turns."""
 
     @property
     def channels(self) -> int:
@@ -263,6 +265,7 @@ def _constants(shape: DeltaShape, layout: _Layout) -> dict[str, int]:
     return {
         "KEY_HEADS": shape.key_heads,
         "VALUE_HEADS": shape.value_heads,
+        "HAS_GROUPED_HEADS": shape.has_grouped_heads,
         "HEAD_DIM": shape.head_dim,
         "TAPS": shape.taps,
         "CHUNK": CHUNK_ROWS,

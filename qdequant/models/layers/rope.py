@@ -1,23 +1,27 @@
 """RoPE. The K/V cache applies it, in one kernel with the heads' norms and the append."""
 
 from qdequant.device import Array
-from qdequant.kvcache.rope import RopeLayout, RopeWeights
+from qdequant.kvcache.rope import RopeLayout, RopeWeights, Temperature
 from qdequant.models.checkpoint.rope import RopeConfig
 from qdequant.models.layers.context import LayerLoader
 
-_DIVISORS = "rope_freqs.weight"
+_DIVISORS, _CONSTANT = "rope_freqs.weight", Temperature()
 
 
 class Rope:
     """Turns each channel of a head's first half with one of its second, or with its neighbour if `is_interleaved`."""
 
-    def __init__(self, loader: LayerLoader, rope: RopeConfig, is_interleaved: bool = False) -> None:
+    def __init__(
+        self, loader: LayerLoader, rope: RopeConfig, is_interleaved: bool = False, temperature: Temperature = _CONSTANT
+    ) -> None:
         divisors = loader.weights.values(_DIVISORS, (rope.channels // 2,)) if _DIVISORS in loader.weights else None
         self._frequencies = loader.weights.keep(rope.frequencies(divisors))
         self._config, self._is_interleaved, self._epsilon = rope, is_interleaved, loader.config.epsilon
+        self._temperature = temperature
 
     def layout(self, has_norms: bool) -> RopeLayout:
         return RopeLayout(self._config.channels, self._is_interleaved, has_norms)
 
     def weights(self, q_norm: Array, k_norm: Array) -> RopeWeights:
-        return RopeWeights(self._frequencies.array, self._config.magnitude, self._epsilon, q_norm, k_norm)
+        frequencies, magnitude = self._frequencies.array, self._config.magnitude
+        return RopeWeights(frequencies, magnitude, self._epsilon, q_norm, k_norm, self._temperature)

@@ -105,8 +105,9 @@ _BY_TOKENS_20000_AND_30000 = {
 }
 """Two ordinary tokens identify a vocabulary, also where a fine-tuned model has renamed its special ones."""
 _BY_ARCHITECTURE = {
-    **dict.fromkeys(["qwen2", "qwen3", "qwen3moe"], "qwen2"),
+    **dict.fromkeys(["qwen2", "qwen3", "qwen3moe", "qwen3next"], "qwen2"),
     **dict.fromkeys(["qwen35", "qwen35moe"], "qwen35"),
+    "mistral3": "tekken",
     "gpt-oss": "gpt-4o",
 }
 _BY_SPECIAL_TOKEN = {"<|start_header_id|>": "llama-bpe", "<|channel|>": "gpt-4o"}
