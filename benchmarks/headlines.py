@@ -27,6 +27,9 @@ def _speeds(results: Results) -> Iterator[tuple[str, str, float]]:
         row = results["generate"].row("speeds", model="llama-8b", work=work, positions=positions, sequences=sequences)
         yield generate_case(row), "llama.cpp", row["x llama.cpp"]
 
+    row = results["int8"].row("prompts", model="llama-8b", tokens=4096)
+    yield "That prefill in 8 bits, as is the default", "Ours in float16", row["auto over float16"]
+
     row = results["serve"].row(TARGETS, figure="times llama-server", rows=8)
     yield "`qdequant serve`, 8 clients", "`llama-server`", row["measured"]
 
