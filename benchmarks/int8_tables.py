@@ -6,8 +6,8 @@ from statistics import geometric_mean
 from benchmarks.record import Record, Row
 from benchmarks.report import Table
 
-_PRECISIONS = {"bits=5": "auto", "all": "int8", "bits=5 outliers=4": "auto", "outliers=4": "int8"}
-"""The `prompt_precision` that each of `prompt_accuracy`'s policies stands for."""
+_PRECISIONS = {"fewest_bits=4 bits=5 except=down@0:3": "auto", "all": "int8"}
+"""The `prompt_precision` that each of `prompt_accuracy`'s policies stands for, with 24 to 31 layers."""
 
 
 def prompts(results: Mapping[str, Record]) -> Table:
@@ -22,9 +22,10 @@ def prompts(results: Mapping[str, Record]) -> Table:
 def accuracy(results: Mapping[str, Record]) -> Table:
     lines: dict[str, Row] = {}
     for row in results["prompt_accuracy"].rows("accuracy"):
-        name = row["file"] + ", with outliers" * ("outliers" in row["policy"])
+        policy, _, outliers = row["policy"].partition(" outliers=")
+        name = row["file"] + ", with outliers" * bool(outliers)
         line = lines.setdefault(name, {"File": name, '`"auto"`': None, '`"int8"`': None})
-        line[f'`"{_PRECISIONS[row["policy"]]}"`'] = f"{row['short: KL']:.5f}; {row['long: KL']:.5f}"
+        line[f'`"{_PRECISIONS[policy]}"`'] = f"{row['short: KL']:.5f}; {row['long: KL']:.5f}"
         line["The file's own"] = "; ".join(format(row[f"{length}: file's KL"], ".3f") for length in ("short", "long"))
     caption = (
         "Mean KL, in nats, of the tokens that follow a prompt in 8 bits from those that follow an exact one: for short "

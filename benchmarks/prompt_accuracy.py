@@ -2,7 +2,7 @@
 
 A policy is a list of settings, such as "bits=5 except=down@0:2,all@-1: last_rows=32":
 
-  bits=N               int8 only for block types of at most N bits a code
+  bits=N               int8 only for block types of at most N bits a code; likewise fewest_bits=N
   except=ROLE[@A:B],.. keep these exact: qkv, output, gate_up, down or all, in the layers of a Python slice
   first_rows=N         keep the prompt's first N rows exact; likewise last_rows=N
   outliers=N           make N channels of each product's input 20 to 60 times larger, in an equivalent model
@@ -43,7 +43,7 @@ _CAPTION = (
 @dataclass(frozen=True)
 class Policy:
     name: str
-    bits: int
+    bits: range
     exceptions: tuple[tuple[str, slice], ...]
     settings: dict[str, int]
 
@@ -53,7 +53,7 @@ class Policy:
             (layer, name)
             for layer in layers
             for name, role in ROLES.items()
-            if (model.code_bits(layer, name) or math.inf) <= self.bits
+            if model.code_bits(layer, name) in self.bits
             and not any(excepted in (role, "all") and layer in layers[where] for excepted, where in self.exceptions)
         )
         return Rounding(tensors, **self.settings)
@@ -62,12 +62,13 @@ class Policy:
 def policy(text: str) -> Policy:
     words = dict(word.split("=") for word in text.split() if word != "all")
     exceptions = tuple(map(_exception, filter(None, words.pop("except", "").split(","))))
-    if unknown := words.keys() - {"bits", "first_rows", "last_rows", "outliers"}:
+    if unknown := words.keys() - {"bits", "fewest_bits", "first_rows", "last_rows", "outliers"}:
         raise ValueError(f"unknown settings {sorted(unknown)}")
     settings = {key: int(value) for key, value in words.items()}
     if min(settings.values(), default=0) < 0:
         raise ValueError(f"expected no negative setting in {text!r}")
-    return Policy(text, settings.pop("bits", 8), exceptions, settings)
+    bits = range(settings.pop("fewest_bits", 1), settings.pop("bits", 8) + 1)
+    return Policy(text, bits, exceptions, settings)
 
 
 def _exception(text: str) -> tuple[str, slice]:

@@ -1,13 +1,17 @@
 """Which of a model's products take 8 bits, and what that does to its results. Few rows count as many here."""
 
+import re
 import uuid
 
 import gguf
 import numpy as np
 import pytest
 
+from qdequant.formats import FORMATS
 from qdequant.models import precompile
 from qdequant.models.engine.runner import Runner
+from qdequant.models.layers.linear import Linear
+from qdequant.models.layers.precision import allows_int8
 from qdequant.models.layers.products import Product
 from qdequant.ops.linear.int8 import plan as int8_plan
 from tests.models.poison import poisoned_scratch
@@ -26,6 +30,11 @@ def few_rows_are_many(monkeypatch):
     monkeypatch.setattr(int8_plan, "_FEWEST_WEIGHTS", 0)
 
 
+def packed(values, name="Q4_0"):
+    qtype = gguf.GGMLQuantizationType[name]
+    return gguf.quants.quantize(values, qtype), qtype
+
+
 @pytest.fixture
 def open_packed(open_sample):
     """With its matrices in Q4_0, but for those in `types`. Without a precision, it has their values in float32."""
@@ -34,9 +43,8 @@ def open_packed(open_sample):
         tensors = {}
         for key, values in SAMPLES[name].tensors().items():
             if key.endswith(".weight") and values.ndim > 1 and values.shape[-1] % 32 == 0:
-                qtype = gguf.GGMLQuantizationType[(types or {}).get(key.split(".")[-2], "Q4_0")]
-                packed = gguf.quants.quantize(values, qtype), qtype
-                tensors[key] = packed if precision else gguf.quants.dequantize(*packed)
+                own = packed(values, (types or {}).get(key.split(".")[-2], "Q4_0"))
+                tensors[key] = own if precision else gguf.quants.dequantize(*own)
         return open_sample(name, tensors=tensors, prompt_precision=precision or "float16", speculate=None, **options)
 
     return open_packed
@@ -134,6 +142,25 @@ def test_a_short_prompt_keeps_float16(open_packed, rounded):
 def test_auto_leaves_out_fine_types_and_nothing_rounds_the_head(precision, types, open_packed, rounded):
     reply(open_packed("qwen2", precision, {"attn_v": "Q8_0", "attn_output": "F16", "output": "Q4_1"}))
     assert {layout.format.name for layout, _ in rounded} == types
+
+
+def test_auto_takes_the_types_of_4_and_5_bits():
+    taken = {format.name for format in FORMATS if allows_int8("auto", format)}
+    assert taken == {format.name for format in FORMATS if re.search(r"(Q|FP)[45]", format.name)}
+
+
+@pytest.mark.parametrize(("precision", "kept"), [("auto", {"blk.0.ffn_down.weight"}), ("int8", set())])
+def test_auto_leaves_out_the_down_projections_of_the_first_eighth(precision, kept, open_sample, monkeypatch):
+    own, linears, usual = SAMPLES["llama"].tensors(), [], Linear.__init__
+    monkeypatch.setattr(
+        Linear, "__init__", lambda self, *args, **options: usual(self, *args, **options) or linears.append(self)
+    )
+    monkeypatch.setattr(precompile, "_product_texts", lambda kernels, shapes: [])
+    monkeypatch.setattr(precompile, "writers_digest", uuid.uuid4)  # so that its note misleads no other load
+    first = {name: packed(values) if values.ndim > 1 else values for name, values in own.items() if "blk.0." in name}
+    tensors = {name.replace("0", str(number)): values for number in range(8) for name, values in first.items()}
+    open_sample("llama", metadata={"llama.block_count": 8}, tensors=tensors, prompt_precision=precision)
+    assert {linear.names[0] for linear in linears if not linear._spec.allows_int8} == {"output.weight", *kept}
 
 
 @pytest.mark.parametrize(("precision", "is_rounded"), [("auto", False), ("int8", True)])

@@ -41,20 +41,23 @@ class LayerLoader(NamedTuple):
     prefix: str = ""
     """How the names of the layer's tensors begin."""
     prompt_precision: PromptPrecision = "float16"
+    is_early: bool = False
+    """Whether the layer is in the model's first eighth."""
 
     @property
     def memory(self) -> DeviceMemory:
         return self.kernels.backend.memory
 
     def layers(self) -> Iterator["LayerLoader"]:
-        return (self._replace(prefix=f"blk.{number}.") for number in range(self.config.num_layers))
+        count = self.config.num_layers
+        return (self._replace(prefix=f"blk.{number}.", is_early=number < count // 8) for number in range(count))
 
     def without_int8(self) -> "LayerLoader":
         """For matrices that keep to float16 in a prompt."""
         return self._replace(prompt_precision="float16")
 
     def without_auto_int8(self) -> "LayerLoader":
-        """For layers in which 8 bits have not been scored on a trained model."""
+        """For layers in which 8 bits do harm, or have not been scored on a trained model."""
         return self.without_int8() if self.prompt_precision == "auto" else self
 
     def has(self, name: str) -> bool:

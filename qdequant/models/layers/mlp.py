@@ -33,7 +33,7 @@ class MLP:
         # One product does it all wherever `linear` has the activation, and the file two matrices with no gate's bias.
         is_apart = activation in GATE_ACTIVATIONS and (activation not in ACTIVATIONS or loader.has(f"{gate}.bias"))
         self.down = Linear.load(
-            loader,
+            loader.without_auto_int8() if loader.is_early else loader,  # for their size, these err the most
             down,
             (*experts, config.hidden_size, None),
             "float32",

@@ -7,11 +7,12 @@ from qdequant.formats import BlockFormat, Format
 PromptPrecision = Literal["auto", "int8", "float16"]
 PROMPT_PRECISIONS: tuple[PromptPrecision, ...] = get_args(PromptPrecision)
 
-_MOST_AUTO_BITS = 6
-"""For each weight, with its share of the scales. Finer types err too little for the rounding to pass unnoticed."""
+_FEWEST_AUTO_BITS, _MOST_AUTO_BITS = 4, 6
+"""For each weight, with its share of the scales. Finer types err too little for the rounding to pass unnoticed, and a
+model in coarser ones magnifies it."""
 
 
 def allows_int8(precision: PromptPrecision, format: Format) -> bool:
     if precision == "float16" or not isinstance(format, BlockFormat):
         return False
-    return precision == "int8" or 8 * format.block_bytes <= _MOST_AUTO_BITS * format.block_values
+    return precision == "int8" or _FEWEST_AUTO_BITS <= 8 * format.block_bytes / format.block_values <= _MOST_AUTO_BITS
