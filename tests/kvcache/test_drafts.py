@@ -21,6 +21,9 @@ from tests.support import ON_GPU, relative_error, to_device, to_host
 HEADER, SECTION, _, ENTRY, _ = RECORDS
 
 
+writes_the_cache_itself = pytest.mark.skipif(ON_GPU, reason="NumPy reaches only the emulator's memory")
+
+
 class Tokens(Drafting):
     """A row is a number, which NumPy puts in the pages and the ring where the tables say. That allows long runs."""
 
@@ -58,7 +61,7 @@ class Tokens(Drafting):
         assert (ring[recent % len(ring)] == expected[recent]).all()
 
 
-@pytest.mark.emulator
+@writes_the_cache_itself
 @pytest.mark.parametrize(
     "options",
     [
@@ -75,7 +78,7 @@ def test_pages_and_rings_hold_the_accepted_rows(options):
     tokens.finish()
 
 
-@pytest.mark.emulator
+@writes_the_cache_itself
 def test_a_shared_page_is_copied_though_the_drafts_have_left_it():
     tokens = Tokens(cache := model_cache(), seed=0)
     tokens.step({(parent := tokens.new()): PAGE_SIZE - 3})
@@ -89,7 +92,7 @@ def test_a_shared_page_is_copied_though_the_drafts_have_left_it():
     tokens.finish()
 
 
-@pytest.mark.emulator
+@writes_the_cache_itself
 def test_a_window_has_room_for_two_steps_and_a_rollback_from_the_true_end():
     window = 3 * PAGE_SIZE - MAX_ROLLBACK - 8
     tokens = Tokens(cache := model_cache((None, window)), seed=0)
@@ -101,7 +104,7 @@ def test_a_window_has_room_for_two_steps_and_a_rollback_from_the_true_end():
         tokens.free(child)
 
 
-@pytest.mark.emulator
+@writes_the_cache_itself
 def test_a_fork_at_the_sure_length_has_a_whole_ring_after_two_accepted_steps():
     tokens = Tokens(model_cache(k_bits=4, recent=20), seed=0)
     tokens.step({(seq := tokens.new()): 50})
