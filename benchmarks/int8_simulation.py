@@ -12,6 +12,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from qdequant.sizes import ceil_div
+
 Floats = npt.NDArray[np.float32]
 Tokens = npt.NDArray[np.int64]
 Weights = dict[str, Floats]
@@ -112,7 +114,7 @@ def _filled_up(matrix: torch.Tensor) -> torch.Tensor:
 
 def smoothing_factors(x: torch.Tensor) -> torch.Tensor:
     """For each column, the root of how far it stands out among its 128 in a sample of the rows, or else 1."""
-    span = -(-len(x) // 2)  # a model's step may end in padding
+    span = ceil_div(len(x), 2)  # a model's step may end in padding
     sample = x[(2 * torch.arange(SAMPLED_ROWS) + 1) * span // (2 * SAMPLED_ROWS)]
     magnitudes = _filled_up(sample).abs().view(SAMPLED_ROWS, -1, ROTATION)
     shares = magnitudes / magnitudes.mean(2, keepdim=True)

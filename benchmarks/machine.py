@@ -1,7 +1,6 @@
 """What a run's figures depend on."""
 
 import contextlib
-import datetime
 import importlib.metadata
 import platform
 import re
@@ -19,7 +18,7 @@ _PACKAGES = ("cuda-bindings", "numpy", "gguf", "torch", "diffusers")
 
 def new_record(options: Options) -> Record:
     """Today's record, with no tables yet."""
-    return Record(datetime.datetime.now(datetime.UTC).date().isoformat(), hardware(), versions(options), [])
+    return Record.of_today(hardware(), versions(options))
 
 
 def hardware() -> dict[str, str]:

@@ -11,7 +11,6 @@ A policy is a list of settings, such as "bits=5 except=down@0:2,all@-1: last_row
 """
 
 import argparse
-import datetime
 import hashlib
 import importlib.metadata
 import math
@@ -152,8 +151,7 @@ def save(row: dict[str, Cell], caption: str, path: Path) -> None:
     rows = {tuple(found[key] for key in _KEY): found for found in (*earlier[0].rows, row)}
     versions = {"qdequant": qdequant.__version__}
     versions |= {package: importlib.metadata.version(package) for package in ("numpy", "gguf", "torch")}
-    today = datetime.datetime.now(datetime.UTC).date().isoformat()
-    Record(today, {"cpu": "a CPU"}, versions, [Table("accuracy", caption, list(rows.values()))]).save(path)
+    Record.of_today({"cpu": "a CPU"}, versions, Table("accuracy", caption, list(rows.values()))).save(path)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,5 +1,6 @@
 """One run of a suite, as it is kept in JSON."""
 
+import datetime
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,10 @@ class Record:
     hardware: dict[str, str]
     versions: dict[str, str]
     tables: list[Table]
+
+    @classmethod
+    def of_today(cls, hardware: dict[str, str], versions: dict[str, str], *tables: Table) -> "Record":
+        return cls(datetime.datetime.now(datetime.UTC).date().isoformat(), hardware, versions, list(tables))
 
     @classmethod
     def load(cls, path: Path) -> "Record":

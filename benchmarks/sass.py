@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import datetime
 import re
 import subprocess
 import tempfile
@@ -76,10 +75,8 @@ def main() -> None:
     print(table.markdown())
     if arguments.json:
         ptxas = re.findall(r"V([\d.]+)", _output_of("ptxas", "--version"))[0]
-        today = datetime.datetime.now(datetime.UTC).date().isoformat()
-        Record(today, {"cpu": "a CPU"}, {"qdequant": qdequant.__version__, "ptxas": ptxas}, [table]).save(
-            arguments.json
-        )
+        versions = {"qdequant": qdequant.__version__, "ptxas": ptxas}
+        Record.of_today({"cpu": "a CPU"}, versions, table).save(arguments.json)
 
 
 if __name__ == "__main__":

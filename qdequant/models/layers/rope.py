@@ -5,14 +5,18 @@ from qdequant.kvcache.rope import RopeLayout, RopeWeights, Temperature
 from qdequant.models.checkpoint.rope import RopeConfig
 from qdequant.models.layers.context import LayerLoader
 
-_DIVISORS, _CONSTANT = "rope_freqs.weight", Temperature()
+_DIVISORS, _NO_TEMPERATURE = "rope_freqs.weight", Temperature()
 
 
 class Rope:
     """Turns each channel of a head's first half with one of its second, or with its neighbour if `is_interleaved`."""
 
     def __init__(
-        self, loader: LayerLoader, rope: RopeConfig, is_interleaved: bool = False, temperature: Temperature = _CONSTANT
+        self,
+        loader: LayerLoader,
+        rope: RopeConfig,
+        is_interleaved: bool = False,
+        temperature: Temperature = _NO_TEMPERATURE,
     ) -> None:
         divisors = loader.weights.values(_DIVISORS, (rope.channels // 2,)) if _DIVISORS in loader.weights else None
         self._frequencies = loader.weights.keep(rope.frequencies(divisors))

@@ -106,7 +106,7 @@ def _plan_part(call: LinearCall, first_row: int, rows: int, gpu: Properties) -> 
 
 
 def _picks_dtype(problem: Problem, tokens: int, gpu: Properties) -> str:
-    """Where so many tokens may take 8 bits, they save half the traffic by a rounding that errs far less."""
+    """With tokens enough for 8 bits, the picks' results are bfloat16, which halves their traffic and errs far less."""
     is_whole = problem.is_out_aligned and problem.layout.shape[-2] * FLOAT_BYTES["bfloat16"] % combine.THREAD_BYTES == 0
     return "bfloat16" if is_whole and tokens >= int8_plan.fewest_rows(gpu) else "float32"
 
