@@ -7,14 +7,25 @@ from gguf import TokenType
 
 from qdequant.models.text import Text
 from qdequant.models.text.reply_parser import ReplyFormat, ReplyParser
-from qdequant.models.text.syntax import CALL_SYNTAXES, REASONING_SYNTAXES
+from qdequant.models.text.syntax import CALL_SYNTAXES, REASONING_SYNTAXES, TIGHT_THINK_TAGS
 from qdequant.models.text.tools import read_tools
 from tests.models.vocabularies import LLAMA_CPP_MODELS, byte_level, with_tokens
 
-SYNTAXES = dict(zip(["json", "xml", "llama", "mistral", "gpt-oss"], CALL_SYNTAXES, strict=True))
-_CHANNELS, _BRACKETS, _TAGS = REASONING_SYNTAXES
-REASONING = {"json": _TAGS, "xml": _TAGS, "llama": None, "mistral": _BRACKETS, "gpt-oss": _CHANNELS}
+_CHANNELS, _THOUGHT, _BRACKETS, _TAGS = REASONING_SYNTAXES
+REASONING = {"json": _TAGS, "xml": _TAGS, "llama": None, "mistral": _BRACKETS, "gpt-oss": _CHANNELS, "gemma": _THOUGHT}
+REASONING |= {"glm": TIGHT_THINK_TAGS, "kimi": TIGHT_THINK_TAGS, "r1": _TAGS, "v3.1": TIGHT_THINK_TAGS}
+SYNTAXES = dict(zip(REASONING, CALL_SYNTAXES, strict=True))
 
+
+def wide(text):
+    """A text with DeepSeek's spelling of its markers."""
+    return text.replace("|", "\N{FULLWIDTH VERTICAL LINE}").replace("~", "▁")
+
+
+_DEEPSEEK = wide(
+    "<|User|> <|Assistant|> <|tool~calls~begin|> <|tool~calls~end|> <|tool~call~begin|> <|tool~call~end|> <|tool~sep|>"
+    " <|end~of~sentence|>"
+).split()
 _CHATML = ["<|im_start|>", "<|im_end|>"]
 _CONTROLS = {
     "json": _CHATML,
@@ -22,8 +33,22 @@ _CONTROLS = {
     "llama": ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|python_tag|>"],
     "mistral": ["[INST]", "[/INST]", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[TOOL_RESULTS]", "[THINK]", "[/THINK]"],
     "gpt-oss": ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|call|>", "<|return|>"],
+    "gemma": ["<|turn>", "<turn|>", "<|think|>"],
+    "glm": ["[gMASK]", "<|assistant|>", "<|observation|>"],
+    "kimi": [
+        *("<|im_middle|>", "<|im_end|>", "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+        *("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
+    ],
+    "r1": _DEEPSEEK,
+    "v3.1": _DEEPSEEK,
 }
 _QWEN_TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+_USER_DEFINED = {
+    "json": _QWEN_TAGS,
+    "xml": _QWEN_TAGS,
+    "gemma": ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", '<|"|>'],
+    "glm": [*_QWEN_TAGS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
+}
 
 REAL_TEMPLATES = {
     "Qwen-Qwen2.5-7B-Instruct": "json",
@@ -38,6 +63,13 @@ REAL_TEMPLATES = {
     "unsloth-mistral-Devstral-Small-2507": "mistral",
     "mistralai-Ministral-3-14B-Reasoning-2512": "mistral",
     "openai-gpt-oss-120b": "gpt-oss",
+    "google-gemma-4-31B-it": "gemma",
+    "GLM-4.7-Flash": "glm",
+    "Kimi-K2-Instruct": "kimi",
+    "Kimi-K2-Thinking": "kimi",
+    "moonshotai-Kimi-K2": "kimi",
+    "llama-cpp-deepseek-r1": "r1",
+    "deepseek-ai-DeepSeek-V3.1": "v3.1",
 }
 
 
@@ -59,7 +91,7 @@ TOOLS = [
 @functools.cache
 def family_vocabulary(family):
     metadata = byte_level("qwen2", ["<s>", "</s>", *_CONTROLS[family]])
-    return with_tokens(metadata, _QWEN_TAGS, TokenType.USER_DEFINED) if _CONTROLS[family] is _CHATML else metadata
+    return with_tokens(metadata, _USER_DEFINED[family], TokenType.USER_DEFINED) if family in _USER_DEFINED else metadata
 
 
 def real_source(name):

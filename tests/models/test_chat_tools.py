@@ -20,6 +20,7 @@ from tests.models.families import (
     tool,
     typed,
 )
+from tests.models.family_templates import TEMPLATES
 from tests.models.test_text_chat import ONE_SYSTEM, assistant, by_transformers, system, user
 from tests.models.vocabularies import needs_llama_cpp
 
@@ -205,11 +206,15 @@ def test_a_chat_can_be_made_to_alternate():
 
 OSLO = call("call00001", "tide", port="Oslo", days=2)
 LOOP = [user("Tide?"), calling(OSLO), result("call00001", "low"), assistant("It is low."), user("Thanks")]
+FOR_LLAMA_CPP = ("Kimi-K2-Instruct", "Kimi-K2-Thinking", "llama-cpp-deepseek-r1")
+"""transformers cannot render these."""
+GET_MORE = ("moonshotai-Kimi-K2", "deepseek-ai-DeepSeek-V3.1")
+"""These get other ids, or the tools in a message."""
 ENDS = ("<|im_end|>", "<|eot_id|>", "</s>", "<|call|>")
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("name", REAL_TEMPLATES)
+@pytest.mark.parametrize("name", [name for name in REAL_TEMPLATES if name not in FOR_LLAMA_CPP + GET_MORE])
 @pytest.mark.parametrize("length", [1, 3, 5])
 def test_a_loop_gives_what_transformers_makes(name, length):
     text, as_sent = real_text(name), json.loads(json.dumps(LOOP))
@@ -230,7 +235,8 @@ def test_two_calls_with_any_ids_lose_nothing(name):
     assert prompt.index("Be brief") < prompt.index("Oslo") < prompt.index("Bergen") < prompt.index("flood")
     assert prompt.index("Oslo") < prompt.index("ebb") < prompt.index("flood") < prompt.index("In metres")
     prompt = text.decode(text.chat_prompt(messages[:-1]))
-    assert prompt.count("Musing.") == any(part in name for part in ("Qwen3-0", "Qwen3.5", "Reasoning", "gpt-oss"))
+    keepers = "Qwen3-0", "Qwen3.5", "Reasoning", "gpt-oss", "gemma", "GLM", "Thinking"
+    assert prompt.count("Musing.") == any(part in name for part in keepers)
 
 
 TEXTS = st.lists(st.sampled_from(["a", "é", " ", "\n", '"', "\\", "}", "7", "null", "</tool_call>", "[ARGS]"])).map(
@@ -247,7 +253,7 @@ CALLS = st.one_of(
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("name", REAL_TEMPLATES)
+@pytest.mark.parametrize("name", [name for name, family in REAL_TEMPLATES.items() if family not in TEMPLATES])
 @settings(max_examples=25)
 @given(st.lists(CALLS, min_size=1, max_size=3))
 def test_what_a_template_writes_is_parsed_back(name, calls):
@@ -268,7 +274,7 @@ def test_what_a_template_writes_is_parsed_back(name, calls):
 @pytest.mark.parametrize(
     "name",
     [
-        *("GLM-4.6", "ByteDance-Seed-OSS", "unsloth-Apriel-1.5", "meetkai-functionary-medium-v3.1"),
+        *("ByteDance-Seed-OSS", "unsloth-Apriel-1.5", "meetkai-functionary-medium-v3.1"),
         *("fireworks-ai-llama-3-firefunction-v2", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "google-gemma-2-2b-it"),
     ],
 )

@@ -11,7 +11,19 @@ import pytest
 from qdequant.models.text import Text
 from qdequant.models.text.reply_grammar import reply_grammar
 from tests.models.families import SYNTAXES, family_vocabulary, format_of, named_arguments, parse, tool
-from tests.models.test_reply_parser import ANALYSIS, FINAL, NEXT, ONE_CALL, in_json, in_xml
+from tests.models.test_reply_parser import (
+    ANALYSIS,
+    FINAL,
+    NEXT,
+    ONE_CALL,
+    OSLO,
+    SECTIONS,
+    in_gemma,
+    in_glm,
+    in_json,
+    in_section,
+    in_xml,
+)
 
 END = 1
 SHORT = {"type": "string", "maxLength": 4}
@@ -42,7 +54,13 @@ REASONING = {
     "mistral": "[THINK]Hm {[/THINK]",
     "gpt-oss": f"{ANALYSIS}Hm {{{NEXT}",
 }
-REASONING |= {"xml": REASONING["json"], "llama": ""}
+REASONING |= {
+    "xml": REASONING["json"],
+    "llama": "",
+    "r1": REASONING["json"],
+    "gemma": "<|channel>thought\nHm {<channel|>",
+}
+REASONING |= dict.fromkeys(["glm", "kimi", "v3.1"], "<think>Hm {</think>")
 
 
 @functools.cache
@@ -61,7 +79,7 @@ def allowed(mask):
 
 def accepts(family, grammar, reply):
     constraint, last = grammar.constraint({END}), []
-    for token in [*text_and_grammars(family)[0].encode(reply), END]:
+    for token in [*(text_and_grammars(family)[0].encode(reply) if isinstance(reply, str) else reply), END]:
         if token not in allowed(constraint.mask_after(last)):
             return False
         last = [token]
@@ -128,11 +146,13 @@ def test_a_required_call_comes_with_reasoning_or_without_and_never_as_text(famil
         assert not accepts(family, grammar, wrong), wrong
 
 
-@pytest.mark.parametrize(("family", "separator"), [("json", "\n"), ("xml", "\n"), ("mistral", "")])
+@pytest.mark.parametrize("family", ["json", "xml", "mistral", "gemma", "glm", *SECTIONS])
 @pytest.mark.parametrize("has_one_call", [False, True])
-def test_several_calls(family, separator, has_one_call):
+def test_several_calls(family, has_one_call):
     grammar = compiled(family, format_of(family, TOOLS, needs_call=True, has_one_call=has_one_call))
-    assert accepts(family, grammar, separator.join([ONE_CALL[family]] * 2)) != has_one_call
+    separator = "\n" * (family in ("json", "xml"))
+    calls = in_section(family, OSLO, OSLO) if family in SECTIONS else separator.join([ONE_CALL[family]] * 2)
+    assert accepts(family, grammar, calls) != has_one_call
 
 
 @pytest.mark.parametrize("family", SYNTAXES)
@@ -143,6 +163,16 @@ def test_a_strict_tool_rules_its_calls_and_leaves_the_answer_free(family):
     assert not accepts(family, grammar, call.replace("Oslo", "oslo"))
     assert accepts(family, grammar, call.replace("tide", "tide_table"))  # which is not strict
     assert compiled(family, format_of(family, TOOLS)) is None
+
+
+@pytest.mark.parametrize("family", SECTIONS)
+def test_a_strict_tool_rules_a_call_that_is_spelled_out_without_its_opening(family):
+    grammar, text = compiled(family, format_of(family, STRICT)), text_and_grammars(family)[0]
+    for port in "Oslo", "oslo":
+        reply = in_section(family, ("tide", {"port": port})).removeprefix(SYNTAXES[family].opening)
+        marker, bracket, rest = reply.removesuffix(SYNTAXES[family].closing).partition(">")
+        tokens = text.encode(marker + bracket, parse_special=False) + text.encode(rest)
+        assert accepts(family, grammar, tokens) == (port == "Oslo")
 
 
 def test_a_form_that_the_grammar_takes_for_text_is_no_call_of_a_strict_tool():
@@ -167,7 +197,7 @@ def test_a_grammar_goes_on_where_the_prompt_left_the_reply(place, right, wrong):
     assert not accepts("json", grammar, wrong)
 
 
-@pytest.mark.parametrize(("family", "written"), [("json", in_json), ("xml", in_xml)])
+@pytest.mark.parametrize(("family", "written"), [("json", in_json), ("xml", in_xml), ("glm", in_glm)])
 def test_a_free_string_may_hold_anything(family, written):
     tools = [tool("write", {"text": {"type": ["string", "null"]}, "count": {"type": "integer"}}, ["text", "more"])]
     grammar = compiled(family, format_of(family, tools, needs_call=True))
@@ -177,9 +207,44 @@ def test_a_free_string_may_hold_anything(family, written):
     assert not accepts(family, grammar, written("write", {"text": "a"}))
 
 
-def with_one_element(schema):
-    reply_format = format_of("xml", [tool("f", {"x": schema}, ["x"])], needs_call=True)
-    return reply_format, compiled("xml", reply_format)
+def with_one_element(schema, family="xml"):
+    reply_format = format_of(family, [tool("f", {"x": schema}, ["x"])], needs_call=True, has_one_call=True)
+    return reply_format, compiled(family, reply_format)
+
+
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+TREE = {"type": "object", "properties": {"next": {"$ref": "#/properties/x"}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        ({}, ['`a"\n`', "-1.5", "null", "[true,{a b:[`c`],d:{}}]"], ["a", "[1,]", "{:1}"]),
+        (SHORT | {"minLength": 1}, ["`a`", "`abcd`"], ["``", "`abcde`", '"a"']),
+        ({"type": "string", "enum": ["a", "ab", 1, '<|"|>']}, ["`a`", "`ab`"], ["1", "`b`"]),
+        ({"enum": [1, 10, None, [2]]}, ["1", "10", "null", "[2]"], ["2"]),
+        ({"type": "array", "items": DIGIT, "minItems": 2, "maxItems": 3}, ["[1,2]", "[1,2,3]"], ["[1]", "[1,2,3,4]"]),
+        ({"type": "array", "items": SHORT, "maxItems": 1}, ["[]", "[`a`]"], ["[`a`,`b`]", "[1]"]),
+        (
+            {"type": "object", "properties": {"C": DIGIT, "b": DIGIT, "a": DIGIT, "d": False}, "required": ["b"]},
+            ["{b:1}", "{a:1,b:2}", "{b:1,C:2}"],
+            ["{}", "{a:1}", "{a:1,C:1}", "{,b:1}", "{b:1,}", "{b:1,d:1}", "{b:10}"],
+        ),
+        ({"type": "object", "properties": {"a:b": DIGIT, "c": DIGIT}}, ["{}", "{`a:b`:1,c:2}", "{c:2}"], ["{a:b:1}"]),
+        ({"type": "object", "additionalProperties": DIGIT}, ["{}", "{a:1,b:2}"], ["{a:`b`}"]),
+        (TREE, ["{next:{next:{}}}"], ["{next:1}"]),
+        ({"anyOf": [SHORT, DIGIT, {"type": "null"}]}, ["`a`", "1", "null"], ["true", "10"]),
+        ({"anyOf": [DIGIT, {"type": "number", "minimum": 20}]}, ["1", "20.5"], ["10"]),
+        ({"type": "string", "format": "date"}, ['"2024-02-29"'], ['"today"', "`today`"]),
+        ({"allOf": [SHORT, {"minLength": 2}]}, ['"ab"'], ['"a"', "`a`"]),
+    ],
+)
+def test_gemmas_values_fit_their_schema_in_its_notation_or_else_as_json(schema, right, wrong):
+    reply_format, grammar = with_one_element(schema, "gemma")
+    assert [value for value in right + wrong if accepts("gemma", grammar, in_gemma("f", f"x:{value}"))] == right
+    for value in right:
+        ((_, arguments),) = named_arguments(parse(reply_format, in_gemma("f", f"x:{value}"))[2])
+        jsonschema.validate(arguments, reply_format.tools["f"]["function"]["parameters"])
 
 
 @pytest.mark.parametrize("text", ["", "a</parameter>\n<parameter=y>\nb", "a\n</parameter></function>"])
@@ -206,6 +271,11 @@ def test_an_element_may_have_a_large_greatest_length(most):
         ("xml", {"dependentRequired": {"a": ["b"]}}, "the tool 'f' .*dependentRequired"),
         ("xml", REPEATED, "the tool 'f' must have at most 1,048,576 characters written out"),
         ("xml", {"anyOf": [{"required": ["a"]}]}, "the tool 'f' must be one object"),
+        ("gemma", {"properties": {"a": {"type": "array", "uniqueItems": True}}}, "the tool 'f' .*uniqueItems"),
+        ("gemma", {"properties": {"a": {"$ref": "#/nowhere"}}}, "the tool 'f' cannot be used"),
+        ("gemma", {"properties": {"a": {"enum": "b"}}}, "the tool 'f' cannot be used"),
+        ("gemma", {"properties": {"a": {"type": "text"}}}, "the tool 'f' cannot be used"),
+        ("gemma", {"properties": {"a": False}, "required": ["a"]}, "the tool 'f' cannot be used"),
         ("xml", {"properties": {"a": {"pattern": "\\"}}}, "a pattern in the parameters of the tool 'f'"),
     ],
 )

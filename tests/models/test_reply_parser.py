@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qdequant.models.text.reply_parser import ReplyParser
-from tests.models.families import SYNTAXES, format_of, named_arguments, parse, tool
+from tests.models.families import SYNTAXES, format_of, named_arguments, parse, tool, wide
 
 OSLO, TABLE = ("tide", {"port": "Oslo"}), ("tide_table", {})
 ANALYSIS, FINAL, NEXT = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>", "<|end|><|start|>assistant"
@@ -23,12 +23,37 @@ def in_xml(name, arguments):
     return f"<tool_call>\n<function={name}>\n{elements}</function>\n</tool_call>"
 
 
+def in_glm(name, arguments):
+    elements = "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in arguments.items())
+    return f"<tool_call>{name}{elements}</tool_call>"
+
+
+def in_gemma(name, members):
+    """A backtick stands for the token that quotes a string."""
+    return f"<|tool_call>call:{name}{{{members}}}<tool_call|>".replace("`", '<|"|>')
+
+
+def in_section(family, *calls):
+    call, separator = {
+        "kimi": ("<|tool_call_begin|>functions.{}:12<|tool_call_argument_begin|>{}<|tool_call_end|>", ""),
+        "r1": (wide("<|tool~call~begin|>function<|tool~sep|>{}\n```json\n{}\n```<|tool~call~end|>"), "\n"),
+        "v3.1": (wide("<|tool~call~begin|>{}<|tool~sep|>{}<|tool~call~end|>"), ""),
+    }[family]
+    written = separator.join(call.format(name, json.dumps(arguments)) for name, arguments in calls)
+    return SYNTAXES[family].opening + written + SYNTAXES[family].closing
+
+
+SECTIONS = ("kimi", "r1", "v3.1")
+THOUGHT = "<|channel>thought\nHm\n<channel|>"
 ONE_CALL = {
     "json": in_json(*OSLO),
     "xml": in_xml(*OSLO),
     "llama": '{"name": "tide", "parameters": {"port": "Oslo"}}',
     "mistral": '[TOOL_CALLS]tide[ARGS]{"port": "Oslo"}',
     "gpt-oss": '<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{"port": "Oslo"}',
+    "gemma": in_gemma("tide", "port:`Oslo`"),
+    "glm": in_glm(*OSLO),
+    **{family: in_section(family, OSLO) for family in SECTIONS},
 }
 
 REPLIES = [
@@ -95,6 +120,26 @@ REPLIES = [
     ),
     ("gpt-oss", "<|channel|>analysis to=functions.tide_table code<|message|>{}<|call|>", "", "", [TABLE]),
     ("gpt-oss", "<|channel|>commentary to=functions.tide_table<|message|>{}", "", "", [TABLE]),
+    ("gemma", f"{THOUGHT}Look.{ONE_CALL['gemma']}{in_gemma('tide_table', '')}", "Hm", "Look.", [OSLO, TABLE]),
+    ("gemma", f"<|channel>thought\nHm{ONE_CALL['gemma']}", "Hm", "", [OSLO]),
+    ("gemma", f"{THOUGHT}Yes{THOUGHT}<channel|>", "Hm\nHm", "Yes", []),
+    ("gemma", "<|tool_call> call: tide { port : Q }\n<tool_call|>".replace("Q", '"Oslo"'), "", "", [OSLO]),
+    ("glm", f"<think>Hm</think>Look.{in_glm(*OSLO)}{in_glm(*TABLE)}", "Hm", "Look.", [OSLO, TABLE]),
+    ("glm", in_glm(*OSLO).replace("<arg", "\n<arg").replace("</tool", "\n</tool"), "", "", [OSLO]),
+    (
+        "glm",
+        in_glm("tide", {"port": "\n7</arg_value>\n", "days": 7}),
+        "",
+        "",
+        [("tide", {"port": "\n7</arg_value>\n", "days": 7})],
+    ),
+    *(
+        (own, f"<think>Hm</think>Look.{in_section(own, OSLO, TABLE, OSLO)}", "Hm", "Look.", [OSLO, TABLE, OSLO])
+        for own in SECTIONS
+    ),
+    *((own, ONE_CALL[own].removesuffix(SYNTAXES[own].closing), "", "", [OSLO]) for own in SECTIONS),
+    ("kimi", f"<think>Hm{in_section('kimi', OSLO, TABLE)}", "Hm", "", [OSLO, TABLE]),
+    ("kimi", ONE_CALL["kimi"].replace("|>", "|> ").replace("functions.", ""), "", "", [OSLO]),
 ]
 
 NO_CALLS = [
@@ -119,6 +164,15 @@ NO_CALLS = [
     ("gpt-oss", "<|channel|>commentary to=functions.tides <|constrain|>json<|message|>{}"),
     ("gpt-oss", "<|channel|>commentary to=functions.tides<|message|>{}"),
     ("gpt-oss", "<|channel|>analysis to=python code<|message|>print(1)"),
+    *(
+        ("gemma", in_gemma("tide", members))
+        for members in ("a:b", "a:1 2", "a:[1}", "a", ":1", "a:1,", "a:NaN", "a:`b")
+    ),
+    ("gemma", in_gemma("tide", "a:" + "[" * 3000 + "]" * 2999)),
+    ("gemma", in_gemma("tides", "")),
+    ("glm", in_glm("tides", {})),
+    ("glm", "<tool_call>tide<arg_key>port</arg_key>Oslo</arg_value></tool_call>"),
+    *((family, in_section(family, ("unknown", {}))) for family in SECTIONS),
 ]
 
 
@@ -141,7 +195,7 @@ def test_what_does_not_parse_is_text(family, reply):
 
 @pytest.mark.parametrize("family", SYNTAXES)
 def test_a_call_is_text_if_it_is_cut_off_anywhere_or_there_are_no_tools(family):
-    for end in range(len(reply := ONE_CALL[family])):
+    for end in range(len(reply := ONE_CALL[family].removesuffix(SYNTAXES[family].closing))):
         assert parsed(format_of(family), reply[:end]) == ("", reply[:end], [])
     assert parsed(format_of(family, tools=None), reply) == ("", reply, [])
 
@@ -207,11 +261,28 @@ def test_an_element_is_typed_by_its_schema(schema, text, value):
 
 
 @pytest.mark.parametrize("value", ["1e999", "0.10000000000000000001", "9" * 5000, r'["\ud800"]'], ids=range(4))
-@pytest.mark.parametrize("family", ["json", "xml", "mistral"])
+@pytest.mark.parametrize("family", ["json", "xml", "mistral", "gemma", "glm"])
 def test_a_value_is_given_as_it_was_written(family, value):
-    reply = ONE_CALL[family].replace("port", "days").replace('"Oslo"', "Oslo").replace("Oslo", value)
+    reply = (
+        ONE_CALL[family].replace("port", "days").replace('<|"|>', "").replace('"Oslo"', "Oslo").replace("Oslo", value)
+    )
     (call,) = parse(format_of(family), [reply])[2]
     assert call["function"]["arguments"] == f'{{"days": {value}}}'
+
+
+@pytest.mark.parametrize(
+    ("members", "arguments"),
+    [
+        ('a:`{"b":\\n,\n<tool_call|>`,c:``', {"a": '{"b":\\n,\n<tool_call|>', "c": ""}),
+        (
+            "a:[1,-2.5e3,true,None,null,[],{b:[`c`]}],d e:{}",
+            {"a": [1, -2500, True, None, None, [], {"b": ["c"]}], "d e": {}},
+        ),
+        ("`a:b`:1,\"c,\":2,'d':3,true:4", {"a:b": 1, "c,": 2, "d": 3, "true": 4}),
+    ],
+)
+def test_gemmas_arguments_become_json(members, arguments):
+    assert parsed(format_of("gemma"), in_gemma("tide", members)) == ("", "", [("tide", arguments)])
 
 
 def test_text_is_given_as_soon_as_it_cannot_be_a_marker():

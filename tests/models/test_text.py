@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import qdequant
 from qdequant.models.text import Text, stop_tokens
 from qdequant.models.text.pre_tokenizers import PRE_TOKENIZERS
 from tests.models import samples
+from tests.models.families import wide
 from tests.models.vocabularies import (
     LLAMA_CPP_MODELS,
     SPELLING,
@@ -60,9 +62,10 @@ def test_llama_cpps_ids_decode_to_their_text(name):
         ("tekken-num3", ["a", "1", "234", "567", " ", "12"]),
         ("minicpm5", ["a", "  ", "123", "4"]),
         ("ufakzeka", ["Ankara", "'dan", " ", "1", "2"]),
+        ("kimi-k2", ["中文", "It's", " ", "日本", "の", " ", "123", "4", "/\n", "/get", "URL", " किताब"]),
     ],
 )
-def test_pre_tokenizers_newer_than_the_recording_cut_as_llama_cpp_does(name, words):
+def test_pre_tokenizers_that_the_recording_lacks_cut_as_their_models_do(name, words):
     steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in PRE_TOKENIZERS[name].patterns]
     cut = pre_tokenizers.Sequence(steps).pre_tokenize_str("".join(words))
     assert [word for word, _ in cut] == words
@@ -73,17 +76,18 @@ def test_pre_tokenizers_newer_than_the_recording_cut_as_llama_cpp_does(name, wor
     "name",
     [
         *("deepseek-coder", "deepseek-llm", "falcon", "gpt-2", "llama-bpe", "llama-spm", "mpt", "phi-3", "qwen2"),
-        *("refact", "starcoder", "command-r", "qwen35"),
+        *("refact", "starcoder", "command-r", "qwen35", "gemma-4"),
     ],
 )
 def test_real_vocabularies_give_their_expected_ids(name):
     path = LLAMA_CPP_MODELS / f"ggml-vocab-{name}.gguf"
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    divider = "\n__ggml_vocab_test__\n"
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(divider).split(divider)
     expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
     with qdequant.open(path) as file:
         metadata = {**file.metadata, "tokenizer.ggml.add_bos_token": False, "general.architecture": "llama"}
-    assert list(map(Text(metadata).encode, texts)) == expected
-    if name not in ("command-r", "qwen35"):  # the last has Qwen2's tokens
+    assert list(map(functools.partial(Text(metadata).encode, add_special=False), texts)) == expected
+    if name not in ("command-r", "qwen35", "gemma-4"):  # qwen35's file has Qwen2's tokens
         assert list(map(Text(metadata | {"tokenizer.ggml.pre": "default"}).encode, texts)) == expected
 
 
@@ -100,7 +104,9 @@ def test_an_unknown_vocabulary_without_a_pre_tokenizer_is_cut_as_llama_cpp_does(
     [
         ("qwen2", "qwen3moe", []),
         ("qwen35", "qwen35", []),
+        ("qwen35", "qwen4exp", []),
         ("gpt-4o", "gptoss", []),
+        ("deepseek-v3", "deepseek2", [wide("<|place~holder~no~0|>")]),
         ("llama-bpe", "llama", ["<|start_header_id|>"]),
         ("tekken", "llama", [{20000: "Ġtract", 30000: "_ids"}.get(token, f"#{token}") for token in range(30001)]),
     ],
@@ -118,6 +124,40 @@ def test_gemma_gets_no_leading_space_where_ollama_leaves_out_the_key():
     assert Text(metadata).encode(TEXTS["chat"]) == recorded("gemma")["chat"]
 
 
+def gemma4():
+    """Its scores are all equal, and no merge makes `abc`, `ca` or three line breaks."""
+    merges = ["b c", "a b", "▁ a", "▁ ▁", "\n \n", "c \n", "< e", "<e os", "o s", "<eos >", "b c"]
+    words = [*"▁abc<eos>\n", *(merge.replace(" ", "") for merge in merges), "abc", "ca", "\n\n\n", "</s>"]
+    kinds = dict.fromkeys(words, TokenType.NORMAL) | {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
+    kinds |= dict.fromkeys(["<bos>", "<eos>", "<|turn>", "<turn|>"], TokenType.CONTROL)
+    kinds |= dict.fromkeys(["<|tool_response>", "<tool_response|>"], TokenType.USER_DEFINED)
+    keys = {"model": "gemma4", "tokens": list(kinds), "token_type": list(map(int, kinds.values())), "merges": merges}
+    keys |= {"bos_token_id": list(kinds).index("<bos>"), "add_bos_token": False}
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        ["a", "bc"],
+        ["c", "a", "▁", "ab", "▁▁"],
+        ["c", "\n\n\n", "a", "\n\n", "\n\n", "\n"],
+        ["<0xC3>", "<0xA9>", "<turn|>", "a"],
+    ],
+    ids=["by rank", "only listed pairs", "line breaks", "bytes and specials"],
+)
+def test_gemma_4_merges_by_its_list_and_always_has_its_start_token(pieces):
+    text, tokens = Text(metadata := gemma4()), metadata["tokenizer.ggml.tokens"]
+    written = "".join(pieces).replace("▁", " ").replace("<0xC3><0xA9>", "é")
+    assert [tokens[token] for token in text.encode(written)] == ["<bos>", *pieces]
+    assert text.decode(text.encode(written)) == "".join(map(text.detokenizer().add, text.encode(written))) == written
+
+
+def test_gemma_4s_text_does_not_merge_into_a_control_token():
+    ids = Text(metadata := gemma4()).encode("<eos>", add_special=False, parse_special=False)
+    assert [metadata["tokenizer.ggml.tokens"][token] for token in ids] == ["<eos", ">"]
+
+
 def stops(metadata):
     return {metadata["tokenizer.ggml.tokens"][token] for token in stop_tokens(metadata)}
 
@@ -130,6 +170,12 @@ def test_htmls_closing_tag_stops_only_a_model_that_uses_it_as_its_end(name, kind
     assert "</s>" in stops(metadata | {"tokenizer.ggml.eos_token_id": 1})
     assert "</s>" in stops(metadata | {"tokenizer.chat_template": "{{ messages[0].content }}</s>"})
     assert "</s>" in stops(changed(name, eos_token_id=3))
+
+
+def test_gemma_4_and_glm_stop_where_the_next_turn_or_a_tools_result_begins():
+    assert stops(gemma4()) == {"<eos>", "<turn|>", "<|tool_response>"}
+    other = with_tokens(vocabulary("qwen2"), ["<|user|>", "<|observation|>"], TokenType.CONTROL)
+    assert stops(with_tokens(other, ["[gMASK]"], TokenType.CONTROL)) - stops(other) == {"<|user|>", "<|observation|>"}
 
 
 def test_ordinary_tokens_that_are_spelled_like_ends_are_words():

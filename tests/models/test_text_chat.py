@@ -157,6 +157,8 @@ def test_only_the_answer_of_a_reply_in_channels_goes_back(reply, answer):
         ("{% generation %}a{% endgeneration %}", "a"),
         ("  {% if true %}\na{% endif %}", "a"),
         ("{% for tool in tools %}{{ tool }}{% endfor %}a", "a"),
+        ("{% set queue = ['a'] %}{% set _ = queue.append('b') %}{{ queue.pop(0) }}{{ queue | join }}", "ab"),
+        ("{{ messages | map(attribute='role') | tojson }}", '["user"]'),
         ("{{ '=' * 3 }}{{ 2 ** 3 }}", "===8"),
         ("{{ strftime_now('%Z') }}", time.strftime("%Z")),
     ],
@@ -174,7 +176,7 @@ def test_what_real_templates_use(source, expected):
         ("{# nothing #}", r"would drop the content of messages\[0\]"),
         ("{% macro a() %}{{ a() }}{% endmacro %}{{ a() }}", "failed on these messages: RecursionError"),
         ("{{ messages.__class__.__name__ }}", "unsafe: access to attribute '__class__'"),
-        ("{{ messages.pop() }}", "unsafe: access to attribute 'pop'"),
+        ("{{ messages.clear() }}", "unsafe: access to attribute 'clear'"),
     ],
 )
 def test_a_bad_template_is_named(source, cause):

@@ -9,7 +9,7 @@ from typing import NoReturn
 from qdequant.models.text.tools import TYPE_NAMES
 
 _SEPARATORS = re.compile(r"[\s,:]*")
-_PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
+PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
 """Templates print a parameter as Python does, so models have learnt to."""
 
 
@@ -39,7 +39,7 @@ def json_items(text: str) -> Iterator[str]:
 
 def typed_json(text: str, types: frozenset[str]) -> str:
     """The JSON of a parameter that is written as bare text, and may have those types. By default it is a string."""
-    value = _PYTHON_SPELLINGS.get(text.strip(), text.strip())
+    value = PYTHON_SPELLINGS.get(text.strip(), text.strip())
     if (found := json_type(value)) and ("string" not in types or found in types - {"string"}):
         return value
     if "string" not in types and value.startswith(("[", "{")) and (converted := _from_python(value)):

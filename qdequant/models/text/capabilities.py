@@ -6,13 +6,15 @@ form is tried once on a small chat.
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
+from qdequant.models.text.escaping import disguised
 from qdequant.models.text.messages import REASONING_KEYS, Message, function_of, text_of, with_function
 from qdequant.models.text.reply_parser import ReplyFormat, ReplyParser
-from qdequant.models.text.syntax import CALL_SYNTAXES, CallSyntax
+from qdequant.models.text.syntax import CALL_SYNTAXES, THINK_TAGS, TIGHT_THINK_TAGS, CallSyntax, ReasoningSyntax
 from qdequant.models.text.template import MessagesError, Renderer
-from qdequant.models.text.tool_turns import arrange_tool_turns, join_interjections, with_short_ids
+from qdequant.models.text.tool_turns import arrange_tool_turns, join_interjections, with_named_ids, with_short_ids
 from qdequant.models.text.tools import Tool
 
 # Digits pass through any filter unchanged.
@@ -23,6 +25,8 @@ _PARAMETERS = {"type": "object", "properties": {_KEY: {"type": "string", "descri
 _FUNCTION: dict[str, Any] = {"name": _TOOL_NAME, "description": "a", "parameters": _PARAMETERS}
 _TOOL = {"type": "function", "function": _FUNCTION}
 _CHOICE = {"type": "integer", "description": "a", "enum": [1], "default": 1}
+_KEYWORDS = ("description", "type", "properties", "required", "nullable")
+"""The parameters that Gemma 4's first templates leave out, as if they were a schema's own keys."""
 
 
 class Capabilities:
@@ -33,17 +37,36 @@ class Capabilities:
         self._samples: dict[str, str | None] = {}
 
     def call_syntax(self, render: Renderer) -> CallSyntax | None:
-        """The syntax that reads back a call that the template has written. None also if it shows no tools."""
-        chat = _tool_chat(*self._call_form("", render), "a", question=_TEXT)
-        asked, answered = (self._sample(turns, render, tools=[_TOOL]) or "" for turns in (chat[:1], chat))
-        if _TOOL_NAME not in asked:
-            return None
-        reply = answered.removeprefix(asked) if answered.startswith(asked) else answered.partition(_TEXT)[2]
+        """The syntax that reads back a call that the template has written."""
+        form = self._call_form("", render)
         for syntax in CALL_SYNTAXES:
+            chat = _tool_chat(*form, "a", question=_TEXT, call_id=_id_in(syntax, 0))
+            asked, answered = (self._sample(turns, render, tools=[_TOOL]) or "" for turns in (chat[:1], chat))
+            reply = answered.removeprefix(asked) if answered.startswith(asked) else answered.partition(_TEXT)[2]
             parsed = ReplyParser(ReplyFormat(calls=syntax, tools={_TOOL_NAME: _TOOL})).add(reply, is_last=True)
             if [json.loads(call["function"]["arguments"]) for call in parsed.tool_calls] == [{_KEY: _VALUE}]:
                 return syntax
         return None
+
+    def shows_tools(self, render: Renderer) -> bool:
+        return _TOOL_NAME in (self._sample(self._chat("user", _TEXT, render), render, tools=[_TOOL]) or "")
+
+    def spaced(self, syntax: ReasoningSyntax | None, render: Renderer) -> ReasoningSyntax | None:
+        """The syntax with the white space that the template has between the reasoning and an answer."""
+        is_tight = syntax is THINK_TAGS and THINK_TAGS.end + _TEXT in self._with_old_answer(render)
+        return TIGHT_THINK_TAGS if is_tight else syntax
+
+    def always_reasons(self, syntax: ReasoningSyntax, render: Renderer) -> bool:
+        """Whether even old answers follow an empty reasoning, and no switch gives a new one that, as in Kimi's."""
+        return syntax.start + syntax.end + _TEXT in self._with_old_answer(render) and not self._with_old_answer(
+            render, enable_thinking=False, thinking=False
+        ).rstrip().endswith(syntax.end)
+
+    def first_effort(self, efforts: Sequence[str], switches: dict[str, bool], render: Renderer) -> str:
+        """The first that the template takes. Qwen3.8's refuses all but three."""
+        chat = self._chat("user", "a", render)
+        taken = (each for each in efforts if self._sample(chat, render, reasoning_effort=each, **switches) is not None)
+        return next(taken, efforts[0])
 
     def adapt_tools(self, tools: list[Tool], render: Renderer) -> list[Tool]:
         """Some templates fail on a tool that has only a name, and gpt-oss's on a choice whose default is no text."""
@@ -52,6 +75,8 @@ class Capabilities:
             functions = list(map(_with_empty_fields, functions))
         if not self._takes_function(_FUNCTION | {"parameters": {"properties": {_KEY: _CHOICE}}}, render):
             functions = list(map(_with_text_defaults, functions))
+        if self._drops_keywords(render):
+            functions = list(map(_with_disguised_keywords, functions))
         return [tool | {"function": function} for tool, function in zip(tools, functions, strict=True)]
 
     def adapt_turns(self, messages: list[Message], render: Renderer) -> tuple[list[int], list[Message]]:
@@ -66,10 +91,23 @@ class Capabilities:
             messages = with_short_ids(messages)
         return [position for position, _ in arranged], messages
 
+    def adapt_ids(self, messages: list[Message], render: Renderer) -> list[Message]:
+        """Kimi's own templates write a call's id alone, which must therefore have the name in it."""
+        syntax = self.call_syntax(render) if any("tool_calls" in message for message in messages) else None
+        if syntax is None or not syntax.id_form:
+            return messages
+        first, second = (_tool_chat(*self._call_form("", render), "a", call_id=_id_in(syntax, i)) for i in (0, 1))
+        prompt = self._sample([*first, *second[1:]], render) or ""
+        counts_anew = prompt.count(_id_in(syntax, 0)) > prompt.count(_id_in(syntax, 1))
+        return with_named_ids(messages, syntax.id_form, counts_anew=counts_anew)
+
     def adapt(self, message: Message, render: Renderer) -> Message:
         """A copy of a message in a form that the template takes, which is the given one where it can be."""
-        adapted = self._adapt_content(message, render)
         reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), None)
+        if "tool_calls" in message and message["content"] and self._trips_on_remarks(render):
+            remark, message = text_of(message["content"]), message | {"content": None}
+            reasoning = f"{reasoning}\n\n{remark}" if isinstance(reasoning, str) else remark
+        adapted = self._adapt_content(message, render)
         if message["role"] != "assistant" or not isinstance(reasoning, str):
             return adapted
         for place in (*REASONING_KEYS, "content"):
@@ -83,6 +121,25 @@ class Capabilities:
     def _takes_function(self, function: dict[str, Any], render: Renderer) -> bool:
         tools = [_TOOL | {"function": function}]
         return bool(self._sample(self._chat("user", "a", render), render, tools=tools))
+
+    def _drops_keywords(self, render: Renderer) -> bool:
+        def shows(key: str) -> bool:
+            properties = {key: {"type": "string", "description": _VALUE}}
+            tools = [_TOOL | {"function": _FUNCTION | {"parameters": _PARAMETERS | {"properties": properties}}}]
+            return _VALUE in (self._sample(self._chat("user", "a", render), render, tools=tools) or "")
+
+        return not shows(_KEYWORDS[0]) and shows(_KEY)
+
+    def _with_old_answer(self, render: Renderer, **variables: Any) -> str:
+        return self._sample(self._chat("assistant", _TEXT, render), render, **variables) or ""
+
+    def _trips_on_remarks(self, render: Renderer) -> bool:
+        """A remark makes DeepSeek's templates drop the calls. Gemma 4's take it for the answer after the results."""
+        question, calling, result = _tool_chat(*self._call_form("", render), _MORE_TEXT)
+        prompt = self._sample([question, calling | {"content": _TEXT}, result], render) or ""
+        if _VALUE in prompt:
+            return _TEXT in prompt.partition(_MORE_TEXT)[2]
+        return _VALUE in (self._sample([question, calling, result], render) or "")
 
     def _takes_reasoning(self, place: str, remark: str, render: Renderer) -> bool:
         question, calling, result = _tool_chat(*self._call_form("", render), "a")
@@ -184,6 +241,23 @@ def _with_text_defaults(function: dict[str, Any]) -> dict[str, Any]:
         if isinstance(own, dict) and own.keys() & {"enum", "oneOf"} and not isinstance(own.get("default", ""), str)
     }
     return function | {"parameters": function["parameters"] | {"properties": properties | changed}}
+
+
+def _with_disguised_keywords(value: Any, names_properties: bool = False) -> Any:
+    if isinstance(value, list):
+        return list(map(_with_disguised_keywords, value))
+    if not isinstance(value, dict):
+        return value
+    return {
+        disguised(key) if names_properties and key in _KEYWORDS else key: _with_disguised_keywords(
+            item, key == "properties" and not names_properties
+        )
+        for key, item in value.items()
+    }
+
+
+def _id_in(syntax: CallSyntax, index: int) -> str:
+    return syntax.id_form.format(name=_TOOL_NAME, index=index) or _CALL_ID
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A chat's messages and tools as the ids of a prompt, and the format of the reply to it."""
 
-import functools
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -25,6 +24,7 @@ from qdequant.models.text.syntax import (
 )
 from qdequant.models.text.template import MessagesError, Renderer
 from qdequant.models.text.tokenizer import Tokenizer, check_text
+from qdequant.models.text.tool_listing import listing_of, with_listing
 from qdequant.models.text.tools import choose_tools, read_tools
 
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
@@ -97,25 +97,30 @@ class Chat:
         chat, by_name = read_messages(messages), read_tools(tools)
         ends = {f"{role}_token": self._tokenizer.text_of(role) for role in ("bos", "eos")}
         renderer = Renderer(self._source, add_generation_prompt=True, **ends)
-        variables = _thinking_variables(thinking) | self._escaped_variables(chat_template_kwargs)
-        calls = self._call_syntax(renderer) if by_name else None
-        if by_name:
+        variables = self._thinking_variables(thinking, renderer) | self._escaped_variables(chat_template_kwargs)
+        calls, listing = self._call_syntax(renderer) if by_name else None, ""
+        if calls:
             escaped_tools = escape_special_tokens(list(by_name.values()), self._escaped, "tools")
             variables["tools"] = self._capabilities.adapt_tools(escaped_tools, renderer)
+            listing = "" if self._capabilities.shows_tools(renderer) else listing_of(escaped_tools, calls)
         escaped = [self._escape(message, f"messages[{i}]") for i, message in enumerate(chat)]
-        if not (rendered := self._render_whole(escaped, renderer, variables)):
+        if not (rendered := self._render_whole(escaped, renderer, variables, listing)):
             raise ValueError("the chat template made an empty prompt of these messages")
 
         used_ids = frozenset(str(call.get("id")) for message in chat for call in message.get("tool_calls", ()))
-        reply_format = ReplyFormat(self._reasoning, calls, by_name, used_ids=used_ids)
+        reasoning = self._capabilities.spaced(self._reasoning, renderer) if self._expects_reasoning else self._reasoning
+        reply_format = ReplyFormat(reasoning, calls, by_name, used_ids=used_ids)
         answer_start = "" if answer_start is None else check_text(answer_start, "answer_start")
-        rendered, reply_format = self._open_reply(rendered, reply_format, variables, answer_start)
+        rendered, reply_format = self._open_reply(rendered, reply_format, renderer, variables, answer_start)
         check_size(parts := split_escaped(rendered, self._tokenizer.specials))
         return ChatPrompt(self._tokenizer.encode(parts), reply_format)
 
     def _call_syntax(self, renderer: Renderer) -> CallSyntax:
         if syntax := self._capabilities.call_syntax(renderer):
-            return syntax
+            # A model that is distilled from DeepSeek's has its template, but never learnt the tokens of its calls.
+            may_be_listed = syntax.needs_listing and syntax.opening in self._tokenizer.specials.ids
+            if may_be_listed or self._capabilities.shows_tools(renderer):
+                return syntax
         families = ", ".join(syntax.family for syntax in CALL_SYNTAXES)
         raise ValueError(
             f"tools need a chat template that shows them and writes calls in a known form ({families}), "
@@ -123,19 +128,40 @@ class Chat:
         )
 
     def _open_reply(
-        self, rendered: str, reply_format: ReplyFormat, variables: Mapping[str, Any], answer_start: str
+        self,
+        rendered: str,
+        reply_format: ReplyFormat,
+        renderer: Renderer,
+        variables: Mapping[str, Any],
+        answer_start: str,
     ) -> tuple[str, ReplyFormat]:
         """The prompt with all that the reply is to go on from, and the format with where that leaves the reply."""
-        if reasoning := self._reasoning:
-            is_unwanted = variables.get("enable_thinking") is False
-            if (is_unwanted or answer_start) and rendered.rstrip().endswith(reasoning.start):
-                rendered += "\n" * (reasoning is THINK_TAGS) + reasoning.end + reasoning.before_answer
+        if reasoning := reply_format.reasoning:
+            if variables.get("enable_thinking") is False or answer_start:
+                if rendered.rstrip().endswith(reasoning.start):
+                    rendered += "\n" * (reasoning is THINK_TAGS) + reasoning.end + reasoning.before_answer
+                elif self._expects_reasoning and self._capabilities.always_reasons(reasoning, renderer):
+                    rendered += reasoning.start + reasoning.end
             is_in, is_after = (rendered.rstrip().endswith(marker) for marker in (reasoning.start, reasoning.end))
             reply_format = replace(reply_format, is_in_reasoning=is_in, is_after_reasoning=is_after)
         if answer_start:
             rendered += reasoning.answer_start if reasoning else ""
             rendered += escape_special_tokens(answer_start, self._escaped_in_replies, "answer_start")
         return rendered, replace(reply_format, is_in_answer=bool(answer_start))
+
+    def _thinking_variables(self, thinking: object, renderer: Renderer) -> dict[str, Any]:
+        """The switch and the effort, by the names that templates know. One with only efforts gets a low one for off."""
+        if thinking is None:
+            return {}
+        thinking = False if thinking == "none" else thinking  # OpenAI's effort for none
+        if not isinstance(thinking, bool) and thinking not in _EFFORTS:
+            names = ", ".join(_EFFORTS)
+            raise ValueError(f"thinking must be None, True, False or one of {names}, found {thinking!r:.80}")
+        switches = {"enable_thinking": bool(thinking), "thinking": bool(thinking)}
+        if thinking is True:
+            return switches
+        efforts = _nearest_efforts(str(thinking)) if thinking else ["low", "minimal", "none"]
+        return switches | {"reasoning_effort": self._capabilities.first_effort(efforts, switches, renderer)}
 
     def _escaped_variables(self, given: object) -> dict[str, Any]:
         if not isinstance(given, Mapping | None):
@@ -149,16 +175,22 @@ class Chat:
         if message["role"] != "assistant":
             return escape_special_tokens(message, self._escaped, name)
         reply = text_of(message["content"])
-        if self._reasoning is CHANNELS and reply.startswith(marker_of(CHANNELS.start) or ""):
-            # gpt-oss replies in channels, and its template wants only the answer back. A reply cut short has none.
-            message = {**message, "content": ReplyParser(ReplyFormat(CHANNELS)).add(reply, is_last=True).text}
+        marker = marker_of(self._reasoning.start) if self._reasoning else None
+        if marker in self._escaped_in_replies and reply.startswith(marker):
+            # A template cannot find channels that are escaped, and wants only the answer. A reply cut short has none.
+            message = {**message, "content": ReplyParser(ReplyFormat(self._reasoning)).add(reply, is_last=True).text}
         calls = {key: value for key, value in message.items() if key == "tool_calls"}
         texts = escape_special_tokens(message | dict.fromkeys(calls), self._escaped_in_replies, name)
         return texts | escape_special_tokens(calls, self._escaped, name)
 
-    def _render_whole(self, messages: list[Message], renderer: Renderer, variables: dict[str, Any]) -> str:
+    def _render_whole(
+        self, messages: list[Message], renderer: Renderer, variables: dict[str, Any], listing: str
+    ) -> str:
         """The prompt's text. Raises rather than give one that lacks a message."""
-        render = functools.partial(renderer, **variables)
+
+        def render(chat: list[Message]) -> str:
+            chat = self._capabilities.adapt_ids(chat, renderer)  # this late, so that an id has the tracer of its name
+            return renderer(with_listing(chat, listing) if listing else chat, **variables)
 
         def adapt(chat: list[Message]) -> list[Message]:
             return [self._capabilities.adapt(message, renderer) for message in chat]
@@ -193,15 +225,10 @@ def _reasoning_in(markers: Container[str]) -> ReasoningSyntax | None:
     return next((each for each in REASONING_SYNTAXES if (marker_of(each.start) or each.start) in markers), None)
 
 
-def _thinking_variables(thinking: object) -> dict[str, Any]:
-    """The switch and the effort, by the names that templates know. One that has only efforts gets a low one for off."""
-    if thinking is None:
-        return {}
-    thinking = False if thinking == "none" else thinking  # OpenAI's effort for none
-    if not isinstance(thinking, bool) and thinking not in _EFFORTS:
-        raise ValueError(f"thinking must be None, True, False or one of {', '.join(_EFFORTS)}, found {thinking!r:.80}")
-    effort = {} if thinking is True else {"reasoning_effort": thinking or "low"}
-    return {"enable_thinking": bool(thinking), "thinking": bool(thinking), **effort}
+def _nearest_efforts(effort: str) -> list[str]:
+    """All of them, from this one outwards, and the higher of two first."""
+    wanted = _EFFORTS.index(effort)
+    return [_EFFORTS[rank] for rank in sorted(range(len(_EFFORTS)), key=lambda rank: (abs(rank - wanted), -rank))]
 
 
 def _checked_source(metadata: Mapping[str, Any]) -> str:

@@ -49,12 +49,12 @@ def _vicuna(system: str) -> str:
     return _turns(system=system, user="USER: {content}\n", assistant="ASSISTANT: {content}</s>\n", end="ASSISTANT:")
 
 
-def _deepseek(name: str) -> str:
+def deepseek_marker(name: str) -> str:
     """DeepSeek spells its markers with wide bars."""
     return f"<\N{FULLWIDTH VERTICAL LINE}{name}\N{FULLWIDTH VERTICAL LINE}>"
 
 
-_DEEPSEEK_END = _deepseek("end▁of▁sentence")
+_DEEPSEEK_END = deepseek_marker("end▁of▁sentence")
 
 # Gemma has no turn for the system, whose text leads the user's next one.
 # Two system messages get a blank line between them, where llama.cpp runs them together.
@@ -121,9 +121,9 @@ NAMED_TEMPLATES = {
     ),
     "deepseek3": _turns(
         system="{content}\n\n",
-        user=_deepseek("User") + "{content}",
-        assistant=_deepseek("Assistant") + "{content}" + _DEEPSEEK_END,
-        end=_deepseek("Assistant"),
+        user=deepseek_marker("User") + "{content}",
+        assistant=deepseek_marker("Assistant") + "{content}" + _DEEPSEEK_END,
+        end=deepseek_marker("Assistant"),
     ),
     "granite": _turns(
         "<|start_of_role|>{role}<|end_of_role|>{content}<|end_of_text|>\n",
@@ -160,13 +160,30 @@ _HARMONY = (
     )
 )
 
+# Gemma 4 reasons if its system turn begins with a token that says so.
+_GEMMA4 = """\
+{% if enable_thinking %}
+  {{- '<|turn>system\\n<|think|>\\n' }}{{ '<turn|>\\n' if messages[0].role != 'system' -}}
+{% endif %}
+{% for message in messages %}
+  {% if message.role not in ('system', 'user', 'assistant') %}UNKNOWN_ROLE{% endif %}
+  {% if not (enable_thinking and loop.first and message.role == 'system') %}
+    {{- '<|turn>' + message.role.replace('assistant', 'model') + '\\n' -}}
+  {% endif %}
+  {{- message.content | trim }}{{ '<turn|>\\n' -}}
+{% endfor %}
+{{- '<|turn>model\\n' }}{{ '<|channel>thought\\n<channel|>' if not enable_thinking }}""".replace(
+    "UNKNOWN_ROLE", _UNKNOWN_ROLE
+)
+
 # A model that is distilled or tuned to another format keeps its base's tokens too, so those formats come first.
 _BY_TOKENS = {
-    (_deepseek("User"), _deepseek("Assistant")): NAMED_TEMPLATES["deepseek3"],
+    (deepseek_marker("User"), deepseek_marker("Assistant")): NAMED_TEMPLATES["deepseek3"],
     ("<|start|>", "<|channel|>", "<|message|>"): _HARMONY,
     ("<|im_start|>", "<|im_end|>"): NAMED_TEMPLATES["chatml"],
     ("<|start_header_id|>", "<|eot_id|>"): NAMED_TEMPLATES["llama3"],
     ("<start_of_turn>", "<end_of_turn>"): _GEMMA,
+    ("<|turn>", "<turn|>"): _GEMMA4,
 }
 
 

@@ -4,15 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 
 from qdequant.models.text.forms import Call, FormReader
 from qdequant.models.text.scanner import UP_TO_A_MARKER, Scan, Scanner
+from qdequant.models.text.syntax import CallSyntax
 from qdequant.models.text.tools import Tool
 
 
 class DraftedCalls:
     """Hands a reasoning's text on, but holds calls back until some other text follows them."""
 
-    def __init__(self, forms: Sequence[str], tools: Mapping[str, Tool], receive: Callable[[str], None]) -> None:
+    def __init__(
+        self, forms: Sequence[str], syntax: CallSyntax | None, tools: Mapping[str, Tool], receive: Callable[[str], None]
+    ) -> None:
         self._forms, self._receive, self._scanner = forms, receive, Scanner()
-        self._reader = FormReader(self._scanner, tools)
+        self._reader = FormReader(self._scanner, syntax, tools)
         self._held_calls, self._held_text = list[Call](), ""
         self._parsing = self._read()
 

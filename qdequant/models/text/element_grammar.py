@@ -1,14 +1,13 @@
 """The grammar of a call's arguments as XML elements, in which a string is bare text and any other value is JSON."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from qdequant.arguments import integer
 from qdequant.models.text.grammars import GrammarBuilder
 from qdequant.models.text.grammars.schemas import MAX_CHARACTERS, restated
-from qdequant.models.text.syntax import PARAMETER_END, PARAMETER_START, VALUE_END
+from qdequant.models.text.string_grammar import STRING_LIMITS, bare_string
+from qdequant.models.text.syntax import ElementSyntax
 from qdequant.models.text.tokenizer import check_text
 from qdequant.models.text.tools import (
     COMBINATIONS,
@@ -21,16 +20,14 @@ from qdequant.models.text.tools import (
 )
 
 _UNENFORCED = ("not", "if", "dependentRequired", "dependentSchemas", "dependencies")
-_ANY, _ANY_BYTES = "(?s:.*)", r"~/[^\s\S]/"
-_NO_END_TAG = f'~({_ANY_BYTES} "{PARAMETER_END}" {_ANY_BYTES})'
-"""With characters in place of bytes, llguidance would count up to a maxLength to see that the tag is a dead end."""
 
 
-def any_elements(builder: GrammarBuilder) -> str:
-    return rf"({builder.text(PARAMETER_START)} /[^>\n]+>\n/ {builder.until(VALUE_END)})*"
+def any_elements(builder: GrammarBuilder, syntax: ElementSyntax) -> str:
+    key = builder.lexeme_before(rf"/[^{syntax.key_end[0]}\n]+/", syntax.before_value)
+    return f"({builder.marker(syntax.key_start)} {key} {builder.until(syntax.after_value)})*"
 
 
-def elements(builder: GrammarBuilder, parameters: dict[str, Any], name: str) -> str:
+def elements(builder: GrammarBuilder, syntax: ElementSyntax, parameters: dict[str, Any], name: str) -> str:
     """The parameters that a schema names, in its order. `name` is for errors."""
     restated(parameters, name)  # which refuses a schema that is past the limits
     branches = list(branches_of(parameters, parameters))
@@ -41,8 +38,8 @@ def elements(builder: GrammarBuilder, parameters: dict[str, Any], name: str) -> 
     schemas, parts, size = properties_of(parameters), [], 0
     for key, schema in (schemas | {key: True for key in required if key not in schemas}).items():
         if schema is not False:
-            opening = builder.text(f"{PARAMETER_START}{key}>\n")
-            values = " | ".join(_values(builder, schema, parameters, name))
+            opening = builder.between(syntax.key_start, key, syntax.before_value)
+            values = " | ".join(_values(builder, syntax.after_value, schema, parameters, name))
             parts.append(f"({opening} ({values})){'' if key in required else '?'}")
             # Any number of parameters may refer to one large schema, which is written out for each.
             size += len(parts[-1]) + len('{"$ref": "#/$defs/"}') * len(list(branches_of(schema, parameters)))
@@ -51,11 +48,11 @@ def elements(builder: GrammarBuilder, parameters: dict[str, Any], name: str) -> 
     return " ".join(parts) or '""'
 
 
-def _values(builder: GrammarBuilder, schema: Any, parameters: dict[str, Any], name: str) -> Iterator[str]:
+def _values(builder: GrammarBuilder, end: str, schema: Any, parameters: dict[str, Any], name: str) -> Iterator[str]:
     """The ways to write a value, each with the element's end."""
 
     def as_json(own: Any) -> str:
-        return f"{builder.schema(with_references(own, parameters), name)} {builder.text(VALUE_END)}"
+        return f"{builder.schema(with_references(own, parameters), name)} {builder.marker(end)}"
 
     if "string" not in types_of(schema, parameters):
         yield as_json(schema)
@@ -68,14 +65,14 @@ def _values(builder: GrammarBuilder, schema: Any, parameters: dict[str, Any], na
         types = types_of(choice, parameters)
         if "const" in choice or "enum" in choice:
             for value in constants_of(choice):
-                yield builder.text((value if isinstance(value, str) else json.dumps(value)) + VALUE_END)
-        elif "string" in types and not choice.keys() & {"minLength", "maxLength", "pattern"}:
-            yield builder.until(VALUE_END)
+                yield builder.between("", value if isinstance(value, str) else json.dumps(value), end)
+        elif "string" in types and not choice.keys() & STRING_LIMITS:
+            yield builder.until(end)
         else:
             if "string" in types:
-                yield _limited_string(builder, choice, name)
+                yield bare_string(builder, choice, end, name)
             if "null" in types:
-                yield builder.text("null" + VALUE_END)
+                yield builder.between("", "null", end)
             if others := sorted(types - {"string", "null"}):
                 yield as_json({**choice, "type": others})
 
@@ -91,23 +88,3 @@ def _choices(schema: Any, parameters: dict[str, Any]) -> list[dict[str, Any]]:
     links = {"$ref", *COMBINATIONS}
     shared = {key: value for key, value in schema.items() if key not in links} if isinstance(schema, Mapping) else {}
     return [{**shared, **end} for end in branches_of(schema, parameters) if not end.keys() & links] or [shared]
-
-
-def _limited_string(builder: GrammarBuilder, schema: dict[str, Any], name: str) -> str:
-    """One lexeme with the end, since a lexeme never gives back the characters that it could take."""
-    least = integer(schema.get("minLength", 0), f"minLength in {name}", 0)
-    most = integer(schema["maxLength"], f"maxLength in {name}", least) if "maxLength" in schema else ""
-    conditions = [f"/(?s:.){{{least},{most}}}/", _NO_END_TAG]
-    if "pattern" in schema:  # which matches anywhere in the string, unless it is anchored
-        pattern = check_text(schema["pattern"], f"a pattern in {name}")
-        parts = re.fullmatch(r"(\^?)((?:\\.|[^\\])*?)(\$?)", pattern, re.DOTALL)
-        if parts is None:
-            raise ValueError(f"a pattern in {name} must be a regular expression, found {pattern!r:.80}")
-        conditions.append(_regex(f"{'' if parts[1] else _ANY}(?:{parts[2]}){'' if parts[3] else _ANY}"))
-    return builder.lexeme(f"({' & '.join(conditions)}) {builder.text(VALUE_END)}")
-
-
-def _regex(pattern: str) -> str:
-    """The pattern as Lark writes one."""
-    escapes = {"/": r"\/", "\n": r"\n"}
-    return "/" + re.sub(r"\\.|[/\n]", lambda found: escapes.get(found[0], found[0]), pattern) + "/"

@@ -47,6 +47,11 @@ def escape_special_tokens(value: Any, specials: Collection[str], name: str) -> A
     return escape(value, name, 0)
 
 
+def disguised(text: str) -> str:
+    """A text that a template does not recognize, and that the prompt has unchanged."""
+    return text + _MARK
+
+
 def split_escaped(prompt: str, specials: Specials) -> list[str | int]:
     """Splits a prompt at the special tokens that were not escaped, and takes the marks out of the rest."""
     parts = specials.split(prompt.replace(_ESCAPED_MARK, _MARK))

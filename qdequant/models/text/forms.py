@@ -7,20 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from qdequant.models.text.call_json import json_items, json_type, typed_json
+from qdequant.models.text.dict_reader import read_dict
 from qdequant.models.text.scanner import Scan, Scanner
-from qdequant.models.text.syntax import (
-    PARAMETER_END,
-    PARAMETER_START,
-    PARAMETERS_END,
-    VALUE_END,
-    Piece,
-    marker_of,
-    pieces_of,
-)
+from qdequant.models.text.syntax import CallSyntax, ElementSyntax, Piece, marker_of, pieces_of
 from qdequant.models.text.tools import Tool, branches_of, constants_of, parameters_of, properties_of, types_of
 
 _WORD, _NAME_CHARACTER = re.compile(r"\w*"), re.compile(r"[\w.-]")
-_KEY, _UP_TO_A_TAG = re.compile(r"[^>\n]*"), re.compile(r"[^<]*")
+_UP_TO_A_TAG = re.compile(r"[^<]*")
 _ARGUMENTS_KEYS = ({"arguments"}, {"parameters"}, set[str]())
 
 
@@ -37,10 +30,12 @@ class _Mismatch(Exception):
 
 
 class FormReader:
-    def __init__(self, scanner: Scanner, tools: Mapping[str, Tool], is_ruled: bool = False) -> None:
+    def __init__(
+        self, scanner: Scanner, syntax: CallSyntax | None, tools: Mapping[str, Tool], is_ruled: bool = False
+    ) -> None:
         """If a grammar rules the calls, a value ends only where that grammar ends it."""
         self._scanner, self._tools, self._is_ruled = scanner, tools, is_ruled
-        self._names = sorted(tools, key=len, reverse=True)
+        self._names, self._elements = sorted(tools, key=len, reverse=True), syntax.elements if syntax else None
 
     def read_any(self, forms: Sequence[str]) -> Scan[tuple[list[Call] | None, int]]:
         """The calls of the first form that matches, of which a divider has none.
@@ -73,7 +68,8 @@ class FormReader:
 
     def _calls_of(self, fields: dict[str, str]) -> list[Call]:
         if "name" in fields:
-            return [_call(fields["name"], fields.get("arguments") or fields["parameters"], fields.get("id"))]
+            arguments = fields.get("arguments") or fields.get("dict") or fields["parameters"]
+            return [_call(fields["name"], arguments, fields.get("id"))]
         if "calls" in fields:
             _expect(calls := [self._call_of_object(item) for item in json_items(fields["calls"])])
             return calls
@@ -92,13 +88,15 @@ class FormReader:
     def _read_field(self, field: str, earlier: dict[str, str]) -> Scan[str]:
         if field == "name":
             return (yield from self._read_name())
-        if field == "parameters":
-            return (yield from self._read_parameters(parameters_of(self._tools[earlier["name"]])))
         yield from self._scanner.take_space()
-        if field in ("id", "word"):
+        if field == "parameters":
+            assert self._elements
+            return (yield from self._read_parameters(self._elements, parameters_of(self._tools[earlier["name"]])))
+        if field in ("id", "index", "word"):
             return (yield from self._scanner.take_run(_WORD))
         _expect((yield from self._scanner.is_at("[" if field == "calls" else "{")))
-        _expect(json_type(text := (yield from self._scanner.take_json()) or ""))
+        reading = read_dict(self._scanner) if field == "dict" else self._scanner.take_json()
+        _expect(json_type(text := (yield from reading) or ""))
         return text
 
     def _read_name(self) -> Scan[str]:
@@ -109,13 +107,16 @@ class FormReader:
                 return name
         raise _Mismatch
 
-    def _read_parameters(self, schema: Mapping[str, Any]) -> Scan[str]:
+    def _read_parameters(self, syntax: ElementSyntax, schema: Mapping[str, Any]) -> Scan[str]:
         scanner, properties, arguments = self._scanner, properties_of(schema), dict[str, str]()
         is_repeated = False
-        while (yield from scanner.take(PARAMETER_START)):
-            key = yield from scanner.take_run(_KEY)
-            _expect((yield from scanner.take(">")))
-            text = (yield from self._read_value()).removeprefix("\n").removesuffix("\n")
+        while (yield from scanner.take(syntax.key_start)):
+            key = yield from scanner.take_run(re.compile(f"[^{syntax.key_end[0]}\n]*"))
+            _expect((yield from scanner.take(syntax.key_end)))
+            if syntax.value_start:
+                yield from scanner.take_space()
+                _expect((yield from scanner.take(syntax.value_start)))
+            text = (yield from self._read_value(syntax)).removeprefix(syntax.margin).removesuffix(syntax.margin)
             is_repeated |= key in arguments
             own = properties.get(key, schema.get("additionalProperties"))
             is_listed = any(text in constants_of(branch) for branch in branches_of(own, schema))
@@ -124,18 +125,18 @@ class FormReader:
         members = (f"{json.dumps(key, ensure_ascii=False)}: {value}" for key, value in arguments.items())
         return f"{{{', '.join(members)}}}"
 
-    def _read_value(self) -> Scan[str]:
+    def _read_value(self, syntax: ElementSyntax) -> Scan[str]:
         """The end tag counts only where a parameter or the call's end follows, since a value may quote it."""
         scanner, pieces = self._scanner, list[str]()
         while (yield from scanner.peek()):
-            if (yield from scanner.take(PARAMETER_END)):
+            if (yield from scanner.take(syntax.value_end)):
                 space = yield from scanner.take_space()
-                may_end = not self._is_ruled or VALUE_END in "".join([*pieces[-1:], PARAMETER_END, space])
+                may_end = not self._is_ruled or syntax.after_value in "".join([*pieces[-1:], syntax.value_end, space])
                 if may_end and (
-                    (yield from scanner.is_at(PARAMETER_START)) or (yield from scanner.is_at(PARAMETERS_END))
+                    (yield from scanner.is_at(syntax.key_start)) or (yield from scanner.is_at(syntax.call_end))
                 ):
                     return "".join(pieces)
-                pieces += PARAMETER_END, space
+                pieces += syntax.value_end, space
             else:
                 pieces.append(scanner.advance(1) + (yield from scanner.take_run(_UP_TO_A_TAG)))
         raise _Mismatch

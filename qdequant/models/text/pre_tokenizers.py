@@ -35,6 +35,12 @@ _TEKKEN = "|".join([*_CASED, r"\p{N}", _SYMBOLS_AND_SLASHES, _SPACES])
 # Digits in threes from the right. Only a number's first group looks ahead, or the time would be quadratic.
 _THOUSANDS = r"(?<=\p{N})\p{N}{3}|\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))"
 _TEKKEN_NUM3 = "|".join([*_CASED, _THOUSANDS, _SYMBOLS_AND_SLASHES, _SPACES])
+# Kimi's own tokenizer, since llama.cpp's neither cuts at a change of case nor keeps a mark with its letter.
+_KIMI_UPPER, _KIMI_LOWER = (
+    rf"(?:(?!\p{{Han}})[{case}\p{{Lm}}\p{{Lo}}\p{{M}}])" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+)
+_KIMI_WORDS = f"{_LEAD}{_KIMI_UPPER}*{_KIMI_LOWER}+{_SUFFIX}?", f"{_LEAD}{_KIMI_UPPER}+{_KIMI_LOWER}*{_SUFFIX}?"
+_KIMI = "|".join([r"\p{Han}+", *_KIMI_WORDS, r"\p{N}{1,3}", _SYMBOLS, _SPACES])
 _SEED = "|".join([_SUFFIX, _WORD, r"\p{N}", r" ?[^\s\p{L}\p{N}]+", _SPACES])
 _UFAKZEKA = "|".join([_WORD, r"\p{N}", _SYMBOLS, _SPACES])
 _BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
@@ -82,6 +88,7 @@ PRE_TOKENIZERS = {
         "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_ASIAN, r"\p{N}")),
         "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
         "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(_DEEPSEEK_V3),
+        "kimi-k2": PreTokenizer((_KIMI,), whole_words=True),
         "seed-coder": PreTokenizer((_SEED,)),
         "ufakzeka": PreTokenizer((_UFAKZEKA,)),
         "bloom poro-chat gpt3-finnish": PreTokenizer((_BLOOM,)),
@@ -106,11 +113,17 @@ _BY_TOKENS_20000_AND_30000 = {
 """Two ordinary tokens identify a vocabulary, also where a fine-tuned model has renamed its special ones."""
 _BY_ARCHITECTURE = {
     **dict.fromkeys(["qwen2", "qwen3", "qwen3moe", "qwen3next"], "qwen2"),
-    **dict.fromkeys(["qwen35", "qwen35moe"], "qwen35"),
+    **dict.fromkeys(["qwen35", "qwen35moe", "qwen4exp"], "qwen35"),
     "mistral3": "tekken",
     "gpt-oss": "gpt-4o",
 }
-_BY_SPECIAL_TOKEN = {"<|start_header_id|>": "llama-bpe", "<|channel|>": "gpt-4o"}
+_BY_SPECIAL_TOKEN = {
+    "<|start_header_id|>": "llama-bpe",
+    "<|channel|>": "gpt-4o",
+    "<|im_middle|>": "kimi-k2",
+    "[gMASK]": "glm4",
+    "<\N{FULLWIDTH VERTICAL LINE}place▁holder▁no▁0\N{FULLWIDTH VERTICAL LINE}>": "deepseek-v3",
+}
 
 
 def find_pre_tokenizer(metadata: Mapping[str, Any]) -> PreTokenizer:

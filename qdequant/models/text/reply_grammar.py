@@ -2,6 +2,7 @@
 
 import functools
 
+from qdequant.models.text.dict_grammar import dict_grammar
 from qdequant.models.text.element_grammar import any_elements, elements
 from qdequant.models.text.grammars import Grammar, GrammarBuilder, Grammars
 from qdequant.models.text.messages import CALL_ID
@@ -54,10 +55,8 @@ class _Calls:
 
     def alone(self) -> str:
         """One call or more, and nothing else."""
-        call = self._builder.rule(" | ".join(map(self._form, self._syntax.forms)))
-        if self._has_one_call or self._syntax.separator is None:
-            return call
-        return f"{call} ({self._builder.marker(self._syntax.separator)} {call})*"
+        opening = self._syntax.opening
+        return f"{self._builder.marker(opening)} {self._after_opening()}" if opening else self._after_opening()
 
     def or_free_text(self, answer_start: str) -> str:
         """Any reply whose calls are right."""
@@ -67,7 +66,17 @@ class _Calls:
         if (marker := marker_of(forms[0])) is None:
             return f"{self.alone()} | {_NO_BARE_CALL}"
         rest = " | ".join(self._form(form.removeprefix(marker)) for form in forms)
-        return f"({builder.until(marker)} ({rest}))* {builder.free_text()}"
+        calls = f"{builder.until(marker)} ({rest})"
+        if self._syntax.opening:  # and the parser also takes a call without it
+            calls = f"{builder.until(self._syntax.opening)} {self._after_opening()} | {calls}"
+        return f"({calls})* {builder.free_text()}"
+
+    def _after_opening(self) -> str:
+        builder, syntax = self._builder, self._syntax
+        calls = call = builder.rule(" | ".join(map(self._form, syntax.forms)))
+        if not self._has_one_call and syntax.separator is not None:
+            calls = f"{call} ({builder.marker(syntax.separator)} {call})*"
+        return f"{calls} {builder.marker(syntax.closing)}" if syntax.closing else calls
 
     def _form(self, form: str) -> str:
         def written(name: str) -> str:
@@ -83,7 +92,9 @@ class _Calls:
             return self._builder.text(name)
         if field == "id":
             return f"/{CALL_ID.pattern}/"
-        if field in ("arguments", "parameters"):
+        if field == "index":
+            return "/[0-9]{1,6}/"
+        if field in ("arguments", "parameters", "dict"):
             return self._arguments(name)
         call = self._any_call_object
         if field == "call":
@@ -93,9 +104,12 @@ class _Calls:
 
     def _new_arguments(self, name: str) -> str:
         builder, schema = self._builder, self._schemas[name]
-        if "{parameters}" not in self._syntax.forms[0]:
-            return builder.schema(schema or _ANY_OBJECT, _subject(name))
-        return builder.rule(elements(builder, schema, _subject(name)) if schema else any_elements(builder))
+        if syntax := self._syntax.elements:
+            written = elements(builder, syntax, schema, _subject(name)) if schema else any_elements(builder, syntax)
+            return builder.rule(written)
+        if "{dict}" in self._syntax.forms[0]:
+            return dict_grammar(builder, schema or _ANY_OBJECT, _subject(name))
+        return builder.schema(schema or _ANY_OBJECT, _subject(name))
 
     @functools.cached_property
     def _any_call_object(self) -> str:

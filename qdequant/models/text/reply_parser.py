@@ -96,13 +96,12 @@ class ReplyParser:
         self._format, self._random, self._used_ids = reply_format, random.Random(seed), set(reply_format.used_ids)
         self._scanner, self._reasoning, self._answer = Scanner(), _Section(), _Section()
         is_ruled = reply_format.has_ruled_calls or reply_format.has_fixed_answer
-        self._reader, self._new_calls = FormReader(self._scanner, reply_format.tools, is_ruled), list[dict[str, Any]]()
         calls, reasoning = reply_format.calls, reply_format.reasoning
-        self._call_forms = calls.forms if calls else ()
-        self._forms_in_reasoning: list[str] = []
-        if calls and not is_ruled:
-            self._call_forms += calls.slips
-            self._forms_in_reasoning = list(filter(marker_of, self._call_forms))
+        self._reader = FormReader(self._scanner, calls, reply_format.tools, is_ruled)
+        self._new_calls: list[dict[str, Any]] = []
+        self._call_forms = calls.enclosed(calls.forms if is_ruled else calls.forms + calls.slips) if calls else ()
+        self._forms_in_reasoning = [] if is_ruled else list(filter(marker_of, self._call_forms))
+        self._may_resume = bool(reasoning and reasoning.may_resume)
         self._dividers = reasoning.dividers if reasoning else ()
         self._marked_forms = [form for form in (*self._call_forms, *self._dividers) if marker_of(form)]
         self.is_in_reasoning, self._is_cut_off = reply_format.is_in_reasoning, False
@@ -148,7 +147,8 @@ class ReplyParser:
                 yield from scanner.pass_run(UP_TO_A_MARKER, self._answer.add)
             if not (yield from scanner.peek()):
                 break
-            if is_at_start and (yield from self._read_reasoning()):
+            if (is_at_start or self._may_resume) and (yield from self._read_reasoning()):
+                is_at_start = True
                 continue
             forms = (*self._call_forms, *self._dividers) if is_at_start else self._marked_forms
             reached = yield from self._read_one_of(forms)
@@ -166,7 +166,7 @@ class ReplyParser:
         self.is_in_reasoning = True
         self._reasoning.meet_marker(_BETWEEN_MESSAGES)
         scanner.commit()
-        drafts = DraftedCalls(self._forms_in_reasoning, self._format.tools, self._reasoning.add)
+        drafts = DraftedCalls(self._forms_in_reasoning, self._format.calls, self._format.tools, self._reasoning.add)
         while not (is_closed := (yield from scanner.take(syntax.end))) and (yield from scanner.peek()):
             scanner.advance(1)
             yield from scanner.pass_run(UP_TO_A_MARKER, drafts.add)

@@ -93,6 +93,12 @@ class Scanner:
             yield from self.take_run(_BETWEEN_JSON_DELIMITERS)
         return None
 
+    def take_json_string(self) -> Scan[str | None]:
+        """Reads from a quote to the one that closes it. None if there is no such string."""
+        first = len(self._taken)
+        is_whole = (yield from self.take('"')) and (yield from self._take_rest_of_string())
+        return "".join(self._taken[first:]) if is_whole else None
+
     def _take_rest_of_string(self) -> Scan[bool]:
         yield from self.take_run(_STRING_CHARACTERS)
         while (yield from self.take("\\")):

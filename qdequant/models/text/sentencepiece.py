@@ -58,15 +58,19 @@ class SentencePiece:
                     raise ValueError(f"the model's vocabulary cannot spell {piece!r}")
                 yield token
 
+    def _rank_of(self, word: str, left: int, right: int, end: int) -> float | None:
+        """Of the pair of pieces that start at `left` and `right`. The lowest merges first, and None never."""
+        return None if (token := self._ids.get(word[left:end])) is None else -self._scores[token]
+
     def _merge(self, word: str) -> Iterator[str]:
-        ids, scores = self._ids, self._scores
+        rank_of = self._rank_of
         # The pieces are a linked list of their starts. One that has merged into the piece before it ends at -1.
         ends, previous = list(range(1, len(word) + 2)), list(range(-1, len(word)))
         pairs: list[tuple[float, int, int, int]] = []
 
         def offer(left: int, right: int) -> None:
-            if left >= 0 and right < len(word) and (token := ids.get(word[left : ends[right]])) is not None:
-                heapq.heappush(pairs, (-scores[token], left, right, ends[right]))
+            if left >= 0 and right < len(word) and (rank := rank_of(word, left, right, ends[right])) is not None:
+                heapq.heappush(pairs, (rank, left, right, ends[right]))
 
         for start in range(len(word)):
             offer(start, start + 1)

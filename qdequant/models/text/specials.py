@@ -12,7 +12,7 @@ END_TEXTS = frozenset(
     {
         *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
         *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<EOT>", "[EOT]", "<end_of_turn>", "<end_of_utterance>"),
-        *("<|end|>", "<|return|>", "<|call|>"),
+        *("<|end|>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>"),
     }
 )
 """The usual spellings of the end of a text or a turn."""
@@ -39,7 +39,8 @@ class Specials:
                 return (is_used or text.startswith(_UNMISTAKABLE)) and bool(MARKER.fullmatch(text))
             if text == "</s>":  # which in Gemma is HTML's
                 return is_used or token == usual_id(metadata, "eos")
-            return token in stated or text.startswith(_UNMISTAKABLE) or text in END_TEXTS
+            is_closing = text.startswith("<") and text.endswith("|>")  # as Gemma 4's <channel|>
+            return token in stated or text.startswith(_UNMISTAKABLE) or is_closing or text in END_TEXTS
 
         unusual = [i for i, text in enumerate(texts) if text and (types[i] != TokenType.NORMAL or text[0] in "<[")]
         found = [token for token in unusual if types[token] == TokenType.USER_DEFINED or is_control(token)]

@@ -12,6 +12,8 @@ _FILE_END_TEXTS = {
     "fim_sep": ("<|file_sep|>",),
 }
 """What a model of code writes between files, by the key that may state it."""
+_GLM_NEXT_TURNS = ("<|user|>", "<|observation|>")
+"""GLM ends its turn by beginning the next. Not every converter states these."""
 
 
 def stop_tokens(metadata: Mapping[str, Any]) -> frozenset[int]:
@@ -30,4 +32,6 @@ def stop_tokens(metadata: Mapping[str, Any]) -> frozenset[int]:
     stops = {*found.values(), *stated}
     if found.keys() >= {"<|return|>", "<|call|>", "<|end|>"}:
         stops.discard(found["<|end|>"])  # it ends gpt-oss's reasoning, and the answer is still to come
+    if "[gMASK]" in specials.ids:
+        stops.update(specials.ids[text] for text in _GLM_NEXT_TURNS if text in specials.ids)
     return frozenset(stops)

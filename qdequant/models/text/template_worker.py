@@ -7,6 +7,7 @@ take any time or memory inside a single C call, which only the end of a process 
 import functools
 import json
 import time
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from jinja2 import Template, nodes
@@ -26,6 +27,13 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """A list may be a queue, as in Kimi's templates for llama.cpp. Each list is this rendering's own."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
+
+
 class _Refusal(Exception):
     pass
 
@@ -36,14 +44,13 @@ def _refuse(reason: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Replaces Jinja's `tojson`, which sorts the keys and escapes HTML."""
+    value = list(value) if isinstance(value, Iterator) else value  # in llama.cpp's Jinja, `map` gives a list
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 @functools.lru_cache(maxsize=8)
 def _compile(source: str) -> Template:
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
-    )
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
     sandbox.filters["tojson"] = _to_json
     sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: time.strftime(pattern))
     return sandbox.from_string(source)

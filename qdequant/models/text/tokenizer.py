@@ -9,23 +9,29 @@ from qdequant.arguments import integer
 from qdequant.errors import FormatError
 from qdequant.models.text.byte_level import ByteLevel
 from qdequant.models.text.keys import has_vocabulary, setting, stated_id, token_numbers, token_texts
+from qdequant.models.text.ranked_pieces import RankedPieces
 from qdequant.models.text.sentencepiece import SentencePiece
 from qdequant.models.text.specials import Specials
+
+_PIECES = {"llama": SentencePiece, "gemma4": RankedPieces}
 
 
 class Tokenizer:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         if not has_vocabulary(metadata):
             raise ValueError("the file has no vocabulary, so its model takes and gives only token ids")
-        if (kind := setting(metadata, "model", "")) not in ("gpt2", "llama"):
+        if (kind := setting(metadata, "model", "")) not in ("gpt2", *_PIECES):
             raise NotImplementedError(
-                f"the tokenizer must be 'gpt2' (byte-level BPE) or 'llama' (SentencePiece), found {kind!r}"
+                f"the tokenizer must be 'gpt2' (byte-level BPE), 'llama' (SentencePiece) or 'gemma4', found {kind!r}"
             )
         self._metadata, self._texts = metadata, token_texts(metadata)
         self._types = token_numbers(metadata, "token_type", TokenType.NORMAL)
         self.specials = Specials(metadata)
-        self._merger = ByteLevel(metadata) if kind == "gpt2" else SentencePiece(metadata, self.specials.controls)
-        self.start, self.end = self._added("bos", self._merger.adds_bos), self._added("eos", False)
+        self._merger = ByteLevel(metadata) if kind == "gpt2" else _PIECES[kind](metadata, self.specials.controls)
+        # Gemma 4 needs its start token, although its first files say otherwise.
+        adds_bos = setting(metadata, "add_bos_token", self._merger.adds_bos) or kind == "gemma4"
+        self.start = [self._stated("bos")] if adds_bos else []
+        self.end = [self._stated("eos")] if setting(metadata, "add_eos_token", False) else []
         """What the file wants before and behind a text: one id or none."""
 
     def encode(self, parts: Iterable[str | int]) -> list[int]:
@@ -61,12 +67,10 @@ class Tokenizer:
         token = stated_id(self._metadata, role)
         return "" if token is None else self._texts[token]
 
-    def _added(self, role: str, default: bool) -> list[int]:
-        if not setting(self._metadata, f"add_{role}_token", default):
-            return []
+    def _stated(self, role: str) -> int:
         if (token := stated_id(self._metadata, role)) is None:
             raise FormatError(f"tokenizer.ggml.{role}_token_id must be the id of a token")
-        return [token]
+        return token
 
 
 def check_text(text: object, name: str) -> str:

@@ -15,13 +15,17 @@ def arrange_tool_turns(messages: list[Message], *, one_at_a_time: bool) -> Itera
     position = 0
     while position < len(messages):
         message, results = messages[position], _results_of(messages, position)
+        calls, ids = message.get("tool_calls", []), list[Message]([{}] * len(results))
+        if results and len({str(call.get("id")) for call in calls}) < len(calls):  # Gemma 4 would mix their names up
+            calls = [call | {"id": _short((position, number))} for number, call in enumerate(calls)]
+            message, ids = message | {"tool_calls": calls}, [{"tool_call_id": call["id"]} for call in calls]
         if not (results and one_at_a_time):
             yield position, message
         for number, result in enumerate(results):
-            call = message["tool_calls"][number]
+            call = calls[number]
             if one_at_a_time:
                 yield position, (_without_text(message) if number else message) | {"tool_calls": [call]}
-            yield result, {"name": function_of(call)["name"], **messages[result]}
+            yield result, {"name": function_of(call)["name"], **messages[result], **ids[number]}
         position += 1 + len(results)
 
 
@@ -52,6 +56,24 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
         elif message["role"] == "tool":
             in_turn = unanswered.pop(0) if unanswered else position
             message = message | {"tool_call_id": _short(message.get("tool_call_id", in_turn))}
+        renamed.append(message)
+    return renamed
+
+
+def with_named_ids(messages: list[Message], id_form: str, *, counts_anew: bool) -> list[Message]:
+    """The chat with ids that have a call's name and its number, in the whole chat or else in its message."""
+    renamed: list[Message] = []
+    unanswered: list[tuple[object, str]] = []
+    count = 0
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            numbered = enumerate(calls, 0 if counts_anew else count)
+            named = [call | {"id": id_form.format(name=function_of(call)["name"], index=i)} for i, call in numbered]
+            unanswered = [(old.get("id"), new["id"]) for old, new in zip(calls, named, strict=True)]
+            message, count = message | {"tool_calls": named}, count + len(calls)
+        elif message["role"] == "tool" and unanswered:
+            place = next((i for i, (old, _) in enumerate(unanswered) if old == message.get("tool_call_id")), 0)
+            message = message | {"tool_call_id": unanswered.pop(place)[1]}
         renamed.append(message)
     return renamed
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import threading
 from collections.abc import Callable, Mapping
@@ -71,13 +72,25 @@ class GrammarBuilder:
         """A template's text, whose special tokens are their ids."""
         return f"({self._joined(self._vocabulary.split(text))})"
 
+    def between(self, start: str, text: str, end: str) -> str:
+        """Exactly this text between two markers, in as few lexemes as their special tokens allow."""
+        runs = itertools.groupby([*self._vocabulary.split(start), text, *self._vocabulary.split(end)], type)
+        parts = [part for kind, run in runs for part in (["".join(map(str, run))] if kind is str else run)]
+        return f"({self._joined([part for part in parts if part != ''])})"
+
     def until(self, marker: str) -> str:
         """Free text up to the first marker, and the marker, whether as special tokens or spelled out."""
         spelled = self._define("rule", f"{_ANY_TEXT} {self.text(marker)}", "[lazy]")
-        if (parts := self._vocabulary.split(marker)) == [marker]:
+        if self._vocabulary.split(marker) == [marker]:
             return spelled
+        return f"({spelled} | {self.lexeme_before(_ANY_TEXT, marker)})"
+
+    def lexeme_before(self, expression: str, marker: str) -> str:
+        """A lexeme and a marker. A lexeme never gives back characters, so it takes in the marker's leading text."""
+        parts = self._vocabulary.split(marker)
         head = str(parts.pop(0)) if isinstance(parts[0], str) else ""
-        return f"({spelled} | {self.lexeme(f'{_ANY_TEXT} {self.text(head)}')} {self._joined(parts)})"
+        lexeme = self.lexeme(f"{expression} {self.text(head)}")
+        return f"{lexeme} {self._joined(parts)}" if parts else lexeme
 
     def free_text(self) -> str:
         """Any text without special tokens. Only one of those, or the reply's end, can follow it."""
@@ -86,6 +99,13 @@ class GrammarBuilder:
     def rule(self, expression: str) -> str:
         """A name for the expression."""
         return self._define("rule", expression)
+
+    def recursive_rule(self, write: Callable[[str], str]) -> str:
+        """A name for the expression that `write` makes once it knows that name."""
+        place, name = len(self._rules), self.rule("")
+        expression = write(name)
+        self._rules[place] += expression
+        return name
 
     def lexeme(self, expression: str) -> str:
         """A name for an expression of texts and regexes, as one lexeme. It may also have `&` and `~`."""
