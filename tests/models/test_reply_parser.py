@@ -166,7 +166,7 @@ NO_CALLS = [
     ("gpt-oss", "<|channel|>analysis to=python code<|message|>print(1)"),
     *(
         ("gemma", in_gemma("tide", members))
-        for members in ("a:b", "a:1 2", "a:[1}", "a", ":1", "a:1,", "a:NaN", "a:`b")
+        for members in ("a:b", "a:[1 2]", "a:[1}", "a", ":1", "a:1,", "a:NaN", "a:`b")
     ),
     ("gemma", in_gemma("tide", "a:" + "[" * 3000 + "]" * 2999)),
     ("gemma", in_gemma("tides", "")),
