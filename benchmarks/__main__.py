@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _lacking_inputs(arguments: argparse.Namespace) -> dict[str, str]:
     """By suite."""
-    lacking = {} if arguments.vectors else dict.fromkeys(("generate", "waits", "int8"), "--vectors")
+    lacking = {} if arguments.vectors else dict.fromkeys(("generate", "families", "waits", "int8"), "--vectors")
     if arguments.shapes and not arguments.vectors:
         lacking["speculation"] = "--vectors for its --shapes"
     if not (arguments.model and (arguments.tokens or arguments.text)):

@@ -25,16 +25,18 @@ DECODING = (
 
 
 def run(options: Options) -> Iterator[Table]:
+    speeds = speeds_of(options.shapes or shaped_models.PLAIN_SHAPES, PROMPTS + DECODING, options)
+    yield from (speeds, targets.of_generate(speeds.rows))
+
+
+def speeds_of(names: Sequence[str], cases: Sequence[Case], options: Options) -> Table:
     assert options.vectors
-    speeds = Table(
-        "speeds",
-        f"Tokens a second over all sequences, for a prompt or for {DECODED_STEPS} steps after it.",
-    )
-    for name in options.shapes or shaped_models.PLAIN_SHAPES:
+    speeds = Table("speeds", f"Tokens a second over all sequences, for a prompt or for {DECODED_STEPS} steps after it.")
+    for name in names:
         with tempfile.TemporaryDirectory() as folder:
             path = shaped_models.write(name, Path(folder, "model.gguf"), options.vectors)
-            speeds.rows += [{"model": name, **row} for row in compare(path, PROMPTS + DECODING, options.ggml)]
-    yield from (speeds, targets.of_generate(speeds.rows))
+            speeds.rows += [{"model": name, **row} for row in compare(path, cases, options.ggml)]
+    return speeds
 
 
 def compare(path: Path, cases: Sequence[Case], peer: Path | None) -> Iterator[Row]:
@@ -43,11 +45,11 @@ def compare(path: Path, cases: Sequence[Case], peer: Path | None) -> Iterator[Ro
     for case, speed in ours.items():
         peer_speed = setting = None
         if found := theirs.get(case):
-            is_prompt = case in PROMPTS
+            is_prompt = case.generated == 1
             peer_speed = found.prompt if is_prompt else found.decode
             setting = str(found.prompt_setting if is_prompt else found.decode_setting)
         yield {
-            "work": "prompt" if case in PROMPTS else "decode",
+            "work": "prompt" if case.generated == 1 else "decode",
             "positions": case.prompt,
             "sequences": case.sequences,
             "qdequant": speed,
@@ -62,7 +64,7 @@ def our_speeds(path: Path, cases: Sequence[Case]) -> dict[Case, float]:
     most_sequences, speeds = max(case.sequences for case in cases), {}
     with qdequant.Model(path, capacity=capacity, max_sequences=most_sequences, speculate=None) as model:
         for case in cases:
-            measure = prompt_speed if case in PROMPTS else decoding_speed
+            measure = prompt_speed if case.generated == 1 else decoding_speed
             measure(model, case)  # records any graph that loading did not
             speeds[case] = statistics.median(measure(model, case) for _ in range(_RUNS))
     return speeds

@@ -20,6 +20,7 @@ SUITES = (
     "files",
     "model",
     "generate",
+    "families",
     "waits",
     "speculation",
     "pytorch",

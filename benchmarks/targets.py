@@ -96,6 +96,17 @@ def of_generate(speeds: list[Row]) -> Table:
     return target_table(targets)
 
 
+def of_families(speeds: list[Row]) -> Table:
+    targets = []
+    for row in speeds:
+        is_prompt = row["work"] == "prompt"
+        rows = row["positions"] if is_prompt else row["sequences"]
+        limits = ((2.0 if rows > 64 else 1.5), 4.0) if is_prompt else (1.4, 2.0) if rows == 1 else (1.5, 3.0)
+        figure = f"{row['model']}: {row['work']} at {row['positions']:,}, times llama.cpp"
+        targets.append(at_least(rows, figure, row["x llama.cpp"], *limits))
+    return target_table(targets)
+
+
 def of_waits(starts: list[Row], turns: list[Row], prompts: list[Row], gaps: list[Row], sampling: list[Row]) -> Table:
     def of_8b(rows: list[Row]) -> list[Row]:
         return [row for row in rows if row["model"] == "llama-8b"]

@@ -14,12 +14,14 @@ from qdequant.device import Properties, get_backend
 from qdequant.files.model import read_model
 from qdequant.formats import find_format
 from qdequant.kvcache import shapes
+from qdequant.kvcache.indexer import IndexerLayout
 from qdequant.kvcache.plans import is_chained
 from qdequant.kvcache.rewind import rewind_source
 from qdequant.kvcache.rope import RopeLayout
-from qdequant.kvcache.sources import attend_source, rope_source, store_source
+from qdequant.kvcache.sources import attend_source, index_source, rope_source, store_source
 from qdequant.kvcache.variant import Side, Variant
 from qdequant.models.building import build_decoder, read_config
+from qdequant.models.checkpoint.gating import Gating
 from qdequant.models.drafts import load_mtp
 from qdequant.models.engine.drafters import MtpDrafter, NgramDrafter
 from qdequant.models.engine.history import History
@@ -31,7 +33,7 @@ from qdequant.models.layers.norm import JoinedNorms, RMSNorm
 from qdequant.ops.quantize.recipes import WRITABLE_TYPES
 from qdequant.ops.quantize.source import source_for
 from qdequant.quantizer import error, finite, guess
-from tests.models import samples
+from tests.models import converted, samples
 from tests.ops.planning import MACHINES
 from tests.ptxas import ALL_PLANS, assert_no_spills, compile_cuda, local_bytes
 from tests.support import ROOT, pretending
@@ -95,7 +97,8 @@ def cache_sources(variant, kernel, gpu):
         return {store_source(variant, is_chained(gpu))}
     if kernel == "rope":
         layouts = [RopeLayout(variant.keys.width, interleaved, not interleaved) for interleaved in (False, True)]
-        return {rope_source(variant, layout, is_chained(gpu)) for layout in layouts if not variant.latent}
+        layouts = [RopeLayout(64, interleaved=True, has_norms=False)] if variant.latent else layouts
+        return {rope_source(variant, layout, is_chained(gpu)) for layout in layouts}
     return {attend_source(variant, ATTEND_SHAPES[kernel](gpu, variant), is_chained(gpu))}
 
 
@@ -116,11 +119,24 @@ def layer_sources(gpu, vocab_size, delta=None, **config):
         loader.weights.values = lambda name, shape: np.ones(shape)
         RMSNorm(loader, "norm")
         JoinedNorms(loader, "left", "right")
-        TopExperts(loader)
+        TopExperts(loader, Gating())
         if delta:
             DeltaRule(loader.kernels, delta)
         Sampler(loader.kernels, vocab_size, mock.Mock())
     return loader.kernels.cuda_sources
+
+
+def sparse_sources(gpu):
+    """With the sizes of Qwen3.8-Flash-Next."""
+    variant, indexer = VARIANTS["256 at 8 bits"], IndexerLayout(4, 128, 4, 512, longest=262144)
+    index = index_source(variant, RopeLayout(64, False, True), indexer, is_chained(gpu))
+    return {index, attend_source(variant, shapes.sparse_shape(gpu, variant, 12, 4, 512), is_chained(gpu))}
+
+
+def stream_sources(gpu):
+    with pretending(**vars(gpu)):
+        _, loader = build_decoder(get_backend(), *read_config(read_model(converted.FOLDER / "qwen4exp.gguf")))
+    return {source for source in loader.kernels.cuda_sources if file_of(source).endswith(("streams.cu", "ngrams.cu"))}
 
 
 def delta_decoding_sources(gpu):
@@ -141,6 +157,8 @@ FROM_AMPERE = {
         for (name, variant), kernel in itertools.product(VARIANTS.items(), ["store", "rope", *ATTEND_SHAPES])
     },
     "rewind": lambda gpu: {rewind_source()},
+    "sparse": sparse_sources,
+    "streams": stream_sources,
     "sample model": sample_model_sources,
     "delta rule, decode": delta_decoding_sources,
     "usual model": functools.partial(
@@ -172,6 +190,8 @@ SAMPLE = [
     ("128 at 4 bits, decode", "sm_80"),
     ("latent, decode of 16 columns", "sm_100"),
     ("rewind", "sm_90"),
+    ("sparse", "sm_90"),
+    ("streams", "sm_89"),
     ("sample model", "sm_120"),
     ("delta rule, decode", "sm_90"),
     ("BF16", "sm_75"),

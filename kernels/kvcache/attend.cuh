@@ -82,17 +82,20 @@ DEVICE void finish(const AttendParameters& given, const EpilogueArgs epilogue, S
 }
 
 template <typename Loop>
+DEVICE void carry_out(const BlockTask& task) {
+    __shared__ EpilogueArgs epilogue;  // the loop has no registers to keep it in
+    if (threadIdx.x == 0) epilogue = task;
+    SharedStorage<Loop>& shared = SharedStorage<Loop>::of_block();
+    shared.centers.fetch(task);
+    stage_queries(task, shared.loop.queries, shared.centers);  // first, or its loads would queue behind the tiles
+    shared.loop.run(task, shared.centers, shared.partials);
+    __syncthreads();
+    finish(task.given, epilogue, shared);
+}
+
+template <typename Loop>
 DEVICE void attend_with(const AttendParameters& given) {
-    with_task<true>(given, [&](const BlockTask& task) {
-        __shared__ EpilogueArgs epilogue;  // the loop has no registers to keep it in
-        if (threadIdx.x == 0) epilogue = task;
-        SharedStorage<Loop>& shared = SharedStorage<Loop>::of_block();
-        shared.centers.fetch(task);
-        stage_queries(task, shared.loop.queries, shared.centers);  // first, or its loads would queue behind the tiles
-        shared.loop.run(task, shared.centers, shared.partials);
-        __syncthreads();
-        finish(given, epilogue, shared);
-    });
+    with_task<true>(given, [](const BlockTask& task) { carry_out<Loop>(task); });
     take_turn();
 }
 

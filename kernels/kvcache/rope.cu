@@ -2,12 +2,9 @@
 // heads' norms and RoPE, write the queries in float16, and stage the step's own rows. That saves a short step two
 // launches in each layer.
 //
-// The grid's y counts the keys, the values, and then each query head of a K/V head.
+// The grid's y counts the sides that are stored, the keys first, and then each query head of a K/V head.
 #include "append.cuh"
-#include "rope.cuh"
-
-static_assert(!LATENT);
-constexpr int FIRST_QUERY_PLANE = 2;
+#include "latent.cuh"
 
 // The codes could hold a value past float16's range, but attention could not. A NaN makes this step's logits say so.
 template <int N>
@@ -24,8 +21,15 @@ struct ProjectedRows {
 
     template <typename S, int N>
     DEVICE void operator()(u32 row, u32 position, const RowFragment<S, N>& fragment, Octet (&octets)[N]) const {
-        if constexpr (S::IS_VALUES) load_octets(given.v, row, fragment.head, fragment, octets);
-        else load_turned({given.k, row, fragment.head, given.k_norm}, position, given.rope, fragment, octets);
+        if constexpr (S::IS_VALUES) {
+            load_octets(given.v, row, fragment.head, fragment, octets);
+            const ProjectedHead head(given.v, row, fragment.head, nullptr);
+            if constexpr (NORMALIZES_VALUES) multiply(octets, head.inverse_rms(fragment, given.rope.epsilon));
+        } else if constexpr (LATENT) {
+            load_latent_key(given, row, position, fragment, octets);
+        } else {
+            load_turned({given.k, row, fragment.head, given.k_norm}, position, given.rope, fragment, octets);
+        }
         spoil_overflow(octets);
     }
 };
@@ -50,9 +54,7 @@ DEVICE void append_side(const RopeParameters& given) {
 template <int N>
 DEVICE void apply_temperature(Octet (&octets)[N], u32 position, const Rope& rope) {
     if (rope.temperature_scale == 0.0f) return;
-    const float factor = fmaf(rope.temperature_scale, __logf(1 + position / rope.temperature_period), 1.0f);
-#pragma unroll
-    for (int i = 0; i < N * OCTET; ++i) octets[i / OCTET][i % OCTET] *= factor;
+    multiply(octets, fmaf(rope.temperature_scale, __logf(1 + position / rope.temperature_period), 1.0f));
 }
 
 template <int N>
@@ -60,10 +62,15 @@ DEVICE void write_queries(const RopeParameters& given) {
     const auto row = look_up_row<Keys, N>(given.memory, given.rows);
     take_turn();
     if (row.is_warp_idle()) return;
-    const u32 group_size = gridDim.y - FIRST_QUERY_PLANE;
-    const u32 head = row.fragment.head * group_size + (blockIdx.y - FIRST_QUERY_PLANE);
+    const u32 group_size = gridDim.y - given.stored_sides;
+    const u32 head = row.fragment.head * group_size + (blockIdx.y - given.stored_sides);
     Octet octets[N];
-    load_turned({given.q, row.index, head, given.q_norm}, row.position(), given.rope, row.fragment, octets);
+    if constexpr (LATENT) {
+        const ProjectedHead tail(given.q_tail, row.index, head, nullptr);
+        load_latent(given.q, row.index, head, tail, row.position(), given.rope, row.fragment, octets);
+    } else {
+        load_turned({given.q, row.index, head, given.q_norm}, row.position(), given.rope, row.fragment, octets);
+    }
     if (!row.is_planned) return;
     apply_temperature(octets, row.position(), given.rope);
     const Output<Keys> out = {given.queries, FLOAT16, given.memory.kv_heads * group_size};
@@ -75,15 +82,15 @@ DEVICE void write_queries(const RopeParameters& given) {
 DEVICE void prefetch_norms(const RopeParameters& given) {
     if (!HAS_NORMS || blockIdx.x || blockIdx.y || threadIdx.x * OCTET >= Keys::WIDTH) return;
     prefetch_to_l2(given.q_norm + threadIdx.x * OCTET);
-    prefetch_to_l2(given.k_norm + threadIdx.x * OCTET);
+    if (given.stored_sides) prefetch_to_l2(given.k_norm + threadIdx.x * OCTET);
 }
 
 template <bool FEW>
 DEVICE void append_plane(const RopeParameters& given) {
     prefetch_norms(given);
-    if (blockIdx.y == 0) append_side<Keys, FEW>(given);
-    else if (blockIdx.y == 1) append_side<Values, FEW>(given);
-    else write_queries<FEW ? 1 : Keys::BULK_OCTETS>(given);
+    if (blockIdx.y >= given.stored_sides) write_queries<FEW ? 1 : Keys::BULK_OCTETS>(given);
+    else if (blockIdx.y == 0) append_side<Keys, FEW>(given);
+    else if constexpr (!LATENT) append_side<Values, FEW>(given);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) append_few(const RopeParameters given) {
@@ -96,5 +103,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) append_many(const RopePara
 
 extern "C" __global__ void __launch_bounds__(THREADS) append_sink_tokens(const RopeParameters given) {
     if (blockIdx.y == 0) append_sink_tokens_of<Keys>(given.memory, given.rows, ProjectedRows{given});
-    else append_sink_tokens_of<Values>(given.memory, given.rows, ProjectedRows{given});
+    else if constexpr (!LATENT) append_sink_tokens_of<Values>(given.memory, given.rows, ProjectedRows{given});
 }

@@ -40,7 +40,8 @@ struct ProjectedHead {
         : values(static_cast<const float*>(rows.data) + row * rows.row_stride + head * rows.head_stride),
           norm_weights(norm_weights) {}
 
-    DEVICE Run plain(int channel) const { return is_padding<Keys>(channel) ? Run{} : Run::at(values, channel); }
+    template <typename S = Keys>
+    DEVICE Run plain(int channel) const { return is_padding<S>(channel) ? Run{} : Run::at(values, channel); }
 
     DEVICE Run weighted(int channel) const {
         Run run = plain(channel);
@@ -52,21 +53,21 @@ struct ProjectedHead {
         return run;
     }
 
-    // The lanes of each rotation go over the whole head, since the other rotations' are in other blocks.
-    template <int N>
-    DEVICE float inverse_rms(Spread<Keys, N> spread, float epsilon) const {
-        constexpr int LANES = Spread<Keys, N>::LANES;
+    // Of the first S::WIDTH channels. The lanes of each rotation go over all, since the others' are in other blocks.
+    template <typename S, int N>
+    DEVICE float inverse_rms(Spread<S, N> spread, float epsilon) const {
+        constexpr int LANES = Spread<S, N>::LANES;
         float squares = 0.0f;
 #pragma unroll
-        for (int first = 0; first < Keys::OCTETS; first += LANES) {
+        for (int first = 0; first < S::OCTETS; first += LANES) {
 #pragma unroll
             for (int offset = 0; offset < OCTET; offset += RUN) {
-                const Run run = plain((first + spread.first % LANES) * OCTET + offset);
+                const Run run = plain<S>((first + spread.first % LANES) * OCTET + offset);
 #pragma unroll
                 for (int j = 0; j < RUN; ++j) squares = fmaf(run.values[j], run.values[j], squares);
             }
         }
-        return rsqrtf(sum_across<LANES>(squares) * (1.0f / Keys::WIDTH) + epsilon);
+        return rsqrtf(sum_across<LANES>(squares) * (1.0f / S::WIDTH) + epsilon);
     }
 };
 
@@ -93,22 +94,26 @@ DEVICE Run turned(const ProjectedHead& head, int channel, u32 position, const Ro
     return result;
 }
 
+template <int N>
+DEVICE void multiply(Octet (&octets)[N], float factor) {
+#pragma unroll
+    for (int i = 0; i < N * OCTET; ++i) octets[i / OCTET][i % OCTET] *= factor;
+}
+
+DEVICE void load_turned_octet(const ProjectedHead& head, int channel, u32 position, const Rope& rope, Octet& octet) {
+#pragma unroll
+    for (int offset = 0; offset < OCTET; offset += RUN) {
+        const Run run = turned(head, channel + offset, position, rope);
+#pragma unroll
+        for (int j = 0; j < RUN; ++j) octet[offset + j] = run.values[j];
+    }
+}
+
 // Whole warps call it.
 template <int N>
 DEVICE void load_turned(const ProjectedHead& head, u32 position, const Rope& rope, Spread<Keys, N> spread,
                         Octet (&octets)[N]) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-#pragma unroll
-        for (int offset = 0; offset < OCTET; offset += RUN) {
-            const Run run = turned(head, spread.octet(i) * OCTET + offset, position, rope);
-#pragma unroll
-            for (int j = 0; j < RUN; ++j) octets[i][offset + j] = run.values[j];
-        }
-    }
-    if constexpr (HAS_NORMS) {
-        const float factor = head.inverse_rms(spread, rope.epsilon);
-#pragma unroll
-        for (int i = 0; i < N * OCTET; ++i) octets[i / OCTET][i % OCTET] *= factor;
-    }
+    for (int i = 0; i < N; ++i) load_turned_octet(head, spread.octet(i) * OCTET, position, rope, octets[i]);
+    if constexpr (HAS_NORMS) multiply(octets, head.inverse_rms(spread, rope.epsilon));
 }

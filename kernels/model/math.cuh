@@ -22,6 +22,12 @@ DEVICE float sigmoid(float x) { return reciprocal(1 + exponential(-x)); }
 
 DEVICE float silu(float x) { return x * sigmoid(x); }
 
+// (1 + tanh u) / 2 is the sigmoid of 2u.
+DEVICE float gelu_tanh(float x) {
+    constexpr float CUBIC = 0.044715f, ROOT_OF_TWO_OVER_PI = 0.797884561f;
+    return x * sigmoid(2 * ROOT_OF_TWO_OVER_PI * x * (1 + CUBIC * x * x));
+}
+
 // Every lane gets the result, with the same bits.
 template <typename T, typename Combine>
 DEVICE T warp_reduce(T value, Combine combine) {

@@ -41,6 +41,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) silu_gate(const PointwiseP
     apply(given, [](float value, float gate) { return value * silu(gate); });
 }
 
+extern "C" __global__ void __launch_bounds__(THREADS) gelu_tanh_gate(const PointwiseParameters given) {
+    apply(given, [](float value, float gate) { return value * gelu_tanh(gate); });
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) clamped_gate(const PointwiseParameters given) {
     apply(given, [](float value, float gate) {
         const float clamped = -at_most(-at_most(value, CLAMP), CLAMP), capped = at_most(gate, CLAMP);
@@ -50,6 +54,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) clamped_gate(const Pointwi
 
 extern "C" __global__ void __launch_bounds__(THREADS) scale(const PointwiseParameters given) {
     apply(given, [&](float value, float) { return value * given.constant; });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) scaled_silu(const PointwiseParameters given) {
+    apply(given, [&](float value, float) { return silu(value * given.constant); });
 }
 
 // tanh x is 2 sigmoid(2x) - 1.

@@ -14,9 +14,20 @@ DEVICE void for_own_quads(Visit visit) {
     }
 }
 
+// A model's matrices have pushed its small weights out of the L2.
+template <int COUNT>
+DEVICE void prefetch_rows(const float* rows) {
+#pragma unroll
+    for (int row = 0; row < COUNT; ++row) {
+        for_own_quads([&](int, int quad) { prefetch_to_l2(rows + row * HIDDEN_SIZE + 4 * quad); });
+    }
+}
+
 // A thread's share of a row.
 struct Row {
     float4 quads[OWN_QUADS];
+
+    DEVICE Row() : quads{} {}
 
     DEVICE explicit Row(const float* values) {
         for_own_quads([&](int i, int quad) { quads[i] = reinterpret_cast<const float4*>(values)[quad]; });
@@ -29,6 +40,11 @@ struct Row {
         });
     }
 
+    static DEVICE Row load(const void* rows, bool is_float16, u64 row) {
+        if (is_float16) return Row(static_cast<const u16*>(rows) + row * HIDDEN_SIZE);
+        return Row(static_cast<const float*>(rows) + row * HIDDEN_SIZE);
+    }
+
     template <typename Combine>
     DEVICE void update(const Row& other, Combine combine) {
         for_own_quads([&](int i, int) {
@@ -37,15 +53,29 @@ struct Row {
         });
     }
 
-    DEVICE void normalize(const Row& weight, float epsilon) {
-        float squares = 0;
+    DEVICE void add(const Row& other, float factor) {
+        update(other, [&](float value, float addend) { return fmaf(addend, factor, value); });
+    }
+
+    // Every thread of the block must call this and the next.
+    DEVICE float dot(const Row& other) const {
+        float sum = 0;
         for_own_quads([&](int i, int) {
-            const auto [x, y, z, w] = quads[i];
-            squares += x * x + y * y + z * z + w * w;
+            const float4 a = quads[i], b = other.quads[i];
+            sum += a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
         });
-        const float factor = reciprocal_root(block_sum<THREADS>(squares) * (1.0f / HIDDEN_SIZE) + epsilon);
+        return block_sum<THREADS>(sum);
+    }
+
+    DEVICE float inverse_rms(float epsilon) const {
+        return reciprocal_root(dot(*this) * (1.0f / HIDDEN_SIZE) + epsilon);
+    }
+
+    DEVICE void weigh(const Row& weight, float factor) {
         update(weight, [&](float value, float scale) { return value * factor * scale; });
     }
+
+    DEVICE void normalize(const Row& weight, float epsilon) { weigh(weight, inverse_rms(epsilon)); }
 
     DEVICE void store(float* values) const {
         for_own_quads([&](int i, int quad) { reinterpret_cast<float4*>(values)[quad] = quads[i]; });
@@ -56,5 +86,10 @@ struct Row {
             const auto [x, y, z, w] = quads[i];
             reinterpret_cast<uint2*>(halves)[quad] = {pack_halves(x, y), pack_halves(z, w)};
         });
+    }
+
+    DEVICE void store(void* rows, bool is_float16, u64 row) const {
+        if (is_float16) store(static_cast<u16*>(rows) + row * HIDDEN_SIZE);
+        else store(static_cast<float*>(rows) + row * HIDDEN_SIZE);
     }
 };

@@ -82,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     command = add("verify", verify, "compare dequantized bits with the CPU reference; uses the emulator without a GPU")
     command.add_argument("path", metavar="FILE", nargs="?", help=f"{_FILE_HELP}; default: a sample of every type")
 
-    command = add("inspect", inspect, "show the metadata, the tensors and each type's share")
+    command = add("inspect", inspect, "show the metadata and the tensors, and whether the model runs")
     command.add_argument("path", metavar="FILE", help=_FILE_HELP)
     command.add_argument("--json", dest="as_json", action="store_true", help="print JSON, with arrays in full")
 

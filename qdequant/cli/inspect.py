@@ -9,6 +9,7 @@ from gguf import GGUFValueType
 
 from qdequant.cli.json_text import Members, json_pieces
 from qdequant.cli.terminal import counted, printable, shape_text, table, warn
+from qdequant.cli.verdict import judge, verdict_text
 from qdequant.files.header import Entry
 from qdequant.files.metadata import Items, Metadata
 from qdequant.files.model import StoredModel, read_model
@@ -69,6 +70,7 @@ def _print_json(model: StoredModel, entries: Sequence[Entry]) -> None:
             for entry in entries
         ],
         "types": [share._asdict() for share in _shares(entries)],
+        "model": judge(model)._asdict(),
     }
     sys.stdout.writelines(json_pieces(Members(report.items())))
     print()
@@ -85,6 +87,7 @@ def _as_text(model: StoredModel, entries: Sequence[Entry]) -> str:
         table("<<<", [("metadata", "type", "value"), *metadata]),
         table("<<>>", [("tensor", "type", "shape", "bytes"), *tensors]),
         table("<>>>>", [("type", "tensors", "bytes", "share", "bits per weight"), *types]),
+        verdict_text(judge(model)),
         _summary(model, entries),
     ]
     return "\n\n".join(sections)

@@ -32,6 +32,7 @@ __all__ = [
     "Module",
     "Properties",
     "array_module",
+    "emulated_backend",
     "get_backend",
     "is_emulated",
 ]
@@ -42,6 +43,11 @@ DEVICE_VARIABLE = "QDEQUANT_DEVICE"
 def get_backend() -> Backend:
     """The back end that `QDEQUANT_DEVICE` selects. Never falls back from one to the other."""
     return _open_backend(os.environ.get(DEVICE_VARIABLE) or "cuda")
+
+
+def emulated_backend() -> Backend:
+    """For work that only plans, and so needs no GPU."""
+    return _open_backend("emulator")
 
 
 def is_emulated() -> bool:

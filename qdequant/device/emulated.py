@@ -196,6 +196,8 @@ class _EmulatedMemory(DeviceMemory):
                 rest = rest[piece.size :]
         return arrays
 
+    pin_all = upload_all
+
     def download(self, array: Array) -> npt.NDArray[Any]:
         return np.array(array)
 

@@ -82,6 +82,10 @@ class DeviceMemory(ABC):
         """
 
     @abstractmethod
+    def pin_all(self, hosts: Sequence[Sequence[Bytes]], advance: Callable[[int], object]) -> list[Array]:
+        """As `upload_all`, but the arrays lie in pinned host memory, which kernels read across the bus."""
+
+    @abstractmethod
     def download(self, array: Array) -> npt.NDArray[Any]:
         """A host copy of the array. Waits for the current stream."""
 

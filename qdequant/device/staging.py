@@ -60,7 +60,7 @@ class _Slot:
 
 class Staging:
     def __init__(self) -> None:
-        threads = min(_MOST_THREADS, _usable_cores())
+        threads = min(_MOST_THREADS, usable_cores())
         self._pool = futures.ThreadPoolExecutor(threads, thread_name_prefix="qdequant-upload")
         self._slot_pairs = [(_Slot(), _Slot()) for _ in range(threads)]
         self._lock = threading.Lock()
@@ -102,5 +102,5 @@ class Staging:
                 yield Transfer(source[start : start + size], address + start)
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -37,11 +37,13 @@ def load(
     }
 
 
-def upload(backend: Backend, model: StoredModel, sources: Sequence[Sequence[Bytes]], progress: bool) -> list[Array]:
-    """Uploads each source, a list of pieces of the model, into one device array."""
+def upload(
+    backend: Backend, model: StoredModel, sources: Sequence[Sequence[Bytes]], progress: bool, to_host: bool = False
+) -> list[Array]:
+    """Uploads each source, a list of pieces of the model, into one device array, or one that `pin_all` gives."""
     with progress_bar("load", sum(piece.size for pieces in sources for piece in pieces), shown=progress) as advance:
         try:
             with backend.driver.scope(None):
-                return backend.memory.upload_all(sources, advance)
+                return (backend.memory.pin_all if to_host else backend.memory.upload_all)(sources, advance)
         except MemoryError as error:
             raise MemoryError(f"{model.path}: {error}") from None

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from qdequant.arguments import contiguous_floats, integer
-from qdequant.device import AMPERE, Array, get_backend
+from qdequant.device import AMPERE, Array, Backend, get_backend
 from qdequant.device.torch_rules import breaks_torch_graph
 from qdequant.dtypes import float_type
 from qdequant.kvcache import checks, export_format, records
@@ -48,9 +48,6 @@ class KVCache:
         paged: If false, each sequence owns a contiguous `capacity // max_sequences` positions.
     """
 
-    _max_drafts = 0
-    """Only a `ModelCache` has steps with drafts."""
-
     @breaks_torch_graph
     def __init__(
         self,
@@ -88,8 +85,8 @@ class KVCache:
             latent=latent,
             center=center,
         )
-        self._layout = layout = CacheLayout(self._settings, self._max_drafts)
-        self._backend = backend = get_backend()
+        self._layout = layout = self._lay_out()
+        self._backend = backend = self._open_backend()
         gpu = backend.driver.properties()
         gpu.require(AMPERE, "KVCache")
         self._allocator = Allocator(layout)
@@ -404,6 +401,12 @@ class KVCache:
         addresses = [self._backend.memory.address(pages) for pages in overflow]
         tables = self._tables.encode(growth, addresses, step)
         self._modules.write_tables(tables, overflow[:], self._idle_sources(step), patch)
+
+    def _open_backend(self) -> Backend:
+        return get_backend()
+
+    def _lay_out(self) -> CacheLayout:
+        return CacheLayout(self._settings)
 
     def _idle_sources(self, step: StepCounts) -> Collection[str]:
         """The sources whose kernels the step will not run. Here none: a caller's graph may replay any after a plan."""

@@ -19,9 +19,10 @@ from qdequant.kvcache.plans import (
     plan_append,
     plan_attend,
     plan_fresh,
+    plan_queries,
     plan_read,
 )
-from qdequant.kvcache.rope import RopeLayout, RopeWeights
+from qdequant.kvcache.rope import Projections, RopeLayout, RopeWeights
 from qdequant.kvcache.sequences import SequenceState
 from qdequant.kvcache.settings import MAX_LENGTH, LayerSpec
 from qdequant.kvcache.shapes import STATIC_SHARED_BYTES
@@ -53,7 +54,7 @@ class CacheLauncher:
     def __init__(self, backend: Backend, layout: CacheLayout, storage: Storage, modules: Modules) -> None:
         self._memory, self._gpu = backend.memory, backend.driver.properties()
         self._layout, self._storage, self._modules = layout, storage, modules
-        self._layer_memory = [self._memory_of(layer) for layer in range(len(layout.layers))]
+        self.layer_memory = [self._memory_of(layer) for layer in range(len(layout.layers))]
         self._kernels: dict[tuple[object, ...], Kernel] = {}
         self._kinds = [layout.layers.index(layer) for layer in layout.layers]  # an integer is quick to hash
         self._planned_step: StepCounts | None = None
@@ -67,31 +68,34 @@ class CacheLauncher:
         self,
         layer: int,
         step: StepCounts,
-        projections: tuple[Array, Array, Array],
+        projections: Projections,
         layout: RopeLayout,
         weights: RopeWeights,
         fresh: FreshRows,
     ) -> Array:
         """Turns `q` and `k`, appends `k` and `v`, fills `fresh`, and gives the queries in float16."""
-        spec, (q, k, v) = self._layout.layers[layer], projections
-        group_size, queries = q.shape[1] // spec.kv_heads, self._memory.scratch(q.shape, FLOAT16)
+        spec, (q, k, v, q_tail) = self._layout.layers[layer], projections
+        group_size, planner = q.shape[1] // spec.kv_heads, plan_queries if k is None else plan_append
+        queries = self._memory.scratch((*q.shape[:2], spec.variant.keys.width), FLOAT16)
         self._follow(step)
-        if (launches := self._stores.get(key := (self._kinds[layer], layout, group_size))) is None:
+        if (launches := self._stores.get(key := (self._kinds[layer], layout, group_size, planner))) is None:
             launches = self._stores[key] = [
                 (self._store_kernel(spec.variant, name, ROPE_STORE, layout), geometry)
-                for name, geometry in plan_append(self._gpu, spec, step, group_size)
+                for name, geometry in planner(self._gpu, spec, step, group_size)
             ]
         parameters = {
-            "memory": self._layer_memory[layer],
-            "q": self._rows(q),
-            "k": self._rows(k),
-            "v": self._rows(v),
+            "memory": self.layer_memory[layer],
+            "q": self.rows(q),
+            "q_tail": self.rows(q_tail),
+            "k": self.rows(k),
+            "v": self.rows(v),
             "q_norm": weights.q_norm,
             "k_norm": weights.k_norm,
-            "rope": (weights.frequencies, weights.magnitude, weights.epsilon, *weights.temperature),
+            "rope": weights.fields,
             "queries": queries,
             "fresh": fresh,
             "rows": step.rows,
+            "stored_sides": 0 if k is None else len(spec.variant.stored),
         }
         for kernel, geometry in launches:
             kernel.launch(geometry, parameters)
@@ -114,7 +118,7 @@ class CacheLauncher:
         spec, group = self._layout.layers[layer], self._layout.locations[layer].group
         name, geometry = plan_read(spec, len(k))
         parameters = {
-            "memory": self._layer_memory[layer],
+            "memory": self.layer_memory[layer],
             "overflow": self._storage.overflow[group],
             "pages": self._memory.upload_to_scratch(np.array(state.pages[group].ids, np.uint32)),
             "k": k,
@@ -131,16 +135,29 @@ class CacheLauncher:
     def attend(self, layer: int, step: StepCounts, q: Array, fresh: FreshRows, scoring: Scoring, out: Array) -> None:
         group_size = q.shape[1] // self._layout.layers[layer].kv_heads
         launches = self._attend_launches(layer, step, group_size, fresh is not NO_FRESH_ROWS)
+        self.launch_attend(launches, layer, q, fresh, scoring, out)
+
+    def launch_attend(
+        self,
+        launches: list[tuple[AttendPlan, Kernel]],
+        layer: int,
+        q: Array,
+        fresh: FreshRows,
+        scoring: Scoring,
+        out: Array,
+        picks: Array = None,
+    ) -> None:
         parameters = {
-            "memory": self._layer_memory[layer],
-            "q": self._rows(q),
+            "memory": self.layer_memory[layer],
+            "q": self.rows(q),
             "fresh": fresh,
             "out": out,
             "sinks": scoring.sinks,
             "tickets": self._storage.tickets[layer],
             "sink_logit_type": 0 if scoring.sinks is None else _type_code(scoring.sinks.dtype),
-            "rows": step.rows,
-            "group_size": group_size,
+            "picks": picks,
+            "rows": len(q),
+            "group_size": q.shape[1] // self._layout.layers[layer].kv_heads,
             "scale": scoring.scale,
             "softcap": scoring.softcap,
             "window": scoring.window,
@@ -160,8 +177,10 @@ class CacheLauncher:
         pages = group.pool_pages, group.page_size.bit_length() - 1, group.page_size // TILE
         return *arrays, *sizes, in_page, in_slot, *pages, layout.ring_tiles, group.kv_heads, index
 
-    def _rows(self, array: Array) -> tuple[Array, int, int, int]:
+    def rows(self, array: Array) -> tuple[Array, int, int, int]:
         """The fields of `ROWS`. A slice of a fused projection is read in place."""
+        if array is None:
+            return None, 0, 0, 0
         (row_stride, head_stride, value_stride), size = array.strides, array.itemsize
         if value_stride != size or (self._memory.address(array) | row_stride | head_stride) % VECTOR_BYTES:
             array = self._memory.contiguous(array, VECTOR_BYTES)
@@ -177,8 +196,8 @@ class CacheLauncher:
             plans = planner(self._gpu, spec, step)
             launches = [(self._store_kernel(spec.variant, name, STORE), geometry) for name, geometry in plans]
             self._stores[key] = launches
-        memory, keys = self._layer_memory[layer], self._rows(k)
-        values = keys if v is k else self._rows(v)  # a latent layer's rows must not be copied twice
+        memory, keys = self.layer_memory[layer], self.rows(k)
+        values = keys if v is k else self.rows(v)  # a latent layer's rows must not be copied twice
         parameters = {"memory": memory, "k": keys, "v": values, "fresh": fresh, "rows": step.rows}
         for kernel, geometry in launches:
             kernel.launch(geometry, parameters)
@@ -190,7 +209,7 @@ class CacheLauncher:
         if (launches := self._attends.get(key := (self._kinds[layer], group_size, fresh))) is None:
             spec = self._layout.layers[layer]
             plans = plan_attend(self._gpu, spec, Queries(group_size, fresh), step)
-            launches = self._attends[key] = [(plan, self._attend_kernel(spec.variant, plan)) for plan in plans]
+            launches = self._attends[key] = [(plan, self.attend_kernel(spec.variant, plan)) for plan in plans]
         return launches
 
     def _follow(self, step: StepCounts) -> None:
@@ -204,7 +223,7 @@ class CacheLauncher:
             kernel = self._kernels[key] = self._modules.entry(source, name, parameters)
         return kernel
 
-    def _attend_kernel(self, variant: Variant, plan: AttendPlan) -> Kernel:
+    def attend_kernel(self, variant: Variant, plan: AttendPlan) -> Kernel:
         if not (kernel := self._kernels.get(key := (variant, plan.kernel, plan.shape))):
             source = attend_source(variant, plan.shape, plan.geometry.dependent)
             room = self._gpu.shared_bytes_per_block - STATIC_SHARED_BYTES

@@ -1,5 +1,6 @@
 """Where each layer lies in a cache's memory. kernels/kvcache/layout.cuh turns that into addresses."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from qdequant.kvcache.settings import MAX_LENGTH, CacheSettings, LayerSpec
@@ -52,7 +53,10 @@ class LayerLocation(NamedTuple):
 class CacheLayout:
     """The sizes and offsets of pages and slots. A slot has a sequence's sink tokens and rings, for all layers."""
 
-    def __init__(self, settings: CacheSettings, max_drafts: int = 0) -> None:
+    def __init__(
+        self, settings: CacheSettings, max_drafts: int = 0, index_bytes: Mapping[int, int] | None = None
+    ) -> None:
+        """`index_bytes` is what the layers with an indexer keep in each page after their heads."""
         self.settings, self.layers, self.max_drafts = settings, settings.layers, max_drafts
         # The widest window comes first. It holds the most pages, so only that group can run out.
         kinds = sorted({(layer.window, layer.kv_heads) for layer in self.layers}, key=_widest_first)
@@ -69,12 +73,16 @@ class CacheLayout:
         self.groups = [self._empty_group(*kind) for kind in kinds]
         self.locations: list[LayerLocation] = []
         self.slot_bytes = 0
-        for layer in self.layers:
+        for number, layer in enumerate(self.layers):
             group = self.groups[index := kinds.index((layer.window, layer.kv_heads))]
             self.locations.append(LayerLocation(index, group.page_bytes, self.slot_bytes))
-            in_page = layer.kv_heads * group.page_size // TILE * layer.variant.page_tile_bytes
+            in_page = _heads_in_page(layer, group) + (index_bytes or {}).get(number, 0)
             self.groups[index] = group._replace(page_bytes=group.page_bytes + in_page)
             self.slot_bytes += layer.kv_heads * self.head_slot_bytes(layer)
+
+    def index_in_page(self, layer: int) -> int:
+        group, in_page, _ = self.locations[layer]
+        return in_page + _heads_in_page(self.layers[layer], self.groups[group])
 
     def head_slot_bytes(self, layer: LayerSpec) -> int:
         return layer.variant.sink_token_bytes + self.ring_tiles * layer.variant.ring_tile_bytes
@@ -94,6 +102,10 @@ class CacheLayout:
         if window is None:
             return group
         return group._replace(pool_pages=min(pages, sequences * group.window_pages + ceil_div(_USUAL_PREFILL, size)))
+
+
+def _heads_in_page(layer: LayerSpec, group: LayerGroup) -> int:
+    return layer.kv_heads * group.page_size // TILE * layer.variant.page_tile_bytes
 
 
 def _widest_first(kind: tuple[int | None, int]) -> tuple[int, int]:

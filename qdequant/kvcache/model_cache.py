@@ -4,18 +4,20 @@ from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from qdequant.arguments import integer
-from qdequant.device import Array
+from qdequant.device import Array, Backend
 from qdequant.dtypes import FLOAT16
 from qdequant.kvcache import checks
 from qdequant.kvcache.cache import KVCache
-from qdequant.kvcache.launcher import NO_FRESH_ROWS
-from qdequant.kvcache.layout import FEW_ROWS, MAX_ROLLBACK
+from qdequant.kvcache.indexer import IndexerInputs, IndexerLayout
+from qdequant.kvcache.launcher import NO_FRESH_ROWS, FreshRows
+from qdequant.kvcache.layout import FEW_ROWS, MAX_ROLLBACK, CacheLayout
 from qdequant.kvcache.modules import Patch
 from qdequant.kvcache.plans import Queries, column_blocks, is_chained, plan_attend
 from qdequant.kvcache.rewind import NO_PLACE, Rewinder, place_of, rewind_source
-from qdequant.kvcache.rope import RopeLayout, RopeWeights
+from qdequant.kvcache.rope import Projections, RopeLayout, RopeWeights
 from qdequant.kvcache.sequences import Growth, SequenceHandle
 from qdequant.kvcache.sources import attend_source, rope_source
+from qdequant.kvcache.sparse import SparseLayer
 from qdequant.kvcache.tables import StepCounts
 
 MAX_DRAFTS = FEW_ROWS - 1
@@ -58,8 +60,16 @@ class ModelCache(KVCache):
     _attend_sources: Set[str] = frozenset()
 
     def __init__(
-        self, query_heads: Sequence[int], ropes: Sequence[RopeLayout], max_drafts: int = 0, **arguments: Any
+        self,
+        query_heads: Sequence[int],
+        ropes: Sequence[RopeLayout],
+        max_drafts: int = 0,
+        indexers: Mapping[int, IndexerLayout] | None = None,
+        backend: Backend | None = None,
+        **arguments: Any,
     ) -> None:
+        """`indexers` has those of the layers with sparse attention."""
+        self._indexers, self._given_backend = indexers or {}, backend
         self._max_drafts = integer(max_drafts, "max_drafts", 0, MAX_DRAFTS)
         super().__init__(len(query_heads), **arguments)
         self._ropes, self._rewinder = ropes, Rewinder(self._backend, self._layout)
@@ -69,10 +79,17 @@ class ModelCache(KVCache):
             for layer, heads in zip(layers, query_heads, strict=True)
         ]
 
+        parts = self._layout, self._modules, self._launcher
+        self._sparse = {
+            layer: SparseLayer(self._backend, parts, layer, query_heads[layer], ropes[layer], indexer)
+            for layer, indexer in self._indexers.items()
+        }
+        dense_kinds = {kind for layer, kind in enumerate(kinds) if layer not in self._sparse}
+
         def attend_sources(step: StepCounts) -> set[str]:
             return {
                 attend_source(layer.variant, plan.shape, is_chained(gpu))
-                for layer, queries in set(kinds)
+                for layer, queries in dense_kinds
                 for plan in plan_attend(gpu, layer, queries, step)
             }
 
@@ -84,7 +101,8 @@ class ModelCache(KVCache):
         self._attend_sources = set[str]().union(*self._decode_sources, *self._prefill_sources.values())
         rope_kinds = set(zip(layers, ropes, strict=True))
         stores = {rope_source(layer.variant, rope, is_chained(gpu)) for layer, rope in rope_kinds}
-        self.sources = [*self._attend_sources, *stores, *([rewind_source()] if max_drafts else [])]
+        sparse = {source for layer in self._sparse.values() for source in layer.sources}
+        self.sources = [*self._attend_sources, *sparse, *stores, *([rewind_source()] if max_drafts else [])]
         """The CUDA C++ of all the kernels that padded steps launch."""
 
     @property
@@ -132,25 +150,41 @@ class ModelCache(KVCache):
     def append_and_attend(
         self,
         layer: int,
-        projections: tuple[Array, Array, Array],
+        projections: Projections,
         rope: RopeWeights,
         *,
         scale: float | None,
-        sinks: Array | None,
-        sees_own_rows: bool,
+        sinks: Array | None = None,
+        fresh: FreshRows = NO_FRESH_ROWS,
+        indexer: IndexerInputs | None = None,
     ) -> Array:
-        """Attention in float16, from the float32 `q`, `k` and `v` before their norms and RoPE. It checks no array."""
+        """Attention in float16. It checks no array.
+
+        With `fresh`, a prefill attends to the step's keys and values as they are, and not as the cache stores them.
+        Projections with no keys take those of the layer's earlier call, and need its `fresh`.
+        """
         spec, step, launcher = self._layout.layers[layer], self._current_step("attend"), self._launcher
-        fresh = launcher.new_fresh(layer, step) if sees_own_rows else NO_FRESH_ROWS
         q = launcher.append_with_rope(layer, step, projections, self._ropes[layer], rope, fresh)
         out = self._backend.memory.scratch((*q.shape[:2], spec.variant.values.width), FLOAT16)
-        launcher.attend(layer, step, q, fresh, checks.scoring(spec, scale, None, None, True, sinks), out)
+        scoring = checks.scoring(spec, scale, None, None, True, sinks)
+        if indexer:
+            self._sparse[layer].attend(q, indexer, scoring, out)
+        else:
+            launcher.attend(layer, step, q, fresh, scoring, out)
         return out
 
-    def append_projections(self, layer: int, projections: tuple[Array, Array, Array], rope: RopeWeights) -> None:
+    def new_fresh(self, layer: int) -> FreshRows:
+        """Scratch for `append_and_attend`. Sparse attention takes none."""
+        return NO_FRESH_ROWS if layer in self._sparse else self._launcher.new_fresh(layer, self._current_step("attend"))
+
+    def append_projections(
+        self, layer: int, projections: Projections, rope: RopeWeights, indexer: IndexerInputs | None = None
+    ) -> None:
         """The first half of `append_and_attend`."""
         step = self._current_step("append")
         self._launcher.append_with_rope(layer, step, projections, self._ropes[layer], rope, NO_FRESH_ROWS)
+        if indexer:
+            self._sparse[layer].append(indexer)
 
     def page_ids(self, seq: SequenceHandle) -> tuple[int, ...]:
         """The sequence's pages among those that `free_pages` counts."""
@@ -185,6 +219,13 @@ class ModelCache(KVCache):
                 raise ValueError(f"expected {seq} to decode, since it is unverified, found a prefill of {count} rows")
             places.append(place_of(seq, state, rejected.places, end))
         return self._rewinder.patch(rejected.counts, places) if places.count(NO_PLACE) < len(places) else None
+
+    def _open_backend(self) -> Backend:
+        return self._given_backend or super()._open_backend()
+
+    def _lay_out(self) -> CacheLayout:
+        index_bytes = {layer: own.page_bytes(self._settings.page_size) for layer, own in self._indexers.items()}
+        return CacheLayout(self._settings, self._max_drafts, index_bytes)
 
     def _idle_sources(self, step: StepCounts) -> Collection[str]:
         idle = self._attend_sources - self._decode_sources[step.drafts] if step.short_entries else self._attend_sources

@@ -51,7 +51,8 @@ ROPE = Struct(
 ROPE_STORE = Struct(
     "RopeParameters",
     memory=LAYER_MEMORY,
-    q=ROWS,  # in float32, like k
+    q=ROWS,  # in float32 like the next three, but in a latent layer of any type
+    q_tail=ROWS,  # in a latent layer, the channels of q that turn
     k=ROWS,
     v=ROWS,
     q_norm=pointer("const float"),
@@ -60,6 +61,23 @@ ROPE_STORE = Struct(
     queries=pointer(),  # the result, in float16
     fresh=FRESH_ROWS,  # with null tiles for none
     rows=np.uint32,
+    stored_sides=np.uint32,  # 0 to turn only the queries
+)
+
+INDEX = Struct(
+    "IndexParameters",
+    memory=LAYER_MEMORY,
+    index_in_page=np.uint64,  # in bytes
+    q=ROWS,  # in float32, like k
+    k=ROWS,
+    q_norm=pointer("const float"),
+    k_norm=pointer("const float"),
+    rope=ROPE,
+    queries=pointer("unsigned short"),  # (rows, INDEX_HEADS, INDEX_DIM), in float16
+    scores=pointer("float"),  # (the launch's rows, max_blocks)
+    picks=pointer("int"),  # (rows, PICKED_BLOCKS)
+    first_row=np.uint32,  # of the launch
+    max_blocks=np.uint32,
 )
 
 # `read` gets its sequence as parameters, since the tables have only the sequences of the step.
@@ -87,6 +105,7 @@ ATTEND = Struct(
     sinks=pointer("const void"),  # a logit for each query head, or null
     tickets=pointer("unsigned int"),
     published=pointer(),  # the results of parts
+    picks=pointer("const int"),  # for sparse attention, as in `INDEX`
     sink_logit_type=FLOAT_TYPE,
     rows=np.uint32,  # with padding
     group_size=np.uint32,  # query heads to a K/V head

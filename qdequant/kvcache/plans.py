@@ -1,5 +1,6 @@
 """Which kernels a cache's calls take, and how they are launched: from the row counts and the GPU alone."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ TICKETS = 4096
 """The counters that each layer has, by which the blocks of a split sequence find out which of them merges."""
 
 _BULK_ROWS = 128  # from here on, `append` is bound by throughput and not by latency
+_MAX_SPARSE_PARTS = 16
 
 
 class StorePlan(NamedTuple):
@@ -60,6 +62,13 @@ def plan_append(gpu: Properties, layer: LayerSpec, step: StepCounts, group_size:
     return [sink_tokens, many] if layer.variant.has_sink_tokens else [many]
 
 
+def plan_queries(gpu: Properties, layer: LayerSpec, step: StepCounts, group_size: int) -> list[StorePlan]:
+    """The launch of rope.cu that turns only the queries."""
+    is_bulk, planes = step.rows >= _BULK_ROWS, [layer.variant.keys] * group_size
+    geometry = _over_rows(planes, layer.kv_heads, step.rows, is_bulk)._replace(dependent=is_chained(gpu))
+    return [StorePlan("append_many" if is_bulk else "append_few", geometry)]
+
+
 def plan_fresh(gpu: Properties, layer: LayerSpec, step: StepCounts) -> list[StorePlan]:
     return [_store_plan("stage_fresh", gpu, layer, step.rows)]
 
@@ -72,6 +81,15 @@ def plan_attend(gpu: Properties, layer: LayerSpec, queries: Queries, step: StepC
     """A launch for the prefills and one for the other entries, where there are any."""
     prefills = [_prefills(gpu, layer, queries, step)] if step.prefills else []
     return [*prefills, *_decoding(gpu, layer, queries, step)] if step.short_entries else prefills
+
+
+def plan_sparse(gpu: Properties, layer: LayerSpec, shape: AttendShape, group_size: int, rows: int) -> AttendPlan:
+    """Each row has blocks of its own. A few rows' positions are split, to fill the GPU."""
+    blocks = ceil_div(group_size, shape.columns)
+    room = gpu.multiprocessors * shape.blocks_per_sm // (blocks * layer.kv_heads * rows)
+    parts = min(max(room, 1), _MAX_SPARSE_PARTS)
+    grid = blocks * parts, layer.kv_heads, rows
+    return _attend_plan(gpu, layer.variant, shape, grid, math.prod(grid) if parts > 1 else 0)._replace(max_parts=parts)
 
 
 def column_blocks(gpu: Properties, layer: LayerSpec, queries: Queries, step: StepCounts) -> int:

@@ -18,7 +18,7 @@ _REGISTERS_PER_SM = 1 << 16
 _OTHER_REGISTERS = 96  # what a thread needs besides its sums, if it is not to spill
 _SMALL_TILE_BYTES = 3500  # up to this, fetching a tile costs enough instructions to take two at a time
 _NARROW_ROW = 128  # over this, a column's sums leave room in the registers for only half as many columns
-_WIDE_ROW = 256  # over this, warps share out a row
+WIDE_ROW = 256  # over this, warps share out a row
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +95,8 @@ class MmaShape(AttendShape):
 @dataclass(frozen=True, kw_only=True)
 class WgmmaShape(AttendShape):
     step: int
+    slices: int = 1
+    shares_stages: bool = False
 
     @property
     def threads(self) -> int:
@@ -102,14 +104,41 @@ class WgmmaShape(AttendShape):
 
     @property
     def columns(self) -> int:
-        return 128
+        return 128 // self.slices
 
     def loop_bytes(self, variant: Variant) -> int:
-        return self.stages * self.step * 2 * (variant.keys.dim + variant.values.dim)
+        return self.stages * self.step * 2 * (variant.keys.dim + (0 if self.shares_stages else variant.values.dim))
 
     def value_products(self, variant: Variant) -> int:
         """How many `wgmma` cover a row of values. ptxas wants each to fit a thread's registers before `setmaxnreg`."""
-        return 1 if variant.values.dim <= _NARROW_ROW else 2
+        return 1 if variant.values.dim // self.slices <= _NARROW_ROW else 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseShape(MmaShape):
+    """Attention of one row over the blocks that it has picked. Each team is a warp, with a float16 tile of its own."""
+
+    block_positions: int
+    picked_blocks: int
+
+    def loop_bytes(self, variant: Variant) -> int:
+        return self.teams * variant.fresh_tile_bytes
+
+
+@functools.cache
+def sparse_shape(
+    gpu: Properties, variant: Variant, group_size: int, block_positions: int, picked_blocks: int
+) -> AttendShape:
+    shape = SparseShape(
+        prefills=False,
+        fresh=False,
+        ring_by_row=variant.ring_tile_bytes > 0,
+        column_tiles=1 if group_size <= COLUMN_TILE else 2,
+        step_tiles=1,
+        block_positions=block_positions,
+        picked_blocks=picked_blocks,
+    )
+    return _first_to_fit((replace(shape, teams=teams) for teams in (4, 2)), gpu, variant)
 
 
 @functools.cache
@@ -121,7 +150,7 @@ def decode_shape(
     shape = MmaShape(
         prefills=False, fresh=fresh, ring_by_row=ring_by_row, column_tiles=column_tiles, step_tiles=step_tiles
     )
-    if _widest(variant) <= _WIDE_ROW:
+    if _widest(variant) <= WIDE_ROW:
         return _first_to_fit((replace(shape, teams=teams) for teams in (8, 4, 2)), gpu, variant)
     shape = replace(shape, merges_apart=True)
     return _first_to_fit((replace(shape, teams=n, slices=2 if n > 2 else 4) for n in (4, 2, 1)), gpu, variant)
@@ -135,7 +164,12 @@ def prefill_shape(gpu: Properties, variant: Variant, fresh: bool, has_short_cont
     """
     is_narrow = _widest(variant) <= _NARROW_ROW
     shape = functools.partial(MmaShape, prefills=True, fresh=fresh)
-    if _widest(variant) > _WIDE_ROW:
+    if _widest(variant) > WIDE_ROW:
+        if gpu.compute_capability == HOPPER and not has_short_context and variant.values.dim % (2 * GROUP) == 0:
+            stages = 4 if variant.latent else 2
+            return WgmmaShape(
+                prefills=True, fresh=fresh, step=32, stages=stages, slices=2, shares_stages=variant.latent
+            )
         return _first_to_fit((shape(slices=4, column_tiles=n, step_tiles=1) for n in (4, 2)), gpu, variant)
     if gpu.compute_capability == HOPPER and has_short_context:
         return _first_to_fit([shape(teams=4, column_tiles=1, step_tiles=1)], gpu, variant)

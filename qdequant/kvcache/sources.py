@@ -5,10 +5,11 @@ from dataclasses import asdict
 from qdequant.device.sources import instantiate
 from qdequant.device.wgmma_source import shared_product, transposed_product
 from qdequant.kvcache import parameters, tables, variant
+from qdequant.kvcache.indexer import SCORE_THREADS, IndexerLayout
 from qdequant.kvcache.page_lists import CHUNK_PAGES
 from qdequant.kvcache.plans import STORE_THREADS
 from qdequant.kvcache.rope import RopeLayout
-from qdequant.kvcache.shapes import COLUMN_TILE, AttendShape, MmaShape, WgmmaShape
+from qdequant.kvcache.shapes import COLUMN_TILE, AttendShape, MmaShape, SparseShape, WgmmaShape
 from qdequant.kvcache.variant import Variant
 
 _COMMON_TYPES = (*parameters.COMMON, *tables.RECORDS)
@@ -35,6 +36,19 @@ def rope_source(variant: Variant, rope: RopeLayout, is_dependent: bool) -> str:
     return instantiate("kvcache/rope.cu", constants, (*_COMMON_TYPES, parameters.ROPE, parameters.ROPE_STORE))
 
 
+def index_source(variant: Variant, rope: RopeLayout, indexer: IndexerLayout, is_dependent: bool) -> str:
+    constants = _constants_of(variant, is_dependent) | {name.upper(): value for name, value in rope._asdict().items()}
+    constants |= {
+        "INDEX_HEADS": indexer.heads,
+        "INDEX_WIDTH": indexer.head_dim,
+        "BLOCK_POSITIONS": indexer.block_positions,
+        "PICKED_BLOCKS": indexer.picked_blocks,
+        "SCORE_THREADS": SCORE_THREADS,
+        "PICK_THREADS": indexer.pick_threads,
+    }
+    return instantiate("kvcache/sparse/index.cu", constants, (*_COMMON_TYPES, parameters.ROPE, parameters.INDEX))
+
+
 def attend_source(variant: Variant, shape: AttendShape, is_dependent: bool) -> str:
     constants = {
         **_constants_of(variant, is_dependent),
@@ -46,11 +60,11 @@ def attend_source(variant: Variant, shape: AttendShape, is_dependent: bool) -> s
     types = (*_COMMON_TYPES, parameters.ATTEND)
     if isinstance(shape, WgmmaShape):
         constants["VALUE_PRODUCTS"] = count = shape.value_products(variant)
-        products = shared_product(shape.step) + transposed_product(variant.values.dim // count)
+        products = shared_product(shape.step) + transposed_product(variant.values.dim // shape.slices // count)
         return products + instantiate("kvcache/wgmma/attend.cu", constants, types)
     assert isinstance(shape, MmaShape)
     constants |= {"COLUMN_TILE": COLUMN_TILE, "STAGE_BYTES": shape.stage_bytes(variant)}
-    return instantiate("kvcache/mma/attend.cu", constants, types)
+    return instantiate(f"kvcache/{'sparse' if isinstance(shape, SparseShape) else 'mma'}/attend.cu", constants, types)
 
 
 def _constants_of(variant: Variant, is_dependent: bool) -> dict[str, int]:

@@ -4,7 +4,7 @@ from qdequant.device import Backend
 from qdequant.files.model import StoredModel
 from qdequant.models.arch import ARCHITECTURES
 from qdequant.models.checkpoint.config import Config
-from qdequant.models.checkpoint.spellings import respell
+from qdequant.models.checkpoint.spellings import architecture_name, respell
 from qdequant.models.checkpoint.weights import Weights
 from qdequant.models.layers.context import LayerLoader, StateShapes
 from qdequant.models.layers.decoder import Decoder
@@ -14,11 +14,11 @@ from qdequant.models.layers.precision import PromptPrecision
 
 def read_config(stored: StoredModel) -> tuple[Config, StoredModel]:
     """The config, and the model as llama.cpp spells it."""
+    written = stored.metadata.get("general.architecture")
+    if not isinstance(written, str) or architecture_name(written) not in ARCHITECTURES:
+        raise NotImplementedError(f"the architecture must be one of {', '.join(ARCHITECTURES)}, found {written!r:.80}")
     metadata, stored = respell(stored)
-    name = metadata.get("general.architecture")
-    if not isinstance(name, str) or name not in ARCHITECTURES:
-        raise NotImplementedError(f"the architecture must be one of {', '.join(ARCHITECTURES)}, found {name!r}")
-    return Config(metadata, name), stored
+    return Config(metadata, architecture_name(written)), stored
 
 
 def build_decoder(

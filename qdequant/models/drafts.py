@@ -43,7 +43,7 @@ def load_draft(
         vocab_size, _ = own.weights.take(EMBEDDING, (None, config.hidden_size)).layout.shape
         if is_only_mtp(config, draft):
             _require_same("architecture", stored, loader.config.architecture, draft, config.architecture)
-            _require_same("hidden size", stored, decoder.hidden_size, draft, config.hidden_size)
+            _require_same("hidden size", stored, loader.config.hidden_size, draft, config.hidden_size)
             _require_same("vocabulary size", stored, decoder.vocab_size, draft, vocab_size)
             _check_vocabulary(stored, decoder.vocab_size, draft, vocab_size)
             return _build_mtp(own, draft, decoder, stored), own.weights
@@ -56,7 +56,7 @@ def load_draft(
 
 def _build_mtp(loader: LayerLoader, file: StoredModel, decoder: Decoder, target: StoredModel) -> MtpBlock:
     """The block in `file`, which `loader` reads. It takes the target's embedding and head for any copies of them."""
-    config, shape = loader.config, (decoder.vocab_size, decoder.hidden_size)
+    config, shape = loader.config, (decoder.vocab_size, loader.config.hidden_size)
     if config.architecture not in MTP_BLOCKS:
         names = ", ".join(MTP_BLOCKS)
         raise NotImplementedError(f"an MTP block's architecture must be one of {names}, found {config.architecture!r}")
@@ -72,8 +72,9 @@ def _build_mtp(loader: LayerLoader, file: StoredModel, decoder: Decoder, target:
         known.append((tensor, new := loader.weights.stacked([packed])))
         return new
 
-    layer = loader._replace(prefix=config.mtp_prefixes[0])
+    layer = loader.layer(max(config.num_layers, 0))
     block = MtpBlock(layer, MTP_BLOCKS[config.architecture](layer), matrix, decoder.hidden_dtype)
+    _require_same("width of hidden states", target, decoder.hidden_size, file, block.hidden_size)
     loader.weights.refuse_untaken(config.architecture, ignored=SHARED_TENSORS)
     return block
 

@@ -23,15 +23,17 @@ from qdequant.models.engine.state import PAGE_SIZE, StateStore
 from qdequant.models.layers.context import LayerLoader, StateShapes
 from qdequant.models.layers.precision import PromptPrecision
 from qdequant.models.precompile import precompiling
-from qdequant.models.sizing import FEW_SLOTS, Costs, Limits, Sizes, choose_sizes, step_bytes
+from qdequant.models.sizing import FEW_SLOTS, Limits, Sizes, choose_sizes, costs_of, step_bytes
 from qdequant.models.speculation import Speculation, plan_drafter
-from qdequant.ops.linear.int8.plan import SLAB_BYTES, fewest_rows
+from qdequant.ops.linear.int8.plan import fewest_rows
 from qdequant.sizes import round_up
 from qdequant.tensor.packed import BYTE
 
 _MIXED_STEP_PRODUCTS = 2**43
 """Some 30 ms on an H100. A step with decoding rows may have so many with weights, and as many in attention."""
 _MIXED_STEP_ROWS = (256, 512, 1024, 2048)
+_ROOMY_SHARE = 0.5
+"""Weights that take more of the free memory leave their tables on the host, where a look-up costs hardly more."""
 
 
 class Loaded(NamedTuple):
@@ -79,11 +81,14 @@ def _load(setup: Setup, speculation: Speculation) -> Loaded:
     num_attending, mixed_scores = len(loader.states.attention), _mixed_step_scores(loader.states)
     plan = plan_drafter(loader, decoder, stored, speculation)
     all_weights = [loader.weights, *filter(None, [plan.weights])]
+    if sum(weights.nbytes for weights in all_weights) > backend.memory.free_bytes() * _ROOMY_SHARE:
+        for weights in all_weights:
+            weights.keep_tables_on_host()
     bits = {name: _with_drafter(own, name, num_attending, loader.states) for name, own in setup.cache_bits.items()}
     int8 = _int8_steps(loader)
-    step = step_bytes(config.hidden_size, decoder.vocab_size, loader.states) + (SLAB_BYTES if int8 else 0)
+    step = step_bytes(config.hidden_size, decoder.vocab_size, loader.states, allows_int8=int8 is not None)
     try:
-        costs = _costs(backend, loader.states, sum(weights.nbytes for weights in all_weights), bits)
+        costs = costs_of(backend, loader.states, sum(weights.nbytes for weights in all_weights), bits)
         sizes = choose_sizes(limits, costs, backend.memory.free_bytes(), step, config.context_length)
         state = StateStore(backend, loader.states, *sizes, **bits)
     except MemoryError as error:
@@ -149,8 +154,3 @@ def _mixed_step_scores(states: StateShapes) -> int:
     """The most scores of one head in such a step. Each is a product with a key and one with a value."""
     products = sum(2 * layer.num_heads * layer.head_dim for layer in states.attention if not layer.window)
     return _MIXED_STEP_PRODUCTS // max(products, 1)
-
-
-def _costs(backend: Backend, states: StateShapes, weight_bytes: int, bits: Mapping[str, Any]) -> Costs:
-    smallest = StateStore(backend, states, 1, 1, 0, **bits)
-    return Costs(weight_bytes, smallest.kv_cache.page_bytes, max(smallest.slot_bytes, 1))

@@ -20,7 +20,7 @@ from qdequant.files import GGUFFile
 from qdequant.files.gguf_file import model_of
 from qdequant.files.progress import progress_bar
 from qdequant.models.building import read_config
-from qdequant.models.checkpoint.sampling_defaults import with_file_defaults
+from qdequant.models.checkpoint.sampling_defaults import suppressed_tokens, with_file_defaults
 from qdequant.models.completion import Completion
 from qdequant.models.engine.request import Call, EngineRequest, Output, SamplingParams, token_array
 from qdequant.models.engine.stats import EngineStats
@@ -116,6 +116,7 @@ class Model:
             setup = Setup(backend, config, stored, limits, cache_bits, stream, progress, prompt_precision)
             stored_draft = model_of(draft) if kind and draft is not None else None
             engine, self._vocab_size, self._sizes = load_engine(setup, Speculation(kind, stored_draft))
+            self._suppressed = suppressed_tokens(stored.metadata, self._vocab_size)
             stored.metadata.detach()
             self._worker = Worker(backend, engine, stream)
         self._prompts = Prompts(self._text, self._vocab_size, self._context_length, self.capacity)
@@ -246,7 +247,7 @@ class Model:
         self._check_open()
         stops = self.stop_tokens if stop is None else frozenset(checked_ids(stop, "stop", self._vocab_size))
         options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        params = checked_params(options, stops, self._vocab_size)
+        params = checked_params(options, stops, self._vocab_size, self._suppressed)
         return self._generate(self._prompts.sampling_requests(by_name, params, max_tokens))
 
     def score(self, pairs: Iterable[tuple[Prompt, Prompt]]) -> list[npt.NDArray[np.float32]]:
@@ -313,7 +314,9 @@ class Model:
         stop_ids, stop_texts = checked_stops(options.get("stop"), self.stop_tokens, self._vocab_size)
         if stop_texts:
             self._text.check(chat=False)
-        params = checked_params(with_file_defaults(options, self._metadata), stop_ids, self._vocab_size)
+        params = checked_params(
+            with_file_defaults(options, self._metadata), stop_ids, self._vocab_size, self._suppressed
+        )
         self._check_open()
         requests = self._prompts.sampling_requests(prompts, params, options.get("max_tokens"))
         rules = reply_format or ReplyFormat(), options.get("schema"), options.get("grammar")

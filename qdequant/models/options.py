@@ -66,7 +66,10 @@ def checked_ids(tokens: Any, name: str, vocab_size: int) -> list[int]:
     return ids
 
 
-def checked_params(options: Mapping[str, Any], stop_tokens: frozenset[int], vocab_size: int) -> SamplingParams:
+def checked_params(
+    options: Mapping[str, Any], stop_tokens: frozenset[int], vocab_size: int, suppressed: Sequence[int] = ()
+) -> SamplingParams:
+    """The `suppressed` tokens are banned, unless the options give them a bias."""
     given = {name: value for name, value in options.items() if value is not None}
 
     def number(name: str, default: float, low: float, high: float) -> float:
@@ -82,7 +85,7 @@ def checked_params(options: Mapping[str, Any], stop_tokens: frozenset[int], voca
         repeat_penalty=number("repeat_penalty", 1, 1 / _MAX_TEMPERATURE, _MAX_TEMPERATURE),
         presence_penalty=number("presence_penalty", 0, -_MAX_PENALTY, _MAX_PENALTY),
         frequency_penalty=number("frequency_penalty", 0, -_MAX_PENALTY, _MAX_PENALTY),
-        logit_bias=_checked_biases(given.get("logit_bias", {}), vocab_size),
+        logit_bias=_checked_biases(given.get("logit_bias", {}), vocab_size, suppressed),
         logprobs=None if logprobs is None else min(integer(logprobs, "logprobs", 0, MAX_LOGPROBS), vocab_size),
         stop_tokens=stop_tokens,
     )
@@ -102,12 +105,12 @@ def checked_stops(stop: Any, usual: frozenset[int], vocab_size: int) -> tuple[fr
     return usual.union(ids) if texts else frozenset(ids), texts
 
 
-def _checked_biases(biases: object, vocab_size: int) -> dict[int, float]:
+def _checked_biases(biases: object, vocab_size: int, suppressed: Sequence[int]) -> dict[int, float]:
     """An id may be a text of digits, as in JSON. A bias of minus infinity bans its token."""
     if not isinstance(biases, Mapping):
         raise TypeError(f"logit_bias must map token ids to numbers, found {type(biases).__name__}")
     ids = [int(key) if isinstance(key, str) and key.isdecimal() else key for key in biases]
-    checked = {
+    checked = dict.fromkeys(suppressed, -math.inf) | {
         token: -math.inf if bias == -math.inf else real(bias, f"logit_bias[{token}]", -_MAX_PENALTY, _MAX_PENALTY)
         for token, bias in zip(checked_ids(ids, "logit_bias", vocab_size), biases.values(), strict=True)
     }

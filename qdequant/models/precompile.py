@@ -40,7 +40,7 @@ def precompiling(
         for source in [*state.kv_cache.sources, *kernels.cuda_sources]:  # the slowest first
             yield functools.partial(driver.compile_cuda, source)
         embeddings = {each.embedding.layout.format.name for each in decoders}
-        for name in embeddings | {FORMAT_NAMES[each.hidden_dtype] for each in decoders}:
+        for name in embeddings | kernels.table_formats | {FORMAT_NAMES[each.hidden_dtype] for each in decoders}:
             yield functools.partial(driver.compile_ptx, PTX[name])
         if disk_cache.recall(note()) is None:
             yield from (functools.partial(driver.compile_ptx, text) for text in _product_texts(kernels, shapes))

@@ -1,10 +1,13 @@
 """Shares the GPU's free memory among the cache's pages, the slots of running sequences, and snapshots."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
+from qdequant.device import Backend
 from qdequant.models.engine.shapes import MAX_HEAD_ROWS, MAX_STEP_ROWS
-from qdequant.models.engine.state import PAGE_SIZE, pages_for
+from qdequant.models.engine.state import PAGE_SIZE, StateStore, pages_for
 from qdequant.models.layers.context import StateShapes
+from qdequant.ops.linear.int8.plan import SLAB_BYTES
 
 MAX_CAPACITY = 2**22
 
@@ -17,7 +20,7 @@ _MIN_SNAPSHOTS, _MAX_SNAPSHOTS = 2, 1024
 _SNAPSHOTS_PER_SLOT, _SPARE_SNAPSHOTS = 4, 17
 """A chat on recurrent layers keeps up to five snapshots, and a few chats may take turns at one slot."""
 _DESKTOP_BYTES = 2**30
-_KERNEL_BYTES = 2**28
+KERNEL_BYTES = 2**28
 """Room for the loaded kernels and the graphs."""
 _ACTIVATIONS_PER_ROW = 16
 """What a step holds at once for each row, in hidden states of float32. Most of it is the MLP's."""
@@ -47,11 +50,20 @@ class Sizes(NamedTuple):
     num_snapshots: int
 
 
-def step_bytes(hidden_size: int, vocab_size: int, states: StateShapes) -> int:
+def costs_of(backend: Backend, states: StateShapes, weight_bytes: int, bits: Mapping[str, Any]) -> Costs:
+    smallest = StateStore(backend, states, 1, 1, 0, **bits)
+    return Costs(weight_bytes, smallest.kv_cache.page_bytes, max(smallest.slot_bytes, 1))
+
+
+def step_bytes(hidden_size: int, vocab_size: int, states: StateShapes, allows_int8: bool = False) -> int:
     """An estimate of what the longest step needs beside the weights and the cache."""
     windowed_values = sum(2 * layer.num_kv_heads * layer.head_dim for layer in states.attention if layer.window)
     row_bytes = _ACTIVATIONS_PER_ROW * hidden_size * 4 + windowed_values * 2  # a prefill outgrows its windows' pages
-    return MAX_STEP_ROWS * row_bytes + MAX_HEAD_ROWS * vocab_size * _BYTES_PER_LOGIT
+    return (
+        MAX_STEP_ROWS * (row_bytes + states.extra_row_bytes)
+        + MAX_HEAD_ROWS * vocab_size * _BYTES_PER_LOGIT
+        + allows_int8 * SLAB_BYTES
+    )
 
 
 def choose_sizes(limits: Limits, costs: Costs, free_bytes: int, step: int, context_length: int) -> Sizes:
@@ -65,7 +77,7 @@ def fill_memory(limits: Limits, costs: Costs, free_bytes: int, step: int, contex
 
     Slots and snapshots take at most a fifth each, and the pages get the rest, up to a whole context for each slot.
     """
-    spare_bytes, working = max(free_bytes - costs.weights, 0), step + _KERNEL_BYTES
+    spare_bytes, working = max(free_bytes - costs.weights, 0), step + KERNEL_BYTES
     budget = max(spare_bytes - working - max(_DESKTOP_BYTES, free_bytes // 20), spare_bytes // 3)
     given_pool_bytes = 0 if limits.capacity == "auto" else pages_for(limits.capacity) * costs.page
     # A given capacity may pass the budget. Then a little more of the desktop's room keeps it from a single slot.

@@ -1,5 +1,6 @@
 """From `speculate` and `draft` to a drafter: which one, its layers, and what its drafts cost."""
 
+import math
 from typing import Literal, NamedTuple, get_args
 
 from qdequant.files.model import StoredModel
@@ -91,4 +92,4 @@ def _work(loader: LayerLoader) -> int:
 
 
 def _head_weights(layers: Decoder | MtpBlock) -> int:
-    return layers.vocab_size * layers.hidden_size
+    return math.prod(layers.embedding.layout.shape)

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import re
 import struct
 import sys
 import tracemalloc
@@ -12,6 +13,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Kind
 
 from tests.files.builders import array, key, random_tensor, raw, small_model, string, with_unknown_type, write
+from tests.models import converted
 
 HOSTILE = "a\x1b[2J\x07\r\n\x7f\x9b\u202e\u2028z"
 
@@ -145,3 +147,31 @@ def test_json_holds_no_array_whole(run, tmp_path, monkeypatch):
         patch.setattr(sys, "stdout", out)
         assert peak_memory(run, "inspect", path, "--json") < 2**20
     assert json.loads((tmp_path / "out.json").read_text())["metadata"]["k"] == [0] * 2**18
+
+
+def test_it_says_that_a_model_runs_and_in_how_much_memory(run):
+    path = converted.FOLDER / "qwen4exp.gguf"
+    verdict = json.loads(run("inspect", path, "--json")[1])["model"]
+    assert (verdict["runs"], verdict["lacks"]) == (True, None)
+    assert "it takes token ids, but no text" in verdict["notes"][0]
+    memory, table = verdict["memory"], converted.tensors_of("qwen4exp")["per_layer_token_embd.weight"]
+    assert (memory["capacity"], memory["host_bytes"]) == (384, table.nbytes)
+    assert memory["weight_bytes"] == pytest.approx(path.stat().st_size - table.nbytes, rel=0.03)
+    assert memory["bytes_per_position"] == 2 * 2 * (32 + 2) + 2 * 32 * 1.25  # two heads at 8 bits, and the indexer
+    assert f"Model runs it in about {memory['gpu_bytes'] / 1e9:.2f} GB of GPU memory:" in run("inspect", path)[1]
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "cause"),
+    [
+        ({}, {"blk.1.attn_k_b.weight": None}, "lacks the tensor blk.1.attn_k_b.weight"),
+        ({"rope.scaling.type": "longrope"}, {}, "rope.scaling.type is implemented only as"),
+    ],
+)
+def test_it_says_what_a_model_lacks(keys, tensors, cause, run, tmp_path):
+    path = converted.rewritten("deepseek-v3", tmp_path / "model.gguf", keys, tensors)
+    status, out, err = run("inspect", path)
+    assert (status, err) == (0, "")
+    assert re.search(f"Model cannot run it: .*{cause}", out)
+    verdict = json.loads(run("inspect", path, "--json")[1])["model"]
+    assert (verdict["runs"], verdict["memory"], cause in verdict["lacks"]) == (False, None, True)

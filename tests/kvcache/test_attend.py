@@ -8,7 +8,18 @@ from hypothesis import strategies as st
 from qdequant.emulator import EmulatorError
 from qdequant.kvcache.page_lists import PageList
 from tests.kvcache.model import DTYPES, Mirror, attention
-from tests.kvcache.variants import DEEPSEEK, FLOAT16, MIXED, UNPAGED, USUAL, VARIANTS, WIDE_VALUES, cases, each_gpu
+from tests.kvcache.variants import (
+    DEEPSEEK,
+    FLOAT16,
+    MIXED,
+    SLICED,
+    UNPAGED,
+    USUAL,
+    VARIANTS,
+    WIDE_VALUES,
+    cases,
+    each_gpu,
+)
 from tests.support import ON_GPU, Foreign, assert_same_bits, poisoned, pretending, relative_error, to_device, to_host
 
 LONG = 9000 if ON_GPU else 600
@@ -17,7 +28,10 @@ LONG = 9000 if ON_GPU else 600
 
 @pytest.mark.parametrize(
     ("options", "gpu"),
-    [*cases(VARIANTS, "geforce"), *cases(VARIANTS if ON_GPU else [USUAL, MIXED, WIDE_VALUES], "hopper")],
+    [
+        *cases(VARIANTS, "geforce"),
+        *cases(VARIANTS if ON_GPU else [USUAL, MIXED, WIDE_VALUES, DEEPSEEK, SLICED], "hopper"),
+    ],
     indirect=["gpu"],
 )
 def test_every_variant_in_a_ragged_batch(options, gpu):

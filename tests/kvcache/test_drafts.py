@@ -9,7 +9,7 @@ import pytest
 from qdequant.kvcache import modules, sources
 from qdequant.kvcache.model_cache import MAX_DRAFTS, Rejected, padded_step
 from qdequant.kvcache.plans import plan_append
-from qdequant.kvcache.rope import RopeWeights
+from qdequant.kvcache.rope import Projections, RopeWeights
 from qdequant.kvcache.storage import Storage
 from qdequant.kvcache.tables import RECORDS
 from tests.kvcache.codes import stored
@@ -154,13 +154,13 @@ class Attending(Drafting):
     def projections(self, rows, padded_rows):
         heads = np.full((padded_rows, *self.bias.shape), np.nan, np.float32)
         heads[: len(rows)] = rows
-        return np.split(to_device(heads), [self.heads, self.heads + self.kv_heads], axis=1)
+        return Projections(*np.split(to_device(heads), [self.heads, self.heads + self.kv_heads], axis=1))
 
     @poisoned_scratch()
     def attend(self, cache, step, rows):
         """Gives (rows, layers, heads, width)."""
-        projections, options = self.projections(rows, step.rows), {"scale": None, "sinks": None, "sees_own_rows": False}
-        results = [cache.append_and_attend(i, projections, self.rope, **options) for i in range(cache.num_layers)]
+        projections = self.projections(rows, step.rows)
+        results = [cache.append_and_attend(i, projections, self.rope, scale=None) for i in range(cache.num_layers)]
         return np.stack([to_host(result) for result in results], axis=1)
 
     def run(self, step, rows, accepted):

@@ -6,7 +6,7 @@ import pytest
 from qdequant.kvcache import modules, sources
 from qdequant.kvcache.launcher import NO_FRESH_ROWS
 from qdequant.kvcache.model_cache import ModelCache, padded_step
-from qdequant.kvcache.rope import RopeLayout, RopeWeights
+from qdequant.kvcache.rope import Projections, RopeLayout, RopeWeights
 from tests.models.poison import poisoned_scratch
 from tests.support import ON_GPU, relative_error, to_device, to_host
 
@@ -34,7 +34,7 @@ class Layer:
         heads[(real := sum(counts.values())) :] = np.nan
         q, k, v = np.split(heads[:real].astype(np.float64), [HEADS, HEADS + KV_HEADS], axis=1)
         expected = self.turned(q, self.norms[0]), self.turned(k, self.norms[1]), v
-        return np.split(to_device(heads), [HEADS, HEADS + KV_HEADS], axis=1), expected
+        return Projections(*np.split(to_device(heads), [HEADS, HEADS + KV_HEADS], axis=1)), expected
 
     def turned(self, heads, norm):
         if self.layout.has_norms:
@@ -80,7 +80,7 @@ def attention(q, k, v):
 
 
 def attend(layer, projections):
-    options = {"scale": SCALE, "sinks": None, "sees_own_rows": True}
+    options = {"scale": SCALE, "fresh": layer.cache.new_fresh(0)}
     return to_host(layer.cache.append_and_attend(0, projections, layer.weights, **options))
 
 

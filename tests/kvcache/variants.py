@@ -26,8 +26,10 @@ WIDE_VALUES = variant(32, 8, 8, v_dim=160)
 CENTERED = variant(72, 8, 8, v_dim=40, rotate=False, center=True)
 LATENT = variant(72, 4, 8, v_dim=64, latent=True)
 DEEPSEEK = variant(576, 8, 8, v_dim=512, latent=True)
+SLICED = variant(32, 5, 8, v_dim=320)
 
 _GPU_ONLY = [
+    SLICED,
     variant(8, 4, 4),
     variant(256, 4, 2),
     variant(120, 4, 3),

@@ -1,32 +1,40 @@
 """Records small random models of transformers' own classes, as llama.cpp's converter writes them, with their logits.
 
-Run `python -m tests.models.record_converted FOLDER`, where FOLDER has llama.cpp's source. It fails unless each tensor
-and each of a model's `changes` moves the logits well past the tests' tolerance, and no router is near a tie.
+Run `python -m tests.models.record_converted FOLDER [NAME ...]`, where FOLDER has llama.cpp's source.
+It fails unless each tensor and each of a model's `changes` moves the logits well past the tests' tolerance. It takes
+the first seed at which no router or indexer is near a tie.
 """
 
 import copy
 import itertools
+import json
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
 import transformers
 
 from tests.models.converted import FOLDER
+from tests.models.recipes import COMMON, RECIPES
 from tests.models.samples import TOKENS, VOCABULARY
 from tests.support import relative_error
 
-LEAST_EFFECT, LEAST_MARGIN = 2e-2, 1e-2
+LEAST_EFFECT, LEAST_MARGIN = 2e-2, 5e-3
 
+_STORED_BUFFERS = "e_score_correction_bias", "layer_scalar"
+
+# transformers renames a layer type of the published configs, after which the converter would make it dense.
 _WITHOUT_VOCABULARY = """
-import runpy, sys
+import json, runpy, sys
 sys.path[:0] = ".", "gguf-py"
 import conversion
 conversion.get_model_class(sys.argv.pop())
+load = conversion.base.ModelBase.load_hparams
+renamed = lambda *args: json.loads(json.dumps(load(*args)).replace("indexed_attention", "full_attention"))
+conversion.base.ModelBase.load_hparams = staticmethod(renamed)
 classes = [conversion.base.TextModel]
 for own in classes:
     own.set_vocab = own._set_vocab_none
@@ -35,76 +43,25 @@ runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")
 """
 
 
-class Recipe(NamedTuple):
-    config_class: str
-    settings: dict
-    changes: list  # of settings, or of those under `rope_parameters`, each of which must matter
-    gains: dict  # on the tensors whose names end so
-    flags: tuple = ()  # for the converter
-
-
-_COMMON = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "max_position_embeddings": 384,
-    "rms_norm_eps": 0.06,
-    "pad_token_id": None,
-}
-_YARN = {
-    "rope_type": "yarn",
-    "factor": 16.0,
-    "original_max_position_embeddings": 24,
-    "beta_fast": 2.0,
-    "beta_slow": 0.2,
-}
-
-RECIPES = {
-    "mistral3": Recipe(
-        "Ministral3Config",
-        {
-            "intermediate_size": 96,
-            "rope_parameters": _YARN
-            | {"rope_theta": 500.0, "mscale": 1.0, "mscale_all_dim": 0.7, "llama_4_scaling_beta": 0.3},
-        },
-        [{"llama_4_scaling_beta": 0.0}, {"mscale_all_dim": 1.0}, {"beta_fast": 32.0}, {"beta_slow": 1.0}],
-        {},
-    ),
-    "qwen3next": Recipe(
-        "Qwen3NextConfig",
-        {
-            "layer_types": ["linear_attention", "full_attention"],
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4,
-            "linear_key_head_dim": 32,
-            "linear_value_head_dim": 32,
-            "num_experts": 4,
-            "num_experts_per_tok": 2,
-            "moe_intermediate_size": 32,
-            "shared_expert_intermediate_size": 32,
-            "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5},
-        },
-        [{"partial_rotary_factor": 1.0}, {"num_experts_per_tok": 3}, {"norm_topk_prob": False}],
-        {"o_proj.weight": 3.0},
-        ("--no-mtp",),  # transformers has no such block
-    ),
-}
-
-
 def build(recipe, change):
-    settings = copy.deepcopy(_COMMON | recipe.settings)
+    settings = copy.deepcopy(COMMON | recipe.settings)
     for key, value in change.items():
-        (settings["rope_parameters"] if key in settings["rope_parameters"] else settings)[key] = value
+        rope = settings["rope_parameters"]
+        for own in [own for own in (rope, *rope.values()) if isinstance(own, dict) and key in own] or [settings]:
+            own[key] = value
     return transformers.AutoModelForCausalLM.from_config(getattr(transformers, recipe.config_class)(**settings)).eval()
+
+
+def weights_of(model):
+    """Without those that are tied to another."""
+    buffers = {name: tensor for name, tensor in model.named_buffers() if name.endswith(_STORED_BUFFERS)}
+    return dict(model.named_parameters()) | buffers
 
 
 def draw(model, recipe, seed):
     """In float16's values, so that the file can be small and exact."""
     random = np.random.default_rng(seed)
-    for name, tensor in model.named_parameters():
+    for name, tensor in weights_of(model).items():
         if name.endswith("A_log"):
             values = np.log(np.geomspace(0.005, 0.9, len(tensor)))
         elif name.endswith("dt_bias"):
@@ -112,7 +69,9 @@ def draw(model, recipe, seed):
         elif tensor.ndim == 1:
             values = random.uniform(-0.5, 0.5, len(tensor)) + tensor.round().clamp(0, 1).numpy()  # around its default
         else:
-            values = random.normal(0, 1 if "embed" in name else 1.2 / np.sqrt(tensor.shape[-1]), tensor.shape)
+            values = random.normal(
+                0, 1 if "embed_" in name or "embedding.w" in name else 1.2 / np.sqrt(tensor.shape[-1]), tensor.shape
+            )
         gain = next((gain for ending, gain in recipe.gains.items() if name.endswith(ending)), 1)
         tensor.copy_(torch.from_numpy(gain * values).half())
 
@@ -121,20 +80,31 @@ def logits_of(model):
     return model(torch.tensor([TOKENS]), use_cache=False).logits[0].numpy()
 
 
+class Margins(torch.overrides.TorchFunctionMode):
+    """Notes how far each `topk`'s last choice is ahead of the next, as a share of the values' spread."""
+
+    least = np.inf
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function.__name__ == "topk" and (count := result[0].shape[-1]) < args[0].shape[-1]:
+            ranked = args[0].sort(descending=True).values
+            gaps = (ranked[..., count - 1] - ranked[..., count]).nan_to_num(np.inf)
+            self.least = min(self.least, float(gaps.min() / ranked[ranked.isfinite()].std()))
+        return result
+
+
 def least_margin(model):
-    """Of the routers' last choice over the next, as a share of their logits' spread."""
-    if not (used := getattr(model.config, "num_experts_per_tok", 0)):
-        return np.inf
-    logits = torch.stack(model(torch.tensor([TOKENS]), use_cache=False, output_router_logits=True).router_logits)
-    ranked = logits.sort(descending=True).values
-    return float((ranked[..., used - 1] - ranked[..., used]).min() / logits.std())
+    with Margins() as margins:
+        logits_of(model)
+    return margins.least
 
 
 def check_that_all_matters(model, recipe):
     logits, effects = logits_of(model), {}
-    for name, tensor in model.named_parameters():
+    for name, tensor in weights_of(model).items():
         kept = tensor.clone()
-        tensor.fill_(kept.mean())
+        tensor.fill_(kept.mean() if tensor.numel() > 1 else 1)
         effects[name] = relative_error(logits_of(model), logits)
         tensor.copy_(kept)
     for change in [{"rms_norm_eps": 1e-6}, {"rope_theta": 1e4}, *recipe.changes]:
@@ -145,19 +115,24 @@ def check_that_all_matters(model, recipe):
 
 @torch.no_grad()
 def record(name, llama_cpp):
+    model = build(RECIPES[name], {})
+    defaults = copy.deepcopy(model.state_dict())
     for seed in itertools.count():
-        draw(model := build(RECIPES[name], {}), RECIPES[name], seed)
+        model.load_state_dict(defaults)
+        draw(model, RECIPES[name], seed)
         if least_margin(model) > LEAST_MARGIN:
             break
     check_that_all_matters(model, RECIPES[name])
     np.save(FOLDER / f"{name}.npy", logits_of(model))
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
+        tokenizer = {"model": {"vocab": [""] * VOCABULARY}, "added_tokens": []}  # Gemma's converter counts them
+        Path(folder, "tokenizer.json").write_text(json.dumps(tokenizer))
         options = ["--outfile", FOLDER / f"{name}.gguf", "--outtype", "f16", "--model-name", name, *RECIPES[name].flags]
         command = [sys.executable, "-c", _WITHOUT_VOCABULARY, folder, *options, type(model).__name__]
         subprocess.run(command, cwd=llama_cpp, check=True)
 
 
 if __name__ == "__main__":
-    for name in RECIPES:
+    for name in sys.argv[2:] or RECIPES:
         record(name, Path(sys.argv[1]))

@@ -8,7 +8,7 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 
-from tests.models import samples
+from tests.models import converted, samples
 
 # Flash attention on the CPU accumulates in float16.
 EXACT = {
@@ -43,7 +43,7 @@ class Context:
         self._batch = llama_cpp.llama_batch_ext_init(self._context)
         cleanup.callback(llama_cpp.llama_batch_ext_free, self._batch)
 
-        self._path, self._length, self._hidden_size = path, 0, llama_cpp.llama_model_n_embd(model)
+        self._path, self._length, self._hidden_size = path, 0, llama_cpp.llama_model_n_embd_out(model)
         self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
 
     def logits(self, tokens, previous=None):
@@ -101,9 +101,14 @@ def main():
             own = mtp_record(samples.write(name, model), model)
             np.testing.assert_equal(mtp_record(model, samples.write_mtp(name, block)), own)
             mtp |= {f"{name}.{what}": values for what, values in own.items()}
+        families = {}
+        for name in converted.MTP_NAMES:
+            own = mtp_record(converted.with_mtp(name, model), model)
+            families |= {f"{name}.first": own["first"][: samples.CHAIN.start], f"{name}.chain": own["chain"]}
     version = f"llama.cpp {llama_cpp.llama_version().decode()} in llama-cpp-python {llama_cpp.__version__}"
     np.savez_compressed(samples.RECORD, version=version, **record)
     np.savez_compressed(samples.MTP_RECORD, version=version, **mtp)
+    np.savez_compressed(converted.MTP_RECORD, version=version, **families)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def unit(x, epsilon):
 
 def recurrence(shape, weights, mixed, z, beta, alpha):
     """The results for a whole sequence."""
-    key_heads, heads, size, taps, epsilon, _, is_grouped = shape
+    key_heads, heads, size, taps, epsilon, _, is_grouped, _ = shape
     mixed, z, beta, alpha = (array.astype(np.float64) for array in (mixed, z, beta, alpha))
     rows, padded = len(mixed), np.pad(mixed, ((taps - 1, 0), (0, 0)))
     convolved = sum(padded[tap : tap + rows] * weights.convolution[:, tap] for tap in range(taps))

@@ -230,7 +230,7 @@ def test_a_model_may_have_no_block_or_none_that_is_implemented(name, has_key, te
     [
         ({}, {f"{NEXTN}.eh_proj.weight": None}, qdequant.FormatError, "lacks the tensor blk.2.nextn.eh_proj.weight"),
         ({}, {f"{NEXTN}.shared_head_head.weight": HEAD[1:]}, qdequant.FormatError, r"96 x 64, found \(95, 64\)"),
-        ({}, {f"{NEXTN}.eh_proj.scale": HEAD[0]}, NotImplementedError, "blk.2.nextn.eh_proj.scale has no part"),
+        ({}, {f"{NEXTN}.other.weight": HEAD[0]}, NotImplementedError, "blk.2.nextn.other.weight has no part"),
         ({}, {f"{NEXTN}.shared_head_norm.weight": 1e6 * HEAD[0]}, NotImplementedError, "head_norm.* must fit float16"),
         ({"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 2}, {}, NotImplementedError, "only as 1, found 2"),
     ],
@@ -285,7 +285,7 @@ def test_a_block_for_another_model_is_refused(target, metadata, tensors, message
 def test_a_block_of_another_family_is_refused():
     layers = dict.fromkeys(name for name in SAMPLES["qwen3"].tensors() if name.startswith("blk.0."))
     draft = samples.write("qwen3", "mtp.gguf", metadata={"qwen3.nextn_predict_layers": 1}, tensors=layers)
-    with pytest.raises(NotImplementedError, match="must be one of qwen35, qwen35moe, found 'qwen3'"):
+    with pytest.raises(NotImplementedError, match=r"must be one of qwen3next, qwen35, .* found 'qwen3'"):
         Pair(samples.write("qwen3", "model.gguf"), draft)
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from qdequant.files.gguf_file import model_of
 from qdequant.models.building import read_config
+from qdequant.models.checkpoint.gating import Gating
 from qdequant.models.checkpoint.weights import Weights
 from qdequant.models.layers.context import LayerLoader, StateShapes
 from qdequant.models.layers.kernels import Kernels
@@ -89,6 +90,32 @@ def test_the_router_picks_the_best_experts_and_of_equals_the_first(layer_of, exp
     np.testing.assert_array_equal(ids, np.argsort(-logits[:, :experts], kind="stable")[:, :picks])
     odds = np.exp(np.take_along_axis(logits, ids, axis=1))
     assert relative_error(weights, odds / odds.sum(axis=1, keepdims=True)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("experts", "picks", "gating"),
+    [
+        (256, 8, Gating(True, 8, 4, True, 2.5)),
+        (160, 6, Gating(False, 8, 3, False, 16)),
+        (384, 8, Gating(True, normalizes=False)),
+    ],
+    ids=["DeepSeek R1", "DeepSeek V2", "one group"],
+)
+def test_the_router_picks_from_the_best_groups(layer_of, experts, picks, gating):
+    logits, bias = normal(9, experts), 0.2 * normal(experts) * gating.is_sigmoid
+    settings, tensors = {"expert_count": experts, "expert_used_count": picks}, {"exp_probs_b.bias": bias}
+    top_experts = layer_of("qwen3moe", settings, lambda loader: TopExperts(loader, gating), tensors)
+    ids, weights = map(to_host, top_experts(to_device(logits)))
+    scores = 1 / (1 + np.exp(-logits)) if gating.is_sigmoid else np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    merits = (scores + bias).reshape(9, gating.groups, -1)
+    of_groups = np.sort(merits)[..., -2 if gating.is_sigmoid else -1 :].sum(axis=-1)
+    merits[of_groups < np.sort(of_groups)[:, [-gating.groups_per_token]]] = -np.inf
+    np.testing.assert_array_equal(ids, np.argsort(-merits.reshape(9, -1))[:, :picks])
+    picked = np.take_along_axis(scores, ids, axis=1)
+    assert (
+        relative_error(weights, gating.scale * picked / (picked.sum(1, keepdims=True) if gating.normalizes else 1))
+        < 1e-5
+    )
 
 
 def test_a_gate_takes_long_rows_of_strided_heads(layer_of):

@@ -4,6 +4,7 @@ import pytest
 
 import qdequant
 from qdequant.models.checkpoint.sampling_defaults import ALL_TOKENS, with_file_defaults
+from tests.models import samples
 
 ADVICE = {"temp": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05}
 
@@ -36,3 +37,12 @@ def test_a_bad_value_is_named_where_it_would_count(key, value):
     with pytest.raises(qdequant.FormatError, match=f"general.sampling.{key} must be .* found {value!r}"):
         read(ADVICE | {key: value})
     assert read(ADVICE | {key: value}, temperature=0) == {"temperature": 0}
+
+
+def test_a_files_suppressed_tokens_are_never_sampled_unless_they_are_given_a_bias(open_sample):
+    prompt = samples.TOKENS[:2]
+    second, best = samples.recorded_logits("llama")[1].argsort()[-2:].tolist()
+    model = open_sample("llama", metadata={"tokenizer.ggml.suppress_tokens": [best, 10**6]})
+    assert list(model.generate([prompt], max_tokens=1)) == [(0, second)]
+    assert model.submit(prompt, max_tokens=1).result().tokens == [second]
+    assert model.submit(prompt, max_tokens=1, logit_bias={best: 0}).result().tokens == [best]

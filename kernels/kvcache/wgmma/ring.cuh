@@ -1,17 +1,17 @@
 // Operands of `wgmma` in shared memory, and the ring of stages in which one side of the cache arrives.
 #pragma once
 #include "../../common/hopper.cuh"
-#include "../work.cuh"
+#include "../unpack.cuh"
 
 constexpr int GROUP_COLUMNS = 64;  // of a warpgroup that multiplies
-constexpr int MULTIPLYING_THREADS = COLUMNS / GROUP_COLUMNS * WARPGROUP;
+constexpr int MULTIPLYING_THREADS = 2 * WARPGROUP;
+static_assert(COLUMNS * SLICES == 2 * GROUP_COLUMNS, "the two warpgroups share out the columns, or else the values");
 
-// ROWS rows of float16, in the order of a 16-bit tile: unit c of a group's piece p is value p of quad c. A piece of
-// eight neighbouring rows is one of the 8 x 8 matrices that `wgmma` reads.
+// A piece of eight neighbouring rows is one of the 8 x 8 matrices that `wgmma` reads.
 template <int GROUPS, int ROWS>
-struct WgmmaOperand {
+struct WgmmaOperand : Float16Rows<GROUPS, ROWS> {
     static constexpr int PIECE_STRIDE = ROWS * sizeof(uint4), MATRIX_BYTES = 8 * sizeof(uint4);
-    uint4 pieces[GROUPS][QUAD][ROWS];
+    using Float16Rows<GROUPS, ROWS>::pieces;
 
     // The descriptor for a product that sums over channels: the `k`th 16 of them, from row `first_row` on.
     DEVICE u64 by_channels(int k, int first_row = 0) const {

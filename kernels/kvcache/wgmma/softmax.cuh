@@ -4,10 +4,14 @@
 //   element 4n + 2 * half + e    column g + 8 * half    position, or channel of a WgmmaOperand, 8n + 2t + e
 //
 // So two neighbouring n of the scores are the A operand for 16 positions, with no shuffle.
+//
+// Values that are too wide for one warpgroup's registers are cut into SLICES. Both then score the same columns.
 #pragma once
 #include "../centers.cuh"
 #include "../merge.cuh"
 #include "ring.cuh"
+
+constexpr int SLICE_DIM = Values::DIM / SLICES, SLICE_GROUPS = Values::GROUPS / SLICES;
 
 struct Queries : WgmmaOperand<Keys::GROUPS, COLUMNS> {
     DEVICE void put(int column, int octet, const Half2 (&pairs)[QUAD]) {
@@ -23,7 +27,7 @@ public:
     // Loops over these arrays count, since one by range leaves them in local memory.
     DEVICE WgmmaAttention(const BlockTask& task, const Centers& centers) : task(task), centers(centers) {
 #pragma unroll
-        for (int i = 0; i < Values::DIM / 2; ++i) sums[i] = 0.0f;
+        for (int i = 0; i < SLICE_DIM / 2; ++i) sums[i] = 0.0f;
     }
 
     DEVICE void start_scores(const Queries& queries, int first_column, const Stage<Keys>& keys) {
@@ -35,15 +39,16 @@ public:
         commit_products();
     }
 
-    DEVICE void start_sums(const Stage<Values>& values) {
+    template <int GROUPS>
+    DEVICE void start_sums(const WgmmaOperand<GROUPS, STEP>& values, int first_channel) {
         begin_products();
 #pragma unroll
         for (int k = 0; k < STEP / 16; ++k) {
 #pragma unroll
             for (int i = 0; i < VALUE_PRODUCTS; ++i) {
-                constexpr int WIDTH = Values::DIM / VALUE_PRODUCTS;
+                constexpr int WIDTH = SLICE_DIM / VALUE_PRODUCTS;
                 auto& share = reinterpret_cast<float(&)[WIDTH / 2]>(sums[i * WIDTH / 2]);
-                multiply_transposed(share, weights[k], values.by_rows(k, i * WIDTH));
+                multiply_transposed(share, weights[k], values.by_rows(k, first_channel + i * WIDTH));
             }
         }
         commit_products();
@@ -76,31 +81,31 @@ public:
     DEVICE void take_weights() {
         if (has_moved) {
 #pragma unroll
-            for (int i = 0; i < Values::DIM / 2; ++i) sums[i] *= shrink[half_of(i)];
+            for (int i = 0; i < SLICE_DIM / 2; ++i) sums[i] *= shrink[half_of(i)];
         }
 #pragma unroll
         for (int i = 0; i < STEP / 4; ++i) weights[i / 4][i % 4] = pack_halves(scores[2 * i], scores[2 * i + 1]);
     }
 
-    DEVICE void store(Partial* partials) const {
+    DEVICE void store(Partial* partials, int first_channel) const {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             Partial& partial = partials[column(half)];
 #pragma unroll
-            for (int i = 0; i < 2 * Values::GROUPS; ++i) {
+            for (int i = 0; i < 2 * SLICE_GROUPS; ++i) {
                 const int group = i / 2, e = i % 2;
                 const float* quad = sums + 16 * group + 2 * half + e;
-                reinterpret_cast<float4*>(partial.sums + group * GROUP)[2 * lane_t() + e] = {
+                reinterpret_cast<float4*>(partial.sums + first_channel + group * GROUP)[2 * lane_t() + e] = {
                     quad[0], quad[4], quad[8], quad[12]};
             }
             const float total = sum_across<4>(weight[half]);
-            if (lane_t() == 0) partial.reference = reference[half], partial.weight = total;
+            if (lane_t() == 0 && first_channel == 0) partial.reference = reference[half], partial.weight = total;
         }
     }
 
 private:
     static DEVICE int half_of(int element) { return element / 2 % 2; }
-    static DEVICE int column(int half) { return threadIdx.x / WARP * 16 + 8 * half + lane_g(); }
+    static DEVICE int column(int half) { return threadIdx.x / WARP * 16 % COLUMNS + 8 * half + lane_g(); }
 
     // The general way from products to exponents. Most steps only need a positive factor, which costs nothing later.
     DEVICE void finish_scores(int position) {
@@ -149,7 +154,7 @@ private:
 
     const BlockTask& task;
     const Centers& centers;
-    float scores[STEP / 2], sums[Values::DIM / 2];
+    float scores[STEP / 2], sums[SLICE_DIM / 2];
     Half2 weights[STEP / 16][4];
     float reference[2] = {NO_SCORE, NO_SCORE}, shrink[2] = {};
     float weight[2] = {};  // of this lane's positions only

@@ -151,7 +151,7 @@ private:
 DEVICE float query_scale() { return reciprocal_root(HEAD_DIM); }
 
 // The factor on an output after its norm.
-DEVICE float output_gate(float weight, float z) { return weight * silu(z); }
+DEVICE float output_gate(float weight, float z) { return weight * (HAS_SIGMOID_GATE ? sigmoid(z) : silu(z)); }
 
 DEVICE LanePart output_gate(LanePart weight, const LanePart& z) {
 #pragma unroll

@@ -17,6 +17,7 @@ from cupy.cuda import runtime
 from qdequant.device.cuda import bindings
 from qdequant.device.cuda.streams import is_capturing
 from qdequant.device.host_bytes import Bytes, check_intact
+from qdequant.device.host_memory import check_host_room, copy_in_threads
 from qdequant.device.memory import Array, DeviceMemory
 from qdequant.device.staging import SMALLEST_PIECE, Staging, Transfer
 from qdequant.sizes import round_up
@@ -118,6 +119,19 @@ class CudaMemory(DeviceMemory):
         self._stage(transfers, advance)
         return arrays
 
+    def pin_all(self, hosts: Sequence[Sequence[Bytes]], advance: Callable[[int], object]) -> list[Array]:
+        sizes = [sum(piece.size for piece in pieces) for pieces in hosts]
+        check_host_room(sum(sizes))
+        arrays, copies = [], []
+        for pieces, size in zip(hosts, sizes, strict=True):
+            array, rest = _pinned_array(size)
+            arrays.append(array)
+            for piece in pieces:
+                copies.append((piece, rest[: piece.size]))
+                rest = rest[piece.size :]
+        copy_in_threads(copies, advance)
+        return arrays
+
     def download(self, array: Array) -> npt.NDArray[Any]:
         return array.get()  # type: ignore[no-any-return]
 
@@ -190,6 +204,17 @@ class _CopyStream:
     def send(self, pinned: Bytes, address: int) -> Any:
         runtime.memcpyAsync(address, pinned.ctypes.data, pinned.size, runtime.memcpyHostToDevice, self.stream.ptr)
         return self.stream.record()
+
+
+def _pinned_array(nbytes: int) -> tuple[Array, Bytes]:
+    """The same bytes for kernels and for the host. CuPy's pool would round the size up to a power of two."""
+    try:
+        pinned = cupy.cuda.PinnedMemory(nbytes, runtime.hostAllocMapped)
+    except runtime.CUDARuntimeError as error:
+        raise MemoryError(f"the driver cannot pin {nbytes:,} bytes of host memory: {error}") from None
+    for_kernels = cupy.cuda.UnownedMemory(pinned.ptr, nbytes, pinned, runtime.getDevice())
+    for_host = np.frombuffer(cupy.cuda.PinnedMemoryPointer(pinned, 0), np.uint8, nbytes)
+    return cupy.ndarray((nbytes,), np.uint8, cupy.cuda.MemoryPointer(for_kernels, 0)), for_host
 
 
 def _allocate_all(sizes: Sequence[int]) -> list[Array]:

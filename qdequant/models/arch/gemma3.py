@@ -19,7 +19,7 @@ _LAYERS_OF_27B = 62
 def build(model: LayerLoader) -> Decoder:
     config, blocks = model.config, []
     global_rope, window_rope = Rope(model, config.rope), Rope(model, unscaled_rope(config))
-    scale = (config.hidden_size // config.num_heads) ** -0.5 if config.num_layers == _LAYERS_OF_27B else None
+    scale = (config.hidden_size // config.heads.queries) ** -0.5 if config.num_layers == _LAYERS_OF_27B else None
     for layer, window in zip(model.layers(), config.windows(_GLOBAL_INTERVAL), strict=True):
         attention_norm, mlp_norm = RMSNorm(layer, "attn_norm"), RMSNorm(layer, "ffn_norm")
         rope = window_rope if window else global_rope

@@ -8,6 +8,7 @@ from qdequant.models.layers.delta_rule import DeltaShape
 from qdequant.models.layers.gated_delta import GatedDelta
 from qdequant.models.layers.mlp import MLP
 from qdequant.models.layers.moe import MoE
+from qdequant.models.layers.mtp import MtpLayers
 from qdequant.models.layers.norm import RMSNorm
 from qdequant.models.layers.rope import Rope
 
@@ -22,8 +23,8 @@ def build(model: LayerLoader) -> Decoder:
     return Decoder(model, blocks)
 
 
-def mtp_blocks(layer: LayerLoader) -> list[ResidualBlock]:
-    return [_attention(layer, Rope(layer, layer.config.rope), separates_queries=True), _feed_forward(layer)]
+def mtp_layers(layer: LayerLoader) -> MtpLayers:
+    return MtpLayers([_attention(layer, Rope(layer, layer.config.rope), separates_queries=True), _feed_forward(layer)])
 
 
 def recurrent_layers(config: Config) -> list[bool]:
@@ -33,7 +34,7 @@ def recurrent_layers(config: Config) -> list[bool]:
 
 def _delta_rule(layer: LayerLoader) -> ResidualBlock:
     norm = RMSNorm(layer, "attn_norm")
-    return ResidualBlock(norm, GatedDelta(layer, norm.dtype, _delta_shape(layer.config)))
+    return ResidualBlock(norm, GatedDelta(layer, norm.dtype, delta_shape(layer.config)))
 
 
 def _attention(layer: LayerLoader, rope: Rope, separates_queries: bool = False) -> ResidualBlock:
@@ -44,11 +45,11 @@ def _attention(layer: LayerLoader, rope: Rope, separates_queries: bool = False) 
 
 def _feed_forward(layer: LayerLoader) -> ResidualBlock:
     norm = RMSNorm(layer, "post_attention_norm")
-    mlp = MoE(layer, norm.dtype, has_shared_expert=True) if layer.config.num_experts else MLP(layer, norm.dtype)
+    mlp = MoE(layer, norm.dtype, shared_expert="gated") if layer.config.num_experts else MLP(layer, norm.dtype)
     return ResidualBlock(norm, mlp)
 
 
-def _delta_shape(config: Config) -> DeltaShape:
+def delta_shape(config: Config) -> DeltaShape:
     sizes = ("group_count", "time_step_rank", "state_size", "conv_kernel")
     key_heads, value_heads, head_dim, taps = (config.keys.count(f"ssm.{size}") for size in sizes)
     config.keys.one_of("ssm.inner_size", value_heads * head_dim)

@@ -21,15 +21,23 @@ class Keys:
             raise FormatError(f"the model's metadata lacks {self.name(key)}")
         return value
 
-    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
-        """An integer, which a file may repeat for each layer."""
+    def count(self, key: str, default: int | None = None, least: int = 1, layer: int | None = None) -> int:
+        """An integer, which a file may list for each layer. Without a `layer`, all must have the same."""
         value = self.get(key, default)
-        if isinstance(value, list) and value:
+        if isinstance(value, list) and layer is not None:
+            value = self._listed(key, value, layer + 1)[layer]
+        elif isinstance(value, list) and value:
             if any(item != value[0] for item in value):
                 raise NotImplementedError(f"{self.name(key)} must be the same in all layers, found {value}")
             value = value[0]
         if type(value) is not int or value < least:
             raise FormatError(f"{self.name(key)} must be an integer of at least {least}, found {value!r}")
+        return value
+
+    def at_most(self, key: str, most: int, default: int | None = None, least: int = 1) -> int:
+        """A count that is implemented only up to `most`."""
+        if (value := self.count(key, default, least)) > most:
+            raise NotImplementedError(f"{self.name(key)} must be at most {most}, found {value}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -42,9 +50,16 @@ class Keys:
         """A flag for each layer, or None if the key holds no list."""
         if not isinstance(value := self.get(key, 0), list):
             return None
-        if len(value) < layers:
-            raise FormatError(f"{self.name(key)} must have a value for each of {layers} layers, found {len(value)}")
-        return [bool(flag) for flag in value[:layers]]
+        return [bool(flag) for flag in self._listed(key, value, layers)]
+
+    def integers(self, key: str, count: int | None = None, least: int = 0) -> list[int]:
+        """A list of any length, or the first `count` of one."""
+        value = self.get(key)
+        is_valid = isinstance(value, list) and all(type(item) is int and item >= least for item in value)
+        if not is_valid or len(value) < (count or 0):
+            expected = f"{count} integers" if count else "integers"
+            raise FormatError(f"{self.name(key)} must list {expected} of at least {least}, found {value!r:.80}")
+        return list(value[:count])
 
     def one_of(self, key: str, *implemented: Any) -> Any:
         """The key's value, which must be one that is implemented. The first of those is the default."""
@@ -52,3 +67,8 @@ class Keys:
             choices = " or ".join(map(repr, dict.fromkeys(implemented)))
             raise NotImplementedError(f"{self.name(key)} is implemented only as {choices}, found {value!r}")
         return value
+
+    def _listed(self, key: str, values: list[Any], layers: int) -> list[Any]:
+        if len(values) < layers:
+            raise FormatError(f"{self.name(key)} must have a value for each of {layers} layers, found {len(values)}")
+        return values[:layers]

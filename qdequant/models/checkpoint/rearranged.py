@@ -44,6 +44,15 @@ def concatenated(parts: Sequence[Bytes]) -> Bytes:
     return np.asarray(_Rearranged(starts[-1], parts, read))
 
 
+def computed(nbytes: int, compute: Callable[[], Bytes]) -> Bytes:
+    """A few bytes, which are computed anew for each read."""
+
+    def read(offset: int, into: Bytes) -> None:
+        into[...] = compute()[offset : offset + into.size]
+
+    return np.asarray(_Rearranged(nbytes, [], read))
+
+
 def dealt_out(source: Bytes, sizes: Sequence[int]) -> list[Bytes]:
     """The parts that take turns in `source`, each with so many bytes at a time."""
     period = sum(sizes)

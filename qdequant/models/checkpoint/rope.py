@@ -41,11 +41,6 @@ class RopeConfig(NamedTuple):
         """The factor on the channels that turn, in both queries and keys."""
         return self.gain * (self.yarn.attention_factor if self.yarn else 1)
 
-    @property
-    def scaled_context(self) -> int:
-        """The context that YaRN reaches, or 0 without YaRN."""
-        return int(self.yarn.original_context * self.factor) if self.yarn else 0
-
     def frequencies(self, divisors: npt.NDArray[np.float32] | None) -> npt.NDArray[np.uint32]:
         """Each pair's turn from one position to the next, at 2^32 to the circle. Llama 3's files have `divisors`."""
         pairs = np.arange(self.channels // 2)
@@ -65,22 +60,26 @@ class RopeConfig(NamedTuple):
         return np.clip((pairs - first) / (last - first or 0.001), 0, 1)
 
 
-def read_rope(keys: Keys, head_dim: int, context: int) -> RopeConfig:
-    channels = keys.count("rope.dimension_count", head_dim)
+def read_rope(keys: Keys, head_dim: int, suffix: str = "") -> RopeConfig:
+    """The keys of a window's own channels and base have the suffix "_swa"."""
+    channels = keys.count(key := f"rope.dimension_count{suffix}", head_dim)
     if channels % 4 or channels > head_dim:
-        name = keys.name("rope.dimension_count")
+        name = keys.name(key)
         raise NotImplementedError(f"{name} must be a multiple of 4, up to the head's {head_dim}, found {channels}")
     _check_sections(keys, channels // 2)
-    keys.one_of("rope.dimension_count_swa", channels)
-    scaling = keys.one_of("rope.scaling.type", "linear", "none", "yarn")
-    factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 0)) or 1
-    return RopeConfig(
-        channels,
-        _base(keys, "rope.freq_base", DEFAULT_BASE),
-        factor=1 if scaling == "none" else factor,
-        yarn=_read_yarn(keys, factor, context) if scaling == "yarn" else None,
-        gain=keys.number("rope.scaling.attn_factor", 1),
-    )
+    base = _base(keys, f"rope.freq_base{suffix}", DEFAULT_BASE)
+    return RopeConfig(channels, base, *_read_scaling(keys), gain=keys.number("rope.scaling.attn_factor", 1))
+
+
+def scaled_context(keys: Keys) -> int:
+    """The context that YaRN reaches, or 0 without YaRN."""
+    factor, yarn = _read_scaling(keys)
+    return int(yarn.original_context * factor) if yarn else 0
+
+
+def yarn_mscale(factor: float, multiplier: float) -> float:
+    """What YaRN multiplies a query or a key by, to make up for so many more positions."""
+    return 1 + 0.1 * multiplier * math.log(max(factor, 1))
 
 
 def local_rope(keys: Keys, rope: RopeConfig) -> RopeConfig:
@@ -88,15 +87,20 @@ def local_rope(keys: Keys, rope: RopeConfig) -> RopeConfig:
     return rope._replace(base=_base(keys, "rope.freq_base_swa", rope.base))
 
 
-def _read_yarn(keys: Keys, factor: float, context: int) -> Yarn:
-    def mscale(multiplier: float) -> float:
-        return 1 + 0.1 * multiplier * math.log(max(factor, 1))
+def _read_scaling(keys: Keys) -> tuple[float, Yarn | None]:
+    scaling = keys.one_of("rope.scaling.type", "linear", "none", "yarn")
+    factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 0)) or 1
+    return 1 if scaling == "none" else factor, _read_yarn(keys, factor) if scaling == "yarn" else None
 
+
+def _read_yarn(keys: Keys, factor: float) -> Yarn:
     # YaRN's reference code weighs the ramp by this and transformers does not, so any other value is ambiguous.
     keys.one_of("rope.scaling.yarn_ext_factor", 1, -1)
-    usual_attention_factor = mscale(1) / mscale(keys.number("rope.scaling.yarn_log_multiplier", 0))
+    usual_attention_factor = yarn_mscale(factor, 1) / yarn_mscale(
+        factor, keys.number("rope.scaling.yarn_log_multiplier", 0)
+    )
     return Yarn(
-        keys.count("rope.scaling.original_context_length", 0, least=0) or context,
+        keys.count("rope.scaling.original_context_length", 0, least=0) or keys.count("context_length"),
         keys.number("rope.scaling.yarn_beta_fast", 0) or _DEFAULT_BETA_FAST,
         keys.number("rope.scaling.yarn_beta_slow", 0) or _DEFAULT_BETA_SLOW,
         keys.one_of("rope.scaling.yarn_truncate", True, False),

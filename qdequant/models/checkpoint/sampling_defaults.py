@@ -1,4 +1,4 @@
-"""The sampling that a file recommends, in its `general.sampling` keys."""
+"""The sampling that a file recommends, in its `general.sampling` keys, and the tokens that it suppresses."""
 
 import math
 from collections.abc import Mapping
@@ -37,3 +37,11 @@ def with_file_defaults(options: Mapping[str, Any], metadata: Mapping[str, Any]) 
         if options.get(cut) is None:
             options[cut] = count(cut) if cut == "top_k" else number(cut, 0, 1)
     return options
+
+
+def suppressed_tokens(metadata: Mapping[str, Any], vocab_size: int) -> list[int]:
+    """Those that must never be sampled, such as the markers of images in Gemma 4 12B."""
+    tokens = metadata.get(key := "tokenizer.ggml.suppress_tokens", [])
+    if not isinstance(tokens, list) or any(type(token) is not int for token in tokens):
+        raise FormatError(f"{key} must list token ids, found {tokens!r:.80}")
+    return [token for token in tokens if 0 <= token < vocab_size]

@@ -39,11 +39,16 @@ class Matrix:
         return PackedData(self.data.array, self.layout)
 
 
+_Pending = tuple[Resident, list[Bytes], np.dtype[Any]]
+
+
 class Weights:
     def __init__(self, model: StoredModel) -> None:
         model.check_undamaged()
         self._model, self._untaken = model, dict.fromkeys(model.tensors)
-        self._pending: list[tuple[Resident, list[Bytes], np.dtype[Any]]] = []
+        self._pending: list[_Pending] = []
+        self._tables: set[Resident] = set()
+        self._for_host: list[_Pending] = []
 
     def __contains__(self, name: str) -> bool:
         return name in self._model.tensors
@@ -71,6 +76,11 @@ class Weights:
     def matrix(self, name: str, shape: Shape) -> Matrix:
         return self.stacked([self.take(name, shape)])
 
+    def table(self, name: str, shape: Shape) -> Matrix:
+        """A matrix whose rows are only looked up, so that it may stay on the host."""
+        self._tables.add((table := self.matrix(name, shape)).data)
+        return table
+
     def stacked(self, parts: Sequence[PackedData]) -> Matrix:
         """Matrices of one type and width as one, with their rows in turn."""
         first = parts[0].layout
@@ -93,6 +103,10 @@ class Weights:
         pieces.append(np.tile(copy_of(pieces[-1][-row_bytes:]), rows - own_rows))
         return Matrix(layout_of(layout.format, (rows, columns), rows * row_bytes), matrix.data)
 
+    def leave(self, prefix: str) -> None:
+        """Lets the tensors whose names begin so go unused."""
+        self._untaken = {name: None for name in self._untaken if not name.startswith(prefix)}
+
     def refuse_untaken(self, architecture: str, ignored: tuple[str, ...]) -> None:
         """`ignored` has the beginnings of the names that may be left."""
         for name in self._untaken:
@@ -104,11 +118,23 @@ class Weights:
         """What the upload will take on the device."""
         return sum(piece.size for _, pieces, _ in self._pending for piece in pieces)
 
+    @property
+    def table_bytes(self) -> int:
+        """The part of `nbytes` that `keep_tables_on_host` would spare the device."""
+        return sum(piece.size for resident, pieces, _ in self._pending if resident in self._tables for piece in pieces)
+
+    def keep_tables_on_host(self) -> None:
+        self._for_host += [pending for pending in self._pending if pending[0] in self._tables]
+        self._pending = [pending for pending in self._pending if pending[0] not in self._tables]
+
     def upload(self, backend: Backend, progress: bool) -> None:
-        arrays = upload(backend, self._model, [pieces for _, pieces, _ in self._pending], progress)
-        for (resident, _, dtype), array in zip(self._pending, arrays, strict=True):
-            resident.array = array.view(dtype)
-        self._pending.clear()
+        for pending, to_host in (self._for_host, True), (self._pending, False):
+            arrays = (
+                upload(backend, self._model, [pieces for _, pieces, _ in pending], progress, to_host) if pending else []
+            )
+            for (resident, _, dtype), array in zip(pending, arrays, strict=True):
+                resident.array = array.view(dtype)
+            pending.clear()
 
     def _keep(self, pieces: list[Bytes], dtype: np.dtype[Any]) -> Resident:
         self._pending.append((resident := Resident(), pieces, dtype))

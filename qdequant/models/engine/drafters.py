@@ -15,12 +15,13 @@ import numpy as np
 
 from qdequant.device import Array
 from qdequant.kvcache.model_cache import MAX_DRAFTS
-from qdequant.models.engine.history import ENTRY, HISTORY, History
+from qdequant.models.engine.history import HISTORY, History
 from qdequant.models.engine.request import TokenArray
 from qdequant.models.engine.sampler import Sampler, Verifier
 from qdequant.models.engine.samples import MAX_LOGPROBS, SAMPLE_ROW
 from qdequant.models.layers.context import ForwardContext
 from qdequant.models.layers.decoder import Decoder
+from qdequant.models.layers.delta_rule import ENTRY
 from qdequant.models.layers.gather import gather_rows
 from qdequant.models.layers.kernels import KernelFile, Kernels
 from qdequant.models.layers.mtp import MtpBlock

@@ -5,7 +5,7 @@ import numpy as np
 from qdequant.device import Array
 from qdequant.kvcache.model_cache import MAX_DRAFTS
 from qdequant.models.engine.request import TokenArray
-from qdequant.models.layers.delta_rule import ENTRY_FIELDS, Entries
+from qdequant.models.layers.delta_rule import ENTRY, Entries
 from qdequant.models.layers.kernels import KernelFile, Kernels
 from qdequant.sizes import ceil_div
 from qdequant.structs import Struct, pointer
@@ -22,7 +22,6 @@ HISTORY = Struct(
     positions=pointer("int"),  # of each slot's latest token
     size=np.int32,  # of a ring, a power of two
 )
-ENTRY = Struct("Entry", **dict.fromkeys(ENTRY_FIELDS, np.int32))
 _PARAMETERS = Struct(
     "FillParameters",
     history=HISTORY,

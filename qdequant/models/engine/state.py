@@ -39,7 +39,7 @@ class StateStore:
         **cache_options: Any,
     ) -> None:
         self.num_slots, self.num_snapshots, self.max_drafts = num_slots, num_snapshots, shapes.max_drafts
-        heads, kv_heads, head_dims, windows, ropes = zip(*shapes.attention, strict=True)
+        heads, kv_heads, head_dims, windows, ropes, latent_dims, indexers = zip(*shapes.attention, strict=True)
         self.can_rewind = not shapes.recurrent and not any(windows)
         """Whether a copy of a sequence may end anywhere."""
         self.num_pages = pages_for(capacity) + num_slots - 1  # each sequence may leave one nearly empty
@@ -48,8 +48,12 @@ class StateStore:
             heads,
             ropes,
             max_drafts=shapes.max_drafts,
+            indexers={layer: indexer for layer, indexer in enumerate(indexers) if indexer},
+            backend=backend,
             num_kv_heads=kv_heads,
             head_dim=head_dims,
+            v_dim=latent_dims,
+            latent=[dim is not None for dim in latent_dims],
             window=windows,
             capacity=self.num_pages * PAGE_SIZE,
             max_sequences=num_slots + num_snapshots,

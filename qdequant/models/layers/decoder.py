@@ -1,16 +1,15 @@
 """A whole decoder: the embedding, the blocks that an architecture gives it, and the output head."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Protocol, runtime_checkable
 
 from qdequant.device import Array
-from qdequant.dtypes import FLOAT32
 from qdequant.models.checkpoint.weights import Resident
 from qdequant.models.layers.context import ForwardContext, LayerLoader
+from qdequant.models.layers.gather import embed
 from qdequant.models.layers.linear import Linear
 from qdequant.models.layers.norm import Normalized, Residual, RMSNorm
 from qdequant.models.layers.pointwise import Scale, SoftCap
-from qdequant.ops.dequantize.launch import launch_dequantize
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 
@@ -20,47 +19,89 @@ class Branch(Protocol):
         """Maps normalized rows to a result, which it adds to the residual if it is given one."""
 
 
+@runtime_checkable
+class AttendingBranch(Branch, Protocol):
+    def append(self, x: Normalized, context: ForwardContext) -> None:
+        """Only stores the rows' keys and values."""
+
+
+Block = Callable[[Residual, ForwardContext], Residual]
+
+
 class ResidualBlock:
     """`residual + branch(norm(residual))`. With a `post_norm`, the branch is normalized again before the sum."""
 
     def __init__(self, norm: RMSNorm, branch: Branch, post_norm: Resident | None = None) -> None:
-        self.norm, self.branch, self._post_norm = norm, branch, post_norm
+        self._norm, self.branch, self._post_norm = norm, branch, post_norm
 
     def __call__(self, residual: Residual, context: ForwardContext) -> Residual:
-        x = self.norm.deferred(residual)
+        x = self.branch_input(residual)
         if self._post_norm:
             return Residual(residual.values, self.branch(x, context, None), self._post_norm.array)
         return Residual(self.branch(x, context, residual.values))
 
+    def branch_input(self, residual: Residual) -> Normalized:
+        return self._norm.deferred(residual)
+
+
+class Output(Protocol):
+    """What follows the last block. Its hidden states go to the head, and to a block for multi-token prediction."""
+
+    size: int
+    dtype: str
+    head_dtype: str
+
+    def write_hidden(self, residual: Residual, out: Array) -> None: ...
+
+    def head_input(self, hidden: Array) -> Array: ...
+
+
+class OutputNorm:
+    """The usual `Output`. Its `dtype` may be wider than the norm needs."""
+
+    def __init__(self, loader: LayerLoader, name: str = "output_norm", dtype: str = "float16") -> None:
+        self._norm, self.size = RMSNorm(loader, name), loader.config.hidden_size
+        self.dtype = self.head_dtype = self._norm.dtype if dtype == "float16" else dtype
+
+    def write_hidden(self, residual: Residual, out: Array) -> None:
+        self._norm(residual, out=out)
+
+    def head_input(self, hidden: Array) -> Array:
+        return hidden
+
 
 class Decoder:
-    def __init__(self, loader: LayerLoader, blocks: Sequence[ResidualBlock], embedding_scale: float = 1) -> None:
+    def __init__(
+        self, loader: LayerLoader, blocks: Sequence[Block], embedding_scale: float = 1, output: Output | None = None
+    ) -> None:
         self._backend, self._blocks = loader.kernels.backend, blocks
         self.embedding = loader.weights.matrix(EMBEDDING, (None, loader.config.hidden_size))
-        self.vocab_size, self.hidden_size = shape = self.embedding.layout.shape
+        self.vocab_size, _ = shape = self.embedding.layout.shape
         self._scale = Scale(loader, embedding_scale) if embedding_scale != 1 else None
-        self._norm = RMSNorm(loader, "output_norm")
-        self.hidden_dtype = self._norm.dtype
+        self._output = output = output or OutputNorm(loader)
+        self.hidden_size, self.hidden_dtype = output.size, output.dtype
         if loader.has(HEAD):
             name, self.head_weight = HEAD, loader.weights.matrix(HEAD, shape)
             bias = loader.vector("output.bias", self.vocab_size) if loader.has("output.bias") else None
         else:
             name, self.head_weight, bias = EMBEDDING, self.embedding, None
-        self._head = Linear(loader, (name,), self.head_weight, bias, self.hidden_dtype, is_output_head=True)
+        self._head = Linear(
+            loader, {name: self.vocab_size}, self.head_weight, bias, output.head_dtype, is_output_head=True
+        )
         self._soft_cap = SoftCap(loader, loader.config.logit_cap) if loader.config.logit_cap else None
 
     def forward(self, tokens: Array, context: ForwardContext, hidden: Array) -> None:
-        """Fills `hidden` with each token's last hidden state, after the output norm."""
-        residual = Residual(self._backend.memory.scratch(hidden.shape, FLOAT32))
-        launch_dequantize(self._backend, self.embedding.packed, residual.values, tokens)
+        """Fills `hidden` with each token's last hidden state."""
+        residual = Residual(embed(self._backend, self.embedding, tokens))
         if self._scale:
             self._scale(residual.values)
+        context = context._replace(tokens=tokens, kept={})
         for block in self._blocks:
             residual = block(residual, context)
-        self._norm(residual, out=hidden)
+        self._output.write_hidden(residual, hidden)
 
     def logits(self, hidden: Array) -> Array:
-        logits = self._head(hidden)
+        logits = self._head(self._output.head_input(hidden))
         if self._soft_cap:
             self._soft_cap(logits)
         return logits

@@ -14,7 +14,7 @@ _HEAD_DIMS = (32, 64, 128)
 _TAPS = range(2, 9)
 
 _LINE_BYTES = 128
-_LINE_VALUES = _LINE_BYTES // np.float32().itemsize
+LINE_VALUES = _LINE_BYTES // np.float32().itemsize
 """A layer's state is whole lines of the cache, so that it is aligned behind any other layer's."""
 
 _TILE = 16
@@ -71,6 +71,8 @@ class DeltaShape(NamedTuple):
     """The most rows of a decoding entry that may be taken back."""
     has_grouped_heads: bool = False
     """Whether the value heads of one key head are neighbours. Otherwise the key heads take turns."""
+    has_sigmoid_gate: bool = False
+    """Whether the output's gate is a sigmoid, and not SiLU."""
 
     @property
     def channels(self) -> int:
@@ -83,7 +85,7 @@ class DeltaShape(NamedTuple):
 
         With drafts, each head also has a journal: their keys and corrections, and a line for their decays and position.
         """
-        journal = 2 * self.max_drafts * self.head_dim + _LINE_VALUES if self.max_drafts else 0
+        journal = 2 * self.max_drafts * self.head_dim + LINE_VALUES if self.max_drafts else 0
         return self.value_heads * (self.head_dim**2 + journal) + (self.taps + self.max_drafts) * self.channels
 
 
@@ -107,6 +109,7 @@ anywhere else the results are wrong, but finite, which lets a draft model skip s
 
 Unless `snapshot_rows` is 0, it is whole chunks of a prefill, after which the state also goes to `snapshot_slot`.
 """
+ENTRY = Struct("Entry", **dict.fromkeys(ENTRY_FIELDS, np.int32))
 
 
 class Entries(NamedTuple):
@@ -235,9 +238,9 @@ def _check(shape: DeltaShape) -> None:
 
 
 def _check_states(shape: DeltaShape, states: Array) -> None:
-    if (values := states.shape[2]) < shape.state_values or values % _LINE_VALUES:
+    if (values := states.shape[2]) < shape.state_values or values % LINE_VALUES:
         raise ValueError(
-            f"a layer's states need at least {shape.state_values} values, and a multiple of {_LINE_VALUES}, "
+            f"a layer's states need at least {shape.state_values} values, and a multiple of {LINE_VALUES}, "
             f"found {values}"
         )
 
@@ -266,6 +269,7 @@ def _constants(shape: DeltaShape, layout: _Layout) -> dict[str, int]:
         "KEY_HEADS": shape.key_heads,
         "VALUE_HEADS": shape.value_heads,
         "HAS_GROUPED_HEADS": shape.has_grouped_heads,
+        "HAS_SIGMOID_GATE": shape.has_sigmoid_gate,
         "HEAD_DIM": shape.head_dim,
         "TAPS": shape.taps,
         "CHUNK": CHUNK_ROWS,

@@ -3,7 +3,8 @@
 from qdequant.device import Array
 from qdequant.models.layers.context import ForwardContext, LayerLoader
 from qdequant.models.layers.delta_rule import DeltaRule, DeltaShape, DeltaWeights
-from qdequant.models.layers.linear import Linear, MergedLinear
+from qdequant.models.layers.linear import Linear
+from qdequant.models.layers.merged_linear import MergedLinear
 from qdequant.models.layers.norm import Normalized
 from qdequant.ptx import VECTOR_BYTES, WORD_BYTES
 
@@ -13,8 +14,7 @@ _VECTOR_FLOATS = VECTOR_BYTES // WORD_BYTES
 class GatedDelta:
     def __init__(self, loader: LayerLoader, x_dtype: str, shape: DeltaShape) -> None:
         shape = shape._replace(max_drafts=loader.states.max_drafts)
-        self._rule, self._state_layer = DeltaRule(loader.kernels, shape), len(loader.states.recurrent)
-        loader.states.recurrent.append(shape)
+        self._rule, self._state_layer = DeltaRule(loader.kernels, shape), loader.states.add_recurrent(shape)
 
         loader = loader.without_auto_int8()
         heads, values = shape.value_heads, shape.value_heads * shape.head_dim

@@ -1,13 +1,21 @@
-"""Picks rows of hidden states, by the `dequantize` of their own type."""
+"""Picks rows of embeddings and of hidden states, by the `dequantize` of their own type."""
 
 from qdequant.device import Array, Backend
-from qdequant.dtypes import float_name
+from qdequant.dtypes import FLOAT32, float_name
 from qdequant.formats import find_format
+from qdequant.models.checkpoint.weights import Matrix
 from qdequant.ops.dequantize.launch import launch_dequantize
 from qdequant.tensor.layout import layout_of
 from qdequant.tensor.packed import BYTE, PackedData
 
 FORMAT_NAMES = {"float16": "F16", "float32": "F32"}
+
+
+def embed(backend: Backend, table: Matrix, ids: Array) -> Array:
+    """A row of float32 for each id."""
+    out = backend.memory.scratch((ids.size, table.layout.shape[1]), FLOAT32)
+    launch_dequantize(backend, table.packed, out, ids)
+    return out
 
 
 def gather_rows(backend: Backend, states: Array, rows: Array) -> Array:

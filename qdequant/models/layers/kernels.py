@@ -39,6 +39,7 @@ class Kernels:
         self.backend = backend
         self.cuda_sources: set[str] = set()
         self.products: dict[ProductSpec, Product] = {}
+        self.table_formats: set[str] = set()
         self.weights_per_token = 0
         """How many weights the layers multiply each token by."""
         self._is_dependent = backend.driver.properties().compute_capability >= HOPPER

@@ -6,7 +6,7 @@ from qdequant.device import Array
 from qdequant.models.layers.context import ForwardContext, LayerLoader
 from qdequant.models.layers.linear import Linear, Routing
 from qdequant.models.layers.norm import Normalized
-from qdequant.models.layers.pointwise import GATE_ACTIVATIONS, Gate
+from qdequant.models.layers.pointwise import Gate
 from qdequant.ops.linear.call import ACTIVATIONS
 
 
@@ -28,10 +28,9 @@ class MLP:
     ) -> None:
         config, is_routed = loader.config, suffix == "_exps"
         experts, per_token = ((config.num_experts,), config.experts_per_token) if is_routed else ((), 0)
-        up, gate, both, down = (f"ffn_{name}{suffix}" for name in ("up", "gate", "gate_up", "down"))
-        is_stacked = activation in GATE_ACTIVATIONS and loader.has(f"{both}.weight")
-        # One product does it all wherever `linear` has the activation, and the file two matrices with no gate's bias.
-        is_apart = activation in GATE_ACTIVATIONS and (activation not in ACTIVATIONS or loader.has(f"{gate}.bias"))
+        up, gate, down = (f"ffn_{name}{suffix}" for name in ("up", "gate", "down"))
+        # One product does it all wherever `linear` has the activation, and the gate has no bias.
+        is_apart = activation not in ACTIVATIONS or loader.has(f"{gate}.bias")
         self.down = Linear.load(
             loader.without_auto_int8() if loader.is_early else loader,  # for their size, these err the most
             down,
@@ -40,29 +39,26 @@ class MLP:
             experts_per_token=per_token,
             sums_experts=is_routed,
             adds_to_residual=adds_to_residual,
-            takes_intermediate=not (is_stacked or is_apart or exposes_intermediate),
+            takes_intermediate=not (is_apart or exposes_intermediate),
         )
 
-        def load(name: str, stacked: int = 1, **fused: Any) -> Linear:
-            shape = *experts, stacked * self.down.in_features, config.hidden_size
+        def load(name: str, **fused: Any) -> Linear:
+            shape = *experts, self.down.in_features, config.hidden_size
             return Linear.load(loader, name, shape, x_dtype, experts_per_token=per_token, **fused)
 
-        self._gate, self._activation = None, None
-        if is_stacked:
-            self._up, self._activation = load(both, stacked=2), Gate(loader, activation)
-        elif is_apart:
-            self._up, self._gate, self._activation = load(up), load(gate), Gate(loader, activation)
+        self._gate = (load(gate), Gate(loader, activation)) if is_apart else None
+        if is_apart:
+            self._up = load(up)
         else:
             self._up = load(up, gate=gate, activation=activation, gives_intermediate=self.down.takes_intermediate)
 
-    def __call__(self, x: Normalized, context: ForwardContext, residual: Array) -> Array:
+    def __call__(self, x: Array | Normalized, context: ForwardContext, residual: Array) -> Array:
         return self.down(self.intermediate(x, context), context, residual)
 
     def intermediate(self, x: Array | Normalized, context: ForwardContext, routing: Routing | None = None) -> Array:
         """The input of `down`."""
-        up, size = self._up(x, context, routing=routing), self.down.in_features
-        if self._activation is None:
-            return up
+        up = self._up(x, context, routing=routing)
         if self._gate is None:
-            return self._activation(up[..., size:], up[..., :size])
-        return self._activation(up, self._gate(x, context, routing=routing))
+            return up
+        gate, activation = self._gate
+        return activation(up, gate(x, context, routing=routing))

@@ -1,63 +1,93 @@
 """A mixture of experts, and its router."""
 
+from typing import Literal
+
 import numpy as np
 
 from qdequant.device import Array
 from qdequant.dtypes import FLOAT32
+from qdequant.models.checkpoint.gating import Gating, softmax_gating
+from qdequant.models.checkpoint.weights import Resident
 from qdequant.models.layers.context import ForwardContext, LayerLoader
 from qdequant.models.layers.kernels import KernelFile
-from qdequant.models.layers.linear import MergedLinear, Routing
+from qdequant.models.layers.linear import Routing
+from qdequant.models.layers.merged_linear import MergedLinear
 from qdequant.models.layers.mlp import MLP
 from qdequant.models.layers.norm import Normalized
 from qdequant.models.layers.pointwise import Gate
 from qdequant.ptx import LANES
 from qdequant.structs import Struct, pointer
 
+CHOICE_BIAS = "exp_probs_b.bias"
+"""It is added to the experts' scores to choose among them, but not to weigh them."""
+
 _PARAMETERS = Struct(
     "RouteParameters",
     logits=pointer("const float"),
+    bias=pointer("const float"),  # null for none
     ids=pointer("int"),
     weights=pointer("float"),
     row_stride=np.uint32,
+    scale=np.float32,
 )
 
 
 class TopExperts:
-    """Picks each token's best experts, and weighs them by a softmax over their logits."""
+    """Picks each token's best experts, and weighs them."""
 
-    def __init__(self, loader: LayerLoader) -> None:
-        self._per_token, self._scratch = loader.config.experts_per_token, loader.memory.scratch
-        constants = {"EXPERTS": loader.config.num_experts, "EXPERTS_PER_TOKEN": self._per_token}
+    def __init__(self, loader: LayerLoader, gating: Gating | None = None) -> None:
+        config, gating = loader.config, gating or softmax_gating(loader.config)
+        self._per_token, self._scale, self._scratch = config.experts_per_token, gating.scale, loader.memory.scratch
+        has_bias = gating.is_sigmoid and loader.has(CHOICE_BIAS)
+        self._bias = loader.vector(CHOICE_BIAS, config.num_experts) if has_bias else Resident()
+        constants = {
+            "EXPERTS": config.num_experts,
+            "EXPERTS_PER_TOKEN": self._per_token,
+            "IS_SIGMOID": gating.is_sigmoid,
+            "GROUPS": gating.groups,
+            "GROUPS_PER_TOKEN": gating.groups_per_token,
+            "NORMALIZES": gating.normalizes,
+        }
         self._kernel = loader.kernels.kernel(KernelFile("route.cu", constants, (_PARAMETERS,)), "route", LANES)
 
     def __call__(self, logits: Array) -> Routing:
         ids, weights = (self._scratch((len(logits), self._per_token), dtype) for dtype in (np.int32, FLOAT32))
-        row_stride = logits.strides[0] // logits.itemsize
-        self._kernel((len(logits), 1, 1), logits=logits, ids=ids, weights=weights, row_stride=row_stride)
+        arrays = {"logits": logits, "bias": self._bias.array, "ids": ids, "weights": weights}
+        self._kernel((len(logits), 1, 1), **arrays, row_stride=logits.strides[0] // logits.itemsize, scale=self._scale)
         return Routing(ids, weights)
 
 
 class MoE:
-    """A shared expert takes every token, and a sigmoid gate of its own weighs it."""
+    """A shared expert takes every token. If it is "gated", a sigmoid of its own weighs it."""
 
     def __init__(
-        self, loader: LayerLoader, x_dtype: str, activation: str = "silu", *, has_shared_expert: bool = False
+        self,
+        loader: LayerLoader,
+        x_dtype: str,
+        activation: str = "silu",
+        *,
+        gating: Gating | None = None,
+        shared_expert: Literal["plain", "gated"] | None = None,
+        adds_to_residual: bool = True,
     ) -> None:
-        self._experts = MLP(loader.without_auto_int8(), x_dtype, activation, suffix="_exps")
-        self._top_experts = TopExperts(loader)
-        self._shared: tuple[MLP, Gate] | None = None
-        outputs = {"ffn_gate_inp": loader.config.num_experts}
-        if has_shared_expert:
-            shared = MLP(loader, x_dtype, activation, suffix="_shexp", exposes_intermediate=True)
-            self._shared = shared, Gate(loader, "sigmoid")
-            outputs["ffn_gate_inp_shexp"] = 1
+        routed, is_gated = loader.without_auto_int8(), shared_expert == "gated"
+        self._experts = MLP(routed, x_dtype, activation, suffix="_exps", adds_to_residual=adds_to_residual)
+        self._top_experts = TopExperts(loader, gating)
+        self._shared = (
+            MLP(loader, x_dtype, activation, suffix="_shexp", exposes_intermediate=is_gated) if shared_expert else None
+        )
+        self._shared_gate = Gate(loader, "sigmoid") if is_gated else None
+        outputs = {"ffn_gate_inp": loader.config.num_experts} | ({"ffn_gate_inp_shexp": 1} if is_gated else {})
         self._router = MergedLinear(loader.without_int8(), x_dtype, outputs)
 
     def __call__(self, x: Normalized, context: ForwardContext, residual: Array) -> Array:
-        rows = x.rows
-        logits, *shared_logit = self._router(rows)
+        return self.routed_by(x.rows, x.rows, context, residual)
+
+    def routed_by(self, router_rows: Array, rows: Array, context: ForwardContext, residual: Array = None) -> Array:
+        logits, *shared_logit = self._router(router_rows)
         if self._shared:
-            shared, gate = self._shared
-            shared.down(gate(shared.intermediate(rows, context), *shared_logit), context, residual)
+            intermediate = self._shared.intermediate(rows, context)
+            gated = self._shared_gate(intermediate, *shared_logit) if self._shared_gate else intermediate
+            self._shared.down(gated, context, residual)
         routing = self._top_experts(logits)
         return self._experts.down(self._experts.intermediate(rows, context, routing), context, residual, routing)

@@ -9,8 +9,6 @@ from qdequant.models.layers.kernels import KernelFile
 from qdequant.sizes import ceil_div, round_up
 from qdequant.structs import Struct, pointer
 
-GATE_ACTIVATIONS = ("sigmoid", "silu", "clamped")
-
 # An array of shape (rows, heads, width), with strides in values.
 STRIDED = Struct(
     "Strided",
@@ -69,6 +67,14 @@ class Scale(_Pointwise):
 
     def __call__(self, values: Array) -> None:
         self._apply(values, values, values)
+
+
+class ScaledSilu(_Pointwise):
+    def __init__(self, loader: LayerLoader, factor: float) -> None:
+        super().__init__(loader, "scaled_silu", factor)
+
+    def __call__(self, values: Array) -> Array:
+        return self._apply(values, values, self._scratch(values.shape, values.dtype))
 
 
 class SoftCap(_Pointwise):

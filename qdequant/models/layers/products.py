@@ -13,7 +13,7 @@ from qdequant.tensor.layout import Layout
 
 
 class ProductSpec(NamedTuple):
-    """All that a product's plan depends on but its `Rows`. Its result is float32, unless it is an intermediate."""
+    """All that a product's plan depends on but its `Rows`."""
 
     weight: Layout
     x_dtype: str
@@ -31,6 +31,12 @@ class ProductSpec(NamedTuple):
     takes_intermediate: bool = False
     gives_intermediate: bool = False
     """Whether `x`, and whether the result, goes straight from one of an MLP's products to the other."""
+    has_scales: bool = False
+    heads: int = 0
+    """Unless this is 0, `x` has so many rows for each token. If the weight is a stack, each has its own matrix."""
+    head_stride: int = 0
+    """The values from one of those rows to the next, unless they are contiguous. Only for a stack."""
+    out_dtype: str = "float32"
 
     @property
     def follows_precision(self) -> bool:
@@ -68,7 +74,7 @@ class Product:
         return self._plan(rows)[1] is not None
 
     def out_dtype(self, rows: Rows) -> str:
-        return rows.intermediate_dtype if self._spec.gives_intermediate else "float32"
+        return rows.intermediate_dtype if self._spec.gives_intermediate else self._spec.out_dtype
 
     def __call__(self, rows: Rows, arrays: Arrays, rounded: RoundedRows | None) -> None:
         normalizes = arrays.norm_weight is not None
@@ -92,6 +98,8 @@ class Product:
             each_pick, each_token = Walk(1, num_tokens * picks), Walk(picks, num_tokens)
             x, weights = (each_pick, "float32") if spec.sums_experts else (each_token, None)
             routing = Routing(WORD_BYTES, each_pick, x, weights)
+        elif (picks := spec.heads) and len(spec.weight.shape) == 3:
+            routing = Routing(WORD_BYTES, Walk(1, picks), Walk(1, num_tokens * picks), x_stride=spec.head_stride)
         options = Options(
             routing,
             bias="float32" if spec.has_bias else None,
@@ -100,6 +108,7 @@ class Product:
             add="float32" if spec.adds_to_residual else None,
             out=self.out_dtype(rows),
             allows_int8=spec.allows_int8 and rows.exact is not None,
+            has_scales=spec.has_scales,
         )
         shape = (num_tokens, picks) if picks else (num_tokens,)
         x_dtype = rows.intermediate_dtype if spec.takes_intermediate else spec.x_dtype

@@ -17,14 +17,16 @@ class Rope:
         rope: RopeConfig,
         is_interleaved: bool = False,
         temperature: Temperature = _NO_TEMPERATURE,
+        takes_divisors: bool = True,
     ) -> None:
-        divisors = loader.weights.values(_DIVISORS, (rope.channels // 2,)) if _DIVISORS in loader.weights else None
+        has_divisors = takes_divisors and _DIVISORS in loader.weights
+        divisors = loader.weights.values(_DIVISORS, (rope.channels // 2,)) if has_divisors else None
         self._frequencies = loader.weights.keep(rope.frequencies(divisors))
         self._config, self._is_interleaved, self._epsilon = rope, is_interleaved, loader.config.epsilon
-        self._temperature = temperature
+        self.channels, self._temperature = rope.channels, temperature
 
-    def layout(self, has_norms: bool) -> RopeLayout:
-        return RopeLayout(self._config.channels, self._is_interleaved, has_norms)
+    def layout(self, has_norms: bool, normalizes_values: bool = False) -> RopeLayout:
+        return RopeLayout(self._config.channels, self._is_interleaved, has_norms, normalizes_values)
 
     def weights(self, q_norm: Array, k_norm: Array) -> RopeWeights:
         frequencies, magnitude = self._frequencies.array, self._config.magnitude

@@ -88,7 +88,7 @@ def linear(
 
 
 def _check_overlaps(backend: Backend, arrays: Arrays) -> None:
-    x, weights, gate, ids, expert_weights, bias, add, out, _ = arrays
+    x, weights, gate, ids, expert_weights, bias, add, out, *_ = arrays
     if backend.memory.is_contiguous(x):  # any other is copied first
         check_apart(backend, out, x, "x")
     check_apart(backend, out, weights, "weight")
@@ -113,7 +113,7 @@ def multiply(
     allows_int8: bool = False,
 ) -> None:
     """`linear` on checked arguments that are not empty. The result may be of another float type than `x`."""
-    x, _, _, ids, expert_weights, bias, add, out, _ = arrays
+    x, _, _, ids, expert_weights, bias, add, out, *_ = arrays
     x, weight = operands.ready_x(backend, x), operands.ready_weight(backend, weight, ids, expert_weights)
     address, options = backend.memory.address, _NO_OPTIONS
     if bias is not None or add is not None:

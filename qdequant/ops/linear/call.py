@@ -27,6 +27,8 @@ class Arrays(NamedTuple):
     out: Array
     norm_weight: Array = None
     """For a plan that takes the RMS norm of `x` itself."""
+    scales: Array = None
+    """Float32 factors on the sums, as (matrices, experts, outputs). A gate's are the second matrix."""
 
 
 class Walk(NamedTuple):
@@ -44,6 +46,8 @@ class Routing(NamedTuple):
     x: Walk
     expert_weights: str | None = None
     """The dtype of the weights that go with the ids. Rows whose weight is zero are left unwritten."""
+    x_stride: int = 0
+    """The values from one row of `x` to the next, unless the rows are contiguous."""
 
 
 class Stored(NamedTuple):
@@ -63,3 +67,4 @@ class Options(NamedTuple):
     out: str | None = None
     """The result's dtype, if it is not that of `x`."""
     allows_int8: bool = False
+    has_scales: bool = False

@@ -1,4 +1,4 @@
-"""From a lane's sums to the result: the bias, the gate, the residual, and one rounding."""
+"""From a lane's sums to the result: the scales, the bias, the gate, the residual, and one rounding."""
 
 import math
 from collections.abc import Sequence
@@ -33,6 +33,14 @@ class Epilogue:
         self._in_range = [column + (0 if is_aligned else i) < self._code.number("n") for i in range(columns)]
         if finish.bias:
             self._biases = _load_each(self._address("bias", finish.bias, expert), finish.bias, self._in_range)
+        matrices = (
+            [expert, expert + self._code.number("experts")] if finish.has_scales and finish.activation else [expert]
+        )
+        self._scales = [
+            _load_each(self._address("scales", "float32", matrix), "float32", self._in_range)
+            for matrix in matrices
+            if finish.has_scales
+        ]
 
     def write(self, batch: Sequence[Sums]) -> None:
         """Finishes and stores the sums. All loads come first: `add` may be `out`, so none could overtake a store."""
@@ -42,11 +50,12 @@ class Epilogue:
     def results(self, sums: Sums) -> list[Float]:
         """The first half of `write`, which loads."""
         finish = self._finish
-        values = list(sums.values[:: 2 if finish.has_gate_weights else 1])
+        values = self._scaled(sums.values[:: 2 if finish.has_gate_weights else 1], matrix=0)
         if finish.bias:
             values = [value + bias for value, bias in zip(values, self._biases, strict=True)]
         if finish.activation:
             gates = sums.values[1::2] if finish.has_gate_weights else self._load("gate", "float32", sums)
+            gates = self._scaled(gates, matrix=1)
             values = [value * _ACTIVATIONS[finish.activation](gate) for value, gate in zip(values, gates, strict=True)]
         if finish.add:
             residuals = self._load("add", finish.add, sums)
@@ -62,6 +71,11 @@ class Epilogue:
             return
         for i, value in enumerate(values):
             self._code.store("global", address + i * size, packed_words([value], dtype), size, exist[i])
+
+    def _scaled(self, values: Sequence[Float], matrix: int) -> list[Float]:
+        if not self._scales:
+            return list(values)
+        return [value * scale for value, scale in zip(values, self._scales[matrix], strict=True)]
 
     def _exist(self, sums: Sums) -> list[Predicate]:
         return [sums.exists & in_range for in_range in self._in_range]

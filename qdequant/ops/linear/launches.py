@@ -64,5 +64,5 @@ def numbers_of(problem: Problem, **own: int) -> dict[str, int]:
     numbers.update(rows=problem.rows, first_row=problem.first_row, experts=experts[0] if experts else 1)
     if routing := problem.routing:
         numbers.update(id_bytes=routing.id_bytes, id_repeat=routing.ids.repeat, id_count=routing.ids.items)
-        numbers.update(x_repeat=routing.x.repeat, x_count=routing.x.items)
+        numbers.update(x_repeat=routing.x.repeat, x_count=routing.x.items, x_stride=routing.x_stride or numbers["k"])
     return numbers | own

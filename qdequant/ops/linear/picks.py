@@ -37,7 +37,7 @@ def is_skipped(expert_weight: Float) -> Predicate:
 def x_address_of(row: Int, with_experts: bool, dtype: str) -> Long:
     code = row.code
     x_row = _item(row, "x") if with_experts else row + code.number("first_row")
-    return code.pointer("x") + x_row.times(code.number("k")) * FLOAT_BYTES[dtype]
+    return code.pointer("x") + x_row.times(code.number("x_stride" if with_experts else "k")) * FLOAT_BYTES[dtype]
 
 
 def _item(row: Int, array: str) -> Int:

@@ -10,7 +10,7 @@ from qdequant.tensor.layout import Layout
 
 # `experts` is 1 without them. `prefetched` counts stages for few rows, and for tiles the bytes of each weight row.
 _SIZES = ("n", "k", "row_bytes", "rows", "first_row", "experts", "steps", "run_steps", "prefetched")
-_PICKS = ("id_bytes", "id_repeat", "id_count", "x_repeat", "x_count")
+_PICKS = ("id_bytes", "id_repeat", "id_count", "x_repeat", "x_count", "x_stride")
 _FEW_ROWS = ("fewest_strips", "longer_blocks")  # the first so many blocks have one strip more
 _TILES = ("height", "groups", "tiles", "tile_pairs")
 _WORKSPACE_OFFSETS = ("chunks_at", "scales_at", "partials_at", "groups_at", "rows_at", "slots_at", "factors_at")
@@ -30,6 +30,7 @@ class Finish(NamedTuple):
     has_gate_weights: bool = False
     """With an activation, whether the kernel multiplies the gate too, or reads its sums."""
     add: str | None = None
+    has_scales: bool = False
 
 
 class Problem(NamedTuple):
@@ -94,8 +95,8 @@ class LinearCall(NamedTuple):
 def describe_call(
     weight: Stored, dtype: str, rows: tuple[int, ...], is_out_aligned: bool, options: Options
 ) -> LinearCall:
-    (layout, skew), (routing, bias, gate, activation, add, out, allows_int8) = weight, options
-    finish = Finish(out or dtype, bias, activation, add=add)
+    (layout, skew), (routing, bias, gate, activation, add, out, allows_int8, has_scales) = weight, options
+    finish = Finish(out or dtype, bias, activation, add=add, has_scales=has_scales)
     if gate and (gate.layout.format, gate.layout.nbytes) == (layout.format, layout.nbytes):
         finish, skew, gate = finish._replace(has_gate_weights=True), skew | gate.skew, None
     problem = Problem(layout, skew, dtype, math.prod(rows), finish, is_out_aligned, routing, allows_int8=allows_int8)

@@ -1,8 +1,13 @@
-// The warpgroup that fills one side's stages. A thread takes one position, wherever it lies, and makes float16 of it.
+// Makes float16 of positions, wherever they lie: among the sink tokens, the pages, the ring or the step's own rows.
 #pragma once
-#include "../centers.cuh"
-#include "../quads.cuh"
-#include "ring.cuh"
+#include "centers.cuh"
+#include "quads.cuh"
+
+// ROWS rows of float16, in the order of a 16-bit tile: unit c of a group's piece p is value p of quad c.
+template <int GROUPS, int ROWS>
+struct Float16Rows {
+    uint4 pieces[GROUPS][QUAD][ROWS];
+};
 
 // One group of one position, as loaded.
 template <typename F>
@@ -59,47 +64,16 @@ private:
     }
 };
 
-template <typename S>
+// TEAM neighbouring threads fill ROWS rows of side S, with its centre taken off. Each has some groups of one row.
+template <typename S, int ROWS, int TEAM>
 class Unpacker {
 public:
-    static DEVICE void fill_all(const BlockTask& task, const Centers& centers, Stage<S> (&stages)[STAGES],
-                                StageBarriers& barriers) {
-        const Steps steps(task);
-#pragma unroll 1
-        for (int turn = 0; turn < steps.count; ++turn) {
-            barriers.wait_until_empty(turn);
-            fill(task, centers, steps.position(turn) + row(), stages[u32(turn) % STAGES]);
-            fence_for_products();
-            barriers.mark_full(turn);
-        }
-    }
+    using Stage = Float16Rows<S::GROUPS, ROWS>;
 
-private:
-    static constexpr int ROW_THREADS = WARPGROUP / STEP, OWN_GROUPS = (S::GROUPS + ROW_THREADS - 1) / ROW_THREADS;
+    static DEVICE int row() { return threadIdx.x % ROWS; }
 
-    static DEVICE int row() { return threadIdx.x % STEP; }
-    static DEVICE int own_group(int i) { return i * ROW_THREADS + threadIdx.x % WARPGROUP / STEP; }
-
-    // Calls `visit(i, group)` for the thread's groups of its row.
-    template <typename Visit>
-    static DEVICE void for_own_groups(Visit visit) {
-#pragma unroll
-        for (int i = 0; i < OWN_GROUPS; ++i) {
-            const int group = own_group(i);
-            if ((i + 1) * ROW_THREADS <= S::GROUPS || group < S::GROUPS) visit(i, group);
-        }
-    }
-
-    // Calls `visit(group, j, piece)` for the thread's pieces of the stage.
-    template <typename Visit>
-    static DEVICE void for_own_pieces(Stage<S>& stage, Visit visit) {
-        for_own_groups([&](int, int group) {
-#pragma unroll
-            for (int j = 0; j < QUAD; ++j) visit(group, j, stage.pieces[group][j][row()]);
-        });
-    }
-
-    static DEVICE void fill(const BlockTask& task, const Centers& centers, int position, Stage<S>& stage) {
+    // Gives the thread's row that position, or zeros if it is out of the task's view.
+    static DEVICE void fill(const BlockTask& task, const Centers& centers, int position, Stage& stage) {
         const VisibleRange& view = task.view;
         if (position < view.begin || position >= view.end) {  // a weight of 0 would not silence a stale NaN
             for_own_pieces(stage, [](int, int, uint4& piece) { piece = {}; });
@@ -116,9 +90,33 @@ private:
         }
     }
 
+private:
+    static constexpr int ROW_THREADS = TEAM / ROWS, OWN_GROUPS = (S::GROUPS + ROW_THREADS - 1) / ROW_THREADS;
+
+    static DEVICE int own_group(int i) { return i * ROW_THREADS + threadIdx.x % TEAM / ROWS; }
+
+    // Calls `visit(i, group)` for the thread's groups of its row.
+    template <typename Visit>
+    static DEVICE void for_own_groups(Visit visit) {
+#pragma unroll
+        for (int i = 0; i < OWN_GROUPS; ++i) {
+            const int group = own_group(i);
+            if ((i + 1) * ROW_THREADS <= S::GROUPS || group < S::GROUPS) visit(i, group);
+        }
+    }
+
+    // Calls `visit(group, j, piece)` for the thread's pieces of the stage.
+    template <typename Visit>
+    static DEVICE void for_own_pieces(Stage& stage, Visit visit) {
+        for_own_groups([&](int, int group) {
+#pragma unroll
+            for (int j = 0; j < QUAD; ++j) visit(group, j, stage.pieces[group][j][row()]);
+        });
+    }
+
     // Writes one token of `tile` to the stage. `index` counts tokens from the start of any earlier tile.
     template <typename F>
-    static DEVICE void unpack(const Centers& centers, const u8* tile, u32 index, Stage<S>& stage) {
+    static DEVICE void unpack(const Centers& centers, const u8* tile, u32 index, Stage& stage) {
         const int token = index % TILE;
         if constexpr (F::SCALED) {
             PackedGroup<F> packed[OWN_GROUPS];
@@ -141,7 +139,7 @@ private:
     }
 
     // Takes the centre off the thread's own groups that were coded with it left in. `marks` has a bit for each.
-    static DEVICE void center_groups(const Centers& centers, u32 marks, Stage<S>& stage) {
+    static DEVICE void center_groups(const Centers& centers, u32 marks, Stage& stage) {
 #pragma unroll 1
         for (int i = 0; marks; ++i, marks >>= 1) {
             if (!(marks & 1)) continue;
@@ -154,7 +152,7 @@ private:
         }
     }
 
-    static DEVICE void center_sink_tokens(const Centers& centers, const u8* tile, int token, Stage<S>& stage) {
+    static DEVICE void center_sink_tokens(const Centers& centers, const u8* tile, int token, Stage& stage) {
         for_own_pieces(stage, [&](int group, int j, uint4& piece) {
             piece = less_center(centers, at<uint4>(tile, S::SinkTokens::piece_at(group, j, token)), group, j);
         });
