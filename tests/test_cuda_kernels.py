@@ -52,8 +52,6 @@ KNOWN_SPILLS = [
     ("256 at 8 bits, decode .*", "kvcache/mma/attend.cu", GEFORCE_BLACKWELL, 8),
     ("128 at 4 bits, prefill with k=", "kvcache/mma/attend.cu", ["sm_100", *GEFORCE_BLACKWELL], 24),
     ("80 at 8 and 3 bits, prefill.*", "kvcache/mma/attend.cu", ["sm_86", "sm_89"], 16),
-    # The widest sums leave 48 registers to a thread that unpacks, and few beside them to one that multiplies.
-    ("256 at 8 bits, prefill.*", "kvcache/wgmma/attend.cu", ["sm_90"], 64),
     # ptxas gives up a word or two, so that one more block fits a multiprocessor.
     (".*, rope", "kvcache/rope.cu", ["sm_100", *GEFORCE_BLACKWELL], 8),
     ("512 at 8 bits, rope", "kvcache/rope.cu", ["sm_86", "sm_89", "sm_90"], 16),
@@ -189,6 +187,7 @@ SAMPLE = [
     ("128 at 8 bits, prefill with k=", "sm_90"),
     ("128 at 4 bits, decode", "sm_80"),
     ("latent, decode of 16 columns", "sm_100"),
+    ("latent, prefill with k=", "sm_90"),
     ("rewind", "sm_90"),
     ("sparse", "sm_90"),
     ("streams", "sm_89"),
@@ -223,6 +222,8 @@ def test_no_call_into_the_driver_and_no_unknown_local_memory(name, machine):
     for source in SOURCES[name](GPUS[machine]):
         report = compile_cuda(source, GPUS[machine].compute_capability)
         assert local_bytes(report) <= known_bytes(name, file_of(source), machine), f"{file_of(source)}\n{report}"
+        if file_of(source).endswith("attend.cu"):
+            assert max(map(int, re.findall(r"(\d+) bytes smem", report))) <= shapes.STATIC_SHARED_BYTES
         assert "Performance Loss" not in report  # as when ptxas makes each `wgmma` wait for the one before
 
 

@@ -14,6 +14,23 @@ DEVICE void for_own_quads(Visit visit) {
     }
 }
 
+// `index` counts quads from the start of the array.
+DEVICE float4 load_quad(const void* array, bool is_float16, u64 index) {
+    if (!is_float16) return static_cast<const float4*>(array)[index];
+    const auto [low, high] = static_cast<const uint2*>(array)[index];
+    return {half_to_float(low), half_to_float(low >> 16), half_to_float(high), half_to_float(high >> 16)};
+}
+
+DEVICE void store_quad(void* array, bool is_float16, u64 index, float4 quad) {
+    if (is_float16) static_cast<uint2*>(array)[index] = {pack_halves(quad.x, quad.y), pack_halves(quad.z, quad.w)};
+    else static_cast<float4*>(array)[index] = quad;
+}
+
+template <typename Combine>
+DEVICE float4 combined(float4 a, float4 b, Combine combine) {
+    return {combine(a.x, b.x), combine(a.y, b.y), combine(a.z, b.z), combine(a.w, b.w)};
+}
+
 // A model's matrices have pushed its small weights out of the L2.
 template <int COUNT>
 DEVICE void prefetch_rows(const float* rows) {
@@ -30,14 +47,11 @@ struct Row {
     DEVICE Row() : quads{} {}
 
     DEVICE explicit Row(const float* values) {
-        for_own_quads([&](int i, int quad) { quads[i] = reinterpret_cast<const float4*>(values)[quad]; });
+        for_own_quads([&](int i, int quad) { quads[i] = load_quad(values, false, quad); });
     }
 
     DEVICE explicit Row(const u16* halves) {
-        for_own_quads([&](int i, int quad) {
-            const auto [low, high] = reinterpret_cast<const uint2*>(halves)[quad];
-            quads[i] = {half_to_float(low), half_to_float(low >> 16), half_to_float(high), half_to_float(high >> 16)};
-        });
+        for_own_quads([&](int i, int quad) { quads[i] = load_quad(halves, true, quad); });
     }
 
     static DEVICE Row load(const void* rows, bool is_float16, u64 row) {
@@ -47,10 +61,7 @@ struct Row {
 
     template <typename Combine>
     DEVICE void update(const Row& other, Combine combine) {
-        for_own_quads([&](int i, int) {
-            const float4 a = quads[i], b = other.quads[i];
-            quads[i] = {combine(a.x, b.x), combine(a.y, b.y), combine(a.z, b.z), combine(a.w, b.w)};
-        });
+        for_own_quads([&](int i, int) { quads[i] = combined(quads[i], other.quads[i], combine); });
     }
 
     DEVICE void add(const Row& other, float factor) {
@@ -78,14 +89,11 @@ struct Row {
     DEVICE void normalize(const Row& weight, float epsilon) { weigh(weight, inverse_rms(epsilon)); }
 
     DEVICE void store(float* values) const {
-        for_own_quads([&](int i, int quad) { reinterpret_cast<float4*>(values)[quad] = quads[i]; });
+        for_own_quads([&](int i, int quad) { store_quad(values, false, quad, quads[i]); });
     }
 
     DEVICE void store(u16* halves) const {
-        for_own_quads([&](int i, int quad) {
-            const auto [x, y, z, w] = quads[i];
-            reinterpret_cast<uint2*>(halves)[quad] = {pack_halves(x, y), pack_halves(z, w)};
-        });
+        for_own_quads([&](int i, int quad) { store_quad(halves, true, quad, quads[i]); });
     }
 
     DEVICE void store(void* rows, bool is_float16, u64 row) const {

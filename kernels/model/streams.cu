@@ -27,17 +27,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) join_streams(const StreamP
 }
 
 // The mean of the normalized streams, each under its gates. It also clears the row of a new branch, which layers then
-// add to as they would to a residual. The grid has no y.
+// add to as they would to a residual. The grid's y counts pieces of the row, and a thread takes one quad.
 extern "C" __global__ void __launch_bounds__(THREADS) mix_streams(const StreamParameters given) {
     take_turn();
-    Row mean;
+    const u32 quad = blockIdx.y * THREADS + threadIdx.x;
+    if (quad >= QUADS) return;
+    float4 mean = {};
 #pragma unroll
     for (int stream = 0; stream < STREAMS; ++stream) {
-        Row row = Row::load(given.normalized, given.is_float16, own_stream() + stream);
-        const Row gates = Row::load(given.gates, true, own_stream() + stream);
-        row.update(gates, [](float value, float gate) { return value * sigmoid(gate); });
-        mean.add(row, 1.0f / STREAMS);
+        const u64 at = (u64(blockIdx.x) * STREAMS + stream) * QUADS + quad;
+        const float4 values = load_quad(given.normalized, given.is_float16, at), gates = load_quad(given.gates, true, at);
+        const float4 gated = combined(values, gates, [](float value, float gate) { return value * sigmoid(gate); });
+        mean = combined(mean, gated, [](float sum, float value) { return fmaf(value, 1.0f / STREAMS, sum); });
     }
-    mean.store(given.mixed, given.is_float16, blockIdx.x);
-    if (given.branch) Row().store(given.branch, false, blockIdx.x);
+    store_quad(given.mixed, given.is_float16, u64(blockIdx.x) * QUADS + quad, mean);
+    if (given.branch) store_quad(given.branch, false, u64(blockIdx.x) * QUADS + quad, {});
 }

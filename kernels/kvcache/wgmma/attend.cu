@@ -9,6 +9,14 @@ constexpr int EVEN_REGISTERS = 128, MULTIPLYING_REGISTERS = SLICES > 1 ? 192 : V
 constexpr int UNPACKING_REGISTERS = 2 * EVEN_REGISTERS - MULTIPLYING_REGISTERS;
 static_assert(THREADS == MULTIPLYING_THREADS + 2 * WARPGROUP && TEAMS == 1);
 
+// The same number, which ptxas must take anew. It would otherwise keep the descriptor of every 16 channels of the queries
+// in two registers for the whole loop, and wide rows leave too few. The grid has no y.
+DEVICE int anew(int number) {
+    u32 zero;
+    asm volatile("mov.u32 %0, %%ctaid.y;" : "=r"(zero));
+    return number + zero;
+}
+
 template <bool SHARED>
 struct Stages {
     Stage<Keys> keys[STAGES];
@@ -41,7 +49,8 @@ struct WgmmaLoop : Stages<SHARES_STAGES> {
 
     DEVICE void run(const BlockTask& task, const Centers& centers, TeamPartials& partials) {
         __shared__ StageBarriers key_barriers, value_barriers;  // outside this struct, which the partials overwrite
-        if (threadIdx.x == 0) key_barriers.set_up(), value_barriers.set_up();
+        if (threadIdx.x == 0) key_barriers.set_up();
+        if (threadIdx.x == 0 && !SHARES_STAGES) value_barriers.set_up();
         wait_for_copies();
         fence_for_products();
         __syncthreads();
@@ -79,7 +88,7 @@ private:
         const int first_column = warpgroup * GROUP_COLUMNS % COLUMNS, first_channel = warpgroup % SLICES * SLICE_DIM;
         const auto start_scores = [&](u32 turn) {
             key_barriers.wait_until_full(turn);
-            attention.start_scores(queries, first_column, keys[turn % STAGES]);
+            attention.start_scores(queries, Keys::DIM > 128 ? anew(first_column) : first_column, keys[turn % STAGES]);
         };
         const auto start_sums = [&](u32 turn) {
             if constexpr (!SHARES_STAGES) value_barriers.wait_until_full(turn);

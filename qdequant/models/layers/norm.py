@@ -36,6 +36,8 @@ _PAIR_PARAMETERS = Struct(
     "PairParameters", left=_INPUT, right=_INPUT, out=pointer(), is_float16=np.uint32, epsilon=np.float32
 )
 _MAX_THREADS, _THREAD_VALUES = 256, 4
+BLOCK_VALUES = _MAX_THREADS * _THREAD_VALUES
+"""The most values that a block of a `row_kernel` takes with one quad to each thread."""
 _LARGEST_FLOAT16 = float(np.finfo(np.float16).max)
 
 

@@ -15,8 +15,9 @@ from qdequant.models.layers.decoder import Branch
 from qdequant.models.layers.kernels import KernelFile
 from qdequant.models.layers.linear import Linear
 from qdequant.models.layers.merged_linear import MergedLinear
-from qdequant.models.layers.norm import Normalized, Residual, read_weights, result_dtype, row_kernel
+from qdequant.models.layers.norm import BLOCK_VALUES, Normalized, Residual, read_weights, result_dtype, row_kernel
 from qdequant.models.layers.pointwise import ScaledSilu
+from qdequant.sizes import ceil_div
 from qdequant.structs import Struct, pointer
 
 _FLOATS = pointer("const float")
@@ -70,7 +71,10 @@ class Streams:
         """The gated mean. It also fills `branch` with zeros, unless that is None."""
         mixed = self._scratch((len(gates), self._size), normalized.dtype)
         given = {"normalized": normalized, "gates": gates, "mixed": mixed, "branch": branch}
-        self._mix((len(gates), 1, 1), **_NO_PARAMETERS | given | {"is_float16": normalized.dtype == FLOAT16})
+        self._mix(
+            (len(gates), ceil_div(self._size, BLOCK_VALUES), 1),
+            **_NO_PARAMETERS | given | {"is_float16": normalized.dtype == FLOAT16},
+        )
         return mixed
 
 
