@@ -85,10 +85,10 @@ class CacheLauncher:
             ]
         parameters = {
             "memory": self.layer_memory[layer],
-            "q": self.rows(q),
-            "q_tail": self.rows(q_tail),
-            "k": self.rows(k),
-            "v": self.rows(v),
+            "q": self._rows(q),
+            "q_tail": self._rows(q_tail),
+            "k": self._rows(k),
+            "v": self._rows(v),
             "q_norm": weights.q_norm,
             "k_norm": weights.k_norm,
             "rope": weights.fields,
@@ -149,7 +149,7 @@ class CacheLauncher:
     ) -> None:
         parameters = {
             "memory": self.layer_memory[layer],
-            "q": self.rows(q),
+            "q": self._rows(q),
             "fresh": fresh,
             "out": out,
             "sinks": scoring.sinks,
@@ -177,7 +177,7 @@ class CacheLauncher:
         pages = group.pool_pages, group.page_size.bit_length() - 1, group.page_size // TILE
         return *arrays, *sizes, in_page, in_slot, *pages, layout.ring_tiles, group.kv_heads, index
 
-    def rows(self, array: Array) -> tuple[Array, int, int, int]:
+    def _rows(self, array: Array) -> tuple[Array, int, int, int]:
         """The fields of `ROWS`. A slice of a fused projection is read in place."""
         if array is None:
             return None, 0, 0, 0
@@ -196,8 +196,8 @@ class CacheLauncher:
             plans = planner(self._gpu, spec, step)
             launches = [(self._store_kernel(spec.variant, name, STORE), geometry) for name, geometry in plans]
             self._stores[key] = launches
-        memory, keys = self.layer_memory[layer], self.rows(k)
-        values = keys if v is k else self.rows(v)  # a latent layer's rows must not be copied twice
+        memory, keys = self.layer_memory[layer], self._rows(k)
+        values = keys if v is k else self._rows(v)  # a latent layer's rows must not be copied twice
         parameters = {"memory": memory, "k": keys, "v": values, "fresh": fresh, "rows": step.rows}
         for kernel, geometry in launches:
             kernel.launch(geometry, parameters)

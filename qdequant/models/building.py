@@ -34,7 +34,7 @@ def build_decoder(
             f"{stored.path} must be a model, found only a block for multi-token prediction: "
             "give it as the draft of the model that it was made for"
         )
-    states = StateShapes(max_drafts=max_drafts)
+    states = StateShapes(max_drafts=max_drafts, longest=config.context_length)
     loader = LayerLoader(config, Weights(stored), Kernels(backend), states, prompt_precision=prompt_precision)
     return build_layers(loader), loader
 

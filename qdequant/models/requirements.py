@@ -1,6 +1,6 @@
 """What `Model` would need to run a file with its defaults. Finding that out takes no GPU, and reads no matrix."""
 
-import contextlib
+import warnings
 from typing import NamedTuple
 
 from qdequant.device import emulated_backend
@@ -34,9 +34,12 @@ class Requirements(NamedTuple):
 def requirements_of(stored: StoredModel) -> Requirements:
     """Raises what `Model` would for a file that it cannot run."""
     config, stored = read_config(stored)
-    with contextlib.suppress(FormatError, NotImplementedError):  # a model runs without a block that fails to load
+    try:
         return _measure(config, stored, with_mtp=True)
-    return _measure(config, stored, with_mtp=False)
+    except (FormatError, NotImplementedError) as error:
+        requirements = _measure(config, stored, with_mtp=False)
+        warnings.warn(f"it runs without its MTP block, which it fails to load with: {error}", stacklevel=1)
+        return requirements
 
 
 def _measure(config: Config, stored: StoredModel, with_mtp: bool) -> Requirements:

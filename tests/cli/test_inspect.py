@@ -12,6 +12,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Kind
 
+import qdequant
 from tests.files.builders import array, key, random_tensor, raw, small_model, string, with_unknown_type, write
 from tests.models import converted
 
@@ -149,7 +150,7 @@ def test_json_holds_no_array_whole(run, tmp_path, monkeypatch):
     assert json.loads((tmp_path / "out.json").read_text())["metadata"]["k"] == [0] * 2**18
 
 
-def test_it_says_that_a_model_runs_and_in_how_much_memory(run):
+def test_it_says_that_a_model_runs_and_in_how_much_memory(run, tmp_path):
     path = converted.FOLDER / "qwen4exp.gguf"
     verdict = json.loads(run("inspect", path, "--json")[1])["model"]
     assert (verdict["runs"], verdict["lacks"]) == (True, None)
@@ -157,8 +158,25 @@ def test_it_says_that_a_model_runs_and_in_how_much_memory(run):
     memory, table = verdict["memory"], converted.tensors_of("qwen4exp")["per_layer_token_embd.weight"]
     assert (memory["capacity"], memory["host_bytes"]) == (384, table.nbytes)
     assert memory["weight_bytes"] == pytest.approx(path.stat().st_size - table.nbytes, rel=0.03)
+    longer = {"per_layer_token_embd.weight": np.tile(table, (2, 1))}
+    other = json.loads(run("inspect", converted.rewritten("qwen4exp", tmp_path / "m.gguf", {}, longer), "--json")[1])
+    assert other["model"]["memory"] == memory | {"host_bytes": 2 * table.nbytes}
     assert memory["bytes_per_position"] == 2 * 2 * (32 + 2) + 2 * 32 * 1.25  # two heads at 8 bits, and the indexer
     assert f"Model runs it in about {memory['gpu_bytes'] / 1e9:.2f} GB of GPU memory:" in run("inspect", path)[1]
+
+
+def test_it_counts_an_mtp_block_or_says_why_that_is_left_out(run, tmp_path):
+    def verdict_on(path):
+        return json.loads(run("inspect", path, "--json")[1])["model"]
+
+    path = converted.with_mtp("glm4-moe-lite", tmp_path / "whole.gguf")
+    with qdequant.open(path) as file:
+        tensors = {name: tensor for name, tensor in file.items() if "eh_proj" not in name}
+        qdequant.save(tmp_path / "lacking.gguf", tensors, file.metadata)
+    whole, lacking = verdict_on(path), verdict_on(tmp_path / "lacking.gguf")
+    assert whole["memory"]["weight_bytes"] == pytest.approx(path.stat().st_size, rel=0.03)
+    assert lacking["memory"]["weight_bytes"] < 0.7 * path.stat().st_size
+    assert re.search("without its MTP block.*eh_proj", lacking["notes"][0])
 
 
 @pytest.mark.parametrize(

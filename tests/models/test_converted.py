@@ -79,17 +79,39 @@ def test_gemma4s_shared_layers_store_nothing_even_if_the_file_has_their_keys(tmp
     assert len(build_decoder(backend, *read_config(model_of(path)))[1].states.attention) == 2
 
 
-def test_an_older_deepseek_has_one_projection_for_keys_and_values(tmp_path):
+@pytest.mark.parametrize(("scale", "has_both_forms"), [(1, False), (0.25, False), (0.25, True)])
+def test_an_older_deepseek_has_one_projection_for_keys_and_values(scale, has_both_forms, tmp_path):
     own, tensors = tensors_of("deepseek-v2"), {}
     for block in "blk.0", "blk.1":
         k, v = (own[f"{block}.attn_{side}_b.weight"] for side in "kv")
-        tensors |= dict.fromkeys([f"{block}.attn_k_b.weight", f"{block}.attn_v_b.weight"])
-        tensors[f"{block}.attn_kv_b.weight"] = np.concatenate([k.swapaxes(1, 2), v], axis=1).reshape(-1, 64)
+        fused = np.concatenate([k.swapaxes(1, 2), v], axis=1).reshape(-1, 64)
+        tensors[f"{block}.attn_kv_b.weight"] = fused[::-1].copy() if has_both_forms else fused / scale
+        tensors[f"{block}.attn_kv_b.scale"] = None if scale == 1 else np.float32([scale])
+        tensors |= {} if has_both_forms else dict.fromkeys([f"{block}.attn_k_b.weight", f"{block}.attn_v_b.weight"])
     keys = {"key_length": 40, "value_length": 32, "head_count_kv": 4, "key_length_mla": None, "value_length_mla": None}
-    path = rewritten(
-        "deepseek-v2", tmp_path / "model.gguf", {f"attention.{key}": n for key, n in keys.items()}, tensors
+    keys = {f"attention.{key}": value for key, value in keys.items()}
+    assert error_of("deepseek-v2", rewritten("deepseek-v2", tmp_path / "model.gguf", keys, tensors), 12) < TOLERANCE
+
+
+def test_glms_dense_layers_may_go_uncounted(tmp_path):
+    path = rewritten("glm4-moe-lite", tmp_path / "model.gguf", {"leading_dense_block_count": 0})
+    assert error_of("glm4-moe-lite", path, 2) < TOLERANCE
+
+
+def test_no_shared_expert_is_one_that_adds_nothing(tmp_path):
+    own = {name: values for name, values in tensors_of("deepseek-v3").items() if "_shexp" in name}
+    empty = {name: values[:, :0] if "down" in name else values[:0] for name, values in own.items()}
+    paths = (
+        rewritten("deepseek-v3", tmp_path / "none.gguf", {"expert_shared_count": 0}, empty),
+        rewritten("deepseek-v3", tmp_path / "zero.gguf", tensors={name: 0 * values for name, values in own.items()}),
     )
-    assert error_of("deepseek-v2", path, 20) < TOLERANCE
+    assert relative_error(*(to_host(qdequant.Model(path).logits(TOKENS[:2])) for path in paths)) < 1e-5
+
+
+def test_gemma4s_table_may_be_longer_than_the_vocabulary(tmp_path):
+    table = tensors_of("gemma4-small")[name := "per_layer_token_embd.weight"]
+    path = rewritten("gemma4-small", tmp_path / "model.gguf", tensors={name: np.concatenate([table, -table])})
+    assert error_of("gemma4-small", path, 2) < TOLERANCE
 
 
 def test_qwen4exp_may_have_its_projections_apart_and_its_norms_by_stream(tmp_path):
@@ -148,6 +170,11 @@ def test_an_older_qwen3next_has_one_projection_for_q_k_v_and_z(tmp_path):
         ("qwen4exp", {"ple.layers": [0, 1]}, {}, qdequant.FormatError, "at most one layer"),
         ("qwen4exp", {"attention.compress_ratios": [0]}, {}, qdequant.FormatError, "for each of 2 layers"),
         ("gemma4-small", {"attention.shared_kv_layers": 3}, {}, qdequant.FormatError, "leave layer 1 an earlier"),
+        ("gemma4-small", {}, {"rope_freqs.weight": None}, qdequant.FormatError, "lacks the tensor rope_freqs"),
+        ("gemma4-small", {}, {"rope_freqs.weight": np.zeros(32, "f4")}, qdequant.FormatError, "positive, found 0"),
+        ("gemma4-small", {}, {"blk.0.attn_v.weight": None}, qdequant.FormatError, "lacks the tensor blk.0.attn_v"),
+        ("gemma4-small", {}, {"per_layer_token_embd.weight": np.ones((9, 64), "f4")}, qdequant.FormatError, "found 9"),
+        ("deepseek-v3", {"expert_group_count": 8, "expert_group_used_count": 4}, {}, qdequant.FormatError, "least 2"),
         ("deepseek-v3", {"expert_group_count": 3}, {}, qdequant.FormatError, "equal groups.* found 3 groups"),
         ("deepseek-v3", {"expert_group_used_count": 1}, {}, qdequant.FormatError, "3 or more.* 1 for a token"),
         ("deepseek-v3", {"attention.kv_lora_rank": 1024}, {}, NotImplementedError, "kv_lora_rank must be at most 512"),

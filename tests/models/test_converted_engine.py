@@ -42,6 +42,22 @@ def test_a_low_bit_cache_stays_close(name, bits):
     assert logprob_error(result, expected[-1:]) < 0.5
 
 
+@pytest.mark.parametrize("name", ["gemma4-small", "deepseek-v3"])
+def test_a_prompt_sees_its_own_rows_before_they_are_rounded(name):
+    models = (qdequant.Model(FOLDER / f"{name}.gguf", k_bits=bits, v_bits=bits) for bits in (16, 8))
+    exact, rounded = (ask(model, TOKENS[:20]).top_logprobs for model in models)
+    assert exact == rounded
+
+
+def test_a_draft_with_sparse_attention_follows_past_its_own_context(tmp_path):
+    draft, path = rewritten("qwen4exp", tmp_path / "draft.gguf", {"context_length": 16}), FOLDER / "mistral3.gguf"
+    options = {"max_tokens": 3, "temperature": 0}
+    with qdequant.Model(path, speculate="draft", draft=draft, **EXACT) as model:
+        result = model.submit(TOKENS[:30], **options).result()
+    assert counts_of([result])[0] > 0
+    assert result.tokens == qdequant.Model(path, speculate=None, **EXACT).submit(TOKENS[:30], **options).result().tokens
+
+
 @pytest.mark.parametrize("name", MTP_NAMES)
 @poisoned_scratch()
 def test_a_block_drafts_as_llama_cpps_does(name, tmp_path):

@@ -98,8 +98,9 @@ def test_the_router_picks_the_best_experts_and_of_equals_the_first(layer_of, exp
         (256, 8, Gating(True, 8, 4, True, 2.5)),
         (160, 6, Gating(False, 8, 3, False, 16)),
         (384, 8, Gating(True, normalizes=False)),
+        (8, 3, Gating(False, 8, 4)),
     ],
-    ids=["DeepSeek R1", "DeepSeek V2", "one group"],
+    ids=["DeepSeek R1", "DeepSeek V2", "one group", "groups of one"],
 )
 def test_the_router_picks_from_the_best_groups(layer_of, experts, picks, gating):
     logits, bias = normal(9, experts), 0.2 * normal(experts) * gating.is_sigmoid
@@ -116,6 +117,12 @@ def test_the_router_picks_from_the_best_groups(layer_of, experts, picks, gating)
         relative_error(weights, gating.scale * picked / (picked.sum(1, keepdims=True) if gating.normalizes else 1))
         < 1e-5
     )
+
+
+def test_sigmoids_that_are_all_zero_give_weights_of_zero(layer_of):
+    settings = {"expert_count": 8, "expert_used_count": 2}
+    top_experts = layer_of("qwen3moe", settings, lambda loader: TopExperts(loader, Gating(True)))
+    assert not to_host(top_experts(to_device(normal(3, 8) - 200))[1]).any()
 
 
 def test_a_gate_takes_long_rows_of_strided_heads(layer_of):

@@ -36,16 +36,14 @@ def _blocks(layer: LayerLoader) -> list[ResidualBlock]:
     attention_norm, mlp_norm = RMSNorm(layer, "attn_norm"), RMSNorm(layer, "ffn_norm")
     shape = _latent_shape(config, rope, has_query_rank=not layer.has("attn_q.weight"))
     attention = LatentAttention(layer, attention_norm.dtype, Rope(layer, rope, is_interleaved=True), shape)
-    is_dense = layer.number < keys.count("leading_dense_block_count", 0, least=0) or not config.num_experts
-    mlp = MLP(layer, mlp_norm.dtype) if is_dense else _experts(layer, mlp_norm.dtype)
+    # Not by `leading_dense_block_count`, which the converter leaves at 0 for a config that lists its layers' kinds.
+    mlp = _experts(layer, mlp_norm.dtype) if layer.has("ffn_gate_inp.weight") else MLP(layer, mlp_norm.dtype)
     return [ResidualBlock(attention_norm, attention), ResidualBlock(mlp_norm, mlp)]
 
 
 def _experts(layer: LayerLoader, x_dtype: str) -> MoE:
-    gating, has_shared = (
-        read_gating(layer.config, layer.has(CHOICE_BIAS)),
-        layer.config.keys.count("expert_shared_count", least=0),
-    )
+    gating = read_gating(layer.config, layer.has(CHOICE_BIAS))
+    has_shared = layer.config.keys.count("expert_shared_count", least=0)
     return MoE(layer, x_dtype, gating=gating, shared_expert="plain" if has_shared else None)
 
 

@@ -17,7 +17,7 @@ from qdequant.models.layers.layer_embeddings import SIZE_KEY, LayerEmbeddingBloc
 from qdequant.models.layers.mlp import MLP
 from qdequant.models.layers.moe import MoE
 from qdequant.models.layers.norm import Norms, Residual, RMSNorm, SummedNorms, read_weight
-from qdequant.models.layers.rope import Rope
+from qdequant.models.layers.rope import DIVISORS, Rope
 
 _GLOBAL_INTERVAL = 6
 _SHARED_LAYERS = "attention.shared_kv_layers"
@@ -50,6 +50,8 @@ def build(model: LayerLoader) -> Decoder:
 def _attention(layer: LayerLoader, x_dtype: str, window: int | None) -> Attention:
     suffix = "_swa" if window else ""
     heads = layer.config.heads_of(layer.number, suffix)
+    if not window:  # only these say which of its pairs do not turn
+        layer.weights.take(DIVISORS, (None,))
     return Attention(
         layer,
         x_dtype,
@@ -59,7 +61,7 @@ def _attention(layer: LayerLoader, x_dtype: str, window: int | None) -> Attentio
         scale=1,
         has_head_norms=True,
         normalizes_values=True,
-        projects_values=layer.has("attn_v.weight") or layer.has("attn_qkv.weight"),
+        projects_values=bool(window) or layer.has("attn_v.weight") or layer.has("attn_qkv.weight"),
         adds_to_residual=False,
     )
 

@@ -36,19 +36,14 @@ def read_gating(config: Config, has_bias: bool) -> Gating:
     function = keys.one_of("expert_gating_func", _UNSET, _SOFTMAX, _SIGMOID)
     groups = keys.count("expert_group_count", 1, least=0) or 1
     used = keys.count("expert_group_used_count") if groups > 1 else 1
+    is_sigmoid = function == _SIGMOID or (function == _UNSET and has_bias)
     size, rest = divmod(config.num_experts, groups)
-    if (
-        rest
-        or used > groups
-        or groups > _MAX_GROUPS
-        or (groups > 1 and size < 2)
-        or used * size < config.experts_per_token
-    ):
+    least_size = 2 if is_sigmoid and groups > 1 else 1  # a group is then judged by its best two
+    if rest or not used <= groups <= _MAX_GROUPS or size < least_size or used * size < config.experts_per_token:
         raise FormatError(
             f"{keys.name('expert_group_count')} must share {config.num_experts} experts among up to {_MAX_GROUPS} "
-            f"equal groups of at least 2, of which a token's have {config.experts_per_token} or more, "
+            f"equal groups of at least {least_size}, of which a token's have {config.experts_per_token} or more, "
             f"found {groups} groups and {used} for a token"
         )
-    is_sigmoid = function == _SIGMOID or (function == _UNSET and has_bias)
     normalizes, scale = keys.one_of("expert_weights_norm", False, True), keys.number("expert_weights_scale", 0)
     return Gating(is_sigmoid, groups, used, bool(normalizes), scale or 1)

@@ -66,7 +66,7 @@ def read_rope(keys: Keys, head_dim: int, suffix: str = "") -> RopeConfig:
     if channels % 4 or channels > head_dim:
         name = keys.name(key)
         raise NotImplementedError(f"{name} must be a multiple of 4, up to the head's {head_dim}, found {channels}")
-    _check_sections(keys, channels // 2)
+    _check_sections(keys)
     base = _base(keys, f"rope.freq_base{suffix}", DEFAULT_BASE)
     return RopeConfig(channels, base, *_read_scaling(keys), gain=keys.number("rope.scaling.attn_factor", 1))
 
@@ -114,11 +114,9 @@ def _base(keys: Keys, key: str, default: float) -> float:
     return base
 
 
-def _check_sections(keys: Keys, pairs: int) -> None:
-    """A pair that no section of text takes would not turn."""
-    sections = keys.get("rope.dimension_sections", [pairs] * _TEXT_AXES)
-    is_valid = isinstance(sections, list) and len(sections) >= _TEXT_AXES and all(type(n) is int for n in sections)
-    places = (pair % sum(sections) for pair in range(pairs))
-    if not is_valid or sum(sections) <= 0 or any(at // _TEXT_AXES >= sections[at % _TEXT_AXES] for at in places):
+def _check_sections(keys: Keys) -> None:
+    """However the pairs are dealt out to the axes of text, all turn alike. Those of a further axis would not turn."""
+    sections = keys.get("rope.dimension_sections", [])
+    if not isinstance(sections, list) or any(sections[_TEXT_AXES:]):
         name = keys.name("rope.dimension_sections")
-        raise NotImplementedError(f"{name} must give all {pairs} pairs to a text's position, found {sections!r}")
+        raise NotImplementedError(f"{name} must give pairs to only the first {_TEXT_AXES} axes, found {sections!r}")

@@ -9,6 +9,7 @@ from qdequant.device.memory import DeviceMemory
 from qdequant.kvcache.indexer import IndexerLayout
 from qdequant.kvcache.model_cache import ModelCache
 from qdequant.kvcache.rope import RopeLayout
+from qdequant.kvcache.settings import MAX_LENGTH
 from qdequant.models.checkpoint.config import Config
 from qdequant.models.checkpoint.weights import Matrix, Resident, Shape, Weights
 from qdequant.models.layers.delta_rule import Entries
@@ -43,6 +44,8 @@ class StateShapes:
     """The most rows of a sequence's step that may be taken back."""
     extra_row_bytes: int = 0
     """The most scratch that a layer needs for each row of a step, beyond what a usual one does."""
+    longest: int = MAX_LENGTH
+    """The most positions in a sequence. A drafter follows its target that far, whatever its own context."""
 
     def add_attention(self, shape: AttentionShape) -> int:
         self.attention.append(shape)

@@ -20,7 +20,7 @@ class Indexer:
         if block_positions > _MAX_BLOCK_POSITIONS:
             name = keys.name("attention.compress_ratios")
             raise NotImplementedError(f"{name} must be at most {_MAX_BLOCK_POSITIONS}, found {block_positions}")
-        self.layout = IndexerLayout(heads, head_dim, block_positions, budget // block_positions, config.context_length)
+        self.layout = IndexerLayout(heads, head_dim, block_positions, budget // block_positions, loader.states.longest)
         sizes = {"indexer.q_proj": heads * head_dim, "indexer.k_proj": head_dim}
         self._projections, self._rope = MergedLinear(loader.without_int8(), x_dtype, sizes), rope
         self._norms = [loader.vector(f"indexer.{side}_norm.weight", head_dim) for side in "qk"]

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from qdequant.errors import FormatError
 from qdequant.models.checkpoint.config import in_whole_vectors
 from qdequant.models.layers.context import ForwardContext, LayerLoader
 from qdequant.models.layers.gather import embed
@@ -12,6 +13,7 @@ from qdequant.models.layers.norm import Norms, Residual, read_weight
 from qdequant.models.layers.pointwise import Gate
 
 SIZE_KEY = "embedding_length_per_layer_input"
+_TABLE = "per_layer_token_embd.weight"
 
 
 class LayerEmbeddings:
@@ -22,7 +24,9 @@ class LayerEmbeddings:
         self.size = size = in_whole_vectors(config.keys, SIZE_KEY)
         width = config.num_layers * size
         vocab_size, _ = model.weights.take("token_embd.weight", (None, config.hidden_size)).layout.shape
-        self._table = model.table("per_layer_token_embd.weight", (vocab_size, width))
+        self._table = model.table(_TABLE, (None, width))
+        if (rows := self._table.layout.shape[0]) < vocab_size:
+            raise FormatError(f"{_TABLE} must have a row for each of {vocab_size} tokens, found {rows}")
         self._projection = Linear.load(
             model.without_auto_int8(), "per_layer_model_proj", (width, config.hidden_size), "float32"
         )

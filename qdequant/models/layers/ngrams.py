@@ -93,12 +93,8 @@ class NgramBlock:
         )
 
     def __call__(self, residual: Residual, context: ForwardContext) -> Residual:
-        streams, table, states, scratch = (
-            residual.values,
-            context.entries.table,
-            context.recurrent_states,
-            self._backend.memory.scratch,
-        )
+        streams, scratch = residual.values, self._backend.memory.scratch
+        table, states = context.entries.table, context.recurrent_states
         if residual.branch is not None:
             self._streams.join(residual, streams)
         given = {

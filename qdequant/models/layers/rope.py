@@ -1,11 +1,12 @@
 """RoPE. The K/V cache applies it, in one kernel with the heads' norms and the append."""
 
 from qdequant.device import Array
+from qdequant.errors import FormatError
 from qdequant.kvcache.rope import RopeLayout, RopeWeights, Temperature
 from qdequant.models.checkpoint.rope import RopeConfig
 from qdequant.models.layers.context import LayerLoader
 
-_DIVISORS, _NO_TEMPERATURE = "rope_freqs.weight", Temperature()
+DIVISORS, _NO_TEMPERATURE = "rope_freqs.weight", Temperature()
 
 
 class Rope:
@@ -19,8 +20,10 @@ class Rope:
         temperature: Temperature = _NO_TEMPERATURE,
         takes_divisors: bool = True,
     ) -> None:
-        has_divisors = takes_divisors and _DIVISORS in loader.weights
-        divisors = loader.weights.values(_DIVISORS, (rope.channels // 2,)) if has_divisors else None
+        has_divisors = takes_divisors and DIVISORS in loader.weights
+        divisors = loader.weights.values(DIVISORS, (rope.channels // 2,)) if has_divisors else None
+        if divisors is not None and not (divisors > 0).all():
+            raise FormatError(f"{DIVISORS} must be positive, found {divisors.min()}")
         self._frequencies = loader.weights.keep(rope.frequencies(divisors))
         self._config, self._is_interleaved, self._epsilon = rope, is_interleaved, loader.config.epsilon
         self.channels, self._temperature = rope.channels, temperature

@@ -70,8 +70,13 @@ _RULES: dict[str, tuple[Rule, ...]] = {
     "qwen3next": (*_QWEN35, llama_cpp.split_by_key_head),
     "qwen35": (*_QWEN35, ollama.refuse_grouped_value_heads),
     "qwen35moe": (*_QWEN35, ollama.refuse_grouped_value_heads),
-    "qwen4exp": (*_QWEN35, llama_cpp.flatten_stream_norms),
-    "deepseek2": (*_ALL, llama_cpp.complete_deepseek_yarn, llama_cpp.split_latent_projection),
+    "qwen4exp": (*_QWEN35, llama_cpp.flatten_stream_norms, llama_cpp.unsqueeze_single_taps),
+    "deepseek2": (
+        *_ALL,
+        llama_cpp.complete_deepseek_yarn,
+        llama_cpp.split_latent_projection,
+        llama_cpp.drop_empty_shared_experts,
+    ),
     "gemma4": (
         *_ALL,
         drop_tensors(*ollama.VISION, "a."),  # the last is the audio encoder

@@ -104,6 +104,20 @@ def drop_unread_projections(file: EditedFile) -> None:
             file.add_tensor(f"{match[1]}attn_q.{match[4]}", stored, stored.entry.shape, stored.data)
 
 
+def drop_empty_shared_experts(file: EditedFile) -> None:
+    """A model without a shared expert has its tensors all the same, with no values."""
+    for match in file.matches(r".*_shexp\.weight"):
+        if not file.tensors[match[0]].entry.values:
+            del file.tensors[match[0]]
+
+
+def unsqueeze_single_taps(file: EditedFile) -> None:
+    """The converter drops the last axis of a convolution with one tap."""
+    for match in file.matches(r".*\.ple_conv1d\.weight"):
+        if len((stored := file.tensors[match[0]]).entry.shape) == 1:
+            file.add_tensor(match[0], stored, (*stored.entry.shape, 1), stored.data)
+
+
 def flatten_stream_norms(file: EditedFile) -> None:
     """A norm of several residual streams may have a row for each."""
     for match in file.matches(r".*(hc_\w*norm|hnorm|ple_norm_\w+)\.weight"):
@@ -128,6 +142,7 @@ def split_latent_projection(file: EditedFile) -> None:
     key_dim = file.count("attention.key_length_mla", least=turned + 1) - turned
     for match in file.matches(r"(blk\.\d+\.attn)_kv_b\.weight"):
         stored, shape = file.tensors.pop(match[0]), (heads * (key_dim + value_dim), rank)
+        scale = file.tensors.pop(f"{match[1]}_kv_b.scale", None)
         if f"{match[1]}_k_b.weight" in file.tensors:  # some files have both forms
             continue
         if stored.entry.shape != shape or rank % stored.entry.format.block_values:
@@ -137,6 +152,10 @@ def split_latent_projection(file: EditedFile) -> None:
         file.add_tensor(f"{match[1]}_k_b.weight", stored, (heads, rank, key_dim), keys, find_format("F16"))
         values = concatenated([head[key_bytes:] for head in by_head])
         file.add_tensor(f"{match[1]}_v_b.weight", stored, (heads, value_dim, rank), values)
+        if scale:
+            for_each_head = (heads * scale.entry.values,), concatenated([scale.data] * heads)
+            for side in "kv":
+                file.add_tensor(f"{match[1]}_{side}_b.scale", scale, *for_each_head)
 
 
 def _transposed(stored: Stored, rows: Bytes, count: int) -> Bytes:
