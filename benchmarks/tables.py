@@ -21,12 +21,21 @@ LONG_BATCH: Row = {"batch x length": "16 x 8,192"}
 
 
 def whole_models(results: Results) -> Table:
+    caption = "Tokens a second through `generate`, over all sequences, and in brackets that speed over llama.cpp's."
+    return Table("Whole models", caption, _speeds_by_case(results["generate"]))
+
+
+def families(results: Results) -> Table:
+    caption = "The same for newer models, of which Qwen3-Next has 16 of its 48 layers, and Qwen3.8 has 8."
+    return Table("Newer families", caption, _speeds_by_case(results["families"]))
+
+
+def _speeds_by_case(record: Record) -> list[Row]:
     cases: dict[str, Row] = {}
-    for row in results["generate"].rows("speeds"):
+    for row in record.rows("speeds"):
         case = cases.setdefault(name := generate_case(row), {"Work": name})
         case[row["model"]] = f"{row['qdequant']:,.0f} ({row['x llama.cpp']:.2f})"
-    caption = "Tokens a second through `generate`, over all sequences, and in brackets that speed over llama.cpp's."
-    return Table("Whole models", caption, list(cases.values()))
+    return list(cases.values())
 
 
 def waits_by_model(results: Results) -> Table:
@@ -364,6 +373,7 @@ def _case_rows(figures: Mapping[str, str]) -> list[Row]:
 
 TABLES: Iterable[MakeTable] = (
     whole_models,
+    families,
     waits_by_model,
     new_process,
     sampling,
