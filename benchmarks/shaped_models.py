@@ -76,6 +76,7 @@ def write(name: str, path: Path, vectors: Path, layers: int | None = None, *, ha
             pool, count = pools[tensor.type], tensor.blocks()
             start = random.integers(len(pool) - count)
             rows = pool[start : start + count].reshape(*tensor.shape[:-1], -1)
+            rows = shape.family.planted(shape, tensor.name, rows)
             if has_vocabulary and tensor.part == ("token_embd" if shape.has_tied_output else "output"):
                 rows = rows.copy()
                 rows[textless_ids(shape.vocabulary)] = 0  # so that they are never among the likeliest
@@ -122,7 +123,8 @@ def _pools(vectors: Path, tensors: list[_Tensor], random: np.random.Generator) -
 
 
 def _floats(shape: Shape, tensor: _Tensor, random: np.random.Generator) -> NDArray[np.float32]:
-    return shape.family.floats(tensor.part, tensor.shape, random).astype(np.float32)
+    values = shape.family.floats(tensor.part, tensor.shape, random)
+    return shape.family.planted(shape, tensor.name, values).astype(np.float32)
 
 
 def _tensors(shape: Shape) -> list[_Tensor]:

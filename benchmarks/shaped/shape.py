@@ -136,6 +136,10 @@ class Family(ABC):
             return np.full(sizes, self.constants.get(part, _NORM_WEIGHT))
         return random.standard_normal(sizes) / 4
 
+    def planted(self, shape: Shape, name: str, values: NDArray[Any]) -> NDArray[Any]:
+        """What a tensor holds in place of these floats or rows of blocks, which must be left as they are."""
+        return values
+
 
 def attention(shape: Shape, *, is_gated: bool = False) -> Parts:
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim

@@ -14,12 +14,13 @@ import pytest
 from gguf import GGMLQuantizationType as T
 
 from benchmarks import shaped_models
+from benchmarks.shaped import skewed
 from benchmarks.shaped.shape import without
 from benchmarks.shaped_models import MTP_SHAPES, SHAPES
 from tests.files.llama_cpp import FOLDER, needs_llama_cpp
 
 TYPES = (T.Q4_K, T.Q6_K, T.Q2_K, T.Q8_0, T.IQ2_XXS, T.IQ2_XS, T.IQ2_S, T.IQ3_XXS, T.IQ3_S)
-FALLBACK_TYPES = (T.Q5_0, T.F16, T.BF16)
+FALLBACK_TYPES = (T.Q5_0, T.F16, T.BF16, T.MXFP4)
 CONVERTED = Path(__file__).parents[1] / "data" / "converted"
 
 
@@ -96,6 +97,8 @@ def distinct_blocks(tensor):
         ("deepseek-r1", 671.03),
         ("kimi-k2", 1026.41),
         ("glm-4.7-flash", 31.22),
+        ("qwen3-30b-a3b-skewed", 30.53),
+        ("gpt-oss-120b-skewed", 116.83),
     ],
 )
 def test_a_shape_has_as_many_weights_as_its_model(name, billions):
@@ -202,12 +205,37 @@ def test_a_file_is_made_of_the_given_blocks(name, tmp_path, write_narrow):
 
     assert file.fields[f"{small.architecture}.block_count"].contents() == 4 + small.has_mtp
     assert file.tensors[-1].name.startswith("blk.4.nextn." if small.has_mtp else "blk.3.")
+    planted = ("token_embd.", "blk.0.attn_q.", "blk.0.attn_k.") if name.endswith("-skewed") else ()
     for tensor in file.tensors:
-        if tensor.tensor_type != T.F32:
+        if tensor.tensor_type != T.F32 and not tensor.name.startswith(planted):
             assert len(distinct_blocks(tensor)) > 1
             assert distinct_blocks(tensor) <= given[tensor.tensor_type]
     decays = [tensor.data for tensor in file.tensors if tensor.name.endswith("ssm_a")]
     assert [(decay < 0).all() for decay in decays] == [True] * (3 if small.delta_rule else 0)
+
+
+def test_skewed_qwen3_has_constant_channels_and_first_queries_and_keys_that_read_only_them(write_narrow):
+    values = {tensor.name: tensor.data for tensor in write_narrow("qwen3-30b-a3b-skewed", 1).tensors}
+    for part, value in {"token_embd": skewed.SkewedQwen3.constant, "blk.0.attn_q": 1, "blk.0.attn_k": 1}.items():
+        assert (gguf.quants.dequantize(values[f"{part}.weight"], T.Q4_K) == np.float16(value)).all()
+
+
+def test_centering_negates_about_half_of_the_blocks():
+    blocks = skewed._with_first_block(np.zeros((1000, 144), np.uint8), 1)
+    ones = gguf.quants.quantize(np.ones((1000, 32), np.float32), T.Q8_0)
+    for rows, type in (blocks, T.Q4_K), (ones, T.Q8_0):
+        signs = gguf.quants.dequantize(skewed._centered(rows, type), type) / gguf.quants.dequantize(rows, type)
+        assert set(signs.mean(axis=1)) == {-1, 1}
+        assert abs(signs.mean()) < 0.1
+
+
+def test_recency_weights_keep_attention_on_recent_tokens_in_the_longest_context():
+    shape = SHAPES["qwen3-30b-a3b-skewed"]
+    angles = np.arange(shape.context)[:, None] * shape.rope_base ** -(np.arange(64) / 64)
+    scores = np.cos(angles) @ skewed.recency_weights(shape, 30)[:64] ** 2 * 2 / math.sqrt(128)
+    attention = np.exp(scores) / np.exp(scores).sum()
+    assert attention[:30].sum() == pytest.approx(1 - 1 / math.e, abs=0.03)
+    assert attention[:300].sum() > 0.99
 
 
 def test_a_tensor_may_be_larger_than_the_usual_pool(tmp_path, monkeypatch):
