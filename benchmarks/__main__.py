@@ -13,14 +13,14 @@ from benchmarks.report import Options
 from benchmarks.shaped_models import SHAPES
 from qdequant import NoDeviceError, array_module
 
-_CARD = "card"
-"""The suite that `make bench` runs by itself. It runs only if it is named, and the manual does not show it."""
+_BY_NAME = ("card", "expert_cache")
+"""These suites run only if they are named, and the manual does not show them. `make bench` by itself runs the first."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     arguments = parser.parse_args(argv)
-    if unknown := set(arguments.suites) - {*SUITES, _CARD}:
+    if unknown := set(arguments.suites) - {*SUITES, *_BY_NAME}:
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
     lacking = _lacking_inputs(arguments)
     for suite in lacking.keys() & arguments.suites:
@@ -45,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _lacking_inputs(arguments: argparse.Namespace) -> dict[str, str]:
     """By suite."""
-    lacking = {} if arguments.vectors else dict.fromkeys(("generate", "families", "waits", "int8"), "--vectors")
+    on_shaped_files = "generate", "families", "expert_cache", "waits", "int8"
+    lacking = {} if arguments.vectors else dict.fromkeys(on_shaped_files, "--vectors")
     if arguments.shapes and not arguments.vectors:
         lacking["speculation"] = "--vectors for its --shapes"
     if not (arguments.model and (arguments.tokens or arguments.text)):
@@ -58,7 +59,10 @@ def _lacking_inputs(arguments: argparse.Namespace) -> dict[str, str]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}, by default all; or {_CARD}"
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"any of {', '.join(SUITES)}, by default all; or {', '.join(_BY_NAME)}",
     )
     parser.add_argument(
         "--ggml", type=Path, help="folder of ggml's libraries and llama.cpp's programs, to time them too"

@@ -63,13 +63,35 @@ def speeds(
     Each sequence has a K/V stream of its own, which llama.cpp advises where no prefix is shared, unless `unified`.
     """
     cases = list(cases)
-    # Naming the device makes a build that finds no GPU fail, where it would time the CPU.
-    command = [str(folder.resolve() / PROGRAM), "--model", str(model), "--device", device, "--gpu-layers", "999"]
-    command += ["--flash-attn", "on", "--kv-unified" if unified else "--no-kv-unified", "--output-format", "jsonl"]
     found: dict[Case, Speeds] = {}
     for group in _groups(cases):
-        found |= _group_speeds(command, group)
+        found |= _group_speeds(_command(folder, model, device, unified), group)
     return {case: found[case] for case in cases}
+
+
+def speeds_with_flags(folder: Path, model: Path, cases: list[Case], flags: list[str]) -> dict[Case, float]:
+    """In one load, for cases that all generate equally many tokens. Each runs once before, to warm an expert cache.
+
+    The K/V cache is float16, and a prompt goes in one micro-batch.
+    """
+    [length] = {case.generated for case in cases}
+    setting = Setting("f16", max(case.prompt * case.sequences for case in cases))
+    timings = _sweep(_command(folder, model) + flags, setting, cases, [length] * (1 + (length > WARM_UP_TOKENS)))
+    latest = {timing.case: timing.prompt if length == 1 else timing.decode for timing in timings}
+    return {case: latest[case] for case in cases}
+
+
+def _command(folder: Path, model: Path, device: str = "CUDA0", unified: bool = False) -> list[str]:
+    # Naming the device makes a build that finds no GPU fail, where it would time the CPU.
+    command = [str(folder.resolve() / PROGRAM), "--model", str(model), "--device", device, "--gpu-layers", "999"]
+    return [
+        *command,
+        "--flash-attn",
+        "on",
+        "--kv-unified" if unified else "--no-kv-unified",
+        "--output-format",
+        "jsonl",
+    ]
 
 
 def _groups(cases: list[Case]) -> Iterable[list[Case]]:
@@ -112,7 +134,7 @@ def _sweep(command: list[str], setting: Setting, cases: list[Case], lengths: lis
     options = {
         "--cache-type-k": setting.cache,
         "--cache-type-v": setting.cache,
-        "--batch-size": LARGE_MICRO_BATCH,
+        "--batch-size": max(LARGE_MICRO_BATCH, setting.micro_batch),
         "--ubatch-size": setting.micro_batch,
         "--ctx-size": stream * max(sequences),
         "-npp": ",".join(map(str, prompts)),

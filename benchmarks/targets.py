@@ -107,6 +107,23 @@ def of_families(speeds: list[Row]) -> Table:
     return target_table(targets)
 
 
+def of_expert_cache(speeds: list[Row], shares: tuple[float, float]) -> Table:
+    targets = []
+    for row in speeds:
+        is_prompt, case = row["work"] == "prompt", f"{row['model']}, {row['cached']:.0%} cached: {row['work']}"
+        rows = row["positions"] if is_prompt else row["sequences"]
+        if row["cached"] not in shares:
+            targets.append(at_least(rows, f"{case}, times resident", row["x resident"], 0.9, 0.97))
+            continue
+        is_easier = rows == 4096 if is_prompt else row["cached"] == shares[0]
+        limits = (1.1, 1.5) if is_easier else (1.5, 3.0) if is_prompt else (1.3, 2.0 if rows == 1 else 2.5)
+        targets.append(at_least(rows, f"{case}, times llama.cpp", row["x llama.cpp"], *limits))
+        if not is_prompt:
+            figure = "time over resident and bus"
+            targets.append(at_most(rows, f"{case}, {figure}", row[figure], 1.15, 0.9))
+    return target_table(targets)
+
+
 def of_waits(starts: list[Row], turns: list[Row], prompts: list[Row], gaps: list[Row], sampling: list[Row]) -> Table:
     def of_8b(rows: list[Row]) -> list[Row]:
         return [row for row in rows if row["model"] == "llama-8b"]

@@ -27,9 +27,12 @@ from qdequant.models.engine.drafters import MtpDrafter, NgramDrafter
 from qdequant.models.engine.history import History
 from qdequant.models.engine.sampler import Sampler
 from qdequant.models.layers.delta_rule import DeltaRule, DeltaShape
+from qdequant.models.layers.experts.plan import LayerSize
+from qdequant.models.layers.experts.pool import HostLayer, Pool
 from qdequant.models.layers.kernels import Kernels
 from qdequant.models.layers.moe import TopExperts
 from qdequant.models.layers.norm import JoinedNorms, RMSNorm
+from qdequant.ops.linear.call import ExpertPool
 from qdequant.ops.quantize.recipes import WRITABLE_TYPES
 from qdequant.ops.quantize.source import source_for
 from qdequant.quantizer import error, finite, guess
@@ -137,6 +140,12 @@ def stream_sources(gpu):
     return {source for source in loader.kernels.cuda_sources if file_of(source).endswith(("streams.cu", "ngrams.cu"))}
 
 
+def expert_cache_sources(gpu):
+    with pretending(**vars(gpu)):
+        Pool(kernels := Kernels(get_backend()), ExpertPool(4096, 16), [HostLayer(LayerSize(512, 10, 16), 0, None)])
+    return kernels.cuda_sources
+
+
 def delta_decoding_sources(gpu):
     with pretending(**vars(gpu)):
         kernels = Kernels(get_backend())
@@ -157,6 +166,7 @@ FROM_AMPERE = {
     "rewind": lambda gpu: {rewind_source()},
     "sparse": sparse_sources,
     "streams": stream_sources,
+    "expert cache": expert_cache_sources,
     "sample model": sample_model_sources,
     "delta rule, decode": delta_decoding_sources,
     "usual model": functools.partial(
@@ -191,6 +201,7 @@ SAMPLE = [
     ("rewind", "sm_90"),
     ("sparse", "sm_90"),
     ("streams", "sm_89"),
+    ("expert cache", "sm_86"),
     ("sample model", "sm_120"),
     ("delta rule, decode", "sm_90"),
     ("BF16", "sm_75"),

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from qdequant.arguments import integer, real
+from qdequant.byte_counts import parse_size
 
 _CACHE_WIDTHS = (2, 3, 4, 5, 6, 7, 8, 16)
 
@@ -120,6 +121,13 @@ def _add_model_flags(command: argparse.ArgumentParser, capacity_help: str) -> No
         help="what drafts tokens, which changes none: auto, draft, mtp, ngram or none; default: auto, while it pays",
     )
     add("--draft", metavar="FILE", help="a smaller model with the same vocabulary, or this one's MTP block")
+    add(
+        "--expert-cache",
+        metavar="SIZE",
+        type=_number(parse_size),
+        help="keep the experts on the host, and cache so much of them on the GPU, as in 4GB or 900MiB; "
+        "default: only if the model would not fit, with the memory that is left",
+    )
     add(
         "--prompt-precision",
         metavar="P",

@@ -19,6 +19,7 @@ from qdequant.files.gguf_file import model_of
 from qdequant.models.building import read_config
 from qdequant.models.checkpoint.sampling_defaults import with_file_defaults
 from qdequant.models.completion import Completion
+from qdequant.models.engine.stats import EngineStats
 from qdequant.models.layers.precision import PromptPrecision
 from qdequant.models.model import Model
 from qdequant.models.request import Request
@@ -44,6 +45,7 @@ def run(
     prefix_cache: bool,
     speculate: Speculate | None,
     draft: str | None,
+    expert_cache: int | None,
     prompt_precision: PromptPrecision,
     chat_template: str | None = None,
     **sampling: Any,
@@ -76,10 +78,11 @@ def run(
                     chat_template=chat_template,
                     speculate=speculate,
                     draft=draft,
+                    expert_cache=expert_cache,
                     prompt_precision=prompt_precision,
                     progress=sys.stderr.isatty(),
                 )
-        speaker = _Speaker(functools.partial(model.submit, **sampling), context)
+        speaker = _Speaker(functools.partial(model.submit, **sampling), lambda: model.stats, context)
         chat_prompt = functools.partial(text.chat_prompt, thinking=thinking)
         if prompt is None:
             _converse(speaker, chat_prompt, history, typed)
@@ -104,6 +107,7 @@ def _check_text(text: Text, chat: bool, is_conversation: bool) -> None:
 @dataclass(frozen=True)
 class _Speaker:
     submit: Callable[[list[int]], Request]
+    stats: Callable[[], EngineStats]
     context: int
 
     def check_room(self, ids: list[int], name: str) -> None:
@@ -112,6 +116,7 @@ class _Speaker:
 
     def reply(self, ids: list[int], *, in_conversation: bool) -> str:
         """Prints the text as it comes, and then the speeds. In a conversation, Ctrl-C ends only the reply."""
+        before = self.stats()
         start, arrivals, pieces = time.perf_counter(), list[float](), list[str]()
         request = self.submit(ids)
         try:
@@ -127,7 +132,7 @@ class _Speaker:
         seconds = time.perf_counter() - start
         if len(ids) + len(arrivals) == self.context:
             _note(f"qdequant: the reply ends here, since the context of {self.context:,} tokens is full")
-        _note(_speeds(request.result(), arrivals, seconds))
+        _note(_speeds(request.result(), arrivals, seconds) + _hit_rate(before, self.stats()))
         return "".join(pieces)
 
 
@@ -159,6 +164,11 @@ def _speeds(completion: Completion, arrivals: list[float], seconds: float) -> st
     if completion.drafted_tokens:
         line += f"; {completion.accepted_tokens:,} of {counted(completion.drafted_tokens, 'draft')} accepted"
     return line
+
+
+def _hit_rate(before: EngineStats, after: EngineStats) -> str:
+    hits, misses = after.expert_hits - before.expert_hits, after.expert_misses - before.expert_misses
+    return f"; {hits / (hits + misses):.1%} of the experts were in the GPU's cache" if hits + misses else ""
 
 
 def _show(piece: str) -> None:

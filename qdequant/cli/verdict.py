@@ -3,6 +3,7 @@
 import warnings
 from typing import Any, NamedTuple
 
+from qdequant.byte_counts import gigabytes
 from qdequant.cli.terminal import printable, table
 from qdequant.errors import Error
 from qdequant.files.model import StoredModel
@@ -42,16 +43,13 @@ def verdict_text(verdict: Verdict) -> str:
         f"{memory['capacity']:,} positions of {memory['bytes_per_position']:,} bytes, "
         f"and {memory['max_sequences']} sequences"
     )
+    experts = f"of which a smaller GPU can leave {gigabytes(memory['expert_bytes'])} of experts on the host"
     rows = [
-        ("weights", _gigabytes(memory["weight_bytes"]), ""),
-        ("cache", _gigabytes(memory["cache_bytes"]), cache),
-        ("working memory", _gigabytes(memory["working_bytes"]), "for the longest step"),
+        ("weights", gigabytes(memory["weight_bytes"]), experts if memory["expert_bytes"] else ""),
+        ("cache", gigabytes(memory["cache_bytes"]), cache),
+        ("working memory", gigabytes(memory["working_bytes"]), "for the longest step"),
     ]
     if memory["host_bytes"]:
-        rows.append(("tables", _gigabytes(memory["host_bytes"]), "more, on the host unless the GPU has plenty of room"))
-    heading = f"Model runs it in about {_gigabytes(memory['gpu_bytes'])} of GPU memory:"
+        rows.append(("tables", gigabytes(memory["host_bytes"]), "more, on the host unless the GPU has plenty of room"))
+    heading = f"Model runs it in about {gigabytes(memory['gpu_bytes'])} of GPU memory:"
     return "\n".join([heading, table("<><", rows), *(f"Note: {printable(note)}" for note in verdict.notes)])
-
-
-def _gigabytes(nbytes: int) -> str:
-    return f"{nbytes / 1e9:,.2f} GB"

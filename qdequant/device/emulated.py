@@ -27,6 +27,7 @@ from qdequant.device.driver import (
     Properties,
 )
 from qdequant.device.host_bytes import Bytes, check_intact, copy_bytes
+from qdequant.device.host_memory import check_host_room
 from qdequant.device.interop import Interop, from_host_dlpack, is_on_gpu, is_torch_tensor, stream_handle
 from qdequant.device.memory import Array, DeviceMemory
 from qdequant.structs import Struct
@@ -174,6 +175,17 @@ class _EmulatedMemory(DeviceMemory):
         assert self.is_contiguous(source)
         target[...] = source
 
+    def copy_aside(self, copies: Sequence[tuple[Array, Array]]) -> Callable[[], None]:
+        """It spoils the targets at once and fills them as late as it may, so that a missing wait shows."""
+        for target, _ in copies:
+            target.view(np.uint8).fill(0xFF)
+
+        def finish() -> None:
+            for target, source in copies:
+                self.copy(target, source)
+
+        return finish
+
     def free_bytes(self) -> int:
         return _FREE_BYTES
 
@@ -196,7 +208,9 @@ class _EmulatedMemory(DeviceMemory):
                 rest = rest[piece.size :]
         return arrays
 
-    pin_all = upload_all
+    def pin_all(self, hosts: Sequence[Sequence[Bytes]], advance: Callable[[int], object]) -> list[Array]:
+        check_host_room(sum(piece.size for pieces in hosts for piece in pieces))
+        return self.upload_all(hosts, advance)
 
     def download(self, array: Array) -> npt.NDArray[Any]:
         return np.array(array)

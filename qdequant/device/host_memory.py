@@ -11,6 +11,10 @@ from qdequant.device.staging import BUFFER_BYTES, usable_cores
 _MEMINFO, _CONTAINER_LIMIT = Path("/proc/meminfo"), Path("/sys/fs/cgroup/memory.max")
 
 
+class HostMemoryError(MemoryError):
+    """No smaller use of the GPU would help."""
+
+
 def check_host_room(nbytes: int) -> None:
     """Linux grants more than it has, and kills the process that pins it. Other systems refuse by themselves."""
     limits = []
@@ -19,7 +23,7 @@ def check_host_room(nbytes: int) -> None:
     if _CONTAINER_LIMIT.exists() and (text := _CONTAINER_LIMIT.read_text().strip()).isdecimal():
         limits.append(int(text))
     if limits and nbytes > min(limits):
-        raise MemoryError(f"out of host memory: {nbytes:,} bytes are needed, and {min(limits):,} are available")
+        raise HostMemoryError(f"out of host memory: {nbytes:,} bytes are needed, and {min(limits):,} are available")
 
 
 def copy_in_threads(copies: Sequence[tuple[Bytes, Bytes]], advance: Callable[[int], object]) -> None:

@@ -63,6 +63,13 @@ class DeviceMemory(ABC):
         """Copies between C-contiguous device arrays of one size, in stream order and with no kernel to compile."""
 
     @abstractmethod
+    def copy_aside(self, copies: Sequence[tuple[Array, Array]]) -> Callable[[], None]:
+        """Has the copy engine fill each target from its source, after the stream's queued work but beside its next.
+
+        It gives what makes the stream wait for that. Until then, the targets may hold anything.
+        """
+
+    @abstractmethod
     def free_bytes(self) -> int:
         """About how much `allocate` could still give."""
 

@@ -46,4 +46,4 @@ def upload(
             with backend.driver.scope(None):
                 return (backend.memory.pin_all if to_host else backend.memory.upload_all)(sources, advance)
         except MemoryError as error:
-            raise MemoryError(f"{model.path}: {error}") from None
+            raise (type(error) if to_host else MemoryError)(f"{model.path}: {error}") from None

@@ -8,6 +8,8 @@ from qdequant.models.checkpoint.spellings import architecture_name, respell
 from qdequant.models.checkpoint.weights import Weights
 from qdequant.models.layers.context import LayerLoader, StateShapes
 from qdequant.models.layers.decoder import Decoder
+from qdequant.models.layers.experts.cache import ExpertCache
+from qdequant.models.layers.experts.plan import ExpertPlan
 from qdequant.models.layers.kernels import Kernels
 from qdequant.models.layers.precision import PromptPrecision
 
@@ -27,16 +29,20 @@ def build_decoder(
     stored: StoredModel,
     max_drafts: int = 0,
     prompt_precision: PromptPrecision = "float16",
+    plan: ExpertPlan | None = None,
 ) -> tuple[Decoder, LayerLoader]:
-    """Checks every tensor, and uploads none yet."""
+    """Checks every tensor, and uploads none yet. A `plan` comes from the sizes that an earlier build has found."""
     if is_only_mtp(config, stored):
         raise ValueError(
             f"{stored.path} must be a model, found only a block for multi-token prediction: "
             "give it as the draft of the model that it was made for"
         )
     states = StateShapes(max_drafts=max_drafts, longest=config.context_length)
-    loader = LayerLoader(config, Weights(stored), Kernels(backend), states, prompt_precision=prompt_precision)
-    return build_layers(loader), loader
+    experts = ExpertCache(kernels := Kernels(backend), plan)
+    loader = LayerLoader(config, Weights(stored), kernels, states, prompt_precision=prompt_precision, experts=experts)
+    decoder = build_layers(loader)
+    experts.end_target()
+    return decoder, loader
 
 
 def build_layers(loader: LayerLoader) -> Decoder:

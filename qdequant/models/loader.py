@@ -1,18 +1,23 @@
 """From a file to an engine: builds the layers, sizes their state, and compiles the kernels while the weights load."""
 
+import collections
 import contextlib
 import functools
+import logging
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from qdequant.byte_counts import gigabytes
 from qdequant.device import Backend
+from qdequant.device.host_memory import HostMemoryError
 from qdequant.errors import FormatError
 from qdequant.files.model import StoredModel
 from qdequant.kvcache.model_cache import MAX_DRAFTS
 from qdequant.kvcache.settings import PerLayer
 from qdequant.models.building import build_decoder
 from qdequant.models.checkpoint.config import Config
+from qdequant.models.checkpoint.weights import Weights
 from qdequant.models.engine.engine import Engine
 from qdequant.models.engine.history import History
 from qdequant.models.engine.runner import Runner
@@ -21,10 +26,14 @@ from qdequant.models.engine.scheduler import Scheduler
 from qdequant.models.engine.shapes import MAX_STEP_ROWS, Int8Steps, Shapes
 from qdequant.models.engine.state import PAGE_SIZE, StateStore
 from qdequant.models.layers.context import LayerLoader, StateShapes
+from qdequant.models.layers.decoder import Decoder
+from qdequant.models.layers.experts.cache import ExpertCache
+from qdequant.models.layers.experts.plan import ExpertPlan
 from qdequant.models.layers.precision import PromptPrecision
+from qdequant.models.placement import Demand, place
 from qdequant.models.precompile import precompiling
-from qdequant.models.sizing import FEW_SLOTS, Limits, Sizes, choose_sizes, costs_of, step_bytes
-from qdequant.models.speculation import Speculation, plan_drafter
+from qdequant.models.sizing import FEW_SLOTS, Limits, Sizes, costs_of, step_bytes
+from qdequant.models.speculation import DrafterPlan, Speculation, plan_drafter
 from qdequant.ops.linear.int8.plan import fewest_rows
 from qdequant.sizes import round_up
 from qdequant.tensor.packed import BYTE
@@ -32,8 +41,8 @@ from qdequant.tensor.packed import BYTE
 _MIXED_STEP_PRODUCTS = 2**43
 """Some 30 ms on an H100. A step with decoding rows may have so many with weights, and as many in attention."""
 _MIXED_STEP_ROWS = (256, 512, 1024, 2048)
-_ROOMY_SHARE = 0.5
-"""Weights that take more of the free memory leave their tables on the host, where a look-up costs hardly more."""
+
+_log = logging.getLogger("qdequant")
 
 
 class Loaded(NamedTuple):
@@ -53,6 +62,21 @@ class Setup(NamedTuple):
     """The one that the engine must run on."""
     progress: bool
     prompt_precision: PromptPrecision
+    expert_cache: int | None
+
+
+class _Built(NamedTuple):
+    decoder: Decoder
+    loader: LayerLoader
+    experts: ExpertCache
+    drafter: DrafterPlan
+    bits: Mapping[str, Any]
+    """The cache's widths, with the drafter's layers."""
+    mixed_scores: int
+
+    @property
+    def all_weights(self) -> list[Weights]:
+        return [self.loader.weights, *filter(None, [self.drafter.weights])]
 
 
 def load_engine(setup: Setup, speculation: Speculation) -> Loaded:
@@ -75,28 +99,46 @@ def load_engine(setup: Setup, speculation: Speculation) -> Loaded:
     return loaded
 
 
-def _load(setup: Setup, speculation: Speculation) -> Loaded:
-    backend, config, stored, limits, _, stream, progress, precision = setup
-    decoder, loader = build_decoder(backend, config, stored, MAX_DRAFTS if speculation.kind else 0, precision)
+def _build(setup: Setup, speculation: Speculation, plan: ExpertPlan | None = None) -> _Built:
+    max_drafts, stored = MAX_DRAFTS if speculation.kind else 0, setup.stored
+    decoder, loader = build_decoder(setup.backend, setup.config, stored, max_drafts, setup.prompt_precision, plan)
     num_attending, mixed_scores = len(loader.states.attention), _mixed_step_scores(loader.states)
-    plan = plan_drafter(loader, decoder, stored, speculation)
-    all_weights = [loader.weights, *filter(None, [plan.weights])]
-    if sum(weights.nbytes for weights in all_weights) > backend.memory.free_bytes() * _ROOMY_SHARE:
-        for weights in all_weights:
-            weights.keep_tables_on_host()
+    drafter = plan_drafter(loader, decoder, stored, speculation)
     bits = {name: _with_drafter(own, name, num_attending, loader.states) for name, own in setup.cache_bits.items()}
-    int8 = _int8_steps(loader)
-    step = step_bytes(config.hidden_size, decoder.vocab_size, loader.states, allows_int8=int8 is not None)
+    assert loader.experts
+    return _Built(decoder, loader, loader.experts, drafter, bits, mixed_scores)
+
+
+def _demand(setup: Setup, built: _Built) -> Demand:
+    config, states, tables = setup.config, built.loader.states, collections.Counter[str]()
+    for weights in built.all_weights:
+        tables.update(weights.table_bytes)
+    costs = costs_of(setup.backend, states, sum(weights.nbytes for weights in built.all_weights), built.bits)
+    allows_int8 = _int8_steps(built.loader) is not None
+    step = functools.partial(step_bytes, config.hidden_size, built.decoder.vocab_size, states, allows_int8)
+    return Demand(costs, tables, built.experts.sizes, step, config.default_capacity, config.context_length)
+
+
+def _load(setup: Setup, speculation: Speculation) -> Loaded:
+    backend, config, stored, limits, _, stream, progress, _, expert_cache = setup
+    built = _build(setup, speculation)
     try:
-        costs = costs_of(backend, loader.states, sum(weights.nbytes for weights in all_weights), bits)
-        sizes = choose_sizes(limits, costs, backend.memory.free_bytes(), step, config.context_length)
-        state = StateStore(backend, loader.states, *sizes, **bits)
+        demand = _demand(setup, built)
+        sizes, host_tables, expert_plan, step_rows = place(demand, limits, expert_cache, backend.memory.free_bytes())
+        state = StateStore(backend, built.loader.states, *sizes, **built.bits)
     except MemoryError as error:
         asked = f"capacity={limits.capacity} and max_sequences={limits.max_sequences or FEW_SLOTS}"
         raise MemoryError(f"{stored.path}: the cache does not fit with {asked}: {error}") from None
+    if expert_plan:  # whose products are other kernels
+        built = _build(setup, speculation, expert_plan)
+    for weights in built.all_weights:
+        weights.keep_on_host(host_tables)
+    decoder, loader, experts, plan, _, mixed_scores = built
 
-    longest, mixed_rows = min(config.context_length, sizes.capacity), _mixed_step_rows(loader.kernels.weights_per_token)
-    most_rows = max(MAX_STEP_ROWS, round_up(state.num_slots, mixed_rows))
+    int8, step, longest = _int8_steps(loader), demand.step_bytes(step_rows), min(config.context_length, sizes.capacity)
+    # With experts on the host, a step takes hardly longer for more rows.
+    mixed_rows = MAX_STEP_ROWS if expert_plan else _mixed_step_rows(loader.kernels.weights_per_token)
+    most_rows = max(step_rows, round_up(state.num_slots, mixed_rows))
     most_rows = min(most_rows, longest * state.num_slots, state.num_pages * PAGE_SIZE)
     shapes = Shapes(state.num_slots, most_rows, config.num_experts > 0, state.max_drafts, int8)
     try:
@@ -104,26 +146,45 @@ def _load(setup: Setup, speculation: Speculation) -> Loaded:
         history = History(loader.kernels, decoder.vocab_size, state.num_slots, history_size)
         sampler = Sampler(loader.kernels, decoder.vocab_size, history)
         drafter, decoders = plan.drafter(loader.kernels, history), [decoder, *filter(None, [plan.layers])]
+        if expert_plan:
+            experts.allocate()
+            _log.warning("qdequant: %s", _where_the_bytes_go(built, expert_plan, state, step))
         with precompiling(loader.kernels, decoders, state, shapes, progress):
-            for weights in all_weights:
+            for weights in built.all_weights:
                 weights.upload(backend, progress)
+            if expert_plan:
+                experts.fill()
         backend.driver.synchronize()  # from here on, `stream` uses what this one has set up
         with backend.driver.scope(stream):
-            runner = Runner(backend, decoder, sampler, state, shapes, drafter)
-            if "auto" in limits:
+            runner = Runner(backend, decoder, sampler, state, shapes, drafter, experts if expert_plan else None)
+            if "auto" in limits or expert_plan:
                 _reserve_scratch(backend, step)
+    except HostMemoryError:
+        raise
     except MemoryError as error:
         cache = f"{state.nbytes:,} bytes, which a smaller capacity or max_sequences would lessen"
         raise MemoryError(f"{error}. The cache took {cache}") from None
     new_scheduler = functools.partial(
         Scheduler,
-        max_rows=MAX_STEP_ROWS,
+        max_rows=step_rows,
         max_rows_beside_decodes=mixed_rows,
         max_scores_beside_decodes=mixed_scores,
         draft_lengths=plan.lengths,
         int8=int8,
+        spreads_prefills=not expert_plan,
     )
     return Loaded(Engine(state, runner, new_scheduler), decoder.vocab_size, sizes)
+
+
+def _where_the_bytes_go(built: _Built, plan: ExpertPlan, state: StateStore, step: int) -> str:
+    on_host = sum(weights.host_bytes for weights in built.all_weights)
+    tables = f" and {gigabytes(on_host - plan.host_bytes)} of tables" if on_host > plan.host_bytes else ""
+    return (
+        f"the host holds {gigabytes(plan.host_bytes)} of experts{tables}. The GPU caches {plan.share:.0%} of those "
+        f"experts in {gigabytes(plan.pool.nbytes)}, beside "
+        f"{gigabytes(sum(weights.nbytes for weights in built.all_weights))} of other weights, "
+        f"{gigabytes(state.nbytes)} of K/V cache and about {gigabytes(step)} to work in"
+    )
 
 
 def _with_drafter(bits: Any, name: str, num_attending: int, states: StateShapes) -> Any:

@@ -70,6 +70,8 @@ class Model:
             block for multi-token prediction, "ngram" for a request's own text, or None. "auto" takes the first of those
             that there is, and drafts only while that pays.
         draft: A smaller model with the same vocabulary, or this one's MTP block in a file of its own.
+        expert_cache: The bytes of GPU memory that cache a sparse model's experts, which then stay on the host. By
+            default they do so only if the model would not fit, and the cache gets the memory that is left.
         prompt_precision: What multiplies the rows of long prompts: "int8", "float16", or "auto" for 8 bits only where
             they were measured to do no harm. `logits` and `score` take 8 bits only if those are named.
         progress: Whether to show progress bars on stderr while the weights load and the kernels compile.
@@ -91,10 +93,12 @@ class Model:
         chat_template: str | None = None,
         speculate: Speculate | None = "auto",
         draft: str | os.PathLike[str] | GGUFFile | None = None,
+        expert_cache: int | None = None,
         prompt_precision: PromptPrecision = "auto",
         progress: bool = False,
     ) -> None:
         check_choice(prompt_precision, "prompt_precision", PROMPT_PRECISIONS)
+        expert_cache = None if expert_cache is None else integer(expert_cache, "expert_cache", 0)
         kind = checked_kind(speculate, has_draft=draft is not None)
         (config, stored), progress = read_config(model_of(path)), flag(progress, "progress")
         self._context_length = config.context_length
@@ -113,7 +117,7 @@ class Model:
             self._anchor: Array = backend.memory.allocate((1,), np.uint8)  # tells a call's scope the model's GPU
             stream = backend.driver.new_stream()
             cache_bits = {"k_bits": k_bits, "v_bits": v_bits}
-            setup = Setup(backend, config, stored, limits, cache_bits, stream, progress, prompt_precision)
+            setup = Setup(backend, config, stored, limits, cache_bits, stream, progress, prompt_precision, expert_cache)
             stored_draft = model_of(draft) if kind and draft is not None else None
             engine, self._vocab_size, self._sizes = load_engine(setup, Speculation(kind, stored_draft))
             self._suppressed = suppressed_tokens(stored.metadata, self._vocab_size)

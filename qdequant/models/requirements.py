@@ -10,7 +10,8 @@ from qdequant.kvcache.model_cache import MAX_DRAFTS
 from qdequant.models.building import build_decoder, read_config
 from qdequant.models.checkpoint.config import Config
 from qdequant.models.drafts import load_mtp
-from qdequant.models.engine.state import PAGE_SIZE, pages_for
+from qdequant.models.engine.state import PAGE_SIZE
+from qdequant.models.layers.decoder import EMBEDDING
 from qdequant.models.sizing import KERNEL_BYTES, Limits, costs_of, for_capacity, step_bytes
 
 
@@ -23,6 +24,8 @@ class Requirements(NamedTuple):
     cache_bytes: int
     working_bytes: int
     """An estimate for the kernels and the longest step."""
+    expert_bytes: int
+    """The part of the weights that a smaller GPU can leave on the host."""
     host_bytes: int
     """The tables that stay on the host unless the GPU has plenty of room."""
     capacity: int
@@ -46,11 +49,12 @@ def _measure(config: Config, stored: StoredModel, with_mtp: bool) -> Requirement
     decoder, loader = build_decoder(backend := emulated_backend(), config, stored, MAX_DRAFTS, "auto")
     if with_mtp:
         load_mtp(loader, decoder, stored)
-    host_bytes = loader.weights.table_bytes
+    assert loader.experts
+    host_bytes = sum(size for name, size in loader.weights.table_bytes.items() if name != EMBEDDING)
     costs = costs_of(backend, loader.states, loader.weights.nbytes - host_bytes, {})
-    capacity, slots, snapshots = for_capacity(Limits(config.default_capacity, None, True), costs, free_bytes=0)
-    cache = (pages_for(capacity) + slots) * costs.page + (slots + snapshots) * costs.slot
+    sizes = for_capacity(Limits(config.default_capacity, None, True), costs, free_bytes=0)
+    cache, experts = sizes.nbytes(costs), sum(layer.nbytes for layer in loader.experts.sizes)
     allows_int8 = any(spec.allows_int8 for spec in loader.kernels.products)
     working = step_bytes(config.hidden_size, decoder.vocab_size, loader.states, allows_int8) + KERNEL_BYTES
     total = costs.weights + cache + working
-    return Requirements(total, costs.weights, cache, working, host_bytes, capacity, slots, costs.page // PAGE_SIZE)
+    return Requirements(total, costs.weights, cache, working, experts, host_bytes, *sizes[:2], costs.page // PAGE_SIZE)

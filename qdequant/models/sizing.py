@@ -19,7 +19,7 @@ _TOKENS_PER_AUTO_SLOT = 1024
 _MIN_SNAPSHOTS, _MAX_SNAPSHOTS = 2, 1024
 _SNAPSHOTS_PER_SLOT, _SPARE_SNAPSHOTS = 4, 17
 """A chat on recurrent layers keeps up to five snapshots, and a few chats may take turns at one slot."""
-_DESKTOP_BYTES = 2**30
+DESKTOP_BYTES = 2**30
 KERNEL_BYTES = 2**28
 """Room for the loaded kernels and the graphs."""
 _ACTIVATIONS_PER_ROW = 16
@@ -49,18 +49,24 @@ class Sizes(NamedTuple):
     num_slots: int
     num_snapshots: int
 
+    def nbytes(self, costs: Costs) -> int:
+        pages, states = pages_for(self.capacity) + self.num_slots, self.num_slots + self.num_snapshots
+        return pages * costs.page + states * costs.slot
+
 
 def costs_of(backend: Backend, states: StateShapes, weight_bytes: int, bits: Mapping[str, Any]) -> Costs:
     smallest = StateStore(backend, states, 1, 1, 0, **bits)
     return Costs(weight_bytes, smallest.kv_cache.page_bytes, max(smallest.slot_bytes, 1))
 
 
-def step_bytes(hidden_size: int, vocab_size: int, states: StateShapes, allows_int8: bool = False) -> int:
+def step_bytes(
+    hidden_size: int, vocab_size: int, states: StateShapes, allows_int8: bool = False, rows: int = MAX_STEP_ROWS
+) -> int:
     """An estimate of what the longest step needs beside the weights and the cache."""
     windowed_values = sum(2 * layer.num_kv_heads * layer.head_dim for layer in states.attention if layer.window)
     row_bytes = _ACTIVATIONS_PER_ROW * hidden_size * 4 + windowed_values * 2  # a prefill outgrows its windows' pages
     return (
-        MAX_STEP_ROWS * (row_bytes + states.extra_row_bytes)
+        rows * (row_bytes + states.extra_row_bytes)
         + MAX_HEAD_ROWS * vocab_size * _BYTES_PER_LOGIT
         + allows_int8 * SLAB_BYTES
     )
@@ -78,7 +84,7 @@ def fill_memory(limits: Limits, costs: Costs, free_bytes: int, step: int, contex
     Slots and snapshots take at most a fifth each, and the pages get the rest, up to a whole context for each slot.
     """
     spare_bytes, working = max(free_bytes - costs.weights, 0), step + KERNEL_BYTES
-    budget = max(spare_bytes - working - max(_DESKTOP_BYTES, free_bytes // 20), spare_bytes // 3)
+    budget = max(spare_bytes - working - max(DESKTOP_BYTES, free_bytes // 20), spare_bytes // 3)
     given_pool_bytes = 0 if limits.capacity == "auto" else pages_for(limits.capacity) * costs.page
     # A given capacity may pass the budget. Then a little more of the desktop's room keeps it from a single slot.
     beside_pool = max(budget - given_pool_bytes, (spare_bytes - working - given_pool_bytes) // 4)

@@ -57,3 +57,5 @@ class Metrics:
         for name, meaning, value in gauges:
             yield GaugeMetricFamily(f"qdequant_{name}", meaning, value)
         yield CounterMetricFamily("qdequant_preemptions", "Times that a sequence lost its pages.", stats.preemptions)
+        yield CounterMetricFamily("qdequant_expert_hits", "Experts that decoding found on the GPU.", stats.expert_hits)
+        yield CounterMetricFamily("qdequant_expert_misses", "Experts that decoding fetched.", stats.expert_misses)

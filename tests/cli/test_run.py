@@ -37,6 +37,7 @@ class FakeModel:
     def __init__(self):
         self.replies, self.loads, self.prompts, self.open_requests = [], [], [], 0
         self.on_load, self.context, self.cached_tokens, self.drafts = lambda: None, CONTEXT, 0, (0, 0)
+        self.stats, self.lookups = SimpleNamespace(expert_hits=50, expert_misses=50), (0, 0)
 
     def __call__(self, file, **options):
         self.loads.append(options)
@@ -48,6 +49,7 @@ class FakeModel:
         self.prompts.append(bytes(ids).decode())
         assert not self.open_requests  # which would hold the only slot
         self.open_requests += 1
+        self.stats = SimpleNamespace(expert_hits=50 + self.lookups[0], expert_misses=50 + self.lookups[1])
         return FakeRequest(self, ids)
 
 
@@ -159,7 +161,13 @@ def test_flags_reach_the_model(run, fake, path):
     assert fake.options == {"max_tokens": 5, "temperature": 0.5, "seed": 7, "top_k": 4, "top_p": 0.9, "min_p": 0.1}
     assert fake.prompts == ["a", "u:a;"]
     usual = {"capacity": CONTEXT, "max_sequences": 1, "k_bits": 8, "v_bits": 8, "prefix_cache": True, "progress": False}
-    usual |= {"chat_template": None, "speculate": "auto", "draft": None, "prompt_precision": "auto"}
+    usual |= {
+        "chat_template": None,
+        "speculate": "auto",
+        "draft": None,
+        "prompt_precision": "auto",
+        "expert_cache": None,
+    }
     given = {"k_bits": 16, "v_bits": 3, "capacity": 9, "prefix_cache": False, "speculate": None, "draft": "d.gguf"}
     given["prompt_precision"] = "int8"
     assert fake.loads == [usual, usual | given]
@@ -191,6 +199,13 @@ def test_cached_tokens_are_told_apart(run, fake, path):
 def test_accepted_drafts_are_reported(run, fake, path):
     fake.replies, fake.drafts = [b""], (1200, 7)
     assert run("run", path, "-p", "Hello").err.endswith("; 7 of 1,200 drafts accepted\n")
+
+
+def test_the_expert_cache_has_a_size_and_a_hit_rate_for_the_reply(run, fake, path):
+    fake.replies, fake.lookups = [b""], (7, 1)
+    told = run("run", path, "-p", "Hello", "--expert-cache", "1.5GB").err
+    assert told.endswith("; 87.5% of the experts were in the GPU's cache\n")
+    assert fake.loads[0]["expert_cache"] == 1_500_000_000
 
 
 def test_the_widths_are_those_of_the_cache(run):

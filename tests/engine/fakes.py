@@ -18,7 +18,7 @@ from qdequant.kvcache import cache as cache_module
 from qdequant.kvcache.model_cache import MAX_DRAFTS
 from qdequant.kvcache.rope import RopeLayout
 from qdequant.kvcache.variant import TILE
-from qdequant.models import loader, sizing
+from qdequant.models import sizing
 from qdequant.models.engine.draft_lengths import DraftCosts, DraftLengths
 from qdequant.models.engine.engine import Engine
 from qdequant.models.engine.history import PENDING
@@ -130,6 +130,9 @@ class HashingRunner:
         self.num_waits = 0
         """For the ends of steps."""
 
+    def expert_lookups(self, waits):
+        return 0, 0
+
     def record_ahead(self):
         return False
 
@@ -239,7 +242,7 @@ def new_state(layers, capacity, slots, snapshots):
     with mock.patch.object(cache_module, "get_backend", return_value=BACKEND):
         if snapshots is not None:
             return StateStore(BACKEND, layers.shapes, capacity, slots, snapshots, **options)
-        costs, limits = loader._costs(BACKEND, layers.shapes, 0, options), sizing.Limits(capacity, slots, True)
+        costs, limits = sizing.costs_of(BACKEND, layers.shapes, 0, options), sizing.Limits(capacity, slots, True)
         sizes = sizing.for_capacity(limits, costs, BACKEND.memory.free_bytes())
         return StateStore(BACKEND, layers.shapes, *sizes, **options)
 

@@ -138,6 +138,7 @@ def test_rows_go_to_the_requests_that_copy_and_only_while_rows_are_cheap():
     dense, sparse = DraftCosts("ngram"), DraftCosts("ngram", 0, num_experts=128, experts_per_token=8)
     assert lengths_of(dense, [0, 48, 1]) == [0, 7, 0]
     assert lengths_of(dense, [2]) == lengths_of(sparse, [4]) == [0] != lengths_of(dense, [4])
+    assert lengths_of(sparse._replace(miss_rate=0.25), [12]) < lengths_of(sparse, [12])
     assert not any(lengths_of(dense, [48] + [0] * 63))
     assert not any(lengths_of(dense, [4] * 64))
 

@@ -8,7 +8,7 @@ import pytest
 
 import qdequant
 from qdequant.files.gguf_file import model_of
-from qdequant.models import loader
+from qdequant.models import placement
 from qdequant.models.building import build_decoder, read_config
 from tests.kvcache.variants import HOPPER
 from tests.models.converted import FOLDER, NAMES, rewritten, tensors_of, transformers_logits
@@ -135,7 +135,7 @@ def test_tables_stay_on_the_host_where_the_gpu_lacks_room(name, backend, monkeyp
     monkeypatch.setattr(backend.memory, "pin_all", pin_all)
     qdequant.Model(FOLDER / f"{name}.gguf").close()
     pin_all.assert_not_called()
-    monkeypatch.setattr(loader, "_ROOMY_SHARE", 0)
+    monkeypatch.setattr(placement, "_ROOMY_SHARE", 0)
     assert error_of(name, FOLDER / f"{name}.gguf", 9) < TOLERANCE
     [[[[pinned]], _]] = [call.args for call in pin_all.call_args_list]
     assert pinned.size == tensors_of(name)["per_layer_token_embd.weight"].nbytes

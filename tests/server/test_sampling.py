@@ -8,7 +8,9 @@ import pytest
 
 import qdequant
 from qdequant.server.fields import sampling_defaults
+from tests.models import samples
 from tests.models.bigram import log_softmax
+from tests.server import running
 from tests.server.running import TOKENS, Server, user, write_model
 from tests.support import to_host
 
@@ -162,3 +164,20 @@ def test_metrics_count_the_drafts(path):
         body = {"prompt": [40] * 3, "max_tokens": 4, "logit_bias": {"40": 100}}
         assert server.call("/v1/completions", body).json["usage"]["completion_tokens"] == 4
         assert [server.metric(f"qdequant_{kind}_tokens_total") for kind in ("drafted", "accepted")] == [2, 2]
+
+
+def test_metrics_count_the_experts(tmp_path):
+    ends = {
+        name: np.random.default_rng(0).normal(size=(len(TOKENS), 64)).astype("f4") for name in ("token_embd", "output")
+    }
+    tensors = {f"{name}.weight": values for name, values in ends.items()}
+    path = samples.write("qwen3moe", tmp_path / "model.gguf", metadata=running.VOCABULARY, tensors=tensors)
+    flags = "--capacity", "64", "--max-sequences", "1", "--speculate", "none", "--expert-cache", "100KB"
+    with Server(path, *flags, scripted=False) as server:
+        server.call("/v1/completions", {"prompt": [40], "max_tokens": 3, "logit_bias": {"41": 100}})
+        hits, misses = (server.metric(f"qdequant_expert_{kind}_total") for kind in ("hits", "misses"))
+        assert "The GPU caches" in server.log
+    with qdequant.Model(path, expert_cache=100_000, speculate=None) as model:
+        model.complete([[40]], max_tokens=3, logit_bias={41: 100})
+        assert (hits, misses) == model.stats[-2:]
+    assert misses > 0

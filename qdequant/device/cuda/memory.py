@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import math
 import operator
@@ -17,7 +18,7 @@ from cupy.cuda import runtime
 from qdequant.device.cuda import bindings
 from qdequant.device.cuda.streams import is_capturing
 from qdequant.device.host_bytes import Bytes, check_intact
-from qdequant.device.host_memory import check_host_room, copy_in_threads
+from qdequant.device.host_memory import HostMemoryError, check_host_room, copy_in_threads
 from qdequant.device.memory import Array, DeviceMemory
 from qdequant.device.staging import SMALLEST_PIECE, Staging, Transfer
 from qdequant.sizes import round_up
@@ -40,6 +41,7 @@ class CudaMemory(DeviceMemory):
         self._pending_copies: dict[int, _PendingCopies] = collections.defaultdict(collections.deque)
         self._pending_lock = threading.Lock()
         self._staging = Staging()
+        self._side_streams: dict[int, cupy.cuda.Stream] = {}
 
     def allocate(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
         if not is_capturing():
@@ -98,6 +100,16 @@ class CudaMemory(DeviceMemory):
         if source.nbytes:
             target.data.copy_from_device_async(source.data, source.nbytes)
 
+    def copy_aside(self, copies: Sequence[tuple[Array, Array]]) -> Callable[[], None]:
+        current, device = cupy.cuda.get_current_stream(), runtime.getDevice()
+        if device not in self._side_streams:
+            self._side_streams[device] = cupy.cuda.Stream(non_blocking=True)
+        side = self._side_streams[device]
+        side.wait_event(current.record())
+        for target, source in copies:
+            runtime.memcpyAsync(target.data.ptr, source.data.ptr, source.nbytes, runtime.memcpyDefault, side.ptr)
+        return functools.partial(current.wait_event, side.record())
+
     def free_bytes(self) -> int:
         pool = cupy.get_default_memory_pool()
         free: int = runtime.memGetInfo()[0] + pool.free_bytes()
@@ -122,9 +134,9 @@ class CudaMemory(DeviceMemory):
     def pin_all(self, hosts: Sequence[Sequence[Bytes]], advance: Callable[[int], object]) -> list[Array]:
         sizes = [sum(piece.size for piece in pieces) for pieces in hosts]
         check_host_room(sum(sizes))
-        arrays, copies = [], []
+        arrays, copies = list[Array](), list[tuple[Bytes, Bytes]]()
         for pieces, size in zip(hosts, sizes, strict=True):
-            array, rest = _pinned_array(size)
+            array, rest = _pinned_array(size, sum(sizes[: len(arrays)]), sum(sizes))
             arrays.append(array)
             for piece in pieces:
                 copies.append((piece, rest[: piece.size]))
@@ -206,12 +218,14 @@ class _CopyStream:
         return self.stream.record()
 
 
-def _pinned_array(nbytes: int) -> tuple[Array, Bytes]:
+def _pinned_array(nbytes: int, done: int, total: int) -> tuple[Array, Bytes]:
     """The same bytes for kernels and for the host. CuPy's pool would round the size up to a power of two."""
     try:
         pinned = cupy.cuda.PinnedMemory(nbytes, runtime.hostAllocMapped)
     except runtime.CUDARuntimeError as error:
-        raise MemoryError(f"the driver cannot pin {nbytes:,} bytes of host memory: {error}") from None
+        raise HostMemoryError(
+            f"the system lets only {done:,} of {total:,} bytes of host memory be pinned: {error}"
+        ) from None
     for_kernels = cupy.cuda.UnownedMemory(pinned.ptr, nbytes, pinned, runtime.getDevice())
     for_host = np.frombuffer(cupy.cuda.PinnedMemoryPointer(pinned, 0), np.uint8, nbytes)
     return cupy.ndarray((nbytes,), np.uint8, cupy.cuda.MemoryPointer(for_kernels, 0)), for_host

@@ -1,7 +1,7 @@
 """Takes a model's tensors from its file: checks each, and then uploads all at once."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +47,7 @@ class Weights:
         model.check_undamaged()
         self._model, self._untaken = model, dict.fromkeys(model.tensors)
         self._pending: list[_Pending] = []
-        self._tables: set[Resident] = set()
+        self._tables: dict[str, Resident] = {}
         self._for_host: list[_Pending] = []
 
     def __contains__(self, name: str) -> bool:
@@ -78,7 +78,7 @@ class Weights:
 
     def table(self, name: str, shape: Shape) -> Matrix:
         """A matrix whose rows are only looked up, so that it may stay on the host."""
-        self._tables.add((table := self.matrix(name, shape)).data)
+        self._tables[name] = (table := self.matrix(name, shape)).data
         return table
 
     def stacked(self, parts: Sequence[PackedData]) -> Matrix:
@@ -97,7 +97,7 @@ class Weights:
 
     def lengthened(self, matrix: Matrix, rows: int) -> Matrix:
         """A matrix of these weights with its last row repeated, up to so many rows. The two share their memory."""
-        layout, pieces = matrix.layout, next(pieces for resident, pieces, _ in self._pending if resident is matrix.data)
+        layout, (_, pieces, _) = matrix.layout, self._pending_of(matrix.data)
         own_rows, columns = layout.shape
         row_bytes = layout.nbytes // own_rows
         pieces.append(np.tile(copy_of(pieces[-1][-row_bytes:]), rows - own_rows))
@@ -119,13 +119,28 @@ class Weights:
         return sum(piece.size for _, pieces, _ in self._pending for piece in pieces)
 
     @property
-    def table_bytes(self) -> int:
-        """The part of `nbytes` that `keep_tables_on_host` would spare the device."""
-        return sum(piece.size for resident, pieces, _ in self._pending if resident in self._tables for piece in pieces)
+    def table_bytes(self) -> dict[str, int]:
+        """The size of each table, by its name. Ask before any is kept on the host."""
+        return {name: sum(piece.size for piece in self._pending_of(table)[1]) for name, table in self._tables.items()}
 
-    def keep_tables_on_host(self) -> None:
-        self._for_host += [pending for pending in self._pending if pending[0] in self._tables]
-        self._pending = [pending for pending in self._pending if pending[0] not in self._tables]
+    def keep_on_host(self, tables: Container[str]) -> None:
+        self._for_host += [self._withdraw(table) for name, table in self._tables.items() if name in tables]
+
+    def interleave_on_host(self, stacks: Sequence[Matrix], sizes: Sequence[int]) -> Resident:
+        """Keeps those stacks in one array on the host instead: the first matrix of each, then the second, and so on.
+
+        Each matrix is padded to its one of `sizes`.
+        """
+        by_stack = [np.split(self._withdraw(stack.data)[1][0], stack.layout.shape[0]) for stack in stacks]
+        paddings = [np.zeros(size - matrices[0].size, BYTE) for matrices, size in zip(by_stack, sizes, strict=True)]
+        pairs = (pair for matrices in zip(*by_stack, strict=True) for pair in zip(matrices, paddings, strict=True))
+        self._for_host.append((resident := Resident(), [piece for pair in pairs for piece in pair if piece.size], BYTE))
+        return resident
+
+    @property
+    def host_bytes(self) -> int:
+        """What the upload will pin."""
+        return sum(piece.size for _, pieces, _ in self._for_host for piece in pieces)
 
     def upload(self, backend: Backend, progress: bool) -> None:
         for pending, to_host in (self._for_host, True), (self._pending, False):
@@ -135,6 +150,14 @@ class Weights:
             for (resident, _, dtype), array in zip(pending, arrays, strict=True):
                 resident.array = array.view(dtype)
             pending.clear()
+
+    def _pending_of(self, resident: Resident) -> _Pending:
+        return next(pending for pending in reversed(self._pending) if pending[0] is resident)
+
+    def _withdraw(self, resident: Resident) -> _Pending:
+        found = self._pending_of(resident)
+        self._pending = [pending for pending in self._pending if pending is not found]
+        return found
 
     def _keep(self, pieces: list[Bytes], dtype: np.dtype[Any]) -> Resident:
         self._pending.append((resident := Resident(), pieces, dtype))

@@ -16,6 +16,8 @@ FEWEST_NAMED_DRAFTS = 3
 _SECOND_ROW_TIME, _ROW_TIME = 0.1, 0.02
 _EXPERTS_TIME = 0.16
 """To read as many more experts as one token picks."""
+_FETCH_TIME = 8
+"""To fetch those from the host. Derived: the bus has a fiftieth of memory's speed."""
 _MASK_TIME = 0.01
 """The host's, for a draft of a request with a grammar."""
 _LEAST_GAIN = 1.03
@@ -39,6 +41,8 @@ class DraftCosts(NamedTuple):
     num_experts: int = 0
     experts_per_token: int = 0
     """The target's."""
+    miss_rate: float = 0
+    """The share of its picks that must be fetched from the host."""
 
 
 class DraftLengths:
@@ -86,11 +90,11 @@ class DraftLengths:
         return rate, rate
 
     def _time(self, rows: int, drafts: int) -> float:
-        kind, pass_time, experts, picks = self._costs
+        kind, pass_time, experts, picks, miss_rate = self._costs
         dense = 1 + _SECOND_ROW_TIME * (rows > 1) + _ROW_TIME * padded(rows)
         picked = experts * (1 - (1 - picks / experts) ** rows) / picks if experts else 1
         passes = drafts + (drafts > 0 and kind == "draft")  # which observes by a whole pass
-        return dense * (1 + passes * pass_time) + _EXPERTS_TIME * (picked - 1)
+        return dense * (1 + passes * pass_time) + _EXPERTS_TIME * (picked - 1) + _FETCH_TIME * miss_rate * picked
 
 
 def note_outcome(record: DraftRecord, num_drafts: int, num_accepted: int) -> None:

@@ -80,7 +80,9 @@ class Engine:
         counts = len(self._requests) - waiting, waiting, self._scheduler.num_preemptions
         if counts != self._stats[:3] or not self._requests or time.monotonic() > self._stats_time + _STATS_SECONDS:
             pages = self._scheduler.count_pages()
-            self._stats, self._stats_time = EngineStats(*counts, *pages, self._state.num_pages), time.monotonic()
+            lookups = self._runner.expert_lookups(waits=not self._requests)
+            self._stats = EngineStats(*counts, *pages, self._state.num_pages, *lookups)
+            self._stats_time = time.monotonic()
         return self._stats
 
     def add_request(self, request: EngineRequest) -> None:

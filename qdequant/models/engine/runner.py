@@ -1,5 +1,6 @@
-"""Runs batches on the device, and never waits for it."""
+"""Runs batches on the device, and waits for it only before a long step with experts on the host."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from qdequant.models.engine.samples import SAMPLE
 from qdequant.models.engine.shapes import MAX_GRAPH_ROWS, MAX_HEAD_ROWS, Shapes, StepShape
 from qdequant.models.engine.state import StateStore
 from qdequant.models.layers.decoder import Decoder
+from qdequant.models.layers.experts.cache import ExpertCache, Lookups
 from qdequant.models.layers.gather import gather_rows
 from qdequant.ptx import WORD_BYTES
 
@@ -48,7 +50,9 @@ class Runner:
         state: StateStore,
         shapes: Shapes,
         drafter: Drafter | None = None,
+        experts: ExpertCache | None = None,
     ) -> None:
+        self._experts = experts
         self._backend, self._memory = backend, backend.memory
         self._decoder, self._sampler, self._state, self._shapes = decoder, sampler, state, shapes
         self._recorder, self._graphs = backend.driver.recorder(), dict[StepShape, Graph]()
@@ -69,6 +73,9 @@ class Runner:
                 self._drafting.record_ahead(shape, self._hidden)
         return shape is not None
 
+    def expert_lookups(self, waits: bool) -> Lookups:
+        return self._experts.lookups(waits) if self._experts else Lookups()
+
     def forward(self, batch: Batch) -> Hidden:
         shape, drafting, tokens = self._shape_of(batch), self._drafting, None
         rows = {slot: count for _, count, slot, *_ in batch.entries.tolist()}
@@ -82,7 +89,8 @@ class Runner:
             states = self._hidden
         else:
             states = self._memory.scratch((shape.rows, self._decoder.hidden_size), self._decoder.hidden_dtype)
-            self._launch(shape, states)
+            with self._experts.long_step(len(batch.tokens)) if self._experts else contextlib.nullcontext():
+                self._launch(shape, states)
         if drafting:
             drafting.start_sequences(batch)
         if drafting and batch.num_masks:  # a sequence may be copied or freed before such a step is sampled

@@ -32,6 +32,7 @@ class Scheduler:
         max_scores_beside_decodes: int,
         draft_lengths: DraftLengths | None = None,
         int8: Int8Steps | None = None,
+        spreads_prefills: bool = True,
     ) -> None:
         """A step with decoding rows is kept shorter, so that a long prompt does not hold up their tokens.
 
@@ -39,7 +40,7 @@ class Scheduler:
         """
         self._state, self._max_rows, self._max_rows_beside_decodes = state, max_rows, max_rows_beside_decodes
         self._max_scores_beside_decodes, self._draft_lengths = max_scores_beside_decodes, draft_lengths
-        self._int8, self.waiting = int8, WaitingQueue()
+        self._int8, self._spreads_prefills, self.waiting = int8, spreads_prefills, WaitingQueue()
         self.prefixes = Prefixes(state, keeps_scores_exact=int8 is not None and not int8.include_scores)
         self.running: list[EngineRequest] = []
         """The oldest first."""
@@ -230,7 +231,7 @@ class Scheduler:
         start = max(request.num_computed_tokens for request in prefills)
         attended = math.isqrt(start**2 + 2 * self._max_scores_beside_decodes) - start  # rows that make so many scores
         rows = attended - _CHEAP_ROWS  # since they are rounded up below
-        if self.waiting.first():
+        if self._spreads_prefills and self.waiting.first():
             rows = min(rows, sum(prefills.values()) // _SPREAD_STEPS)
         rows = round_up(num_decodes + max(rows, _CHEAP_ROWS // 2), _CHEAP_ROWS)
         return min(rows, round_up(num_decodes + 1, self._max_rows_beside_decodes))

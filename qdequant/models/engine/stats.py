@@ -14,3 +14,6 @@ class EngineStats(NamedTuple):
     cached_pages: int
     """The pages that only the prefix cache holds, which are given up as needed."""
     total_pages: int
+    expert_hits: int = 0
+    expert_misses: int = 0
+    """With experts on the host: how many were in the GPU's cache when a decoding step picked them, and how many not."""

@@ -13,6 +13,7 @@ from qdequant.kvcache.settings import MAX_LENGTH
 from qdequant.models.checkpoint.config import Config
 from qdequant.models.checkpoint.weights import Matrix, Resident, Shape, Weights
 from qdequant.models.layers.delta_rule import Entries
+from qdequant.models.layers.experts.cache import ExpertCache
 from qdequant.models.layers.kernels import Kernels
 from qdequant.models.layers.precision import PromptPrecision
 
@@ -67,6 +68,7 @@ class LayerLoader(NamedTuple):
     prefix: str = ""
     """How the names of the layer's tensors begin."""
     prompt_precision: PromptPrecision = "float16"
+    experts: ExpertCache | None = None
     number: int = -1
     """The layer's, from 0."""
 

@@ -75,7 +75,8 @@ class Decoder:
         self, loader: LayerLoader, blocks: Sequence[Block], embedding_scale: float = 1, output: Output | None = None
     ) -> None:
         self._backend, self._blocks = loader.kernels.backend, blocks
-        self.embedding = loader.weights.matrix(EMBEDDING, (None, loader.config.hidden_size))
+        read = loader.table if loader.has(HEAD) else loader.weights.matrix  # a tied one is also multiplied
+        self.embedding = read(EMBEDDING, (None, loader.config.hidden_size))
         self.vocab_size, _ = shape = self.embedding.layout.shape
         self._scale = Scale(loader, embedding_scale) if embedding_scale != 1 else None
         self._output = output = output or OutputNorm(loader)

@@ -15,6 +15,7 @@ from qdequant.models.layers.pointwise import PadRows
 from qdequant.models.layers.precision import allows_int8
 from qdequant.models.layers.products import ProductSpec, Rows
 from qdequant.ops.linear.call import X_COLUMN_MULTIPLE, Arrays
+from qdequant.ops.linear.product import Turns
 
 _RESULT_TYPES: dict[str, np.dtype[Any]] = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": np.dtype(np.uint16)}
 """Only kernels read bfloat16, and importing its real dtype would hold up a process's first long prompt."""
@@ -25,6 +26,9 @@ class Routing(NamedTuple):
 
     experts: Array
     weights: Array
+    slots: Array = None
+    """With an expert cache, as in `Arrays`."""
+    turns: Turns | None = None
 
 
 class Linear:
@@ -43,6 +47,7 @@ class Linear:
         """`parts` has the tensors in `weight`, in the order of their rows, and then the gate's, each with its rows."""
         self.names = tuple(parts)
         self.out_features, self.in_features = weight.layout.shape[-2:]
+        self.matrices = [weight, gate] if gate else [weight]
         self._weight, self._bias, self._gate = weight.data, bias or Resident(), gate.data if gate else Resident()
         scales = _read_scales(loader, parts, weight.layout.shape[:-2], self.out_features)
         self._scales = Resident() if scales is None else loader.weights.keep(scales)
@@ -88,15 +93,16 @@ class Linear:
             picks = spec.heads if spec.sums_experts or not routing else spec.experts_per_token
             shape = (num_tokens, picks) if picks else (num_tokens,)
             out = self._scratch((*shape, self.out_features), _RESULT_TYPES[self._product.out_dtype(rows)])
-        (experts, weights), norm_weight, rounded = routing or (self._head_ids.array, None), None, None
+        experts, weights, slots, turns = routing or Routing(self._head_ids.array, None)
+        norm_weight, rounded = None, None
         if isinstance(x, Normalized):
             is_fused = x.weight is not None and self._product.can_normalize(rows)
             rounded = x.rounded
             x, norm_weight = (x.values, x.weight) if is_fused else (x.rows, None)
         x, weights = self._pad(x) if self._pad else x, weights if spec.sums_experts else None
         weight, gate, bias = self._weight.array, self._gate.array, self._bias.array
-        arrays = Arrays(x, weight, gate, experts, weights, bias, residual, out, norm_weight, self._scales.array)
-        self._product(rows, arrays, rounded)
+        arrays = Arrays(x, weight, gate, experts, weights, bias, residual, out, norm_weight, self._scales.array, slots)
+        self._product(rows, arrays, rounded, turns)
         return out
 
 

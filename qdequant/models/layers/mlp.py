@@ -7,7 +7,7 @@ from qdequant.models.layers.context import ForwardContext, LayerLoader
 from qdequant.models.layers.linear import Linear, Routing
 from qdequant.models.layers.norm import Normalized
 from qdequant.models.layers.pointwise import Gate
-from qdequant.ops.linear.call import ACTIVATIONS
+from qdequant.ops.linear.call import ACTIVATIONS, ExpertPool
 
 
 class MLP:
@@ -25,6 +25,7 @@ class MLP:
         suffix: str = "",
         adds_to_residual: bool = True,
         exposes_intermediate: bool = False,
+        pool: ExpertPool | None = None,
     ) -> None:
         config, is_routed = loader.config, suffix == "_exps"
         experts, per_token = ((config.num_experts,), config.experts_per_token) if is_routed else ((), 0)
@@ -37,6 +38,7 @@ class MLP:
             (*experts, config.hidden_size, None),
             "float32",
             experts_per_token=per_token,
+            pool=pool,
             sums_experts=is_routed,
             adds_to_residual=adds_to_residual,
             takes_intermediate=not (is_apart or exposes_intermediate),
@@ -44,13 +46,14 @@ class MLP:
 
         def load(name: str, **fused: Any) -> Linear:
             shape = *experts, self.down.in_features, config.hidden_size
-            return Linear.load(loader, name, shape, x_dtype, experts_per_token=per_token, **fused)
+            return Linear.load(loader, name, shape, x_dtype, experts_per_token=per_token, pool=pool, **fused)
 
         self._gate = (load(gate), Gate(loader, activation)) if is_apart else None
         if is_apart:
             self._up = load(up)
         else:
             self._up = load(up, gate=gate, activation=activation, gives_intermediate=self.down.takes_intermediate)
+        self.matrices = [*self._up.matrices, *(self._gate[0].matrices if self._gate else ()), *self.down.matrices]
 
     def __call__(self, x: Array | Normalized, context: ForwardContext, residual: Array) -> Array:
         return self.down(self.intermediate(x, context), context, residual)

@@ -70,8 +70,11 @@ class MoE:
         shared_expert: Literal["plain", "gated"] | None = None,
         adds_to_residual: bool = True,
     ) -> None:
-        routed, is_gated = loader.without_auto_int8(), shared_expert == "gated"
-        self._experts = MLP(routed, x_dtype, activation, suffix="_exps", adds_to_residual=adds_to_residual)
+        assert loader.experts
+        self._cache, pool, is_gated = loader.experts, loader.experts.next_pool, shared_expert == "gated"
+        routed = loader.without_int8() if pool else loader.without_auto_int8()  # 8 bits would round every expert
+        self._experts = MLP(routed, x_dtype, activation, suffix="_exps", adds_to_residual=adds_to_residual, pool=pool)
+        self._on_host = self._cache.add(loader.weights, self._experts.matrices, loader.config.experts_per_token)
         self._top_experts = TopExperts(loader, gating)
         self._shared = (
             MLP(loader, x_dtype, activation, suffix="_shexp", exposes_intermediate=is_gated) if shared_expert else None
@@ -90,4 +93,7 @@ class MoE:
             gated = self._shared_gate(intermediate, *shared_logit) if self._shared_gate else intermediate
             self._shared.down(gated, context, residual)
         routing = self._top_experts(logits)
+        if self._on_host:
+            slots, turns = self._cache.bring(self._on_host, routing.experts, context.entries)
+            routing = routing._replace(slots=slots, turns=turns)
         return self._experts.down(self._experts.intermediate(rows, context, routing), context, residual, routing)

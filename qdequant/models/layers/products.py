@@ -1,12 +1,13 @@
 """The plans of a model's matrix products. Their shapes are checked at load, so they skip `linear`'s checks."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from qdequant.device import Backend
-from qdequant.ops.linear.call import Arrays, Options, Routing, Stored, Walk
+from qdequant.ops.linear.call import Arrays, ExpertPool, Options, Routing, Stored, Walk
 from qdequant.ops.linear.plan import Part, plan_linear, plan_with_norm
 from qdequant.ops.linear.problem import LinearCall, describe_call
-from qdequant.ops.linear.product import Launcher, LoadedProduct, RoundedRows, load_product
+from qdequant.ops.linear.product import Launcher, LoadedProduct, RoundedRows, Turns, load_product
 from qdequant.ops.linear.texts import module_text
 from qdequant.ptx import WORD_BYTES
 from qdequant.tensor.layout import Layout
@@ -37,6 +38,7 @@ class ProductSpec(NamedTuple):
     head_stride: int = 0
     """The values from one of those rows to the next, unless they are contiguous. Only for a stack."""
     out_dtype: str = "float32"
+    pool: ExpertPool | None = None
 
     @property
     def follows_precision(self) -> bool:
@@ -60,7 +62,10 @@ class Rows(NamedTuple):
 class Product:
     def __init__(self, backend: Backend, spec: ProductSpec) -> None:
         self._spec, self._gpu = spec, backend.driver.properties()
-        self._launcher = Launcher(backend.driver, backend.driver.chain, backend.memory.scratch)
+        self._turns: Turns | None = None
+        """Those of the call under way. Layers share their products."""
+        turns = self._own_turns if spec.pool else None
+        self._launcher = Launcher(backend.driver, backend.driver.chain, backend.memory.scratch, turns)
         self._plans: dict[Rows, tuple[list[Part], list[Part] | None]] = {}
         self._loaded: dict[tuple[Rows, bool], LoadedProduct] = {}
 
@@ -76,14 +81,21 @@ class Product:
     def out_dtype(self, rows: Rows) -> str:
         return rows.intermediate_dtype if self._spec.gives_intermediate else self._spec.out_dtype
 
-    def __call__(self, rows: Rows, arrays: Arrays, rounded: RoundedRows | None) -> None:
+    def __call__(self, rows: Rows, arrays: Arrays, rounded: RoundedRows | None, turns: Turns | None = None) -> None:
         normalizes = arrays.norm_weight is not None
         if (launch := self._loaded.get((rows, normalizes))) is None:
             for text in self.texts(rows):
                 self._launcher.driver.compile_ptx(text)  # which finds what the loader compiled
             launch = load_product(self._launcher, self._call(rows), self._plan(rows)[normalizes])
             self._loaded[rows, normalizes] = launch
-        launch(arrays, rounded)
+        self._turns = turns
+        try:
+            launch(arrays, rounded)
+        finally:
+            self._turns = None  # which would keep the pool alive
+
+    def _own_turns(self) -> Iterable[object]:
+        return self._turns() if self._turns else [None]
 
     def _plan(self, rows: Rows) -> tuple[list[Part], list[Part] | None]:
         """Without the norm, and with it."""
@@ -97,7 +109,7 @@ class Product:
         if picks := spec.experts_per_token:
             each_pick, each_token = Walk(1, num_tokens * picks), Walk(picks, num_tokens)
             x, weights = (each_pick, "float32") if spec.sums_experts else (each_token, None)
-            routing = Routing(WORD_BYTES, each_pick, x, weights)
+            routing = Routing(WORD_BYTES, each_pick, x, weights, pool=spec.pool)
         elif (picks := spec.heads) and len(spec.weight.shape) == 3:
             routing = Routing(WORD_BYTES, Walk(1, picks), Walk(1, num_tokens * picks), x_stride=spec.head_stride)
         options = Options(

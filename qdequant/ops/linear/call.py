@@ -29,6 +29,8 @@ class Arrays(NamedTuple):
     """For a plan that takes the RMS norm of `x` itself."""
     scales: Array = None
     """Float32 factors on the sums, as (matrices, experts, outputs). A gate's are the second matrix."""
+    slots: Array = None
+    """With an `ExpertPool`, each expert's slot in int32, or -1. The rows of an expert with none are left unwritten."""
 
 
 class Walk(NamedTuple):
@@ -36,6 +38,17 @@ class Walk(NamedTuple):
 
     repeat: int
     items: int
+
+
+class ExpertPool(NamedTuple):
+    """Slots that each hold any one expert. `weights` and `gate` then point into the first."""
+
+    slots: int
+    slot_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.slots * self.slot_bytes
 
 
 class Routing(NamedTuple):
@@ -48,6 +61,7 @@ class Routing(NamedTuple):
     """The dtype of the weights that go with the ids. Rows whose weight is zero are left unwritten."""
     x_stride: int = 0
     """The values from one row of `x` to the next, unless the rows are contiguous."""
+    pool: ExpertPool | None = None
 
 
 class Stored(NamedTuple):

@@ -62,6 +62,9 @@ def numbers_of(problem: Problem, **own: int) -> dict[str, int]:
     numbers = dict.fromkeys(NUMBERS, 0)
     numbers.update(n=n, k=round_up(k, X_COLUMN_MULTIPLE), row_bytes=problem.layout.row_bytes)
     numbers.update(rows=problem.rows, first_row=problem.first_row, experts=experts[0] if experts else 1)
+    matrix_bytes = n * problem.layout.row_bytes
+    count, stride = (problem.routing and problem.routing.pool) or (numbers["experts"], matrix_bytes)
+    numbers.update(matrix_bytes=stride, array_bytes=(count - 1) * stride + matrix_bytes)
     if routing := problem.routing:
         numbers.update(id_bytes=routing.id_bytes, id_repeat=routing.ids.repeat, id_count=routing.ids.items)
         numbers.update(x_repeat=routing.x.repeat, x_count=routing.x.items, x_stride=routing.x_stride or numbers["k"])

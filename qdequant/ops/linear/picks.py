@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from qdequant.dtypes import FLOAT_BYTES
 from qdequant.ops.floats import QUIET_NAN, load_float
-from qdequant.ptx import Float, Int, Long, Predicate
+from qdequant.ptx import WORD_BYTES, Float, Int, Long, Predicate
 
 
 class Expert(NamedTuple):
@@ -15,6 +15,13 @@ class Expert(NamedTuple):
     def matrix(self) -> Int:
         """The index of the matrix to read, which is in range even if the id is not."""
         return self.number.min(self.number.code.number("experts") - 1)
+
+    def stored_at(self, is_pooled: bool) -> Int:
+        """Its place in the weight's array. In a pool that is its slot, which is negative if it has none."""
+        if not is_pooled:
+            return self.matrix
+        code = self.number.code
+        return code.load("global", code.pointer("slots") + self.matrix.times(WORD_BYTES), 0, WORD_BYTES)[0]
 
     def nan_if_missing(self, value: Float) -> Float:
         return (self.number < self.number.code.number("experts")).select(value, QUIET_NAN)

@@ -10,12 +10,13 @@ from qdequant.tensor.layout import Layout
 
 # `experts` is 1 without them. `prefetched` counts stages for few rows, and for tiles the bytes of each weight row.
 _SIZES = ("n", "k", "row_bytes", "rows", "first_row", "experts", "steps", "run_steps", "prefetched")
+_WEIGHTS = ("matrix_bytes", "array_bytes")  # from one expert or slot to the next, and up to the end of the last
 _PICKS = ("id_bytes", "id_repeat", "id_count", "x_repeat", "x_count", "x_stride")
 _FEW_ROWS = ("fewest_strips", "longer_blocks")  # the first so many blocks have one strip more
 _TILES = ("height", "groups", "tiles", "tile_pairs")
 _WORKSPACE_OFFSETS = ("chunks_at", "scales_at", "partials_at", "groups_at", "rows_at", "slots_at", "factors_at")
 _INT8 = ("sampled_span", "block_rows", "first_output", "slab_outputs", "slab_slots", "slab_scales_at")
-NUMBERS = _SIZES + _PICKS + _FEW_ROWS + _TILES + _WORKSPACE_OFFSETS + _INT8
+NUMBERS = _SIZES + _WEIGHTS + _PICKS + _FEW_ROWS + _TILES + _WORKSPACE_OFFSETS + _INT8
 
 PARAMETERS = wide_parameters((*Arrays._fields, "workspace", "slab"), NUMBERS)
 """All kernels of a product take the same parameters, so that they are packed once."""
@@ -51,6 +52,10 @@ class Problem(NamedTuple):
     allows_int8: bool = False
     has_padding: bool = False
     """Whether up to half of the rows, at the end, may hold arbitrary bytes. They must change no other row's result."""
+
+    @property
+    def is_pooled(self) -> bool:
+        return bool(self.routing and self.routing.pool)
 
     @property
     def stores_pairs(self) -> bool:

@@ -1,6 +1,6 @@
 """Carries out the plan of a `linear`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from qdequant.device import Array
@@ -20,6 +20,10 @@ RoundedRows = dict[str, Array]
 """What products in 8 bits have made of one `x`. Those that are given the same round it only once."""
 
 
+Turns = Callable[[], Iterable[object]]
+"""For experts that do not fit their pool at once. It brings some of them there before each of its items."""
+
+
 class LoadedProduct(Protocol):
     def __call__(self, arrays: Arrays, rounded: RoundedRows | None = None, /) -> None: ...
 
@@ -30,6 +34,7 @@ class Launcher(NamedTuple):
     driver: Driver
     chain: Callable[[Launches, Struct, Mapping[str, int]], Chain]
     scratch: ScratchAllocator
+    turns: Turns | None = None
 
 
 def load_product(launcher: Launcher, call: LinearCall, parts: list[Part] | None = None) -> LoadedProduct:
@@ -49,8 +54,8 @@ def load_product(launcher: Launcher, call: LinearCall, parts: list[Part] | None 
 
 
 def _load_part(launcher: Launcher, part: Part) -> LoadedProduct:
-    product, shape = _load_plan(launcher, part.product), (part.problem.rows, part.problem.layout.shape[-2])
-    gate, combine = (plan and _load_plan(launcher, plan) for plan in (part.gate, part.combine))
+    product, shape = _in_turns(launcher, part.product), (part.problem.rows, part.problem.layout.shape[-2])
+    gate, combine = part.gate and _in_turns(launcher, part.gate), part.combine and _load_plan(launcher, part.combine)
 
     def run_passes(arrays: Arrays, rounded: RoundedRows | None = None) -> None:
         rounded = {} if rounded is None else rounded
@@ -66,6 +71,19 @@ def _load_part(launcher: Launcher, part: Part) -> LoadedProduct:
             product(arrays, rounded)
 
     return run_passes if gate or combine else product
+
+
+def _in_turns(launcher: Launcher, plan: ProductPlan) -> LoadedProduct:
+    """Each turn writes only its own experts' rows, so together they give the bits of one launch with all."""
+    product, turns = _load_plan(launcher, plan), launcher.turns
+    if turns is None:
+        return product
+
+    def run_turns(arrays: Arrays, rounded: RoundedRows | None = None) -> None:
+        for _ in turns():
+            product(arrays, rounded)
+
+    return run_turns
 
 
 def _load_plan(launcher: Launcher, plan: ProductPlan) -> LoadedProduct:

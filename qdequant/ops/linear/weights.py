@@ -68,13 +68,14 @@ def own_starts(strip: Strip, stage: Int, position: StripPosition) -> list[Int]:
     return [own + skew(half) for half in halves_of(code, strip)]
 
 
-def row_offset(expert: Int, row: Int) -> Long:
+def row_offset(matrix: Int, row: Int) -> Long:
+    """`matrix` is an expert's `Expert.stored_at`."""
     code = row.code
-    return (expert.times(code.number("n")) + row.widen()) * code.parameter("row_bytes")
+    return matrix.widen() * code.parameter("matrix_bytes") + row.widen() * code.parameter("row_bytes")
 
 
 def array_bytes(code: Code) -> Long:
-    return row_offset(code.number("experts"), code.value(Int, 0))
+    return code.parameter("array_bytes")
 
 
 def aligned(address: Long) -> Long:

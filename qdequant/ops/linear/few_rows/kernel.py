@@ -32,6 +32,7 @@ class RowKernel(NamedTuple):
     """None if blocks share their strips, so that the sums are left for merging."""
     with_experts: bool
     expert_weights: str | None
+    is_pooled: bool = False
 
     def module_text(self) -> str:
         code, tiling = Code(), self.tiling
@@ -71,10 +72,13 @@ class _RowKernelWriter:
             expert = picks.expert_of(self._row)
         if kernel.expert_weights:
             code.exit(picks.is_skipped(picks.expert_weight_of(self._row, kernel.expert_weights)))
+        matrix = expert.stored_at(kernel.is_pooled)
+        if kernel.is_pooled:
+            code.exit(matrix.is_negative())
         with code.when(warp(code) >= self._tiling.warps):
-            self._fetch(expert.matrix)
+            self._fetch(matrix)
         with code.when(warp(code) < self._tiling.warps):
-            self._multiply(expert.matrix)
+            self._multiply(matrix)
         code.barrier()
         self._write_results(expert)
 

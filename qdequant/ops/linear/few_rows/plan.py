@@ -23,7 +23,9 @@ def plan_few_rows(problem: Problem, gpu: Properties, choice: RowChoice) -> Produ
     numbers = numbers_of(problem, steps=steps, fewest_strips=fewest, longer_blocks=longer, prefetched=prefetched)
 
     target, finish = target_for(gpu), problem.finish if run_steps == steps else None
-    kernel = RowKernel(target, tiling, problem.dtype, finish, bool(routing), routing and routing.expert_weights)
+    kernel = RowKernel(
+        target, tiling, problem.dtype, finish, bool(routing), routing and routing.expert_weights, problem.is_pooled
+    )
     shared_bytes = filling_bytes(gpu, tiling.shared_bytes(ceil_div(strips, blocks)), tiling.resident_blocks)
     launch = launch_of(kernel, target, grid, tiling.threads, shared_bytes)
     if finish:

@@ -32,6 +32,7 @@ class TileKernel(NamedTuple):
     finish: Finish | None
     """None if tiles are shared, so that the sums are left for merging."""
     stores_pairs: bool
+    is_pooled: bool = False
 
     def module_text(self) -> str:
         code, tiling = Code(), self.tiling
@@ -61,7 +62,7 @@ class _TileKernelWriter:
             with code.when(role >= tiling.first_weight_fetcher):
                 copier = StripCopier(code, self._strip)
                 with self._each_item() as item:
-                    self._weights.fill(item, self._group(item).expert.matrix, copier)
+                    self._weights.fill(item, self._matrix(self._group(item)), copier)
             code.emit("cp.async.wait_all")
             code.exit()
         if tiling.moves_registers:
@@ -77,6 +78,10 @@ class _TileKernelWriter:
     def _group(self, item: Item) -> RowGroup:
         return items.find_group(self._tiling.height, item.group, self._kernel.with_experts)
 
+    def _matrix(self, group: RowGroup) -> Int:
+        matrix = group.expert.stored_at(self._kernel.is_pooled)
+        return matrix.uniform() if self._kernel.is_pooled else matrix
+
     def _prefetch(self, item: Item) -> None:
         """Each lane asks for the beginning of one of its warp's rows."""
         code, strip, step_bytes = self._code, self._strip, self._strip.step_bytes
@@ -89,7 +94,7 @@ class _TileKernelWriter:
     def _multiply(self, item: Item, group: RowGroup) -> None:
         code, tiling, strip = self._code, self._tiling, self._strip
         first_output = item.first_output + warp(code) * strip.outputs
-        first_byte = row_offset(group.expert.matrix, first_output)
+        first_byte = row_offset(self._matrix(group), first_output)
         decoders = [RowDecoder(strip, self._book, self._tiling.height) for _ in range(2)]
         sums = [Variable(code.value(Float, 0)) for _ in range(tiling.lane_sums)]
         loop_type: type[Loop] = WgmmaLoop if self._kernel.target.has_wgmma else MmaLoop

@@ -31,7 +31,9 @@ def plan_tiles(problem: Problem, gpu: Properties, choice: TileChoice) -> Product
 
     target, is_x_scaled = target_for(gpu, uses_wgmma), problem.dtype != "float16"
     finish = None if shares else problem.finish
-    kernel = TileKernel(target, tiling, is_x_scaled, bool(problem.routing), finish, problem.stores_pairs)
+    kernel = TileKernel(
+        target, tiling, is_x_scaled, bool(problem.routing), finish, problem.stores_pairs, problem.is_pooled
+    )
     shared_bytes = filling_bytes(gpu, tiling.shared_bytes, tiling.resident_blocks)
     launches = [
         *_preparing(problem, gpu, 2 * steps * tiling.step_slabs),
@@ -74,7 +76,7 @@ def _preparing(problem: Problem, gpu: Properties, row_vectors: int) -> list[Kern
         return [preparing]
     if problem.rows > route.FEW_ROWS:
         return [plan_routing(problem, gpu), preparing]
-    routing = route.RouteKernel(target, problem.routing.expert_weights)
+    routing = route.RouteKernel(target, problem.routing.expert_weights, problem.is_pooled)
     return [launch_of(kernel._replace(own_routing=routing), target, grid, threads, route.shared_bytes(experts))]
 
 
@@ -82,7 +84,7 @@ def plan_routing(problem: Problem, gpu: Properties) -> KernelLaunch:
     assert problem.routing
     target, experts = target_for(gpu), problem.layout.shape[0]
     threads = min(round_up(max(problem.rows, experts), LANES), route.MAX_THREADS)
-    kernel = route.RouteKernel(target, problem.routing.expert_weights)
+    kernel = route.RouteKernel(target, problem.routing.expert_weights, problem.is_pooled)
     return launch_of(kernel, target, 1, threads, route.shared_bytes(experts))
 
 

@@ -27,6 +27,7 @@ _ROWS_AT_ONCE = 4
 class RouteKernel(NamedTuple):
     target: Target
     expert_weights: str | None
+    is_pooled: bool = False
 
     def module_text(self) -> str:
         code = Code()
@@ -105,6 +106,8 @@ def _counter(number: Int) -> Int:
 
 def _is_wanted(kernel: RouteKernel, row: Int) -> Predicate:
     exists = row < row.code.number("rows")
+    if kernel.is_pooled:
+        exists &= ~picks.expert_of(row).stored_at(is_pooled=True).is_negative()
     if not kernel.expert_weights:
         return exists
     return exists & ~picks.is_skipped(picks.expert_weight_of(row, kernel.expert_weights))

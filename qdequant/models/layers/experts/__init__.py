@@ -1,0 +1,1 @@
+"""Experts that lie in pinned host memory, and the pool of slots in which the GPU caches them."""

@@ -1,0 +1,127 @@
+"""A model's sparse layers, and where their experts are."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from qdequant.device import Array
+from qdequant.models.checkpoint.weights import Matrix, Resident, Weights
+from qdequant.models.layers.delta_rule import Entries
+from qdequant.models.layers.experts.plan import ExpertPlan, LayerSize
+from qdequant.models.layers.experts.pool import NONE, HostLayer, Pool
+from qdequant.models.layers.experts.streaming import BANKS, Stream
+from qdequant.models.layers.kernels import Kernels
+from qdequant.ops.linear.call import ExpertPool
+from qdequant.ops.linear.product import Turns
+from qdequant.ptx import VECTOR_BYTES
+from qdequant.sizes import round_up
+
+_FEWEST_STREAMED_PICKS = 32
+"""For each expert, on average. With fewer, a step leaves many unpicked, and fetches only what it needs."""
+
+
+class Lookups(NamedTuple):
+    """Of the steps in which all sequences decode. An expert counts once in a step, however many rows pick it."""
+
+    hits: int = 0
+    misses: int = 0
+
+
+class ExpertCache:
+    """Without a `plan` it only notes the layers' sizes, from which one is made for building them again."""
+
+    def __init__(self, kernels: Kernels, plan: ExpertPlan | None = None) -> None:
+        self._kernels, self._memory, self.plan = kernels, kernels.backend.memory, plan
+        self.sizes: list[LayerSize] = []
+        self._layers: list[HostLayer] = []
+        self._offsets: list[tuple[Resident, int]] = []
+        """Each matrix's place in a slot."""
+        self._num_target_layers = 0
+        self._stream: Stream | None = None
+        self._totals: Callable[[], npt.NDArray[Any]] = lambda: np.zeros(1 + len(Lookups._fields))
+
+    @property
+    def next_pool(self) -> ExpertPool | None:
+        """What the products of the layer that is added next must read from."""
+        return self.plan.pool if self.plan and self.plan.caches(self.plan.layers[len(self.sizes)]) else None
+
+    def add(self, weights: Weights, matrices: Sequence[Matrix], experts_per_token: int) -> HostLayer | None:
+        """Gives None for a layer whose experts stay on the GPU."""
+        is_cached, experts = self.next_pool is not None, matrices[0].layout.shape[0]
+        sizes = [round_up(matrix.layout.nbytes // experts, VECTOR_BYTES) for matrix in matrices]
+        self.sizes.append(size := LayerSize(experts, experts_per_token, sum(sizes)))
+        if not is_cached:
+            return None
+        first = self._layers[-1].numbers.stop if self._layers else 0
+        self._layers.append(HostLayer(size, first, weights.interleave_on_host(matrices, sizes)))
+        self._offsets += zip((matrix.data for matrix in matrices), itertools.accumulate(sizes, initial=0), strict=False)
+        return self._layers[-1]
+
+    def end_target(self) -> None:
+        """Any further layers are a drafter's."""
+        self._num_target_layers = len(self._layers)
+
+    def allocate(self) -> None:
+        assert self.plan
+        self._pool = Pool(self._kernels, self.plan.pool, self._layers)
+        for resident, offset in self._offsets:
+            resident.array = self._pool.data[offset:]
+
+    def fill(self) -> None:
+        """Starts with an equal share of each layer, once the experts are on the host."""
+        pool, total = self._pool, len(self._pool.slots)
+        owners, taken = np.full(pool.shape.slots, NONE, np.int32), 0
+        for layer in self._layers:
+            count = min(layer.numbers.stop * pool.shape.slots // total - taken, layer.size.experts)
+            experts = np.arange(count, dtype=np.int32)
+            owners[taken : taken + count] = layer.first_expert + experts
+            self._memory.copy_aside(pool.copies(layer, experts, taken + experts))()
+            taken += count
+        pool.assign(owners)
+
+    def bring(self, layer: HostLayer, ids: Array, entries: Entries) -> tuple[Array, Turns | None]:
+        """Has the picked experts in the pool, and gives the layer's slots. If they may not fit, they come in turns."""
+        if self._stream:
+            return self._stream.slots_for(layer), None
+        pool, experts = self._pool, range(layer.size.experts)
+        if min(ids.size, len(experts)) <= pool.shape.slots:
+            pool.bring(layer, ids, entries, experts, is_counted=True)
+            return pool.slots[layer.numbers], None
+        rounds = itertools.count()
+
+        def turns() -> Iterator[None]:
+            is_first = next(rounds) == 0
+            for first in experts[:: pool.shape.slots]:
+                pool.bring(layer, ids, entries, experts[first : first + pool.shape.slots], is_first)
+                yield
+
+        return pool.slots[layer.numbers], turns
+
+    @contextlib.contextmanager
+    def long_step(self, rows: int) -> Iterator[None]:
+        """Around one pass of the target, outside a graph. It may wait for the stream."""
+        layers = self._layers[: self._num_target_layers]
+        if not layers or not self._suits_stream(layers[0].size, rows):
+            yield
+            return
+        self._stream = Stream(self._memory, self._pool, layers)
+        try:
+            yield
+        finally:
+            stream, self._stream = self._stream, None
+            stream.close()
+
+    def lookups(self, waits: bool) -> Lookups:
+        """Unless it `waits` for the stream, it gives the counts as they were at the last call."""
+        if not self._layers:
+            return Lookups()
+        earlier, self._totals = self._totals, self._memory.download_later(self._pool.totals)
+        return Lookups(*map(int, (self._totals if waits else earlier)()[1:]))
+
+    def _suits_stream(self, size: LayerSize, rows: int) -> bool:
+        has_banks = self._pool.shape.slots >= BANKS * size.experts
+        return has_banks and rows * size.experts_per_token >= _FEWEST_STREAMED_PICKS * size.experts

@@ -1,0 +1,190 @@
+"""Experts on the host. Every result is held to that of the same model whole on the GPU, bit for bit."""
+
+import gguf
+import numpy as np
+import pytest
+
+import qdequant
+from qdequant.device import host_memory
+from qdequant.models.engine import runner
+from qdequant.models.layers.experts import cache, pool
+from qdequant.models.layers.moe import TopExperts
+from tests.kvcache.variants import HOPPER
+from tests.models import converted, samples
+from tests.models.samples import SAMPLES, TOKENS
+from tests.support import ON_GPU, assert_same_bits, pretending, to_host
+
+EXPERTS, PER_TOKEN, LAYERS = 8, 3, 2
+OPTIONS = {"speculate": None, "prefix_cache": False, "max_sequences": 4}
+SAMPLED = {"temperature": 2.0, "seed": 3, "logprobs": 3, "stop": ()}
+
+
+def expert_bytes(path):
+    """Those of one expert in each layer."""
+    tensors = [each for each in gguf.GGUFReader(path).tensors if each.name.endswith("_exps.weight")]
+    layers = sorted({each.name.split(".")[1] for each in tensors})
+    return [sum(int(each.n_bytes // each.shape[-1]) for each in tensors if f"blk.{n}." in each.name) for n in layers]
+
+
+def with_slots(path, slots, **options):
+    return qdequant.Model(path, expert_cache=slots * max(expert_bytes(path)), **OPTIONS | options)
+
+
+def replies(model, prompts, max_tokens):
+    return [(own.tokens, own.top_logprobs) for own in model.complete(prompts, max_tokens=max_tokens, **SAMPLED)]
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """Its layers' experts differ in size, and one gate in type from the matrix beside it."""
+    own, types = SAMPLES["qwen3moe"].tensors(), {"0.ffn_gate": "Q8_0", "0.ffn_up": "Q4_0", "0.ffn_down": "Q5_0"}
+    types |= {"1.ffn_gate": "Q4_1", "1.ffn_up": "Q4_1", "1.ffn_down": "Q4_0"}
+    qtypes = {f"blk.{part}_exps.weight": gguf.GGMLQuantizationType[name] for part, name in types.items()}
+    tensors = {name: (gguf.quants.quantize(own[name], qtype), qtype) for name, qtype in qtypes.items()}
+    path = tmp_path_factory.mktemp("mixed") / "model.gguf"
+    return samples.write("qwen3moe", path, tensors=tensors, metadata={"qwen3moe.expert_used_count": PER_TOKEN})
+
+
+@pytest.fixture(scope="module")
+def resident(mixed):
+    with qdequant.Model(mixed, **OPTIONS) as model:
+        yield model
+
+
+@pytest.mark.parametrize("slots", range(PER_TOKEN, LAYERS * EXPERTS) if ON_GPU else [PER_TOKEN, EXPERTS + 1])
+def test_any_size_of_cache_gives_the_same_bits(slots, mixed, resident):
+    """With the smallest, a batch and a prompt pick more experts than it holds."""
+    prompts, max_tokens = [TOKENS[:5], TOKENS[5:6], TOKENS[9:12]], 60 if ON_GPU else 3
+    with with_slots(mixed, slots) as model:
+        assert replies(model, prompts, max_tokens) == replies(resident, prompts, max_tokens)
+        assert model.stats.expert_misses > 0
+        for length in (1, 2, 17, 80) if ON_GPU else (1,):
+            assert_same_bits(to_host(model.logits(TOKENS[:length])), to_host(resident.logits(TOKENS[:length])))
+    assert resident.stats[-2:] == (0, 0)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma4-sparse", *ON_GPU * ["qwen35moe", "qwen4exp", "deepseek-v3"]])
+def test_every_family_takes_it(name, tmp_path):
+    """Biases and scales go by the expert, and not by its slot."""
+    path = samples.write(name, tmp_path / "model.gguf") if name in SAMPLES else converted.FOLDER / f"{name}.gguf"
+    prompts, max_tokens = [TOKENS[:4], *ON_GPU * [TOKENS]], 30 if ON_GPU else 2
+    expected = replies(qdequant.Model(path, **OPTIONS), prompts, max_tokens)
+    assert replies(with_slots(path, 4), prompts, max_tokens) == expected
+
+
+def test_an_mtp_block_shares_the_cache(tmp_path):
+    path, max_tokens = converted.with_mtp("qwen3next", tmp_path / "model.gguf"), 40 if ON_GPU else 3
+    expected = replies(qdequant.Model(path, **OPTIONS | {"speculate": "mtp"}), [TOKENS[:3]], max_tokens)
+    assert replies(with_slots(path, 5, speculate="mtp"), [TOKENS[:3]], max_tokens) == expected
+
+
+@pytest.mark.skipif(ON_GPU, reason="only the emulator sees an access ahead of the wait")
+def test_dependent_launches_wait_their_turn(mixed):
+    with pretending(**HOPPER):
+        found, expected = (
+            model.logits(TOKENS[:2]) for model in (with_slots(mixed, 4), qdequant.Model(mixed, **OPTIONS))
+        )
+    assert_same_bits(found, expected)
+
+
+@pytest.fixture
+def deep(tmp_path):
+    """Six layers, which repeat the sample's two."""
+    own = SAMPLES["qwen3moe"].tensors()
+    tensors = {
+        name.replace(f"blk.{n % 2}.", f"blk.{n}."): np.roll(values, n, axis=0)
+        for n in range(2, 6)
+        for name, values in own.items()
+        if name.startswith(f"blk.{n % 2}.")
+    }
+    metadata = {"qwen3moe.block_count": 6, "qwen3moe.context_length": 2**15, "qwen3moe.expert_used_count": PER_TOKEN}
+    return samples.write("qwen3moe", tmp_path / "deep.gguf", tensors=tensors, metadata=metadata)
+
+
+@pytest.mark.parametrize("slots", [2 * EXPERTS, *ON_GPU * [3 * EXPERTS, 5 * EXPERTS + 1]])
+def test_a_long_step_streams_the_missing_experts(slots, deep, backend, monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(runner, "MAX_GRAPH_ROWS", 4)
+        monkeypatch.setattr(cache, "_FEWEST_STREAMED_PICKS", 1)
+    tokens, copied = np.resize(TOKENS, 3000 if ON_GPU else 6).tolist(), []
+    model, resident, copy_aside = with_slots(deep, slots), qdequant.Model(deep, **OPTIONS), backend.memory.copy_aside
+    monkeypatch.setattr(backend.memory, "copy_aside", lambda copies: copied.extend(copies) or copy_aside(copies))
+    assert_same_bits(to_host(model.logits(tokens)), to_host(resident.logits(tokens)))
+    assert 6 * EXPERTS - slots <= len(copied) <= 8 * EXPERTS - slots
+    assert replies(model, [TOKENS[:1]], 1) == replies(resident, [TOKENS[:1]], 1)
+
+
+@pytest.mark.parametrize("length", [30, *ON_GPU * [3000]])
+def test_a_prompt_leaves_the_experts_that_decoding_needs(length, deep):
+    """A first token alone picks the same experts each time."""
+    model = with_slots(deep, 6 * PER_TOKEN + (2 if ON_GPU else 1) * EXPERTS)
+
+    def misses_of_a_step():
+        before = model.stats.expert_misses
+        replies(model, [TOKENS[:1]], 1)
+        return model.stats.expert_misses - before
+
+    assert misses_of_a_step() > 0
+    assert misses_of_a_step() == 0
+    model.logits(np.resize(TOKENS, length).tolist())
+    assert misses_of_a_step() == 0
+
+
+def test_hits_and_misses_follow_the_policy(mixed, monkeypatch):
+    """The picks are read from the routers, and replayed on scores that halve."""
+    monkeypatch.setattr(pool, "HALF_LIFE_STEPS", 2)
+    monkeypatch.setattr(runner, "MAX_GRAPH_ROWS", 0)
+    monkeypatch.setattr(runner.Runner, "record_ahead", lambda self: False)
+    picks, route = [], TopExperts.__call__
+
+    def note_picks(self, logits):
+        picks.append(to_host((routing := route(self, logits)).experts)[0])
+        return routing
+
+    monkeypatch.setattr(TopExperts, "__call__", note_picks)
+    model = with_slots(mixed, 10)
+    replies(model, [TOKENS[:1]], 100 if ON_GPU else 14)
+    scores, cached, misses = np.zeros(LAYERS * EXPERTS), [*range(5), *range(EXPERTS, EXPERTS + 5)], 0
+    for number, ids in enumerate(picks):
+        scores *= 1 if number % LAYERS else 2**-0.5
+        scores[wanted := (number % LAYERS * EXPERTS + ids).tolist()] += 1
+        for expert in sorted(set(wanted) - set(cached)):
+            cached[cached.index(min((each for each in cached if each not in wanted), key=scores.__getitem__))] = expert
+            misses += 1
+    assert model.stats.expert_hits + model.stats.expert_misses == len(picks) * PER_TOKEN
+    assert model.stats.expert_misses == pytest.approx(misses, rel=0.05)  # equal scores may go in either order
+
+
+def test_loading_says_where_the_bytes_go(mixed, caplog):
+    with_slots(mixed, 4).close()
+    assert "The GPU caches 25% of those experts" in caplog.text
+    caplog.clear()
+    with_slots(mixed, LAYERS * EXPERTS).close()
+    assert not caplog.text
+
+
+def test_a_cache_too_small_for_one_token_is_refused(mixed):
+    least = PER_TOKEN * max(expert_bytes(mixed))
+    with pytest.raises(ValueError, match=f"expert_cache must be at least {least:,} bytes.* found {least - 1:,}"):
+        qdequant.Model(mixed, expert_cache=least - 1)
+    with pytest.raises(TypeError, match="expert_cache"):
+        qdequant.Model(mixed, expert_cache="4GB")
+
+
+@pytest.mark.parametrize(("file", "text"), [("_MEMINFO", "MemAvailable:    2 kB\n"), ("_CONTAINER_LIMIT", "2048\n")])
+def test_too_little_host_memory_is_named(file, text, mixed, tmp_path, monkeypatch):
+    (tmp_path / "limit").write_text(text)
+    monkeypatch.setattr(host_memory, file, tmp_path / "limit")
+    needed = EXPERTS * sum(expert_bytes(mixed))
+    with pytest.raises(MemoryError, match=f"out of host memory: {needed:,} bytes are needed, and 2,048 are available$"):
+        with_slots(mixed, 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_no_slot_changes_while_it_is_read_in_100_000_steps(deep):
+    model, resident = with_slots(deep, EXPERTS + 2), qdequant.Model(deep, **OPTIONS)
+    for first in range(25):
+        prompts = [[token] for token in TOKENS[first : first + 1 + first % 4]]
+        assert replies(model, prompts, 4000) == replies(resident, prompts, 4000)
+    assert model.stats.expert_misses > model.stats.expert_hits
