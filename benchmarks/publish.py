@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 RESULTS = Path("benchmarks", "results")
 README, BENCHMARKS, ALL_RESULTS = Path("README.md"), Path("docs", "benchmarks.md"), RESULTS / "README.md"
 
-_OTHER_RECORDS = "serve", "endurance", "harness", "file_quality", "prompt_accuracy", "sass"
+_OTHER_RECORDS = "serve", "endurance", "harness", "file_quality", "prompt_accuracy", "sass", "expert_policies"
 
 BEGIN, END = "<!-- Written by `make report`, from here to the next comment. -->", "<!-- End of `make report`. -->"
 

@@ -17,6 +17,13 @@ Results = Mapping[str, Record]
 MakeTable = Callable[[Results], Table]
 
 DEFAULT_CACHE: Row = {"recent": 128, "rotate": True, "center": "default"}
+_POLICIES = {
+    "LRU": "Least recently used",
+    "LFU": "Least often used",
+    "llama.cpp's": "llama.cpp's, as we read its source",
+    "half-life 16": "Ours: counts that halve in 16 steps",
+    "Belady": "The best that knows the future",
+}
 LONG_BATCH: Row = {"batch x length": "16 x 8,192"}
 
 
@@ -76,6 +83,18 @@ def new_process(results: Results) -> Table:
         for row in results["waits"].rows("starts")
     ]
     return Table("A new process", "With llama-8b.", rows)
+
+
+def expert_policies(results: Results) -> Table:
+    cases = {"2 of 32 experts, one sequence": (2, 1), "8 of 32": (8, 1), "8 of 32, eight sequences": (8, 8)}
+    rows: dict[str, Row] = {}
+    for row in results["expert_policies"].rows("hits"):
+        for name, case in cases.items():
+            if (row["picks"], row["rows"]) == case and row["pools"] == 1 and row["policy"] in _POLICIES:
+                own = rows.setdefault(row["policy"], {"Policy": _POLICIES[row["policy"]]})
+                own[name] = f"{row['20%']:.0f}; {row['50%']:.0f}"
+    caption = "Simulated hits in %, with a fifth; half of the experts cached, on the picks of Granite 3.1 1B-A400M."
+    return Table("Evicting experts", caption, [{key: row[key] for key in ("Policy", *cases)} for row in rows.values()])
 
 
 def sampling(results: Results) -> Table:
@@ -374,6 +393,7 @@ def _case_rows(figures: Mapping[str, str]) -> list[Row]:
 TABLES: Iterable[MakeTable] = (
     whole_models,
     families,
+    expert_policies,
     waits_by_model,
     new_process,
     sampling,

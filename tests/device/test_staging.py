@@ -67,7 +67,7 @@ def small_buffers(monkeypatch):
 @pytest.mark.usefixtures("small_buffers")
 @pytest.mark.parametrize("cores", [1, 2, 64])
 def test_a_few_buffers_carry_every_byte(monkeypatch, cores):
-    monkeypatch.setattr(staging, "_usable_cores", lambda: cores)
+    monkeypatch.setattr(staging, "usable_cores", lambda: cores)
     edges = np.cumsum([0, 0, 1, 999, 1000, 1001, 0, 123_456, 7])
     data = random_bytes(edges[-1])
     bus, reported = SlowestBus(data.size), []

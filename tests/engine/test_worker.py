@@ -230,5 +230,5 @@ def test_the_counts_are_up_to_date_when_an_output_is_given(worker, rig):
     worker.submit({request: lambda _: seen.put(worker.stats) for request in requests})
     first, *_, last = (seen.get(timeout=PATIENCE) for _ in range(4 * 3))
     assert (first.running, first.waiting, first.used_pages) == (3, 1, 3 * 2)
-    assert last == (0, 0, 0, 0, rig.state.num_pages - rig.state.kv_cache.free_pages, rig.state.num_pages)
+    assert last[:6] == (0, 0, 0, 0, rig.state.num_pages - rig.state.kv_cache.free_pages, rig.state.num_pages)
     assert last.cached_pages >= 4 * 2

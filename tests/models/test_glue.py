@@ -86,7 +86,7 @@ def test_a_tiled_product_takes_the_norm_on_its_way(layer_of, size, types):
 def test_the_router_picks_the_best_experts_and_of_equals_the_first(layer_of, experts, picks):
     logits = normal(5, experts + 1).round(1)
     top_experts = layer_of("qwen3moe", {"expert_count": experts, "expert_used_count": picks}, TopExperts)
-    ids, weights = map(to_host, top_experts(to_device(logits)[:, :experts]))
+    ids, weights = map(to_host, top_experts(to_device(logits)[:, :experts])[:2])
     np.testing.assert_array_equal(ids, np.argsort(-logits[:, :experts], kind="stable")[:, :picks])
     odds = np.exp(np.take_along_axis(logits, ids, axis=1))
     assert relative_error(weights, odds / odds.sum(axis=1, keepdims=True)) < 1e-5
@@ -106,7 +106,7 @@ def test_the_router_picks_from_the_best_groups(layer_of, experts, picks, gating)
     logits, bias = normal(9, experts), 0.2 * normal(experts) * gating.is_sigmoid
     settings, tensors = {"expert_count": experts, "expert_used_count": picks}, {"exp_probs_b.bias": bias}
     top_experts = layer_of("qwen3moe", settings, lambda loader: TopExperts(loader, gating), tensors)
-    ids, weights = map(to_host, top_experts(to_device(logits)))
+    ids, weights = map(to_host, top_experts(to_device(logits))[:2])
     scores = 1 / (1 + np.exp(-logits)) if gating.is_sigmoid else np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
     merits = (scores + bias).reshape(9, gating.groups, -1)
     of_groups = np.sort(merits)[..., -2 if gating.is_sigmoid else -1 :].sum(axis=-1)

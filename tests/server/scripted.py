@@ -35,10 +35,13 @@ def say(text):
 class ScriptedRunner:
     scheduled = ()
 
-    def __init__(self, backend, decoder, sampler, state, shapes, drafter):
+    def __init__(self, backend, decoder, sampler, state, shapes, drafter, experts):
         self._state, self._path = state, Path(sys.argv[2])
         self._text, self._scripts = Text(GGUFFile(self._path).metadata), {}
         self._step_seconds, self._busy_until = float(os.environ.get("STEP_SECONDS", 0)), 0
+
+    def expert_lookups(self, waits):
+        return 0, 0
 
     def record_ahead(self):
         return False

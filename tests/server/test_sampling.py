@@ -172,12 +172,12 @@ def test_metrics_count_the_experts(tmp_path):
     }
     tensors = {f"{name}.weight": values for name, values in ends.items()}
     path = samples.write("qwen3moe", tmp_path / "model.gguf", metadata=running.VOCABULARY, tensors=tensors)
-    flags = "--capacity", "64", "--max-sequences", "1", "--speculate", "none", "--expert-cache", "100KB"
+    flags = "--capacity", "64", "--max-sequences", "1", "--speculate", "none", "--expert-cache", "200KB"
     with Server(path, *flags, scripted=False) as server:
         server.call("/v1/completions", {"prompt": [40], "max_tokens": 3, "logit_bias": {"41": 100}})
         hits, misses = (server.metric(f"qdequant_expert_{kind}_total") for kind in ("hits", "misses"))
         assert "The GPU caches" in server.log
-    with qdequant.Model(path, expert_cache=100_000, speculate=None) as model:
+    with qdequant.Model(path, expert_cache=200_000, speculate=None) as model:
         model.complete([[40]], max_tokens=3, logit_bias={41: 100})
         assert (hits, misses) == model.stats[-2:]
     assert misses > 0

@@ -17,7 +17,7 @@ from qdequant.sizes import round_up
 from qdequant.structs import Struct, pointer
 
 NONE = -1
-HALF_LIFE_STEPS = 32
+HALF_LIFE_STEPS = 16
 """An expert's score halves in so many steps. docs/benchmarks.md has the traces that chose it."""
 _HALF_LIFE = 2**16
 """The same in units of a priority."""
