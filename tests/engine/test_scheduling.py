@@ -73,6 +73,14 @@ def test_logits_and_decoding_take_turns():
     assert rig.steps == [[2], [100], [1], [100], [1], [50], [1]]
 
 
+def test_longer_steps_are_for_prompts_and_not_for_logits():
+    rig = Rig("full", capacity=10_000, max_rows=8192)
+    rig.add([logits_request(random_tokens(4100, 0), Call())])
+    rig.run()
+    rig.complete([random_tokens(4100, 1)])
+    assert rig.steps == [[4096], [4], [4100]]
+
+
 def test_a_waiting_prompt_takes_a_slot_in_the_step_after_its_last_use():
     rig, call = Rig("full", slots=2), Call()
     rig.add([sampling_request([1] * rows, most, call) for rows, most in ((9, 2), (2, 4), (3, 4))])

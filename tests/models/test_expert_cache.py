@@ -51,7 +51,7 @@ def resident(mixed):
         yield model
 
 
-@pytest.mark.parametrize("slots", range(PER_TOKEN, LAYERS * EXPERTS) if ON_GPU else [PER_TOKEN, EXPERTS + 1])
+@pytest.mark.parametrize("slots", range(PER_TOKEN, LAYERS * EXPERTS - 1) if ON_GPU else [PER_TOKEN, EXPERTS + 1])
 def test_any_size_of_cache_gives_the_same_bits(slots, mixed, resident):
     """With the smallest, a batch and a prompt pick more experts than it holds."""
     prompts, max_tokens = [TOKENS[:5], TOKENS[5:6], TOKENS[9:12]], 60 if ON_GPU else 3

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container
 from qdequant.models.engine.draft_lengths import DraftLengths, note_outcome
 from qdequant.models.engine.prefixes import Prefixes, Source
 from qdequant.models.engine.request import Call, EngineRequest, ScheduledRequest, Status
-from qdequant.models.engine.shapes import Int8Steps
+from qdequant.models.engine.shapes import MAX_STEP_ROWS, Int8Steps
 from qdequant.models.engine.state import PAGE_SIZE, StateStore, pages_for
 from qdequant.models.engine.waiting import WaitingQueue
 from qdequant.sizes import ceil_div, round_up
@@ -194,10 +194,11 @@ class Scheduler:
             for request in filter(must_wait, ready):
                 ready[request] = min(ready[request], request.next_output_row - request.num_computed_tokens)
             ready = {request: most for request, most in ready.items() if most}
-        # `logits` gets steps of its own, so that its result does not depend on the others. They get every second one.
+        # `logits` gets steps of its own and of the usual length, so that its result depends neither on the others
+        # nor on where the experts are. The others get every second step.
         if for_logits := [request for request in ready if request.logits is not None]:
             if len(for_logits) == len(ready) or not self._was_logits_turn:
-                return {for_logits[0]: min(ready[for_logits[0]], self._max_rows)}
+                return {for_logits[0]: min(ready[for_logits[0]], self._max_rows, MAX_STEP_ROWS)}
             ready = {request: most for request, most in ready.items() if request.logits is None}
         if not (prefills := {request: most for request, most in ready.items() if most > 1}):
             return ready
