@@ -8,7 +8,7 @@ from pathlib import Path
 from qdequant.device.host_bytes import Bytes, check_all_intact, copy_unchecked
 from qdequant.device.staging import BUFFER_BYTES, usable_cores
 
-_MEMINFO, _CONTAINER_LIMIT = Path("/proc/meminfo"), Path("/sys/fs/cgroup/memory.max")
+_MEMINFO, _CONTAINER = Path("/proc/meminfo"), Path("/sys/fs/cgroup")
 
 
 class HostMemoryError(MemoryError):
@@ -20,8 +20,9 @@ def check_host_room(nbytes: int) -> None:
     limits = []
     if _MEMINFO.exists() and (match := re.search(r"MemAvailable: +(\d+) kB", _MEMINFO.read_text())):
         limits.append(int(match[1]) * 1024)
-    if _CONTAINER_LIMIT.exists() and (text := _CONTAINER_LIMIT.read_text().strip()).isdecimal():
-        limits.append(int(text))
+    if (limit := _CONTAINER / "memory.max").exists() and (text := limit.read_text().strip()).isdecimal():
+        held = re.findall(r"^(?:anon|shmem) (\d+)$", (_CONTAINER / "memory.stat").read_text(), re.MULTILINE)
+        limits.append(max(int(text) - sum(map(int, held)), 0))  # what files take can be reclaimed
     if limits and nbytes > min(limits):
         raise HostMemoryError(f"out of host memory: {nbytes:,} bytes are needed, and {min(limits):,} are available")
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from qdequant.byte_counts import gigabytes
 from qdequant.device import Backend
-from qdequant.device.host_memory import HostMemoryError
+from qdequant.device.host_memory import HostMemoryError, check_host_room
 from qdequant.errors import FormatError
 from qdequant.files.model import StoredModel
 from qdequant.kvcache.model_cache import MAX_DRAFTS
@@ -23,14 +23,14 @@ from qdequant.models.engine.history import History
 from qdequant.models.engine.runner import Runner
 from qdequant.models.engine.sampler import Sampler
 from qdequant.models.engine.scheduler import Scheduler
-from qdequant.models.engine.shapes import MAX_STEP_ROWS, Int8Steps, Shapes
+from qdequant.models.engine.shapes import Int8Steps, Shapes
 from qdequant.models.engine.state import PAGE_SIZE, StateStore
 from qdequant.models.layers.context import LayerLoader, StateShapes
 from qdequant.models.layers.decoder import Decoder
 from qdequant.models.layers.experts.cache import ExpertCache
 from qdequant.models.layers.experts.plan import ExpertPlan
 from qdequant.models.layers.precision import PromptPrecision
-from qdequant.models.placement import Demand, place
+from qdequant.models.placement import Demand, Placement, place
 from qdequant.models.precompile import precompiling
 from qdequant.models.sizing import FEW_SLOTS, Limits, Sizes, costs_of, step_bytes
 from qdequant.models.speculation import DrafterPlan, Speculation, plan_drafter
@@ -88,7 +88,7 @@ def load_engine(setup: Setup, speculation: Speculation) -> Loaded:
         attempts.append(Speculation("auto", skips_mtp=True))
     for attempt in attempts:
         try:
-            loaded, lacking = _load(setup, attempt), "its MTP block"
+            loaded, lacking = _load(setup, attempt, is_optional=True), "its MTP block"
             break
         except (MemoryError, FormatError, NotImplementedError) as error:
             causes.append(str(error))  # and not the error, whose frames hold the attempt's memory
@@ -119,12 +119,22 @@ def _demand(setup: Setup, built: _Built) -> Demand:
     return Demand(costs, tables, built.experts.sizes, step, config.default_capacity, config.context_length)
 
 
-def _load(setup: Setup, speculation: Speculation) -> Loaded:
-    backend, config, stored, limits, _, stream, progress, _, expert_cache = setup
+def _place(setup: Setup, demand: Demand) -> Placement:
+    return place(demand, setup.limits, setup.expert_cache, setup.backend.memory.free_bytes())
+
+
+def _fits_without_speculation(setup: Setup) -> bool:
+    return setup.expert_cache is None and not _place(setup, _demand(setup, _build(setup, Speculation()))).experts
+
+
+def _load(setup: Setup, speculation: Speculation, is_optional: bool = False) -> Loaded:
+    """Speculation that `is_optional` is not worth moving the experts to the host."""
+    backend, config, stored, limits, _, stream, progress, *_ = setup
     built = _build(setup, speculation)
     try:
-        demand = _demand(setup, built)
-        sizes, host_tables, expert_plan, step_rows = place(demand, limits, expert_cache, backend.memory.free_bytes())
+        sizes, host_tables, expert_plan, step_rows = _place(setup, demand := _demand(setup, built))
+        if expert_plan and is_optional and _fits_without_speculation(setup):
+            raise MemoryError("the experts would have to stay on the host")
         state = StateStore(backend, built.loader.states, *sizes, **built.bits)
     except MemoryError as error:
         asked = f"capacity={limits.capacity} and max_sequences={limits.max_sequences or FEW_SLOTS}"
@@ -134,13 +144,14 @@ def _load(setup: Setup, speculation: Speculation) -> Loaded:
     for weights in built.all_weights:
         weights.keep_on_host(host_tables)
     decoder, loader, experts, plan, _, mixed_scores = built
+    check_host_room(sum(weights.host_bytes for weights in built.all_weights))
 
     int8, step, longest = _int8_steps(loader), demand.step_bytes(step_rows), min(config.context_length, sizes.capacity)
-    # With experts on the host, a step takes hardly longer for more rows.
-    mixed_rows = MAX_STEP_ROWS if expert_plan else _mixed_step_rows(loader.kernels.weights_per_token)
+    mixed_rows = _mixed_step_rows(loader.kernels.weights_per_token)
     most_rows = max(step_rows, round_up(state.num_slots, mixed_rows))
     most_rows = min(most_rows, longest * state.num_slots, state.num_pages * PAGE_SIZE)
     shapes = Shapes(state.num_slots, most_rows, config.num_experts > 0, state.max_drafts, int8)
+    summary = expert_plan and _where_the_bytes_go(built, expert_plan, state, step)
     try:
         history_size = plan.history_size(longest, state.num_slots)
         history = History(loader.kernels, decoder.vocab_size, state.num_slots, history_size)
@@ -148,7 +159,6 @@ def _load(setup: Setup, speculation: Speculation) -> Loaded:
         drafter, decoders = plan.drafter(loader.kernels, history), [decoder, *filter(None, [plan.layers])]
         if expert_plan:
             experts.allocate()
-            _log.warning("qdequant: %s", _where_the_bytes_go(built, expert_plan, state, step))
         with precompiling(loader.kernels, decoders, state, shapes, progress):
             for weights in built.all_weights:
                 weights.upload(backend, progress)
@@ -164,14 +174,15 @@ def _load(setup: Setup, speculation: Speculation) -> Loaded:
     except MemoryError as error:
         cache = f"{state.nbytes:,} bytes, which a smaller capacity or max_sequences would lessen"
         raise MemoryError(f"{error}. The cache took {cache}") from None
+    if summary:
+        _log.warning("qdequant: %s", summary)
     new_scheduler = functools.partial(
         Scheduler,
         max_rows=step_rows,
-        max_rows_beside_decodes=mixed_rows,
+        max_rows_beside_decodes=None if expert_plan else mixed_rows,  # each step would cross the bus again
         max_scores_beside_decodes=mixed_scores,
         draft_lengths=plan.lengths,
         int8=int8,
-        spreads_prefills=not expert_plan,
     )
     return Loaded(Engine(state, runner, new_scheduler), decoder.vocab_size, sizes)
 

@@ -14,8 +14,9 @@ _ROOMY_SHARE = 0.5
 _LEAST_AUTO_CAPACITY = 8192
 _LONG_STEP_ROWS = (4 * MAX_STEP_ROWS, 2 * MAX_STEP_ROWS)
 """Each step of a prompt takes the missing experts across the bus, so its steps are as long as memory allows."""
-_CACHE_SHARE, _LONG_STEP_SHARE = 1 / 4, 1 / 4
-"""The most that an "auto" capacity, and a longer step, take of what the experts could have."""
+_CACHE_SHARE, _SLOT_SHARE, _LONG_STEP_SHARE = 1 / 4, 1 / 8, 1 / 4
+"""The most that an "auto" capacity, the sequences' states and a longer step take of what the experts could have."""
+_MOST_SLOTS = 32
 
 
 class Demand(NamedTuple):
@@ -51,7 +52,8 @@ def place(demand: Demand, limits: Limits, expert_cache: int | None, free_bytes: 
     weights = costs.weights - total_experts + on_gpu
     working = demand.step_bytes(MAX_STEP_ROWS) + KERNEL_BYTES
     least_capacity = min(demand.default_capacity, _LEAST_AUTO_CAPACITY)
-    needed = working + for_capacity(_without_auto(limits, least_capacity), costs, free_bytes=0).nbytes(costs)
+    least_sizes = for_capacity(_without_auto(limits, least_capacity, num_slots=1), costs, free_bytes=0)
+    needed = working + least_sizes.nbytes(costs)
 
     tables = set(demand.tables) - {EMBEDDING} if weights > free_bytes * _ROOMY_SHARE else set()
     if weights - sum(demand.tables[name] for name in tables) + needed > free_bytes:
@@ -60,16 +62,20 @@ def place(demand: Demand, limits: Limits, expert_cache: int | None, free_bytes: 
 
     if demand.experts and expert_cache is None and weights + needed > free_bytes:
         return _give_experts_the_rest(demand, limits, frozenset(tables), weights - total_experts, free_bytes)
-    plan = plan_cache(demand.experts, on_gpu) if demand.experts else None
-    if plan and weights + needed - working > free_bytes:
+    costs, plan = costs._replace(weights=weights), plan_cache(demand.experts, on_gpu)
+    if not plan:
+        step = demand.step_bytes(MAX_STEP_ROWS)
+        return Placement(choose_sizes(limits, costs, free_bytes, step, demand.context_length), frozenset(tables))
+    if (spare := free_bytes - weights - needed) < 0:
         raise MemoryError(
-            f"expert_cache={expert_cache:,} leaves too little of the GPU's {free_bytes:,} free bytes for "
-            f"{weights - on_gpu:,} of other weights and {needed - working:,} of cache"
+            f"expert_cache can be at most {max(on_gpu + spare, 0):,} bytes, found {expert_cache:,}: of the GPU's "
+            f"{free_bytes:,} free bytes, {weights - on_gpu:,} are for the other weights, {needed - working:,} for the "
+            f"cache, and {working:,} to work in"
         )
-    rows = _step_rows(demand, limits, (free_bytes - weights - needed) // 2) if plan else MAX_STEP_ROWS
-    costs = costs._replace(weights=weights)
-    sizes = choose_sizes(limits, costs, free_bytes, demand.step_bytes(rows), demand.context_length)
-    return Placement(sizes, frozenset(tables), plan, rows)
+    step = demand.step_bytes(rows := _step_rows(demand, limits, spare // 2))
+    sizes = choose_sizes(limits, costs, free_bytes, step, demand.context_length)
+    fits = weights + sizes.nbytes(costs) + step + KERNEL_BYTES <= free_bytes
+    return Placement(sizes if fits else least_sizes, frozenset(tables), plan, rows)
 
 
 def _give_experts_the_rest(
@@ -78,7 +84,9 @@ def _give_experts_the_rest(
     costs, step = demand.costs._replace(weights=0), demand.step_bytes(MAX_STEP_ROWS)
     room = free_bytes - shared_bytes - step - KERNEL_BYTES
     affordable = int(room * _CACHE_SHARE) // max(costs.page, 1) * PAGE_SIZE
-    limits = _without_auto(limits, min(max(affordable, _LEAST_AUTO_CAPACITY), demand.default_capacity))
+    capacity = min(max(affordable, _LEAST_AUTO_CAPACITY), demand.default_capacity)
+    num_slots = min(max(int(room * _SLOT_SHARE) // (costs.slot + costs.page), 1), _MOST_SLOTS)
+    limits = _without_auto(limits._replace(max_sequences=limits.max_sequences or "auto"), capacity, num_slots)
     least_cache = for_capacity(limits, costs, free_bytes=0).nbytes(costs)
     sizes = for_capacity(limits, costs, least_cache + int((room - least_cache) * _CACHE_SHARE))
     spare, least = room - sizes.nbytes(costs), least_bytes(demand.experts)
@@ -94,10 +102,10 @@ def _give_experts_the_rest(
     return Placement(sizes, tables, plan_cache(demand.experts, budget), rows)
 
 
-def _without_auto(limits: Limits, capacity: int) -> Limits:
+def _without_auto(limits: Limits, capacity: int, num_slots: int) -> Limits:
     return limits._replace(
         capacity=capacity if limits.capacity == "auto" else limits.capacity,
-        max_sequences=None if limits.max_sequences == "auto" else limits.max_sequences,
+        max_sequences=num_slots if limits.max_sequences == "auto" else limits.max_sequences,
     )
 
 

@@ -73,6 +73,12 @@ def test_logits_and_decoding_take_turns():
     assert rig.steps == [[2], [100], [1], [100], [1], [50], [1]]
 
 
+def test_without_a_limit_a_step_beside_decoding_rows_is_as_long_as_any():
+    rig = Rig("full", max_rows=200, max_rows_beside_decodes=None, max_scores_beside_decodes=1)
+    rig.complete([random_tokens(5, 0), random_tokens(400, 1)], 5)
+    assert rig.steps[:3] == [[5, 195], [1, 199], [1, 6]]
+
+
 def test_longer_steps_are_for_prompts_and_not_for_logits():
     rig = Rig("full", capacity=10_000, max_rows=8192)
     rig.add([logits_request(random_tokens(4100, 0), Call())])

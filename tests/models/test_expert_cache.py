@@ -1,13 +1,21 @@
 """Experts on the host. Every result is held to that of the same model whole on the GPU, bit for bit."""
 
+import functools
+from unittest import mock
+
 import gguf
 import numpy as np
 import pytest
 
 import qdequant
 from qdequant.device import host_memory
+from qdequant.files.gguf_file import model_of
+from qdequant.models import loader
+from qdequant.models.building import build_decoder, read_config
 from qdequant.models.engine import runner
-from qdequant.models.layers.experts import cache, pool
+from qdequant.models.layers.delta_rule import Entries
+from qdequant.models.layers.experts import cache, pool, streaming
+from qdequant.models.layers.experts.plan import plan_cache
 from qdequant.models.layers.moe import TopExperts
 from tests.kvcache.variants import HOPPER
 from tests.models import converted, samples
@@ -101,12 +109,18 @@ def deep(tmp_path):
     return samples.write("qwen3moe", tmp_path / "deep.gguf", tensors=tensors, metadata=metadata)
 
 
-@pytest.mark.parametrize("slots", [2 * EXPERTS, *ON_GPU * [3 * EXPERTS, 5 * EXPERTS + 1]])
-def test_a_long_step_streams_the_missing_experts(slots, deep, backend, monkeypatch):
+@pytest.fixture
+def long_prompt(monkeypatch):
+    """One whose step streams."""
     if not ON_GPU:
         monkeypatch.setattr(runner, "MAX_GRAPH_ROWS", 4)
         monkeypatch.setattr(cache, "_FEWEST_STREAMED_PICKS", 1)
-    tokens, copied = np.resize(TOKENS, 3000 if ON_GPU else 6).tolist(), []
+    return np.resize(TOKENS, 3000 if ON_GPU else 6).tolist()
+
+
+@pytest.mark.parametrize("slots", [2 * EXPERTS, *ON_GPU * [3 * EXPERTS, 5 * EXPERTS + 1]])
+def test_a_long_step_streams_the_missing_experts(slots, deep, long_prompt, backend, monkeypatch):
+    tokens, copied = long_prompt, []
     model, resident, copy_aside = with_slots(deep, slots), qdequant.Model(deep, **OPTIONS), backend.memory.copy_aside
     monkeypatch.setattr(backend.memory, "copy_aside", lambda copies: copied.extend(copies) or copy_aside(copies))
     assert_same_bits(to_host(model.logits(tokens)), to_host(resident.logits(tokens)))
@@ -114,20 +128,42 @@ def test_a_long_step_streams_the_missing_experts(slots, deep, backend, monkeypat
     assert replies(model, [TOKENS[:1]], 1) == replies(resident, [TOKENS[:1]], 1)
 
 
-@pytest.mark.parametrize("length", [30, *ON_GPU * [3000]])
-def test_a_prompt_leaves_the_experts_that_decoding_needs(length, deep):
-    """A first token alone picks the same experts each time."""
-    model = with_slots(deep, 6 * PER_TOKEN + (2 if ON_GPU else 1) * EXPERTS)
+@pytest.mark.parametrize("is_long", [False, True])
+def test_a_prompt_leaves_the_experts_that_decoding_needs(is_long, deep, request):
+    """A first token alone picks the same experts each time. A long prompt's banks must borrow some of their slots."""
+    model = with_slots(deep, 6 * PER_TOKEN + EXPERTS)
 
-    def misses_of_a_step():
+    def a_step():
         before = model.stats.expert_misses
-        replies(model, [TOKENS[:1]], 1)
-        return model.stats.expert_misses - before
+        return replies(model, [TOKENS[:1]], 1), model.stats.expert_misses - before
 
-    assert misses_of_a_step() > 0
-    assert misses_of_a_step() == 0
-    model.logits(np.resize(TOKENS, length).tolist())
-    assert misses_of_a_step() == 0
+    reply, misses = a_step()
+    assert misses > 0
+    before = model.stats[-2:]
+    model.logits(request.getfixturevalue("long_prompt") if is_long else TOKENS[:12])
+    assert model.stats[-2:] == before
+    assert a_step() == (reply, 0)
+
+
+def test_banks_take_the_coldest_slots_and_outlast_an_error(deep, backend):
+    model = with_slots(deep, 4 * EXPERTS)
+    experts, memory = model._worker._engine._runner._experts, backend.memory
+    own, layer = experts._pool, experts._pool.layers[0]
+    entries = Entries(memory.upload(np.int32([[0, 1, 0, 0, 0, 0]])), num_decodes=1)
+    own.bring(layer, memory.upload(np.int32([[5, 6, 7]])), entries, range(EXPERTS), is_counted=True)
+    stream = streaming.Stream(memory, own, own.layers)
+    assert {5, 6, 7} <= set(own.occupancy().owners.tolist())
+    stream.slots_for(layer)
+    waits = stream._arrivals = {number: mock.Mock(wraps=wait) for number, wait in stream._arrivals.items()}
+    stream.close()
+    assert [wait.call_count for wait in waits.values()] == [1]
+
+
+def test_steps_are_long(deep, monkeypatch):
+    monkeypatch.setattr(loader, "Scheduler", scheduler := mock.Mock(wraps=loader.Scheduler))
+    with_slots(deep, 4).close()
+    sizes = scheduler.call_args.kwargs
+    assert (sizes["max_rows"], sizes["max_rows_beside_decodes"]) == (16384, None)
 
 
 def test_hits_and_misses_follow_the_policy(mixed, monkeypatch):
@@ -155,6 +191,14 @@ def test_hits_and_misses_follow_the_policy(mixed, monkeypatch):
     assert model.stats.expert_misses == pytest.approx(misses, rel=0.05)  # equal scores may go in either order
 
 
+def test_cached_experts_keep_float16(mixed, backend):
+    built = functools.partial(build_decoder, backend, *read_config(model_of(mixed)), 0, "int8")
+    _, whole = built()
+    _, cached = built(plan_cache(whole.experts.sizes, 4 * max(expert_bytes(mixed))))
+    allowed = ({spec.allows_int8 for spec in own.kernels.products if spec.experts_per_token} for own in (whole, cached))
+    assert list(allowed) == [{True}, {False}]
+
+
 def test_loading_says_where_the_bytes_go(mixed, caplog):
     with_slots(mixed, 4).close()
     assert "The GPU caches 25% of those experts" in caplog.text
@@ -171,13 +215,22 @@ def test_a_cache_too_small_for_one_token_is_refused(mixed):
         qdequant.Model(mixed, expert_cache="4GB")
 
 
-@pytest.mark.parametrize(("file", "text"), [("_MEMINFO", "MemAvailable:    2 kB\n"), ("_CONTAINER_LIMIT", "2048\n")])
-def test_too_little_host_memory_is_named(file, text, mixed, tmp_path, monkeypatch):
-    (tmp_path / "limit").write_text(text)
-    monkeypatch.setattr(host_memory, file, tmp_path / "limit")
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"meminfo": "MemAvailable:    2 kB\n"},
+        {"memory.max": "9002048\n", "memory.stat": "anon 5000000\nfile 777\nshmem 4000000\nanon_thp 5\n"},
+    ],
+)
+def test_too_little_host_memory_is_named(files, mixed, tmp_path, monkeypatch, caplog):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(host_memory, "_MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr(host_memory, "_CONTAINER", tmp_path)
     needed = EXPERTS * sum(expert_bytes(mixed))
     with pytest.raises(MemoryError, match=f"out of host memory: {needed:,} bytes are needed, and 2,048 are available$"):
-        with_slots(mixed, 4)
+        with_slots(mixed, 4, speculate="auto")
+    assert not caplog.text
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """What goes where, for a model of qwen3-30b-a3b's sizes on GPUs of many sizes."""
 
+import contextlib
 import functools
 import math
 
@@ -12,7 +13,7 @@ from qdequant.models.layers.context import StateShapes
 from qdequant.models.layers.experts.plan import LayerSize, plan_cache
 from qdequant.models.placement import Demand, place
 from qdequant.models.sizing import KERNEL_BYTES, Costs, Limits, step_bytes
-from tests.models import samples
+from tests.models import converted, samples
 from tests.support import assert_same_bits, to_host
 
 GB = 10**9
@@ -52,12 +53,33 @@ def test_a_given_cache_is_kept_and_the_pages_get_the_rest():
     ("expert_cache", "free", "message"),
     [
         (None, 3 * GB, "even with the experts on the host, 3,9.* 3,000,000,000 are free: 825,000,000 for the other"),
-        (10 * GB, 12 * GB, "expert_cache=10,000,000,000 leaves too little of the GPU's 12,000,000,000"),
+        (10 * GB, 12 * GB, "expert_cache can be at most 8,0.* found 10,000,000,000: of the GPU's 12,000,000,000"),
     ],
 )
 def test_too_little_gpu_memory_is_told_with_the_sizes(expert_cache, free, message):
     with pytest.raises(MemoryError, match=message):
         place(DEMAND, DEFAULT, expert_cache, free)
+
+
+RECURRENT = DEMAND._replace(costs=COSTS._replace(page=128 * 10_880, slot=66_000_000))
+
+
+@pytest.mark.parametrize("demand", [DEMAND, RECURRENT])
+@pytest.mark.parametrize("limits", [DEFAULT, SERVER])
+def test_a_given_cache_is_refused_or_leaves_room_for_a_step(limits, demand):
+    placed = []
+    for expert_cache in range(3 * GB, 7 * GB, GB // 10):
+        with contextlib.suppress(MemoryError):
+            placed.append(place(demand, limits, expert_cache, 8 * GB))
+    assert 5 < len(placed) < 35
+    for sizes, tables, plan, rows in placed:
+        weights = GB - EMBEDDING_BYTES * len(tables) + EXPERT_BYTES - plan.host_bytes + plan.pool.nbytes
+        assert weights + sizes.nbytes(demand.costs) + STEP(rows) + KERNEL_BYTES <= 8 * GB
+
+
+def test_a_server_takes_fewer_sequences_before_it_moves_the_experts_or_gives_up():
+    assert place(RECURRENT, SERVER, None, COSTS.weights + 1_600_000_000).experts is None
+    assert place(RECURRENT, SERVER, None, 3 * GB).sizes.num_slots < 4
 
 
 def test_one_layer_of_large_experts_stays_on_the_gpu_and_keeps_the_slots_small():
@@ -78,6 +100,21 @@ def test_with_no_flag_a_model_that_does_not_fit_runs(backend, tmp_path, monkeypa
     monkeypatch.setattr("qdequant.models.loader.place", with_too_little)
     assert_same_bits(to_host(qdequant.Model(path).logits(tokens)), expected)
     assert "GB of experts and 0.00 GB of tables" in caplog.text
+
+
+def test_a_block_that_nobody_asked_for_does_not_move_the_experts(tmp_path, monkeypatch, caplog):
+    path, sizes = converted.with_mtp("qwen3next", tmp_path / "model.gguf"), []
+
+    def with_room_for_all_but_the_block(demand, limits, expert_cache, free_bytes):
+        sizes.append(len(demand.experts))
+        return place(demand, limits, demand.expert_bytes // 2 if len(demand.experts) == 3 else None, free_bytes)
+
+    monkeypatch.setattr("qdequant.models.loader.place", with_room_for_all_but_the_block)
+    with pytest.warns(UserWarning, match="without its MTP block.* experts would have to stay on the host"):
+        qdequant.Model(path).close()
+    assert (sizes[-1], caplog.text) == (2, "")
+    qdequant.Model(path, speculate="mtp").close()
+    assert "The GPU caches" in caplog.text
 
 
 @pytest.mark.parametrize(

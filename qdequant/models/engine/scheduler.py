@@ -28,19 +28,19 @@ class Scheduler:
         self,
         state: StateStore,
         max_rows: int,
-        max_rows_beside_decodes: int,
+        max_rows_beside_decodes: int | None,
         max_scores_beside_decodes: int,
         draft_lengths: DraftLengths | None = None,
         int8: Int8Steps | None = None,
-        spreads_prefills: bool = True,
     ) -> None:
         """A step with decoding rows is kept shorter, so that a long prompt does not hold up their tokens.
 
-        Its scores are those of one attention head: its prefill rows times the positions that they see.
+        Its scores are those of one attention head: its prefill rows times the positions that they see. With None for
+        its rows, it is as long as any.
         """
         self._state, self._max_rows, self._max_rows_beside_decodes = state, max_rows, max_rows_beside_decodes
         self._max_scores_beside_decodes, self._draft_lengths = max_scores_beside_decodes, draft_lengths
-        self._int8, self._spreads_prefills, self.waiting = int8, spreads_prefills, WaitingQueue()
+        self._int8, self.waiting = int8, WaitingQueue()
         self.prefixes = Prefixes(state, keeps_scores_exact=int8 is not None and not int8.include_scores)
         self.running: list[EngineRequest] = []
         """The oldest first."""
@@ -229,10 +229,12 @@ class Scheduler:
         A decoding step reads all the weights anyway, so its first prefill rows are the cheapest. While requests wait,
         throughput counts for more than any one first token, so prefills are spread over more steps.
         """
+        if self._max_rows_beside_decodes is None:
+            return max(self._max_rows, num_decodes + 1)
         start = max(request.num_computed_tokens for request in prefills)
         attended = math.isqrt(start**2 + 2 * self._max_scores_beside_decodes) - start  # rows that make so many scores
         rows = attended - _CHEAP_ROWS  # since they are rounded up below
-        if self._spreads_prefills and self.waiting.first():
+        if self.waiting.first():
             rows = min(rows, sum(prefills.values()) // _SPREAD_STEPS)
         rows = round_up(num_decodes + max(rows, _CHEAP_ROWS // 2), _CHEAP_ROWS)
         return min(rows, round_up(num_decodes + 1, self._max_rows_beside_decodes))

@@ -70,11 +70,20 @@ class HostLayer(NamedTuple):
         return slice(self.first_expert, self.first_expert + self.size.experts)
 
 
+class Occupancy(NamedTuple):
+    owners: Integers
+    """Each slot's expert."""
+    coldest: Integers
+    """The slots, in the order of their eviction."""
+    is_in_use: npt.NDArray[np.bool_]
+    """For each slot, whether its expert's score is at least a half."""
+
+
 class Pool:
     """All its work is ordered on one stream, so no slot changes while a product reads it."""
 
     def __init__(self, kernels: Kernels, shape: ExpertPool, layers: Sequence[HostLayer]) -> None:
-        self.shape, self._memory = shape, kernels.backend.memory
+        self.shape, self.layers, self._memory = shape, layers, kernels.backend.memory
         self._multiprocessors = kernels.backend.driver.properties().multiprocessors
         experts, most_in_layer = layers[-1].numbers.stop, max(layer.size.experts for layer in layers)
         self.data = self._memory.allocate((shape.nbytes,), np.uint8)
@@ -126,11 +135,11 @@ class Pool:
             slot_vectors=self.shape.slot_bytes // VECTOR_BYTES,
         )
 
-    def coldest_first(self) -> tuple[Integers, Integers]:
-        """Each slot's expert, and the slots in the order of their eviction. It waits for the stream."""
-        owners, priorities = map(self._memory.download, (self._owners, self._priorities))
-        order = np.argsort(np.where(owners == NONE, 2 * _NEVER_USED, priorities[owners]), kind="stable")
-        return owners, order.astype(np.int32)
+    def occupancy(self) -> Occupancy:
+        """It waits for the stream."""
+        owners, priorities, (clock, *_) = map(self._memory.download, (self._owners, self._priorities, self.totals))
+        by_slot = np.where(owners == NONE, 2 * _NEVER_USED, priorities[owners])
+        return Occupancy(owners, np.argsort(by_slot, kind="stable").astype(np.int32), by_slot >= clock - _HALF_LIFE)
 
     def assign(self, owners: Integers) -> None:
         """Says which expert each slot holds from now on."""

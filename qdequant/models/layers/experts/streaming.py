@@ -1,6 +1,7 @@
 """A long step picks nearly every expert, so the copy engine brings each layer's missing ones ahead of its products.
 
-They go to two banks, which are borrowed from the pool's coldest slots. All other slots keep what decoding needs.
+They go to two banks, which are borrowed from the pool's coldest slots. Any expert there that decoding has lately
+picked is brought back afterwards.
 
     bus   │ layer 0 to bank 0 │ layer 1 to bank 1 │ layer 2 to bank 0 │
     GPU                       │ layer 0 │         │ layer 1 │         │ layer 2 │
@@ -22,8 +23,9 @@ class Stream:
 
     def __init__(self, memory: DeviceMemory, pool: Pool, layers: Sequence[HostLayer]) -> None:
         self._memory, self._pool, self._layers = memory, pool, layers
-        owners, coldest = pool.coldest_first()
-        banks = self._borrow_banks(owners, coldest)
+        self._before = pool.occupancy()
+        self._owners = owners = self._before.owners.copy()
+        banks = self._borrow_banks(owners, self._before.coldest)
         pool.assign(owners)
         slots, self._missing = slots_of(owners, len(pool.slots)), list[tuple[Integers, Integers]]()
         for number, layer in enumerate(layers):
@@ -45,9 +47,15 @@ class Stream:
         return self._slots[layer.numbers]
 
     def close(self) -> None:
-        """After an error, copies may still be on their way to slots that the next step would fill."""
-        for wait in self._arrivals.values():
+        for wait in self._arrivals.values():  # after an error, copies may still be on their way
             wait()
+        owners, copies = self._before.owners, []
+        is_wanted = self._before.is_in_use & (self._owners == NONE)
+        for layer in self._pool.layers:
+            slots = np.flatnonzero(is_wanted & (owners >= layer.numbers.start) & (owners < layer.numbers.stop))
+            copies += self._pool.copies(layer, owners[slots] - layer.first_expert, slots.astype(np.int32))
+        self._memory.copy_aside(copies)()
+        self._pool.assign(np.where(is_wanted, owners, self._owners))
 
     def _borrow_banks(self, owners: Integers, coldest: Integers) -> Integers:
         """Empties the fewest slots that will do. Each of those may add to what a layer is missing."""
