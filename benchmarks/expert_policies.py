@@ -57,11 +57,11 @@ def two_half_lives(counts: Counts, short: float, long: float) -> Worths:
 
 
 def by_turn(counts: Counts, half_life: float) -> Worths:
-    """The score over the wait for it: a layer that has just run holds its slots for a whole step before any hit."""
+    """The score, halved for a step's wait: a layer that has just run holds its slots that long before any hit."""
     layers = counts.shape[1]
-    waits = [1 + (np.arange(layers)[:, None] - layer - 1) % layers / layers for layer in range(layers)]
+    waits = [(np.arange(layers)[:, None] - layer - 1) % layers / layers for layer in range(layers)]
     for scores, wait in zip(decayed(counts, half_life), itertools.cycle(waits)):
-        yield scores / wait
+        yield scores * 0.5**wait
 
 
 def class_lru(counts: Counts) -> Worths:
@@ -93,7 +93,7 @@ POLICIES: dict[str, Callable[[Counts], Worths]] = {
     "LFU": partial(decayed, half_life=math.inf),
     **{f"half-life {steps}": partial(decayed, half_life=steps) for steps in HALF_LIVES},
     "half-lives 4 and 128": partial(two_half_lives, short=4, long=128),
-    "half-life 16, by turn": partial(by_turn, half_life=16),
+    **{f"half-life {steps}, by turn": partial(by_turn, half_life=steps) for steps in (8, 16)},
     "llama.cpp's": class_lru,
     "Belady": belady,
 }

@@ -21,7 +21,7 @@ _POLICIES = {
     "LRU": "Least recently used",
     "LFU": "Least often used",
     "llama.cpp's": "llama.cpp's, as we read its source",
-    "half-life 16": "Ours: counts that halve in 16 steps",
+    "half-life 8, by turn": "Ours",
     "Belady": "The best that knows the future",
 }
 LONG_BATCH: Row = {"batch x length": "16 x 8,192"}

@@ -180,15 +180,17 @@ def test_hits_and_misses_follow_the_policy(mixed, monkeypatch):
     monkeypatch.setattr(TopExperts, "__call__", note_picks)
     model = with_slots(mixed, 10)
     replies(model, [TOKENS[:1]], 100 if ON_GPU else 14)
-    scores, cached, misses = np.zeros(LAYERS * EXPERTS), [*range(5), *range(EXPERTS, EXPERTS + 5)], 0
+    scores, cached, misses = np.full(LAYERS * EXPERTS, 1e-20), [*range(5), *range(EXPERTS, EXPERTS + 5)], 0
     for number, ids in enumerate(picks):
         scores *= 1 if number % LAYERS else 2**-0.5
         scores[wanted := (number % LAYERS * EXPERTS + ids).tolist()] += 1
+        worths = scores * np.roll(0.5 ** np.linspace(0, 1, len(scores), endpoint=False), (number + 1) * EXPERTS)
         for expert in sorted(set(wanted) - set(cached)):
-            cached[cached.index(min((each for each in cached if each not in wanted), key=scores.__getitem__))] = expert
+            cached[cached.index(min((each for each in cached if each not in wanted), key=worths.__getitem__))] = expert
             misses += 1
     assert model.stats.expert_hits + model.stats.expert_misses == len(picks) * PER_TOKEN
-    assert model.stats.expert_misses == pytest.approx(misses, rel=0.05)  # equal scores may go in either order
+    assert model.stats.expert_misses == misses
+    assert sorted(model._worker._engine._runner._experts._pool.occupancy().owners) == sorted(cached)
 
 
 def test_cached_experts_keep_float16(mixed, backend):

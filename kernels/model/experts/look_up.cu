@@ -45,6 +45,12 @@ struct Victim {
     int slot;
 };
 
+// An expert holds its slot for nothing until its layer's turn. So one that must wait a whole step counts half.
+DEVICE i64 priority_for_turn(const LookUpParameters& given, int expert) {
+    const int ahead = expert - given.next_layers_expert, wait = ahead < 0 ? ahead + given.num_experts : ahead;
+    return given.priorities[expert] - int(wait * (HALF_LIFE * reciprocal(given.num_experts)));
+}
+
 // The first to go among the thread's slots. An expert that this layer has just picked must stay.
 DEVICE Victim own_victim(const LookUpParameters& given, const u32 (&gains)[THREADS]) {
     Victim victim = {HIGHEST, NONE};
@@ -52,7 +58,7 @@ DEVICE Victim own_victim(const LookUpParameters& given, const u32 (&gains)[THREA
     for (int slot = threadIdx.x; slot < given.num_slots; slot += THREADS) {
         const int owner = given.owners[slot];
         const u32 in_layer = owner - given.first_expert;
-        const i64 priority = owner == NONE ? LOWEST : given.priorities[owner];
+        const i64 priority = owner == NONE ? LOWEST : priority_for_turn(given, owner);
         const bool is_picked = in_layer < THREADS && gains[in_layer];
         if (!is_picked && priority < victim.priority) victim = {priority, slot};
     }

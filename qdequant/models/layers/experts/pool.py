@@ -17,7 +17,7 @@ from qdequant.sizes import round_up
 from qdequant.structs import Struct, pointer
 
 NONE = -1
-HALF_LIFE_STEPS = 16
+HALF_LIFE_STEPS = 8
 """An expert's score halves in so many steps. docs/benchmarks.md has the traces that chose it."""
 _HALF_LIFE = 2**16
 """The same in units of a priority."""
@@ -40,7 +40,9 @@ _LOOK_UP_PARAMETERS = Struct(
     num_decodes=np.int32,
     num_slots=np.int32,
     experts_per_token=np.uint32,
+    num_experts=np.int32,  # in all layers
     first_expert=np.int32,
+    next_layers_expert=np.int32,
     first_wanted=np.int32,  # among the layer's experts
     end_wanted=np.int32,
     is_counted=np.uint32,  # whether the picks count for the scores and the totals
@@ -76,7 +78,7 @@ class Occupancy(NamedTuple):
     coldest: Integers
     """The slots, in the order of their eviction."""
     is_in_use: npt.NDArray[np.bool_]
-    """For each slot, whether its expert's score is at least a half."""
+    """For each slot, whether its expert's score is at least a quarter."""
 
 
 class Pool:
@@ -120,7 +122,9 @@ class Pool:
             num_decodes=entries.num_decodes,
             num_slots=self.shape.slots,
             experts_per_token=layer.size.experts_per_token,
+            num_experts=len(self.slots),
             first_expert=layer.first_expert,
+            next_layers_expert=layer.numbers.stop,
             first_wanted=wanted.start,
             end_wanted=wanted.stop,
             is_counted=is_counted,
@@ -139,7 +143,7 @@ class Pool:
         """It waits for the stream."""
         owners, priorities, (clock, *_) = map(self._memory.download, (self._owners, self._priorities, self.totals))
         by_slot = np.where(owners == NONE, 2 * _NEVER_USED, priorities[owners])
-        return Occupancy(owners, np.argsort(by_slot, kind="stable").astype(np.int32), by_slot >= clock - _HALF_LIFE)
+        return Occupancy(owners, np.argsort(by_slot, kind="stable").astype(np.int32), by_slot >= clock - 2 * _HALF_LIFE)
 
     def assign(self, owners: Integers) -> None:
         """Says which expert each slot holds from now on."""
