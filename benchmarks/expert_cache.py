@@ -1,7 +1,6 @@
 """Sparse models with their experts on the host, beside llama.cpp. Needs 25 GB in the temporary folder."""
 
 import math
-import os
 import statistics
 import tempfile
 import time
@@ -18,6 +17,7 @@ from benchmarks.generate import DECODED_STEPS
 from benchmarks.llama_cpp import Case
 from benchmarks.record import Row
 from benchmarks.report import Options, Table, ratio
+from qdequant.device.staging import usable_cores
 
 SHAPES = ("qwen3-30b-a3b-skewed", "gpt-oss-120b-skewed")
 SHARES = (0.2, 0.5)
@@ -108,7 +108,7 @@ def _decode(model: qdequant.Model, case: Case) -> _Measured:
 
 def _theirs(peer: Path, path: Path, experts: _Experts, share: float) -> dict[Case, tuple[float, str]]:
     """The best of its ways to keep so many of the experts on the GPU."""
-    common = ["--load-mode", "none", "--threads", str(len(os.sched_getaffinity(0)))]
+    common = ["--load-mode", "none", "--threads", str(usable_cores())]
     whole_layers = f"--n-cpu-moe {experts.layers - math.ceil(share * experts.layers)}"
     cached = f"--cpu-moe --moe-cache-mib {math.ceil(share * experts.nbytes / 2**20)}"
     runs = [(DECODING, f"{cached} --moe-cache-cpu-share {own}") for own in _PEER_CPU_SHARES]

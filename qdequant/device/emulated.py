@@ -27,7 +27,6 @@ from qdequant.device.driver import (
     Properties,
 )
 from qdequant.device.host_bytes import Bytes, check_intact, copy_bytes
-from qdequant.device.host_memory import check_host_room
 from qdequant.device.interop import Interop, from_host_dlpack, is_on_gpu, is_torch_tensor, stream_handle
 from qdequant.device.memory import Array, DeviceMemory
 from qdequant.structs import Struct
@@ -208,9 +207,7 @@ class _EmulatedMemory(DeviceMemory):
                 rest = rest[piece.size :]
         return arrays
 
-    def pin_all(self, hosts: Sequence[Sequence[Bytes]], advance: Callable[[int], object]) -> list[Array]:
-        check_host_room(sum(piece.size for pieces in hosts for piece in pieces))
-        return self.upload_all(hosts, advance)
+    pin_all = upload_all
 
     def download(self, array: Array) -> npt.NDArray[Any]:
         return np.array(array)

@@ -90,7 +90,10 @@ class DeviceMemory(ABC):
 
     @abstractmethod
     def pin_all(self, hosts: Sequence[Sequence[Bytes]], advance: Callable[[int], object]) -> list[Array]:
-        """As `upload_all`, but the arrays lie in pinned host memory, which kernels read across the bus."""
+        """As `upload_all`, but the arrays lie in pinned host memory, which kernels read across the bus.
+
+        Ask `check_host_room` first, for all that is to be pinned.
+        """
 
     @abstractmethod
     def download(self, array: Array) -> npt.NDArray[Any]:

@@ -78,6 +78,14 @@ class _Built(NamedTuple):
     def all_weights(self) -> list[Weights]:
         return [self.loader.weights, *filter(None, [self.drafter.weights])]
 
+    @property
+    def gpu_bytes(self) -> int:
+        return sum(weights.nbytes for weights in self.all_weights)
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(weights.host_bytes for weights in self.all_weights)
+
 
 def load_engine(setup: Setup, speculation: Speculation) -> Loaded:
     """No step waits for a compiler. Speculation that nobody asked for never keeps a model from loading."""
@@ -113,8 +121,8 @@ def _demand(setup: Setup, built: _Built) -> Demand:
     config, states, tables = setup.config, built.loader.states, collections.Counter[str]()
     for weights in built.all_weights:
         tables.update(weights.table_bytes)
-    costs = costs_of(setup.backend, states, sum(weights.nbytes for weights in built.all_weights), built.bits)
-    allows_int8 = _int8_steps(built.loader) is not None
+    costs = costs_of(setup.backend, states, built.gpu_bytes, built.bits)
+    allows_int8 = built.loader.kernels.allows_int8
     step = functools.partial(step_bytes, config.hidden_size, built.decoder.vocab_size, states, allows_int8)
     return Demand(costs, tables, built.experts.sizes, step, config.default_capacity, config.context_length)
 
@@ -144,7 +152,8 @@ def _load(setup: Setup, speculation: Speculation, is_optional: bool = False) -> 
     for weights in built.all_weights:
         weights.keep_on_host(host_tables)
     decoder, loader, experts, plan, _, mixed_scores = built
-    check_host_room(sum(weights.host_bytes for weights in built.all_weights))
+    if built.host_bytes:
+        check_host_room(built.host_bytes)
 
     int8, step, longest = _int8_steps(loader), demand.step_bytes(step_rows), min(config.context_length, sizes.capacity)
     mixed_rows = _mixed_step_rows(loader.kernels.weights_per_token)
@@ -166,7 +175,7 @@ def _load(setup: Setup, speculation: Speculation, is_optional: bool = False) -> 
                 experts.fill()
         backend.driver.synchronize()  # from here on, `stream` uses what this one has set up
         with backend.driver.scope(stream):
-            runner = Runner(backend, decoder, sampler, state, shapes, drafter, experts if expert_plan else None)
+            runner = Runner(backend, decoder, sampler, state, shapes, drafter, experts)
             if "auto" in limits or expert_plan:
                 _reserve_scratch(backend, step)
     except HostMemoryError:
@@ -188,12 +197,12 @@ def _load(setup: Setup, speculation: Speculation, is_optional: bool = False) -> 
 
 
 def _where_the_bytes_go(built: _Built, plan: ExpertPlan, state: StateStore, step: int) -> str:
-    on_host = sum(weights.host_bytes for weights in built.all_weights)
-    tables = f" and {gigabytes(on_host - plan.host_bytes)} of tables" if on_host > plan.host_bytes else ""
+    table_bytes = built.host_bytes - plan.host_bytes
+    tables = f" and {gigabytes(table_bytes)} of tables" if table_bytes else ""
     return (
         f"the host holds {gigabytes(plan.host_bytes)} of experts{tables}. The GPU caches {plan.share:.0%} of those "
         f"experts in {gigabytes(plan.pool.nbytes)}, beside "
-        f"{gigabytes(sum(weights.nbytes for weights in built.all_weights))} of other weights, "
+        f"{gigabytes(built.gpu_bytes)} of other weights, "
         f"{gigabytes(state.nbytes)} of K/V cache and about {gigabytes(step)} to work in"
     )
 
@@ -205,7 +214,7 @@ def _with_drafter(bits: Any, name: str, num_attending: int, states: StateShapes)
 
 
 def _int8_steps(loader: LayerLoader) -> Int8Steps | None:
-    if not any(spec.allows_int8 for spec in loader.kernels.products):
+    if not loader.kernels.allows_int8:
         return None
     return Int8Steps(fewest_rows(loader.kernels.backend.driver.properties()), loader.prompt_precision == "int8")
 

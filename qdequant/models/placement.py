@@ -7,7 +7,16 @@ from qdequant.models.engine.shapes import MAX_STEP_ROWS
 from qdequant.models.engine.state import PAGE_SIZE
 from qdequant.models.layers.decoder import EMBEDDING
 from qdequant.models.layers.experts.plan import ExpertPlan, LayerSize, least_bytes, plan_cache
-from qdequant.models.sizing import DESKTOP_BYTES, KERNEL_BYTES, Costs, Limits, Sizes, choose_sizes, for_capacity
+from qdequant.models.sizing import (
+    DESKTOP_BYTES,
+    KERNEL_BYTES,
+    MANY_SLOTS,
+    Costs,
+    Limits,
+    Sizes,
+    choose_sizes,
+    for_capacity,
+)
 
 _ROOMY_SHARE = 0.5
 """Weights that take more of the free memory leave their large tables on the host, where a look-up costs hardly more."""
@@ -16,7 +25,6 @@ _LONG_STEP_ROWS = (4 * MAX_STEP_ROWS, 2 * MAX_STEP_ROWS)
 """Each step of a prompt takes the missing experts across the bus, so its steps are as long as memory allows."""
 _CACHE_SHARE, _SLOT_SHARE, _LONG_STEP_SHARE = 1 / 4, 1 / 8, 1 / 4
 """The most that an "auto" capacity, the sequences' states and a longer step take of what the experts could have."""
-_MOST_SLOTS = 32
 
 
 class Demand(NamedTuple):
@@ -85,7 +93,7 @@ def _give_experts_the_rest(
     room = free_bytes - shared_bytes - step - KERNEL_BYTES
     affordable = int(room * _CACHE_SHARE) // max(costs.page, 1) * PAGE_SIZE
     capacity = min(max(affordable, _LEAST_AUTO_CAPACITY), demand.default_capacity)
-    num_slots = min(max(int(room * _SLOT_SHARE) // (costs.slot + costs.page), 1), _MOST_SLOTS)
+    num_slots = min(max(int(room * _SLOT_SHARE) // (costs.slot + costs.page), 1), MANY_SLOTS)
     limits = _without_auto(limits._replace(max_sequences=limits.max_sequences or "auto"), capacity, num_slots)
     least_cache = for_capacity(limits, costs, free_bytes=0).nbytes(costs)
     sizes = for_capacity(limits, costs, least_cache + int((room - least_cache) * _CACHE_SHARE))

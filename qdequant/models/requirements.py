@@ -54,7 +54,8 @@ def _measure(config: Config, stored: StoredModel, with_mtp: bool) -> Requirement
     costs = costs_of(backend, loader.states, loader.weights.nbytes - host_bytes, {})
     sizes = for_capacity(Limits(config.default_capacity, None, True), costs, free_bytes=0)
     cache, experts = sizes.nbytes(costs), sum(layer.nbytes for layer in loader.experts.sizes)
-    allows_int8 = any(spec.allows_int8 for spec in loader.kernels.products)
-    working = step_bytes(config.hidden_size, decoder.vocab_size, loader.states, allows_int8) + KERNEL_BYTES
+    working = (
+        step_bytes(config.hidden_size, decoder.vocab_size, loader.states, loader.kernels.allows_int8) + KERNEL_BYTES
+    )
     total = costs.weights + cache + working
     return Requirements(total, costs.weights, cache, working, experts, host_bytes, *sizes[:2], costs.page // PAGE_SIZE)

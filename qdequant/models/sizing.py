@@ -11,7 +11,7 @@ from qdequant.ops.linear.int8.plan import SLAB_BYTES
 
 MAX_CAPACITY = 2**22
 
-FEW_SLOTS, _MANY_SLOTS = 16, 32
+FEW_SLOTS, MANY_SLOTS = 16, 32
 """The default is the second wherever the difference is a small part of the model's memory, and of what is spare."""
 _AUTO_SLOTS = (128, 64, 32, 16, 8, 4, 2, 1)
 _TOKENS_PER_AUTO_SLOT = 1024
@@ -115,7 +115,7 @@ def for_capacity(limits: Limits, costs: Costs, free_bytes: int) -> Sizes:
     spare_bytes = free_bytes - costs.weights - pool_bytes
     if num_slots is None:
         small_bytes = min(costs.weights + pool_bytes, spare_bytes) // 8
-        num_slots = _MANY_SLOTS if (_MANY_SLOTS - FEW_SLOTS) * (costs.slot + costs.page) <= small_bytes else FEW_SLOTS
+        num_slots = MANY_SLOTS if (MANY_SLOTS - FEW_SLOTS) * (costs.slot + costs.page) <= small_bytes else FEW_SLOTS
     most_bytes = (spare_bytes - num_slots * costs.slot) // 4
     return Sizes(capacity, num_slots, _count_snapshots(limits, costs, num_slots, pool_bytes, most_bytes))
 

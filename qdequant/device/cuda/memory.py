@@ -18,7 +18,7 @@ from cupy.cuda import runtime
 from qdequant.device.cuda import bindings
 from qdequant.device.cuda.streams import is_capturing
 from qdequant.device.host_bytes import Bytes, check_intact
-from qdequant.device.host_memory import HostMemoryError, check_host_room, copy_in_threads
+from qdequant.device.host_memory import HostMemoryError, copy_in_threads
 from qdequant.device.memory import Array, DeviceMemory
 from qdequant.device.staging import SMALLEST_PIECE, Staging, Transfer
 from qdequant.sizes import round_up
@@ -133,7 +133,6 @@ class CudaMemory(DeviceMemory):
 
     def pin_all(self, hosts: Sequence[Sequence[Bytes]], advance: Callable[[int], object]) -> list[Array]:
         sizes = [sum(piece.size for piece in pieces) for pieces in hosts]
-        check_host_room(sum(sizes))
         arrays, copies = list[Array](), list[tuple[Bytes, Bytes]]()
         for pieces, size in zip(hosts, sizes, strict=True):
             array, rest = _pinned_array(size, sum(sizes[: len(arrays)]), sum(sizes))

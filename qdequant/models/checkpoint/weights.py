@@ -116,12 +116,12 @@ class Weights:
     @property
     def nbytes(self) -> int:
         """What the upload will take on the device."""
-        return sum(piece.size for _, pieces, _ in self._pending for piece in pieces)
+        return _bytes_of(self._pending)
 
     @property
     def table_bytes(self) -> dict[str, int]:
         """The size of each table, by its name. Ask before any is kept on the host."""
-        return {name: sum(piece.size for piece in self._pending_of(table)[1]) for name, table in self._tables.items()}
+        return {name: _bytes_of([self._pending_of(table)]) for name, table in self._tables.items()}
 
     def keep_on_host(self, tables: Container[str]) -> None:
         self._for_host += [self._withdraw(table) for name, table in self._tables.items() if name in tables]
@@ -140,7 +140,7 @@ class Weights:
     @property
     def host_bytes(self) -> int:
         """What the upload will pin."""
-        return sum(piece.size for _, pieces, _ in self._for_host for piece in pieces)
+        return _bytes_of(self._for_host)
 
     def upload(self, backend: Backend, progress: bool) -> None:
         for pending, to_host in (self._for_host, True), (self._pending, False):
@@ -162,3 +162,7 @@ class Weights:
     def _keep(self, pieces: list[Bytes], dtype: np.dtype[Any]) -> Resident:
         self._pending.append((resident := Resident(), pieces, dtype))
         return resident
+
+
+def _bytes_of(pending: Sequence[_Pending]) -> int:
+    return sum(piece.size for _, pieces, _ in pending for piece in pieces)

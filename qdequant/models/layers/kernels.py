@@ -45,6 +45,11 @@ class Kernels:
         self._is_dependent = backend.driver.properties().compute_capability >= HOPPER
         self._kernels: dict[tuple[object, ...], ModelKernel] = {}
 
+    @property
+    def allows_int8(self) -> bool:
+        """Whether any product may multiply a prompt in 8 bits."""
+        return any(spec.allows_int8 for spec in self.products)
+
     def kernel(self, file: KernelFile, name: str, threads: int, shared_bytes: int = 0) -> ModelKernel:
         if (key := (file.name, name, *file.constants.items())) not in self._kernels:
             constants = {**file.constants, "IS_DEPENDENT": self._is_dependent}

@@ -7,6 +7,7 @@ import numpy as np
 from qdequant.errors import FormatError
 from qdequant.models.checkpoint.config import in_whole_vectors
 from qdequant.models.layers.context import ForwardContext, LayerLoader
+from qdequant.models.layers.decoder import EMBEDDING
 from qdequant.models.layers.gather import embed
 from qdequant.models.layers.linear import Linear
 from qdequant.models.layers.norm import Norms, Residual, read_weight
@@ -23,7 +24,7 @@ class LayerEmbeddings:
         config, self._backend = model.config, model.kernels.backend
         self.size = size = in_whole_vectors(config.keys, SIZE_KEY)
         width = config.num_layers * size
-        vocab_size, _ = model.weights.take("token_embd.weight", (None, config.hidden_size)).layout.shape
+        vocab_size, _ = model.weights.take(EMBEDDING, (None, config.hidden_size)).layout.shape
         self._table = model.table(_TABLE, (None, width))
         if (rows := self._table.layout.shape[0]) < vocab_size:
             raise FormatError(f"{_TABLE} must have a row for each of {vocab_size} tokens, found {rows}")
