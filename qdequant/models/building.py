@@ -39,7 +39,7 @@ def build_decoder(
         )
     states = StateShapes(max_drafts=max_drafts, longest=config.context_length)
     experts = ExpertCache(kernels := Kernels(backend), plan)
-    loader = LayerLoader(config, Weights(stored), kernels, states, prompt_precision=prompt_precision, experts=experts)
+    loader = LayerLoader(config, Weights(stored), kernels, states, experts, prompt_precision=prompt_precision)
     decoder = build_layers(loader)
     experts.end_target()
     return decoder, loader

@@ -27,7 +27,6 @@ from qdequant.models.engine.shapes import Int8Steps, Shapes
 from qdequant.models.engine.state import PAGE_SIZE, StateStore
 from qdequant.models.layers.context import LayerLoader, StateShapes
 from qdequant.models.layers.decoder import Decoder
-from qdequant.models.layers.experts.cache import ExpertCache
 from qdequant.models.layers.experts.plan import ExpertPlan
 from qdequant.models.layers.precision import PromptPrecision
 from qdequant.models.placement import Demand, Placement, place
@@ -68,7 +67,6 @@ class Setup(NamedTuple):
 class _Built(NamedTuple):
     decoder: Decoder
     loader: LayerLoader
-    experts: ExpertCache
     drafter: DrafterPlan
     bits: Mapping[str, Any]
     """The cache's widths, with the drafter's layers."""
@@ -113,8 +111,7 @@ def _build(setup: Setup, speculation: Speculation, plan: ExpertPlan | None = Non
     num_attending, mixed_scores = len(loader.states.attention), _mixed_step_scores(loader.states)
     drafter = plan_drafter(loader, decoder, stored, speculation)
     bits = {name: _with_drafter(own, name, num_attending, loader.states) for name, own in setup.cache_bits.items()}
-    assert loader.experts
-    return _Built(decoder, loader, loader.experts, drafter, bits, mixed_scores)
+    return _Built(decoder, loader, drafter, bits, mixed_scores)
 
 
 def _demand(setup: Setup, built: _Built) -> Demand:
@@ -124,7 +121,7 @@ def _demand(setup: Setup, built: _Built) -> Demand:
     costs = costs_of(setup.backend, states, built.gpu_bytes, built.bits)
     allows_int8 = built.loader.kernels.allows_int8
     step = functools.partial(step_bytes, config.hidden_size, built.decoder.vocab_size, states, allows_int8)
-    return Demand(costs, tables, built.experts.sizes, step, config.default_capacity, config.context_length)
+    return Demand(costs, tables, built.loader.experts.sizes, step, config.default_capacity, config.context_length)
 
 
 def _place(setup: Setup, demand: Demand) -> Placement:
@@ -151,7 +148,7 @@ def _load(setup: Setup, speculation: Speculation, is_optional: bool = False) -> 
         built = _build(setup, speculation, expert_plan)
     for weights in built.all_weights:
         weights.keep_on_host(host_tables)
-    decoder, loader, experts, plan, _, mixed_scores = built
+    decoder, loader, plan, _, mixed_scores = built
     if built.host_bytes:
         check_host_room(built.host_bytes)
 
@@ -167,15 +164,15 @@ def _load(setup: Setup, speculation: Speculation, is_optional: bool = False) -> 
         sampler = Sampler(loader.kernels, decoder.vocab_size, history)
         drafter, decoders = plan.drafter(loader.kernels, history), [decoder, *filter(None, [plan.layers])]
         if expert_plan:
-            experts.allocate()
+            loader.experts.allocate()
         with precompiling(loader.kernels, decoders, state, shapes, progress):
             for weights in built.all_weights:
                 weights.upload(backend, progress)
             if expert_plan:
-                experts.fill()
+                loader.experts.fill()
         backend.driver.synchronize()  # from here on, `stream` uses what this one has set up
         with backend.driver.scope(stream):
-            runner = Runner(backend, decoder, sampler, state, shapes, drafter, experts)
+            runner = Runner(backend, decoder, sampler, state, shapes, drafter, loader.experts)
             if "auto" in limits or expert_plan:
                 _reserve_scratch(backend, step)
     except HostMemoryError:

@@ -49,7 +49,6 @@ def _measure(config: Config, stored: StoredModel, with_mtp: bool) -> Requirement
     decoder, loader = build_decoder(backend := emulated_backend(), config, stored, MAX_DRAFTS, "auto")
     if with_mtp:
         load_mtp(loader, decoder, stored)
-    assert loader.experts
     host_bytes = sum(size for name, size in loader.weights.table_bytes.items() if name != EMBEDDING)
     costs = costs_of(backend, loader.states, loader.weights.nbytes - host_bytes, {})
     sizes = for_capacity(Limits(config.default_capacity, None, True), costs, free_bytes=0)

@@ -77,7 +77,7 @@ def plan_drafter(loader: LayerLoader, decoder: Decoder, stored: StoredModel, ask
         layers, weights = None if kind == "ngram" or skips_mtp else load_mtp(loader, decoder, stored), None
     if kind == "mtp" and not isinstance(layers, MtpBlock):
         raise ValueError(f"speculate='mtp' needs an MTP block that we can run, found none in {(draft or stored).path}")
-    miss_rate = loader.experts.plan.usual_miss_rate if loader.experts and loader.experts.plan else 0
+    miss_rate = loader.experts.plan.usual_miss_rate if loader.experts.plan else 0
     costs = DraftCosts("ngram", 0, config.num_experts, config.experts_per_token, miss_rate)
     if layers:
         share = (_work(loader) - target_work + _head_weights(layers)) / (target_work + _head_weights(decoder))

@@ -9,6 +9,7 @@ from qdequant.models.building import read_config
 from qdequant.models.checkpoint.gating import Gating
 from qdequant.models.checkpoint.weights import Weights
 from qdequant.models.layers.context import LayerLoader, StateShapes
+from qdequant.models.layers.experts.cache import ExpertCache
 from qdequant.models.layers.kernels import Kernels
 from qdequant.models.layers.linear import Linear
 from qdequant.models.layers.moe import TopExperts
@@ -36,7 +37,8 @@ def layer_of(backend, tmp_path):
         metadata = {f"{name}.{key}": value for key, value in settings.items()}
         path = samples.write(name, tmp_path / "model.gguf", metadata=metadata, tensors=tensors)
         config, stored = read_config(model_of(path))
-        layer = build(LayerLoader(config, weights := Weights(stored), Kernels(backend), StateShapes()))
+        weights, kernels = Weights(stored), Kernels(backend)
+        layer = build(LayerLoader(config, weights, kernels, StateShapes(), ExpertCache(kernels)))
         weights.upload(backend, progress=False)
         return layer
 

@@ -65,10 +65,10 @@ class LayerLoader(NamedTuple):
     weights: Weights
     kernels: Kernels
     states: StateShapes
+    experts: ExpertCache
     prefix: str = ""
     """How the names of the layer's tensors begin."""
     prompt_precision: PromptPrecision = "float16"
-    experts: ExpertCache | None = None
     number: int = -1
     """The layer's, from 0."""
 

@@ -26,9 +26,8 @@ class Routing(NamedTuple):
 
     experts: Array
     weights: Array
-    slots: Array = None
-    """With an expert cache, as in `Arrays`."""
     turns: Turns | None = None
+    """With an expert cache."""
 
 
 class Linear:
@@ -93,7 +92,7 @@ class Linear:
             picks = spec.heads if spec.sums_experts or not routing else spec.experts_per_token
             shape = (num_tokens, picks) if picks else (num_tokens,)
             out = self._scratch((*shape, self.out_features), _RESULT_TYPES[self._product.out_dtype(rows)])
-        experts, weights, slots, turns = routing or Routing(self._head_ids.array, None)
+        experts, weights, turns = routing or Routing(self._head_ids.array, None)
         norm_weight, rounded = None, None
         if isinstance(x, Normalized):
             is_fused = x.weight is not None and self._product.can_normalize(rows)
@@ -101,7 +100,7 @@ class Linear:
             x, norm_weight = (x.values, x.weight) if is_fused else (x.rows, None)
         x, weights = self._pad(x) if self._pad else x, weights if spec.sums_experts else None
         weight, gate, bias = self._weight.array, self._gate.array, self._bias.array
-        arrays = Arrays(x, weight, gate, experts, weights, bias, residual, out, norm_weight, self._scales.array, slots)
+        arrays = Arrays(x, weight, gate, experts, weights, bias, residual, out, norm_weight, self._scales.array)
         self._product(rows, arrays, rounded, turns)
         return out
 

@@ -70,7 +70,6 @@ class MoE:
         shared_expert: Literal["plain", "gated"] | None = None,
         adds_to_residual: bool = True,
     ) -> None:
-        assert loader.experts
         self._cache, pool, is_gated = loader.experts, loader.experts.next_pool, shared_expert == "gated"
         routed = loader.without_int8() if pool else loader.without_auto_int8()  # 8 bits would round every expert
         self._experts = MLP(routed, x_dtype, activation, suffix="_exps", adds_to_residual=adds_to_residual, pool=pool)
@@ -94,6 +93,5 @@ class MoE:
             self._shared.down(gated, context, residual)
         routing = self._top_experts(logits)
         if self._on_host:
-            slots, turns = self._cache.bring(self._on_host, routing.experts, context.entries)
-            routing = routing._replace(slots=slots, turns=turns)
+            routing = routing._replace(turns=self._cache.bring(self._on_host, routing.experts, context.entries))
         return self._experts.down(self._experts.intermediate(rows, context, routing), context, residual, routing)

@@ -1,6 +1,5 @@
 """The plans of a model's matrix products. Their shapes are checked at load, so they skip `linear`'s checks."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from qdequant.device import Backend
@@ -62,10 +61,7 @@ class Rows(NamedTuple):
 class Product:
     def __init__(self, backend: Backend, spec: ProductSpec) -> None:
         self._spec, self._gpu = spec, backend.driver.properties()
-        self._turns: Turns | None = None
-        """Those of the call under way. Layers share their products."""
-        turns = self._own_turns if spec.pool else None
-        self._launcher = Launcher(backend.driver, backend.driver.chain, backend.memory.scratch, turns)
+        self._launcher = Launcher(backend.driver, backend.driver.chain, backend.memory.scratch)
         self._plans: dict[Rows, tuple[list[Part], list[Part] | None]] = {}
         self._loaded: dict[tuple[Rows, bool], LoadedProduct] = {}
 
@@ -88,14 +84,7 @@ class Product:
                 self._launcher.driver.compile_ptx(text)  # which finds what the loader compiled
             launch = load_product(self._launcher, self._call(rows), self._plan(rows)[normalizes])
             self._loaded[rows, normalizes] = launch
-        self._turns = turns
-        try:
-            launch(arrays, rounded)
-        finally:
-            self._turns = None  # which would keep the pool alive
-
-    def _own_turns(self) -> Iterable[object]:
-        return self._turns() if self._turns else [None]
+        launch(arrays, rounded, turns)
 
     def _plan(self, rows: Rows) -> tuple[list[Part], list[Part] | None]:
         """Without the norm, and with it."""

@@ -20,12 +20,12 @@ RoundedRows = dict[str, Array]
 """What products in 8 bits have made of one `x`. Those that are given the same round it only once."""
 
 
-Turns = Callable[[], Iterable[object]]
-"""For experts that do not fit their pool at once. It brings some of them there before each of its items."""
+Turns = Callable[[], Iterable[Array]]
+"""For experts in a pool, which may not hold them all at once. It brings some of them there, and gives their slots."""
 
 
 class LoadedProduct(Protocol):
-    def __call__(self, arrays: Arrays, rounded: RoundedRows | None = None, /) -> None: ...
+    def __call__(self, arrays: Arrays, rounded: RoundedRows | None = None, turns: Turns | None = None, /) -> None: ...
 
 
 class Launcher(NamedTuple):
@@ -34,7 +34,6 @@ class Launcher(NamedTuple):
     driver: Driver
     chain: Callable[[Launches, Struct, Mapping[str, int]], Chain]
     scratch: ScratchAllocator
-    turns: Turns | None = None
 
 
 def load_product(launcher: Launcher, call: LinearCall, parts: list[Part] | None = None) -> LoadedProduct:
@@ -44,62 +43,57 @@ def load_product(launcher: Launcher, call: LinearCall, parts: list[Part] | None 
     if len(parts) == 1:
         return products[0]
 
-    def run_parts(arrays: Arrays, rounded: RoundedRows | None = None) -> None:
+    def run_parts(arrays: Arrays, rounded: RoundedRows | None = None, turns: Turns | None = None) -> None:
         for part, product in zip(parts, products, strict=True):
             start, n = part.problem.first_row // (call.experts_per_token or 1), arrays.out.shape[-1]
             out, add = (None if array is None else array.reshape(-1, n)[start:] for array in (arrays.out, arrays.add))
-            product(arrays._replace(out=out, add=add), rounded)
+            product(arrays._replace(out=out, add=add), rounded, turns)
 
     return run_parts
 
 
 def _load_part(launcher: Launcher, part: Part) -> LoadedProduct:
-    product, shape = _in_turns(launcher, part.product), (part.problem.rows, part.problem.layout.shape[-2])
-    gate, combine = part.gate and _in_turns(launcher, part.gate), part.combine and _load_plan(launcher, part.combine)
+    product, shape = _load_plan(launcher, part.product), (part.problem.rows, part.problem.layout.shape[-2])
+    gate, combine = (plan and _load_plan(launcher, plan) for plan in (part.gate, part.combine))
 
-    def run_passes(arrays: Arrays, rounded: RoundedRows | None = None) -> None:
+    def run_passes(arrays: Arrays, rounded: RoundedRows | None = None, turns: Turns | None = None) -> None:
         rounded = {} if rounded is None else rounded
         if gate:
             sums = launcher.scratch(shape, FLOAT32)
-            gate(arrays._replace(weights=arrays.gate, out=sums), rounded)
+            gate(arrays._replace(weights=arrays.gate, out=sums), rounded, turns)
             arrays = arrays._replace(gate=sums)
         if combine:
             results = launcher.scratch((*shape, FLOAT_BYTES[part.picks_dtype]), BYTE)
-            product(arrays._replace(out=results), rounded)
+            product(arrays._replace(out=results), rounded, turns)
             combine(arrays._replace(x=results))
         else:
-            product(arrays, rounded)
+            product(arrays, rounded, turns)
 
     return run_passes if gate or combine else product
 
 
-def _in_turns(launcher: Launcher, plan: ProductPlan) -> LoadedProduct:
-    """Each turn writes only its own experts' rows, so together they give the bits of one launch with all."""
-    product, turns = _load_plan(launcher, plan), launcher.turns
-    if turns is None:
-        return product
-
-    def run_turns(arrays: Arrays, rounded: RoundedRows | None = None) -> None:
-        for _ in turns():
-            product(arrays, rounded)
-
-    return run_turns
-
-
 def _load_plan(launcher: Launcher, plan: ProductPlan) -> LoadedProduct:
-    launch, scratch = _chain(launcher, plan), launcher.scratch
+    launch, scratch, nbytes = _chain(launcher, plan), launcher.scratch, plan.workspace_bytes
     if plan.slabs:
         return _with_slabs(launcher, plan, launch)
-    if not (nbytes := plan.workspace_bytes):
-        return lambda arrays, rounded=None: launch((*arrays, None, None))
-    return lambda arrays, rounded=None: launch((*arrays, scratch((nbytes,), BYTE), None))
+
+    def run(arrays: Arrays, rounded: RoundedRows | None = None, turns: Turns | None = None) -> None:
+        workspace = scratch((nbytes,), BYTE) if nbytes else None
+        if turns is None:
+            launch((*arrays, workspace, None))
+            return
+        for slots in turns():  # each writes only its own experts' rows, so together they give one launch's bits
+            launch((*arrays._replace(slots=slots), workspace, None))
+
+    return run
 
 
 def _with_slabs(launcher: Launcher, plan: ProductPlan, round_x: Chain) -> LoadedProduct:
     slabs, slab_bytes = [_chain(launcher, slab) for slab in plan.slabs], plan.slab_bytes
     key = repr((plan.launches, plan.numbers))
 
-    def run_slabs(arrays: Arrays, rounded: RoundedRows | None = None) -> None:
+    def run_slabs(arrays: Arrays, rounded: RoundedRows | None = None, turns: Turns | None = None) -> None:
+        assert turns is None
         rounded = {} if rounded is None else rounded
         if key not in rounded:
             rounded[key] = launcher.scratch((plan.workspace_bytes,), BYTE)

@@ -83,23 +83,24 @@ class ExpertCache:
             taken += count
         pool.assign(owners)
 
-    def bring(self, layer: HostLayer, ids: Array, entries: Entries) -> tuple[Array, Turns | None]:
-        """Has the picked experts in the pool, and gives the layer's slots. If they may not fit, they come in turns."""
+    def bring(self, layer: HostLayer, ids: Array, entries: Entries) -> Turns:
+        """Has the picked experts in the pool. If they may not fit, they come in several turns."""
         if self._stream:
-            return self._stream.slots_for(layer), None
+            slots = self._stream.slots_for(layer)
+            return lambda: [slots]
         pool, experts = self._pool, range(layer.size.experts)
         if min(ids.size, len(experts)) <= pool.shape.slots:
             pool.bring(layer, ids, entries, experts, is_counted=True)
-            return pool.slots[layer.numbers], None
+            return lambda: [pool.slots[layer.numbers]]
         rounds = itertools.count()
 
-        def turns() -> Iterator[None]:
+        def turns() -> Iterator[Array]:
             is_first = next(rounds) == 0
             for first in experts[:: pool.shape.slots]:
                 pool.bring(layer, ids, entries, experts[first : first + pool.shape.slots], is_first)
-                yield
+                yield pool.slots[layer.numbers]
 
-        return pool.slots[layer.numbers], turns
+        return turns
 
     @contextlib.contextmanager
     def long_step(self, rows: int) -> Iterator[None]:
