@@ -29,7 +29,10 @@ PROMPTS = [Case(tokens, 1, 1) for tokens in (4096, 16384)]
 _UNIFORM_TEMPERATURE = 1e6
 """The peer's program decodes random tokens. Greedy ones would repeat, and so would their experts."""
 _RUNS = 3
-_PEER_CPU_SHARES = (0, 0.5)
+_CPU_SHARE = "--moe-cache-cpu-share 0.5"
+"""The peer then multiplies half of its misses on the CPU, and they do not cross the bus."""
+_STEPS_WITHOUT_CACHE = 16
+"""With no cache to warm, the peer's steps are slow and all alike."""
 
 
 class _Experts(NamedTuple):
@@ -46,37 +49,40 @@ class _Measured(NamedTuple):
 
 def run(options: Options) -> Iterator[Table]:
     assert options.vectors
-    bus_rate = _bus_rate()
-    speeds = Table(
-        "speeds", f"Tokens a second over all sequences. A large copy crossed the bus at {bus_rate / 1e9:.0f} GB/s."
-    )
+    speeds = Table("speeds", "Tokens a second over all sequences. The bus's rate is that of a large copy, in GB/s.")
     for name in options.shapes or SHAPES:
         with tempfile.TemporaryDirectory() as folder:
             path = shaped_models.write(name, Path(folder, "model.gguf"), options.vectors)
-            speeds.rows += [{"model": name, **row} for row in compare(path, bus_rate, options.ggml)]
+            speeds.rows += [{"model": name, **row} for row in compare(path, options.ggml)]
     yield from (speeds, targets.of_expert_cache(speeds.rows, SHARES))
 
 
-def compare(path: Path, bus_rate: float, peer: Path | None) -> Iterator[Row]:
+def compare(path: Path, peer: Path | None) -> Iterator[Row]:
     experts, resident = _experts_of(path), _ours(path, None)
     for share in (*SHARES, NEARLY_ALL):
-        ours = _ours(path, int(share * experts.nbytes))
+        ours, bus_rate = _ours(path, int(share * experts.nbytes)), _bus_rate()
         theirs = _theirs(peer, path, experts, share) if peer and share in SHARES else {}
         for case, (speed, hit_rate, misses) in ours.items():
-            peer_speed, setting = theirs.get(case, (None, None))
-            bound = case.sequences / resident[case].speed + misses * experts.nbytes / experts.in_all_layers / bus_rate
+            by_flags, is_decoding = theirs.get(case, {}), case in DECODING
+            best = max(by_flags, key=by_flags.__getitem__, default="")
+            on_gpu = max((own for flags, own in by_flags.items() if _CPU_SHARE not in flags), default=None)
+            bus_seconds = misses * experts.nbytes / experts.in_all_layers / bus_rate
+            step, resident_step = case.sequences / speed, case.sequences / resident[case].speed
             yield {
                 "cached": share,
-                "work": "prompt" if case in PROMPTS else "decode",
+                "work": "decode" if is_decoding else "prompt",
                 "positions": case.prompt,
                 "sequences": case.sequences,
                 "hit rate": hit_rate,
                 "qdequant": speed,
                 "x resident": speed / resident[case].speed,
-                "time over resident and bus": case.sequences / speed / bound if case in DECODING else None,
-                "llama.cpp": peer_speed,
-                "x llama.cpp": ratio(speed, peer_speed),
-                "its setting": setting,
+                "bus": bus_rate / 1e9,
+                "misses on the bus, ms": bus_seconds * 1e3 if is_decoding else None,
+                "time over resident and bus": step / (resident_step + bus_seconds) if is_decoding else None,
+                "llama.cpp": by_flags.get(best),
+                "x llama.cpp": ratio(speed, by_flags.get(best)),
+                "its setting": best or None,
+                "x llama.cpp with no CPU share": ratio(speed, on_gpu),
             }
 
 
@@ -106,18 +112,20 @@ def _decode(model: qdequant.Model, case: Case) -> _Measured:
     return _Measured(speed, hits / (hits + misses) if hits else None, misses / case.generated)
 
 
-def _theirs(peer: Path, path: Path, experts: _Experts, share: float) -> dict[Case, tuple[float, str]]:
-    """The best of its ways to keep so many of the experts on the GPU."""
+def _theirs(peer: Path, path: Path, experts: _Experts, share: float) -> dict[Case, dict[str, float]]:
+    """Its speed by the flags of each way to keep so many of the experts on the GPU."""
     common = ["--load-mode", "none", "--threads", str(usable_cores())]
     whole_layers = f"--n-cpu-moe {experts.layers - math.ceil(share * experts.layers)}"
     cached = f"--cpu-moe --moe-cache-mib {math.ceil(share * experts.nbytes / 2**20)}"
-    runs = [(DECODING, f"{cached} --moe-cache-cpu-share {own}") for own in _PEER_CPU_SHARES]
-    runs += [(DECODING, whole_layers), (PROMPTS, whole_layers), (PROMPTS, cached)]
-    best: dict[Case, tuple[float, str]] = {}
-    for cases, flags in runs:
-        for case, speed in llama_cpp.speeds_with_flags(peer, path, cases, common + flags.split()).items():
-            best[case] = max(best.get(case, (0, "")), (speed, flags))
-    return best
+    runs = [(DECODING, DECODED_STEPS, flags) for flags in (cached, f"{cached} {_CPU_SHARE}")]
+    runs += [(DECODING, _STEPS_WITHOUT_CACHE, whole_layers), (PROMPTS, 1, whole_layers), (PROMPTS, 1, cached)]
+    found: dict[Case, dict[str, float]] = {case: {} for case in DECODING + PROMPTS}
+    for cases, steps, flags in runs:
+        timed = [case._replace(generated=steps) for case in cases]
+        speeds = llama_cpp.speeds_with_flags(peer, path, timed, common + flags.split())
+        for case, speed in zip(cases, speeds.values(), strict=True):
+            found[case][flags] = speed
+    return found
 
 
 def _experts_of(path: Path) -> _Experts:

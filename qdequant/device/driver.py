@@ -133,6 +133,14 @@ class Driver(ABC):
     @abstractmethod
     def recorder(self) -> Recorder: ...
 
+    def aside(self, work: Callable[[], object]) -> Callable[[], None]:
+        """In a graph, the kernels that `work` launches run beside those that follow. They must use no scratch.
+
+        It gives what makes the next kernel wait for them.
+        """
+        work()
+        return lambda: None
+
     @abstractmethod
     def new_stream(self) -> object:
         """A stream for `scope` that waits for no other."""

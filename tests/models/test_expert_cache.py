@@ -14,7 +14,7 @@ from qdequant.models import loader
 from qdequant.models.building import build_decoder, read_config
 from qdequant.models.engine import runner
 from qdequant.models.layers.delta_rule import Entries
-from qdequant.models.layers.experts import cache, pool, streaming
+from qdequant.models.layers.experts import cache, fetcher, streaming
 from qdequant.models.layers.experts.plan import plan_cache
 from qdequant.models.layers.moe import TopExperts
 from tests.kvcache.variants import HOPPER
@@ -150,13 +150,60 @@ def test_banks_take_the_coldest_slots_and_outlast_an_error(deep, backend):
     experts, memory = model._worker._engine._runner._experts, backend.memory
     own, layer = experts._pool, experts._pool.layers[0]
     entries = Entries(memory.upload(np.int32([[0, 1, 0, 0, 0, 0]])), num_decodes=1)
-    own.bring(layer, memory.upload(np.int32([[5, 6, 7]])), entries, range(EXPERTS), is_counted=True)
+    experts._fetcher.bring(layer, memory.upload(np.int32([[5, 6, 7]])), entries, range(EXPERTS), is_counted=True)
     stream = streaming.Stream(memory, own, own.layers)
     assert {5, 6, 7} <= set(own.occupancy().owners.tolist())
     stream.slots_for(layer)
     waits = stream._arrivals = {number: mock.Mock(wraps=wait) for number, wait in stream._arrivals.items()}
     stream.close()
     assert [wait.call_count for wait in waits.values()] == [1]
+
+
+@pytest.mark.parametrize("done", [0, 0.7, 1.4, 2.6, 4])
+def test_a_prefetch_may_stop_anywhere(done, deep, backend, monkeypatch):
+    """It has fetched `done` experts' worth. What it has not is poisoned, and what it has must not be fetched again."""
+    monkeypatch.setattr(fetcher, "_LANE_VECTORS", 1)
+    model = with_slots(deep, 2 * EXPERTS)
+    experts, memory = model._worker._engine._runner._experts, backend.memory
+    pool, (first, second), bring = experts._pool, experts._pool.layers[:2], experts._fetcher.bring
+    entries = Entries(memory.upload(np.int32([[0, 2, 0, 0, 0, 0]])), num_decodes=2)
+    own, guessed, picked = (
+        memory.upload(np.int32(ids).reshape(2, 3)) for ids in ([0, 1, 0] * 2, [7, 0, 5, 7, 3, 5], [5, 4, 7, 1, 7, 5])
+    )
+    before = pool.occupancy().owners
+    assert {0, 1, EXPERTS, EXPERTS + 1} <= set(before)
+    prefetch = bring(first, own, entries, range(EXPERTS), True, guess=fetcher.Guess(second, guessed))
+    guesses, size = to_host(prefetch.queue.fetches)[:3], second.size.expert_bytes
+    assert guesses[:, 0].tolist() == [7, 3, 5]
+
+    chunks, host = fetcher._chunks_of(second), to_host(second.host.array).reshape(EXPERTS, size).copy()
+    claimed, data = int(done * chunks), to_host(pool.data).reshape(-1, pool.shape.slot_bytes).copy()
+    for place, (expert, slot, _) in enumerate(guesses):
+        assert_same_bits(data[slot, :size], host[expert])
+        end = max(claimed - place * chunks, 0) * 512
+        host[expert, :end] = ~host[expert, :end]
+        data[slot, :size] = np.where(np.arange(size) < end, host[expert], 0xEE)
+    memory.write(pool.data, data.reshape(-1))
+    memory.write(prefetch.queue.header, np.int32([3, claimed]))
+
+    bring(second, picked, entries, range(EXPERTS), True, prefetch)
+    slots, data = to_host(pool.slots)[second.numbers], to_host(pool.data).reshape(data.shape)
+    assert_same_bits(data[slots[[1, 4, 5, 7]], :size], host[[1, 4, 5, 7]])
+    assert slots[[7, 3, 5]].tolist() == [guesses[0, 1], -1, guesses[2, 1]]
+    assert pool.occupancy().owners[guesses[1, 1]] == -1, "a wrong guess may still be arriving"
+    assert to_host(prefetch.queue.header).view(np.uint32)[1] > 3 * chunks
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_guesses_change_no_bit(is_late, deep, backend, monkeypatch):
+    """A late prefetch starts only when the products must wait for it."""
+    aside = mock.Mock(wraps=(lambda work: work) if is_late else backend.driver.aside)
+    monkeypatch.setattr(backend.driver, "aside", aside)
+    prompts, max_tokens = [TOKENS[:1]], 50 if ON_GPU else 1
+    expected = replies(qdequant.Model(deep, **OPTIONS), prompts, max_tokens)
+    assert not aside.called
+    assert replies(with_slots(deep, 2 * EXPERTS), prompts, max_tokens) == expected
+    assert aside.call_count >= 5
 
 
 def test_steps_are_long(deep, monkeypatch):
@@ -168,7 +215,8 @@ def test_steps_are_long(deep, monkeypatch):
 
 def test_hits_and_misses_follow_the_policy(mixed, monkeypatch):
     """The picks are read from the routers, and replayed on scores that halve."""
-    monkeypatch.setattr(pool, "HALF_LIFE_STEPS", 2)
+    monkeypatch.setattr(fetcher, "HALF_LIFE_STEPS", 2)
+    monkeypatch.setattr(cache, "_MOST_GUESSING_ROWS", 0)
     monkeypatch.setattr(runner, "MAX_GRAPH_ROWS", 0)
     monkeypatch.setattr(runner.Runner, "record_ahead", lambda self: False)
     picks, route = [], TopExperts.__call__
@@ -238,8 +286,9 @@ def test_too_little_host_memory_is_named(files, mixed, tmp_path, monkeypatch, ca
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_no_slot_changes_while_it_is_read_in_100_000_steps(deep):
-    model, resident = with_slots(deep, EXPERTS + 2), qdequant.Model(deep, **OPTIONS)
+    """The cache is the smallest that has room to guess for four sequences."""
+    model, resident = with_slots(deep, EXPERTS + 8), qdequant.Model(deep, **OPTIONS)
     for first in range(25):
         prompts = [[token] for token in TOKENS[first : first + 1 + first % 4]]
         assert replies(model, prompts, 4000) == replies(resident, prompts, 4000)
-    assert model.stats.expert_misses > model.stats.expert_hits
+    assert model.stats.expert_misses > model.stats.expert_hits / 2

@@ -1,13 +1,16 @@
 // Gives each expert that a layer's rows have picked a slot of the cache, and lists those that must be fetched.
-// One block does it all, and thread i has the layer's expert i.
+// One block does it all, and thread i has the layer's expert i, and that of the next layer.
 //
 // An expert's score gains 1 for each decoding row that picks it, and halves as steps go by. It is kept as a priority:
 // the time at which it will have fallen to 1, so that no pass has to age the others. The lowest priority is evicted.
+//
+// Slots are also emptied for guesses at the next layer's misses. That layer's look-up hands them to those that it picks.
 #include "../math.cuh"
 
 constexpr int NONE = -1;
-constexpr i64 LOWEST = -(1ll << 62), HIGHEST = 1ll << 62;
 constexpr u32 WHOLE_GAIN = 1 << 16;
+constexpr u32 CLOSED = 1u << 31;  // more chunks than any guesses have
+constexpr u32 THREAD_BITS = 10, LAST = ~0u >> THREAD_BITS;
 
 // Where the rows of a step's decoding sequences end, and those of all. Padding follows, and picks at random.
 struct RowEnds {
@@ -34,80 +37,153 @@ DEVICE void count_picks(const LookUpParameters& given, RowEnds ends, u32 (&gains
     }
 }
 
+// The time until a score has fallen to 1. Scores that have all but vanished count as equal.
+DEVICE int time_left(i64 priority, i64 now) { return max(priority - now, -64ll * HALF_LIFE); }
+
 DEVICE i64 raised(i64 priority, i64 now, float gain) {
-    constexpr i64 FORGOTTEN = -64ll * HALF_LIFE;
-    const float score = power_of_two(float(int(max(priority - now, FORGOTTEN))) * (1.0f / HALF_LIFE)) + gain;
+    const float score = power_of_two(float(time_left(priority, now)) * (1.0f / HALF_LIFE)) + gain;
     return now + int(__log2f(score) * HALF_LIFE);
 }
 
-struct Victim {
-    i64 priority;
-    int slot;
-};
-
-// An expert holds its slot for nothing until its layer's turn. So one that must wait a whole step counts half.
-DEVICE i64 priority_for_turn(const LookUpParameters& given, int expert) {
-    const int ahead = expert - given.next_layers_expert, wait = ahead < 0 ? ahead + given.num_experts : ahead;
-    return given.priorities[expert] - int(wait * (HALF_LIFE * reciprocal(given.num_experts)));
+// The thread's place among the `count` lowest keys, or NONE. Keys are at most LAST, which gets no place.
+DEVICE int place_among_lowest(u32 key, int count) {
+    __shared__ u32 lowest[THREADS];
+    lowest[threadIdx.x] = ~0u;
+    __syncthreads();
+    int place = NONE;
+    for (int i = 0; i < count; ++i) {
+        const u32 own = key << THREAD_BITS | threadIdx.x, in_warp = ~__reduce_max_sync(ALL_LANES, ~own);
+        if (lane_id() == 0) atomicMin(&lowest[i], in_warp);
+        __syncthreads();
+        if (key != LAST && lowest[i] == own) place = i, key = LAST;
+    }
+    __syncthreads();  // the next call writes them again
+    return place;
 }
 
+// An expert holds its slot for nothing until its layer's turn. So one that must wait a whole step counts half.
+DEVICE u32 eviction_key(const LookUpParameters& given, int expert, i64 now) {
+    constexpr int UNIT = 2, NOW = LAST - 32 * HALF_LIFE / UNIT;  // keys then lie between 0 and LAST for any score
+    const int ahead = expert - given.next_layers_expert, wait = ahead < 0 ? ahead + given.num_experts : ahead;
+    const int discount = wait * (HALF_LIFE * reciprocal(given.num_experts));
+    return NOW + (time_left(given.priorities[expert], now) - discount) / UNIT;
+}
+
+// This layer's guesses, whose last chunks may still be on their way.
+struct Guesses {
+    Fetch fetches[MAX_GUESSES];
+
+    DEVICE bool have_slot(int slot) const {
+        bool found = false;
+#pragma unroll
+        for (int i = 0; i < MAX_GUESSES; ++i) found |= fetches[i].slot == slot;
+        return found;
+    }
+
+    DEVICE bool have_expert(int expert) const { return rest_of(expert, 0, 0).slot != NONE; }
+
+    // What is left to fetch of an expert, once so many of all their chunks are claimed. Its slot is NONE unless guessed.
+    DEVICE Fetch rest_of(int expert, u32 claimed, u32 expert_chunks) const {
+        Fetch rest = {expert, NONE, 0};
+#pragma unroll
+        for (int i = 0; i < MAX_GUESSES; ++i) {
+            if (fetches[i].expert == expert) rest = {expert, fetches[i].slot, claimed - min(claimed, i * expert_chunks)};
+        }
+        return rest;
+    }
+};
+
+DEVICE Guesses read_guesses(const LookUpParameters& given) {
+    const int count = given.own_queue ? given.own_queue->count : 0;
+    Guesses guesses;
+#pragma unroll
+    for (int i = 0; i < MAX_GUESSES; ++i) guesses.fetches[i] = i < count ? given.own_guesses[i] : Fetch{NONE, NONE, 0};
+    return guesses;
+}
+
+// The place of the thread's expert among the next layer's likeliest misses, or NONE. A row's picks come best first.
+DEVICE int place_among_guesses(const LookUpParameters& given, RowEnds ends) {
+    __shared__ u32 votes[THREADS];
+    votes[threadIdx.x] = 0;
+    __syncthreads();
+    for (u32 pick = threadIdx.x; pick < ends.all * given.experts_per_token; pick += THREADS) {
+        const int expert = given.next_ids[pick];
+        if (given.slots[given.next_layers_expert + expert] != NONE) continue;
+        atomicAdd(&votes[expert], given.experts_per_token - pick % given.experts_per_token);
+    }
+    __syncthreads();
+    return place_among_lowest(LAST - votes[threadIdx.x], MAX_GUESSES);
+}
+
+struct Victim {
+    u32 key;
+    int slot, owner;
+};
+
 // The first to go among the thread's slots. An expert that this layer has just picked must stay.
-DEVICE Victim own_victim(const LookUpParameters& given, const u32 (&gains)[THREADS]) {
-    Victim victim = {HIGHEST, NONE};
+DEVICE Victim own_victim(const LookUpParameters& given, const u32 (&gains)[THREADS], const Guesses& guesses, i64 now) {
+    Victim victim = {LAST, NONE, NONE};
 #pragma unroll 4
     for (int slot = threadIdx.x; slot < given.num_slots; slot += THREADS) {
         const int owner = given.owners[slot];
-        const u32 in_layer = owner - given.first_expert;
-        const i64 priority = owner == NONE ? LOWEST : priority_for_turn(given, owner);
-        const bool is_picked = in_layer < THREADS && gains[in_layer];
-        if (!is_picked && priority < victim.priority) victim = {priority, slot};
+        const u32 in_layer = owner - given.first_expert, key = owner == NONE ? 0 : eviction_key(given, owner, now);
+        const bool stays = (in_layer < THREADS && gains[in_layer]) || guesses.have_slot(slot);
+        if (!stays && key < victim.key) victim = {key, slot, owner};
     }
     return victim;
 }
 
-// The thread whose victim has the lowest priority, and of equals the first.
-DEVICE int thread_of_lowest(i64 priority) {
-    const i64 lowest = block_reduce<THREADS>(priority, HIGHEST, [](i64 a, i64 b) { return min(a, b); });
-    const int own = priority == lowest ? threadIdx.x : THREADS;
-    return block_reduce<THREADS>(own, THREADS, [](int a, int b) { return min(a, b); });
+// Fills `emptied`. A thread gives up one slot at most, though two of the very lowest may now and then be its own.
+DEVICE void evict(const LookUpParameters& given, Victim victim, int count, int (&emptied)[THREADS]) {
+    const int place = place_among_lowest(victim.key, count);
+    if (place == NONE) return;
+    emptied[place] = victim.slot;
+    if (victim.owner != NONE) given.slots[victim.owner] = NONE, given.owners[victim.slot] = NONE;
 }
 
-DEVICE void give_slots(const LookUpParameters& given, const u32 (&gains)[THREADS], const int* missing, int count) {
-    Victim victim = own_victim(given, gains);
-    for (int i = 0; i < count; ++i) {
-        if (thread_of_lowest(victim.priority) != threadIdx.x) continue;
-        const int evicted = given.owners[victim.slot], expert = given.first_expert + missing[i];
-        if (evicted != NONE) given.slots[evicted] = NONE;
-        given.slots[expert] = victim.slot, given.owners[victim.slot] = expert;
-        given.fetches[1 + i] = {missing[i], victim.slot};
-        if (i + 1 < count) victim = own_victim(given, gains);
+DEVICE void keep_totals(const LookUpParameters& given, RowEnds ends, i64 now, int num_picked, int num_missing) {
+    given.totals->clock = now;
+    if (given.is_counted && ends.all == ends.decodes) {
+        given.totals->hits += num_picked - num_missing, given.totals->misses += num_missing;
     }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) look_up_experts(const LookUpParameters given) {
-    __shared__ u32 gains[THREADS];
-    __shared__ int missing[THREADS], num_missing;
+    __shared__ u32 gains[THREADS], claimed, num_missing, num_unguessed;
+    __shared__ int emptied[THREADS];
     take_turn();
     gains[threadIdx.x] = 0;
-    if (threadIdx.x == 0) num_missing = 0;
+    if (threadIdx.x == 0) num_missing = num_unguessed = 0;
     const u32 expert = given.first_expert + min(threadIdx.x, given.end_wanted - 1);
     const int slot = given.slots[expert];
     const i64 priority = given.priorities[expert], now = given.totals->clock + given.elapsed;
+    const Guesses guesses = read_guesses(given);
     const RowEnds ends = row_ends(given);
     __syncthreads();
     count_picks(given, ends, gains);
-    __syncthreads();
+    const int next_guess = given.next_ids ? place_among_guesses(given, ends) : NONE;
+    const int num_next_guesses = __syncthreads_count(next_guess != NONE);
 
     const u32 gain = gains[threadIdx.x];
     if (gain && given.is_counted) given.priorities[expert] = raised(priority, now, gain * (1.0f / WHOLE_GAIN));
-    if (gain && slot == NONE) missing[atomicAdd(&num_missing, 1)] = threadIdx.x;
-    const int num_picked = __syncthreads_count(gain);
-    if (threadIdx.x == 0) {
-        given.fetches[0] = {num_missing, NONE};
-        given.totals->clock = now;
-        if (given.is_counted && ends.all == ends.decodes) {
-            given.totals->hits += num_picked - num_missing, given.totals->misses += num_missing;
-        }
+    const int in_queue = gain && slot == NONE ? atomicAdd(&num_missing, 1) : NONE;
+    const int in_emptied = in_queue != NONE && !guesses.have_expert(threadIdx.x) ? atomicAdd(&num_unguessed, 1) : NONE;
+    const int num_picked = __syncthreads_count(gain), num_evictions = num_unguessed + num_next_guesses;
+    if (num_evictions) evict(given, own_victim(given, gains, guesses, now), num_evictions, emptied);
+    // The prefetch is stopped this late so that the bus does not idle.
+    if (threadIdx.x == 0) claimed = given.own_queue ? atomicExch(&given.own_queue->claimed, CLOSED) : 0;
+    __syncthreads();
+
+    if (in_queue != NONE) {
+        Fetch fetch = guesses.rest_of(threadIdx.x, claimed, given.expert_chunks);
+        if (in_emptied != NONE) fetch.slot = emptied[in_emptied];
+        given.fetches[in_queue] = fetch;
+        given.slots[expert] = fetch.slot, given.owners[fetch.slot] = expert;
     }
-    if (num_missing) give_slots(given, gains, missing, num_missing);
+    if (next_guess != NONE) given.next_guesses[next_guess] = {int(threadIdx.x), emptied[num_unguessed + next_guess], 0};
+    if (threadIdx.x == 0) {
+        *given.queue = {num_missing, 0};
+        if (given.next_ids) *given.next_queue = {u32(num_next_guesses), 0};
+        keep_totals(given, ends, now, num_picked, num_missing);
+    }
 }

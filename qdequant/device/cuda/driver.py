@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import cupy
@@ -9,7 +10,7 @@ from cupy.cuda import runtime
 
 from qdequant.device.compiler import assemble_for_gpu, compile_for_gpu
 from qdequant.device.cuda import bindings, streams
-from qdequant.device.cuda.graphs import CudaRecorder
+from qdequant.device.cuda.graphs import CudaRecorder, recording
 from qdequant.device.cuda.interop import device_of
 from qdequant.device.cuda.modules import CudaChain, CudaModule, TorchChain, unload_dropped
 from qdequant.device.driver import PASCAL, Driver, Module, Properties
@@ -67,6 +68,9 @@ class CudaDriver(Driver):
 
     def compile_cuda(self, source: str) -> None:
         compile_for_gpu(source, self.properties().compute_capability)
+
+    def aside(self, work: Callable[[], object]) -> Callable[[], None]:
+        return graph.branch(work) if (graph := recording.get()) else super().aside(work)
 
     def new_stream(self) -> object:
         return cupy.cuda.Stream(non_blocking=True)

@@ -50,7 +50,7 @@ def _lend_block(kept: list[cupy.cuda.MemoryPointer], nbytes: int) -> cupy.cuda.M
 
 
 class GraphBuilder:
-    """A chain of kernels, each of which follows the one before."""
+    """A chain of kernels, each of which follows the one before, with branches beside it."""
 
     def __init__(self) -> None:
         self._driver = driver = bindings.driver()
@@ -58,6 +58,9 @@ class GraphBuilder:
         weakref.finalize(self, driver.cuGraphDestroy, self._graph).atexit = False
         self._node = driver.CUDA_KERNEL_NODE_PARAMS()
         self._last: Any = None
+        self._joining: list[Any] = []
+        """The nodes that must have ended before the next starts."""
+        self._is_in_branch = False
         self._dependent_launches: list[tuple[Any, Any]] = []
 
     def add(self, function: int, geometry: Geometry, parameter_table: int) -> None:
@@ -67,10 +70,29 @@ class GraphBuilder:
         node.func, node.kernelParams, node.sharedMemBytes = function, parameter_table, geometry.shared_bytes
         node.gridDimX, node.gridDimY, node.gridDimZ = geometry.grid
         node.blockDimX, node.blockDimY, node.blockDimZ = geometry.block
-        waits_for = [] if earlier is None or geometry.dependent else [earlier]
+        waits_for, self._joining = self._joining, []
+        if earlier is not None and not geometry.dependent:
+            waits_for.append(earlier)
         self._last = checked(self._driver.cuGraphAddKernelNode(self._graph, waits_for, len(waits_for), node))
         if earlier is not None and geometry.dependent:
             self._dependent_launches.append((earlier, self._last))
+        if self._is_in_branch:
+            self._leave_room_in_shared_memory(self._last)
+
+    def branch(self, work: Callable[[], object]) -> Callable[[], None]:
+        """As `Driver.aside`."""
+        last, joining, self._is_in_branch = self._last, self._joining.copy(), True
+        work()
+        end, self._last, self._joining, self._is_in_branch = self._last, last, joining, False
+        return lambda: self._joining.append(end)
+
+    def _leave_room_in_shared_memory(self, node: Any) -> None:
+        """A multiprocessor cannot turn its L1 cache into shared memory while any block runs there."""
+        driver = self._driver
+        value = driver.CUkernelNodeAttrValue()
+        value.sharedMemCarveout = 100  # percent
+        attribute = driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        checked(driver.cuGraphKernelNodeSetAttribute(node, attribute, value))
 
     def instantiate(self) -> "_Graph":
         driver = self._driver

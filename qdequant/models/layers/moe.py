@@ -57,6 +57,18 @@ class TopExperts:
         return Routing(ids, weights)
 
 
+class Router:
+    """With `gates_shared_expert`, a second result of `logits` weighs that expert."""
+
+    def __init__(self, loader: LayerLoader, x_dtype: str, gating: Gating | None, gates_shared_expert: bool) -> None:
+        self.x_dtype, self.top_experts = x_dtype, TopExperts(loader, gating)
+        shared = {"ffn_gate_inp_shexp": 1} if gates_shared_expert else {}
+        self.logits = MergedLinear(loader.without_int8(), x_dtype, {"ffn_gate_inp": loader.config.num_experts} | shared)
+
+    def picks(self, rows: Array) -> Array:
+        return self.top_experts(self.logits(rows)[0]).experts
+
+
 class MoE:
     """A shared expert takes every token. If it is "gated", a sigmoid of its own weighs it."""
 
@@ -73,25 +85,24 @@ class MoE:
         self._cache, pool, is_gated = loader.experts, loader.experts.next_pool, shared_expert == "gated"
         routed = loader.without_int8() if pool else loader.without_auto_int8()  # 8 bits would round every expert
         self._experts = MLP(routed, x_dtype, activation, suffix="_exps", adds_to_residual=adds_to_residual, pool=pool)
-        self._on_host = self._cache.add(loader.weights, self._experts.matrices, loader.config.experts_per_token)
-        self._top_experts = TopExperts(loader, gating)
+        self._router = router = Router(loader, x_dtype, gating, is_gated)
+        self._on_host = self._cache.add(loader.weights, self._experts.matrices, router, loader.config.experts_per_token)
         self._shared = (
             MLP(loader, x_dtype, activation, suffix="_shexp", exposes_intermediate=is_gated) if shared_expert else None
         )
         self._shared_gate = Gate(loader, "sigmoid") if is_gated else None
-        outputs = {"ffn_gate_inp": loader.config.num_experts} | ({"ffn_gate_inp_shexp": 1} if is_gated else {})
-        self._router = MergedLinear(loader.without_int8(), x_dtype, outputs)
 
     def __call__(self, x: Normalized, context: ForwardContext, residual: Array) -> Array:
         return self.routed_by(x.rows, x.rows, context, residual)
 
     def routed_by(self, router_rows: Array, rows: Array, context: ForwardContext, residual: Array = None) -> Array:
-        logits, *shared_logit = self._router(router_rows)
+        logits, *shared_logit = self._router.logits(router_rows)
         if self._shared:
             intermediate = self._shared.intermediate(rows, context)
             gated = self._shared_gate(intermediate, *shared_logit) if self._shared_gate else intermediate
             self._shared.down(gated, context, residual)
-        routing = self._top_experts(logits)
+        routing = self._router.top_experts(logits)
         if self._on_host:
-            routing = routing._replace(turns=self._cache.bring(self._on_host, routing.experts, context.entries))
+            turns = self._cache.bring(self._on_host, router_rows, routing.experts, context.entries)
+            routing = routing._replace(turns=turns)
         return self._experts.down(self._experts.intermediate(rows, context, routing), context, residual, routing)

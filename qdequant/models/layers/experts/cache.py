@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -11,6 +11,7 @@ import numpy.typing as npt
 from qdequant.device import Array
 from qdequant.models.checkpoint.weights import Matrix, Resident, Weights
 from qdequant.models.layers.delta_rule import Entries
+from qdequant.models.layers.experts.fetcher import Fetcher, Guess, Prefetch
 from qdequant.models.layers.experts.plan import ExpertPlan, LayerSize
 from qdequant.models.layers.experts.pool import NONE, HostLayer, Pool
 from qdequant.models.layers.experts.streaming import BANKS, Stream
@@ -22,6 +23,17 @@ from qdequant.sizes import round_up
 
 _FEWEST_STREAMED_PICKS = 32
 """For each expert, on average. With fewer, a step leaves many unpicked, and fetches only what it needs."""
+_MOST_GUESSING_ROWS = 64
+"""With more, a step waits for the bus so long that a head start is lost in it."""
+_FEWEST_GUESSED_MISSES = 0.25
+"""In a layer, on average. With fewer, running the next router costs more than guessing gains."""
+
+
+class Router(Protocol):
+    x_dtype: str
+
+    def picks(self, rows: Array) -> Array:
+        """Each row's experts, the best first."""
 
 
 class Lookups(NamedTuple):
@@ -38,6 +50,9 @@ class ExpertCache:
         self._kernels, self._memory, self.plan = kernels, kernels.backend.memory, plan
         self.sizes: list[LayerSize] = []
         self._layers: list[HostLayer] = []
+        self._routers: list[Router] = []
+        self._prefetches: dict[int, Prefetch | None] = {}
+        """By the number of the layer that each is for."""
         self._offsets: list[tuple[Resident, int]] = []
         """Each matrix's place in a slot."""
         self._num_target_layers = 0
@@ -49,7 +64,9 @@ class ExpertCache:
         """What the products of the layer that is added next must read from."""
         return self.plan.pool if self.plan and self.plan.caches(self.plan.layers[len(self.sizes)]) else None
 
-    def add(self, weights: Weights, matrices: Sequence[Matrix], experts_per_token: int) -> HostLayer | None:
+    def add(
+        self, weights: Weights, matrices: Sequence[Matrix], router: Router, experts_per_token: int
+    ) -> HostLayer | None:
         """Gives None for a layer whose experts stay on the GPU."""
         is_cached, experts = self.next_pool is not None, matrices[0].layout.shape[0]
         sizes = [round_up(matrix.layout.nbytes // experts, VECTOR_BYTES) for matrix in matrices]
@@ -58,6 +75,7 @@ class ExpertCache:
             return None
         first = self._layers[-1].numbers.stop if self._layers else 0
         self._layers.append(HostLayer(size, first, weights.interleave_on_host(matrices, sizes)))
+        self._routers.append(router)
         self._offsets += zip((matrix.data for matrix in matrices), itertools.accumulate(sizes, initial=0), strict=False)
         return self._layers[-1]
 
@@ -67,7 +85,8 @@ class ExpertCache:
 
     def allocate(self) -> None:
         assert self.plan
-        self._pool = Pool(self._kernels, self.plan.pool, self._layers)
+        self._pool = Pool(self._memory, self.plan.pool, self._layers)
+        self._fetcher = Fetcher(self._kernels, self._pool)
         for resident, offset in self._offsets:
             resident.array = self._pool.data[offset:]
 
@@ -83,21 +102,22 @@ class ExpertCache:
             taken += count
         pool.assign(owners)
 
-    def bring(self, layer: HostLayer, ids: Array, entries: Entries) -> Turns:
+    def bring(self, layer: HostLayer, router_rows: Array, ids: Array, entries: Entries) -> Turns:
         """Has the picked experts in the pool. If they may not fit, they come in several turns."""
         if self._stream:
             slots = self._stream.slots_for(layer)
             return lambda: [slots]
-        pool, experts = self._pool, range(layer.size.experts)
+        pool, experts, number = self._pool, range(layer.size.experts), self._layers.index(layer)
         if min(ids.size, len(experts)) <= pool.shape.slots:
-            pool.bring(layer, ids, entries, experts, is_counted=True)
+            prefetch, guess = self._prefetches.pop(number, None), self._guess(number + 1, router_rows)
+            self._prefetches[number + 1] = self._fetcher.bring(layer, ids, entries, experts, True, prefetch, guess)
             return lambda: [pool.slots[layer.numbers]]
         rounds = itertools.count()
 
         def turns() -> Iterator[Array]:
             is_first = next(rounds) == 0
             for first in experts[:: pool.shape.slots]:
-                pool.bring(layer, ids, entries, experts[first : first + pool.shape.slots], is_first)
+                self._fetcher.bring(layer, ids, entries, experts[first : first + pool.shape.slots], is_first)
                 yield pool.slots[layer.numbers]
 
         return turns
@@ -122,6 +142,17 @@ class ExpertCache:
             return Lookups()
         earlier, self._totals = self._totals, self._memory.download_later(self._pool.totals)
         return Lookups(*map(int, (self._totals if waits else earlier)()[1:]))
+
+    def _guess(self, number: int, rows: Array) -> Guess | None:
+        """A layer's router, on the rows that the one before has routed."""
+        assert self.plan
+        if number >= self._num_target_layers or len(rows) > _MOST_GUESSING_ROWS:
+            return None
+        layer, router = self._layers[number], self._routers[number]
+        picks = min(len(rows) * layer.size.experts_per_token, layer.size.experts)
+        pays = picks * self.plan.usual_miss_rate >= _FEWEST_GUESSED_MISSES
+        is_possible = rows.dtype == router.x_dtype and self._fetcher.has_room_for_guesses(picks)
+        return Guess(layer, router.picks(rows)) if pays and is_possible else None
 
     def _suits_stream(self, size: LayerSize, rows: int) -> bool:
         has_banks = self._pool.shape.slots >= BANKS * size.experts
