@@ -58,4 +58,4 @@ class Metrics:
             yield GaugeMetricFamily(f"qdequant_{name}", meaning, value)
         yield CounterMetricFamily("qdequant_preemptions", "Times that a sequence lost its pages.", stats.preemptions)
         yield CounterMetricFamily("qdequant_expert_hits", "Experts that decoding found on the GPU.", stats.expert_hits)
-        yield CounterMetricFamily("qdequant_expert_misses", "Experts that decoding fetched.", stats.expert_misses)
+        yield CounterMetricFamily("qdequant_expert_misses", "Experts that decoding lacked.", stats.expert_misses)

@@ -59,8 +59,18 @@ def resident(mixed):
         yield model
 
 
+@pytest.fixture
+def guesses(backend, monkeypatch):
+    """Has even a small cache guess, so slowly that a look-up comes in between. It gives the mock that counts them."""
+    for name, value in {"_MAX_GUESSES": 1, "_LANE_VECTORS": 1, "_FETCH_BLOCKS": 8 if ON_GPU else 128}.items():
+        monkeypatch.setattr(fetcher, name, value)
+    monkeypatch.setattr(cache, "_FEWEST_GUESSED_MISSES", 0)
+    monkeypatch.setattr(backend.driver, "aside", aside := mock.Mock(wraps=backend.driver.aside))
+    return aside
+
+
 @pytest.mark.parametrize("slots", range(PER_TOKEN, LAYERS * EXPERTS - 1) if ON_GPU else [PER_TOKEN, EXPERTS + 1])
-def test_any_size_of_cache_gives_the_same_bits(slots, mixed, resident):
+def test_any_size_of_cache_gives_the_same_bits(slots, mixed, resident, guesses):
     """With the smallest, a batch and a prompt pick more experts than it holds."""
     prompts, max_tokens = [TOKENS[:5], TOKENS[5:6], TOKENS[9:12]], 60 if ON_GPU else 3
     with with_slots(mixed, slots) as model:
@@ -69,29 +79,33 @@ def test_any_size_of_cache_gives_the_same_bits(slots, mixed, resident):
         for length in (1, 2, 17, 80) if ON_GPU else (1,):
             assert_same_bits(to_host(model.logits(TOKENS[:length])), to_host(resident.logits(TOKENS[:length])))
     assert resident.stats[-2:] == (0, 0)
+    assert guesses.called == (slots >= PER_TOKEN + 2)
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "gemma4-sparse", *ON_GPU * ["qwen35moe", "qwen4exp", "deepseek-v3"]])
-def test_every_family_takes_it(name, tmp_path):
+def test_every_family_takes_it(name, tmp_path, guesses):
     """Biases and scales go by the expert, and not by its slot."""
     path = samples.write(name, tmp_path / "model.gguf") if name in SAMPLES else converted.FOLDER / f"{name}.gguf"
     prompts, max_tokens = [TOKENS[:4], *ON_GPU * [TOKENS]], 30 if ON_GPU else 2
     expected = replies(qdequant.Model(path, **OPTIONS), prompts, max_tokens)
-    assert replies(with_slots(path, 4), prompts, max_tokens) == expected
+    assert replies(with_slots(path, 6), prompts, max_tokens) == expected
+    assert guesses.called or name == "deepseek-v3", "which has one sparse layer"
 
 
-def test_an_mtp_block_shares_the_cache(tmp_path):
+def test_an_mtp_block_shares_the_cache(tmp_path, guesses):
     path, max_tokens = converted.with_mtp("qwen3next", tmp_path / "model.gguf"), 40 if ON_GPU else 3
     expected = replies(qdequant.Model(path, **OPTIONS | {"speculate": "mtp"}), [TOKENS[:3]], max_tokens)
-    assert replies(with_slots(path, 5, speculate="mtp"), [TOKENS[:3]], max_tokens) == expected
+    assert replies(with_slots(path, 6, speculate="mtp"), [TOKENS[:3]], max_tokens) == expected
+    assert guesses.called
 
 
 @pytest.mark.skipif(ON_GPU, reason="only the emulator sees an access ahead of the wait")
-def test_dependent_launches_wait_their_turn(mixed):
+def test_dependent_launches_wait_their_turn(mixed, guesses):
     with pretending(**HOPPER):
         found, expected = (
-            model.logits(TOKENS[:2]) for model in (with_slots(mixed, 4), qdequant.Model(mixed, **OPTIONS))
+            model.logits(TOKENS[:2]) for model in (with_slots(mixed, 8), qdequant.Model(mixed, **OPTIONS))
         )
+    assert guesses.called
     assert_same_bits(found, expected)
 
 
@@ -172,7 +186,7 @@ def test_a_prefetch_may_stop_anywhere(done, deep, backend, monkeypatch):
     )
     before = pool.occupancy().owners
     assert {0, 1, EXPERTS, EXPERTS + 1} <= set(before)
-    prefetch = bring(first, own, entries, range(EXPERTS), True, guess=fetcher.Guess(second, guessed))
+    prefetch = bring(first, own, entries, range(EXPERTS), is_counted=True, guess=fetcher.Guess(second, guessed))
     guesses, size = to_host(prefetch.queue.fetches)[:3], second.size.expert_bytes
     assert guesses[:, 0].tolist() == [7, 3, 5]
 
@@ -186,7 +200,7 @@ def test_a_prefetch_may_stop_anywhere(done, deep, backend, monkeypatch):
     memory.write(pool.data, data.reshape(-1))
     memory.write(prefetch.queue.header, np.int32([3, claimed]))
 
-    bring(second, picked, entries, range(EXPERTS), True, prefetch)
+    bring(second, picked, entries, range(EXPERTS), is_counted=True, prefetch=prefetch)
     slots, data = to_host(pool.slots)[second.numbers], to_host(pool.data).reshape(data.shape)
     assert_same_bits(data[slots[[1, 4, 5, 7]], :size], host[[1, 4, 5, 7]])
     assert slots[[7, 3, 5]].tolist() == [guesses[0, 1], -1, guesses[2, 1]]
@@ -285,10 +299,10 @@ def test_too_little_host_memory_is_named(files, mixed, tmp_path, monkeypatch, ca
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_no_slot_changes_while_it_is_read_in_100_000_steps(deep):
-    """The cache is the smallest that has room to guess for four sequences."""
-    model, resident = with_slots(deep, EXPERTS + 8), qdequant.Model(deep, **OPTIONS)
+def test_no_slot_changes_while_it_is_read_in_100_000_steps(deep, guesses):
+    model, resident = with_slots(deep, EXPERTS + 2), qdequant.Model(deep, **OPTIONS)
     for first in range(25):
         prompts = [[token] for token in TOKENS[first : first + 1 + first % 4]]
         assert replies(model, prompts, 4000) == replies(resident, prompts, 4000)
-    assert model.stats.expert_misses > model.stats.expert_hits / 2
+    assert model.stats.expert_misses > model.stats.expert_hits
+    assert guesses.called

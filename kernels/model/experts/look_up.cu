@@ -64,7 +64,7 @@ DEVICE int place_among_lowest(u32 key, int count) {
 // An expert holds its slot for nothing until its layer's turn. So one that must wait a whole step counts half.
 DEVICE u32 eviction_key(const LookUpParameters& given, int expert, i64 now) {
     constexpr int UNIT = 2, NOW = LAST - 32 * HALF_LIFE / UNIT;  // keys then lie between 0 and LAST for any score
-    const int ahead = expert - given.next_layers_expert, wait = ahead < 0 ? ahead + given.num_experts : ahead;
+    const int ahead = expert - given.next_first_expert, wait = ahead < 0 ? ahead + given.num_experts : ahead;
     const int discount = wait * (HALF_LIFE * reciprocal(given.num_experts));
     return NOW + (time_left(given.priorities[expert], now) - discount) / UNIT;
 }
@@ -80,16 +80,11 @@ struct Guesses {
         return found;
     }
 
-    DEVICE bool have_expert(int expert) const { return rest_of(expert, 0, 0).slot != NONE; }
-
-    // What is left to fetch of an expert, once so many of all their chunks are claimed. Its slot is NONE unless guessed.
-    DEVICE Fetch rest_of(int expert, u32 claimed, u32 expert_chunks) const {
-        Fetch rest = {expert, NONE, 0};
+    DEVICE int place_of(int expert) const {
+        int place = NONE;
 #pragma unroll
-        for (int i = 0; i < MAX_GUESSES; ++i) {
-            if (fetches[i].expert == expert) rest = {expert, fetches[i].slot, claimed - min(claimed, i * expert_chunks)};
-        }
-        return rest;
+        for (int i = 0; i < MAX_GUESSES; ++i) place = fetches[i].expert == expert ? i : place;
+        return place;
     }
 };
 
@@ -101,14 +96,20 @@ DEVICE Guesses read_guesses(const LookUpParameters& given) {
     return guesses;
 }
 
+// What is left to fetch of a guess, once so many of all the guesses' chunks are claimed.
+DEVICE Fetch rest_of(const LookUpParameters& given, int guess, u32 claimed) {
+    const Fetch whole = given.own_guesses[guess];
+    return {whole.expert, whole.slot, claimed - min(claimed, guess * given.expert_chunks)};
+}
+
 // The place of the thread's expert among the next layer's likeliest misses, or NONE. A row's picks come best first.
 DEVICE int place_among_guesses(const LookUpParameters& given, RowEnds ends) {
     __shared__ u32 votes[THREADS];
     votes[threadIdx.x] = 0;
     __syncthreads();
     for (u32 pick = threadIdx.x; pick < ends.all * given.experts_per_token; pick += THREADS) {
-        const int expert = given.next_ids[pick];
-        if (given.slots[given.next_layers_expert + expert] != NONE) continue;
+        const int expert = given.next_ids[pick];  // which route.cu keeps in range, even for NaN
+        if (given.slots[given.next_first_expert + expert] != NONE) continue;
         atomicAdd(&votes[expert], given.experts_per_token - pick % given.experts_per_token);
     }
     __syncthreads();
@@ -166,8 +167,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) look_up_experts(const Look
 
     const u32 gain = gains[threadIdx.x];
     if (gain && given.is_counted) given.priorities[expert] = raised(priority, now, gain * (1.0f / WHOLE_GAIN));
+    const int guess = guesses.place_of(threadIdx.x);
     const int in_queue = gain && slot == NONE ? atomicAdd(&num_missing, 1) : NONE;
-    const int in_emptied = in_queue != NONE && !guesses.have_expert(threadIdx.x) ? atomicAdd(&num_unguessed, 1) : NONE;
+    const int in_emptied = in_queue != NONE && guess == NONE ? atomicAdd(&num_unguessed, 1) : NONE;
     const int num_picked = __syncthreads_count(gain), num_evictions = num_unguessed + num_next_guesses;
     if (num_evictions) evict(given, own_victim(given, gains, guesses, now), num_evictions, emptied);
     // The prefetch is stopped this late so that the bus does not idle.
@@ -175,8 +177,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) look_up_experts(const Look
     __syncthreads();
 
     if (in_queue != NONE) {
-        Fetch fetch = guesses.rest_of(threadIdx.x, claimed, given.expert_chunks);
-        if (in_emptied != NONE) fetch.slot = emptied[in_emptied];
+        const Fetch fetch = guess == NONE ? Fetch{int(threadIdx.x), emptied[in_emptied], 0} : rest_of(given, guess, claimed);
         given.fetches[in_queue] = fetch;
         given.slots[expert] = fetch.slot, given.owners[fetch.slot] = expert;
     }

@@ -1,6 +1,7 @@
 """A model's sparse layers, and where their experts are."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -24,7 +25,7 @@ from qdequant.sizes import round_up
 _FEWEST_STREAMED_PICKS = 32
 """For each expert, on average. With fewer, a step leaves many unpicked, and fetches only what it needs."""
 _MOST_GUESSING_ROWS = 64
-"""With more, a step waits for the bus so long that a head start is lost in it."""
+"""A step with more rows waits for the bus so long that a head start is lost. Steps this short are always graphs."""
 _FEWEST_GUESSED_MISSES = 0.25
 """In a layer, on average. With fewer, running the next router costs more than guessing gains."""
 
@@ -51,8 +52,8 @@ class ExpertCache:
         self.sizes: list[LayerSize] = []
         self._layers: list[HostLayer] = []
         self._routers: list[Router] = []
-        self._prefetches: dict[int, Prefetch | None] = {}
-        """By the number of the layer that each is for."""
+        self._prefetch: Prefetch | None = None
+        """What the last layer began for the next."""
         self._offsets: list[tuple[Resident, int]] = []
         """Each matrix's place in a slot."""
         self._num_target_layers = 0
@@ -108,16 +109,19 @@ class ExpertCache:
             slots = self._stream.slots_for(layer)
             return lambda: [slots]
         pool, experts, number = self._pool, range(layer.size.experts), self._layers.index(layer)
+        bring = functools.partial(self._fetcher.bring, layer, ids, entries)
         if min(ids.size, len(experts)) <= pool.shape.slots:
-            prefetch, guess = self._prefetches.pop(number, None), self._guess(number + 1, router_rows)
-            self._prefetches[number + 1] = self._fetcher.bring(layer, ids, entries, experts, True, prefetch, guess)
+            # A pass that failed may have left a prefetch behind.
+            prefetch = self._prefetch if 0 < number < self._num_target_layers else None
+            guess = self._guess(number + 1, router_rows)
+            self._prefetch = bring(experts, is_counted=True, prefetch=prefetch, guess=guess)
             return lambda: [pool.slots[layer.numbers]]
         rounds = itertools.count()
 
         def turns() -> Iterator[Array]:
             is_first = next(rounds) == 0
             for first in experts[:: pool.shape.slots]:
-                self._fetcher.bring(layer, ids, entries, experts[first : first + pool.shape.slots], is_first)
+                bring(experts[first : first + pool.shape.slots], is_counted=is_first)
                 yield pool.slots[layer.numbers]
 
         return turns

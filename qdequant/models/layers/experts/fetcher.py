@@ -2,6 +2,8 @@
 
 Between two layers' misses the bus would idle. So it works on a guess at the next ones, in slots that were emptied for
 that. The next look-up stops it wherever it is, and lists only the rest of what was guessed right.
+A guess's slot has no owner, and that look-up may not evict it. The layer's products wait for the prefetch to end, so
+its last writes have landed before the slot is read, or given away by a later look-up.
 
     graph   │ look-up │ fetch │ experts │ attention │ routers │ look-up │ fetch │ experts │
     branch                    │ prefetch                              │         │ prefetch
@@ -30,7 +32,7 @@ _GUESSED_BYTES, _MAX_GUESSES = 8_000_000, 4
 """More would not cross the bus while a layer computes."""
 
 _FETCH = Struct("Fetch", expert=np.int32, slot=np.int32, first_chunk=np.uint32)
-_QUEUE = Struct("Queue", count=np.uint32, claimed=np.uint32)  # of fetches, and of their chunks
+_QUEUE = Struct("Queue", count=np.uint32, claimed=np.uint32)  # its fetches, and the chunks that a prefetch has begun
 _LOOK_UP_PARAMETERS = Struct(
     "LookUpParameters",
     ids=pointer("const int"),
@@ -53,7 +55,7 @@ _LOOK_UP_PARAMETERS = Struct(
     experts_per_token=np.uint32,
     num_experts=np.int32,  # in all layers
     first_expert=np.int32,
-    next_layers_expert=np.int32,
+    next_first_expert=np.int32,
     first_wanted=np.int32,  # among the layer's experts
     end_wanted=np.int32,
     is_counted=np.uint32,  # whether the picks count for the scores and the totals
@@ -79,18 +81,19 @@ class Guess(NamedTuple):
 
 
 class _Queue(NamedTuple):
-    header: Array = None
-    fetches: Array = None
+    header: Array
+    fetches: Array
+
+
+_NO_QUEUE = _Queue(None, None)
 
 
 class Prefetch(NamedTuple):
-    queue: _Queue = _Queue()
-    join: Callable[[], None] = lambda: None
+    queue: _Queue
+    join: Callable[[], None]
 
 
 class Fetcher:
-    """Its work is ordered on one stream, or else writes only to empty slots. So none changes while it is read."""
-
     def __init__(self, kernels: Kernels, pool: Pool) -> None:
         self._pool, self._driver, self._memory = pool, kernels.backend.driver, kernels.backend.memory
         most_in_layer = max(layer.size.experts for layer in pool.layers)
@@ -107,7 +110,7 @@ class Fetcher:
         self._fetch, self._prefetch = (kernels.kernel(file, f"{name}_experts", LANES) for name in ("fetch", "prefetch"))
 
     def has_room_for_guesses(self, picks: int) -> bool:
-        """Those for one layer and the next keep their slots beside the picks, and each thread evicts only one."""
+        """A layer's picks, its guesses and the next layer's all need a slot, and a thread to empty it."""
         return picks + 2 * self._max_guesses <= min(self._pool.shape.slots, self._threads)
 
     def bring(
@@ -116,6 +119,7 @@ class Fetcher:
         ids: Array,
         entries: Entries,
         wanted: range,
+        *,
         is_counted: bool,
         prefetch: Prefetch | None = None,
         guess: Guess | None = None,
@@ -125,7 +129,8 @@ class Fetcher:
         The bus then works on the `guess`, until that layer is given the result as its `prefetch`.
         """
         begins_step = is_counted and layer.first_expert == wanted.start == 0
-        (own, join), following = prefetch or Prefetch(), self._guesses[guess.layer.first_expert] if guess else _Queue()
+        own = prefetch.queue if prefetch else _NO_QUEUE
+        following = self._guesses[guess.layer.first_expert] if guess else _NO_QUEUE
         self._look_up(
             (1, 1, 1),
             ids=ids,
@@ -148,14 +153,15 @@ class Fetcher:
             experts_per_token=layer.size.experts_per_token,
             num_experts=len(self._pool.slots),
             first_expert=layer.first_expert,
-            next_layers_expert=layer.numbers.stop,
+            next_first_expert=layer.numbers.stop,
             first_wanted=wanted.start,
             end_wanted=wanted.stop,
             is_counted=is_counted,
             elapsed=HALF_LIFE // HALF_LIFE_STEPS if begins_step else 0,
         )
         self._copy(self._fetch, layer, self._misses)
-        join()
+        if prefetch:
+            prefetch.join()
         if not guess:
             return None
         work = functools.partial(self._copy, self._prefetch, guess.layer, following)
