@@ -30,6 +30,11 @@ def _speeds(results: Results) -> Iterator[tuple[str, str, float]]:
     row = results["int8"].row("prompts", model="llama-8b", tokens=4096)
     yield "That prefill in 8 bits, as is the default", "Ours in float16", row["auto over float16"]
 
+    for sequences, work in (1, "one sequence"), (8, "8 sequences"):
+        cells: Row = {"model": "qwen3-30b-a3b-skewed", "cached": 0.2, "work": "decode", "sequences": sequences}
+        row = results["expert_cache"].row("speeds", **cells)
+        yield f"Qwen3-30B-A3B with a fifth of its experts on the GPU, {work}", "llama.cpp", row["x llama.cpp"]
+
     row = results["serve"].row(TARGETS, figure="times llama-server", rows=8)
     yield "`qdequant serve`, 8 clients", "`llama-server`", row["measured"]
 

@@ -21,6 +21,7 @@ SUITES = (
     "model",
     "generate",
     "families",
+    "expert_cache",
     "waits",
     "speculation",
     "pytorch",

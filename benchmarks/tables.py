@@ -24,6 +24,7 @@ _POLICIES = {
     "half-life 8, by turn": "Ours",
     "Belady": "The best that knows the future",
 }
+_PCIE_4_GB_PER_SECOND = 25
 LONG_BATCH: Row = {"batch x length": "16 x 8,192"}
 
 
@@ -83,6 +84,34 @@ def new_process(results: Results) -> Table:
         for row in results["waits"].rows("starts")
     ]
     return Table("A new process", "With llama-8b.", rows)
+
+
+def cached_experts(results: Results) -> Table:
+    def cell(row: Row) -> str:
+        hits = f", {row['hit rate']:.0%} hits" if row["hit rate"] else ""
+        return f"{row['qdequant']:,.0f} ({row['x llama.cpp']:.2f}){hits}"
+
+    cases: dict[str, Row] = {}
+    for row in (row for row in results["expert_cache"].rows("speeds") if row["cached"] <= 1 / 2):
+        column = f"{row['model'].removesuffix('-skewed')}, {row['cached']:.0%}"
+        cells = {generate_case(row): cell(row)}
+        if row["sequences"] > 1:
+            cells["The same, over llama.cpp with no CPU share"] = f"{row['x llama.cpp with no CPU share']:.2f}"
+        if row["work"] == "decode" and row["sequences"] == 1:
+            cells["The same on PCIe 4, derived"] = f"{_on_pcie_4(row):,.0f}"
+        for name, text in cells.items():
+            cases.setdefault(name, {"Work": name})[column] = text
+    caption = (
+        "Tokens a second with that share of the experts cached, and in brackets that speed over llama.cpp's best. "
+        "gpt-oss has 12 of its 36 layers."
+    )
+    return Table("Cached experts", caption, list(cases.values()))
+
+
+def _on_pcie_4(row: Row) -> float:
+    """The misses take longer on its bus, and none of that further time is hidden."""
+    more_seconds = row["misses on the bus, ms"] / 1e3 * (row["bus"] / _PCIE_4_GB_PER_SECOND - 1)
+    return float(1 / (1 / row["qdequant"] + more_seconds))
 
 
 def expert_policies(results: Results) -> Table:
@@ -393,6 +422,7 @@ def _case_rows(figures: Mapping[str, str]) -> list[Row]:
 TABLES: Iterable[MakeTable] = (
     whole_models,
     families,
+    cached_experts,
     expert_policies,
     waits_by_model,
     new_process,

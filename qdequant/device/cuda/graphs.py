@@ -66,8 +66,6 @@ class GraphBuilder:
     def add(self, function: int, geometry: Geometry, parameter_table: int) -> None:
         """Appends a kernel node, with a copy of the parameters as they now are."""
         assert geometry.cluster is None
-        if self._is_in_branch:
-            self._prefer_shared_memory(function)
         node, earlier = self._node, self._last
         node.func, node.kernelParams, node.sharedMemBytes = function, parameter_table, geometry.shared_bytes
         node.gridDimX, node.gridDimY, node.gridDimZ = geometry.grid
@@ -78,6 +76,8 @@ class GraphBuilder:
         self._last = checked(self._driver.cuGraphAddKernelNode(self._graph, waits_for, len(waits_for), node))
         if earlier is not None and geometry.dependent:
             self._dependent_launches.append((earlier, self._last))
+        if self._is_in_branch:
+            self._prefer_shared_memory(self._last)
 
     def branch(self, work: Callable[[], object]) -> Callable[[], None]:
         """As `Driver.aside`."""
@@ -86,10 +86,12 @@ class GraphBuilder:
         end, self._last, self._joining, self._is_in_branch = self._last, last, joining, False
         return lambda: self._joining.append(end)
 
-    def _prefer_shared_memory(self, function: int) -> None:
+    def _prefer_shared_memory(self, node: Any) -> None:
         """A multiprocessor cannot turn its L1 cache into shared memory, for other kernels, while a block runs there."""
-        percent = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-        checked(self._driver.cuFuncSetAttribute(function, percent, 100))
+        value = self._driver.CUkernelNodeAttrValue()
+        value.sharedMemCarveout = 100  # percent
+        attribute = self._driver.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        self._driver.cuGraphKernelNodeSetAttribute(node, attribute, value)  # a hint, which drivers before 12.5 decline
 
     def instantiate(self) -> "_Graph":
         driver = self._driver
