@@ -31,6 +31,12 @@ class Arrays(NamedTuple):
     """Float32 factors on the sums, as (matrices, experts, outputs). A gate's are the second matrix."""
     slots: Array = None
     """With an `ExpertPool`, each expert's slot in int32, or -1. The rows of an expert with none are left unwritten."""
+    low_rank: tuple[Array, ...] = ()
+    """With a LoRA, `shrunk` and `lora_b`, as `low_rank.py` describes them."""
+
+    def pointers(self, workspace: Array, slab: Array = None) -> tuple[Array, ...]:
+        """In the order of the kernels' parameters."""
+        return *self[:-1], workspace, slab, *self.low_rank
 
 
 class Walk(NamedTuple):
@@ -82,3 +88,4 @@ class Options(NamedTuple):
     """The result's dtype, if it is not that of `x`."""
     allows_int8: bool = False
     has_scales: bool = False
+    rank: int = 0

@@ -1,4 +1,4 @@
-"""From a lane's sums to the result: the scales, the bias, the gate, the residual, and one rounding."""
+"""From a lane's sums to the result: the scales, a LoRA, the bias, the gate, the residual, and one rounding."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from qdequant.dtypes import FLOAT_BYTES
 from qdequant.ops.floats import load_float, packed_words, unpack
+from qdequant.ops.linear.low_rank import Expansion, Sharing
 from qdequant.ops.linear.problem import Finish
 from qdequant.ptx import VECTOR_BYTES, WORD_BYTES, Float, Int, Long, Predicate
 
@@ -24,10 +25,20 @@ class Sums(NamedTuple):
     row: Int
     exists: Predicate
     values: Sequence[Float]
+    terms: Sequence[Sequence[Float]] = ()
+    """What a LoRA adds to the weight's sums, and to the gate's."""
 
 
 class Epilogue:
-    def __init__(self, finish: Finish, expert: Int, column: Int, columns: int, is_aligned: bool = False) -> None:
+    def __init__(
+        self,
+        finish: Finish,
+        expert: Int,
+        column: Int,
+        columns: int,
+        is_aligned: bool = False,
+        sharing: Sharing = Sharing.NOTHING,
+    ) -> None:
         """Writes so many columns from `column` on. With `is_aligned`, they exist together and take one access."""
         self._finish, self._column, self._is_aligned, self._code = finish, column, is_aligned, column.code
         self._in_range = [column + (0 if is_aligned else i) < self._code.number("n") for i in range(columns)]
@@ -41,21 +52,29 @@ class Epilogue:
             for matrix in matrices
             if finish.has_scales
         ]
+        self._expansion = Expansion(finish, expert, column, columns, sharing) if finish.rank else None
 
     def write(self, batch: Sequence[Sums]) -> None:
         """Finishes and stores the sums. All loads come first: `add` may be `out`, so none could overtake a store."""
-        for sums, values in [(sums, self.results(sums)) for sums in batch]:
+        for sums, values in [(sums, self.results(sums)) for sums in self.expanded(batch)]:
             self.store(sums, values)
 
+    def expanded(self, batch: Sequence[Sums]) -> Sequence[Sums]:
+        """The sums with their `terms`, which depend only on their rows."""
+        if not self._expansion:
+            return batch
+        terms = self._expansion.terms([sums.exists.select(sums.row, 0) for sums in batch])
+        return [sums._replace(terms=own) for sums, own in zip(batch, terms, strict=True)]
+
     def results(self, sums: Sums) -> list[Float]:
-        """The first half of `write`, which loads."""
+        """The first half of `write`, which loads. The sums must be `expanded`."""
         finish = self._finish
-        values = self._scaled(sums.values[:: 2 if finish.has_gate_weights else 1], matrix=0)
+        values = self._adapted(sums.values[:: 2 if finish.has_gate_weights else 1], sums, matrix=0)
         if finish.bias:
             values = [value + bias for value, bias in zip(values, self._biases, strict=True)]
         if finish.activation:
             gates = sums.values[1::2] if finish.has_gate_weights else self._load("gate", "float32", sums)
-            gates = self._scaled(gates, matrix=1)
+            gates = self._adapted(gates, sums, matrix=1)
             values = [value * _ACTIVATIONS[finish.activation](gate) for value, gate in zip(values, gates, strict=True)]
         if finish.add:
             residuals = self._load("add", finish.add, sums)
@@ -72,10 +91,13 @@ class Epilogue:
         for i, value in enumerate(values):
             self._code.store("global", address + i * size, packed_words([value], dtype), size, exist[i])
 
-    def _scaled(self, values: Sequence[Float], matrix: int) -> list[Float]:
-        if not self._scales:
-            return list(values)
-        return [value * scale for value, scale in zip(values, self._scales[matrix], strict=True)]
+    def _adapted(self, values: Sequence[Float], sums: Sums, matrix: int) -> list[Float]:
+        """A matrix's scales are not its LoRA's."""
+        if self._scales:
+            values = [value * scale for value, scale in zip(values, self._scales[matrix], strict=True)]
+        if self._expansion:
+            values = [value + term for value, term in zip(values, sums.terms[matrix], strict=True)]
+        return list(values)
 
     def _exist(self, sums: Sums) -> list[Predicate]:
         return [sums.exists & in_range for in_range in self._in_range]

@@ -32,7 +32,7 @@ class MergeKernel(NamedTuple):
     def module_text(self) -> str:
         code = Code()
         _write_kernel(code, self)
-        return product_module("sums of shared tiles", self.target, code, _THREADS)
+        return product_module("sums of shared tiles", self.target, code, _THREADS, finish=self.finish)
 
 
 def estimate_time(shares: int, nbytes: int) -> float:
@@ -96,7 +96,7 @@ def _write_results(kernel: MergeKernel, row: Int, first_pair: Int, totals: Seque
     for i in range(_THREAD_PAIRS):
         column = (first_pair + i) * columns
         epilogue = Epilogue(kernel.finish, code.value(Int, 0), column, columns, kernel.stores_pairs)
-        sums = Sums(row, column < code.number("n"), totals[2 * i : 2 * i + 2])
+        (sums,) = epilogue.expanded([Sums(row, column < code.number("n"), totals[2 * i : 2 * i + 2])])
         finished.append((epilogue, sums, epilogue.results(sums)))
     for epilogue, sums, values in finished:
         epilogue.store(sums, values)

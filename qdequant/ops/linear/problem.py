@@ -6,6 +6,7 @@ from typing import NamedTuple
 from qdequant.ops.linear.call import Arrays, Options, Routing, Stored
 from qdequant.ops.linear.strip import Strip, step_values_of
 from qdequant.ptx import VECTOR_BYTES, wide_parameters
+from qdequant.structs import Struct
 from qdequant.tensor.layout import Layout
 
 # `experts` is 1 without them. `prefetched` counts stages for few rows, and for tiles the bytes of each weight row.
@@ -18,8 +19,10 @@ _WORKSPACE_OFFSETS = ("chunks_at", "scales_at", "partials_at", "groups_at", "row
 _INT8 = ("sampled_span", "block_rows", "first_output", "slab_outputs", "slab_slots", "slab_scales_at")
 NUMBERS = _SIZES + _WEIGHTS + _PICKS + _FEW_ROWS + _TILES + _WORKSPACE_OFFSETS + _INT8
 
-PARAMETERS = wide_parameters((*Arrays._fields, "workspace", "slab"), NUMBERS)
-"""All kernels of a product take the same parameters, so that they are packed once."""
+_POINTERS = (*Arrays._fields[:-1], "workspace", "slab")
+PARAMETERS = wide_parameters(_POINTERS, NUMBERS)
+"""All kernels of a product take the same parameters, so that they are packed once. Only a LoRA adds to them."""
+_LOW_RANK_PARAMETERS = wide_parameters((*_POINTERS, "shrunk", "lora_b"), NUMBERS)
 
 
 class Finish(NamedTuple):
@@ -32,6 +35,12 @@ class Finish(NamedTuple):
     """With an activation, whether the kernel multiplies the gate too, or reads its sums."""
     add: str | None = None
     has_scales: bool = False
+    rank: int = 0
+    """The padded rank of a LoRA, whose terms join the scaled sums. A gate's has the same."""
+
+
+def parameters_for(finish: Finish | None) -> Struct:
+    return _LOW_RANK_PARAMETERS if finish and finish.rank else PARAMETERS
 
 
 class Problem(NamedTuple):
@@ -100,8 +109,8 @@ class LinearCall(NamedTuple):
 def describe_call(
     weight: Stored, dtype: str, rows: tuple[int, ...], is_out_aligned: bool, options: Options
 ) -> LinearCall:
-    (layout, skew), (routing, bias, gate, activation, add, out, allows_int8, has_scales) = weight, options
-    finish = Finish(out or dtype, bias, activation, add=add, has_scales=has_scales)
+    (layout, skew), (routing, bias, gate, activation, add, out, allows_int8, has_scales, rank) = weight, options
+    finish = Finish(out or dtype, bias, activation, add=add, has_scales=has_scales, rank=rank)
     if gate and (gate.layout.format, gate.layout.nbytes) == (layout.format, layout.nbytes):
         finish, skew, gate = finish._replace(has_gate_weights=True), skew | gate.skew, None
     problem = Problem(layout, skew, dtype, math.prod(rows), finish, is_out_aligned, routing, allows_int8=allows_int8)

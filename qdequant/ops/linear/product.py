@@ -1,6 +1,7 @@
 """Carries out the plan of a `linear`."""
 
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from qdequant.device import Array
@@ -8,10 +9,10 @@ from qdequant.device.driver import Chain, Driver, Launches
 from qdequant.device.memory import ScratchAllocator
 from qdequant.dtypes import FLOAT32, FLOAT_BYTES
 from qdequant.ops.linear.call import Arrays
-from qdequant.ops.linear.launches import ProductPlan
+from qdequant.ops.linear.launches import KernelLaunch, ProductPlan
 from qdequant.ops.linear.module import KERNEL
 from qdequant.ops.linear.plan import Part, plan_linear
-from qdequant.ops.linear.problem import PARAMETERS, LinearCall
+from qdequant.ops.linear.problem import LinearCall, parameters_for
 from qdequant.ops.linear.texts import module_text
 from qdequant.structs import Struct
 from qdequant.tensor.packed import BYTE
@@ -80,10 +81,10 @@ def _load_plan(launcher: Launcher, plan: ProductPlan) -> LoadedProduct:
     def run(arrays: Arrays, rounded: RoundedRows | None = None, turns: Turns | None = None) -> None:
         workspace = scratch((nbytes,), BYTE) if nbytes else None
         if turns is None:
-            launch((*arrays, workspace, None))
+            launch(arrays.pointers(workspace))
             return
         for slots in turns():  # each writes only its own experts' rows, so together they give one launch's bits
-            launch((*arrays._replace(slots=slots), workspace, None))
+            launch(arrays._replace(slots=slots).pointers(workspace))
 
     return run
 
@@ -97,8 +98,8 @@ def _with_slabs(launcher: Launcher, plan: ProductPlan, round_x: Chain) -> Loaded
         rounded = {} if rounded is None else rounded
         if key not in rounded:
             rounded[key] = launcher.scratch((plan.workspace_bytes,), BYTE)
-            round_x((*arrays, rounded[key], None))
-        pointers = *arrays, rounded[key], launcher.scratch((slab_bytes,), BYTE)
+            round_x(arrays.pointers(rounded[key]))
+        pointers = arrays.pointers(rounded[key], launcher.scratch((slab_bytes,), BYTE))
         for launch in slabs:
             launch(pointers)
 
@@ -106,8 +107,20 @@ def _with_slabs(launcher: Launcher, plan: ProductPlan, round_x: Chain) -> Loaded
 
 
 def _chain(launcher: Launcher, plan: ProductPlan) -> Chain:
-    launches = [
-        (launcher.driver.load_ptx(module_text(kernel)).entry(KERNEL, PARAMETERS, geometry.shared_bytes), geometry)
-        for kernel, geometry in plan.launches
-    ]
-    return launcher.chain(launches, PARAMETERS, plan.numbers)
+    """Neighbours with the same parameters are packed together. Only the kernel that adds a LoRA has others."""
+
+    def load(parameters: Struct, launches: Iterable[KernelLaunch]) -> tuple[Chain, int]:
+        entries = [
+            (launcher.driver.load_ptx(module_text(kernel)).entry(KERNEL, parameters, geometry.shared_bytes), geometry)
+            for kernel, geometry in launches
+        ]
+        return launcher.chain(entries, parameters, plan.numbers), len(parameters.pointers)
+
+    alike = itertools.groupby(plan.launches, lambda launch: parameters_for(getattr(launch.kernel, "finish", None)))
+    chains = list(itertools.starmap(load, alike))
+
+    def launch(pointers: Sequence[Array]) -> None:
+        for chain, count in chains:
+            chain(pointers[:count])
+
+    return launch

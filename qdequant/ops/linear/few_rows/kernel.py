@@ -38,7 +38,8 @@ class RowKernel(NamedTuple):
         code, tiling = Code(), self.tiling
         _RowKernelWriter(code, self).write()
         title = f"{tiling.height} rows of {self.dtype} times {tiling.strip.format.name}"
-        return product_module(title, self.target, code, tiling.threads, tiling.resident_blocks, tiling.strip.format)
+        threads, blocks = tiling.threads, tiling.resident_blocks
+        return product_module(title, self.target, code, threads, blocks, tiling.strip.format, self.finish)
 
 
 class _RowKernelWriter:

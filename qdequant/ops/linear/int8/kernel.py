@@ -10,6 +10,7 @@ from qdequant.ops.linear.int8 import loops, panels
 from qdequant.ops.linear.int8.panels import PANEL_SLOTS
 from qdequant.ops.linear.int8.round_weights import scale_address
 from qdequant.ops.linear.int8.tiling import MMA_HEIGHT, MMA_WIDTH, Tiling
+from qdequant.ops.linear.low_rank import Sharing
 from qdequant.ops.linear.module import SHARED, product_module
 from qdequant.ops.linear.problem import Finish
 from qdequant.ops.linear.strip import LANES_PER_ROW, lane, lane_quarter, lane_row, warp
@@ -42,9 +43,8 @@ class IntegerKernel(NamedTuple):
     def module_text(self) -> str:
         code, tiling = Code(), self.tiling
         _IntegerKernelWriter(code, self).write()
-        return product_module(
-            f"tiles of {tiling.height} by {tiling.width} in int8", tiling.target, code, tiling.threads
-        )
+        title = f"tiles of {tiling.height} by {tiling.width} in int8"
+        return product_module(title, tiling.target, code, tiling.threads, finish=self.finish)
 
 
 def lane_outputs(finish: Finish) -> int:
@@ -172,15 +172,18 @@ class _IntegerKernelWriter:
         scales, finished = scale_address(tile.first_slab_slot + own), []
         for first in range(0, self._tiling.warp_width // LANES_PER_ROW, run):
             column = first_column + first // run * outputs * LANES_PER_ROW
-            epilogue = Epilogue(finish, tile.group.expert.matrix, column, outputs, self._kernel.is_aligned)
+            epilogue = Epilogue(
+                finish, tile.group.expert.matrix, column, outputs, self._kernel.is_aligned, Sharing.ROWS
+            )
             factors = _load_floats(scales, first * LANES_PER_ROW, run)
+            expanded = epilogue.expanded([Sums(row.number, row.exists, ()) for row in rows])
             for i, row in enumerate(rows):
                 half, own_sums = i % (MMA_HEIGHT // MMA_WIDTH), sums[i // 2]
                 integers = [own_sums[at // 2 * 4 + half * 2 + at % 2] for at in range(first, first + run)]
                 values = [
                     total.to_float() * factor * row.scale for total, factor in zip(integers, factors, strict=True)
                 ]
-                scaled = Sums(row.number, row.exists, values)
+                scaled = expanded[i]._replace(values=values)
                 finished.append((epilogue, scaled, epilogue.results(scaled)))
             if len(finished) * run >= _SUMS_AT_ONCE or (first + run) * LANES_PER_ROW == self._tiling.warp_width:
                 for epilogue, scaled, results in finished:

@@ -9,6 +9,7 @@ from qdequant.ops import code_book
 from qdequant.ops.linear import halves, merge
 from qdequant.ops.linear.decode import RowDecoder
 from qdequant.ops.linear.epilogue import Epilogue, Sums
+from qdequant.ops.linear.low_rank import Sharing
 from qdequant.ops.linear.module import SHARED, product_module
 from qdequant.ops.linear.problem import Finish
 from qdequant.ops.linear.strip import lane, lane_row, warp
@@ -38,7 +39,8 @@ class TileKernel(NamedTuple):
         code, tiling = Code(), self.tiling
         _TileKernelWriter(code, self).write()
         title = f"groups of {tiling.height} rows times {tiling.strip.format.name}"
-        return product_module(title, self.target, code, tiling.threads, tiling.resident_blocks, tiling.strip.format)
+        threads, blocks = tiling.threads, tiling.resident_blocks
+        return product_module(title, self.target, code, threads, blocks, tiling.strip.format, self.finish)
 
 
 class _TileKernelWriter:
@@ -126,8 +128,8 @@ class _TileKernelWriter:
         finish, strip, own = self._kernel.finish, self._strip, lane_row(self._code)
         if finish is None:
             return functools.partial(merge.leave_sums, item.share, first_output // strip.lane_outputs + own)
-        column = first_output + own * strip.lane_outputs
-        return Epilogue(finish, group.expert.matrix, column, strip.lane_outputs, self._kernel.stores_pairs).write
+        column, is_aligned = first_output + own * strip.lane_outputs, self._kernel.stores_pairs
+        return Epilogue(finish, group.expert.matrix, column, strip.lane_outputs, is_aligned, Sharing.COLUMNS).write
 
 
 def _scale_rows(sums: Sequence[Variable[Float]], factors: Sequence[Float]) -> None:
