@@ -30,8 +30,10 @@ from qdequant.models.layers.delta_rule import DeltaRule, DeltaShape
 from qdequant.models.layers.experts.plan import LayerSize
 from qdequant.models.layers.experts.pool import HostLayer, Pool
 from qdequant.models.layers.kernels import Kernels
+from qdequant.models.layers.lora import Shrink
 from qdequant.models.layers.moe import TopExperts
 from qdequant.models.layers.norm import JoinedNorms, RMSNorm
+from qdequant.models.layers.products import ProductSpec
 from qdequant.ops.linear.call import ExpertPool
 from qdequant.ops.quantize.recipes import WRITABLE_TYPES
 from qdequant.ops.quantize.source import source_for
@@ -154,6 +156,14 @@ def delta_decoding_sources(gpu):
     return {source for source in kernels.cuda_sources if file_of(source).endswith(("/step.cu", "/verify.cu"))}
 
 
+def shrink_sources(gpu):
+    with pretending(**vars(gpu)):
+        loader = mock.MagicMock(kernels=Kernels(get_backend()))
+        for spec in ProductSpec(None, "float16", norm_epsilon=1), ProductSpec(None, "float32", takes_intermediate=True):
+            Shrink(loader, spec, mock.MagicMock(), None)
+    return loader.kernels.cuda_sources
+
+
 def quantize_sources(name, gpu):
     return {source_for(find_format(name), has_importance).text for has_importance in (False, True)}
 
@@ -167,6 +177,7 @@ FROM_AMPERE = {
     "sparse": sparse_sources,
     "streams": stream_sources,
     "expert cache": expert_cache_sources,
+    "adapter": shrink_sources,
     "sample model": sample_model_sources,
     "delta rule, decode": delta_decoding_sources,
     "usual model": functools.partial(
@@ -190,6 +201,7 @@ SOURCES = FROM_AMPERE | ON_ANY_GPU
 
 ALL_CASES = [*itertools.product(FROM_AMPERE, MACHINES), *itertools.product(ON_ANY_GPU, GPUS)]
 SAMPLE = [
+    ("adapter", "sm_90"),
     ("128 at 8 bits, store", "sm_120"),
     ("128 at 8 bits, rope", "sm_86"),
     ("128 at 8 bits, decode", "sm_120"),

@@ -1,6 +1,7 @@
 """The flags of the commands that run a model."""
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -135,6 +136,31 @@ def _add_model_flags(command: argparse.ArgumentParser, capacity_help: str) -> No
         default="auto",
         help="what multiplies long prompts: auto, int8 or float16; default: auto, which is int8 where it does no harm",
     )
+    add(
+        "--adapter",
+        metavar="FILE[:SCALE]",
+        type=_file_and_scale,
+        action=_StoreOnce,
+        help="a LoRA in llama.cpp's GGUF form, and how strongly it applies, as in tuned.gguf:0.5; default scale: 1",
+    )
+
+
+class _StoreOnce(argparse.Action):
+    """For a flag that llama.cpp lets people repeat, where argparse would keep only the last."""
+
+    def __call__(self, parser: object, namespace: argparse.Namespace, value: object, flag: str | None = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            raise argparse.ArgumentError(self, "may be given once, found a second")
+        setattr(namespace, self.dest, value)
+
+
+def _file_and_scale(text: str) -> tuple[str, float]:
+    """A colon may also be part of the name, as in one on the hub."""
+    file, _, scale = text.rpartition(":")
+    with contextlib.suppress(ValueError):
+        if file and not Path(text).exists():
+            return file, float(scale)
+    return text, 1.0
 
 
 def _text_of_file(path: str) -> str:

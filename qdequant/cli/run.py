@@ -47,6 +47,7 @@ def run(
     draft: str | None,
     expert_cache: int | None,
     prompt_precision: PromptPrecision,
+    adapter: tuple[str, float] | None,
     chat_template: str | None = None,
     **sampling: Any,
 ) -> None:
@@ -80,6 +81,7 @@ def run(
                     draft=draft,
                     expert_cache=expert_cache,
                     prompt_precision=prompt_precision,
+                    adapter=adapter,
                     progress=sys.stderr.isatty(),
                 )
         speaker = _Speaker(functools.partial(model.submit, **sampling), lambda: model.stats, context)

@@ -1,6 +1,7 @@
 """From a file to its config and its layers."""
 
 from qdequant.device import Backend
+from qdequant.files.adapter import Adapter, is_adapter
 from qdequant.files.model import StoredModel
 from qdequant.models.arch import ARCHITECTURES
 from qdequant.models.checkpoint.config import Config
@@ -16,6 +17,8 @@ from qdequant.models.layers.precision import PromptPrecision
 
 def read_config(stored: StoredModel) -> tuple[Config, StoredModel]:
     """The config, and the model as llama.cpp spells it."""
+    if is_adapter(stored):
+        raise ValueError(f"{stored.path} must be a model, found an adapter: give it as the adapter of its model")
     written = stored.metadata.get("general.architecture")
     if not isinstance(written, str) or architecture_name(written) not in ARCHITECTURES:
         raise NotImplementedError(f"the architecture must be one of {', '.join(ARCHITECTURES)}, found {written!r:.80}")
@@ -30,6 +33,7 @@ def build_decoder(
     max_drafts: int = 0,
     prompt_precision: PromptPrecision = "float16",
     plan: ExpertPlan | None = None,
+    adapter: Adapter | None = None,
 ) -> tuple[Decoder, LayerLoader]:
     """Checks every tensor, and uploads none yet. A `plan` comes from the sizes that an earlier build has found."""
     if is_only_mtp(config, stored):
@@ -39,7 +43,7 @@ def build_decoder(
         )
     states = StateShapes(max_drafts=max_drafts, longest=config.context_length)
     experts = ExpertCache(kernels := Kernels(backend), plan)
-    loader = LayerLoader(config, Weights(stored), kernels, states, experts, prompt_precision=prompt_precision)
+    loader = LayerLoader(config, Weights(stored, adapter), kernels, states, experts, prompt_precision=prompt_precision)
     decoder = build_layers(loader)
     experts.end_target()
     return decoder, loader

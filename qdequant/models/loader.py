@@ -12,6 +12,7 @@ from qdequant.byte_counts import gigabytes
 from qdequant.device import Backend
 from qdequant.device.host_memory import HostMemoryError, check_host_room
 from qdequant.errors import FormatError
+from qdequant.files.adapter import Adapter
 from qdequant.files.model import StoredModel
 from qdequant.kvcache.model_cache import MAX_DRAFTS
 from qdequant.kvcache.settings import PerLayer
@@ -62,6 +63,7 @@ class Setup(NamedTuple):
     progress: bool
     prompt_precision: PromptPrecision
     expert_cache: int | None
+    adapter: Adapter | None = None
 
 
 class _Built(NamedTuple):
@@ -107,7 +109,9 @@ def load_engine(setup: Setup, speculation: Speculation) -> Loaded:
 
 def _build(setup: Setup, speculation: Speculation, plan: ExpertPlan | None = None) -> _Built:
     max_drafts, stored = MAX_DRAFTS if speculation.kind else 0, setup.stored
-    decoder, loader = build_decoder(setup.backend, setup.config, stored, max_drafts, setup.prompt_precision, plan)
+    decoder, loader = build_decoder(
+        setup.backend, setup.config, stored, max_drafts, setup.prompt_precision, plan, setup.adapter
+    )
     num_attending, mixed_scores = len(loader.states.attention), _mixed_step_scores(loader.states)
     drafter = plan_drafter(loader, decoder, stored, speculation)
     bits = {name: _with_drafter(own, name, num_attending, loader.states) for name, own in setup.cache_bits.items()}
@@ -136,6 +140,7 @@ def _load(setup: Setup, speculation: Speculation, is_optional: bool = False) -> 
     """Speculation that `is_optional` is not worth moving the experts to the host."""
     backend, config, stored, limits, _, stream, progress, *_ = setup
     built = _build(setup, speculation)
+    built.loader.weights.adaptation.check_all_applied(built.loader.weights.taken)
     try:
         sizes, host_tables, expert_plan, step_rows = _place(setup, demand := _demand(setup, built))
         if expert_plan and is_optional and _fits_without_speculation(setup):

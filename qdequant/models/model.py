@@ -17,9 +17,11 @@ from qdequant.arguments import check_choice, flag, integer
 from qdequant.device import AMPERE, Array, get_backend
 from qdequant.dtypes import FLOAT32
 from qdequant.files import GGUFFile
+from qdequant.files.adapter import read_adapter
 from qdequant.files.gguf_file import model_of
 from qdequant.files.progress import progress_bar
 from qdequant.models.building import read_config
+from qdequant.models.checkpoint.adaptation import fitted
 from qdequant.models.checkpoint.sampling_defaults import suppressed_tokens, with_file_defaults
 from qdequant.models.completion import Completion
 from qdequant.models.engine.request import Call, EngineRequest, Output, SamplingParams, token_array
@@ -28,10 +30,12 @@ from qdequant.models.engine.worker import Listener, Worker
 from qdequant.models.layers.precision import PROMPT_PRECISIONS, PromptPrecision
 from qdequant.models.loader import Setup, load_engine
 from qdequant.models.options import (
+    AdapterOption,
     ChatOptions,
     ChatPromptOptions,
     Options,
     check_names,
+    checked_adapter,
     checked_ids,
     checked_params,
     checked_stops,
@@ -74,6 +78,7 @@ class Model:
             default they do so only if the model would not fit, and the cache gets the memory that is left.
         prompt_precision: What multiplies the rows of long prompts: "int8", "float16", or "auto" for 8 bits only where
             they were measured to do no harm. `logits` and `score` take 8 bits only if those are named.
+        adapter: A LoRA in llama.cpp's GGUF form, or a pair of that and its scale, which is otherwise 1.
         progress: Whether to show progress bars on stderr while the weights load and the kernels compile.
 
     Raises:
@@ -95,12 +100,14 @@ class Model:
         draft: str | os.PathLike[str] | GGUFFile | None = None,
         expert_cache: int | None = None,
         prompt_precision: PromptPrecision = "auto",
+        adapter: AdapterOption | None = None,
         progress: bool = False,
     ) -> None:
         check_choice(prompt_precision, "prompt_precision", PROMPT_PRECISIONS)
         expert_cache = None if expert_cache is None else integer(expert_cache, "expert_cache", 0)
         kind = checked_kind(speculate, has_draft=draft is not None)
-        (config, stored), progress = read_config(model_of(path)), flag(progress, "progress")
+        (config, stored), progress = read_config(as_written := model_of(path)), flag(progress, "progress")
+        lora = None if adapter is None else fitted(read_adapter(*checked_adapter(adapter)), as_written)
         self._context_length = config.context_length
         limits = Limits(
             _size(config.default_capacity if capacity is None else capacity, "capacity", MAX_CAPACITY),
@@ -117,7 +124,9 @@ class Model:
             self._anchor: Array = backend.memory.allocate((1,), np.uint8)  # tells a call's scope the model's GPU
             stream = backend.driver.new_stream()
             cache_bits = {"k_bits": k_bits, "v_bits": v_bits}
-            setup = Setup(backend, config, stored, limits, cache_bits, stream, progress, prompt_precision, expert_cache)
+            setup = Setup(
+                backend, config, stored, limits, cache_bits, stream, progress, prompt_precision, expert_cache, lora
+            )
             stored_draft = model_of(draft) if kind and draft is not None else None
             engine, self._vocab_size, self._sizes = load_engine(setup, Speculation(kind, stored_draft))
             self._suppressed = suppressed_tokens(stored.metadata, self._vocab_size)

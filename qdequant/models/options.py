@@ -1,11 +1,15 @@
-"""Checks a call's token ids and its options for sampling."""
+"""Checks a call's token ids and its options for sampling, and the adapter that a model is given."""
 
 import math
+import os
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from qdequant.arguments import integer, real
+from qdequant.files import GGUFFile
+from qdequant.files.gguf_file import model_of
+from qdequant.files.model import StoredModel
 from qdequant.models.checkpoint.sampling_defaults import ALL_TOKENS
 from qdequant.models.engine.request import SamplingParams
 from qdequant.models.engine.samples import MAX_LOGPROBS
@@ -13,6 +17,10 @@ from qdequant.models.text.tokenizer import check_text
 
 _MAX_TEMPERATURE, _MAX_PENALTY = 1e30, 100
 _MAX_STOP_TEXTS, _MAX_STOP_CHARACTERS = 256, 4096
+_MAX_ADAPTER_SCALE = 1e30
+
+_File = str | os.PathLike[str] | GGUFFile
+AdapterOption = _File | tuple[_File, float]
 
 
 class Options(TypedDict, total=False):
@@ -54,6 +62,14 @@ def check_names(options: Mapping[str, Any], known: type) -> None:
     """`known` is one of the classes of options above."""
     if unknown := options.keys() - known.__annotations__.keys():
         raise TypeError(f"an option must be one of {', '.join(known.__annotations__)}, found {min(unknown)!r}")
+
+
+def checked_adapter(adapter: object) -> tuple[StoredModel, float]:
+    """The adapter's file and its scale. A list, as from JSON, serves as a pair too."""
+    file, scale = adapter if isinstance(adapter, tuple | list) and len(adapter) == 2 else (adapter, 1)
+    if not isinstance(file, str | os.PathLike | GGUFFile):
+        raise TypeError(f"adapter must be a path, or a pair of a path and a scale, found {adapter!r:.80}")
+    return model_of(file), real(scale, "the adapter's scale", -_MAX_ADAPTER_SCALE, _MAX_ADAPTER_SCALE)
 
 
 def checked_ids(tokens: Any, name: str, vocab_size: int) -> list[int]:

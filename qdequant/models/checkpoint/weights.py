@@ -10,10 +10,13 @@ import numpy.typing as npt
 
 from qdequant.device import Array, Backend
 from qdequant.device.host_bytes import Bytes, copy_of
+from qdequant.dtypes import FLOAT_QTYPES, float_name
 from qdequant.errors import FormatError
+from qdequant.files.adapter import Adapter
 from qdequant.files.loading import upload
 from qdequant.files.model import StoredModel
-from qdequant.formats import reference
+from qdequant.formats import find_format, reference
+from qdequant.models.checkpoint.adaptation import Adaptation
 from qdequant.tensor.layout import Layout, layout_of
 from qdequant.tensor.packed import BYTE, PackedData
 
@@ -43,8 +46,10 @@ _Pending = tuple[Resident, list[Bytes], np.dtype[Any]]
 
 
 class Weights:
-    def __init__(self, model: StoredModel) -> None:
+    def __init__(self, model: StoredModel, adapter: Adapter | None = None) -> None:
+        """The `adapter` must be `fitted` to the model."""
         model.check_undamaged()
+        self.adaptation, self.taken = Adaptation(adapter), set[str]()
         self._model, self._untaken = model, dict.fromkeys(model.tensors)
         self._pending: list[_Pending] = []
         self._tables: dict[str, Resident] = {}
@@ -67,11 +72,12 @@ class Weights:
         if layout.is_flat:
             raise NotImplementedError(f"the rows of {name} must be whole {layout.format.name} blocks, found {found}")
         self._untaken.pop(name, None)
+        self.taken.add(name)
         return PackedData(stored.data, layout)
 
     def values(self, name: str, shape: Shape) -> Floats:
         data, layout = self.take(name, shape)
-        return reference.dequantize(copy_of(data), layout.format).reshape(layout.shape)
+        return self.adaptation.of_vector(name, reference.dequantize(copy_of(data), layout.format).reshape(layout.shape))
 
     def matrix(self, name: str, shape: Shape) -> Matrix:
         return self.stacked([self.take(name, shape)])
@@ -94,6 +100,11 @@ class Weights:
 
     def keep(self, values: npt.NDArray[Any]) -> Resident:
         return self._keep([values.reshape(-1).view(BYTE)], values.dtype)
+
+    def matrix_of(self, values: npt.NDArray[Any]) -> Matrix:
+        """Floats that are not the file's."""
+        layout = layout_of(find_format(FLOAT_QTYPES[float_name(values.dtype)]), values.shape, values.nbytes)
+        return Matrix(layout, self._keep([np.ravel(values).view(BYTE)], BYTE))
 
     def lengthened(self, matrix: Matrix, rows: int) -> Matrix:
         """A matrix of these weights with its last row repeated, up to so many rows. The two share their memory."""

@@ -10,6 +10,7 @@ from qdequant.models.layers.gather import embed
 from qdequant.models.layers.linear import Linear
 from qdequant.models.layers.norm import Normalized, Residual, RMSNorm
 from qdequant.models.layers.pointwise import Scale, SoftCap
+from qdequant.models.layers.table_update import TableUpdate
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 
@@ -78,6 +79,7 @@ class Decoder:
         read = loader.table if loader.has(HEAD) else loader.weights.matrix  # a tied one is also multiplied
         self.embedding = read(EMBEDDING, (None, loader.config.hidden_size))
         self.vocab_size, _ = shape = self.embedding.layout.shape
+        self._update = TableUpdate(loader, EMBEDDING)
         self._scale = Scale(loader, embedding_scale) if embedding_scale != 1 else None
         self._output = output = output or OutputNorm(loader)
         self.hidden_size, self.hidden_dtype = output.size, output.dtype
@@ -93,7 +95,7 @@ class Decoder:
 
     def forward(self, tokens: Array, context: ForwardContext, hidden: Array) -> None:
         """Fills `hidden` with each token's last hidden state."""
-        residual = Residual(embed(self._backend, self.embedding, tokens))
+        residual = Residual(self._update(embed(self._backend, self.embedding, tokens), tokens))
         if self._scale:
             self._scale(residual.values)
         context = context._replace(tokens=tokens, kept={})

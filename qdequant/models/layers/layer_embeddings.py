@@ -12,6 +12,7 @@ from qdequant.models.layers.gather import embed
 from qdequant.models.layers.linear import Linear
 from qdequant.models.layers.norm import Norms, Residual, read_weight
 from qdequant.models.layers.pointwise import Gate
+from qdequant.models.layers.table_update import TableUpdate
 
 SIZE_KEY = "embedding_length_per_layer_input"
 _TABLE = "per_layer_token_embd.weight"
@@ -25,7 +26,7 @@ class LayerEmbeddings:
         self.size = size = in_whole_vectors(config.keys, SIZE_KEY)
         width = config.num_layers * size
         vocab_size, _ = model.weights.take(EMBEDDING, (None, config.hidden_size)).layout.shape
-        self._table = model.table(_TABLE, (None, width))
+        self._table, self._update = model.table(_TABLE, (None, width)), TableUpdate(model, _TABLE)
         if (rows := self._table.layout.shape[0]) < vocab_size:
             raise FormatError(f"{_TABLE} must have a row for each of {vocab_size} tokens, found {rows}")
         self._projection = Linear.load(
@@ -37,7 +38,8 @@ class LayerEmbeddings:
         model.states.need_scratch(2 * width * np.float32().itemsize)
 
     def __call__(self, residual: Residual, context: ForwardContext) -> Residual:
-        embedded = embed(self._backend, self._table, context.tokens).reshape(-1, self.size)
+        tokens = context.tokens
+        embedded = self._update(embed(self._backend, self._table, tokens), tokens).reshape(-1, self.size)
         projected = self._projection(residual.values, context)
         self._add.all_of(Residual(embedded, projected, self._weight.array, math.sqrt(self.size / 2)))
         context.kept[self] = embedded.reshape(len(projected), -1, self.size)

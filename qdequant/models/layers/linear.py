@@ -7,18 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qdequant.device import Array
-from qdequant.dtypes import FLOAT16, FLOAT32
 from qdequant.models.checkpoint.weights import Floats, Matrix, Resident, Shape
 from qdequant.models.layers.context import ForwardContext, LayerLoader
+from qdequant.models.layers.lora import Shrink, StackedUpdates
 from qdequant.models.layers.norm import Normalized
 from qdequant.models.layers.pointwise import PadRows
 from qdequant.models.layers.precision import allows_int8
-from qdequant.models.layers.products import ProductSpec, Rows
+from qdequant.models.layers.products import ARRAY_TYPES, ProductSpec, Rows
 from qdequant.ops.linear.call import X_COLUMN_MULTIPLE, Arrays
 from qdequant.ops.linear.product import Turns
-
-_RESULT_TYPES: dict[str, np.dtype[Any]] = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": np.dtype(np.uint16)}
-"""Only kernels read bfloat16, and importing its real dtype would hold up a process's first long prompt."""
 
 
 class Routing(NamedTuple):
@@ -41,9 +38,13 @@ class Linear:
         bias: Resident | None,
         x_dtype: str,
         gate: Matrix | None = None,
+        updates: StackedUpdates | None = None,
         **options: Any,
     ) -> None:
-        """`parts` has the tensors in `weight`, in the order of their rows, and then the gate's, each with its rows."""
+        """`parts` has the tensors in `weight`, in the order of their rows, and then the gate's, each with its rows.
+
+        `updates` are those of all the products of the same rows, if there are others.
+        """
         self.names = tuple(parts)
         self.out_features, self.in_features = weight.layout.shape[-2:]
         self.matrices = [weight, gate] if gate else [weight]
@@ -62,7 +63,12 @@ class Linear:
             loader.kernels.weights_per_token += matrices * math.prod(weight.layout.shape[-2:])
         self._pad = PadRows(loader, X_COLUMN_MULTIPLE) if self.in_features % X_COLUMN_MULTIPLE else None
         self.takes_intermediate = spec.takes_intermediate and not self._pad
-        self._spec = spec._replace(takes_intermediate=self.takes_intermediate)
+        updates = updates or StackedUpdates(loader, [[name] for name in parts] if gate else [self.names])
+        self.is_adapted = any(name in updates for name in parts)
+        self._spec = spec._replace(takes_intermediate=self.takes_intermediate, rank=self.is_adapted * updates.rank)
+        if self.is_adapted:
+            self._lora_b = updates.b_of(parts)
+            self._shrink = Shrink(loader, self._spec, updates, self._lora_b)
         self._product, self._scratch = loader.kernels.product(self._spec), loader.memory.scratch
         self._head_ids = loader.weights.keep(np.arange(spec.heads, dtype=np.int32)) if spec.heads else Resident()
 
@@ -83,16 +89,23 @@ class Linear:
         context: ForwardContext | None = None,
         residual: Array = None,
         routing: Routing | None = None,
+        shrunk: Array = None,
     ) -> Array:
-        """Adds the result to `residual` in place, if the layer was built to. Without a context it keeps to float16."""
+        """Adds the result to `residual` in place, if the layer was built to. Without a context it keeps to float16.
+
+        `shrunk` is what `shrink` has given for the same `x` and `updates`.
+        """
         spec, num_tokens, out = self._spec, len(x), residual
         assert (residual is not None) == spec.adds_to_residual
         rows = Rows(num_tokens, context.exact_rows if context and spec.follows_precision else None)
         if residual is None:
             picks = spec.heads if spec.sums_experts or not routing else spec.experts_per_token
             shape = (num_tokens, picks) if picks else (num_tokens,)
-            out = self._scratch((*shape, self.out_features), _RESULT_TYPES[self._product.out_dtype(rows)])
+            out = self._scratch((*shape, self.out_features), ARRAY_TYPES[self._product.out_dtype(rows)])
         experts, weights, turns = routing or Routing(self._head_ids.array, None)
+        low_rank: tuple[Array, ...] = ()
+        if self.is_adapted:
+            low_rank = self.shrink(x, experts) if shrunk is None else shrunk, self._lora_b.array
         norm_weight, rounded = None, None
         if isinstance(x, Normalized):
             is_fused = x.weight is not None and self._product.can_normalize(rows)
@@ -101,8 +114,14 @@ class Linear:
         x, weights = self._pad(x) if self._pad else x, weights if spec.sums_experts else None
         weight, gate, bias = self._weight.array, self._gate.array, self._bias.array
         arrays = Arrays(x, weight, gate, experts, weights, bias, residual, out, norm_weight, self._scales.array)
-        self._product(rows, arrays, rounded, turns)
+        self._product(rows, arrays._replace(low_rank=low_rank) if low_rank else arrays, rounded, turns)
         return out
+
+    def shrink(self, x: Array | Normalized, experts: Array = None) -> Array:
+        """The first half of its LoRA."""
+        if self._pad:
+            return self._shrink(self._pad(x.rows if isinstance(x, Normalized) else x), len(x), experts)
+        return self._shrink(x, len(x), experts)
 
 
 def _read_scales(loader: LayerLoader, parts: Mapping[str, int], stack: tuple[int, ...], outputs: int) -> Floats | None:

@@ -10,6 +10,7 @@ from qdequant.device import Array
 from qdequant.models.checkpoint.weights import Floats, Resident
 from qdequant.models.layers.context import ForwardContext, LayerLoader
 from qdequant.models.layers.linear import Linear
+from qdequant.models.layers.lora import StackedUpdates
 from qdequant.models.layers.norm import Normalized
 
 
@@ -39,19 +40,20 @@ class MergedLinear:
         by_type: dict[object, dict[str, int]] = {}
         for name, rows in out_features.items():
             by_type.setdefault(parts[name].layout.format, {})[name] = rows
+        updates = StackedUpdates(loader, [list(names.values())])
         # The smallest goes first, where its start overlaps with the small kernels ahead.
         for stack in sorted(by_type.values(), key=lambda stack: sum(stack.values())):
             matrix, bias = weights.stacked([parts[name] for name in stack]), _stacked_bias(loader, stack)
-            linear = Linear(
-                loader, {names[name]: rows for name, rows in stack.items()}, matrix, bias, x_dtype, **options
-            )
+            own = {names[name]: rows for name, rows in stack.items()}
+            linear = Linear(loader, own, matrix, bias, x_dtype, updates=updates, **options)
             self._stacks.append((linear, _columns_of(stack)))
 
     def __call__(self, x: Array | Normalized, context: ForwardContext | None = None) -> list[Array]:
         """Each matrix's result, which is some columns of its stack's."""
         results: dict[str, Array] = {}
+        shrunk = next((linear.shrink(x) for linear, _ in self._stacks if linear.is_adapted), None)
         for linear, columns in self._stacks:
-            stacked = linear(x, context)
+            stacked = linear(x, context, shrunk=shrunk)
             results |= {name: stacked[:, own] for name, own in columns.items()}
         return [results[name] for name in self._names]
 

@@ -10,6 +10,7 @@ from qdequant.models.layers.decoder import EMBEDDING, HEAD, AttendingBranch, Bra
 from qdequant.models.layers.gather import embed
 from qdequant.models.layers.linear import Linear
 from qdequant.models.layers.norm import JoinedNorms, Normalized, Residual
+from qdequant.models.layers.table_update import TableUpdate
 
 SHARED_TENSORS = "token_embd.", "output.", "output_norm.", "output_hc_"
 """How the names begin of the model's own tensors, which serve a block that lacks its own."""
@@ -52,7 +53,8 @@ class MtpBlock:
             loader, "nextn.eh_proj", (size, 2 * size), norms.dtype, heads=streams if streams > 1 else 0
         )
 
-        self.embedding = matrix(_first_held(loader, f"{loader.prefix}nextn.embed_tokens.weight"))
+        embedding = _first_held(loader, f"{loader.prefix}nextn.embed_tokens.weight")
+        self.embedding, self._update = matrix(embedding), TableUpdate(loader, embedding)
         self.vocab_size, _ = self.embedding.layout.shape
         head = _first_held(loader, f"{loader.prefix}nextn.shared_head_head.weight", HEAD)
         dtype = self._output.head_dtype
@@ -73,7 +75,7 @@ class MtpBlock:
         return self._head(self._output.head_input(hidden))
 
     def _input(self, tokens: Array, previous: Array) -> Residual:
-        joined = self._input_norms(embed(self._backend, self.embedding, tokens), previous)
+        joined = self._input_norms(self._update(embed(self._backend, self.embedding, tokens), tokens), previous)
         return Residual(self._projection(joined).reshape(len(tokens), -1))
 
 

@@ -20,6 +20,7 @@ from qdequant.models.layers.merged_linear import MergedLinear
 from qdequant.models.layers.norm import Residual, row_kernel
 from qdequant.models.layers.pointwise import Scale
 from qdequant.models.layers.streams import Streams
+from qdequant.models.layers.table_update import TableUpdate
 from qdequant.sizes import round_up
 from qdequant.structs import Struct, pointer
 
@@ -73,6 +74,7 @@ class NgramBlock:
         table_rows, row_size = self._table.layout.shape
         has_scale = f"{_TABLE}.scale" in layer.weights
         self._scale = Scale(layer, layer.weights.values(f"{_TABLE}.scale", (1,)).item()) if has_scale else None
+        self._update = TableUpdate(layer, f"{_TABLE}.weight", self._hashes)
         outputs = {"ple_key": width, "ple_value": config.hidden_size}
         self._projections = MergedLinear(layer.without_auto_int8(), "float32", outputs, "", self._hashes * row_size)
 
@@ -114,6 +116,7 @@ class NgramBlock:
         embedded = embed(self._backend, self._table, given["ids"]).reshape(rows, -1)
         if self._scale:
             self._scale(embedded)
+        self._update(embedded, given["ids"])
         for name, projected in zip(("key", "value"), self._projections(embedded, context), strict=True):
             given |= {f"{name}s": projected, f"{name}_stride": projected.strides[0] // projected.itemsize}
         self._gate((rows, self._streams.count, 1), **given)

@@ -1,8 +1,11 @@
 """The plans of a model's matrix products. Their shapes are checked at load, so they skip `linear`'s checks."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from qdequant.device import Backend
+from qdequant.dtypes import FLOAT16, FLOAT32
 from qdequant.ops.linear.call import Arrays, ExpertPool, Options, Routing, Stored, Walk
 from qdequant.ops.linear.plan import Part, plan_linear, plan_with_norm
 from qdequant.ops.linear.problem import LinearCall, describe_call
@@ -10,6 +13,9 @@ from qdequant.ops.linear.product import Launcher, LoadedProduct, RoundedRows, Tu
 from qdequant.ops.linear.texts import module_text
 from qdequant.ptx import WORD_BYTES
 from qdequant.tensor.layout import Layout
+
+ARRAY_TYPES: dict[str, np.dtype[Any]] = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": np.dtype(np.uint16)}
+"""Only kernels read bfloat16, and importing its real dtype would hold up a process's first long prompt."""
 
 
 class ProductSpec(NamedTuple):
@@ -38,6 +44,8 @@ class ProductSpec(NamedTuple):
     """The values from one of those rows to the next, unless they are contiguous. Only for a stack."""
     out_dtype: str = "float32"
     pool: ExpertPool | None = None
+    rank: int = 0
+    """The padded rank of its LoRA, if it has one."""
 
     @property
     def follows_precision(self) -> bool:
@@ -110,6 +118,7 @@ class Product:
             out=self.out_dtype(rows),
             allows_int8=spec.allows_int8 and rows.exact is not None,
             has_scales=spec.has_scales,
+            rank=spec.rank,
         )
         shape = (num_tokens, picks) if picks else (num_tokens,)
         x_dtype = rows.intermediate_dtype if spec.takes_intermediate else spec.x_dtype

@@ -7,6 +7,7 @@ import dataclasses
 import re
 from typing import Any
 
+from qdequant.files.adapter import Update
 from qdequant.files.model import StoredModel
 from qdequant.models.checkpoint.spellings import llama_cpp, ollama
 from qdequant.models.checkpoint.spellings.editing import (
@@ -25,8 +26,11 @@ def architecture_name(written: str) -> str:
     return _ARCHITECTURE_NAMES.get(written, written)
 
 
-def respell(model: StoredModel) -> tuple[dict[str, Any], StoredModel]:
-    """The model's metadata without the tokenizer's, and the model with its tensors, as llama.cpp spells them."""
+def respell(model: StoredModel, updates: dict[str, Update] | None = None) -> tuple[dict[str, Any], StoredModel]:
+    """The model's metadata without the tokenizer's, and the model with its tensors, as llama.cpp spells them.
+
+    An adapter's `updates` are changed in place, and follow their matrices.
+    """
     metadata = {key: model.metadata[key] for key in model.metadata if not key.startswith("tokenizer.")}
     written = metadata.get("general.architecture")
     if not isinstance(written, str) or written not in _RULES:
@@ -36,7 +40,7 @@ def respell(model: StoredModel) -> tuple[dict[str, Any], StoredModel]:
     metadata = {re.sub(rf"^{written}\.", f"{name}.", key): value for key, value in metadata.items()}
     metadata["general.architecture"] = name
     tokens = model.metadata.fields.get("tokenizer.ggml.tokens")
-    file = EditedFile(metadata, name, dict(model.tensors), tokens.length if tokens else None)
+    file = EditedFile(metadata, name, dict(model.tensors), tokens.length if tokens else None, updates or {})
     for rule in _RULES[written]:
         rule(file)
     return metadata, dataclasses.replace(model, tensors=file.tensors)

@@ -6,15 +6,23 @@ from typing import Any
 
 from qdequant.device.host_bytes import Bytes
 from qdequant.errors import FormatError
+from qdequant.files.adapter import Update
 from qdequant.files.model import Stored
 from qdequant.formats import Format
 from qdequant.models.checkpoint.keys import Keys
 
 
 class EditedFile(Keys):
-    def __init__(self, metadata: dict[str, Any], name: str, tensors: dict[str, Stored], vocabulary: int | None) -> None:
+    def __init__(
+        self,
+        metadata: dict[str, Any],
+        name: str,
+        tensors: dict[str, Stored],
+        vocabulary: int | None,
+        updates: dict[str, Update],
+    ) -> None:
         super().__init__(metadata, name)
-        self.metadata, self.tensors, self.vocabulary = metadata, tensors, vocabulary
+        self.metadata, self.tensors, self.vocabulary, self._updates = metadata, tensors, vocabulary, updates
 
     def has(self, key: str) -> bool:
         return self.name(key) in self.metadata
@@ -41,6 +49,15 @@ class EditedFile(Keys):
         entry = like.entry._replace(name=name, shape=shape, offset=0, nbytes=data.size)
         self.tensors[name] = Stored(entry._replace(type_id=format.qtype) if format else entry, data)
 
+    def pop_update(self, name: str, stored: Stored) -> Update | None:
+        """The adapter's update of a matrix that is being replaced. One of another shape stays, to be checked later."""
+        return self._updates.pop(name) if name in self._updates and self._updates[name].fits(stored) else None
+
+    def add_update(self, name: str, update: Update) -> None:
+        if name in self._updates:
+            raise FormatError(f"the adapter must hold {name} in one spelling, found two")
+        self._updates[name] = update
+
 
 Rule = Callable[[EditedFile], None]
 
@@ -60,6 +77,8 @@ def rename_layer_tensors(names: Mapping[str, str]) -> Rule:
             if match[2] in names:
                 stored = file.tensors.pop(match[0])
                 file.add_tensor(match[1] + names[match[2]], stored, stored.entry.shape, stored.data)
+                if update := file.pop_update(match[0], stored):
+                    file.add_update(match[1] + names[match[2]], update)
 
     return rule
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from qdequant.device.host_bytes import Bytes, copy_of
 from qdequant.errors import FormatError
+from qdequant.files.adapter import stack_updates
 from qdequant.files.model import Stored
 from qdequant.formats import find_format, reference
 from qdequant.models.checkpoint.rearranged import computed, concatenated, dealt_out
@@ -45,6 +46,8 @@ def stack_experts(file: EditedFile) -> None:
                 raise NotImplementedError(f"{name} must be {expected} like {match[0]}, found {found}")
             parts.append(stored.data)
         file.add_tensor(f"{match[1]}_exps.weight", first, (len(parts), *first.entry.shape), concatenated(parts))
+        if any(updates := [file.pop_update(f"{match[1]}.{expert}.weight", first) for expert in range(len(parts))]):
+            file.add_update(f"{match[1]}_exps.weight", stack_updates(updates))
 
 
 def split_by_key_head(file: EditedFile) -> None:
@@ -62,9 +65,14 @@ def split_by_key_head(file: EditedFile) -> None:
         if stored.entry.shape != shape or hidden_size % format.block_values:
             raise FormatError(f"{match[0]} must have the shape {shape} in whole blocks, found {stored.entry.shape}")
         parts = iter(dealt_out(stored.data, [format.bytes_of(count * hidden_size) for count in rows]))
+        update = file.pop_update(match[0], stored)
+        row_numbers = iter(np.split(np.arange(shape[0]).reshape(key_heads, -1), np.cumsum(rows), axis=1))
         for name, own in runs[match[2]].items():
             data = concatenated([next(parts) for _ in own])
             file.add_tensor(f"{match[1]}.{name}.weight", stored, (key_heads * sum(own), hidden_size), data)
+            if update:
+                numbers = np.concatenate([next(row_numbers).ravel() for _ in own])
+                file.add_update(f"{match[1]}.{name}.weight", update.of_rows(numbers))
         _pass_on_scale(file, match[0], [f"{match[1]}.{name}" for name in runs[match[2]]])
 
 
@@ -75,11 +83,13 @@ def split_fused_experts(file: EditedFile) -> None:
         shape, parts = stored.entry.shape, [f"{match[1]}_{part}_exps" for part in ("gate", "up")]
         if len(shape) != 3 or 0 in shape or shape[1] % 2 or shape[2] % stored.entry.format.block_values:
             raise FormatError(f"{match[0]} must have 3 axes and pairs of whole rows, found {shape}")
-        halves = np.split(stored.data, 2 * shape[0])
+        halves, update = np.split(stored.data, 2 * shape[0]), file.pop_update(match[0], stored)
         for first, name in enumerate(parts):
             file.add_tensor(
                 f"{name}.weight", stored, (shape[0], shape[1] // 2, shape[2]), concatenated(halves[first::2])
             )
+            if update:
+                file.add_update(f"{name}.weight", update.of_rows(np.arange(shape[1]).reshape(2, -1)[first]))
         _pass_on_scale(file, match[0], parts)
 
 
@@ -100,6 +110,8 @@ def drop_unread_projections(file: EditedFile) -> None:
             shape = output.entry.shape[::-1]
             data = stored.data[: stored.entry.format.bytes_of(math.prod(shape))]
             file.add_tensor(f"{match[1]}attn_q.weight", stored, shape, data)
+            if update := file.pop_update(match[0], stored):
+                file.add_update(f"{match[1]}attn_q.weight", update.of_rows(np.arange(shape[0])))
         elif match[3] == "qkv":
             file.add_tensor(f"{match[1]}attn_q.{match[4]}", stored, stored.entry.shape, stored.data)
 
@@ -143,6 +155,10 @@ def split_latent_projection(file: EditedFile) -> None:
     for match in file.matches(r"(blk\.\d+\.attn)_kv_b\.weight"):
         stored, shape = file.tensors.pop(match[0]), (heads * (key_dim + value_dim), rank)
         scale = file.tensors.pop(f"{match[1]}_kv_b.scale", None)
+        if stored.entry.shape == shape and (update := file.pop_update(match[0], stored)):
+            key_rows, value_rows = np.split(np.arange(shape[0]).reshape(heads, -1), [key_dim], axis=1)
+            file.add_update(f"{match[1]}_k_b.weight", update.of_rows(key_rows).transposed())
+            file.add_update(f"{match[1]}_v_b.weight", update.of_rows(value_rows))
         if f"{match[1]}_k_b.weight" in file.tensors:  # some files have both forms
             continue
         if stored.entry.shape != shape or rank % stored.entry.format.block_values:

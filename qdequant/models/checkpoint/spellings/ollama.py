@@ -50,6 +50,10 @@ def unswap_experts(file: EditedFile) -> None:
             )
         if is_swapped:
             file.tensors.update(zip(names, (down, up), strict=True))
+            updates = file.pop_update(names[1], down), file.pop_update(names[0], up)
+            for name, update in zip(names, updates, strict=True):
+                if update:
+                    file.add_update(name, update)
 
 
 def complete_gemma3(file: EditedFile) -> None:
@@ -73,6 +77,8 @@ def complete_gemma3(file: EditedFile) -> None:
         if file.vocabulary and len(shape := stored.entry.shape) == 2 and shape[0] > file.vocabulary:
             data = stored.data[: stored.entry.format.bytes_of(file.vocabulary * shape[1])]
             file.add_tensor(match[0], stored, (file.vocabulary, shape[1]), data)
+            if update := file.pop_update(match[0], stored):
+                file.add_update(match[0], update.of_rows(np.arange(file.vocabulary)))
 
 
 def list_recurrent_layers(file: EditedFile) -> None:
@@ -117,3 +123,6 @@ def split_gate_and_up(file: EditedFile) -> None:
         row_bytes, half = stored.entry.format.bytes_of(math.prod(shape[2:])), (shape[0], shape[1] // 2, *shape[2:])
         for part, rows in zip(("gate", "up"), dealt_out(stored.data, [row_bytes] * 2), strict=True):
             file.add_tensor(f"{match[1]}_{part}_exps.{match[2]}", stored, half, rows)
+        if update := file.pop_update(match[0], stored):
+            for first, part in enumerate(("gate", "up")):
+                file.add_update(f"{match[1]}_{part}_exps.{match[2]}", update.of_rows(np.arange(first, shape[1], 2)))
