@@ -37,8 +37,8 @@ def merged(tensors, factors, sign=1):
     """A matrix's scale is not its update's."""
     result = dict(tensors)
     for name, (b, a) in factors.items():
-        scale = np.reshape(tensors.get(name.removesuffix("weight") + "scale", 1), (-1, 1, 1))
-        update = b @ a / (scale if scale.size == len(b if b.ndim == 3 else [b]) else 1)
+        scale = 1 if "gate_inp" in name else tensors.get(name.removesuffix("weight") + "scale", 1)  # Gemma's is a norm
+        update = b @ a / np.reshape(scale, (-1, 1, 1))
         result[name] = (tensors[name] + sign * update.reshape(tensors[name].shape)).astype(np.float32)
     return result
 
@@ -67,7 +67,7 @@ def write(path, architecture, factors, *, alpha=ALPHA, scale=1, keys=None, tenso
 
 
 def split(path, folder, factors=None, **options):
-    """Takes a random adapter, or those factors, out of the model. Gives the paths of what remains and of the adapter."""
+    """Takes a random adapter, or those factors, out of the model. Gives the paths of the rest and of the adapter."""
     tensors = {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(path).tensors}
     factors = factors or random_factors(tensors)
     with qdequant.open(path) as file:

@@ -24,8 +24,8 @@ from qdequant.ptx import VECTOR_BYTES, Float, Int, Variable, vector
 from qdequant.sizes import round_up
 
 _WARP_RANKS = QUAD * LANES_PER_ROW
-_RANKS_AT_ONCE = 64
-"""Up to so many need no loop, so that their loads overlap with the epilogue's others."""
+_RANKS_AT_ONCE = 48
+"""With a gate's. So many need no loop, and their loads overlap with the epilogue's others. More would spill."""
 _HALF_QUAD_BYTES = 8
 
 Quad = Sequence[Float]
@@ -41,7 +41,7 @@ class Sharing(enum.Enum):
 
 
 def padded_rank(rank: int) -> int:
-    return round_up(rank, _WARP_RANKS if rank <= _RANKS_AT_ONCE else _RANKS_AT_ONCE)
+    return round_up(rank, _WARP_RANKS if rank <= _RANKS_AT_ONCE else 2 * _WARP_RANKS)
 
 
 def by_quads(b: npt.NDArray[np.float16]) -> npt.NDArray[np.float16]:
@@ -61,7 +61,7 @@ class Expansion:
 
     def terms(self, rows: Sequence[Int]) -> list[Grid]:
         """For each row, the weight's terms by column, and then the gate's. With `Sharing`, whole warps must call it."""
-        code, at_once = self._code, min(self._quads, _RANKS_AT_ONCE // QUAD)
+        code, at_once = self._code, self._quads_at_once()
         zero, columns, matrices = code.value(Float, 0), range(self._columns), range(self._matrices)
         totals = [[[Variable(zero) for _ in columns] for _ in rows] for _ in matrices]
         has_loop = at_once < self._quads
@@ -73,6 +73,10 @@ class Expansion:
                 for total, value in zip(itertools.chain(*own), itertools.chain(*grid), strict=True):
                     total.set(value)
         return [[[total.get() for total in row] for row in own] for own in zip(*totals, strict=True)]
+
+    def _quads_at_once(self) -> int:
+        counts = range(LANES_PER_ROW, _RANKS_AT_ONCE // self._matrices // QUAD + 1, LANES_PER_ROW)
+        return max(count for count in counts if self._quads % count == 0)
 
     def _add(self, grid: Grid, rows: Sequence[Int], first: Int, quad: int) -> Grid:
         """Adds a quad of ranks to the sums by row and column. On the tensor cores, each of four lanes brings one."""
@@ -96,8 +100,9 @@ class Expansion:
     def _load_b(self, column: Int, count: int, first: Int, quad: int) -> list[Quad]:
         """One column's quad or two's. Columns past the end, which nobody stores, take the last one's."""
         code, width = self._code, (self._code.number("n") + 1) // 2 * 2
-        index = (self._first_quad + first + quad).times(width) + column.min(width - count).widen()
-        words = code.load("global", code.pointer("lora_b") + index * _HALF_QUAD_BYTES, 0, count * _HALF_QUAD_BYTES)
+        quad_bytes, own = width * _HALF_QUAD_BYTES, column.min(width - count).times(_HALF_QUAD_BYTES)
+        address = code.pointer("lora_b") + (self._first_quad + first).times(quad_bytes) + own + quad_bytes.times(quad)
+        words = code.load("global", address, 0, count * _HALF_QUAD_BYTES)
         return [unpack(words[2 * i : 2 * i + 2], "float16") for i in range(count)]
 
 

@@ -21,6 +21,8 @@ _THREADS = 256
 _THREAD_PAIRS = VECTOR_BYTES // PAIR_BYTES
 _SHARES_AT_ONCE = 8
 """The shares whose loads overlap."""
+_BLOCKS_WITH_LORA = 3
+"""On a multiprocessor. Left alone, ptxas would load all of B at once, into so many registers that only one fits."""
 _START_TIME, _SHARE_TIME, _BYTES_PER_NANOSECOND = 1000, 60, 1900
 
 
@@ -32,7 +34,8 @@ class MergeKernel(NamedTuple):
     def module_text(self) -> str:
         code = Code()
         _write_kernel(code, self)
-        return product_module("sums of shared tiles", self.target, code, _THREADS, finish=self.finish)
+        blocks = _BLOCKS_WITH_LORA if self.finish.rank else 1
+        return product_module("sums of shared tiles", self.target, code, _THREADS, blocks, finish=self.finish)
 
 
 def estimate_time(shares: int, nbytes: int) -> float:
