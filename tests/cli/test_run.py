@@ -13,6 +13,7 @@ import pytest
 from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input.typeahead import clear_typeahead
 
+from qdequant.cli import main
 from qdequant.cli import run as command
 from qdequant.kvcache.variant import WIDTHS
 from qdequant.models.completion import Completion
@@ -167,10 +168,28 @@ def test_flags_reach_the_model(run, fake, path):
         "draft": None,
         "prompt_precision": "auto",
         "expert_cache": None,
+        "adapter": None,
     }
     given = {"k_bits": 16, "v_bits": 3, "capacity": 9, "prefix_cache": False, "speculate": None, "draft": "d.gguf"}
     given["prompt_precision"] = "int8"
     assert fake.loads == [usual, usual | given]
+
+
+def test_an_adapter_may_have_a_scale(run, fake, path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "step:100").touch()
+    whole = dict.fromkeys(["a.gguf", "hf.co/a/b:F16", "step:100", "7"], 1)
+    fake.replies = [b""] * 6
+    for text in *whole, "a.gguf:-0.5", "hf.co/a/b:F16:2":
+        run("run", path, "-p", "a", "--adapter", text)
+    assert [load["adapter"] for load in fake.loads] == [*whole.items(), ("a.gguf", -0.5), ("hf.co/a/b:F16", 2)]
+
+
+@pytest.mark.parametrize("command", ["run", "serve"])
+def test_a_second_adapter_is_refused(command, path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([command, str(path), "--adapter", "a.gguf", "--adapter", "b.gguf"])
+    assert "--adapter: may be given once" in capsys.readouterr().err
 
 
 def test_a_system_message_and_no_thinking_reach_the_template(run, fake, tmp_path, keyboard):
