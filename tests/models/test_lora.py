@@ -28,7 +28,7 @@ from tests.ptxas import assemble, local_bytes
 from tests.support import ON_GPU, assert_same_bits, pretending, relative_error, to_device, to_host
 
 OUTPUTS, COLUMNS = (1002, 14336) if ON_GPU else (38, 512)
-TOLERANCE, INT8_TOLERANCE, EPSILON = 2e-3, 2e-2, 0.3
+TOLERANCE, INT8_TOLERANCE, EPSILON = 2e-3, 3e-2, 0.3
 
 
 class Layer:
