@@ -77,7 +77,8 @@ DEVICE void prefetch_weights(const ShrinkParameters& given) {
 
 // Each of a row's blocks writes some of its norm.
 DEVICE void write_norm(const ShrinkParameters& given, u32 row, float factor) {
-    for (u32 octet = threadIdx.x * gridDim.x + blockIdx.x; octet < given.columns / OCTET; octet += THREADS * gridDim.x) {
+    const u32 blocks = gridDim.x;
+    for (u32 octet = threadIdx.x * blocks + blockIdx.x; octet < given.columns / OCTET; octet += THREADS * blocks) {
         Operands<1, 1> own;
         own.load(given, {row}, 0, 0, octet);
         const u64 first_pair = u64(row) * given.columns / 2 + octet * (OCTET / 2);
@@ -132,9 +133,8 @@ DEVICE void dots(const ShrinkParameters& given) {
     }
     __syncthreads();
     const float factor = norm_factor(given, total_of(of_warps, RANKS));
-    if (threadIdx.x < RANKS) {
-        given.shrunk[row * given.ranks + blockIdx.x * RANKS + threadIdx.x] = total_of(of_warps, threadIdx.x) * factor * gain;
-    }
+    float* shrunk = given.shrunk + u64(row) * given.ranks + blockIdx.x * RANKS;
+    if (threadIdx.x < RANKS) shrunk[threadIdx.x] = total_of(of_warps, threadIdx.x) * factor * gain;
     if constexpr (TAKES_NORM) write_norm(given, row, factor);
 }
 
@@ -153,7 +153,7 @@ DEVICE void multiply_add_tf32(float (&sums)[4], const float (&a)[4], float x0, f
           "r"(__float_as_uint(a[3])), "r"(rounded(x0)), "r"(rounded(x1)));
 }
 
-// A warp's share of a tile, whose `x` is GROUPS of eight rows. The warps take turns at the columns, and lane 4g + t has:
+// A warp's share of a tile, whose `x` is GROUPS of eight rows. Warps take turns at the columns, and lane 4g + t has:
 //
 //                        | warp 0                | warp 1                | ...
 //     ranks g and g + 8  | t = 0 |  1 |  2 |  3  | t = 0 |  1 |  2 |  3  |          an octet each
@@ -195,8 +195,8 @@ DEVICE void multiply_tile(const ShrinkParameters& given, const u32 (&x_rows)[GRO
     }
 }
 
-// A block has TILE_RANKS rows of one expert's A, and those of a span of rows that picked it. It lists them in any order,
-// since a row's result does not depend on its place.
+// A block has TILE_RANKS rows of one expert's A, and those of a span of rows that picked it. It lists them in any
+// order, since a row's result does not depend on its place.
 template <int ROWS>
 DEVICE void tiles(const ShrinkParameters& given) {
     static_assert(ROWS * TILE_RANKS <= THREADS);

@@ -1,6 +1,8 @@
 """`Model(adapter=)`. With an adapter that was subtracted from it, a model must give the original's recorded logits."""
 
 import functools
+import gc
+import weakref
 
 import gguf
 import numpy as np
@@ -166,6 +168,15 @@ def test_its_bytes_count_in_sizing_memory(original, tmp_path, monkeypatch):
     for own in None, adapter:
         qdequant.Model(base, adapter=own, **SMALL).close()
     assert counted[1] - counted[0] == 32 * (2 * 64 + 4 + 2 * (128 + 64 + 64))  # A, the gains, and B for q, k and v
+
+
+def test_the_host_keeps_no_factors(original, tmp_path, monkeypatch):
+    made, usual = [], loader.Weights.upload
+    monkeypatch.setattr(loader.Weights, "upload", lambda own, *rest: made.append(weakref.ref(own)) or usual(own, *rest))
+    base, adapter = adapters.split(original("llama"), tmp_path)
+    with qdequant.Model(base, adapter=adapter, **SMALL):
+        gc.collect()
+        assert [weights() for weights in made] == [None]
 
 
 def test_without_an_adapter_nothing_is_added(original, monkeypatch):

@@ -3,12 +3,12 @@
 import itertools
 from types import SimpleNamespace
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import qdequant
 from qdequant.device import get_backend
+from qdequant.dtypes import float_type
 from qdequant.files.adapter import read_adapter
 from qdequant.files.model import read_model
 from qdequant.formats import find_format
@@ -157,21 +157,21 @@ def test_each_pick_takes_its_experts_factors(path, tokens, is_down, tmp_path):
         ("tiles_of_32", 41, 4),
     ],
 )
-@pytest.mark.parametrize("dtype", ["float16", "float32", "bfloat16", "norm"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "bfloat16", "norm to float16", "norm to float32"])
 def test_every_kernel_shrinks_long_rows_of_every_type(kernel, rows, multiprocessors, dtype, tmp_path, shrinks):
     columns = 16384 + 32 if ON_GPU or kernel == "dots_of_1" else 8192 + 32 if "dots" in kernel else 2048 + 32
     with pretending(**{} if ON_GPU else GPUS["wgmma"], multiprocessors=multiprocessors):
         layer = Layer(tmp_path, {"up": (2, columns)}, {"up": 30})
         norm = RMSNorm(layer.loader, "norm")
-        product = layer.load("up", "float16" if dtype in ("norm", "float16") else "float32", takes_intermediate=True)
+        product = layer.load("up", "float32" if dtype == "bfloat16" else dtype[-7:], takes_intermediate=True)
         x = layer.random.standard_normal((rows, columns)) * layer.random.uniform(0.5, 2, (rows, 1))
-        x = x.astype({"norm": "float32", "bfloat16": ml_dtypes.bfloat16}.get(dtype, dtype))
+        x = x.astype("float32" if "norm" in dtype else float_type(dtype))
         given, x = to_device(x.view(np.uint16) if dtype == "bfloat16" else x), x.astype(np.float64)
-        if dtype == "norm":
+        if "norm" in dtype:
             given, x = norm.deferred(Residual(given)), x * layer.norm / np.sqrt((x**2).mean(1, keepdims=True) + EPSILON)
         found = to_host(product.shrink(given))
         assert_same_bits(to_host(product.shrink(given)), found)
-        if dtype == "norm":
+        if "norm" in dtype:
             assert ("rows" in vars(given)) == ("dots" in kernel), "they save the norm its launch"
             assert_close(given.rows, x)
     _, gains, a = layer.loader.weights.adaptation.of_product("up.weight")

@@ -60,9 +60,10 @@ class StackedUpdates:
         self.rank = low_rank.padded_rank(max(sum(own.rank for own in group.values()) for group in found))
         self._placed: dict[str, tuple[Update, slice]] = {}
         for number, group in enumerate(found):
-            stop = number * self.rank
+            first = number * self.rank
             for name, own in group.items():
-                self._placed[name] = own, slice(stop, stop := stop + own.rank)
+                self._placed[name] = own, slice(first, first + own.rank)
+                first += own.rank
         if not self._placed:
             return
         (*stack, _, columns), ranks = next(iter(self._placed.values()))[0].shape, len(groups) * self.rank
@@ -92,7 +93,9 @@ class Shrink:
     """`A @ x` for each row of a product's result, with the gains. shrink.cu describes its two kinds of kernel."""
 
     def __init__(self, loader: LayerLoader, spec: ProductSpec, updates: StackedUpdates, b: Resident) -> None:
-        self._spec, self._updates, self._b, self._scratch = spec, updates, b, loader.memory.scratch
+        """It does not keep `updates`, which hold the factors on the host, and the model's file."""
+        self._spec, self._shape, self._scratch = spec, updates.shape, loader.memory.scratch
+        self._a, self._gains, self._b = updates.a, updates.gains, b
         self._multiprocessors = loader.kernels.backend.driver.properties().multiprocessors
         self._rows_per_token = spec.experts_per_token or spec.heads or 1
         loader.states.need_scratch(self._rows_per_token * updates.shape[1] * FLOAT32.itemsize)
@@ -103,8 +106,8 @@ class Shrink:
 
     def __call__(self, x: Array | Normalized, tokens: int, ids: Array) -> Array:
         """With few rows, it also writes a norm that is still to be taken, which saves that one's launch."""
-        spec, updates, rows = self._spec, self._updates, tokens * self._rows_per_token
-        (experts, ranks, columns), (name, grid, span) = updates.shape, self._plan(rows)
+        spec, rows = self._spec, tokens * self._rows_per_token
+        (experts, ranks, columns), (name, grid, span) = self._shape, self._plan(rows)
         norm_weight = normalized = None
         if isinstance(x, Normalized) and x.weight is not None and self._with_norm:
             if not span:
@@ -117,7 +120,7 @@ class Shrink:
         kernels[name](
             grid,
             **{"x": x, "norm_weight": norm_weight, "shrunk": shrunk, "normalized": normalized},
-            **{"a": updates.a.array, "gains": updates.gains.array, "b": self._b.array},
+            **{"a": self._a.array, "gains": self._gains.array, "b": self._b.array},
             **{"rows": rows, "columns": columns, "ranks": ranks, "experts": experts, "span": span},
             ids=ids if experts > 1 else None,
             id_count=spec.heads or rows,
@@ -131,7 +134,7 @@ class Shrink:
 
     def _plan(self, rows: int) -> tuple[str, Dimensions, int]:
         """The kernel, its grid, and for tiles their span. Blocks take as little as lets all of them run at once."""
-        (experts, ranks, _), room = self._updates.shape, self._multiprocessors
+        (experts, ranks, _), room = self._shape, self._multiprocessors
         count = next((count for count in _DOT_RANKS if rows * ranks <= count * room // 2), _DOT_RANKS[-1])
         if rows <= 2 * experts or rows * ranks <= count * 2 * room:
             return f"dots_of_{count}", (ranks // count, rows, 1), 0
@@ -145,7 +148,5 @@ def _load_kernels(loader: LayerLoader, dtype: str, takes_norm: bool = False) -> 
     constants = {"THREADS": _THREADS, "TILE_RANKS": _TILE_RANKS, "MAX_SPAN": _MAX_SPAN, "TAKES_NORM": takes_norm}
     constants |= {"IS_FLOAT32": dtype == "float32", "IS_BFLOAT16": dtype == "bfloat16"}
     names = [f"dots_of_{count}" for count in _DOT_RANKS] + [f"tiles_of_{rows}" for rows in _TILE_ROWS]
-    return {
-        name: loader.kernels.kernel(KernelFile("shrink.cu", constants, (_PARAMETERS,)), name, _THREADS)
-        for name in names
-    }
+    file = KernelFile("shrink.cu", constants, (_PARAMETERS,))
+    return {name: loader.kernels.kernel(file, name, _THREADS) for name in names}

@@ -51,7 +51,8 @@ class MergedLinear:
     def __call__(self, x: Array | Normalized, context: ForwardContext | None = None) -> list[Array]:
         """Each matrix's result, which is some columns of its stack's."""
         results: dict[str, Array] = {}
-        shrunk = next((linear.shrink(x) for linear, _ in self._stacks if linear.is_adapted), None)
+        # The one that shrinks also prefetches its own B, so it is the largest.
+        shrunk = next((linear.shrink(x) for linear, _ in reversed(self._stacks) if linear.is_adapted), None)
         for linear, columns in self._stacks:
             stacked = linear(x, context, shrunk=shrunk)
             results |= {name: stacked[:, own] for name, own in columns.items()}
