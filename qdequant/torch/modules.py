@@ -11,6 +11,7 @@ from qdequant.files.gguf_file import GGUFFile, model_of
 from qdequant.formats import PlainFormat
 from qdequant.ops.quantize import quantize
 from qdequant.ops.quantize.recipes import writable_format
+from qdequant.tensor import Tensor
 from qdequant.torch import checks, compute
 from qdequant.torch.packed import Packed
 from qdequant.torch.read_only import ReadOnly
@@ -35,17 +36,19 @@ def load_state_dict(
     if dtype is not None:
         checks.check_float(dtype, "dtype")
     tensors = {name: stored.as_tensor() for name, stored in model_of(path).tensors.items()}
-    formats = [tensor._packed.layout.format for tensor in tensors.values()]  # refuses a bad one before reading any
-    state = {}
-    for (name, tensor), format in zip(tensors.items(), formats, strict=True):
-        packed = Packed(tensor, dtype=dtype, device=device)
-        if isinstance(format, PlainFormat):
-            values = packed.packed_bytes.view(getattr(torch, format.dtype_name)).view(tensor.shape)
-            is_converted = values.is_floating_point() and (dtype is not None or values.itemsize < 4)
-            state[name] = values.to(packed.dtype) if is_converted else values
-        else:
-            state[name] = packed if packed.ndim > 1 else _quietly_dequantized(packed)
-    return state
+    for tensor in tensors.values():
+        _ = tensor._packed  # refuses a bad one before reading any
+    return {name: load_tensor(tensor, dtype, device) for name, tensor in tensors.items()}
+
+
+def load_tensor(tensor: Tensor, dtype: torch.dtype | None, device: Any) -> torch.Tensor:
+    """One value of `load_state_dict`."""
+    packed, format = Packed(tensor, dtype=dtype, device=device), tensor._packed.layout.format
+    if not isinstance(format, PlainFormat):
+        return packed if packed.ndim > 1 else _quietly_dequantized(packed)
+    values = packed.packed_bytes.view(getattr(torch, format.dtype_name)).view(tensor.shape)
+    is_converted = values.is_floating_point() and (dtype is not None or values.itemsize < 4)
+    return values.to(packed.dtype) if is_converted else values
 
 
 def pack(module: Module, qtype: object) -> Module:

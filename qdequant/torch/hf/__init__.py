@@ -1,0 +1,1 @@
+"""Between GGUF files and Hugging Face's libraries: transformers' models, and PEFT's adapters."""
