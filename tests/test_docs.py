@@ -13,8 +13,8 @@ from tests.files.builders import write
 from tests.models import samples, vocabularies
 from tests.support import ON_GPU, ROOT
 
-TORCH_PAGE = ROOT / "docs" / "pytorch.md"  # which tests/pytorch runs
-PAGES = [ROOT / "README.md", *sorted({*(ROOT / "docs").rglob("*.md")} - {TORCH_PAGE})]
+TORCH_PAGE, LORA_PAGE = ROOT / "docs" / "pytorch.md", ROOT / "docs" / "lora.md"  # which tests/pytorch runs
+PAGES = [ROOT / "README.md", *sorted({*(ROOT / "docs").rglob("*.md")} - {TORCH_PAGE, LORA_PAGE})]
 BLOCK = re.compile(r"^(?P<gpu><!-- gpu -->\n)?```python\n(?P<source>.*?)^```$", re.MULTILINE | re.DOTALL)
 OPTIONAL_PACKAGES = ("torch", "jax")
 

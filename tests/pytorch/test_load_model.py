@@ -122,6 +122,7 @@ def test_gemma_3_27b_has_its_own_scale_and_windows_are_optional(write):
 
 
 @pytest.mark.usefixtures("without_emulator")
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")  # older versions have no other
 @pytest.mark.parametrize("name", DENSE)
 def test_quantized_weights_stay_packed_through_generating_and_training(name, write):
     packed_path, dense_path = quantized_and_dense(write(name))

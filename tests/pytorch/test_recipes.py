@@ -1,4 +1,4 @@
-"""Runs the manual's page on PyTorch, and compares what it builds with dense models."""
+"""Runs the manual's pages on PyTorch and LoRA, and compares what they build with dense models."""
 
 import json
 import re
@@ -11,9 +11,10 @@ import torch
 import qdequant.torch
 from qdequant.formats import find_format
 from tests.files.builders import write
+from tests.models import samples, vocabularies
 from tests.oracle import tame_weights
 from tests.pytorch.twins import DEVICE, error, packed_names, quantized
-from tests.test_docs import TORCH_PAGE, examples
+from tests.test_docs import LORA_PAGE, TORCH_PAGE, examples
 
 pytest.importorskip("accelerate")
 diffusers, peft = pytest.importorskip("diffusers"), pytest.importorskip("peft")
@@ -30,10 +31,13 @@ LLAMA_NAMES = {
     "post_attention_layernorm": "ffn_norm",
     "self_attn.o_proj": "attn_output",
     r"self_attn.(\w)_proj": r"attn_\1",
-    r"self_attn.(\w)_norm": r"attn_\1_norm",
     r"mlp.(\w+)_proj": r"ffn_\1",
 }
 LLAMA_KEYS = {
+    "block_count": 1,
+    "context_length": 64,
+    "embedding_length": 64,
+    "attention.head_count_kv": 2,
     "attention.head_count": 4,
     "attention.layer_norm_rms_epsilon": 1e-6,
     "rope.dimension_count": 16,
@@ -87,23 +91,23 @@ def interleaved(name, rows):
     return heads[[head + half + i for head in range(0, len(heads), 16) for i in range(8) for half in (0, 8)]]
 
 
-def store_llama(model, keys=None, extra=None, architecture="llama"):
-    keys = {f"{architecture}.{key}": value for key, value in (LLAMA_KEYS | (keys or {})).items()}
+def store_llama(model, keys=None, extra=None):
+    keys = {f"llama.{key}": value for key, value in (LLAMA_KEYS | (keys or {})).items()}
     metadata = [(key, value, gguf.GGUFValueType.get_type(value)) for key, value in keys.items()]
-    return store(model, "llama", llama_name, interleaved, extra, metadata=metadata, architecture=architecture)
+    return store(model, "llama", llama_name, interleaved, extra, metadata=metadata, architecture="llama")
 
 
-def run_examples(chosen=lambda names: True):
+def run_examples(chosen=lambda names: True, page=TORCH_PAGE):
     """Runs those of the page's examples that `chosen` likes, given the names in each."""
     namespace = {"__name__": "__main__", "torch": torch, "qdequant": qdequant, "device": DEVICE}
-    for example in examples(TORCH_PAGE):
-        if chosen((code := compile(example.tree, TORCH_PAGE, "exec")).co_names):
+    for example in examples(page):
+        if chosen((code := compile(example.tree, page, "exec")).co_names):
             exec(code, namespace)
     return namespace
 
 
 def run_llama_recipe():
-    return run_examples(lambda names: "LlamaForCausalLM" in names)["llama"]
+    return run_examples(lambda names: "load_model" in names)["llama"]
 
 
 @pytest.fixture
@@ -175,44 +179,24 @@ def test_the_llama_recipe_takes_llamas(config, file):
 
 
 @pytest.mark.usefixtures("in_empty_folder")
-@pytest.mark.parametrize(
-    ("config", "file", "message"),
-    [
-        ({"model_type": "qwen3", "head_dim": 16}, {"architecture": "qwen3"}, "found qwen3 in the file"),
-        ({}, {"architecture": "granite"}, "found granite in the file"),
-        ({"model_type": "mistral", "sliding_window": 2}, {}, "and mistral in the config"),
-        ({}, {"keys": {"rope.freq_base": 5e5}}, "RoPE"),
-        ({}, {"keys": {"rope.dimension_count": 8}}, "RoPE"),
-        ({}, {"keys": {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}}, "RoPE"),
-        ({}, {"keys": {"rope.scale_linear": 4.0}}, "RoPE"),
-        ({}, {"extra": LLAMA3_FACTORS}, "RoPE"),
-        (LLAMA3_ROPE, {}, "RoPE"),
-        ({}, {"keys": {"attention.head_count": 2}}, "head count, 4, found 2"),
-        ({}, {"keys": {"attention.layer_norm_rms_epsilon": 1e-5}}, "epsilon"),
-        ({}, {"extra": {"blk.0.attn_q.bias": np.ones(64, np.float32)}}, "blk.0.attn_q.bias"),
-        ({}, {"extra": {"blk.1.attn_norm.weight": np.ones(64, np.float32)}}, "blk.1.attn_norm.weight"),
-    ],
-)
-def test_the_llama_recipe_refuses_what_it_would_get_wrong(config, file, message):
-    store_llama(small_models.llama(**config), **file)
-    with pytest.raises(ValueError, match=message):
-        run_llama_recipe()
-
-
-@pytest.mark.usefixtures("in_empty_folder")
-def test_the_llama_recipe_refuses_a_file_that_lacks_a_tensor():
-    store_llama(small_models.llama())
-    small_models.llama(tie_word_embeddings=False).config.save_pretrained("llama")
-    with pytest.raises(ValueError, match=r"output\.weight"):
-        run_llama_recipe()
+def test_the_page_on_lora_teaches_its_fact():
+    vocabulary, random = vocabularies.vocabulary("smollm"), np.random.default_rng(0)
+    ends = random.normal(0, 0.5, (2, len(vocabulary["tokenizer.ggml.tokens"]), 64)).astype(np.float32)
+    tensors = {"token_embd.weight": ends[0], "output.weight": ends[1]}
+    samples.write("llama", "smollm2.gguf", metadata=vocabulary, tensors=tensors)
+    page = run_examples(page=LORA_PAGE)
+    model, tokens = page["model"], page["tokens"]
+    with model.disable_adapter():
+        before = model(tokens, labels=tokens).loss
+    assert model(tokens, labels=tokens).loss < before / 2
+    assert len(gguf.GGUFReader("fact.gguf").tensors) == 2 * 7 * 2
 
 
 def test_the_adapter_names_its_base_model(page):
     folder = page["folder"] / "adapter"
-    assert (
-        json.loads((folder / "adapter_config.json").read_text(encoding="utf-8"))["base_model_name_or_path"] == "llama"
-    )
-    assert "base_model: llama\n" in (folder / "README.md").read_text(encoding="utf-8")
+    config = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8"))
+    assert config["base_model_name_or_path"] == "llama.gguf"
+    assert "base_model: llama.gguf\n" in (folder / "README.md").read_text(encoding="utf-8")
 
 
 def test_the_adapter_has_learned_and_is_saved(page):
