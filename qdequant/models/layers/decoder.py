@@ -103,6 +103,10 @@ class Decoder:
             residual = block(residual, context)
         self._output.write_hidden(residual, hidden)
 
+    def drop_blocks(self) -> None:
+        """Frees their weights. Only `logits` works afterwards."""
+        del self._blocks
+
     def logits(self, hidden: Array) -> Array:
         logits = self._head(self._output.head_input(hidden))
         if self._soft_cap:

@@ -82,6 +82,9 @@ class Product:
         """Whether it takes `x` before its norm too, along with a `norm_weight`."""
         return self._plan(rows)[1] is not None
 
+    def takes_int8(self, rows: Rows) -> bool:
+        return any(part.product.slabs for part in self._plan(rows)[0])
+
     def out_dtype(self, rows: Rows) -> str:
         return rows.intermediate_dtype if self._spec.gives_intermediate else self._spec.out_dtype
 
