@@ -120,6 +120,11 @@ class ModelCache(KVCache):
         windows = [group for group in self._layout.groups if group.window is not None]
         return self._layout.slot_bytes + sum(group.window_pages * group.page_bytes for group in windows)
 
+    def sources_for(self, step: StepCounts) -> list[str]:
+        """Those of `sources` that such a step may launch."""
+        idle = self._idle_sources(step)
+        return [source for source in self.sources if source not in idle]
+
     def plan_padded(
         self, counts: Mapping[SequenceHandle, int], step: StepCounts, rejected: Rejected | None = None
     ) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from qdequant.device import compiler, disk_cache
@@ -23,11 +23,17 @@ _MAX_COMPILERS = 32
 
 @contextlib.contextmanager
 def precompiling(
-    kernels: Kernels, decoders: Sequence[Decoder | MtpBlock], state: StateStore, shapes: Shapes, progress: bool
+    kernels: Kernels,
+    decoders: Sequence[Decoder | MtpBlock],
+    state: StateStore,
+    shapes: Shapes,
+    progress: bool,
+    cache_sources: Iterable[str] | None = None,
 ) -> Iterator[None]:
     """Compiles beside the body, and waits for that at its end. The compiler releases the GIL.
 
     Listing the products' kernels does not, and would hold up the upload. So a note on disk says that all are there.
+    `cache_sources` are those of the cache's that are needed, if not all are.
     """
     driver = kernels.backend.driver
 
@@ -37,7 +43,7 @@ def precompiling(
         return repr((compiler.version(), writers_digest(), driver.properties(), sizes, list(kernels.products)))
 
     def jobs() -> Iterator[Callable[[], object]]:
-        for source in [*state.kv_cache.sources, *kernels.cuda_sources]:  # the slowest first
+        for source in [*(cache_sources or state.kv_cache.sources), *kernels.cuda_sources]:  # the slowest first
             yield functools.partial(driver.compile_cuda, source)
         embeddings = {each.embedding.layout.format.name for each in decoders}
         for name in embeddings | kernels.table_formats | {FORMAT_NAMES[each.hidden_dtype] for each in decoders}:
