@@ -26,12 +26,12 @@ def read_prompt(given: str | None, most_characters: int) -> str:
     return prompt
 
 
-def checked(text: str, name: str) -> str:
+def checked(text: str, name: str, first_line: int = 1) -> str:
     """A text without its byte-order mark. Python reads each byte that is not UTF-8 as a surrogate, which raises."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        byte, line = ord(text[error.start]) & 0xFF, text.count("\n", 0, error.start) + 1
+        byte, line = ord(text[error.start]) & 0xFF, text.count("\n", 0, error.start) + first_line
         raise ValueError(f"{name} must be UTF-8 text, found the byte {byte:#04x} in line {line}") from None
     return text.removeprefix(_BYTE_ORDER_MARK)
 

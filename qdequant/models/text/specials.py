@@ -54,11 +54,11 @@ class Specials:
         is_phi3 = setting(metadata, "model", "") == "llama" and ("phi-3" in name or "phi3" in name)
         self._swallowing = self.ids.keys() - {"<unk>", "<s>", "<|endoftext|>"} if is_phi3 else set()
 
-    def split(self, text: str) -> list[str | int]:
+    def split(self, text: str, *, finds_controls: bool = True) -> list[str | int]:
         """The ids of the special tokens, and the texts between them."""
         parts: list[str | int] = [text] if text else []
         for special in self.ids:
-            if special in text:
+            if (finds_controls or special not in self.controls) and special in text:
                 parts = [piece for part in parts for piece in self._split_at(special, part)]
         return parts
 
