@@ -34,6 +34,7 @@ from qdequant.models.layers.lora import Shrink
 from qdequant.models.layers.moe import TopExperts
 from qdequant.models.layers.norm import JoinedNorms, RMSNorm
 from qdequant.models.layers.products import ProductSpec
+from qdequant.models.scoring.token_scorer import TokenScorer
 from qdequant.ops.linear.call import ExpertPool
 from qdequant.ops.quantize.recipes import WRITABLE_TYPES
 from qdequant.ops.quantize.source import source_for
@@ -164,6 +165,12 @@ def shrink_sources(gpu):
     return loader.kernels.cuda_sources
 
 
+def scoring_sources(gpu):
+    with pretending(**vars(gpu)):
+        TokenScorer(kernels := Kernels(get_backend()), 151936)
+    return kernels.cuda_sources
+
+
 def quantize_sources(name, gpu):
     return {source_for(find_format(name), has_importance).text for has_importance in (False, True)}
 
@@ -178,6 +185,7 @@ FROM_AMPERE = {
     "streams": stream_sources,
     "expert cache": expert_cache_sources,
     "adapter": shrink_sources,
+    "scoring": scoring_sources,
     "sample model": sample_model_sources,
     "delta rule, decode": delta_decoding_sources,
     "usual model": functools.partial(
@@ -214,6 +222,7 @@ SAMPLE = [
     ("sparse", "sm_90"),
     ("streams", "sm_89"),
     ("expert cache", "sm_86"),
+    ("scoring", "sm_90"),
     ("sample model", "sm_120"),
     ("delta rule, decode", "sm_90"),
     ("BF16", "sm_75"),

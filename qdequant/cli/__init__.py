@@ -12,6 +12,7 @@ from typing import Any
 from qdequant import __version__
 from qdequant._interrupt import INTERRUPTED
 from qdequant.cli.convert import convert
+from qdequant.cli.eval_flags import add_eval_flags
 from qdequant.cli.inspect import inspect
 from qdequant.cli.model_flags import add_run_flags, add_serve_flags
 from qdequant.cli.terminal import printable
@@ -57,7 +58,7 @@ def _exit_status(command: Callable[..., None], arguments: dict[str, Any]) -> int
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="qdequant",
-        description="Run and serve GGUF models on the GPU, look into their files, quantize and dequantize them.",
+        description="Run and serve GGUF models on the GPU, look into their files, quantize, score and dequantize them.",
         epilog="Exits with 0 on success, 1 on a mismatch or a bad file, and 2 on bad usage.",
         allow_abbrev=False,
     )
@@ -95,6 +96,10 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add("quantize", _late("quantize", "quantize"), "write a model in another type, or in a llama.cpp mix")
     _add_quantize_arguments(command)
+
+    command = add("eval", _late("evaluate", "evaluate"), "score a model on a text: perplexity, and KL from a base")
+    command.add_argument("path", metavar="FILE", help=_FILE_HELP)
+    add_eval_flags(command)
 
     command = add("ptx", _print_ptx, "print the PTX module that dequantizes a type")
     command.add_argument("format", metavar="TYPE", type=_parse_format, help="a ggml type's name or id, such as Q4_K")

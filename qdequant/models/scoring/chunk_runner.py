@@ -1,0 +1,55 @@
+"""Launches the steps of a text's chunks. Every token is known, so no step waits for another's result."""
+
+import numpy as np
+import numpy.typing as npt
+
+from qdequant.device import Array, Backend
+from qdequant.models.engine.batch import Batch
+from qdequant.models.engine.inputs import Inputs
+from qdequant.models.engine.state import StateStore
+from qdequant.models.layers.decoder import Decoder
+from qdequant.models.layers.experts.cache import ExpertCache
+from qdequant.models.scoring.steps import ChunkStep, ChunkSteps
+from qdequant.sizes import round_up
+
+Chunks = npt.NDArray[np.int32]
+"""Token ids, as (chunks, context)."""
+
+
+class ChunkRunner:
+    def __init__(
+        self, backend: Backend, decoder: Decoder, state: StateStore, steps: ChunkSteps, experts: ExpertCache
+    ) -> None:
+        self.decoder, (self.head_rows,) = decoder, steps.head_sizes
+        self._memory, self._state, self._steps, self._experts = backend.memory, state, steps, experts
+        self._inputs = Inputs(backend.memory, state, steps.row_sizes[-1])
+        self._inputs.sees_own_rows = False
+
+    def hidden_states(self, chunks: Chunks, kept: range) -> Array:
+        """Those at the `kept` positions of one chunk after another, and then padding to a multiple of `head_rows`."""
+        shape = round_up(len(chunks) * len(kept), self.head_rows), self.decoder.hidden_size
+        out = self._memory.scratch(shape, self.decoder.hidden_dtype)
+        for step in self._steps.of_batch(len(chunks)):
+            states, positions = self._forward(chunks, step), step.positions
+            first, stop = max(positions.start, kept.start), min(positions.stop, kept.stop)
+            for slot, chunk in enumerate(step.chunks) if first < stop else ():
+                source, target = slot * len(positions) + first - positions.start, chunk * len(kept) + first - kept.start
+                self._memory.copy(out[target : target + stop - first], states[source : source + stop - first])
+        return out
+
+    def _forward(self, chunks: Chunks, step: ChunkStep) -> Array:
+        state, inputs, shape = self._state, self._inputs, self._steps.shape_of(step)
+        slots, start, length = range(len(step.chunks)), step.positions.start, len(step.positions)
+        if start == 0:
+            for slot in range(state.num_slots):
+                state.free(slot)
+            for slot in slots:
+                state.start(slot)
+        state.reserve(dict.fromkeys(slots, length), shape)
+        entries = np.array([(slot * length, length, slot, start, 0, 0) for slot in slots], np.int32)
+        tokens = chunks[step.chunks.start : step.chunks.stop, start : start + length].reshape(-1)
+        inputs.upload(Batch(entries, 0, tokens, sampled_rows=np.empty(0, np.int32), sample_rows=b""), shape)
+        states = self._memory.scratch((shape.rows, self.decoder.hidden_size), self.decoder.hidden_dtype)
+        with self._experts.long_step(step.rows):
+            self.decoder.forward(inputs.tokens(shape), inputs.context(shape), states)
+        return states

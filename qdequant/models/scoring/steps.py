@@ -1,0 +1,60 @@
+"""How chunks of one length are dealt out to steps."""
+
+import itertools
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from qdequant.models.engine.shapes import MAX_HEAD_ROWS, Int8Steps, Shapes, StepShape, padded
+from qdequant.sizes import ceil_div
+
+
+class ChunkStep(NamedTuple):
+    """The same positions of some chunks."""
+
+    chunks: range
+    positions: range
+
+    @property
+    def rows(self) -> int:
+        return len(self.chunks) * len(self.positions)
+
+
+def even_parts(total: int, most: int) -> Iterator[range]:
+    """As few parts of at most that length as cover `range(total)`. They differ by one at most, so none is short."""
+    count = ceil_div(total, most)
+    return itertools.starmap(range, itertools.pairwise(total * part // count for part in range(count + 1)))
+
+
+class ChunkSteps(Shapes):
+    """The steps for batches of so many chunks. It lists only their shapes, so that no other kernels are compiled.
+
+    `num_slots` chunks run side by side, each with at most `stride` positions in a step.
+    """
+
+    def __init__(
+        self,
+        batch_sizes: Collection[int],
+        context: int,
+        num_slots: int,
+        stride: int,
+        has_experts: bool,
+        int8: Int8Steps | None,
+    ) -> None:
+        super().__init__(num_slots, num_slots * stride, has_experts, int8=int8)
+        self._context, self._stride = context, stride
+        self.shapes = {self.shape_of(step) for size in batch_sizes for step in self.of_batch(size)}
+        self.row_sizes = sorted({shape.rows for shape in self.shapes})
+        self.head_sizes = [padded(min(max(batch_sizes) * context // 2, MAX_HEAD_ROWS))]
+
+    def of_batch(self, num_chunks: int) -> Iterator[ChunkStep]:
+        groups, strides = even_parts(num_chunks, self._num_slots), even_parts(self._context, self._stride)
+        return itertools.starmap(ChunkStep, itertools.product(groups, strides))
+
+    def shape_of(self, step: ChunkStep) -> StepShape:
+        """Only its rows are padded. A graph's would have room for decoding rows too, which keep to float16."""
+        shape = self.of_step(step.rows, 0, len(step.chunks), step.positions.start)
+        allows_int8 = self._int8 is not None and step.rows >= self._int8.fewest_rows
+        return shape._replace(decodes=0, prefills=len(step.chunks), allows_int8=allows_int8)
+
+    def int8_steps(self) -> list[tuple[int, int | None]]:
+        return sorted({(shape.rows, shape.exact_rows) for shape in self.shapes if shape.allows_int8})
