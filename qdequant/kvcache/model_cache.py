@@ -1,10 +1,11 @@
 """The K/V cache as a `Model` uses it: in padded steps, with kernels that are known ahead."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from qdequant.arguments import integer
-from qdequant.device import Array, Backend
+from qdequant.device import Array, Backend, Properties
 from qdequant.dtypes import FLOAT16
 from qdequant.kvcache import checks
 from qdequant.kvcache.cache import KVCache
@@ -16,6 +17,7 @@ from qdequant.kvcache.plans import Queries, column_blocks, is_chained, plan_atte
 from qdequant.kvcache.rewind import NO_PLACE, Rewinder, place_of, rewind_source
 from qdequant.kvcache.rope import Projections, RopeLayout, RopeWeights
 from qdequant.kvcache.sequences import Growth, SequenceHandle
+from qdequant.kvcache.settings import LayerSpec
 from qdequant.kvcache.sources import attend_source, rope_source
 from qdequant.kvcache.sparse import SparseLayer
 from qdequant.kvcache.tables import StepCounts
@@ -44,6 +46,14 @@ def padded_step(rows: int, decodes: int, prefills: int, has_short_context: bool 
         raise ValueError(f"a step with drafts must have no prefills, found {prefills}")
     prefill_rows, is_padded = rows if prefills else 0, True
     return StepCounts(rows, decodes, 1 + drafts, prefills, prefill_rows, is_padded, has_short_context, drafts)
+
+
+def _attend_sources(gpu: Properties, kinds: Set[tuple[LayerSpec, Queries]], step: StepCounts) -> set[str]:
+    return {
+        attend_source(layer.variant, plan.shape, is_chained(gpu))
+        for layer, queries in kinds
+        for plan in plan_attend(gpu, layer, queries, step)
+    }
 
 
 class ModelCache(KVCache):
@@ -84,15 +94,8 @@ class ModelCache(KVCache):
             layer: SparseLayer(self._backend, parts, layer, query_heads[layer], ropes[layer], indexer)
             for layer, indexer in self._indexers.items()
         }
-        dense_kinds = {kind for layer, kind in enumerate(kinds) if layer not in self._sparse}
-
-        def attend_sources(step: StepCounts) -> set[str]:
-            return {
-                attend_source(layer.variant, plan.shape, is_chained(gpu))
-                for layer, queries in dense_kinds
-                for plan in plan_attend(gpu, layer, queries, step)
-            }
-
+        self._dense_kinds = {kind for layer, kind in enumerate(kinds) if layer not in self._sparse}
+        attend_sources = functools.partial(_attend_sources, gpu, self._dense_kinds)
         decoding = [padded_step(1 + drafts, 1, 0, drafts=drafts) for drafts in range(1 + self._max_drafts)]
         # Layers share their spans, which are cut to suit the first: a drafter's layers come last.
         self._blocks_per_head = [column_blocks(gpu, *kinds[0], step) for step in decoding]
@@ -120,10 +123,11 @@ class ModelCache(KVCache):
         windows = [group for group in self._layout.groups if group.window is not None]
         return self._layout.slot_bytes + sum(group.window_pages * group.page_bytes for group in windows)
 
-    def sources_for(self, step: StepCounts) -> list[str]:
-        """Those of `sources` that such a step may launch."""
-        idle = self._idle_sources(step)
-        return [source for source in self.sources if source not in idle]
+    def sources_without_fresh(self, step: StepCounts) -> list[str]:
+        """As `sources`, for only such a step, if its attention is given no fresh rows."""
+        kinds = {(layer, queries._replace(fresh=False)) for layer, queries in self._dense_kinds}
+        others = (source for source in self.sources if source not in self._attend_sources)
+        return [*_attend_sources(self._backend.driver.properties(), kinds, step), *others]
 
     def plan_padded(
         self, counts: Mapping[SequenceHandle, int], step: StepCounts, rejected: Rejected | None = None

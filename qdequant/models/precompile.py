@@ -33,7 +33,7 @@ def precompiling(
     """Compiles beside the body, and waits for that at its end. The compiler releases the GIL.
 
     Listing the products' kernels does not, and would hold up the upload. So a note on disk says that all are there.
-    `cache_sources` are those of the cache's that are needed, if not all are.
+    `cache_sources` take the place of the cache's own, for other steps than the engine's.
     """
     driver = kernels.backend.driver
 

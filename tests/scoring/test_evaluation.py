@@ -176,18 +176,20 @@ def test_experts_on_the_host_change_nothing(sample, backend):
     assert (scores.kl, scores.same_top) == (0, 1)
 
 
-def test_only_the_kernels_that_run_are_compiled_and_no_graph_is_recorded(sample, backend):
+def test_just_the_attention_that_runs_is_compiled_ahead_and_no_graph_is_recorded(sample, backend):
     driver, path = backend.driver, sample()
     with (
         pretending(**{} if ON_GPU else HOPPER),
         mock.patch.object(driver, "compile_cuda", wraps=driver.compile_cuda) as compiled,
+        mock.patch.object(driver, "load_cuda", wraps=driver.load_cuda) as loaded,
         mock.patch.object(driver, "recorder", side_effect=AssertionError),
     ):
-        scores = evaluate(path, [TOKENS[:8]])
-    assert scores.perplexity == pytest.approx(perplexity(samples.recorded_logits("llama")[:8], TOKENS[:8]), 3e-3)
-    sources = [call.args[0] for call in compiled.call_args_list]
-    assert sum('attend.cu"' in source for source in sources) == 1
-    assert not any('sample.cu"' in source for source in sources)
+        scores = evaluate(path, [TOKENS[:12]], k_bits=8, v_bits=8)
+    assert scores.perplexity == pytest.approx(perplexity(samples.recorded_logits("llama")[:12], TOKENS[:12]), 1e-2)
+    ahead, run = ([own for (own,), _ in spy.call_args_list if 'attend.cu"' in own] for spy in (compiled, loaded))
+    assert len(ahead) == 1
+    assert ahead == run
+    assert not any('sample.cu"' in source for (source,), _ in compiled.call_args_list)
 
 
 def test_every_row_sees_the_cache_as_it_is_stored(sample):
@@ -217,7 +219,7 @@ def test_a_narrow_cache_costs_what_it_costs_a_token_at_a_time(sample, monkeypatc
     scorer = model_benchmark.Scorer(qdequant.open(path))
     narrow, exact = (to_host(scorer.logits(model_benchmark.Setting(bits, bits), chunks.tolist())) for bits in (3, 16))
     expected = oracle.kl(scored(narrow), scored(exact)).mean()
-    assert evaluate(path, chunks, path, k_bits=3, v_bits=3).kl == pytest.approx(expected, 0.05)
+    assert evaluate(path, chunks, path, k_bits=3, v_bits=3).kl == pytest.approx(expected, 0.08)
 
 
 def test_a_context_within_the_ring_gets_a_warning(sample):

@@ -95,7 +95,7 @@ class ChunkModel:
         int8 = Int8Steps(fewest_rows(gpu), include_scores=True) if kernels.allows_int8 else None
         steps = ChunkSteps(batch_sizes, self._context, num_slots, self._stride, self._config.num_experts > 0, int8)
         counts = (padded_step(shape.rows, 0, shape.prefills, shape.has_short_context) for shape in steps.shapes)
-        cache_sources = {source: None for step in counts for source in state.kv_cache.sources_for(step)}
+        cache_sources = {source: None for step in counts for source in state.kv_cache.sources_without_fresh(step)}
         if expert_plan:
             experts.allocate()
         with precompiling(kernels, [decoder], state, steps, progress, cache_sources):
