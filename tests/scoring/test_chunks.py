@@ -95,6 +95,7 @@ def test_a_file_that_is_no_clear_text_is_refused(read, content, cause):
         read(content)
 
 
+@pytest.mark.usefixtures("short_blocks")
 def test_a_short_text_is_told_the_tokens_that_it_needs(read):
     count = len(ids_of(TEXT.removesuffix("\n"), "llama2"))
     assert len(read(TEXT, context=count // 2, limit=1)) == 1

@@ -144,7 +144,7 @@ class Evaluation:
 
     def _release_dropped(self) -> None:
         self._backend.driver.synchronize()
-        gc.collect()  # a model's layers and its cache hold each other
+        gc.collect()  # cycles of references would keep a dropped model's arrays
         self._memory.release_unused()
 
     def _shown(self, label: str, batches: Sequence[range]) -> Iterator[range]:
