@@ -27,6 +27,7 @@ from qdequant.models.engine.drafters import MtpDrafter, NgramDrafter
 from qdequant.models.engine.history import History
 from qdequant.models.engine.sampler import Sampler
 from qdequant.models.layers.delta_rule import DeltaRule, DeltaShape
+from qdequant.models.layers.experts.fetcher import Fetcher
 from qdequant.models.layers.experts.plan import LayerSize
 from qdequant.models.layers.experts.pool import HostLayer, Pool
 from qdequant.models.layers.kernels import Kernels
@@ -145,7 +146,8 @@ def stream_sources(gpu):
 
 def expert_cache_sources(gpu):
     with pretending(**vars(gpu)):
-        Pool(kernels := Kernels(get_backend()), ExpertPool(4096, 16), [HostLayer(LayerSize(512, 10, 16), 0, None)])
+        pool = Pool(get_backend().memory, ExpertPool(4096, 16), [HostLayer(LayerSize(512, 10, 16), 0, None)])
+        Fetcher(kernels := Kernels(get_backend()), pool)
     return kernels.cuda_sources
 
 
