@@ -6,8 +6,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) sum_squares(const Paramete
     float errors = 0, originals = 0;
     for (u64 i = thread; i < p.count; i += gridDim.x * THREADS) {
         const float original = p.originals[i], error = p.results[i] - original;
-        errors += error * error;
-        originals += original * original;
+        const float weight = p.weights ? p.weights[i / p.matrix_values * p.columns + i % p.columns] : 1;
+        errors += weight * error * error;
+        originals += weight * original * original;
     }
     for (int distance = WARP / 2; distance; distance /= 2) {
         errors += __shfl_xor_sync(ALL_LANES, errors, distance);

@@ -12,7 +12,7 @@ from typing import Any
 from qdequant import __version__
 from qdequant._interrupt import INTERRUPTED
 from qdequant.cli.convert import convert
-from qdequant.cli.eval_flags import add_eval_flags
+from qdequant.cli.eval_flags import add_chunk_flags, add_eval_flags
 from qdequant.cli.inspect import inspect
 from qdequant.cli.model_flags import add_run_flags, add_serve_flags
 from qdequant.cli.terminal import printable
@@ -94,8 +94,14 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype", choices=FLOAT_NAMES, help="of all but integer tensors; default: float32, and F64 stays as it is"
     )
 
-    command = add("quantize", _late("quantize", "quantize"), "write a model in another type, or in a llama.cpp mix")
+    command = add("quantize", _late("quantize", "quantize"), "write a model in a type, a llama.cpp mix or a size")
     _add_quantize_arguments(command)
+
+    command = add("imatrix", _late("calibration", "imatrix"), "gather an importance matrix on a text")
+    command.add_argument("path", metavar="FILE", help=_FILE_HELP)
+    command.add_argument("target", metavar="OUT.gguf", help="appears whole or not at all")
+    command.add_argument("--text", metavar="TEXT", required=True, help="a text file of at least two chunks")
+    add_chunk_flags(command)
 
     command = add("eval", _late("evaluate", "evaluate"), "score a model on a text: perplexity, and KL from a base")
     command.add_argument("path", metavar="FILE", help=_FILE_HELP)
@@ -111,12 +117,19 @@ def _add_quantize_arguments(command: argparse.ArgumentParser) -> None:
     add("path", metavar="FILE", help=_FILE_HELP)
     add("target", metavar="OUT.gguf", help="appears whole or not at all")
     add(
-        "mix",
+        "goal",
         metavar="TYPE",
-        type=_late("quantize", "parse_mix"),
-        help="a mix of llama-quantize, such as Q4_K_M, IQ4_XS or Q8_0, or a ggml type, such as Q4_K",
+        type=_late("quantize", "parse_goal"),
+        help="a mix of llama-quantize, such as Q4_K_M, IQ4_XS or Q8_0; a ggml type, such as Q4_K; "
+        "or a size to fit, such as 4.2GB, 11GiB or 3.5bpw",
     )
-    add("--imatrix", metavar="FILE", help="an importance matrix from llama-imatrix, in either of its forms")
+    calibration = command.add_mutually_exclusive_group().add_argument
+    calibration("--text", metavar="TEXT", help="a text file to calibrate on, which gives the best result")
+    calibration("--imatrix", metavar="FILE", help="an importance matrix, from imatrix or llama-imatrix")
+    add_chunk_flags(command)
+    add(
+        "--dry-run", dest="is_dry_run", action="store_true", help="print each tensor's type and the size; write nothing"
+    )
     add(
         "--tensor-type",
         dest="overrides",

@@ -3,8 +3,9 @@
 import argparse
 
 from qdequant.byte_counts import parse_size
-from qdequant.cli.model_flags import _CACHE_WIDTHS, _integer, _number
+from qdequant.cli.model_flags import CACHE_WIDTHS, integer_flag, number_flag
 
+DEFAULT_CONTEXT = 512
 _SHORTEST_CONTEXT = 5
 """It leaves two tokens of a chunk to score, without which there is no standard error."""
 
@@ -12,9 +13,21 @@ _SHORTEST_CONTEXT = 5
 def add_chunk_flags(command: argparse.ArgumentParser) -> None:
     """How the text is cut: the arguments of `read_chunks`."""
     add = command.add_argument
-    summary = "the tokens in a chunk; default: 512"
-    add("--context", metavar="TOKENS", type=_integer("TOKENS", _SHORTEST_CONTEXT), default=512, help=summary)
-    add("--chunks", dest="limit", metavar="N", type=_integer("N", 1), help="take only the first so many; default: all")
+    summary = f"the tokens in a chunk; default: {DEFAULT_CONTEXT}"
+    add(
+        "--context",
+        metavar="TOKENS",
+        type=integer_flag("TOKENS", _SHORTEST_CONTEXT),
+        default=DEFAULT_CONTEXT,
+        help=summary,
+    )
+    add(
+        "--chunks",
+        dest="limit",
+        metavar="N",
+        type=integer_flag("N", 1),
+        help="take only the first so many; default: all",
+    )
 
 
 def add_eval_flags(command: argparse.ArgumentParser) -> None:
@@ -24,7 +37,7 @@ def add_eval_flags(command: argparse.ArgumentParser) -> None:
     add_chunk_flags(command)
     for flag, side in ("--k-bits", "keys"), ("--v-bits", "values"):
         summary = f"the width of the cached {side}: 2 to 8, or 16; default: 16"
-        add(flag, metavar="B", type=int, choices=_CACHE_WIDTHS, default=16, help=summary)
+        add(flag, metavar="B", type=int, choices=CACHE_WIDTHS, default=16, help=summary)
     add(
         "--prompt-precision",
         metavar="P",
@@ -35,7 +48,7 @@ def add_eval_flags(command: argparse.ArgumentParser) -> None:
     add(
         "--expert-cache",
         metavar="SIZE",
-        type=_number(parse_size),
+        type=number_flag(parse_size),
         help="keep each model's experts on the host, and cache so much of them on the GPU, as in 4GB; "
         "default: only if a model would not fit",
     )

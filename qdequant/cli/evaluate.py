@@ -1,12 +1,11 @@
 """`qdequant eval`."""
 
 import sys
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 from qdequant.cli.chunks import read_chunks
 from qdequant.cli.json_text import Members, json_pieces
-from qdequant.cli.terminal import counted, table, warn
+from qdequant.cli.terminal import counted, table, warnings_on_one_line
 from qdequant.device import get_backend
 from qdequant.files.model import read_model
 from qdequant.models.layers.precision import PromptPrecision
@@ -29,8 +28,7 @@ def evaluate(
     expert_cache: int | None,
     as_json: bool,
 ) -> None:
-    with ThreadPoolExecutor() as pool, warnings.catch_warnings(action="default", category=UserWarning):
-        warnings.showwarning = lambda message, *_: warn(str(message))
+    with ThreadPoolExecutor() as pool, warnings_on_one_line():
         pool.submit(lambda: get_backend().memory.free_bytes())  # CUDA starts while the text is encoded
         model = ChunkModel(read_model(path), context, Settings(k_bits, v_bits, prompt_precision, expert_cache))
         base_model = (

@@ -9,7 +9,7 @@ from pathlib import Path
 from qdequant.arguments import integer, real
 from qdequant.byte_counts import parse_size
 
-_CACHE_WIDTHS = (2, 3, 4, 5, 6, 7, 8, 16)
+CACHE_WIDTHS = (2, 3, 4, 5, 6, 7, 8, 16)
 
 
 def add_run_flags(command: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def add_run_flags(command: argparse.ArgumentParser) -> None:
 def add_serve_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--host", default="127.0.0.1", help="any but a loopback address needs a key; default: 127.0.0.1")
-    add("--port", type=_integer("PORT", 0, 65535), default=8080, help="0 takes a free one; default: 8080")
+    add("--port", type=integer_flag("PORT", 0, 65535), default=8080, help="0 takes a free one; default: 8080")
     key = command.add_mutually_exclusive_group().add_argument
     key("--api-key", metavar="KEY", help="what every request but /health must bring; default: QDEQUANT_API_KEY")
     key("--no-api-key", action="store_true", help="let everyone who can reach the address use the server")
@@ -41,7 +41,7 @@ def add_serve_flags(command: argparse.ArgumentParser) -> None:
     add(
         "--max-queue",
         metavar="N",
-        type=_integer("N", 0),
+        type=integer_flag("N", 0),
         default=1024,
         help="so many sequences may wait beside those that run, and further requests get 429; default: 1,024",
     )
@@ -58,7 +58,7 @@ def add_serve_flags(command: argparse.ArgumentParser) -> None:
     add(
         "--max-sequences",
         metavar="N",
-        type=_integer("N", 1),
+        type=integer_flag("N", 1),
         help="how many run together; default: as the free memory allows, up to 128",
     )
 
@@ -75,7 +75,7 @@ def _add_sampling_flags(command: argparse.ArgumentParser, temperature: str, top_
         "-n",
         "--max-tokens",
         metavar="TOKENS",
-        type=_integer("TOKENS", 1),
+        type=integer_flag("TOKENS", 1),
         help="the most in a reply; default: until the model stops or the context is full",
     )
     add(
@@ -88,7 +88,7 @@ def _add_sampling_flags(command: argparse.ArgumentParser, temperature: str, top_
     add(
         "--top-k",
         metavar="K",
-        type=_number(lambda text: integer(int(text), "K", 0) or sys.maxsize),
+        type=number_flag(lambda text: integer(int(text), "K", 0) or sys.maxsize),
         help=f"sample from so many of the likeliest tokens, or all with 0; default: the file's, or {top_k}",
     )
     share = _real("P", 1)
@@ -96,16 +96,16 @@ def _add_sampling_flags(command: argparse.ArgumentParser, temperature: str, top_
         "--top-p", metavar="P", type=share, help=f"of those, the fewest that make up P; default: the file's, or {top_p}"
     )
     add("--min-p", metavar="P", type=share, help=f"none under P times the likeliest; default: the file's, or {min_p}")
-    add("--seed", metavar="S", type=_integer("S", 0, 2**64 - 1), help="makes the samples repeatable")
+    add("--seed", metavar="S", type=integer_flag("S", 0, 2**64 - 1), help="makes the samples repeatable")
 
 
 def _add_model_flags(command: argparse.ArgumentParser, capacity_help: str) -> None:
     """Each is stored under the name of its argument of `Model`."""
     add = command.add_argument
-    add("--capacity", metavar="TOKENS", type=_integer("TOKENS", 1), help=capacity_help)
+    add("--capacity", metavar="TOKENS", type=integer_flag("TOKENS", 1), help=capacity_help)
     for flag, side in ("--k-bits", "keys"), ("--v-bits", "values"):
         summary = f"the width of the cached {side}: 2 to 8, or 16; default: 8"
-        add(flag, metavar="B", type=int, choices=_CACHE_WIDTHS, default=8, help=summary)
+        add(flag, metavar="B", type=int, choices=CACHE_WIDTHS, default=8, help=summary)
     add(
         "--no-prefix-cache",
         dest="prefix_cache",
@@ -125,7 +125,7 @@ def _add_model_flags(command: argparse.ArgumentParser, capacity_help: str) -> No
     add(
         "--expert-cache",
         metavar="SIZE",
-        type=_number(parse_size),
+        type=number_flag(parse_size),
         help="keep the experts on the host, and cache so much of them on the GPU, as in 4GB or 900MiB; "
         "default: only if the model would not fit, with the memory that is left",
     )
@@ -172,15 +172,15 @@ def _text_of_file(path: str) -> str:
         raise argparse.ArgumentTypeError(f"{path} must be text in UTF-8: {error}") from None
 
 
-def _integer(name: str, low: int, high: int | None = None) -> Callable[[str], float]:
-    return _number(lambda text: integer(int(text), name, low, high))
+def integer_flag(name: str, low: int, high: int | None = None) -> Callable[[str], float]:
+    return number_flag(lambda text: integer(int(text), name, low, high))
 
 
 def _real(name: str, high: float) -> Callable[[str], float]:
-    return _number(lambda text: real(float(text), name, 0, high))
+    return number_flag(lambda text: real(float(text), name, 0, high))
 
 
-def _number(parse: Callable[[str], float]) -> Callable[[str], float]:
+def number_flag(parse: Callable[[str], float]) -> Callable[[str], float]:
     """argparse would hide the message of a ValueError."""
 
     def parse_for_argparse(text: str) -> float:

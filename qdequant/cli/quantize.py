@@ -2,46 +2,79 @@
 
 import argparse
 import collections
+import contextlib
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
+from qdequant.cli.eval_flags import DEFAULT_CONTEXT
 from qdequant.cli.signals import unwinding_on_signals
-from qdequant.cli.terminal import counted, printable, table, warn
-from qdequant.files.imatrix import read_imatrix
+from qdequant.cli.terminal import counted, printable, shape_text, table, warn
+from qdequant.files.imatrix import Imatrix, read_imatrix
 from qdequant.files.model import read_model
+from qdequant.files.replacing import check_target
 from qdequant.formats import find_format
 from qdequant.ops.quantize import WRITABLE_TYPES
+from qdequant.quantizer.budget import OPEN_MIX, Budget, Fitting
 from qdequant.quantizer.cautions import cautions
 from qdequant.quantizer.choices import Override
 from qdequant.quantizer.error import SquaredError
 from qdequant.quantizer.mixes import MIXES
 from qdequant.quantizer.pipeline import execute
-from qdequant.quantizer.plan import TensorPlan, make_plan
+from qdequant.quantizer.plan import Plan, TensorPlan, make_plan
 from qdequant.quantizer.rules import Mix
 
 _TENSOR_TYPES = ("F32", *WRITABLE_TYPES)
 
 
-def quantize(path: str, target: str, mix: Mix, imatrix: str | None, overrides: Sequence[Override] | None) -> None:
-    overrides = overrides or ()
+def quantize(
+    path: str,
+    target: str,
+    goal: Mix | Budget,
+    *,
+    imatrix: str | None,
+    overrides: Sequence[Override] | None,
+    text: str | None,
+    context: int,
+    limit: int | None,
+    is_dry_run: bool,
+) -> None:
+    if text is None and (limit, context) != (None, DEFAULT_CONTEXT):
+        raise ValueError("--context and --chunks need --text, found none")
+    overrides, mix, progress = overrides or (), goal if isinstance(goal, Mix) else OPEN_MIX, sys.stderr.isatty()
     model, importance = read_model(path), None if imatrix is None else read_imatrix(imatrix)
-    plan = make_plan(model, mix, overrides, importance)
+    plan, calibration = make_plan(model, mix, overrides, importance), None
+    if text is not None:  # first refuse all that can be
+        plan = plan.with_keys_of(Imatrix(text, {}, text, chunks=1))
+    fitting = Fitting(plan, goal, overrides) if isinstance(goal, Budget) else None
+    if not is_dry_run:
+        check_target(target, plan.inputs if text is None else [*plan.inputs, text])
+    if text is not None:
+        from qdequant.cli.calibration import Calibration  # the models would slow the start of all other runs
+
+        calibration = Calibration(model, text, context, limit)
+        plan = make_plan(model, mix, overrides, importance := calibration.imatrix(with_head=True))
+        fitting = Fitting(plan, goal, overrides) if isinstance(goal, Budget) else None
+    if fitting:
+        plan = fitting.solve(calibration.divergences(fitting.open_names) if calibration else {}, progress)
     for caution in cautions(plan, mix, overrides, importance):
         warn(caution)
-    with unwinding_on_signals():
-        squares = execute(plan, target, progress=sys.stderr.isatty())
-    weights, nbytes = _sizes(plan.tensors)
-    facts = counted(len(plan.tensors), "tensor"), counted(Path(target).stat().st_size, "byte")
-    print(_errors_by_type(plan.tensors, squares), end="\n\n")
-    print(f"{printable(target)}: {mix.name}, {', '.join(facts)}, {8 * nbytes / max(weights, 1):.2f} bits per weight")
+
+    if is_dry_run:
+        print(_types_by_tensor(plan.tensors), end="\n\n")
+    else:
+        feedbacks = calibration.feedbacks(plan) if calibration else ()
+        with unwinding_on_signals():
+            squares = execute(plan, target, progress=progress, feedbacks=feedbacks)
+        print(_errors_by_type(plan.tensors, squares), end="\n\n")
+    print(_summary(plan, f"{printable(target)}{' (not written)' * is_dry_run}", mix))
 
 
-def parse_mix(text: str) -> Mix:
-    if text.upper() not in MIXES:
-        raise argparse.ArgumentTypeError(f"expected one of {', '.join(sorted(MIXES))}, found {text!r}")
-    return MIXES[text.upper()]
+def parse_goal(text: str) -> Mix | Budget:
+    with contextlib.suppress(ValueError):
+        return MIXES.get(text.upper()) or Budget.parse(text)
+    mixes = ", ".join(sorted(MIXES))
+    raise argparse.ArgumentTypeError(f"expected one of {mixes}, or a size such as 4.2GB or 3.5bpw, found {text!r}")
 
 
 def parse_override(text: str) -> Override:
@@ -54,6 +87,18 @@ def parse_override(text: str) -> Override:
         return Override(re.compile(pattern, re.IGNORECASE), find_format(name))
     except re.error as error:
         raise argparse.ArgumentTypeError(f"expected a regular expression, found {pattern!r}: {error}") from None
+
+
+def _summary(plan: Plan, target: str, mix: Mix) -> str:
+    (weights, nbytes), header = _sizes(plan.tensors), plan.header()
+    facts = [counted(len(plan.tensors), "tensor"), counted(len(header.header()) + header.data_bytes, "byte")]
+    facts = [mix.name] * (mix is not OPEN_MIX) + facts + [f"{8 * nbytes / max(weights, 1):.2f} bits per weight"]
+    return f"{target}: {', '.join(facts)}"
+
+
+def _types_by_tensor(tensors: Sequence[TensorPlan]) -> str:
+    rows = [(own.name, shape_text(own.source.shape), own.format.name, f"{_sizes([own])[1]:,}") for own in tensors]
+    return table("<<<>", [("tensor", "shape", "type", "bytes"), *rows])
 
 
 def _errors_by_type(tensors: Sequence[TensorPlan], squares: Mapping[str, SquaredError]) -> str:

@@ -1,7 +1,9 @@
 """Tables and text that are safe to print, whatever a file holds."""
 
+import contextlib
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 
 _WIDEST_COLUMN = 72
 
@@ -15,6 +17,13 @@ def printable(text: str) -> str:
 
 def warn(text: str) -> None:
     print(f"qdequant: warning: {printable(text)}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def warnings_on_one_line() -> Iterator[None]:
+    with warnings.catch_warnings(action="default", category=UserWarning):
+        warnings.showwarning = lambda message, *_: warn(str(message))
+        yield
 
 
 class Columns:

@@ -63,7 +63,7 @@ def _samples() -> list[Stored]:
 def _print_results(tensors: Sequence[Stored], dtypes: Sequence[str]) -> list[str]:
     """Prints each line as soon as it is known. Returns what went wrong."""
     heading = ("tensor", "type", "shape", *dtypes)
-    labels = [(entry.name, entry.type_name, shape_text(entry.shape)) for entry, _, _ in tensors]
+    labels = [(entry.name, entry.type_name, shape_text(entry.shape)) for entry, *_ in tensors]
     columns = Columns("<<>" + "<" * len(dtypes), [heading, *((*label, *dtypes) for label in labels)])
     print(columns.line(heading))
     failed = []

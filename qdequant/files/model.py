@@ -57,6 +57,12 @@ class Stored(NamedTuple):
     file_data: Bytes
     damage: str | None = None
     """Why nothing in that file can be trusted to lie at its offset."""
+    origin: str | None = None
+    """For a tensor that was made from one of the file's, that one's name."""
+
+    @property
+    def name_in_file(self) -> str:
+        return self.origin or self.entry.name
 
     @property
     def data(self) -> Bytes:

@@ -2,22 +2,24 @@
 
 import contextlib
 import errno
+import functools
 import os
 import shutil
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 
 @contextlib.contextmanager
 def atomic_write(
-    target: str, check: Callable[[Path], None] = lambda final: None, nbytes: int = 0
+    target: str, check: Callable[[Path], None] = lambda final: None, nbytes: int = 0, *, is_trial: bool = False
 ) -> Iterator[BinaryIO]:
     """Gives a file that replaces `target` if the block ends without an error.
 
     `check` may refuse the path that `target` leads to, by an `OSError`. The output will take at least `nbytes`.
+    A trial replaces nothing.
     """
     final = Path(os.path.realpath(target))  # a link stays, and leads to the new file
     partial = final.parent / f"qdequant-{os.urandom(8).hex()}.partial"
@@ -31,7 +33,8 @@ def atomic_write(
             yield file
             file.flush()
             os.fsync(file.fileno())
-        _replace(final, partial)
+        if not is_trial:
+            _replace(final, partial)
     except OSError as error:
         if error.errno is None or error.filename not in (None, str(final), str(partial)):  # not about the output
             raise
@@ -39,6 +42,17 @@ def atomic_write(
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def refuse_inputs(inputs: Sequence[str], final: Path) -> None:
+    if final.exists() and any(map(final.samefile, inputs)):
+        raise FileExistsError(errno.EEXIST, "the output would replace the input")
+
+
+def check_target(target: str, inputs: Sequence[str], nbytes: int = 0) -> None:
+    """Raises before long work what writing the result would."""
+    with atomic_write(target, functools.partial(refuse_inputs, inputs), nbytes, is_trial=True):
+        pass
 
 
 def _replace(final: Path, partial: Path) -> None:

@@ -7,7 +7,7 @@ from qdequant.models.arch import ARCHITECTURES
 from qdequant.models.checkpoint.config import Config
 from qdequant.models.checkpoint.spellings import architecture_name, respell
 from qdequant.models.checkpoint.weights import Weights
-from qdequant.models.layers.context import LayerLoader, StateShapes
+from qdequant.models.layers.context import LayerLoader, Observer, StateShapes
 from qdequant.models.layers.decoder import Decoder
 from qdequant.models.layers.experts.cache import ExpertCache
 from qdequant.models.layers.experts.plan import ExpertPlan
@@ -34,6 +34,7 @@ def build_decoder(
     prompt_precision: PromptPrecision = "float16",
     plan: ExpertPlan | None = None,
     adapter: Adapter | None = None,
+    observer: Observer | None = None,
 ) -> tuple[Decoder, LayerLoader]:
     """Checks every tensor, and uploads none yet. A `plan` comes from the sizes that an earlier build has found."""
     if is_only_mtp(config, stored):
@@ -43,7 +44,10 @@ def build_decoder(
         )
     states = StateShapes(max_drafts=max_drafts, longest=config.context_length)
     experts = ExpertCache(kernels := Kernels(backend), plan)
-    loader = LayerLoader(config, Weights(stored, adapter), kernels, states, experts, prompt_precision=prompt_precision)
+    weights = Weights(stored, adapter)
+    loader = LayerLoader(
+        config, weights, kernels, states, experts, prompt_precision=prompt_precision, observer=observer
+    )
     decoder = build_layers(loader)
     experts.end_target()
     return decoder, loader

@@ -13,7 +13,7 @@ from qdequant.quantizer.rules import Mix
 
 _NEED_IMPORTANCE = ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")
 """llama-quantize refuses to make these types without an importance matrix, and the Q2_K of the mix Q2_K_S."""
-_SLOW_IN_COMFYUI = ("IQ2", "IQ3", "TQ", "MXFP4")
+SLOW_IN_COMFYUI = ("IQ2", "IQ3", "TQ", "MXFP4")
 _CONV3D_LAYERS = ("patch_embedding", "img_in.proj")
 """ComfyUI-GGUF's converter sets these weights of Wan and HunyuanVideo aside, since ggml has at most four axes."""
 
@@ -40,7 +40,7 @@ def cautions(plan: Plan, mix: Mix, overrides: Sequence[Override], imatrix: Imatr
 
 
 def _about_comfyui(tensors: Sequence[TensorPlan], chosen: Sequence[TensorPlan]) -> Iterator[str]:
-    if slow := [tensor for tensor in chosen if tensor.format.name.startswith(_SLOW_IN_COMFYUI)]:
+    if slow := [tensor for tensor in chosen if tensor.format.name.startswith(SLOW_IN_COMFYUI)]:
         yield f"ComfyUI-GGUF decodes {_types(slow)} on the CPU at every step, which is very slow"
     names = {tensor.name for tensor in tensors}
     for layer in _CONV3D_LAYERS:

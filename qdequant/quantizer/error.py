@@ -19,8 +19,11 @@ _PARAMETERS = Struct(
     "Parameters",
     originals=pointer("const float"),
     results=pointer("const float"),
+    weights=pointer("const float"),  # null for ones
     sums=pointer("float"),
     count=np.uint64,
+    matrix_values=np.uint64,
+    columns=np.uint64,
 )
 _SOURCE = instantiate("quantizer/error.cu", {"THREADS": _THREADS}, [_PARAMETERS])
 
@@ -40,12 +43,18 @@ class SquaredError:
         return math.sqrt(self.errors / self.originals) if self.originals else 0.0
 
 
-def compare_later(backend: Backend, originals: Array, result: Tensor) -> Callable[[], SquaredError]:
-    """Queues the comparison of `result` with contiguous float32 `originals`. Returns a function that waits for it."""
+def compare_later(
+    backend: Backend, originals: Array, result: Tensor, weights: Array = None
+) -> Callable[[], SquaredError]:
+    """Queues the comparison of `result` with contiguous float32 `originals`. Returns a function that waits for it.
+
+    `weights` has a float32 for each column of each matrix.
+    """
     count = originals.size
     blocks = min(ceil_div(count, 4 * _THREADS), _MOST_BLOCKS)
     sums = backend.memory.allocate((blocks * _THREADS // LANES, 2), np.float32)
     parameters = {"originals": originals, "results": dequantize(result), "sums": sums, "count": count}
+    parameters |= {"weights": weights, "matrix_values": math.prod(originals.shape[-2:]), "columns": originals.shape[-1]}
     kernel = shared_module(backend.driver, _SOURCE).entry("sum_squares", _PARAMETERS)
     kernel.launch(Geometry((blocks, 1, 1), (_THREADS, 1, 1)), parameters)
     on_host = backend.memory.download_later(sums)

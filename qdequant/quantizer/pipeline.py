@@ -5,10 +5,9 @@ quantizes the slab before, and other threads wait for earlier ones and write eac
 """
 
 import collections
-import errno
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -16,12 +15,12 @@ from typing import NamedTuple, TypeVar
 from qdequant.device import Array, Backend, get_backend
 from qdequant.device.host_bytes import Bytes, copy_of
 from qdequant.files.progress import progress_bar
-from qdequant.files.replacing import atomic_write
-from qdequant.files.writer import HeaderBuilder
+from qdequant.files.replacing import atomic_write, refuse_inputs
 from qdequant.formats import PlainFormat
 from qdequant.ops.dequantize import dequantize
 from qdequant.ops.quantize import Pending, start_quantize
 from qdequant.quantizer.error import SquaredError, compare_later
+from qdequant.quantizer.feedback import Feedback
 from qdequant.quantizer.finite import check_finite, check_finite_later
 from qdequant.quantizer.guess import guess_importance
 from qdequant.quantizer.plan import Plan
@@ -40,35 +39,38 @@ class _Result(NamedTuple):
     squares: SquaredError
 
 
-def execute(plan: Plan, target: str, *, progress: bool) -> dict[str, SquaredError]:
-    """Writes the file, and gives each tensor's error."""
-    builder = HeaderBuilder(target, plan.keys, (tensor.name for tensor in plan.tensors))
-    offsets = {
-        tensor.name: builder.add(tensor.name, tensor.format, tensor.source.shape).offset for tensor in plan.tensors
-    }
+def execute(
+    plan: Plan, target: str, *, progress: bool, feedbacks: Iterable[tuple[str, Feedback]] = ()
+) -> dict[str, SquaredError]:
+    """Writes the file, and gives each tensor's error. The tensors that `feedbacks` names come first, in its order."""
+    builder = plan.header(target)
+    offsets = {entry.name: entry.offset for entry in builder.entries}
     header, squares = builder.header(), dict.fromkeys(offsets, SquaredError())
     nbytes = len(header) + builder.data_bytes
     with (
-        atomic_write(target, functools.partial(_refuse_inputs, plan.inputs), nbytes) as file,
+        atomic_write(target, functools.partial(refuse_inputs, plan.inputs), nbytes) as file,
         progress_bar("quantize", sum(tensor.source.nbytes for tensor in plan.tensors), shown=progress) as advance,
         futures.ThreadPoolExecutor(_WRITERS, thread_name_prefix="qdequant-write") as writers,
     ):
         file.write(header)
         file.truncate(nbytes)  # which makes the padding
 
-        def submit(slab: Slab) -> futures.Future[SquaredError]:
+        def submit(slab: Slab, feedback: Feedback | None) -> futures.Future[SquaredError]:
             position = len(header) + offsets[slab.tensor.name] + slab.tensor.format.bytes_of(slab.first_value)
-            return writers.submit(_write, _start(get_backend(), slab), file.name, position)
+            return writers.submit(_write, _start(get_backend(), slab, feedback), file.name, position)
 
-        for slab, written in _ahead((slab, submit(slab)) for tensor in plan.tensors for slab in slabs_of(tensor)):
+        for slab, written in _ahead((slab, submit(slab, feedback)) for slab, feedback in _slabs(plan, feedbacks)):
             squares[slab.tensor.name] += written.result()
             advance(slab.data.size)
     return squares
 
 
-def _refuse_inputs(inputs: Sequence[str], final: Path) -> None:
-    if final.exists() and any(map(final.samefile, inputs)):
-        raise FileExistsError(errno.EEXIST, "the output would replace the input")
+def _slabs(plan: Plan, feedbacks: Iterable[tuple[str, Feedback]]) -> Iterator[tuple[Slab, Feedback | None]]:
+    left = {tensor.name: tensor for tensor in plan.tensors}
+    for name, feedback in feedbacks:
+        if name in left:  # a fused tensor comes once for each of its parts
+            yield from ((slab, feedback) for slab in slabs_of(left.pop(name)))
+    yield from ((slab, None) for tensor in left.values() for slab in slabs_of(tensor))
 
 
 def _ahead(items: Iterator[_Item]) -> Iterator[_Item]:
@@ -81,7 +83,7 @@ def _ahead(items: Iterator[_Item]) -> Iterator[_Item]:
     yield from started
 
 
-def _start(backend: Backend, slab: Slab) -> Callable[[], _Result]:
+def _start(backend: Backend, slab: Slab, feedback: Feedback | None) -> Callable[[], _Result]:
     """Queues a slab's work. Returns a function that waits for that work alone."""
     format = slab.tensor.source.format
     if slab.tensor.is_copy and isinstance(format, PlainFormat):
@@ -90,7 +92,10 @@ def _start(backend: Backend, slab: Slab) -> Callable[[], _Result]:
     (data,) = backend.memory.upload_all([[slab.data]], lambda nbytes: None)
     source = Tensor(data, format.qtype, slab.shape)
     values = dequantize(source)
-    result, check = _convert(backend, source, values, slab)
+    if feedback:
+        result, check = feedback.start_quantize(values, slab.tensor.format, slab.part)
+    else:
+        result, check = _convert(backend, source, values, slab)
     on_host = backend.memory.download_later(result.data)
     squares = SquaredError if slab.tensor.is_copy else compare_later(backend, values, result)
 

@@ -12,7 +12,7 @@ from qdequant.files.header import Entry
 from qdequant.files.imatrix import Floats, Imatrix
 from qdequant.files.model import ORIGINAL_SHAPE, Stored, StoredModel
 from qdequant.files.model_kinds import ModelKind, kind_of, runnable_format
-from qdequant.files.writer import SPLIT_KEYS
+from qdequant.files.writer import SPLIT_KEYS, HeaderBuilder
 from qdequant.formats import Format
 from qdequant.ops.quantize.recipes import SEARCHED_TYPES, is_searched
 from qdequant.quantizer.choices import Choice, Override, choose_types
@@ -63,6 +63,16 @@ class Plan(NamedTuple):
     """The output's metadata, encoded."""
     inputs: list[str]
     """The paths of the files that are read."""
+
+    def header(self, path: str = "the output") -> HeaderBuilder:
+        builder = HeaderBuilder(path, self.keys, (tensor.name for tensor in self.tensors))
+        for tensor in self.tensors:
+            builder.add(tensor.name, tensor.format, tensor.source.shape)
+        return builder
+
+    def with_keys_of(self, imatrix: Imatrix) -> "Plan":
+        """With a header of the length that it will have once that importance matrix is gathered."""
+        return self._replace(keys=_with_imatrix_keys(self.keys, imatrix))
 
 
 def make_plan(model: StoredModel, mix: Mix, overrides: Sequence[Override], imatrix: Imatrix | None) -> Plan:
@@ -115,19 +125,20 @@ def _serves(imatrix: Imatrix | None, entry: Entry) -> bool:
 def _keys(metadata: Mapping[str, Any], mix: Mix, imatrix: Imatrix | None) -> dict[str, bytes]:
     """The output's encoded metadata. As in llama-quantize's files, the keys that it sets come last."""
     new = {Keys.General.QUANTIZATION_VERSION: GGML_QUANT_VERSION, Keys.General.FILE_TYPE: mix.file_type}
-    kept = {
-        key: value
-        for key, value in encode_metadata(metadata).items()
-        if key not in (*new, *SPLIT_KEYS) and not (imatrix and key.startswith(_IMATRIX_PREFIX))
-    }
-    return kept | {key: encode_value(key, value) for key, value in (*new.items(), *_imatrix_keys(imatrix))}
+    kept = {key: value for key, value in encode_metadata(metadata).items() if key not in (*new, *SPLIT_KEYS)}
+    keys = kept | {key: encode_value(key, value) for key, value in new.items()}
+    return _with_imatrix_keys(keys, imatrix) if imatrix else keys
 
 
-def _imatrix_keys(imatrix: Imatrix | None) -> Iterator[tuple[str, object]]:
-    if imatrix:
-        yield f"{_IMATRIX_PREFIX}file", imatrix.path.encode(errors="replace")
-        if imatrix.dataset is not None:
-            yield f"{_IMATRIX_PREFIX}dataset", imatrix.dataset
-        yield f"{_IMATRIX_PREFIX}entries_count", len(imatrix.entries)
-        if imatrix.chunks > 0:
-            yield f"{_IMATRIX_PREFIX}chunks_count", imatrix.chunks
+def _with_imatrix_keys(keys: Mapping[str, bytes], imatrix: Imatrix) -> dict[str, bytes]:
+    kept = {key: value for key, value in keys.items() if not key.startswith(_IMATRIX_PREFIX)}
+    return kept | {key: encode_value(key, value) for key, value in _imatrix_keys(imatrix)}
+
+
+def _imatrix_keys(imatrix: Imatrix) -> Iterator[tuple[str, object]]:
+    yield f"{_IMATRIX_PREFIX}file", imatrix.path.encode(errors="replace")
+    if imatrix.dataset is not None:
+        yield f"{_IMATRIX_PREFIX}dataset", imatrix.dataset.encode(errors="replace")
+    yield f"{_IMATRIX_PREFIX}entries_count", len(imatrix.entries)
+    if imatrix.chunks > 0:
+        yield f"{_IMATRIX_PREFIX}chunks_count", imatrix.chunks

@@ -71,7 +71,7 @@ def model_info(metadata: Mapping[str, Any], entries: Sequence[Entry], has_imatri
             raise FormatError(f"metadata key {key!r} must be a count, found {first!r}")
         return first
 
-    layers = count(Keys.LLM.BLOCK_COUNT, 1 + max((_layer(entry.name) for entry in entries), default=-1))
+    layers = count(Keys.LLM.BLOCK_COUNT, 1 + max((layer_of(entry.name) for entry in entries), default=-1))
     heads = count(Keys.Attention.HEAD_COUNT, 0)
     key_heads, experts = count(Keys.Attention.HEAD_COUNT_KV, heads), count(Keys.LLM.EXPERT_COUNT, 0)
     is_65b = architecture.startswith("llama") and heads == key_heads
@@ -84,7 +84,7 @@ def tensor_infos(model: ModelInfo, entries: Sequence[Entry], chosen: Sequence[En
     """Describes the `chosen` among all `entries`. llama.cpp counts them by layer and name, and skips the others."""
     value_matrices = sum(role_of(entry.name) is Role.VALUES for entry in entries)
     seen: collections.Counter[Role] = collections.Counter()
-    for entry in sorted(chosen, key=lambda entry: (_layer(entry.name), entry.name)):
+    for entry in sorted(chosen, key=lambda entry: (layer_of(entry.name), entry.name)):
         role = role_of(entry.name)
         if role is Role.EMBEDDING and model.is_tied:
             role = Role.OUTPUT
@@ -94,9 +94,10 @@ def tensor_infos(model: ModelInfo, entries: Sequence[Entry], chosen: Sequence[En
             yield TensorInfo(model, entry, role, ordinal, ordinal, value_matrices)
         else:  # a layer with experts may have several tensors of a role
             yield TensorInfo(
-                model, entry, role, ordinal, _layer(entry.name) if model.experts > 1 else ordinal, model.layers
+                model, entry, role, ordinal, layer_of(entry.name) if model.experts > 1 else ordinal, model.layers
             )
 
 
-def _layer(name: str) -> int:
+def layer_of(name: str) -> int:
+    """-1 for a tensor outside the layers."""
     return int(found[1]) if (found := _LAYER.match(name)) else -1

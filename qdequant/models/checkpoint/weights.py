@@ -53,6 +53,7 @@ class Weights:
         self._model, self._untaken = model, dict.fromkeys(model.tensors)
         self._pending: list[_Pending] = []
         self._tables: dict[str, Resident] = {}
+        self._matrices: set[Resident] = set()
         self._for_host: list[_Pending] = []
 
     def __contains__(self, name: str) -> bool:
@@ -92,7 +93,8 @@ class Weights:
         first = parts[0].layout
         shape = (sum(part.layout.shape[0] for part in parts), *first.shape[1:])
         layout = layout_of(first.format, shape, sum(part.layout.nbytes for part in parts))
-        return Matrix(layout, self._keep([part.data for part in parts], BYTE))
+        self._matrices.add(resident := self._keep([part.data for part in parts], BYTE))
+        return Matrix(layout, resident)
 
     def vector(self, name: str, shape: Shape) -> Resident:
         """The tensor as flat float32."""
@@ -136,6 +138,12 @@ class Weights:
 
     def keep_on_host(self, tables: Container[str]) -> None:
         self._for_host += [self._withdraw(table) for name, table in self._tables.items() if name in tables]
+
+    def withhold_matrices(self) -> dict[Resident, list[Bytes]]:
+        """Leaves those that would go to the GPU out of the upload, and gives each one's pieces."""
+        withheld = {resident: pieces for resident, pieces, _ in self._pending if resident in self._matrices}
+        self._pending = [pending for pending in self._pending if pending[0] not in withheld]
+        return withheld
 
     def interleave_on_host(self, stacks: Sequence[Matrix], sizes: Sequence[int]) -> Resident:
         """Keeps those stacks in one array on the host instead: the first matrix of each, then the second, and so on.

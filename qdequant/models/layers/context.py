@@ -1,6 +1,6 @@
 """What a layer is given: a `LayerLoader` when it is built, and a `ForwardContext` in each step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -45,6 +45,8 @@ class StateShapes:
     """The most rows of a sequence's step that may be taken back."""
     extra_row_bytes: int = 0
     """The most scratch that a layer needs for each row of a step, beyond what a usual one does."""
+    kept_row_bytes: int = 0
+    """What layers leave for later ones in `ForwardContext.kept`, for each row."""
     longest: int = MAX_LENGTH
     """The most positions in a sequence. A drafter follows its target that far, whatever its own context."""
 
@@ -60,6 +62,10 @@ class StateShapes:
         self.extra_row_bytes = max(self.extra_row_bytes, row_bytes)
 
 
+Observer = Callable[[Any, Callable[[], Array], Array], None]
+"""Is called before each product with its `Linear`, what gives its input rows, and for a stack their matrices' ids."""
+
+
 class LayerLoader(NamedTuple):
     config: Config
     weights: Weights
@@ -69,6 +75,7 @@ class LayerLoader(NamedTuple):
     prefix: str = ""
     """How the names of the layer's tensors begin."""
     prompt_precision: PromptPrecision = "float16"
+    observer: Observer | None = None
     number: int = -1
     """The layer's, from 0."""
 

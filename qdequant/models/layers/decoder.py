@@ -75,13 +75,13 @@ class Decoder:
     def __init__(
         self, loader: LayerLoader, blocks: Sequence[Block], embedding_scale: float = 1, output: Output | None = None
     ) -> None:
-        self._backend, self._blocks = loader.kernels.backend, blocks
+        self._backend, self.blocks = loader.kernels.backend, blocks
         read = loader.table if loader.has(HEAD) else loader.weights.matrix  # a tied one is also multiplied
         self.embedding = read(EMBEDDING, (None, loader.config.hidden_size))
         self.vocab_size, _ = shape = self.embedding.layout.shape
         self._update = TableUpdate(loader, EMBEDDING)
         self._scale = Scale(loader, embedding_scale) if embedding_scale != 1 else None
-        self._output = output = output or OutputNorm(loader)
+        self.output = output = output or OutputNorm(loader)
         self.hidden_size, self.hidden_dtype = output.size, output.dtype
         if loader.has(HEAD):
             name, self.head_weight = HEAD, loader.weights.matrix(HEAD, shape)
@@ -95,20 +95,23 @@ class Decoder:
 
     def forward(self, tokens: Array, context: ForwardContext, hidden: Array) -> None:
         """Fills `hidden` with each token's last hidden state."""
+        residual, context = self.embed(tokens), context._replace(tokens=tokens, kept={})
+        for block in self.blocks:
+            residual = block(residual, context)
+        self.output.write_hidden(residual, hidden)
+
+    def embed(self, tokens: Array) -> Residual:
         residual = Residual(self._update(embed(self._backend, self.embedding, tokens), tokens))
         if self._scale:
             self._scale(residual.values)
-        context = context._replace(tokens=tokens, kept={})
-        for block in self._blocks:
-            residual = block(residual, context)
-        self._output.write_hidden(residual, hidden)
+        return residual
 
     def drop_blocks(self) -> None:
         """Frees their weights. Only `logits` works afterwards."""
-        del self._blocks
+        del self.blocks
 
     def logits(self, hidden: Array) -> Array:
-        logits = self._head(self._output.head_input(hidden))
+        logits = self._head(self.output.head_input(hidden))
         if self._soft_cap:
             self._soft_cap(logits)
         return logits

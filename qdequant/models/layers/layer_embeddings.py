@@ -35,6 +35,7 @@ class LayerEmbeddings:
         self._weight = model.weights.keep(read_weight(model, "per_layer_proj_norm", size) / math.sqrt(size))
         # The projection is to be divided by the root of the hidden size, which its norm shows only in the epsilon.
         self._add = Norms(model, np.empty((0, size), np.float32), config.epsilon * config.hidden_size)
+        model.states.kept_row_bytes += width * np.float32().itemsize
         model.states.need_scratch(2 * width * np.float32().itemsize)
 
     def __call__(self, residual: Residual, context: ForwardContext) -> Residual:

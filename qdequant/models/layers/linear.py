@@ -1,5 +1,6 @@
 """Matrix products on packed weights."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -45,7 +46,7 @@ class Linear:
 
         `updates` are those of all the products of the same rows, if there are others.
         """
-        self.names = tuple(parts)
+        self.parts, self.names, self._observer = dict(parts), tuple(parts), loader.observer
         self.out_features, self.in_features = weight.layout.shape[-2:]
         self.matrices = [weight, gate] if gate else [weight]
         self._weight, self._bias, self._gate = weight.data, bias or Resident(), gate.data if gate else Resident()
@@ -70,6 +71,7 @@ class Linear:
             self._lora_b = updates.b_of(parts)
             self._shrink = Shrink(loader, self._spec, updates, self._lora_b)
         self._product, self._scratch = loader.kernels.product(self._spec), loader.memory.scratch
+        self.is_per_head = spec.heads > 0
         self._head_ids = loader.weights.keep(np.arange(spec.heads, dtype=np.int32)) if spec.heads else Resident()
 
     @classmethod
@@ -90,10 +92,11 @@ class Linear:
         residual: Array = None,
         routing: Routing | None = None,
         shrunk: Array = None,
+        observed: Array = None,
     ) -> Array:
         """Adds the result to `residual` in place, if the layer was built to. Without a context it keeps to float16.
 
-        `shrunk` is what `shrink` has given for the same `x` and `updates`.
+        `shrunk` is what `shrink` has given for the same `x` and `updates`. An observer sees `observed` in place of `x`.
         """
         spec, num_tokens, out = self._spec, len(x), residual
         assert (residual is not None) == spec.adds_to_residual
@@ -103,6 +106,8 @@ class Linear:
             shape = (num_tokens, picks) if picks else (num_tokens,)
             out = self._scratch((*shape, self.out_features), ARRAY_TYPES[self._product.out_dtype(rows)])
         experts, weights, turns = routing or Routing(self._head_ids.array, None)
+        if self._observer:
+            self._observer(self, functools.partial(_rows_of, x if observed is None else observed), experts)
         low_rank: tuple[Array, ...] = ()
         if self.is_adapted:
             low_rank = self.shrink(x, experts) if shrunk is None else shrunk, self._lora_b.array
@@ -120,8 +125,12 @@ class Linear:
     def shrink(self, x: Array | Normalized, experts: Array = None) -> Array:
         """The first half of its LoRA."""
         if self._pad:
-            return self._shrink(self._pad(x.rows if isinstance(x, Normalized) else x), len(x), experts)
+            return self._shrink(self._pad(_rows_of(x)), len(x), experts)
         return self._shrink(x, len(x), experts)
+
+
+def _rows_of(x: Array | Normalized) -> Array:
+    return x.rows if isinstance(x, Normalized) else x
 
 
 def _read_scales(loader: LayerLoader, parts: Mapping[str, int], stack: tuple[int, ...], outputs: int) -> Floats | None:

@@ -100,7 +100,7 @@ class MoE:
         if self._shared:
             intermediate = self._shared.intermediate(rows, context)
             gated = self._shared_gate(intermediate, *shared_logit) if self._shared_gate else intermediate
-            self._shared.down(gated, context, residual)
+            self._shared.down(gated, context, residual, observed=intermediate)  # llama.cpp gates the result instead
         routing = self._router.top_experts(logits)
         if self._on_host:
             turns = self._cache.bring(self._on_host, router_rows, routing.experts, context.entries)

@@ -8,7 +8,6 @@ from qdequant.device import AMPERE, Backend, emulated_backend
 from qdequant.device.host_memory import check_host_room
 from qdequant.errors import warn_caller
 from qdequant.files.model import StoredModel
-from qdequant.kvcache.model_cache import padded_step
 from qdequant.models.building import build_decoder, read_config
 from qdequant.models.engine.shapes import MAX_STEP_ROWS, Int8Steps
 from qdequant.models.engine.state import PAGE_SIZE, StateStore, pages_for
@@ -19,7 +18,7 @@ from qdequant.models.layers.precision import PromptPrecision
 from qdequant.models.layers.products import Rows
 from qdequant.models.placement import Demand, place
 from qdequant.models.precompile import precompiling
-from qdequant.models.scoring.chunk_runner import ChunkRunner
+from qdequant.models.scoring.chunk_runner import ChunkInputs, ChunkRunner
 from qdequant.models.scoring.steps import ChunkSteps
 from qdequant.models.sizing import KERNEL_BYTES, Limits, Sizes, costs_of, step_bytes
 from qdequant.ops.linear.int8.plan import fewest_rows
@@ -94,17 +93,16 @@ class ChunkModel:
         state = StateStore(backend, loader.states, *sizes, **self._cache_options)
         int8 = Int8Steps(fewest_rows(gpu), include_scores=True) if kernels.allows_int8 else None
         steps = ChunkSteps(batch_sizes, self._context, num_slots, self._stride, self._config.num_experts > 0, int8)
-        counts = (padded_step(shape.rows, 0, shape.prefills, shape.has_short_context) for shape in steps.shapes)
-        cache_sources = {source: None for step in counts for source in state.kv_cache.sources_without_fresh(step)}
+        inputs = ChunkInputs(backend.memory, state, steps)
         if expert_plan:
             experts.allocate()
-        with precompiling(kernels, [decoder], state, steps, progress, cache_sources):
+        with precompiling(kernels, [decoder], state, steps, progress, inputs.cache_sources()):
             weights.upload(backend, progress)
             if expert_plan:
                 experts.fill()
         if self._settings.prompt_precision != "float16":
             self._warn_unless_rounded(loader, steps)
-        return ChunkRunner(backend, decoder, state, steps, experts)
+        return ChunkRunner(backend, decoder, inputs, steps, experts)
 
     def _build(self, backend: Backend, plan: ExpertPlan | None = None) -> tuple[Decoder, LayerLoader]:
         precision = self._settings.prompt_precision

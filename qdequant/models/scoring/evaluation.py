@@ -12,9 +12,9 @@ from qdequant.files.progress import progress_bar
 from qdequant.models.layers.decoder import Decoder
 from qdequant.models.layers.kernels import Kernels
 from qdequant.models.scoring.chunk_model import ChunkModel
-from qdequant.models.scoring.chunk_runner import ChunkRunner, Chunks
+from qdequant.models.scoring.chunk_runner import ChunkRunner
 from qdequant.models.scoring.statistics import Scores, Statistics
-from qdequant.models.scoring.steps import even_parts
+from qdequant.models.scoring.steps import Chunks, even_parts
 from qdequant.models.scoring.token_scorer import TOKEN_SCORE, TokenScorer
 from qdequant.models.text.keys import has_vocabulary
 from qdequant.models.text.same_vocabulary import first_difference

@@ -4,8 +4,14 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+
 from qdequant.models.engine.shapes import MAX_HEAD_ROWS, Int8Steps, Shapes, StepShape, padded
 from qdequant.sizes import ceil_div
+
+Chunks = npt.NDArray[np.int32]
+"""Token ids, as (chunks, context)."""
 
 
 class ChunkStep(NamedTuple):
@@ -23,6 +29,12 @@ def even_parts(total: int, most: int) -> Iterator[range]:
     """As few parts of at most that length as cover `range(total)`. They differ by one at most, so none is short."""
     count = ceil_div(total, most)
     return itertools.starmap(range, itertools.pairwise(total * part // count for part in range(count + 1)))
+
+
+def spread(chunks: Chunks, most: int) -> Chunks:
+    """At most so many, from all through the text."""
+    count = min(most, len(chunks))
+    return chunks[np.arange(count) * len(chunks) // count]
 
 
 class ChunkSteps(Shapes):

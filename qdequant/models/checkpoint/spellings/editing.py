@@ -47,7 +47,9 @@ class EditedFile(Keys):
         if self.tensors.get(name, like) is not like:
             raise FormatError(f"the model must hold {name} in one spelling, found it and {like.entry.name}")
         entry = like.entry._replace(name=name, shape=shape, offset=0, nbytes=data.size)
-        self.tensors[name] = Stored(entry._replace(type_id=format.qtype) if format else entry, data)
+        self.tensors[name] = Stored(
+            entry._replace(type_id=format.qtype) if format else entry, data, origin=like.name_in_file
+        )
 
     def pop_update(self, name: str, stored: Stored) -> Update | None:
         """The adapter's update of a matrix that is being replaced. One of another shape stays, to be checked later."""

@@ -1,0 +1,98 @@
+"""`qdequant imatrix`, against llama-imatrix's output for the same files."""
+
+import gguf
+import numpy as np
+import pytest
+
+from qdequant.cli import calibration, main
+from qdequant.files.imatrix import read_imatrix
+from qdequant.files.model import read_model
+from qdequant.models.calibration import layerwise
+from qdequant.models.layers.kernels import Kernels
+from tests.calibration.recorded import CHUNKS, CONTEXT, NAMES, entries_of, recorded, write_files
+from tests.models import samples
+from tests.support import relative_error
+
+
+def gather(model, text, *flags):
+    out = model.with_name("imatrix.gguf")
+    arguments = "imatrix", model, out, "--text", text, *(flags or ("--context", CONTEXT, "--chunks", CHUNKS))
+    return main(list(map(str, arguments))), out
+
+
+def assert_is_llama_imatrixs(path, name):
+    found, expected = entries_of(path), recorded(name)
+    assert list(found) == list(expected)
+    for key, values in expected.items():
+        assert found[key].shape == (values[0] if len(values) == 1 else values).shape
+        assert relative_error(found[key].reshape(values.shape), values) <= (0 if key.endswith("counts") else 4e-3), key
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_values_are_llama_imatrixs(name, tmp_path):
+    status, out = gather(*write_files(name, tmp_path))
+    assert status == 0
+    assert_is_llama_imatrixs(out, name)
+
+
+@pytest.mark.parametrize("name", ["qwen35moe", "gemma4-small"])
+@pytest.mark.parametrize("limits", [{"MAX_STEP_ROWS": CONTEXT}, {"MAX_STEP_ROWS": 9}, {"_ACTIVATION_SHARE": 0}])
+def test_batches_steps_and_passes_change_nothing(name, limits, tmp_path, monkeypatch):
+    """One model has a recurrent state, and the other layers that share keys and values."""
+    for limit, value in limits.items():
+        monkeypatch.setattr(layerwise, limit, value)
+    assert_is_llama_imatrixs(gather(*write_files(name, tmp_path))[1], name)
+
+
+def test_only_one_blocks_matrices_are_on_the_gpu_at_a_time(tmp_path):
+    path, text = write_files("qwen3moe", tmp_path)
+    model = calibration.Calibration(read_model(path), str(text), CONTEXT, 1)._model
+    counts = []
+
+    def count(_):
+        counts.append(sum(resident.array is not None for resident in model._on_host))
+
+    assert not any(resident.array is not None for resident in model._on_host)
+    list(model.observe(model.chunks, count, None, with_head=True))
+    assert counts == [1, 2, 1, 3, 4] * 2 + [1]
+
+
+def test_the_header_is_what_llama_quantize_needs(tmp_path, capsys):
+    model, text = write_files("llama", tmp_path)
+    _, out = gather(model, text)
+    fields = gguf.GGUFReader(out).fields
+    assert {key: field.contents() for key, field in fields.items() if not key.startswith("GGUF")} == {
+        "general.type": "imatrix",
+        "imatrix.datasets": [str(text)],
+        "imatrix.chunk_count": CHUNKS,
+        "imatrix.chunk_size": CONTEXT,
+    }
+    assert read_imatrix(str(out)).has_data("blk.1.ffn_down.weight")
+    assert capsys.readouterr() == (f"{out}: the importance for 14 tensors, from 2 chunks of 17 tokens\n", "")
+
+
+def test_experts_that_no_token_reached_are_named(tmp_path, capsys):
+    bias = np.float32([0, -1e4, 0, 0])
+    _, out = gather(*write_files("gpt-oss", tmp_path, {"blk.0.ffn_gate_inp.bias": bias}))
+    assert entries_of(out)["blk.0.ffn_up_exps.weight.counts"][1] == 0
+    assert "(1 in layer 0" in capsys.readouterr().err
+
+
+def test_inputs_that_are_not_finite_are_refused(tmp_path, capsys):
+    broken = samples.SAMPLES["llama"].tensors()["blk.0.ffn_up.weight"]
+    broken[3, 5] = np.nan
+    status, out = gather(*write_files("llama", tmp_path, {"blk.0.ffn_up.weight": broken}))
+    assert (status, out.exists()) == (1, False)
+    assert "the inputs of blk.0.ffn_down.weight must be finite" in capsys.readouterr().err
+
+
+def test_a_short_text_and_an_output_over_an_input_are_refused(tmp_path, capsys, monkeypatch):
+    model, text = write_files("llama", tmp_path)
+    monkeypatch.setattr(Kernels, "kernel", None)
+    assert gather(model, text, "--context", 200)[0] == 1
+    assert "at least 400 tokens" in capsys.readouterr().err
+    for out in model, text:
+        before = out.read_bytes()
+        assert main(["imatrix", str(model), str(out), "--text", str(text)]) == 1
+        assert "would replace the input" in capsys.readouterr().err
+        assert out.read_bytes() == before
