@@ -13,14 +13,14 @@ from benchmarks.report import Options
 from benchmarks.shaped_models import SHAPES
 from qdequant import NoDeviceError, array_module
 
-_CARD = "card"
-"""This suite runs only if it is named, and the manual does not show it. `make bench` by itself runs it."""
+_BY_NAME = ("card", "calibration")
+"""These suites run only if they are named, and the manual does not show them. `make bench` by itself runs the first."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     arguments = parser.parse_args(argv)
-    if unknown := set(arguments.suites) - {*SUITES, _CARD}:
+    if unknown := set(arguments.suites) - {*SUITES, *_BY_NAME}:
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
     lacking = _lacking_inputs(arguments)
     for suite in lacking.keys() & arguments.suites:
@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _lacking_inputs(arguments: argparse.Namespace) -> dict[str, str]:
     """By suite."""
-    on_shaped_files = "generate", "families", "expert_cache", "waits", "int8"
+    on_shaped_files = "generate", "families", "expert_cache", "waits", "int8", "calibration"
     lacking = {} if arguments.vectors else dict.fromkeys(on_shaped_files, "--vectors")
     if arguments.shapes and not arguments.vectors:
         lacking["speculation"] = "--vectors for its --shapes"
@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"any of {', '.join(SUITES)}, by default all; or {_CARD}",
+        help=f"any of {', '.join(SUITES)}, by default all; or {', '.join(_BY_NAME)}",
     )
     parser.add_argument(
         "--ggml", type=Path, help="folder of ggml's libraries and llama.cpp's programs, to time them too"
@@ -71,7 +71,8 @@ def _parser() -> argparse.ArgumentParser:
     scored = parser.add_mutually_exclusive_group()
     scored.add_argument("--text", type=Path, help="the text that the model suite scores")
     scored.add_argument("--tokens", type=Path, help='or its token ids: JSON whose "chunks" are lists of them')
-    parser.add_argument("--source", type=Path, help="a 16-bit GGUF, for the quantize and whole_files suites")
+    parser.add_argument("--scored-text", type=Path, help="a text of another kind, for the calibration suite")
+    parser.add_argument("--source", type=Path, help="a 16-bit GGUF, for the suites that quantize")
     parser.add_argument("--imatrix", type=Path, help="its importance matrix, for the quantize suite")
     parser.add_argument("--vectors", type=Path, help="a GGUF with a tensor of each type, to make the shaped models")
     parser.add_argument(

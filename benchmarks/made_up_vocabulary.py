@@ -47,8 +47,11 @@ def fresh_messages(size: int, prompt_tokens: int) -> list[dict[str, str]]:
     """A chat whose prompt has exactly so many tokens. Each call gives other words, so no prefix cache has them."""
     if prompt_tokens <= _TEMPLATE_TOKENS:
         raise ValueError(f"a prompt must have over {_TEMPLATE_TOKENS} tokens, found {prompt_tokens}")
-    words = _PROMPT_WORDS.choices(_words(size), k=prompt_tokens - _TEMPLATE_TOKENS)
-    return [{"role": "user", "content": "".join(words)}]
+    return [{"role": "user", "content": fresh_text(size, prompt_tokens - _TEMPLATE_TOKENS)}]
+
+
+def fresh_text(size: int, tokens: int) -> str:
+    return "".join(_PROMPT_WORDS.choices(_words(size), k=tokens))
 
 
 @functools.cache

@@ -18,6 +18,8 @@ class Options:
     model: Path | None = None
     tokens: Path | None = None
     text: Path | None = None
+    scored_text: Path | None = None
+    """A text of another kind than `text`, on which files that were calibrated on that one are scored."""
     source: Path | None = None
     """A GGUF in 16 or 32 bits, to quantize."""
     imatrix: Path | None = None

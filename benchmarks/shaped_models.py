@@ -84,14 +84,14 @@ def write(name: str, path: Path, vectors: Path, layers: int | None = None, *, ha
     return _finish(writer, path)
 
 
-def write_bfloat16(shape: Shape, path: Path) -> Path:
+def write_bfloat16(shape: Shape, path: Path, *, has_vocabulary: bool = False) -> Path:
     """A model before it is quantized. Its matrices are views of one run of normal values, which repeats."""
     random, tensors = np.random.default_rng(0), _tensors(shape)
     largest = max(math.prod(tensor.shape) for tensor in tensors)
     values = gguf.quants.quantize(random.normal(0, 0.02, min(largest, 2**24)).astype(np.float32), T.BF16)
     pool = np.resize(values.view(np.uint16), largest)
     writer = gguf.GGUFWriter(path, shape.architecture)
-    _add_metadata(writer, shape)
+    _add_metadata(writer, shape, has_vocabulary)
     for tensor in tensors:
         if tensor.type == T.F32:
             writer.add_tensor(tensor.name, _floats(shape, tensor, random))

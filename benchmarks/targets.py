@@ -124,6 +124,18 @@ def of_expert_cache(speeds: list[Row], shares: tuple[float, float]) -> Table:
     return target_table(targets)
 
 
+def of_calibration(times: list[Row], scores: list[Row], adapter: list[Row]) -> Table:
+    *tools, quantize = times
+    targets = [at_least(1, f"{row['command']}, times llama.cpp", row["x llama.cpp"], 3.0, 10.0) for row in tools]
+    targets.append(at_most(1, f"seconds to {quantize['command']}", quantize["qdequant"], 180.0, 30.0))
+    for row in scores:
+        limits = (0.85, 0.7) if row["size of"] == "Q4_K_M" else (0.6, 0.4)
+        targets.append(at_most(1, f"KL over llama-quantize's {row['size of']}", row["ours / its"], *limits))
+    for row in (row for row in adapter if row["work"] == "decode"):
+        targets.append(at_least(row["sequences"], "decoding with an adapter, times none", row["x none"], 0.8, 0.95))
+    return target_table(targets)
+
+
 def of_waits(starts: list[Row], turns: list[Row], prompts: list[Row], gaps: list[Row], sampling: list[Row]) -> Table:
     def of_8b(rows: list[Row]) -> list[Row]:
         return [row for row in rows if row["model"] == "llama-8b"]

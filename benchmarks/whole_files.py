@@ -3,21 +3,17 @@
 Needs 22 GB in the temporary folder, and as much again in the page cache.
 """
 
-import json
 import os
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import qdequant
 from benchmarks import shaped_models
-from benchmarks.llama_cpp import environment_for
+from benchmarks.commands import Run, mean_kl, run_command
 from benchmarks.report import Cell, Options, Table, ratio
 
 TIMED_MIX = "Q4_K_M"
@@ -26,21 +22,6 @@ PEER_THREADS = 16
 CONTEXT, CHUNKS = 512, 12
 _RUNS = 3
 _OURS = (sys.executable, "-m", "qdequant", "quantize")
-
-# A process starts with its parent's peak of memory, so a small one goes between.
-_MEASURE = """
-import json, resource, subprocess, sys, time
-start = time.perf_counter()
-status = subprocess.call(sys.argv[1:], stdout=sys.stderr)
-print(json.dumps([time.perf_counter() - start, 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss]))
-sys.exit(status)
-"""
-
-
-class Run(NamedTuple):
-    seconds: float
-    peak_bytes: int
-    log: str
 
 
 def run(options: Options) -> Iterator[Table]:
@@ -55,7 +36,7 @@ def run(options: Options) -> Iterator[Table]:
 def timing(source: Path, target: Path, peer: Path | None) -> Table:
     def ours() -> Run:
         target.unlink(missing_ok=True)
-        return _run(*_OURS, source, target, TIMED_MIX)
+        return run_command(*_OURS, source, target, TIMED_MIX)
 
     first, *later = (ours() for _ in range(1 + _RUNS))
     seconds, nbytes = statistics.median(each.seconds for each in later), target.stat().st_size
@@ -66,7 +47,7 @@ def timing(source: Path, target: Path, peer: Path | None) -> Table:
     ]
     if peer:
         threads = min(PEER_THREADS, len(os.sched_getaffinity(0)))
-        theirs = _run(peer.resolve() / "llama-quantize", source, target, TIMED_MIX, threads)
+        theirs = run_command(peer.resolve() / "llama-quantize", source, target, TIMED_MIX, threads)
         program = f"llama-quantize, {threads} threads"
         rows.append({"program": program, "seconds": theirs.seconds, "host MB": theirs.peak_bytes / 1e6})
         rows[0]["speed-up"] = theirs.seconds / seconds
@@ -86,16 +67,13 @@ def quality(model: Path, text: Path, peer: Path, folder: Path) -> Table:
     (calibration := folder / "first.txt").write_text(whole[: len(whole) // 2], "utf-8")
     (scored := folder / "second.txt").write_text(whole[len(whole) // 2 :], "utf-8")
     sizes = "--ctx-size", CONTEXT, "--chunks", CHUNKS
-    _run(peer / "llama-imatrix", "-m", model, "-f", calibration, "-o", imatrix, *sizes)
-    score = peer / "llama-perplexity", "--kl-divergence-base", logits, *sizes
-    _run(*score, "-m", model, "-f", scored)
+    run_command(peer / "llama-imatrix", "-m", model, "-f", calibration, "-o", imatrix, *sizes)
+    run_command(peer / "llama-perplexity", "--kl-divergence-base", logits, *sizes, "-m", model, "-f", scored)
 
     def measure(name: str, *command: object) -> dict[str, float]:
-        _run(*command)
-        log = _run(*score, "-m", target, "--kl-divergence").log
-        if not (found := re.search(r"Mean +KLD: +(\S+) ± +(\S+)", log)):
-            raise RuntimeError(f"llama-perplexity gave no mean KL:\n{log[-2000:]}")
-        return {name: float(found[1]), f"{name} ±": float(found[2]), f"{name} MB": target.stat().st_size / 1e6}
+        run_command(*command)
+        kl, error = mean_kl(peer / "llama-perplexity", target, logits, *sizes)
+        return {name: kl, f"{name} ±": error, f"{name} MB": target.stat().st_size / 1e6}
 
     table = Table("quality", f"Mean KL from {model.name} by llama-perplexity, over {CHUNKS} chunks of {CONTEXT}.")
     for mix in SCORED_MIXES:
@@ -105,19 +83,6 @@ def quality(model: Path, text: Path, peer: Path, folder: Path) -> Table:
             share = ratio(ours["qdequant"], theirs["llama-quantize"])
             table.rows.append({"mix": mix, "imatrix": "yes" if flags else "no", **ours, **theirs, "ours / its": share})
     return table
-
-
-def _run(program: object, *arguments: object) -> Run:
-    command = [str(word) for word in (program, *arguments)]
-    environment = None if program == sys.executable else environment_for(command[0])
-    done = subprocess.run(
-        [sys.executable, "-S", "-c", _MEASURE, *command], env=environment, capture_output=True, check=False
-    )
-    log = done.stderr.decode(errors="replace")
-    if done.returncode:
-        raise RuntimeError(f"{' '.join(command)} ended with status {done.returncode}:\n{log[-2000:]}")
-    seconds, peak_bytes = json.loads(done.stdout)
-    return Run(seconds, peak_bytes, log)
 
 
 def _writing_seconds(path: Path, nbytes: int) -> float:
