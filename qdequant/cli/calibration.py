@@ -16,7 +16,7 @@ from qdequant.models.building import read_config
 from qdequant.models.calibration.importance import gather_importance
 from qdequant.models.calibration.layerwise import LayerwiseModel
 from qdequant.models.calibration.moments import gather_moments
-from qdequant.models.calibration.sensitivity import measure_divergences
+from qdequant.models.calibration.probes import measure_divergences
 from qdequant.models.layers.decoder import EMBEDDING
 from qdequant.models.text.tokenizer import Tokenizer
 from qdequant.ops.quantize import SEARCHED_TYPES
@@ -31,7 +31,7 @@ _MOST_LISTED_EXPERTS = 8
 def imatrix(path: str, target: str, *, text: str, context: int, limit: int | None) -> None:
     stored = read_model(path)
     check_target(target, [text, *(header.path for header in stored.headers)])
-    found = Calibration(stored, text, context, limit).imatrix(with_head=False)
+    found = Calibration(stored, text, context, limit, with_head=False).imatrix
     with unwinding_on_signals():
         write_imatrix(target, found, context)
     chunks = f"{counted(found.chunks, 'chunk')} of {context:,} tokens"
@@ -41,27 +41,26 @@ def imatrix(path: str, target: str, *, text: str, context: int, limit: int | Non
 class Calibration:
     """What a text shows of a model, under the file's names for its tensors."""
 
-    def __init__(self, stored: StoredModel, text: str, context: int, limit: int | None) -> None:
-        read_config(stored)  # which names an architecture that does not run, ahead of any complaint about its tokenizer
+    def __init__(self, stored: StoredModel, text: str, context: int, limit: int | None, with_head: bool) -> None:
+        """It gathers the importance. Without the head, that is only for the layers' matrices, like llama-imatrix's."""
+        try:
+            read_config(stored)
+        except NotImplementedError as error:
+            raise NotImplementedError(f"--text must run the model, so {error}") from None
         with ThreadPoolExecutor() as pool:
             pool.submit(lambda: get_backend().memory.free_bytes())  # CUDA starts while the text is encoded
             chunks = read_chunks(text, Tokenizer(stored.metadata), context, limit)
         with warnings_on_one_line():
             self._model = LayerwiseModel(get_backend(), stored, chunks, progress=sys.stderr.isatty())
-        self._text, self._file_names, self._sums = text, self._model.file_names, dict[str, Sums]()
-
-    def imatrix(self, with_head: bool) -> Imatrix:
-        """Without the head it has only the layers' matrices, like llama-imatrix's."""
-        found = gather_importance(self._model, with_head)
+        self._file_names, found = self._model.file_names, gather_importance(self._model, with_head)
         self._sums = {name: own for name, own in found.items() if with_head or name.startswith("blk.")}
         if lost := [name for name in self._sums if name not in self._file_names]:
             warn(f"{lost[0]} and {len(lost) - 1:,} more get no importance, since the file holds them in an older form")
         _warn_of_unreached_experts(self._sums)
         entries = {self._file_names[name]: own for name, own in self._sums.items() if name in self._file_names}
-        return Imatrix(self._text, entries, self._text, len(self._model.chunks))
+        self.imatrix = Imatrix(text, entries, text, len(self._model.chunks))
 
     def divergences(self, names: Collection[str]) -> Divergences:
-        """Ask for the `imatrix` first."""
         used = [name for name in dict.fromkeys([EMBEDDING, *self._sums]) if self._file_names.get(name) in names]
         totals: dict[str, tuple[Format, float]] = {}
         for name, (format, divergence) in measure_divergences(self._model, used, self._sums).items():
@@ -72,7 +71,8 @@ class Calibration:
     def feedbacks(self, plan: Plan) -> Iterator[tuple[str, Feedback]]:
         wanted = {own.name for own in plan.tensors if own.format.name in SEARCHED_TYPES and not own.is_copy}
         for names, groups, rows in gather_moments(self._model, wanted) if wanted else ():
-            yield from dict.fromkeys(names, Feedback(self._model.backend, groups, rows)).items()
+            shared = Feedback(self._model.backend, groups, rows)
+            yield from ((name, shared) for name in names)
 
 
 def _warn_of_unreached_experts(entries: Mapping[str, Sums]) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import contextlib
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -44,18 +43,14 @@ def quantize(
     overrides, mix, progress = overrides or (), goal if isinstance(goal, Mix) else OPEN_MIX, sys.stderr.isatty()
     model, importance = read_model(path), None if imatrix is None else read_imatrix(imatrix)
     plan, calibration = make_plan(model, mix, overrides, importance), None
-    if text is not None:  # first refuse all that can be
-        plan = plan.with_keys_of(Imatrix(text, {}, text, chunks=1))
-    fitting = Fitting(plan, goal, overrides) if isinstance(goal, Budget) else None
-    if not is_dry_run:
-        check_target(target, plan.inputs if text is None else [*plan.inputs, text])
+    _refuse_early(plan, goal, overrides, text, None if is_dry_run else target)
     if text is not None:
         from qdequant.cli.calibration import Calibration  # the models would slow the start of all other runs
 
-        calibration = Calibration(model, text, context, limit)
-        plan = make_plan(model, mix, overrides, importance := calibration.imatrix(with_head=True))
-        fitting = Fitting(plan, goal, overrides) if isinstance(goal, Budget) else None
-    if fitting:
+        calibration = Calibration(model, text, context, limit, with_head=True)
+        plan = make_plan(model, mix, overrides, importance := calibration.imatrix)
+    if isinstance(goal, Budget):
+        fitting = Fitting(plan, goal, overrides)
         plan = fitting.solve(calibration.divergences(fitting.open_names) if calibration else {}, progress)
     for caution in cautions(plan, mix, overrides, importance):
         warn(caution)
@@ -70,11 +65,26 @@ def quantize(
     print(_summary(plan, f"{printable(target)}{' (not written)' * is_dry_run}", mix))
 
 
+def _refuse_early(
+    plan: Plan, goal: Mix | Budget, overrides: Sequence[Override], text: str | None, target: str | None
+) -> None:
+    """A size that cannot be reached, or a target that cannot be written, must not wait for the calibration."""
+    if text is not None:
+        plan = plan.with_keys_of(Imatrix(text, {}, text, chunks=1))._replace(inputs=[*plan.inputs, text])
+    nbytes = Fitting(plan, goal, overrides).least_bytes if isinstance(goal, Budget) else plan.header().data_bytes
+    if target is not None:
+        check_target(target, plan.inputs, nbytes)
+
+
 def parse_goal(text: str) -> Mix | Budget:
-    with contextlib.suppress(ValueError):
-        return MIXES.get(text.upper()) or Budget.parse(text)
-    mixes = ", ".join(sorted(MIXES))
-    raise argparse.ArgumentTypeError(f"expected one of {mixes}, or a size such as 4.2GB or 3.5bpw, found {text!r}")
+    if text[:1].isdecimal():
+        try:
+            return Budget.parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+    if text.upper() not in MIXES:
+        raise argparse.ArgumentTypeError(f"expected one of {', '.join(sorted(MIXES))} or a size, found {text!r}")
+    return MIXES[text.upper()]
 
 
 def parse_override(text: str) -> Override:

@@ -31,8 +31,9 @@ _SLACK = 0.01
 """How much of a budget may stay unused, where the types allow."""
 _FEW_BITS = "IQ2_XXS", "IQ2_XS", "IQ2_S", "Q2_K", "IQ3_XXS", "IQ3_S", "Q3_K"
 _LARGE_BLOCKS = *_FEW_BITS, "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0", "F16"
-_SMALL_BLOCKS = "MXFP4", "IQ4_NL", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "F16"
-"""For rows that are not whole blocks of 256."""
+_SMALL_BLOCKS = "IQ4_NL", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "F16"
+"""For rows that are not whole blocks of 256. Beside MXFP4, llama.cpp may round the activations to 4 bits."""
+_SEPARATE_EXPERT = re.compile(r"ffn_(gate|up|down)\.\d+\.weight")
 
 
 class Budget(NamedTuple):
@@ -45,7 +46,7 @@ class Budget(NamedTuple):
         if bits := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) ?bpw", text, re.IGNORECASE):
             return cls(float(bits[1]), is_per_weight=True)
         if not text.upper().endswith("B"):
-            raise ValueError(f"a size must have a unit, found {text!r:.80}")
+            raise ValueError(f"a size must have a unit such as MB, GB, GiB or bpw, found {text!r:.80}")
         return cls(parse_size(text), is_per_weight=False)
 
 
@@ -58,9 +59,13 @@ class Fitting:
         self._options = {
             tensor.name: _options_of(tensor, isinstance(plan.kind, DiffusionModel))
             for tensor in plan.tensors
-            if tensor.wanted and not any(pattern.search(tensor.name) for pattern, _ in overrides)
+            if tensor.wanted
+            and tensor.source.values
+            and not any(pattern.search(tensor.name) for pattern, _ in overrides)
         }
         self._open = [tensor for tensor in plan.tensors if tensor.name in self._options]
+        if separate := next(filter(_SEPARATE_EXPERT.search, self._options), None):  # which must share a type
+            raise NotImplementedError(f"a size needs each layer's experts in one tensor, found {separate}: name a mix")
         weights = sum(tensor.source.values for tensor in plan.tensors)
         fixed = sum(self._size(tensor, tensor.format) for tensor in plan.tensors if tensor.name not in self._options)
         fixed += 0 if budget.is_per_weight else len(header.header())
@@ -71,6 +76,7 @@ class Fitting:
             raise ValueError(f"the size must be at least {bits:.2f}bpw for this model, found {budget.amount:g}bpw")
         if total < least:
             raise ValueError(f"the size must be at least {least:,} bytes for this model, found {total:,}")
+        self.least_bytes = least
         self._bytes, self._slack = total - fixed, _SLACK * total
 
     @property

@@ -62,7 +62,7 @@ def _about_importance(chosen: Sequence[TensorPlan], mix: Mix, imatrix: Imatrix |
     sensitive = [tensor for tensor in searched if tensor.format.name in _NEED_IMPORTANCE or mix.name == "Q2_K_S"]
     if bare := [tensor for tensor in sensitive if not tensor.imatrix]:
         yield f"{_types(bare)} will lose much without an importance matrix" + (
-            f", in {_some(bare)}" if imatrix else ": see --imatrix"
+            f", in {_some(bare)}" if imatrix else ": see --text or --imatrix"
         )
     counts = {tensor.name: tensor.experts_without_importance() for tensor in sensitive}
     if partial := [tensor for tensor in sensitive if counts[tensor.name]]:

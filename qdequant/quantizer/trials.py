@@ -35,19 +35,18 @@ def try_types(
     tensors: Sequence[TensorPlan], options: Mapping[str, Sequence[Format]], progress: bool
 ) -> dict[str, dict[Format, float]]:
     """Each tensor's relative squared error in each of its options, weighted by its importance if it has any."""
-    backend, pending = get_backend(), {}
+    backend, errors = get_backend(), {}
     _compile(backend, {(format, bool(tensor.imatrix)) for tensor in tensors for format in options[tensor.name]})
     with progress_bar("try types", len(tensors), progress, unit="tensor") as advance:
         for tensor in tensors:
             sample = _sample(backend, tensor)
-            for format in options[tensor.name]:
-                pending[tensor.name, format] = _start(backend, tensor._replace(format=format), sample)
+            pending = {own: _start(backend, tensor._replace(format=own), sample) for own in options[tensor.name]}
+            # A type that cannot hold the values gives NaN. Whether they are finite is checked as the file is written.
+            errors[tensor.name] = {
+                own: np.nan_to_num(wait().relative_error ** 2, nan=1) for own, wait in pending.items()
+            }
             advance(1)
-    errors = {key: wait().relative_error ** 2 for key, wait in pending.items()}
-    # A type that cannot hold the values gives NaN. Whether they are finite at all is checked as the file is written.
-    return {
-        name: {own: np.nan_to_num(errors[name, own], nan=1) for own in formats} for name, formats in options.items()
-    }
+    return errors
 
 
 def _compile(backend: Backend, kinds: Iterable[tuple[Format, bool]]) -> None:

@@ -1,5 +1,7 @@
 """`qdequant imatrix`, against llama-imatrix's output for the same files."""
 
+import re
+
 import gguf
 import numpy as np
 import pytest
@@ -46,7 +48,7 @@ def test_batches_steps_and_passes_change_nothing(name, limits, tmp_path, monkeyp
 
 def test_only_one_blocks_matrices_are_on_the_gpu_at_a_time(tmp_path):
     path, text = write_files("qwen3moe", tmp_path)
-    model = calibration.Calibration(read_model(path), str(text), CONTEXT, 1)._model
+    model = calibration.Calibration(read_model(path), str(text), CONTEXT, 1, with_head=False)._model
     counts = []
 
     def count(_):
@@ -96,3 +98,15 @@ def test_a_short_text_and_an_output_over_an_input_are_refused(tmp_path, capsys, 
         assert main(["imatrix", str(model), str(out), "--text", str(text)]) == 1
         assert "would replace the input" in capsys.readouterr().err
         assert out.read_bytes() == before
+
+
+def test_a_block_must_fit_the_gpu_but_the_model_need_not(tmp_path, backend, monkeypatch, capsys):
+    files = write_files("qwen3moe", tmp_path)
+    monkeypatch.setattr(backend.memory, "free_bytes", lambda: files[0].stat().st_size // 4)
+    assert gather(*files)[0] == 1
+    needed = int(
+        re.search(r"needs ([\d,]+) bytes of GPU memory for one block", capsys.readouterr().err)[1].replace(",", "")
+    )
+    assert needed < 0.7 * files[0].stat().st_size
+    monkeypatch.setattr(backend.memory, "free_bytes", lambda: needed)
+    assert_is_llama_imatrixs(gather(*files)[1], "qwen3moe")

@@ -147,8 +147,8 @@ def test_a_text_gives_a_closer_file_of_the_same_size(run, tmp_path, target):
     source, text = write_files("llama", tmp_path, loud)
 
     def divergence(*flags):
-        assert run("quantize", source, target, "62KB", *flags).status == 0
-        assert 0.99 * 62000 <= target.stat().st_size <= 62000
+        assert run("quantize", source, target, "70KB", *flags).status == 0
+        assert 0.99 * 70000 <= target.stat().st_size <= 70000
         return json.loads(run("eval", target, "--base", source, "--text", text, "--context", 24, "--json").out)["kl"]
 
     assert divergence("--text", text, *BRIEFLY) < 0.8 * divergence()
@@ -167,6 +167,13 @@ def test_a_mix_with_a_text_takes_feedback_in_single_matrices_and_importance_in_s
     assert differing == {"attn_q", "attn_output"}, "with eight experts, keys and values are Q8_0"
 
 
+def test_empty_tensors_pass_and_experts_that_must_share_a_type_are_refused(run, tmp_path, target):
+    source = write_source(tmp_path / "m.gguf", {"a.weight": (4, 32), "b.weight": (2, 0, 256), "c.weight": (4, 0)})
+    assert run("quantize", source, target, "5bpw").status == 0
+    source = write_source(source, {"blk.0.ffn_up.0.weight": (4, 32)})
+    run("quantize", source, target, "5bpw").assert_failed("found blk.0.ffn_up.0.weight")
+
+
 def test_what_can_be_refused_is_refused_before_calibrating(run, tmp_path, target, monkeypatch):
     source, text = write_files("llama", tmp_path)
     monkeypatch.setattr(calibration, "Calibration", None)
@@ -175,4 +182,4 @@ def test_what_can_be_refused_is_refused_before_calibrating(run, tmp_path, target
     run("quantize", source, tmp_path / "no" / "out.gguf", "Q4_0", "--text", text).assert_failed("not written")
     run("quantize", source, target, "Q4_0", "--chunks", 3).assert_failed("need --text")
     assert run("quantize", source, target, "Q4_0", "--text", text, "--imatrix", text).status == 2
-    assert "a size such as 4.2GB" in run("quantize", source, target, "4").err
+    assert "a unit such as MB" in run("quantize", source, target, "4").err

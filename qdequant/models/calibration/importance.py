@@ -33,7 +33,7 @@ _PARAMETERS = Struct(
 def gather_importance(model: LayerwiseModel, with_head: bool) -> dict[str, Sums]:
     """By the model's names for its tensors, in the order of their use. A long text takes several passes."""
     squares, found = SquareSums(model.kernels), dict[str, Sums]()
-    for part in even_parts(len(model.chunks), max(model.most_chunks, 1)):
+    for part in even_parts(len(model.chunks), model.most_chunks):
         for _ in model.observe(model.chunks[part.start : part.stop], squares.add, "importance", with_head):
             for name, sums in squares.take().items():
                 found[name] = found[name] + sums if name in found else sums

@@ -1,5 +1,6 @@
 """Runs a model a block at a time over many chunks, so that only that block's matrices need to be on the GPU."""
 
+import collections
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -22,10 +23,11 @@ from qdequant.models.layers.norm import Residual
 from qdequant.models.precompile import precompiling
 from qdequant.models.scoring.chunk_runner import ChunkInputs
 from qdequant.models.scoring.steps import Chunks, ChunkStep, ChunkSteps, even_parts
+from qdequant.models.sizing import step_bytes
 from qdequant.tensor.layout import Layout, layout_of
 
-_ACTIVATION_SHARE = 0.4
-"""Of the free memory. The rest is for a block's matrices, a step's scratch and whatever observes them."""
+_ACTIVATION_SHARE = 0.6
+"""Of the memory that a stage leaves. The rest is for whatever observes it."""
 
 
 class Location(NamedTuple):
@@ -93,9 +95,11 @@ class LayerwiseModel:
         with precompiling(self.kernels, [self._decoder], state, self._steps, progress, self._inputs.cache_sources()):
             weights.upload(backend, progress=False)
         self.stages: list[Block] = [self._embed, *_with_shared_caches_joined(self._decoder.blocks), self._finish]
+        working = self._stage_bytes() + step_bytes(config.hidden_size, self.vocab_size, loader.states)
         row_bytes = 2 * self._decoder.hidden_size * FLOAT32.itemsize + loader.states.kept_row_bytes
-        self.most_chunks = int(backend.memory.free_bytes() * _ACTIVATION_SHARE) // (row_bytes * context)
-        """For how many the GPU can hold activations."""
+        fitting = int((backend.memory.free_bytes() - working) * _ACTIVATION_SHARE) // (row_bytes * context)
+        self.most_chunks = 1 << max(fitting, 1).bit_length() - 1
+        """For how many the GPU holds activations. As a power of two, it seldom changes with the free memory."""
 
     def observe(self, chunks: Chunks, observe: Observe, label: str | None, with_head: bool) -> Iterator[None]:
         """Shows the input of every product, and yields after each stage. All the chunks are in flight at once.
@@ -135,6 +139,19 @@ class LayerwiseModel:
         for location in self.loaded.values():
             location.resident.array = None
         self.loaded.clear()
+
+    def _stage_bytes(self) -> int:
+        """The most that a stage's matrices take, with a probe's copy of one. It refuses what the GPU cannot hold."""
+        sizes = {name: own.entry.nbytes for name, own in self._stored.tensors.items() if name.startswith("blk.")}
+        blocks = collections.Counter[tuple[str, bool]]()
+        for name, nbytes in sizes.items():
+            blocks[name.split(".")[1], "ffn_" in name] += nbytes
+        largest = max(sum(piece.size for piece in pieces) for pieces in self._on_host.values())
+        joined = len(self._decoder.blocks) - len(self.stages[1:-1])
+        most = max(*blocks.values(), largest, sum(sizes.values()) * joined // len(self._decoder.blocks))
+        if (needed := most + largest) > (free := self.backend.memory.free_bytes()):
+            raise MemoryError(f"{self._stored.path} needs {needed:,} bytes of GPU memory for one block, found {free:,}")
+        return needed
 
     def _embed(self, _: Residual, context: ForwardContext) -> Residual:
         self._load(self._decoder.embedding, {EMBEDDING: self.vocab_size})

@@ -27,7 +27,7 @@ class Moments(NamedTuple):
 
 def gather_moments(model: LayerwiseModel, wanted: Container[str]) -> Iterator[Moments]:
     """Those of the single matrices among the `wanted`. It runs each stage only once the last one's have been taken."""
-    chunks = spread(model.chunks, max(min(_MOST_TOKENS // model.chunks.shape[1], model.most_chunks), 1))
+    chunks = spread(model.chunks, min(ceil_div(_MOST_TOKENS, model.chunks.shape[1]), model.most_chunks))
     found: dict[Linear, Moments] = {}
 
     def add(product: ProductInput) -> None:

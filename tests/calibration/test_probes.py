@@ -6,7 +6,7 @@ import pytest
 import qdequant
 from qdequant.cli.calibration import Calibration
 from qdequant.files.model import read_model
-from qdequant.models.calibration import layerwise, sensitivity
+from qdequant.models.calibration import layerwise, probes
 from tests.calibration.recorded import write_files
 from tests.support import ON_GPU, to_host
 
@@ -29,9 +29,10 @@ def logprobs(path, chunks):
 def test_a_probe_finds_the_kl_of_its_tensor_alone(name, room, tmp_path, monkeypatch):
     """With room for three chunks' activations, each probe takes a pass of its own."""
     monkeypatch.setattr(layerwise, "MAX_HEAD_ROWS", CONTEXT - 2)
+    monkeypatch.setattr(probes, "_SLAB_VALUES", 3000)
     path, text = write_files(name, tmp_path)
-    calibration = Calibration(read_model(path), str(text), CONTEXT, CHUNKS)
-    imatrix, model = calibration.imatrix(with_head=True), calibration._model
+    calibration = Calibration(read_model(path), str(text), CONTEXT, CHUNKS, with_head=True)
+    imatrix, model = calibration.imatrix, calibration._model
     model.most_chunks = room * CHUNKS
     found, exact = calibration.divergences(CASES[name]), logprobs(path, model.chunks)
     assert set(found) == set(CASES[name])
@@ -47,10 +48,9 @@ def test_a_probe_finds_the_kl_of_its_tensor_alone(name, room, tmp_path, monkeypa
 
 def test_a_fused_tensor_gets_the_sum_of_its_parts(tmp_path):
     path, text = write_files("gemma4-sparse", tmp_path)
-    calibration = Calibration(read_model(path), str(text), CONTEXT, CHUNKS)
-    calibration.imatrix(with_head=True)
+    calibration = Calibration(read_model(path), str(text), CONTEXT, CHUNKS, with_head=True)
     parts = [f"blk.1.ffn_{part}_exps.weight" for part in ("up", "gate")]
-    each = [own for _, own in sensitivity.measure_divergences(calibration._model, parts, calibration._sums).values()]
+    each = [own for _, own in probes.measure_divergences(calibration._model, parts, calibration._sums).values()]
     [(_, total)] = calibration.divergences(["blk.1.ffn_gate_up_exps.weight"]).values()
     assert len(each) == 2
     assert total == sum(each)
@@ -61,6 +61,7 @@ def test_a_tensor_is_probed_only_in_a_coarser_type_than_its_own(stored, is_probe
     path, text = write_files("llama", tmp_path)
     with qdequant.open(path) as file:
         own = qdequant.quantize(file[name := "blk.1.ffn_down.weight"], stored)
-    calibration = Calibration(read_model(write_files("llama", tmp_path, {name: own})[0]), str(text), CONTEXT, CHUNKS)
-    calibration.imatrix(with_head=False)
+    calibration = Calibration(
+        read_model(write_files("llama", tmp_path, {name: own})[0]), str(text), CONTEXT, CHUNKS, False
+    )
     assert [divergence > 1e-5 for _, divergence in calibration.divergences([name]).values()] == [True] * is_probed

@@ -8,6 +8,7 @@ A probe leaves the exact activations at the first stage that uses its tensor, an
 """
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,44 +18,47 @@ from qdequant.device import Array
 from qdequant.files.imatrix import Sums
 from qdequant.files.progress import progress_bar
 from qdequant.formats import Format, find_format
-from qdequant.models.calibration.layerwise import Activations, LayerwiseModel, Location
+from qdequant.models.calibration.layerwise import Activations, LayerwiseModel
+from qdequant.models.checkpoint.weights import Resident
 from qdequant.models.layers.decoder import Block
 from qdequant.models.scoring.steps import Chunks, even_parts, spread
 from qdequant.models.scoring.token_scorer import TOKEN_SCORE, TokenScorer
 from qdequant.ops.dequantize import dequantize
-from qdequant.ops.quantize import WRITABLE_TYPES, quantize
+from qdequant.ops.quantize import WRITABLE_TYPES, quantize, start_quantize
+from qdequant.ops.quantize.faults import TensorPart
 from qdequant.ptx import WORD_BYTES
-from qdequant.sizes import ceil_div
 from qdequant.tensor import Tensor
 from qdequant.tensor.layout import Layout
 from qdequant.tensor.packed import BYTE
 
-_PROBED_TOKENS = 2048
+_PROBED_TOKENS, _ALL_PROBES_TOKENS = 2**11, 2**19
+"""The most for each probe, and for all together. The second keeps the time linear in a model's depth."""
+_SLAB_VALUES = 2**25
 _PROBE_TYPES = "Q3_K", "Q4_0"
 """The first that a row is whole blocks of. Their error is far above float16's, and small enough to act linearly."""
 
 
 class _Coarse(NamedTuple):
-    """A tensor's array on the GPU, as it would be with that tensor's values quantized."""
+    """The array that holds a tensor on the GPU, as it would be with that tensor's values quantized."""
 
-    location: Location
+    resident: Resident
     array: Array
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
-        resident = self.location.resident
-        exact, resident.array = resident.array, self.array
+        exact, self.resident.array = self.resident.array, self.array
         try:
             yield
         finally:
-            resident.array = exact
+            self.resident.array = exact
 
 
 def measure_divergences(
     model: LayerwiseModel, names: Sequence[str], importance: Mapping[str, Sums]
 ) -> dict[str, tuple[Format, float]]:
     """For each of those tensors that can be probed, a type and the mean KL that the tensor causes in it."""
-    count = min(ceil_div(_PROBED_TOKENS, model.chunks.shape[1]), model.batch_chunks)
+    tokens = min(_PROBED_TOKENS, _ALL_PROBES_TOKENS // max(len(names), 1))
+    count = min(max(tokens // model.chunks.shape[1], 1), model.batch_chunks)
     chunks, found = spread(model.chunks, count), dict[str, tuple[Format, float]]()
     parts = list(even_parts(len(names), max(model.most_chunks // count - 2, 1))) if names else []
     with progress_bar("sensitivity", len(parts) * len(model.stages), model.progress, unit="block") as advance:
@@ -79,11 +83,9 @@ class _Probes:
         model, before = self._model, self._exact.copy()
         model.advance(self._exact, stage)
         for name in self._names:
-            if coarse := self._coarsened(name, before):
-                with coarse.in_place():
+            with self._coarsened(name, before).in_place():
+                if name in self._probes:
                     model.advance(self._probes[name], stage)
-            elif name in self._probes:
-                model.advance(self._probes[name], stage)
         model.unload()
 
     def divergences(self) -> dict[str, tuple[Format, float]]:
@@ -95,7 +97,7 @@ class _Probes:
             exact, targets = model.logits(hidden), self._memory.upload_to_scratch(np.zeros(len(hidden), np.int32))
             scores = self._memory.scratch((len(self._probes), len(hidden), TOKEN_SCORE.size // WORD_BYTES), np.int32)
             for (name, probe), own_scores in zip(self._probes.items(), scores, strict=True):
-                with head.in_place() if (head := coarse[name]) else contextlib.nullcontext():
+                with coarse[name].in_place():
                     scorer(targets, own_scores, model.logits(model.hidden_slices(probe)[number]), exact)
             for name, own in zip(self._probes, self._memory.download(scores).view(TOKEN_SCORE.dtype), strict=True):
                 if not np.isfinite(own["nll"]).all():
@@ -104,20 +106,25 @@ class _Probes:
         model.unload()
         return {name: (self._formats[name], totals[name] / self._exact.chunks.size) for name in self._probes}
 
-    def _coarsened(self, name: str, start: Activations) -> _Coarse | None:
-        """None unless the tensor is loaded and can be probed. Its probe begins at `start`, if it has not yet."""
+    def _coarsened(self, name: str, start: Activations) -> _Coarse:
+        """It changes nothing unless the tensor is loaded and can be probed. A new probe begins at `start`."""
         if not (location := self._model.loaded.get(name)) or not (format := _probe_format(location.layout)):
-            return None
+            return _Coarse(Resident(), None)
         if name not in self._probes:
             self._probes[name], self._formats[name] = start.copy(), format
         (resident, offset, layout), sums = location, self._importance.get(name)
-        own = (array := resident.array.copy())[offset : offset + layout.nbytes]
+        own = (array := resident.array.copy())[offset : offset + layout.nbytes].reshape(layout.shape[0], -1)
         importance = sums.importance().reshape(*layout.shape[:-2], -1) if sums else None
-        coarse = quantize(Tensor(own, layout.format.qtype, layout.shape), format.qtype, importance=importance)
-        # Back in the file's type, the products keep their kernels.
-        values = dequantize(coarse) if layout.format.name == "F32" else quantize(coarse, layout.format.qtype).data
-        self._memory.copy(own, values.reshape(-1).view(BYTE))
-        return _Coarse(location, array)
+        slice_values = math.prod(layout.shape[1:])
+        for part in even_parts(len(own), max(_SLAB_VALUES // slice_values, 1)):
+            rows, place = slice(part.start, part.stop), TensorPart(repr(name), layout.shape, part.start * slice_values)
+            slab = Tensor(own[rows].reshape(-1), layout.format.qtype, (len(part), *layout.shape[1:]))
+            weights = importance if importance is None or importance.ndim == 1 else importance[rows]
+            coarse = start_quantize(slab, format.qtype, importance=weights, part=place).result()
+            # Back in the file's type, the products keep their kernels.
+            values = dequantize(coarse) if layout.format.name == "F32" else quantize(coarse, slab.qtype).data
+            self._memory.copy(own[rows], values.view(BYTE).reshape(len(part), -1))
+        return _Coarse(resident, array)
 
 
 def _probe_format(layout: Layout) -> Format | None:
