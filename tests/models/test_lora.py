@@ -8,6 +8,7 @@ import pytest
 
 import qdequant
 from qdequant.device import get_backend
+from qdequant.device.sources import shared_module
 from qdequant.dtypes import float_type
 from qdequant.files.adapter import read_adapter
 from qdequant.files.model import read_model
@@ -117,13 +118,16 @@ def test_every_product_expands(gpu, path, rows, gate_type, tmp_path):
     outputs = OUTPUTS - (gate_type is None)  # an odd number leaves a column without a neighbour
     shape = outputs, COLUMNS if ON_GPU or path != "few rows, shared" else 17 * 256
     ranks = {None: {"up": 70}, "Q4_0": {"up": 5, "gate": 16}, "Q8_0": {"gate": 17}}[gate_type]
-    with planned_for(gpu), going(path) as taken:
+    with planned_for(gpu):
         layer = Layer(
             tmp_path, {"up": shape, "gate": shape}, ranks, {"gate": gate_type or "Q4_0"}, {"up": 3, "gate": 2}
         )
-        options = {"gate": "gate", "activation": "silu"} if gate_type else {}
-        x, residual = layer.rows(rows), layer.random.normal(0, 0.2, (rows, outputs)).astype(np.float32)
-        found = layer.load("up", adds_to_residual=True, **options)(to_device(x), in_step(path), to_device(residual))
+        product = layer.load("up", adds_to_residual=True, **{"gate": "gate", "activation": "silu"} if gate_type else {})
+    for source in layer.loader.kernels.cuda_sources if ON_GPU else ():  # unlike PTX, a cubin must be for the real GPU
+        shared_module(get_backend().driver, source)
+    x, residual = layer.rows(rows), layer.random.normal(0, 0.2, (rows, outputs)).astype(np.float32)
+    with planned_for(gpu), going(path) as taken:
+        found = product(to_device(x), in_step(path), to_device(residual))
     assert any(taken)
     expected = in_float64(x, layer.values["up"], gate=layer.values["gate"] if gate_type else None, add=residual)
     assert_close(found, expected, INT8_TOLERANCE if path == "int8" else TOLERANCE)
