@@ -1,8 +1,6 @@
 """A text file as the chunks of tokens that llama-perplexity and llama-imatrix cut from it."""
 
 import array
-import codecs
-import io
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -17,27 +15,23 @@ _FEWEST_CHUNKS = 2
 """llama.cpp's tools refuse a text with fewer, however few they are asked for."""
 _BLOCK, _MARGIN = 2**16, 2**8
 """In characters: what is encoded at a time, and how far to either side of a cut its tokens are checked."""
-_WORD_END = re.compile(r"(?<=[^\W\d])\W")
-_ENCODINGS = {  # UTF-32's first mark begins with UTF-16's
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
+_CUT = re.compile(r"(?<=\w)\W|(?<=\n)\S")
+"""The end of a word or a number, or the start of a line. Within a run, tokens may depend on where it began."""
+_LONGEST_PIECE = 2**20
 
 
-def read_chunks(
-    path: str, tokenizer: Tokenizer, context: int, limit: int | None = None, *, parse_special: bool = False
-) -> npt.NDArray[np.int32]:
+def read_chunks(path: str, tokenizer: Tokenizer, context: int, limit: int | None = None) -> npt.NDArray[np.int32]:
     """The text's whole chunks, as (chunks, context). With a `limit`, no more of the file is read than those take.
 
     If the model wants a start token, that replaces each chunk's first. Control tokens that the text spells out stay
-    text, unless `parse_special` is set, as by llama-imatrix's flag of that name.
+    text.
     """
 
     def encode(text: str) -> list[int]:
-        return tokenizer.encode_bare(tokenizer.specials.split(text, finds_controls=parse_special))
+        return tokenizer.encode_bare(tokenizer.specials.split(text, finds_controls=False))
 
     tokens, needed = array.array("i", tokenizer.start), _FEWEST_CHUNKS * context
-    for ids in _encode_in_pieces(_read_blocks(path), encode):
+    for ids in _encode_in_pieces(_read_blocks(path), encode, path):
         tokens.extend(ids)
         if limit and len(tokens) >= max(limit * context, needed):
             break
@@ -51,30 +45,24 @@ def read_chunks(
 
 def _read_blocks(path: str) -> Iterator[str]:
     """The text with "\\n" for every kind of line end, and like llama.cpp without the one that ends the file."""
-    with Path(path).open("rb") as file:
-        start = file.peek(len(codecs.BOM_UTF32))
-        encoding = next((name for marks, name in _ENCODINGS.items() if start.startswith(marks)), "utf-8-sig")
-        errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
-        line, held_back = 1, ""
-        with io.TextIOWrapper(file, encoding, errors) as text:
-            while block := _read_block(text, path, line):
-                yield held_back + block.removesuffix("\n")
-                line, held_back = line + block.count("\n"), "\n" * block.endswith("\n")
+    line, held_back = 1, ""
+    with Path(path).open(encoding="utf-8-sig", errors="surrogateescape") as text:
+        while block := text.read(_BLOCK):
+            _check_block(block, path, line)
+            yield held_back + block.removesuffix("\n")
+            line, held_back = line + block.count("\n"), "\n" * block.endswith("\n")
 
 
-def _read_block(text: io.TextIOWrapper, path: str, line: int) -> str:
-    try:
-        block = text.read(_BLOCK)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} must be {text.encoding.upper()} text, as it begins, found {error.reason}") from None
+def _check_block(block: str, path: str, line: int) -> None:
     if (at := block.find("\0")) >= 0:
         line += block.count("\n", 0, at)
-        raise ValueError(f"{path} must be text, found a zero byte in line {line}: if it is UTF-16, save it as UTF-8")
+        raise ValueError(
+            f"{path} must be text, found a zero byte in line {line}: if it is UTF-16 or UTF-32, save it as UTF-8"
+        )
     checked(block, path, line)
-    return block
 
 
-def _encode_in_pieces(blocks: Iterable[str], encode: Callable[[str], list[int]]) -> Iterator[list[int]]:
+def _encode_in_pieces(blocks: Iterable[str], encode: Callable[[str], list[int]], path: str) -> Iterator[list[int]]:
     """The ids that the whole text would get, since encoding it at once takes hundreds of bytes for each token.
 
     A piece is encoded behind the end of the one before, or it would count as the start of a text.
@@ -82,11 +70,16 @@ def _encode_in_pieces(blocks: Iterable[str], encode: Callable[[str], list[int]])
     pending, num_given = "", 0
     for block in blocks:
         searched, pending = max(len(pending) - _MARGIN, _MARGIN), pending + block
-        ends = [end.start() for end in _WORD_END.finditer(pending, searched, len(pending) - _MARGIN)]
+        ends = [end.start() for end in _CUT.finditer(pending, searched, len(pending) - _MARGIN)]
         for cut in reversed(ends):
             before = encode(pending[cut - _MARGIN : cut])
             if encode(pending[cut - _MARGIN : cut + _MARGIN])[: len(before)] == before:  # no token spans the cut
                 yield encode(pending[:cut])[num_given:]
                 pending, num_given = pending[cut - _MARGIN :], len(before)
                 break
+        if len(pending) > _LONGEST_PIECE:
+            raise ValueError(
+                f"{path} must have a break between words, numbers or lines every {_LONGEST_PIECE:,} characters, "
+                f"found none in {len(pending):,}"
+            )
     yield encode(pending)[num_given:]
