@@ -4,6 +4,7 @@ import math
 import os
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypedDict
 
 from qdequant.arguments import integer, real
@@ -69,6 +70,11 @@ def checked_adapter(adapter: object) -> tuple[StoredModel, float]:
     file, scale = adapter if isinstance(adapter, tuple | list) and len(adapter) == 2 else (adapter, 1)
     if not isinstance(file, str | os.PathLike | GGUFFile):
         raise TypeError(f"adapter must be a path, or a pair of a path and a scale, found {adapter!r:.80}")
+    if not isinstance(file, GGUFFile) and (Path(file) / "adapter_config.json").is_file():
+        raise ValueError(
+            f"the adapter must be a GGUF file, found PEFT's folder {os.fspath(file)}: "
+            "write one with qdequant.torch.save_adapter, or with llama.cpp's convert_lora_to_gguf.py"
+        )
     return model_of(file), real(scale, "the adapter's scale", -_MAX_ADAPTER_SCALE, _MAX_ADAPTER_SCALE)
 
 

@@ -27,6 +27,11 @@ from tests.support import ON_GPU, pretending, relative_error, to_host
 SMALL = {"k_bits": 16, "v_bits": 16, "capacity": 256, "max_sequences": 2, "speculate": None}
 LENGTHS = (1, 2, 8, 80) if ON_GPU else (9,)
 Q, EMBEDDING, HEAD = "blk.0.attn_q.weight", "token_embd.weight", "output.weight"
+PARTS = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
 
 
 def logits_of(path, length=3, **options):
@@ -239,6 +244,52 @@ def test_experts_may_share_their_a(original, tmp_path):
     assert relative_error(logits_of(base, adapter=adapter), recorded("llama-experts")) < TOLERANCE
 
 
+def fused_and_apart(original, folder, name, layer, fused, parts):
+    """The sample in both forms, each with the tensors that the other lacks."""
+    tensors = SAMPLES[name].tensors()
+    apart = {own: tensors[own] for own in (f"blk.{layer}.{part}.weight" for part in parts)}
+    whole = {f"blk.{layer}.{fused}.weight": np.concatenate([*apart.values()])}
+    return (samples.write(name, folder / "fused.gguf", tensors=dict.fromkeys(apart) | whole), whole), (
+        original(name),
+        apart,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "fused", "adapted"),
+    [
+        ("llama", 0, "attn_qkv", [0, 2]),
+        ("qwen35", 1, "attn_qkv", [1]),
+        ("qwen35", 0, "attn_qkv_gate", [0, 1]),
+        ("qwen35", 0, "ssm_beta_alpha", [1]),
+    ],
+)
+def test_an_adapter_may_be_fused_otherwise_than_its_model(name, layer, fused, adapted, original, tmp_path):
+    forms = fused_and_apart(original, tmp_path, name, layer, fused, PARTS[fused])
+    (fused_path, whole), (apart_path, apart) = forms
+    some = dict([*apart.items()][place] for place in adapted)
+    for own, other, tensors in (fused_path, apart_path, whole), (apart_path, fused_path, some):
+        factors = {key: (4 * b, a) for key, (b, a) in adapters.random_factors(tensors).items()}
+        adapter = adapters.write(tmp_path / "adapter.gguf", name, factors)
+        expected = logits_of(own, adapter=adapter)
+        assert relative_error(logits_of(other, adapter=adapter), expected) < 1e-3
+        assert relative_error(recorded(name), expected) > 5e-3
+
+
+def test_an_adapter_that_is_fused_otherwise_must_still_have_the_shapes(original, tmp_path):
+    forms = fused_and_apart(original, tmp_path, "llama", 0, "attn_qkv", PARTS["attn_qkv"])
+    for (path, _), name, rows in zip(forms, (Q, "blk.0.attn_qkv.weight"), (128, 256), strict=True):
+        adapter = adapters.write(tmp_path / "adapter.gguf", "llama", {name: (ones(96, 2), ones(2, 64))})
+        with pytest.raises(ValueError, match=rf"shape of {name} in .*, \({rows}, 64\), found \(96, 64\)"):
+            qdequant.Model(path, adapter=adapter)
+
+
+def test_logits_that_are_not_finite_may_be_the_adapters_doing(original, tmp_path):
+    adapter = adapters.write(tmp_path / "adapter.gguf", "llama", {"blk.0.attn_v.weight": (ones(64, 2), ones(2, 64))})
+    with pytest.raises(FloatingPointError, match="too strong an adapter"):
+        greedy(original("llama"), adapter=(adapter, 1e30))
+
+
 def ones(*shape):
     return np.ones(shape, np.float32)
 
@@ -274,6 +325,8 @@ K = "blk.1.attn_k.weight"
         (pair(K, (64, 2), (64, 2)), BAD, r"\(rank, columns\) and \(rows, rank\), found \(64, 2\) and \(64, 2\)"),
         (pair(K, (2, 64), (32, 2)), ValueError, rf"shape of {K} in .*, \(64, 64\), found \(32, 64\)"),
         (pair("blk.2.attn_k.weight", (2, 64), (64, 2)), ValueError, "must name tensors of .* found blk.2.attn_k"),
+        (pair("blk.0.ssm_in.weight", (2, 64), (64, 2)), ValueError, "found blk.0.ssm_in.weight, which fuses"),
+        (pair("blk.0.attn_q.weight", (2, 64), (64, 2)), ValueError, "must name tensors of .* found blk.0.attn_q"),
         (pair(EMBEDDING, (2, 64), (96, 2)), BAD, r"\(tokens, rank\) and \(columns, rank\)"),
         (pair(GATE_UP, (2, 64), (128, 2)), ValueError, r"\(4, 128, 64\), found \(128, 64\)"),
         (pair(GATE_UP, (3, 2, 64), (4, 128, 2)), BAD, r"found \(3, 2, 64\) and \(4, 128, 2\)"),
@@ -297,7 +350,9 @@ def test_what_cannot_be_applied_is_named_before_any_upload(changes, error, messa
 
 def test_arguments_that_are_no_adapter_or_no_model(original, tmp_path):
     base, adapter = adapters.split(original("llama"), tmp_path)
+    (tmp_path / "adapter_config.json").touch()
     for path, options, error, message in [
+        (base, {"adapter": tmp_path}, ValueError, "found PEFT's .*save_adapter.*convert_lora_to_gguf.py"),
         (base, {"adapter": base}, ValueError, "base.gguf must be an adapter"),
         (adapter, {}, ValueError, "adapter.gguf must be a model, found an adapter"),
         (base, {"draft": adapter}, ValueError, "adapter.gguf must be a model, found an adapter"),

@@ -5,28 +5,37 @@ from collections.abc import Container
 
 from qdequant.files.adapter import Adapter, Floats, Update
 from qdequant.files.model import StoredModel
+from qdequant.models.checkpoint.fusing import find_fusions
+from qdequant.models.checkpoint.names import EMBEDDING, FUSED, HEAD
 from qdequant.models.checkpoint.spellings import architecture_name, respell
 
-_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
+_FUSED_ROLES = (*FUSED, "ssm_in", "ssm_ba", "ffn_gate_up_exps", "attn_kv_b")
 _NO_ADAPTER = Adapter("", "", {}, {}, 0)
 
 
 def fitted(adapter: Adapter, as_written: StoredModel) -> Adapter:
-    """The adapter in the layers' spelling. It may name a matrix as they do, or as the model's file does."""
+    """The adapter in the layers' spelling. It may name a matrix as they or the file do, and may fuse others."""
     where, architecture = f"the adapter {adapter.path}", as_written.metadata["general.architecture"]
     if architecture_name(adapter.architecture) != architecture_name(architecture):
         found = adapter.architecture
         raise ValueError(f"{where} must have the architecture of {as_written.path}, {architecture}, found {found}")
     _, model = respell(as_written, updates := dict(adapter.updates))
     tensors = as_written.tensors | model.tensors
-    if _EMBEDDING in tensors:
-        tensors.setdefault(_HEAD, tensors[_EMBEDDING])
+    if EMBEDDING in tensors:
+        tensors.setdefault(HEAD, tensors[EMBEDDING])
+    fusions = list(find_fusions(model.tensors, architecture))
+    for fusion in fusions:
+        tensors = fusion.other_form(updates) | tensors
     for name, own in (updates | adapter.norms).items():
         if (tensor := tensors.get(name)) is None:
-            raise ValueError(f"{where} must name tensors of {model.path}, found {name}")
+            is_fused = name.removesuffix(".weight").rpartition(".")[2] in _FUSED_ROLES
+            remark = ", which fuses matrices that this file may have apart" * is_fused
+            raise ValueError(f"{where} must name tensors of {model.path}, found {name}{remark}")
         if not (own.fits(tensor) if isinstance(own, Update) else own.size == tensor.entry.values):
             expected = tensor.entry.shape
             raise ValueError(f"{where} must have the shape of {name} in {model.path}, {expected}, found {own.shape}")
+    for fusion in fusions:
+        fusion.refit(updates)
     return adapter._replace(updates=updates)
 
 
@@ -38,7 +47,7 @@ class Adaptation:
 
     def of_product(self, name: str) -> Update | None:
         """A tied head shares the embedding's update, unless it has one of its own."""
-        return self.of_table(_HEAD if name == _EMBEDDING and _HEAD in self._adapter.updates else name)
+        return self.of_table(HEAD if name == EMBEDDING and HEAD in self._adapter.updates else name)
 
     def of_table(self, name: str) -> Update | None:
         self._asked.add(name)

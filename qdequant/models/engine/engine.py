@@ -323,5 +323,5 @@ def _no_token_left(request: EngineRequest) -> ValueError:
 def _not_finite(request: EngineRequest) -> FloatingPointError:
     return FloatingPointError(
         f"the logits of prompt {request.prompt_index} are not finite: the file has such weights, "
-        "or its queries, keys or values pass float16's range"
+        "or its queries, keys or values pass float16's range, which too strong an adapter can also cause"
     )

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, runtime_checkable
 
 from qdequant.device import Array
+from qdequant.models.checkpoint.names import EMBEDDING as EMBEDDING
+from qdequant.models.checkpoint.names import HEAD as HEAD
 from qdequant.models.checkpoint.weights import Resident
 from qdequant.models.layers.context import ForwardContext, LayerLoader
 from qdequant.models.layers.gather import embed
@@ -11,8 +13,6 @@ from qdequant.models.layers.linear import Linear
 from qdequant.models.layers.norm import Normalized, Residual, RMSNorm
 from qdequant.models.layers.pointwise import Scale, SoftCap
 from qdequant.models.layers.table_update import TableUpdate
-
-EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 
 
 class Branch(Protocol):
