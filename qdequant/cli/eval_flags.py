@@ -2,8 +2,7 @@
 
 import argparse
 
-from qdequant.byte_counts import parse_size
-from qdequant.cli.model_flags import CACHE_WIDTHS, integer_flag, number_flag
+from qdequant.cli.model_flags import add_computing_flags, integer_flag
 
 DEFAULT_CONTEXT = 512
 _SHORTEST_CONTEXT = 5
@@ -33,23 +32,8 @@ def add_chunk_flags(command: argparse.ArgumentParser) -> None:
 def add_eval_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--text", metavar="TEXT", required=True, help="a text file of at least two chunks")
-    add("--base", metavar="FILE", help="a model to compare with, which runs with a 16-bit cache and float16 products")
+    add("--base", metavar="FILE", help="a model to compare with, run with a 16-bit cache, in float16 and unadapted")
     add_chunk_flags(command)
-    for flag, side in ("--k-bits", "keys"), ("--v-bits", "values"):
-        summary = f"the width of the cached {side}: 2 to 8, or 16; default: 16"
-        add(flag, metavar="B", type=int, choices=CACHE_WIDTHS, default=16, help=summary)
-    add(
-        "--prompt-precision",
-        metavar="P",
-        choices=("auto", "int8", "float16"),
-        default="float16",
-        help="multiply every token as a long prompt's would be: auto, int8 or float16; default: float16",
-    )
-    add(
-        "--expert-cache",
-        metavar="SIZE",
-        type=number_flag(parse_size),
-        help="keep each model's experts on the host, and cache so much of them on the GPU, as in 4GB; "
-        "default: only if a model would not fit",
-    )
+    summary = "multiply every token as a long prompt's would be: auto, int8 or float16; default: float16"
+    add_computing_flags(command, 16, "float16", summary)
     add("--json", dest="as_json", action="store_true", help="print JSON")

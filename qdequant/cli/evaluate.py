@@ -26,11 +26,13 @@ def evaluate(
     v_bits: int,
     prompt_precision: PromptPrecision,
     expert_cache: int | None,
+    adapter: tuple[str, float] | None,
     as_json: bool,
 ) -> None:
     with ThreadPoolExecutor() as pool, warnings_on_one_line():
         pool.submit(lambda: get_backend().memory.free_bytes())  # CUDA starts while the text is encoded
-        model = ChunkModel(read_model(path), context, Settings(k_bits, v_bits, prompt_precision, expert_cache))
+        settings = Settings(k_bits, v_bits, prompt_precision, expert_cache, adapter)
+        model = ChunkModel(read_model(path), context, settings)
         base_model = (
             None if base is None else ChunkModel(read_model(base), context, Settings(expert_cache=expert_cache))
         )

@@ -9,7 +9,7 @@ from pathlib import Path
 from qdequant.arguments import integer, real
 from qdequant.byte_counts import parse_size
 
-CACHE_WIDTHS = (2, 3, 4, 5, 6, 7, 8, 16)
+_CACHE_WIDTHS = (2, 3, 4, 5, 6, 7, 8, 16)
 
 
 def add_run_flags(command: argparse.ArgumentParser) -> None:
@@ -103,9 +103,6 @@ def _add_model_flags(command: argparse.ArgumentParser, capacity_help: str) -> No
     """Each is stored under the name of its argument of `Model`."""
     add = command.add_argument
     add("--capacity", metavar="TOKENS", type=integer_flag("TOKENS", 1), help=capacity_help)
-    for flag, side in ("--k-bits", "keys"), ("--v-bits", "values"):
-        summary = f"the width of the cached {side}: 2 to 8, or 16; default: 8"
-        add(flag, metavar="B", type=int, choices=CACHE_WIDTHS, default=8, help=summary)
     add(
         "--no-prefix-cache",
         dest="prefix_cache",
@@ -122,20 +119,24 @@ def _add_model_flags(command: argparse.ArgumentParser, capacity_help: str) -> No
         help="what drafts tokens, which changes none: auto, draft, mtp, ngram or none; default: auto, while it pays",
     )
     add("--draft", metavar="FILE", help="a smaller model with the same vocabulary, or this one's MTP block")
+    summary = "what multiplies long prompts: auto, int8 or float16; default: auto, which is int8 where it does no harm"
+    add_computing_flags(command, 8, "auto", summary)
+
+
+def add_computing_flags(command: argparse.ArgumentParser, bits: int, precision: str, precision_help: str) -> None:
+    """Those that `eval` shares with `run` and `serve`. `bits` and `precision` are defaults."""
+    add = command.add_argument
+    for flag, side in ("--k-bits", "keys"), ("--v-bits", "values"):
+        summary = f"the width of the cached {side}: 2 to 8, or 16; default: {bits}"
+        add(flag, metavar="B", type=int, choices=_CACHE_WIDTHS, default=bits, help=summary)
     add(
         "--expert-cache",
         metavar="SIZE",
         type=number_flag(parse_size),
-        help="keep the experts on the host, and cache so much of them on the GPU, as in 4GB or 900MiB; "
-        "default: only if the model would not fit, with the memory that is left",
+        help="keep a model's experts on the host, and cache so much of them on the GPU, as in 4GB or 900MiB; "
+        "default: only if it would not fit, with the memory that is left",
     )
-    add(
-        "--prompt-precision",
-        metavar="P",
-        choices=("auto", "int8", "float16"),
-        default="auto",
-        help="what multiplies long prompts: auto, int8 or float16; default: auto, which is int8 where it does no harm",
-    )
+    add("--prompt-precision", metavar="P", choices=("auto", "int8", "float16"), default=precision, help=precision_help)
     add(
         "--adapter",
         metavar="FILE[:SCALE]",

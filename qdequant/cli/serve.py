@@ -41,6 +41,7 @@ def serve(
     thinking: bool | None,
     capacity: int | None,
     max_sequences: int | None,
+    adapter: tuple[str, float] | None,
     **model_options: Any,
 ) -> None:
     flags = {name: model_options.pop(name) for name in _SAMPLING_FLAGS}
@@ -56,13 +57,14 @@ def serve(
                 file,
                 capacity=capacity or "auto",
                 max_sequences=max_sequences or "auto",
+                adapter=adapter,
                 **model_options,
                 progress=sys.stderr.isatty(),
             )
         with model:
             _try_chat(model)
             served = Served(model, alias or _name_of(path), metadata, defaults, thinking)
-            greeting = _greeting(served, lifecycle.url_of(listener), key is not None)
+            greeting = _greeting(served, adapter, lifecycle.url_of(listener), key is not None)
             service = Service(served, max_queue)
             greet = functools.partial(print, greeting, flush=True)
             lifecycle.run(build_app(service, access), service, listener, drain_timeout, greet)
@@ -97,13 +99,14 @@ def _name_of(path: str) -> str:
     return printable(Path(path).name.removesuffix(".gguf") if Path(path).is_file() else path)
 
 
-def _greeting(served: Served, url: str, has_key: bool) -> str:
+def _greeting(served: Served, adapter: tuple[str, float] | None, url: str, has_key: bool) -> str:
     model = served.model
     whole_context = f" of the model's {model.context_length:,}" if served.context < model.context_length else ""
     temperature, top_p, min_p = (served.defaults[name] for name in ("temperature", "top_p", "min_p"))
     top_k = min(served.defaults["top_k"], model.vocab_size)
     lines = [
         f"model: {printable(served.name)}, with a context of {served.context:,}{whole_context} tokens",
+        *([f"adapter: {printable(adapter[0])}, at a scale of {adapter[1]:g}"] if adapter else []),
         f"cache: {counted(model.capacity, 'token')}, for up to {counted(model.max_sequences, 'sequence')} at once",
         f"sampling: temperature {temperature:g}, top-k {top_k}, top-p {top_p:g}, min-p {min_p:g}",
         f"listening {'with' if has_key else 'without'} a key on {url}",

@@ -17,7 +17,7 @@ from qdequant.kvcache.launcher import NO_FRESH_ROWS, CacheLauncher
 from qdequant.kvcache.layout import CacheLayout
 from qdequant.kvcache.modules import Modules, Patch
 from qdequant.kvcache.sequences import Growth, SequenceHandle
-from qdequant.kvcache.settings import CacheSettings
+from qdequant.kvcache.settings import DEFAULT_RECENT, CacheSettings
 from qdequant.kvcache.storage import Storage
 from qdequant.kvcache.tables import StepCounts, Tables
 from qdequant.ptx import VECTOR_BYTES
@@ -59,7 +59,7 @@ class KVCache:
         max_sequences: int = 16,
         k_bits: npt.ArrayLike = 8,
         v_bits: npt.ArrayLike = 8,
-        recent: int = 128,
+        recent: int = DEFAULT_RECENT,
         rotate: bool = True,
         page_size: int = 256,
         paged: bool = True,

@@ -14,6 +14,7 @@ MAX_PAGES = 1 << 16
 MAX_SEQUENCES = 1 << 16
 MAX_LENGTH = (1 << 30) - 1
 """The longest sequence, chosen so that kernels can add any two positions in 32 bits."""
+DEFAULT_RECENT = 128
 
 _MAX_HEAD_DIM, _MAX_V_DIM = 576, 512
 

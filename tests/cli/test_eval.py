@@ -9,7 +9,7 @@ import pytest
 
 from qdequant.cli import evaluate
 from qdequant.models.scoring.chunk_model import Settings
-from tests.models import samples, vocabularies
+from tests.models import adapters, samples, vocabularies
 from tests.scoring.recorded import CONTEXT, SCORED_CHUNKS, recorded, write_model, write_pair
 
 BRIEFLY = "--context", 8, "--chunks", 1
@@ -49,6 +49,16 @@ def test_by_default_a_file_is_as_exact_as_a_base(score, files):
         *[(name, "0") for name in ("mean KL", "median KL", "99th percentile of KL")],
         ("same top token", "100.00%"),
     ]
+
+
+def test_an_adapter_applies_to_the_model_and_not_to_the_base(run, files, tmp_path):
+    _, original, text = files
+    rest, adapter = adapters.split(original, tmp_path, scale=0.5)
+    flags = "--text", text, *BRIEFLY, "--json", "--adapter"
+    assert json.loads(run("eval", rest, "--base", original, *flags, f"{adapter}:0.5").out)["kl"] < 1e-4
+    adapters.write(adapter, "llama", {"blk.0.attn_v.weight": (np.ones((64, 1)), np.ones((1, 64)))})
+    run("eval", rest, *flags, f"{adapter}:1e30").assert_failed(f"with the adapter {adapter} must be finite")
+    run("eval", rest, *flags, original).assert_failed("must be an adapter")
 
 
 def test_the_flags_reach_the_model_but_not_the_base_and_a_warning_takes_one_line(score, files):

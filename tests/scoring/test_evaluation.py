@@ -18,7 +18,7 @@ from qdequant.models.scoring.chunk_model import ChunkModel, Settings
 from qdequant.models.scoring.evaluation import Evaluation
 from qdequant.ops.linear.int8 import plan as int8_plan
 from tests.kvcache.variants import HOPPER
-from tests.models import converted, samples
+from tests.models import adapters, converted, samples
 from tests.models.poison import poisoned_scratch
 from tests.models.samples import SAMPLES, TOKENS, VOCABULARY
 from tests.models.test_expert_cache import expert_bytes
@@ -200,10 +200,9 @@ def test_every_row_sees_the_cache_as_it_is_stored(sample):
 
 def test_the_average_row_sees_as_much_of_the_ring_as_in_decoding(sample, planned, monkeypatch):
     recent, context = qdequant.KVCache(1, 1, 32, capacity=256, k_bits=4).recent, 512
-    assert recent == chunk_model._RECENT
     if not ON_GPU:
         recent, context = 10, 30
-        monkeypatch.setattr(chunk_model, "_RECENT", recent)
+        monkeypatch.setattr(chunk_model, "DEFAULT_RECENT", recent)
         monkeypatch.setattr(chunk_model, "_RING_STRIDE", 10)
     evaluate(sample(), random_chunks(1, context), k_bits=3, v_bits=3)
     late = [(rows, end, ring) for ((rows, end, ring),) in planned if ring and end > context // 2]
@@ -220,6 +219,13 @@ def test_a_narrow_cache_costs_what_it_costs_a_token_at_a_time(sample, monkeypatc
     narrow, exact = (to_host(scorer.logits(model_benchmark.Setting(bits, bits), chunks.tolist())) for bits in (3, 16))
     expected = oracle.kl(scored(narrow), scored(exact)).mean()
     assert evaluate(path, chunks, path, k_bits=3, v_bits=3).kl == pytest.approx(expected, 0.08)
+
+
+def test_an_adapter_that_would_be_applied_only_in_part_is_refused(sample, tmp_path):
+    factors = {"blk.0.ssm_conv1d.weight": (np.ones((256, 2)), np.ones((2, 4)))}
+    adapter = adapters.write(tmp_path / "adapter.gguf", "qwen35moe", factors)
+    with pytest.raises(NotImplementedError, match=r"that are multiplied, found blk\.0\.ssm_conv1d"):
+        ChunkModel(read_model(sample("qwen35moe")), 8, Settings(adapter=adapter))
 
 
 def test_a_context_within_the_ring_gets_a_warning(sample):

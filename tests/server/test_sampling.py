@@ -8,7 +8,7 @@ import pytest
 
 import qdequant
 from qdequant.server.fields import sampling_defaults
-from tests.models import samples
+from tests.models import adapters, samples
 from tests.models.bigram import log_softmax
 from tests.server import running
 from tests.server.running import TOKENS, Server, user, write_model
@@ -53,6 +53,12 @@ def test_it_prints_what_it_chose(server):
         "sampling: temperature 3, top-k 7, top-p 0.95, min-p 0.05",
         f"listening without a key on http://127.0.0.1:{server.port}",
     ]
+
+
+def test_it_prints_its_adapter(path, tmp_path):
+    base, adapter = adapters.split(path, tmp_path)
+    with Server(base, *FLAGS, "--adapter", f"{adapter}:0.5", scripted=False) as server:
+        assert server.greeting.splitlines()[1] == f"adapter: {adapter}, at a scale of 0.5"
 
 
 @pytest.mark.slow

@@ -7,8 +7,12 @@ from typing import NamedTuple
 from qdequant.device import AMPERE, Backend, emulated_backend
 from qdequant.device.host_memory import check_host_room
 from qdequant.errors import warn_caller
+from qdequant.files.adapter import read_adapter
 from qdequant.files.model import StoredModel
+from qdequant.kvcache.settings import DEFAULT_RECENT
+from qdequant.kvcache.variant import RING_BITS
 from qdequant.models.building import build_decoder, read_config
+from qdequant.models.checkpoint.adaptation import fitted
 from qdequant.models.engine.shapes import MAX_STEP_ROWS, Int8Steps
 from qdequant.models.engine.state import PAGE_SIZE, StateStore, pages_for
 from qdequant.models.layers.context import LayerLoader
@@ -16,6 +20,7 @@ from qdequant.models.layers.decoder import Decoder
 from qdequant.models.layers.experts.plan import ExpertPlan
 from qdequant.models.layers.precision import PromptPrecision
 from qdequant.models.layers.products import Rows
+from qdequant.models.options import AdapterOption, checked_adapter
 from qdequant.models.placement import Demand, place
 from qdequant.models.precompile import precompiling
 from qdequant.models.scoring.chunk_runner import ChunkInputs, ChunkRunner
@@ -23,8 +28,6 @@ from qdequant.models.scoring.steps import ChunkSteps
 from qdequant.models.sizing import KERNEL_BYTES, Limits, Sizes, costs_of, step_bytes
 from qdequant.ops.linear.int8.plan import fewest_rows
 
-_RING_BITS, _RECENT = 8, 128
-"""A `Model`'s narrower cache also keeps so many of the newest positions at that width."""
 _RING_STRIDE = 32
 """All rows of a step share the ring's boundary, which in decoding moves with each. So chunks advance by only so many
 positions at a time, and the ring is longer by half as many, so the average row sees as much of it as in decoding."""
@@ -37,6 +40,7 @@ class Settings(NamedTuple):
     v_bits: int = 16
     prompt_precision: PromptPrecision = "float16"
     expert_cache: int | None = None
+    adapter: AdapterOption | None = None
 
 
 class ChunkModel:
@@ -45,16 +49,19 @@ class ChunkModel:
     def __init__(self, stored: StoredModel, context: int, settings: Settings) -> None:
         self._config, self._stored = read_config(stored)
         self.path, self.metadata, self._context, self._settings = stored.path, self._stored.metadata, context, settings
+        adapter = settings.adapter
+        self._adapter = None if adapter is None else fitted(read_adapter(*checked_adapter(adapter)), stored)
+        self.description = self.path + (f" with the adapter {self._adapter.path}" if self._adapter else "")
         if context > (longest := self._config.context_length):
             raise ValueError(f"the context must be at most the {longest} tokens of {self.path}, found {context}")
         self._cache_options = {"k_bits": settings.k_bits, "v_bits": settings.v_bits}
         self._stride = min(context, MAX_STEP_ROWS)
-        if min(settings.k_bits, settings.v_bits) < _RING_BITS:
-            if context > _RECENT:
-                self._stride, self._cache_options["recent"] = _RING_STRIDE, _RECENT + _RING_STRIDE // 2
+        if min(settings.k_bits, settings.v_bits) < RING_BITS:
+            if context > DEFAULT_RECENT:
+                self._stride, self._cache_options["recent"] = _RING_STRIDE, DEFAULT_RECENT + _RING_STRIDE // 2
             else:
                 warn_caller(
-                    f"the cache reads its newest {_RECENT} positions at {_RING_BITS} bits, "
+                    f"the cache reads its newest {DEFAULT_RECENT} positions at {RING_BITS} bits, "
                     f"so a context of {context} does not show what narrower widths cost"
                 )
         self.chunks_in_step = MAX_STEP_ROWS // self._stride
@@ -62,6 +69,7 @@ class ChunkModel:
         self._few_slots = max(MAX_STEP_ROWS // context, 1)
 
         decoder, loader = self._build(planner := emulated_backend())
+        loader.weights.adaptation.check_all_applied(loader.weights.taken)
         self.vocab_size, self.hidden_size, states = decoder.vocab_size, decoder.hidden_size, loader.states
         costs = costs_of(planner, states, loader.weights.nbytes, self._cache_options)
         step = functools.partial(
@@ -106,7 +114,9 @@ class ChunkModel:
 
     def _build(self, backend: Backend, plan: ExpertPlan | None = None) -> tuple[Decoder, LayerLoader]:
         precision = self._settings.prompt_precision
-        return build_decoder(backend, self._config, self._stored, prompt_precision=precision, plan=plan)
+        return build_decoder(
+            backend, self._config, self._stored, prompt_precision=precision, plan=plan, adapter=self._adapter
+        )
 
     def _count_slots(self, num_chunks: int, free_bytes: int) -> int:
         """Experts that do not fit go to the host, and cross the bus in each step. So their steps stay long."""

@@ -125,8 +125,8 @@ class Evaluation:
             if len(failed := np.argwhere(~np.isfinite(scores[field]))):
                 chunk, row = failed[0]
                 raise FloatingPointError(
-                    f"the logits of {model.path} must be finite, found NaN or Inf in chunk {pending.batch[chunk] + 1}, "
-                    f"at position {self._scored[row]}"
+                    f"the logits of {model.description} must be finite, "
+                    f"found NaN or Inf in chunk {pending.batch[chunk] + 1}, at position {self._scored[row]}"
                 )
         self._statistics.add(scores)
 
