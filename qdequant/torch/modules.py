@@ -11,7 +11,7 @@ from qdequant.files.gguf_file import GGUFFile, model_of
 from qdequant.formats import PlainFormat
 from qdequant.ops.quantize import quantize
 from qdequant.ops.quantize.recipes import writable_format
-from qdequant.tensor import Tensor
+from qdequant.tensor import Tensor, as_packed
 from qdequant.torch import checks, compute
 from qdequant.torch.packed import Packed
 from qdequant.torch.read_only import ReadOnly
@@ -37,13 +37,13 @@ def load_state_dict(
         checks.check_float(dtype, "dtype")
     tensors = {name: stored.as_tensor() for name, stored in model_of(path).tensors.items()}
     for tensor in tensors.values():
-        _ = tensor._packed  # refuses a bad one before reading any
+        as_packed(tensor)  # refuses a bad one before reading any
     return {name: load_tensor(tensor, dtype, device) for name, tensor in tensors.items()}
 
 
 def load_tensor(tensor: Tensor, dtype: torch.dtype | None, device: Any) -> torch.Tensor:
     """One value of `load_state_dict`."""
-    packed, format = Packed(tensor, dtype=dtype, device=device), tensor._packed.layout.format
+    packed, format = Packed(tensor, dtype=dtype, device=device), as_packed(tensor).layout.format
     if not isinstance(format, PlainFormat):
         return packed if packed.ndim > 1 else _quietly_dequantized(packed)
     values = packed.packed_bytes.view(getattr(torch, format.dtype_name)).view(tensor.shape)

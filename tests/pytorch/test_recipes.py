@@ -195,8 +195,8 @@ def test_the_page_on_lora_teaches_its_fact():
 def test_the_adapter_names_its_base_model(page):
     folder = page["folder"] / "adapter"
     config = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8"))
-    assert config["base_model_name_or_path"] == "llama.gguf"
-    assert "base_model: llama.gguf\n" in (folder / "README.md").read_text(encoding="utf-8")
+    assert config["base_model_name_or_path"] == str(base := page["folder"] / "llama.gguf")
+    assert f"base_model: {base}\n" in (folder / "README.md").read_text(encoding="utf-8")
 
 
 def test_the_adapter_has_learned_and_is_saved(page):

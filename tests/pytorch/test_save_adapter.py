@@ -1,11 +1,14 @@
 """`save_adapter`: the file, added to its base as llama.cpp adds it, must give PEFT's logits."""
 
 import dataclasses
+import http.server
+import threading
 
 import gguf
 import numpy as np
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import qdequant.torch
 from qdequant.files import saving
@@ -151,6 +154,17 @@ def test_packed_weights_in_bfloat16_give_the_same_file(bases, out):
     assert saved(qdequant.torch.load_model(packed, device=DEVICE)) == saved(load(dense))
 
 
+@pytest.mark.parametrize("wrap", [torch.compile, checkpoint_wrapper])
+def test_wrapped_layers_give_the_same_file(wrap, bases, out):
+    model = tuned(bases["llama"], target_modules=["q_proj", "up_proj", "lm_head"])
+    qdequant.torch.save_adapter(model, out)
+    expected, layers, inner = out.read_bytes(), model.get_decoder().layers, model.get_base_model()
+    layers[0], layers[1].mlp.up_proj = wrap(checkpoint_wrapper(layers[0])), wrap(layers[1].mlp.up_proj)
+    inner.lm_head = wrap(inner.lm_head)
+    qdequant.torch.save_adapter(model, out)
+    assert out.read_bytes() == expected
+
+
 def ordinary_mistral(base):
     own, shared = load(base), {field.name for field in dataclasses.fields(transformers.MistralConfig)}
     config = transformers.MistralConfig(**{key: value for key, value in own.config.to_dict().items() if key in shared})
@@ -209,6 +223,28 @@ def test_what_the_form_cannot_hold_is_refused(name, options, message, bases, out
     assert_refused(tuned(bases[name], **options), out, message)
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen35"])
+def test_a_base_with_an_earlier_lora_merged_in_is_refused(name, bases, out):
+    packed, _ = small_files.quantized_and_dense(bases[name])
+    base = qdequant.torch.unpack(qdequant.torch.load_model(packed, device=DEVICE))
+    first = trained(peft.get_peft_model(base, lora()))
+    for step in first.merge_adapter, first.unmerge_adapter:  # which only round, in bfloat16
+        step()
+        qdequant.torch.save_adapter(first, out)
+    second = trained(peft.get_peft_model(first.merge_and_unload(), lora(target_modules=["up_proj"])))
+    assert_refused(second, out, r"weights that load_model gave it, found others in model\.layers\.0", ValueError)
+    second.merge_adapter()
+    assert_refused(second, out, "weights that load_model gave it", ValueError)
+
+
+def test_a_base_that_lost_a_layer_is_refused(bases, out):
+    model, ordinary = tuned(bases["llama"]), peft.get_peft_model(ordinary_mistral(bases["llama"]), lora())
+    del model.get_decoder().layers[1], ordinary.get_decoder().layers[0]
+    assert_refused(ordinary, out, "the 2 layers of its config, found 1", ValueError)
+    model.config.num_hidden_layers = 1
+    assert_refused(model, out, r"weights that load_model gave it, found none in model\.layers\.1", ValueError)
+
+
 def test_an_unused_adapter_that_changed_the_base_is_refused(bases, out):
     model = tuned(bases["llama"])
     model.add_adapter("other", lora(init_lora_weights="pissa", target_modules=["q_proj"]))
@@ -247,3 +283,23 @@ def test_a_failed_write_spares_the_earlier_file(bases, out, monkeypatch):
 
     monkeypatch.setattr(saving.writer, "move", fail)
     assert_refused(tuned(bases["llama"]), out, "disk is full", OSError)
+
+
+def test_pefts_own_saving_does_not_ask_the_hub_for_the_base(bases, tmp_path, monkeypatch):
+    asked = []
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+    monkeypatch.chdir(bases["llama"].parent)
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        api = pytest.importorskip("huggingface_hub").HfApi(f"http://127.0.0.1:{hub.server_port}", token=False)
+        monkeypatch.setattr(peft.utils.other, "file_exists", api.file_exists)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        tuned("llama.gguf").save_pretrained(tmp_path)
+        hub.shutdown()
+    assert asked == []

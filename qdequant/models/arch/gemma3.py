@@ -11,16 +11,16 @@ from qdequant.models.layers.mlp import MLP
 from qdequant.models.layers.norm import RMSNorm
 from qdequant.models.layers.rope import Rope
 
-_GLOBAL_INTERVAL = 6
-_LAYERS_OF_27B = 62
+GLOBAL_INTERVAL = 6
+LAYERS_OF_27B = 62
 """The 27B divides its scores by the root of hidden_size / heads, which is not its heads' size. No key says so."""
 
 
 def build(model: LayerLoader) -> Decoder:
     config, blocks = model.config, []
     global_rope, window_rope = Rope(model, config.rope), Rope(model, unscaled_rope(config))
-    scale = (config.hidden_size // config.heads.queries) ** -0.5 if config.num_layers == _LAYERS_OF_27B else None
-    for layer, window in zip(model.layers(), config.windows(_GLOBAL_INTERVAL), strict=True):
+    scale = (config.hidden_size // config.heads.queries) ** -0.5 if config.num_layers == LAYERS_OF_27B else None
+    for layer, window in zip(model.layers(), config.windows(GLOBAL_INTERVAL), strict=True):
         attention_norm, mlp_norm = RMSNorm(layer, "attn_norm"), RMSNorm(layer, "ffn_norm")
         rope = window_rope if window else global_rope
         attention = Attention(

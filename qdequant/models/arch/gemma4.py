@@ -19,17 +19,17 @@ from qdequant.models.layers.moe import MoE
 from qdequant.models.layers.norm import Norms, Residual, RMSNorm, SummedNorms, read_weight
 from qdequant.models.layers.rope import DIVISORS, Rope
 
-_GLOBAL_INTERVAL = 6
-_SHARED_LAYERS = "attention.shared_kv_layers"
+GLOBAL_INTERVAL = 6
+SHARED_LAYERS = "attention.shared_kv_layers"
 
 
 def build(model: LayerLoader) -> Decoder:
     config, size = model.config, model.config.hidden_size
     embeddings = LayerEmbeddings(model) if config.keys.count(SIZE_KEY, 0, least=0) else None
-    first_shared = config.num_layers - config.keys.count(_SHARED_LAYERS, 0, least=0)
+    first_shared = config.num_layers - config.keys.count(SHARED_LAYERS, 0, least=0)
     blocks: list[Block] = [embeddings] if embeddings else []
     latest = dict[int | None, Attention]()  # by window
-    for layer, window in zip(model.layers(), config.windows(_GLOBAL_INTERVAL), strict=True):
+    for layer, window in zip(model.layers(), config.windows(GLOBAL_INTERVAL), strict=True):
         norm, post_norm = RMSNorm(layer, "attn_norm"), layer.vector("post_attention_norm.weight", size)
         if layer.number < first_shared:
             latest[window] = _attention(layer, norm.dtype, window)
@@ -37,7 +37,7 @@ def build(model: LayerLoader) -> Decoder:
         elif window in latest:
             blocks.append(ResidualBlock(norm, SharedAttention(layer, norm.dtype, latest[window]), post_norm))
         else:
-            name = config.keys.name(_SHARED_LAYERS)
+            name = config.keys.name(SHARED_LAYERS)
             raise FormatError(f"{name} must leave layer {layer.number} an earlier one of its kind, found none")
         blocks.append(_SparseBlock(layer) if layer.has("ffn_gate_inp.weight") else _dense_block(layer))
         if embeddings:

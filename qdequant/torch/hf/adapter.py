@@ -10,6 +10,7 @@ import torch
 from qdequant.errors import warn_caller
 from qdequant.files.saving import save
 from qdequant.torch.hf import lora_checks
+from qdequant.torch.hf.base_checks import check_unchanged, unwrapped_modules
 from qdequant.torch.hf.conversion import FUSED_KEY, MODEL_TYPES, Conversion, role_of
 from qdequant.torch.hf.extra import require
 
@@ -35,6 +36,7 @@ def save_adapter(peft_model: Any, path: str | os.PathLike[str]) -> None:
 
     Raises:
         NotImplementedError: The model does something that such a file cannot hold. Nothing has been written.
+        ValueError: The base model is seen to have been changed, as by `merge_and_unload`.
     """
     peft, transformers = require("peft", "save_adapter"), require("transformers", "save_adapter")
     modules = list(peft_model.modules()) if isinstance(peft_model, torch.nn.Module) else []
@@ -54,6 +56,7 @@ def save_adapter(peft_model: Any, path: str | os.PathLike[str]) -> None:
     lora_checks.check_in_use(configs, adapters)
     lora_checks.check_frozen(model)
     loras = _loras_in_file_order(model, {name: own for name, own in layers.items() if _applied(own)}, conversion)
+    check_unchanged(model)
 
     # llama.cpp scales by alpha / rank, with one alpha for all. Whatever else a layer scales by stays in its B.
     alpha, tensors = float(configs[adapters[0]].lora_alpha or 1), {}
@@ -88,8 +91,10 @@ def _applied(layer: Any) -> list[str]:
 
 def _loras_in_file_order(model: Any, layers: dict[str, Any], conversion: Conversion) -> dict[str, Lora]:
     """By the names of the base file's tensors."""
-    head, text_layers = model.get_output_embeddings(), model.get_decoder().named_modules(prefix="model")
-    names = {layer: conversion.file_name(f"{name}.weight") for name, layer in [*text_layers, ("lm_head", head)]}
+    modules = list(unwrapped_modules(model.get_decoder(), "model"))
+    if (head := model.get_output_embeddings()) is not None:
+        modules += unwrapped_modules(head, "lm_head")
+    names = {layer: conversion.file_name(f"{name}.weight") for name, layer in modules}
     is_tied = head is not None and head.weight is model.get_input_embeddings().weight
     loras = {}
     for path, layer in layers.items():

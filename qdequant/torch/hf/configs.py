@@ -101,8 +101,8 @@ def _qwen35(config: Config, weights: Weights) -> Fields:
 def _gemma3(config: Config, weights: Weights) -> Fields:
     _check_heads_divide(config)
     heads, ropes = config.heads, {_FULL: config.rope, _SLIDING: gemma3.unscaled_rope(config)}
-    is_27b = config.num_layers == gemma3._LAYERS_OF_27B
-    fields = _sizes(config, weights) | _gemma(config, weights, config.windows(gemma3._GLOBAL_INTERVAL))
+    is_27b = config.num_layers == gemma3.LAYERS_OF_27B
+    fields = _sizes(config, weights) | _gemma(config, weights, config.windows(gemma3.GLOBAL_INTERVAL))
     return fields | {
         "rope_parameters": {kind: _rope(config, weights, ropes[kind], heads) for kind in ropes},
         "query_pre_attn_scalar": config.hidden_size // heads.queries if is_27b else heads.dim,
@@ -110,11 +110,11 @@ def _gemma3(config: Config, weights: Weights) -> Fields:
 
 
 def _gemma4(config: Config, weights: Weights) -> Fields:
-    keys, fields = config.keys, _gemma(config, weights, config.windows(gemma4._GLOBAL_INTERVAL))
-    kinds, shared = fields["layer_types"], keys.count(gemma4._SHARED_LAYERS, 0, least=0)
+    keys, fields = config.keys, _gemma(config, weights, config.windows(gemma4.GLOBAL_INTERVAL))
+    kinds, shared = fields["layer_types"], keys.count(gemma4.SHARED_LAYERS, 0, least=0)
     unshared = kinds[: max(config.num_layers - shared, 0)]
     if set(unshared) != set(kinds):
-        raise FormatError(f"{keys.name(gemma4._SHARED_LAYERS)} must leave a layer of each kind, found {shared}")
+        raise FormatError(f"{keys.name(gemma4.SHARED_LAYERS)} must leave a layer of each kind, found {shared}")
     if kinds[-1] != _FULL:
         raise NotImplementedError("transformers' Gemma 4 has no window in its last layer, found one")
     weights.take(DIVISORS, (None,))  # only these say which pairs do not turn

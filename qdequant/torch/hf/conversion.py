@@ -5,6 +5,7 @@ from typing import Any
 
 import gguf
 
+from qdequant.models.checkpoint.names import FUSED
 from qdequant.torch.reordered import Reordering
 
 MODEL_TYPES = {
@@ -21,11 +22,6 @@ MODEL_TYPES = {
 FUSED_KEY = "gguf_fused_tensors"
 """The field of a loaded model's config that names the file's fused matrices, which an adapter must fit."""
 
-_FUSED = {
-    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
-    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
-    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
-}
 _ARCHITECTURE_IDS = {name: own for own, name in gguf.MODEL_ARCH_NAMES.items()}
 
 
@@ -68,7 +64,7 @@ class Conversion:
     def fusions(self, names: Container[str]) -> Iterator[tuple[str, list[str]]]:
         """Each tensor that a file may hold in place of several of `names`, with those in the order of their rows."""
         for layer in range(self._config.num_hidden_layers):
-            for fused, roles in _FUSED.items():
+            for fused, roles in FUSED.items():
                 for kind in "weight", "bias":
                     parts = [f"blk.{layer}.{role}.{kind}" for role in roles]
                     if all(part in names for part in parts):

@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ from qdequant.files.gguf_file import GGUFFile, model_of
 from qdequant.formats import reference
 from qdequant.models.building import read_config
 from qdequant.models.checkpoint.sampling_defaults import suppressed_tokens
-from qdequant.models.checkpoint.weights import Weights
+from qdequant.models.checkpoint.weights import Floats, Weights
 from qdequant.models.layers.decoder import HEAD
 from qdequant.models.text import stop_tokens
-from qdequant.tensor import Tensor
+from qdequant.tensor import Tensor, as_packed
 from qdequant.torch import checks
+from qdequant.torch.hf.base_checks import SAMPLE_VALUES, SAMPLES_ATTRIBUTE
 from qdequant.torch.hf.configs import config_fields
 from qdequant.torch.hf.conversion import FUSED_KEY, MODEL_TYPES, Conversion, role_of
 from qdequant.torch.hf.extra import require
@@ -44,7 +46,8 @@ def load_model(
     config, stored = read_config(stored)
     weights = Weights(stored)
     their_config = transformers.AutoConfig.for_model(**config_fields(config, weights, stored.metadata))
-    their_config.name_or_path = stored.path  # which an adapter records as its base model
+    # An adapter records this as its base model. PEFT would look a relative path up on the hub.
+    their_config.name_or_path = str(Path(stored.path).absolute())
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(their_config, dtype=dtype)
     _compute_buffers(model, device)
@@ -61,6 +64,9 @@ def load_model(
     state = {names[own]: _restored(own, tensor, conversion, dtype, device) for own, tensor in tensors.items()}
     model.load_state_dict(state, strict=False, assign=True)  # a tied head is missing
     model.tie_weights()
+    matrices = {own: tensor for own, tensor in tensors.items() if len(tensor.shape) == 2}
+    samples = {names[own].removesuffix(".weight"): _sample(own, tensor, conversion) for own, tensor in matrices.items()}
+    setattr(model, SAMPLES_ATTRIBUTE, samples)
     if fused:
         setattr(model.config, FUSED_KEY, fused)
     stops = sorted(token for token in stop_tokens(stored.metadata) if token < model.config.vocab_size)
@@ -138,12 +144,21 @@ def _take_tensors(
     return tensors, fused_matrices
 
 
+def _sample(name: str, matrix: Tensor, conversion: Conversion) -> Floats:
+    """The start of the matrix in transformers' order. No reordering moves the first row."""
+    data, layout = as_packed(matrix)
+    row = torch.tensor(reference.dequantize(copy_of(data[: layout.slice_bytes]), layout.format), device="cpu").flatten()
+    if (reordering := conversion.reordering(name)) and reordering.of_columns:
+        row = reordering.inverse(row)
+    return np.array(row.numpy()[:SAMPLE_VALUES], np.float32)
+
+
 def _restored(name: str, tensor: Tensor, conversion: Conversion, dtype: torch.dtype, device: Any) -> torch.Tensor:
     """The tensor as it was before llama.cpp's converter."""
     if len(tensor.shape) == 2:
         values = load_tensor(tensor, dtype, device)
     else:  # small, and changed in float32
-        data, layout = tensor._packed
+        data, layout = as_packed(tensor)
         values = torch.tensor(reference.dequantize(copy_of(data), layout.format), device="cpu").view(tensor.shape)
         if conversion.adds_one(name):
             values = values - 1
