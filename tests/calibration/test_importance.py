@@ -1,6 +1,7 @@
 """`qdequant imatrix`, against llama-imatrix's output for the same files."""
 
 import re
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -10,10 +11,12 @@ from qdequant.cli import calibration, main
 from qdequant.files.imatrix import read_imatrix
 from qdequant.files.model import read_model
 from qdequant.models.calibration import layerwise
+from qdequant.models.calibration.importance import SquareSums
+from qdequant.models.calibration.moments import gather_moments
 from qdequant.models.layers.kernels import Kernels
 from tests.calibration.recorded import CHUNKS, CONTEXT, NAMES, entries_of, recorded, write_files
 from tests.models import samples
-from tests.support import relative_error
+from tests.support import relative_error, to_host
 
 
 def gather(model, text, *flags):
@@ -110,3 +113,29 @@ def test_a_block_must_fit_the_gpu_but_the_model_need_not(tmp_path, backend, monk
     assert needed < 0.7 * files[0].stat().st_size
     monkeypatch.setattr(backend.memory, "free_bytes", lambda: needed)
     assert_is_llama_imatrixs(gather(*files)[1], "qwen3moe")
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_sums_of_many_rows_and_strided_columns(dtype, backend):
+    random, (tokens, experts, columns) = np.random.default_rng(0), (700, 3, 40)
+    x, ids = random.normal(size=(tokens, 64)).astype(dtype), random.integers(experts, size=(tokens, 2), dtype=np.int32)
+    layout = mock.Mock(shape=(experts, 8, columns))
+    linear = mock.Mock(matrices=[mock.Mock(layout=layout)], in_features=columns, names=["w"], is_per_head=False)
+    sums = SquareSums(Kernels(backend))
+    sums.add(layerwise.ProductInput(linear, backend.memory.upload(x), backend.memory.upload(ids)))
+    found, picks = sums.take()["w"], (ids[..., None] == np.arange(experts)).sum(axis=1)
+    assert found.counts.tolist() == picks.sum(axis=0).tolist()
+    assert relative_error(found.squares, picks.T @ x[:, :columns].astype(np.float64) ** 2) < 1e-6
+
+
+def test_moments_cover_all_batches(tmp_path, monkeypatch):
+    """The first product's input is the normalized embedding."""
+    monkeypatch.setattr(layerwise, "MAX_STEP_ROWS", CONTEXT)
+    path, text = write_files("llama", tmp_path)
+    model = calibration.Calibration(read_model(path), str(text), CONTEXT, CHUNKS, with_head=False)._model
+    [(names, [found], rows)] = gather_moments(model, ["blk.0.attn_k.weight"])
+    tensors = samples.SAMPLES["llama"].tensors()
+    x = tensors["token_embd.weight"][model.chunks.ravel()] * tensors["blk.0.attn_norm.weight"]
+    x /= np.linalg.norm(x, axis=1, keepdims=True)
+    assert (names, rows) == (["blk.0.attn_k.weight"], CHUNKS * CONTEXT)
+    assert relative_error(to_host(found), x.T @ x) < 3e-3

@@ -174,6 +174,15 @@ def test_empty_tensors_pass_and_experts_that_must_share_a_type_are_refused(run, 
     run("quantize", source, target, "5bpw").assert_failed("found blk.0.ffn_up.0.weight")
 
 
+@pytest.mark.usefixtures("usual_errors")
+def test_the_least_size_counts_the_keys_that_a_text_adds(run, tmp_path, target, monkeypatch):
+    source, text = write_files("llama", tmp_path)
+    monkeypatch.setattr(calibration.Calibration, "divergences", lambda *_: {})
+    least = re.search(r"at least ([\d,]+) bytes", run("quantize", source, target, "1KB", "--text", text).err)[1]
+    dry = run("quantize", source, target, least.replace(",", "") + "B", "--text", text, *BRIEFLY, "--dry-run")
+    assert f"{least} bytes" in dry.out
+
+
 def test_what_can_be_refused_is_refused_before_calibrating(run, tmp_path, target, monkeypatch):
     source, text = write_files("llama", tmp_path)
     monkeypatch.setattr(calibration, "Calibration", None)

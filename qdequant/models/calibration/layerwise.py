@@ -58,8 +58,8 @@ class Activations(NamedTuple):
     kept: list[dict[object, object]]
 
     def copy(self) -> "Activations":
-        """Blocks change the residual in place, but only read what they keep for later ones."""
-        residuals = [own._replace(values=_copy(own.values), branch=_copy(own.branch)) for own in self.residuals]
+        """Blocks change the residual's values in place, and only read its branch and what they keep."""
+        residuals = [own._replace(values=None if own.values is None else own.values.copy()) for own in self.residuals]
         return self._replace(residuals=residuals, kept=[dict(own) for own in self.kept])
 
 
@@ -220,7 +220,3 @@ def _in_turn(blocks: Collection[Block], residual: Residual, context: ForwardCont
 
 def _head_slices(hidden: Array) -> list[Array]:
     return [hidden[first : first + MAX_HEAD_ROWS] for first in range(0, len(hidden), MAX_HEAD_ROWS)]
-
-
-def _copy(array: Array) -> Array:
-    return None if array is None else array.copy()
