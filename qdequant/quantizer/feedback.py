@@ -2,7 +2,8 @@
 
 If the inputs' second moments are `L @ L.T`, the weights' error `E` moves the outputs by the norm of `E @ L`. As `L` is
 lower triangular, a step's part of that depends only on its own error and on later columns'. So the steps go from the
-last to the first, and each aims at the values that undo what the later ones have left.
+last to the first, and each aims at the values that undo what the later ones have left. Nothing undoes the first
+one's error, so they are sorted by the size of their inputs.
 """
 
 import math
@@ -29,7 +30,8 @@ _FLOOR = 0.1
 class _Group(NamedTuple):
     """A run of columns, in units in which each one's input has a mean square of 1."""
 
-    columns: slice
+    steps: list[int]
+    """Their numbers in the matrix, from the least input to the most."""
     units: Array
     factor: Array
     inverses: Array
@@ -39,7 +41,7 @@ class _Group(NamedTuple):
 
 class Feedback:
     def __init__(self, backend: Backend, moments: Sequence[Array], rows: int) -> None:
-        """`moments` has those of each run of columns in turn, over so many rows of input. It is overwritten."""
+        """`moments` has those of each run of columns in turn, over so many rows of input."""
         self._backend, self._step = backend, math.gcd(sum(map(len, moments)), _MOST_STEP_COLUMNS)
         self._groups = list(self._factor(moments, rows))
 
@@ -49,18 +51,18 @@ class Feedback:
         (rows, columns), step, checks = matrix.shape, self._step, []
         out = self._backend.memory.allocate((rows, columns // step, format.bytes_of(step)), BYTE)
         for group in self._groups:
-            exact = matrix[:, group.columns]
+            exact = self._backend.xp.hstack([matrix[:, at * step : (at + 1) * step] for at in group.steps])
             errors = self._backend.xp.empty_like(exact)
-            for number in reversed(range(len(group.inverses))):
+            for number, at in reversed(list(enumerate(group.steps))):
                 own, later = slice(number * step, (number + 1) * step), slice((number + 1) * step, None)
-                target, first = exact[:, own], group.columns.start + own.start
-                if number + 1 < len(group.inverses):
+                target = exact[:, own]
+                if number + 1 < len(group.steps):
                     undoing = group.factor[later, own] @ group.inverses[number] / group.units[own]
                     target = target + errors[:, later] @ undoing
-                place = _columns_of(part, first, step)
+                place = _columns_of(part, at * step, step)
                 result, check = start_quantize(target, format.qtype, importance=group.importance[own], part=place)
                 errors[:, own] = (exact[:, own] - dequantize(result)) * group.units[own]
-                out[:, first // step] = result.data.reshape(rows, -1)
+                out[:, at] = result.data.reshape(rows, -1)
                 checks.append(check)
 
         def check_all() -> None:
@@ -71,8 +73,11 @@ class Feedback:
 
     def _factor(self, moments: Sequence[Array], rows: int) -> Iterator[_Group]:
         xp, memory, step, first = self._backend.xp, self._backend.memory, self._step, 0
-        for group in moments:
-            size, squares = len(group), memory.download(group.diagonal().copy())
+        for unsorted in moments:
+            size, squares = len(unsorted), memory.download(unsorted.diagonal().copy())
+            steps = squares.reshape(-1, step).sum(axis=1).argsort(kind="stable")
+            order = np.arange(size).reshape(-1, step)[steps].ravel()
+            squares, group = squares[order], unsorted.take(on_device := memory.upload(order), 0).take(on_device, 1)
             floor = _FLOOR * np.median(squares[squares > 0]) if squares.any() else 1
             units = memory.upload(np.sqrt(squares + floor, dtype=np.float32))
             trust = (1 - _LEAST_SHRINKAGE) * rows / (rows + size)  # few rows show correlations that are only chance
@@ -82,8 +87,8 @@ class Feedback:
             factor = xp.linalg.cholesky(group)
             blocks = xp.stack([factor[at : at + step, at : at + step] for at in range(0, size, step)])
             importance = (blocks * blocks).sum(axis=2).reshape(-1) * units * units
-            yield _Group(slice(first, first + size), units, factor, xp.linalg.inv(blocks), importance)
-            first += size
+            yield _Group((first + steps).tolist(), units, factor, xp.linalg.inv(blocks), importance)
+            first += len(steps)
 
 
 def _columns_of(part: TensorPart, first: int, count: int) -> TensorPart:

@@ -11,10 +11,11 @@ from qdequant.quantizer.roles import Role, layer_of, role_of
 Divergences = Mapping[str, tuple[Format, float]]
 """For some tensors, a type and the KL that the tensor alone causes in it."""
 
-# The KL of one relative error, over that in a middle layer's `ffn_up`. These are rounded from the Fisher information of
-# SmolLM2's three sizes. In them it hardly depends on a tensor's size, so small ones earn more bits.
-_BY_ROLE = {Role.QUERIES: 0.7, Role.KEYS: 1.2, Role.VALUES: 0.6, Role.ATTENTION_OUTPUT: 0.5, Role.DOWN: 1.3}
-_FUSED_NAMES, _FUSED = r"attn_qkv|gate_up", 2.3
+# The KL of one relative error, over that in a middle layer's `ffn_up`. The roles' are rounded from probes of
+# SmolLM2-135M, and the rest from the Fisher information of its three sizes. A tensor's size hardly matters in them, so
+# small tensors earn more bits.
+_BY_ROLE = {Role.QUERIES: 0.3, Role.KEYS: 0.4, Role.VALUES: 0.9, Role.ATTENTION_OUTPUT: 0.5, Role.GATE: 0.7}
+_FUSED_NAMES, _FUSED = r"attn_qkv|gate_up", 1.7
 _FIRST_LAYER, _LAST_LAYER, _LAST_BUT_ONE = 2.0, 3.0, 2.0
 """Factors on the feed-forward and on attention's output."""
 _OUTPUT, _EMBEDDING = 3.0, 0.25
