@@ -21,6 +21,7 @@ from qdequant.kvcache.rope import RopeLayout
 from qdequant.kvcache.sources import attend_source, index_source, rope_source, store_source
 from qdequant.kvcache.variant import Side, Variant
 from qdequant.models.building import build_decoder, read_config
+from qdequant.models.calibration.importance import SquareSums
 from qdequant.models.checkpoint.gating import Gating
 from qdequant.models.drafts import load_mtp
 from qdequant.models.engine.drafters import MtpDrafter, NgramDrafter
@@ -170,6 +171,7 @@ def shrink_sources(gpu):
 def scoring_sources(gpu):
     with pretending(**vars(gpu)):
         TokenScorer(kernels := Kernels(get_backend()), 151936)
+        SquareSums(kernels)
     return kernels.cuda_sources
 
 
