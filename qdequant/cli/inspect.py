@@ -51,8 +51,7 @@ def _shares(entries: Sequence[Entry]) -> list[_TypeShare]:
     for name, group in by_type.items():
         if group[0].is_known:
             format, nbytes = group[0].format, sum(entry.nbytes for entry in group)
-            bits = 8 * format.block_bytes / format.block_values
-            shares.append(_TypeShare(name, len(group), nbytes, nbytes / max(total, 1), bits))
+            shares.append(_TypeShare(name, len(group), nbytes, nbytes / max(total, 1), format.bits_per_weight))
         else:
             shares.append(_TypeShare(name, len(group), None, None, None))
     return sorted(shares, key=lambda share: -(share.nbytes or 0))

@@ -88,7 +88,7 @@ def _add_sampling_flags(command: argparse.ArgumentParser, temperature: str, top_
     add(
         "--top-k",
         metavar="K",
-        type=number_flag(lambda text: integer(int(text), "K", 0) or sys.maxsize),
+        type=_number(lambda text: integer(int(text), "K", 0) or sys.maxsize),
         help=f"sample from so many of the likeliest tokens, or all with 0; default: the file's, or {top_k}",
     )
     share = _real("P", 1)
@@ -132,7 +132,7 @@ def add_computing_flags(command: argparse.ArgumentParser, bits: int, precision: 
     add(
         "--expert-cache",
         metavar="SIZE",
-        type=number_flag(parse_size),
+        type=_number(parse_size),
         help="keep a model's experts on the host, and cache so much of them on the GPU, as in 4GB or 900MiB; "
         "default: only if it would not fit, with the memory that is left",
     )
@@ -174,14 +174,14 @@ def _text_of_file(path: str) -> str:
 
 
 def integer_flag(name: str, low: int, high: int | None = None) -> Callable[[str], float]:
-    return number_flag(lambda text: integer(int(text), name, low, high))
+    return _number(lambda text: integer(int(text), name, low, high))
 
 
 def _real(name: str, high: float) -> Callable[[str], float]:
-    return number_flag(lambda text: real(float(text), name, 0, high))
+    return _number(lambda text: real(float(text), name, 0, high))
 
 
-def number_flag(parse: Callable[[str], float]) -> Callable[[str], float]:
+def _number(parse: Callable[[str], float]) -> Callable[[str], float]:
     """argparse would hide the message of a ValueError."""
 
     def parse_for_argparse(text: str) -> float:

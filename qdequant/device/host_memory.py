@@ -17,6 +17,8 @@ class HostMemoryError(MemoryError):
 
 def check_host_room(nbytes: int) -> None:
     """Linux grants more than it has, and kills the process that pins it. Other systems refuse by themselves."""
+    if not nbytes:
+        return
     limits = []
     if _MEMINFO.exists() and (match := re.search(r"MemAvailable: +(\d+) kB", _MEMINFO.read_text())):
         limits.append(int(match[1]) * 1024)

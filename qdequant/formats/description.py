@@ -98,6 +98,11 @@ class Format:
     def __repr__(self) -> str:
         return self.name
 
+    @property
+    def bits_per_weight(self) -> float:
+        """With each weight's share of the scales."""
+        return 8 * self.block_bytes / self.block_values
+
     def bytes_of(self, values: int) -> int:
         """The size of that many values, which are whole blocks."""
         return values // self.block_values * self.block_bytes

@@ -154,8 +154,7 @@ def _load(setup: Setup, speculation: Speculation, is_optional: bool = False) -> 
     for weights in built.all_weights:
         weights.keep_on_host(host_tables)
     decoder, loader, plan, _, mixed_scores = built
-    if built.host_bytes:
-        check_host_room(built.host_bytes)
+    check_host_room(built.host_bytes)
 
     int8, step, longest = _int8_steps(loader), demand.step_bytes(step_rows), min(config.context_length, sizes.capacity)
     mixed_rows = _mixed_step_rows(loader.kernels.weights_per_token)

@@ -117,11 +117,7 @@ def _options_of(tensor: TensorPlan, is_for_comfyui: bool) -> list[Format]:
     formats = (find_format(name) for name in names if not (is_for_comfyui and name.startswith(SLOW_IN_COMFYUI)))
     fitting = [format for format in formats if columns % format.block_values == 0]
     kept = find_format("F32") if source.name == "F64" else source
-    return [*(format for format in fitting if _bits(format) < _bits(kept)), kept]
-
-
-def _bits(format: Format) -> float:
-    return 8 * format.block_bytes / format.block_values
+    return [*(format for format in fitting if format.bits_per_weight < kept.bits_per_weight), kept]
 
 
 def _nearest_mix(tensors: Sequence[TensorPlan]) -> Mix:

@@ -79,8 +79,7 @@ class LayerwiseModel:
         if (highest := int(chunks.max())) >= self.vocab_size:
             raise ValueError(f"{stored.path} must embed the text's token {highest}, found {self.vocab_size} embeddings")
         weights.keep_on_host(weights.table_bytes.keys() - {EMBEDDING})
-        if weights.host_bytes:
-            check_host_room(weights.host_bytes)
+        check_host_room(weights.host_bytes)
         self._on_host = weights.withhold_matrices()
         self.loaded: dict[str, Location] = {}
         self._observe: Observe | None = None

@@ -11,7 +11,7 @@ from qdequant.device import Array
 from qdequant.models.checkpoint.weights import Floats, Matrix, Resident, Shape
 from qdequant.models.layers.context import ForwardContext, LayerLoader
 from qdequant.models.layers.lora import Shrink, StackedUpdates
-from qdequant.models.layers.norm import Normalized
+from qdequant.models.layers.norm import Normalized, rows_of
 from qdequant.models.layers.pointwise import PadRows
 from qdequant.models.layers.precision import allows_int8
 from qdequant.models.layers.products import ARRAY_TYPES, ProductSpec, Rows
@@ -107,7 +107,7 @@ class Linear:
             out = self._scratch((*shape, self.out_features), ARRAY_TYPES[self._product.out_dtype(rows)])
         experts, weights, turns = routing or Routing(self._head_ids.array, None)
         if self._observer:
-            self._observer(self, functools.partial(_rows_of, x if observed is None else observed), experts)
+            self._observer(self, functools.partial(rows_of, x if observed is None else observed), experts)
         low_rank: tuple[Array, ...] = ()
         if self.is_adapted:
             low_rank = self.shrink(x, experts) if shrunk is None else shrunk, self._lora_b.array
@@ -125,12 +125,8 @@ class Linear:
     def shrink(self, x: Array | Normalized, experts: Array = None) -> Array:
         """The first half of its LoRA."""
         if self._pad:
-            return self._shrink(self._pad(_rows_of(x)), len(x), experts)
+            return self._shrink(self._pad(rows_of(x)), len(x), experts)
         return self._shrink(x, len(x), experts)
-
-
-def _rows_of(x: Array | Normalized) -> Array:
-    return x.rows if isinstance(x, Normalized) else x
 
 
 def _read_scales(loader: LayerLoader, parts: Mapping[str, int], stack: tuple[int, ...], outputs: int) -> Floats | None:

@@ -11,7 +11,7 @@ from qdequant.files.adapter import Update
 from qdequant.models.checkpoint.weights import Resident
 from qdequant.models.layers.context import LayerLoader
 from qdequant.models.layers.kernels import KernelFile, ModelKernel
-from qdequant.models.layers.norm import Normalized
+from qdequant.models.layers.norm import Normalized, rows_of
 from qdequant.models.layers.products import ARRAY_TYPES, ProductSpec
 from qdequant.ops.linear import low_rank
 from qdequant.ops.linear.call import X_COLUMN_MULTIPLE
@@ -114,7 +114,7 @@ class Shrink:
                 x.rows = normalized = self._scratch(x.values.shape, spec.x_dtype)
             x, norm_weight, kernels = x.values, x.weight, self._with_norm
         else:
-            x = x.rows if isinstance(x, Normalized) else x
+            x = rows_of(x)
             kernels = self._kernels[x.dtype]
         shrunk = self._scratch((rows, ranks), FLOAT32)
         kernels[name](

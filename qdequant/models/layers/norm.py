@@ -75,6 +75,10 @@ class Normalized:
         return self._normalize()
 
 
+def rows_of(x: Array | Normalized) -> Array:
+    return x.rows if isinstance(x, Normalized) else x
+
+
 class Norms:
     """The RMS norms of the same rows with each of some `weights`, in one launch. With none, it only adds a branch."""
 

@@ -15,4 +15,4 @@ model in coarser ones magnifies it."""
 def allows_int8(precision: PromptPrecision, format: Format) -> bool:
     if precision == "float16" or not isinstance(format, BlockFormat):
         return False
-    return precision == "int8" or _FEWEST_AUTO_BITS <= 8 * format.block_bytes / format.block_values <= _MOST_AUTO_BITS
+    return precision == "int8" or _FEWEST_AUTO_BITS <= format.bits_per_weight <= _MOST_AUTO_BITS

@@ -4,9 +4,18 @@ from qdequant.device import Array
 from qdequant.errors import FormatError
 from qdequant.kvcache.rope import RopeLayout, RopeWeights, Temperature
 from qdequant.models.checkpoint.rope import RopeConfig
+from qdequant.models.checkpoint.weights import Floats, Weights
 from qdequant.models.layers.context import LayerLoader
 
 DIVISORS, _NO_TEMPERATURE = "rope_freqs.weight", Temperature()
+
+
+def read_divisors(weights: Weights, rope: RopeConfig) -> Floats | None:
+    if DIVISORS not in weights:
+        return None
+    if not ((divisors := weights.values(DIVISORS, (rope.channels // 2,))) > 0).all():
+        raise FormatError(f"{DIVISORS} must be positive, found {divisors.min()}")
+    return divisors
 
 
 class Rope:
@@ -20,10 +29,7 @@ class Rope:
         temperature: Temperature = _NO_TEMPERATURE,
         takes_divisors: bool = True,
     ) -> None:
-        has_divisors = takes_divisors and DIVISORS in loader.weights
-        divisors = loader.weights.values(DIVISORS, (rope.channels // 2,)) if has_divisors else None
-        if divisors is not None and not (divisors > 0).all():
-            raise FormatError(f"{DIVISORS} must be positive, found {divisors.min()}")
+        divisors = read_divisors(loader.weights, rope) if takes_divisors else None
         self._frequencies = loader.weights.keep(rope.frequencies(divisors))
         self._config, self._is_interleaved, self._epsilon = rope, is_interleaved, loader.config.epsilon
         self.channels, self._temperature = rope.channels, temperature

@@ -95,8 +95,7 @@ class ChunkModel:
                 f"its weights need {weights.nbytes:,} bytes of GPU memory and its cache {cache_bytes:,}, "
                 f"found {max(free_bytes, 0):,} free"
             )
-        if weights.host_bytes:
-            check_host_room(weights.host_bytes)
+        check_host_room(weights.host_bytes)
 
         state = StateStore(backend, loader.states, *sizes, **self._cache_options)
         int8 = Int8Steps(fewest_rows(gpu), include_scores=True) if kernels.allows_int8 else None

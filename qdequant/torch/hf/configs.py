@@ -10,10 +10,10 @@ from qdequant.models.checkpoint.rope import RopeConfig, Yarn, read_rope
 from qdequant.models.checkpoint.weights import Weights
 from qdequant.models.layers.decoder import EMBEDDING, HEAD
 from qdequant.models.layers.layer_embeddings import SIZE_KEY
-from qdequant.models.layers.rope import DIVISORS
+from qdequant.models.layers.rope import DIVISORS, read_divisors
 from qdequant.models.text.keys import has_vocabulary, stated_id
 from qdequant.torch.hf.conversion import MODEL_TYPES
-from qdequant.torch.hf.rope import read_divisors, rope_parameters, share_of
+from qdequant.torch.hf.rope import rope_parameters, share_of
 
 Fields = dict[str, Any]
 Value = TypeVar("Value")

@@ -5,22 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from qdequant.errors import FormatError
 from qdequant.models.checkpoint.rope import RopeConfig
-from qdequant.models.checkpoint.weights import Floats, Weights
-from qdequant.models.layers.rope import DIVISORS
+from qdequant.models.checkpoint.weights import Floats
 
 _LLAMA3_CONTEXT, _LLAMA3_LOW, _LLAMA3_HIGH = 8192, 1.0, 4.0
 """What all of Meta's models have. A file keeps only the divisors that follow from these."""
 _NEVER_TURNS = 1e29
-
-
-def read_divisors(weights: Weights, rope: RopeConfig) -> Floats | None:
-    if DIVISORS not in weights:
-        return None
-    if not ((divisors := weights.values(DIVISORS, (rope.channels // 2,))) > 0).all():
-        raise FormatError(f"{DIVISORS} must be positive, found {divisors.min()}")
-    return divisors
 
 
 def rope_parameters(rope: RopeConfig, divisors: Floats | None, context: int, usual_type: str | None) -> dict[str, Any]:
