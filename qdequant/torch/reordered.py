@@ -7,10 +7,12 @@ import torch
 from torch.nn.functional import linear
 
 from qdequant.device import torch_internals
+from qdequant.errors import FormatError
 from qdequant.torch.packed import Packed
 from qdequant.torch.read_only import Operator, ReadOnly
 
 aten = torch.ops.aten
+PICKLE_VERSION = 1
 
 
 class Reordering(NamedTuple):
@@ -95,7 +97,7 @@ class ReorderedColumns(ReadOnly):
         return cls(inner["_inner"], Reordering(*reordering))
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return _unpickle, (self._inner, tuple(self._reordering), isinstance(self, torch.nn.Parameter))
+        return _unpickle, (PICKLE_VERSION, self._inner, tuple(self._reordering), isinstance(self, torch.nn.Parameter))
 
     def __deepcopy__(self, memo: object) -> Any:
         return torch.nn.Parameter(self.clone()) if isinstance(self, torch.nn.Parameter) else self.clone()
@@ -104,8 +106,11 @@ class ReorderedColumns(ReadOnly):
         return f"ReorderedColumns({self._inner!r})"
 
 
-def _unpickle(packed: Packed, reordering: tuple[Any, ...], is_parameter: bool) -> Any:
+def _unpickle(version: int, *fields: Any) -> Any:
     """Stored files name this function, so it can never move."""
+    if version != PICKLE_VERSION:
+        raise FormatError(f"this qdequant reads reordered columns of version {PICKLE_VERSION}, found {version!r}")
+    packed, reordering, is_parameter = fields
     weight = ReorderedColumns(packed, Reordering(*reordering))
     return torch.nn.Parameter(weight) if is_parameter else weight
 

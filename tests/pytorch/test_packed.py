@@ -218,6 +218,18 @@ def test_a_file_of_version_1_opens():
     assert_same(state["parameter"].to(DEVICE), expected.to(DEVICE))
 
 
+def test_reordered_columns_of_version_1_open_and_later_ones_are_refused():
+    state = torch.load(ROOT / "tests" / "released" / "reordered-v1.pt", weights_only=True)
+    order = [*range(8), *(8 + 4 * run + at for run in (0, 3, 1, 4, 2, 5) for at in range(4))]
+    expected = (torch.arange(64.0).view(2, 32) * torch.tensor([[0.5], [-2]]))[:, order]
+    assert [(w.nbytes, isinstance(w, Parameter)) for w in state.values()] == [(68, False), (68, True)]
+    assert_same(state["tensor"].to(DEVICE), expected.to(DEVICE, torch.bfloat16))
+    assert_same(state["parameter"].to(DEVICE), expected.to(DEVICE))
+    restore, (version, *_) = state["tensor"].__reduce_ex__(2)
+    with pytest.raises(qdequant.FormatError, match="version 1, found 2"):
+        restore(version + 1, "anything")
+
+
 def test_a_later_or_damaged_pickle_is_refused():
     restore, (version, data, *facts) = twins((8, 64))[0].__reduce_ex__(2)
     with pytest.raises(qdequant.FormatError, match="version 1, found 2"):
