@@ -2,9 +2,8 @@
 
 import sys
 from collections.abc import Collection, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
-from qdequant.cli.chunks import read_chunks
+from qdequant.cli.chunks import chunks_for
 from qdequant.cli.signals import unwinding_on_signals
 from qdequant.cli.terminal import counted, printable, warn, warnings_on_one_line
 from qdequant.device import get_backend
@@ -14,11 +13,11 @@ from qdequant.files.replacing import check_target
 from qdequant.formats import Format
 from qdequant.models.building import read_config
 from qdequant.models.calibration.importance import gather_importance
-from qdequant.models.calibration.layerwise import LayerwiseModel
 from qdequant.models.calibration.moments import gather_moments
 from qdequant.models.calibration.probes import measure_divergences
 from qdequant.models.layers.decoder import EMBEDDING
-from qdequant.models.text.tokenizer import Tokenizer
+from qdequant.models.layerwise.model import LayerwiseModel
+from qdequant.models.layerwise.settings import Settings
 from qdequant.ops.quantize import SEARCHED_TYPES
 from qdequant.quantizer.feedback import Feedback
 from qdequant.quantizer.plan import Plan
@@ -47,11 +46,9 @@ class Calibration:
             read_config(stored)
         except NotImplementedError as error:
             raise NotImplementedError(f"--text must run the model, so {error}") from None
-        with ThreadPoolExecutor() as pool:
-            pool.submit(lambda: get_backend().memory.free_bytes())  # CUDA starts while the text is encoded
-            chunks = read_chunks(text, Tokenizer(stored.metadata), context, limit)
+        chunks = chunks_for([stored], text, context, limit)
         with warnings_on_one_line():
-            self._model = LayerwiseModel(get_backend(), stored, chunks, progress=sys.stderr.isatty())
+            self._model = LayerwiseModel(get_backend(), stored, chunks, Settings(), progress=sys.stderr.isatty())
         self._file_names, found = self._model.file_names, gather_importance(self._model, with_head)
         self._sums = {name: own for name, own in found.items() if with_head or name.startswith("blk.")}
         if lost := [name for name in self._sums if name not in self._file_names]:

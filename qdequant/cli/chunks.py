@@ -2,13 +2,17 @@
 
 import array
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import numpy.typing as npt
 
 from qdequant.cli.prompts import checked
+from qdequant.device import get_backend
+from qdequant.files.model import StoredModel
+from qdequant.models.building import read_config
+from qdequant.models.layerwise.steps import Chunks
 from qdequant.models.text.tokenizer import Tokenizer
 
 _FEWEST_CHUNKS = 2
@@ -20,7 +24,17 @@ _CUT = re.compile(r"(?<=\w)\W|(?<=\n)\S")
 _LONGEST_PIECE = 2**20
 
 
-def read_chunks(path: str, tokenizer: Tokenizer, context: int, limit: int | None = None) -> npt.NDArray[np.int32]:
+def chunks_for(models: Sequence[StoredModel], path: str, context: int, limit: int | None) -> Chunks:
+    """Checks that those models can run such chunks, and reads them with the first one's vocabulary."""
+    for model in models:
+        if context > (longest := read_config(model)[0].context_length):
+            raise ValueError(f"the context must be at most the {longest} tokens of {model.path}, found {context}")
+    with ThreadPoolExecutor() as pool:
+        pool.submit(lambda: get_backend().memory.free_bytes())  # CUDA starts while the text is encoded
+        return read_chunks(path, Tokenizer(models[0].metadata), context, limit)
+
+
+def read_chunks(path: str, tokenizer: Tokenizer, context: int, limit: int | None = None) -> Chunks:
     """The text's whole chunks, as (chunks, context). With a `limit`, no more of the file is read than those take.
 
     If the model wants a start token, that replaces each chunk's first. Control tokens that the text spells out stay

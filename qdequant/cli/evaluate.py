@@ -1,18 +1,19 @@
 """`qdequant eval`."""
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
-from qdequant.cli.chunks import read_chunks
+from qdequant.cli.chunks import chunks_for
 from qdequant.cli.json_text import Members, json_pieces
 from qdequant.cli.terminal import counted, table, warnings_on_one_line
 from qdequant.device import get_backend
-from qdequant.files.model import read_model
+from qdequant.files.model import StoredModel, read_model
 from qdequant.models.layers.precision import PromptPrecision
-from qdequant.models.scoring.chunk_model import ChunkModel, Settings
-from qdequant.models.scoring.evaluation import Evaluation, check_same_vocabulary
+from qdequant.models.layerwise.model import LayerwiseModel
+from qdequant.models.layerwise.settings import Settings
+from qdequant.models.scoring.evaluation import Evaluation
 from qdequant.models.scoring.statistics import Scores
-from qdequant.models.text.tokenizer import Tokenizer
+from qdequant.models.text.keys import has_vocabulary
+from qdequant.models.text.same_vocabulary import first_difference
 
 
 def evaluate(
@@ -25,27 +26,34 @@ def evaluate(
     k_bits: int,
     v_bits: int,
     prompt_precision: PromptPrecision,
-    expert_cache: int | None,
     adapter: tuple[str, float] | None,
     as_json: bool,
 ) -> None:
-    with ThreadPoolExecutor() as pool, warnings_on_one_line():
-        pool.submit(lambda: get_backend().memory.free_bytes())  # CUDA starts while the text is encoded
-        settings = Settings(k_bits, v_bits, prompt_precision, expert_cache, adapter)
-        model = ChunkModel(read_model(path), context, settings)
-        base_model = (
-            None if base is None else ChunkModel(read_model(base), context, Settings(expert_cache=expert_cache))
-        )
-        if base_model:
-            check_same_vocabulary(model, base_model)
-        chunks = read_chunks(text, Tokenizer(model.metadata), context, limit)
-        pool.shutdown()
-        scores = Evaluation(get_backend(), model, base_model, chunks, progress=sys.stderr.isatty()).run()
+    with warnings_on_one_line():
+        stored = [read_model(own) for own in (path, base) if own is not None]
+        if base is not None:
+            _check_same_tokens(*stored)
+        chunks, progress = chunks_for(stored, text, context, limit), sys.stderr.isatty()
+        settings = Settings(k_bits, v_bits, prompt_precision, adapter)
+        model = LayerwiseModel(get_backend(), stored[0], chunks, settings, progress)
+        exact = None if base is None else LayerwiseModel(get_backend(), stored[1], chunks, Settings(), progress)
+        scores = Evaluation(model, exact).run()
     if as_json:
         print(*json_pieces(Members({**scores._asdict(), "chunks": len(chunks), "context": context}.items())), sep="")
     else:
         print(_table(scores), end="\n\n")
         print(f"{counted(scores.tokens, 'token')} scored, in {counted(len(chunks), 'chunk')} of {context:,}")
+
+
+def _check_same_tokens(model: StoredModel, base: StoredModel) -> None:
+    refusal = f"the base {base.path} must have the vocabulary of {model.path}"
+    for each in model, base:
+        if not has_vocabulary(each.metadata):
+            raise ValueError(f"{refusal}, found none in {each.path}")
+    if difference := first_difference(model.metadata, base.metadata):
+        token, *texts = difference
+        expected, found = ("absent" if text is None else repr(text) for text in texts)
+        raise ValueError(f"{refusal}, in which token {token} is {expected}, found {found}")
 
 
 def _table(scores: Scores) -> str:

@@ -121,6 +121,13 @@ def _add_model_flags(command: argparse.ArgumentParser, capacity_help: str) -> No
     add("--draft", metavar="FILE", help="a smaller model with the same vocabulary, or this one's MTP block")
     summary = "what multiplies long prompts: auto, int8 or float16; default: auto, which is int8 where it does no harm"
     add_computing_flags(command, 8, "auto", summary)
+    add(
+        "--expert-cache",
+        metavar="SIZE",
+        type=_number(parse_size),
+        help="keep a model's experts on the host, and cache so much of them on the GPU, as in 4GB or 900MiB; "
+        "default: only if it would not fit, with the memory that is left",
+    )
 
 
 def add_computing_flags(command: argparse.ArgumentParser, bits: int, precision: str, precision_help: str) -> None:
@@ -129,13 +136,6 @@ def add_computing_flags(command: argparse.ArgumentParser, bits: int, precision: 
     for flag, side in ("--k-bits", "keys"), ("--v-bits", "values"):
         summary = f"the width of the cached {side}: 2 to 8, or 16; default: {bits}"
         add(flag, metavar="B", type=int, choices=_CACHE_WIDTHS, default=bits, help=summary)
-    add(
-        "--expert-cache",
-        metavar="SIZE",
-        type=_number(parse_size),
-        help="keep a model's experts on the host, and cache so much of them on the GPU, as in 4GB or 900MiB; "
-        "default: only if it would not fit, with the memory that is left",
-    )
     add("--prompt-precision", metavar="P", choices=("auto", "int8", "float16"), default=precision, help=precision_help)
     add(
         "--adapter",

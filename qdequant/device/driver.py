@@ -149,6 +149,10 @@ class Driver(ABC):
     def synchronize(self) -> None:
         """Waits for the current stream."""
 
+    def record(self) -> Callable[[], None]:
+        """Gives what waits for the work that the current stream has been given so far."""
+        return self.synchronize
+
     @abstractmethod
     def attach(self, device: int) -> None:
         """Readies a thread of our own for work on that GPU, which then breaks no other thread's graph capture."""

@@ -10,10 +10,10 @@ import pytest
 from qdequant.cli import calibration, main
 from qdequant.files.imatrix import read_imatrix
 from qdequant.files.model import read_model
-from qdequant.models.calibration import layerwise
 from qdequant.models.calibration.importance import SquareSums
 from qdequant.models.calibration.moments import gather_moments
 from qdequant.models.layers.kernels import Kernels
+from qdequant.models.layerwise import model as layerwise
 from tests.calibration.recorded import CHUNKS, CONTEXT, NAMES, entries_of, recorded, write_files
 from tests.models import samples
 from tests.support import relative_error, to_host
@@ -55,9 +55,9 @@ def test_only_one_blocks_matrices_are_on_the_gpu_at_a_time(tmp_path):
     counts = []
 
     def count(_):
-        counts.append(sum(resident.array is not None for resident in model._on_host))
+        counts.append(sum(resident.array is not None for resident in model.matrices._on_host))
 
-    assert not any(resident.array is not None for resident in model._on_host)
+    assert not any(resident.array is not None for resident in model.matrices._on_host)
     list(model.observe(model.chunks, count, None, with_head=True))
     assert counts == [1, 2, 1, 3, 4] * 2 + [1]
 
@@ -103,14 +103,14 @@ def test_a_short_text_and_an_output_over_an_input_are_refused(tmp_path, capsys, 
         assert out.read_bytes() == before
 
 
-def test_a_block_must_fit_the_gpu_but_the_model_need_not(tmp_path, backend, monkeypatch, capsys):
+def test_a_layer_must_fit_the_gpu_but_the_model_need_not(tmp_path, backend, monkeypatch, capsys):
     files = write_files("qwen3moe", tmp_path)
     monkeypatch.setattr(backend.memory, "free_bytes", lambda: files[0].stat().st_size // 4)
     assert gather(*files)[0] == 1
     needed = int(
-        re.search(r"needs ([\d,]+) bytes of GPU memory for one block", capsys.readouterr().err)[1].replace(",", "")
+        re.search(r"needs ([\d,]+) bytes of GPU memory for one layer", capsys.readouterr().err)[1].replace(",", "")
     )
-    assert needed < 0.7 * files[0].stat().st_size
+    assert needed < 0.8 * files[0].stat().st_size
     monkeypatch.setattr(backend.memory, "free_bytes", lambda: needed)
     assert_is_llama_imatrixs(gather(*files)[1], "qwen3moe")
 
@@ -123,7 +123,7 @@ def test_sums_of_many_rows_and_strided_columns(dtype, backend):
     linear = mock.Mock(matrices=[mock.Mock(layout=layout)], in_features=columns, names=["w"], is_per_head=False)
     sums = SquareSums(Kernels(backend))
     sums.add(layerwise.ProductInput(linear, backend.memory.upload(x), backend.memory.upload(ids)))
-    found, picks = sums.take()["w"], (ids[..., None] == np.arange(experts)).sum(axis=1)
+    found, picks = sums.take_later()()["w"], (ids[..., None] == np.arange(experts)).sum(axis=1)
     assert found.counts.tolist() == picks.sum(axis=0).tolist()
     assert relative_error(found.squares, picks.T @ x[:, :columns].astype(np.float64) ** 2) < 1e-6
 

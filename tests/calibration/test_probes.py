@@ -6,7 +6,8 @@ import pytest
 import qdequant
 from qdequant.cli.calibration import Calibration
 from qdequant.files.model import read_model
-from qdequant.models.calibration import layerwise, probes
+from qdequant.models.calibration import probes
+from qdequant.models.layerwise import model as layerwise
 from tests.calibration.recorded import write_files
 from tests.support import ON_GPU, to_host
 

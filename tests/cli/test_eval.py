@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from qdequant.cli import evaluate
-from qdequant.models.scoring.chunk_model import Settings
+from qdequant.models.layerwise.settings import Settings
 from tests.models import adapters, samples, vocabularies
 from tests.scoring.recorded import CONTEXT, SCORED_CHUNKS, recorded, write_model, write_pair
 
@@ -62,13 +62,14 @@ def test_an_adapter_applies_to_the_model_and_not_to_the_base(run, files, tmp_pat
 
 
 def test_the_flags_reach_the_model_but_not_the_base_and_a_warning_takes_one_line(score, files):
-    flags = "--k-bits", 4, "--v-bits", 8, "--prompt-precision", "int8", "--expert-cache", "1GB"
-    with mock.patch.object(evaluate, "Evaluation", side_effect=KeyboardInterrupt) as evaluation:
-        status, _, err = score("--base", files[1], *BRIEFLY, *flags)
-    _, model, base, _ = evaluation.call_args.args
-    assert (model._settings, base._settings) == (Settings(4, 8, "int8", 10**9), Settings(16, 16, "float16", 10**9))
+    with (
+        mock.patch.object(evaluate, "LayerwiseModel", wraps=evaluate.LayerwiseModel) as models,
+        mock.patch.object(evaluate, "Evaluation", side_effect=KeyboardInterrupt),
+    ):
+        status, _, err = score("--base", files[1], *BRIEFLY, "--k-bits", 4, "--v-bits", 8, "--prompt-precision", "int8")
+    assert [call.args[3] for call in models.call_args_list] == [Settings(4, 8, "int8"), Settings(16, 16, "float16")]
     assert status == 130
-    assert re.fullmatch("qdequant: warning: the cache reads .*\n", err)
+    assert re.fullmatch("qdequant: warning: the cache reads .*\nqdequant: warning: prompt precision .*\n", err)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """Whole evaluations on chunks of ids, against the logits that transformers and llama.cpp gave."""
 
+import gc
 import math
+import re
 import weakref
 from unittest import mock
 
@@ -13,15 +15,18 @@ from qdequant.device import get_backend
 from qdequant.files.model import read_model
 from qdequant.kvcache.model_cache import ModelCache
 from qdequant.models.layers.products import Product
-from qdequant.models.scoring import chunk_model, evaluation, steps
-from qdequant.models.scoring.chunk_model import ChunkModel, Settings
+from qdequant.models.layerwise import model as layerwise
+from qdequant.models.layerwise import settings, steps
+from qdequant.models.layerwise.matrices import StreamedMatrices
+from qdequant.models.layerwise.model import LayerwiseModel
+from qdequant.models.layerwise.settings import Settings
+from qdequant.models.scoring import evaluation
 from qdequant.models.scoring.evaluation import Evaluation
 from qdequant.ops.linear.int8 import plan as int8_plan
 from tests.kvcache.variants import HOPPER
 from tests.models import adapters, converted, samples
 from tests.models.poison import poisoned_scratch
 from tests.models.samples import SAMPLES, TOKENS, VOCABULARY
-from tests.models.test_expert_cache import expert_bytes
 from tests.models.test_prompt_precision import packed
 from tests.scoring import oracle
 from tests.support import ON_GPU, pretending, to_host
@@ -29,11 +34,12 @@ from tests.support import ON_GPU, pretending, to_host
 FAMILIES = (*SAMPLES, *converted.NAMES) if ON_GPU else ("qwen35", "gemma4-sparse")
 
 
-def evaluate(path, chunks, base=None, **settings):
-    chunks = np.array(chunks, np.int32)
-    model = ChunkModel(read_model(path), chunks.shape[1], Settings(**settings))
-    base = base and ChunkModel(read_model(base), chunks.shape[1], Settings())
-    return Evaluation(get_backend(), model, base, chunks).run()
+def load(path, chunks, **options):
+    return LayerwiseModel(get_backend(), read_model(path), np.array(chunks, np.int32), Settings(**options), False)
+
+
+def evaluate(path, chunks, base=None, **options):
+    return Evaluation(load(path, chunks, **options), base and load(base, chunks)).run()
 
 
 def random_chunks(count, context):
@@ -60,7 +66,7 @@ def sample(tmp_path):
 
 @pytest.fixture
 def step_rows(monkeypatch):
-    return lambda rows: monkeypatch.setattr(chunk_model, "MAX_STEP_ROWS", rows)
+    return lambda rows: monkeypatch.setattr(layerwise, "MAX_STEP_ROWS", rows)
 
 
 @pytest.fixture
@@ -125,55 +131,65 @@ class TestManyChunks:
             step_rows(3 * self.CONTEXT)
             monkeypatch.setattr(steps, "MAX_HEAD_ROWS", 8)
 
-    def test_chunks_share_full_steps_and_the_host_reads_one_batch_behind(self, case, planned, backend):
-        waits, usual = [], backend.memory.download_later
-
-        def download_later(array):
-            wait = usual(array)
-            return lambda: waits.append(len(planned)) or wait()
-
-        with mock.patch.object(backend.memory, "download_later", download_later):
-            case()
-        batches = math.ceil(self.COUNT * self.CONTEXT / chunk_model.MAX_STEP_ROWS)
-        assert len(planned) == 2 * batches
-        assert waits == [*range(4, 2 * batches + 1, 2), 2 * batches]
-
-    def test_models_that_do_not_fit_together_take_turns(self, case, monkeypatch, backend):
-        """A load finds no weights on the device, or only those that the base's head needs."""
-        alive, at_loads, usual = {}, [], backend.memory.upload_all
-
-        def upload_all(hosts, advance):
-            at_loads.append(sum(nbytes for array, nbytes in alive.values() if array() is not None))
-            arrays = usual(hosts, advance)
-            alive.update({len(alive) + i: (weakref.ref(array), array.nbytes) for i, array in enumerate(arrays)})
-            return arrays
-
-        monkeypatch.setattr(backend.memory, "upload_all", upload_all)
-        monkeypatch.setattr(ChunkModel, "usual_bytes", lambda *_: backend.memory.free_bytes() * 2 // 3)
-        monkeypatch.setattr(evaluation, "_TURN_BYTES", 1)
+    def test_chunks_share_full_steps(self, case, planned):
         case()
-        assert len(at_loads) >= 4
-        if not ON_GPU:  # where a view keeps the memory of its array, but not the array
-            assert at_loads == [0, 4 * 64 * (2 * VOCABULARY + 1)] * 2
+        assert set(map(len, planned)) == ({7, 8} if ON_GPU else {2, 3})
+
+    def test_a_long_text_takes_passes_in_which_one_cache_and_two_stages_are_on_the_gpu(self, case, monkeypatch):
+        arrays, caches, most = [], weakref.WeakSet(), {"arrays": 0, "caches": 0}
+        usual_load, usual_plan = StreamedMatrices.load, ModelCache.plan_padded
+
+        def load(matrices, matrix, parts):
+            if matrix.data.array is None:
+                usual_load(matrices, matrix, parts)
+                if not ON_GPU:  # the emulator's launches leave cycles of references
+                    gc.collect()
+                arrays.append(weakref.ref(matrix.data.array))
+                most["arrays"] = max(most["arrays"], sum(array() is not None for array in arrays))
+
+        def plan(cache, *arguments):
+            usual_plan(cache, *arguments)
+            caches.add(cache)
+            most["caches"] = max(most["caches"], len(caches))
+
+        monkeypatch.setattr(StreamedMatrices, "load", load)
+        monkeypatch.setattr(ModelCache, "plan_padded", plan)
+        monkeypatch.setattr(evaluation, "_PASS_BYTES", math.ceil(self.COUNT / 3) * self.CONTEXT * 2 * 64 * 4)
+        case()
+        layers, matrices_in_layer = 2, 5  # q, k and v are one
+        assert len(arrays) == 3 * 2 * (layers * matrices_in_layer + 2)
+        assert most == {"arrays": matrices_in_layer, "caches": 1}
 
     def test_a_tight_gpu_takes_fewer_chunks_in_a_step(self, case, planned, monkeypatch):
-        monkeypatch.setattr(ChunkModel, "_bytes_with", lambda _, slots: 2**50 if slots > 2 else 0)
+        monkeypatch.setattr(layerwise, "step_bytes", lambda *sizes: 2**50 if sizes[-1] > 2 * self.CONTEXT else 0)
         case()
         assert max(map(len, planned)) == 2
 
 
-def test_a_model_that_does_not_fit_alone_is_refused_with_its_sizes(sample, monkeypatch, backend):
-    monkeypatch.setattr(backend.memory, "free_bytes", lambda: 100_000)
-    with pytest.raises(MemoryError, match=r"0 does not fit: its weights need [\d,]+ bytes .* found 9\d,\d+ free"):
-        evaluate(sample(), random_chunks(1, 8))
+def test_a_layer_must_fit_the_gpu_but_neither_model_need(sample, monkeypatch, backend):
+    path, base, chunks = sample(), sample("llama-biases"), random_chunks(2, 8)
+    expected = evaluate(path, chunks, base)
+    monkeypatch.setattr(backend.memory, "free_bytes", lambda: 1000)
+    with pytest.raises(MemoryError, match=r"needs ([\d,]+) bytes of GPU memory for one layer .* found 1,000") as error:
+        load(base, chunks)
+    needed = int(re.search(r"needs ([\d,]+)", str(error.value))[1].replace(",", ""))
+    monkeypatch.setattr(backend.memory, "free_bytes", lambda: needed)
+    assert evaluate(path, chunks, base) == pytest.approx(expected, 1e-3)
 
 
-def test_experts_on_the_host_change_nothing(sample, backend):
-    path, chunks = sample("qwen3moe"), random_chunks(*(20, 512) if ON_GPU else (1, 8))
-    with mock.patch.object(backend.memory, "pin_all", wraps=backend.memory.pin_all) as pin_all:
-        scores = evaluate(path, chunks, path, expert_cache=9 * max(expert_bytes(path)))
-    assert pin_all.call_count == 1
-    assert (scores.kl, scores.same_top) == (0, 1)
+@pytest.mark.gpu
+def test_no_upload_overwrites_matrices_that_queued_kernels_still_need(sample, backend):
+    """Each stage's kernels wait behind a slow one, while the host goes on to the next stage's uploads."""
+    model = load(path := sample(), chunks := random_chunks(2, 64))
+    ballast, usual = backend.xp.ones(2**28, np.float32), model.advance
+
+    def advance(*arguments):
+        for _ in range(50):
+            backend.xp.sqrt(ballast, out=ballast)
+        usual(*arguments)
+
+    expected, model.advance = evaluate(path, chunks), advance
+    assert Evaluation(model, None).run() == expected
 
 
 def test_just_the_attention_that_runs_is_compiled_ahead_and_no_graph_is_recorded(sample, backend):
@@ -202,8 +218,8 @@ def test_the_average_row_sees_as_much_of_the_ring_as_in_decoding(sample, planned
     recent, context = qdequant.KVCache(1, 1, 32, capacity=256, k_bits=4).recent, 512
     if not ON_GPU:
         recent, context = 10, 30
-        monkeypatch.setattr(chunk_model, "DEFAULT_RECENT", recent)
-        monkeypatch.setattr(chunk_model, "_RING_STRIDE", 10)
+        monkeypatch.setattr(settings, "DEFAULT_RECENT", recent)
+        monkeypatch.setattr(settings, "_RING_STRIDE", 10)
     evaluate(sample(), random_chunks(1, context), k_bits=3, v_bits=3)
     late = [(rows, end, ring) for ((rows, end, ring),) in planned if ring and end > context // 2]
     in_ring = [position + 1 - ring for rows, end, ring in late for position in range(end - rows, end)]
@@ -225,12 +241,12 @@ def test_an_adapter_that_would_be_applied_only_in_part_is_refused(sample, tmp_pa
     factors = {"blk.0.ssm_conv1d.weight": (np.ones((256, 2)), np.ones((2, 4)))}
     adapter = adapters.write(tmp_path / "adapter.gguf", "qwen35moe", factors)
     with pytest.raises(NotImplementedError, match=r"that are multiplied, found blk\.0\.ssm_conv1d"):
-        ChunkModel(read_model(sample("qwen35moe")), 8, Settings(adapter=adapter))
+        load(sample("qwen35moe"), random_chunks(1, 8), adapter=adapter)
 
 
-def test_a_context_within_the_ring_gets_a_warning(sample):
+def test_a_context_within_the_ring_gets_a_warning():
     with pytest.warns(UserWarning, match="newest 128 positions at 8 bits, so a context of 128 does not show"):
-        ChunkModel(read_model(sample()), 128, Settings(v_bits=4))
+        Settings(v_bits=4).stride_and_cache_options(128)
 
 
 class TestInt8:
@@ -251,7 +267,7 @@ class TestInt8:
         rounded = [
             any(part.product.slabs for part in own._plan(rows)[0]) for (own, rows, *_), _ in products.call_args_list
         ]
-        assert rounded[:16] == [False] * 8 + [True] * 8
+        assert rounded[:16] == [True] * 8 + [False] * 8
         assert 1e-5 < scores.kl < 1e-2
 
     def test_steps_in_which_it_would_not_pay_get_a_warning(self, path):

@@ -78,6 +78,9 @@ class CudaDriver(Driver):
     def synchronize(self) -> None:
         cupy.cuda.get_current_stream().synchronize()
 
+    def record(self) -> Callable[[], None]:
+        return cupy.cuda.get_current_stream().record().synchronize  # type: ignore[no-any-return]
+
     def attach(self, device: int) -> None:
         runtime.setDevice(device)
         bindings.relax_capture()

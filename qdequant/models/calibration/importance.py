@@ -1,16 +1,17 @@
 """Gathers an importance matrix: for each column of each matrix, the sum of the squares of the inputs that meet it."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from qdequant.device import Array
 from qdequant.dtypes import FLOAT16
 from qdequant.files.imatrix import Sums
-from qdequant.models.calibration.layerwise import LayerwiseModel, ProductInput
 from qdequant.models.layers.kernels import KernelFile, Kernels
 from qdequant.models.layers.linear import Linear
-from qdequant.models.scoring.steps import even_parts
+from qdequant.models.layerwise.model import LayerwiseModel, ProductInput
+from qdequant.models.layerwise.steps import even_parts
 from qdequant.ptx import LANES
 from qdequant.sizes import ceil_div
 from qdequant.structs import Struct, pointer
@@ -33,10 +34,16 @@ _PARAMETERS = Struct(
 def gather_importance(model: LayerwiseModel, with_head: bool) -> dict[str, Sums]:
     """By the model's names for its tensors, in the order of their use. A long text takes several passes."""
     squares, found = SquareSums(model.kernels), dict[str, Sums]()
+    earlier = squares.take_later()
+
+    def collect(wait: Callable[[], dict[str, Sums]]) -> None:
+        found.update({name: found[name] + sums if name in found else sums for name, sums in wait().items()})
+
     for part in even_parts(len(model.chunks), model.most_chunks):
         for _ in model.observe(model.chunks[part.start : part.stop], squares.add, "importance", with_head):
-            for name, sums in squares.take().items():
-                found[name] = found[name] + sums if name in found else sums
+            collect(earlier)  # a stage late, so that the GPU does not wait for the host
+            earlier = squares.take_later()
+    collect(earlier)
     return found
 
 
@@ -67,15 +74,18 @@ class SquareSums:
             x_stride=x.strides[-2] // x.itemsize,
         )
 
-    def take(self) -> dict[str, Sums]:
-        """What has been added since the last time."""
-        found: dict[str, Sums] = {}
-        while self._totals:
-            linear = next(iter(self._totals))
-            sums, counts = map(self._memory.download, self._totals.pop(linear))
-            if not np.isfinite(sums).all():
-                raise FloatingPointError(f"the inputs of {linear.names[0]} must be finite, found NaN or Inf")
-            if linear.is_per_head:  # whose counts are all alike, and in llama.cpp only one
-                counts = counts[:1]
-            found |= dict.fromkeys(linear.names, Sums.of(sums, counts))
-        return found
+    def take_later(self) -> Callable[[], dict[str, Sums]]:
+        """Gives what waits for all that has been added since the last time."""
+        waits = {linear: [*map(self._memory.download_later, own)] for linear, own in self._totals.items()}
+        self._totals.clear()
+
+        def wait() -> dict[str, Sums]:
+            found: dict[str, Sums] = {}
+            for linear, (sums, counts) in waits.items():
+                if not np.isfinite(squares := sums().copy()).all():  # the copy lets go of the pinned memory
+                    raise FloatingPointError(f"the inputs of {linear.names[0]} must be finite, found NaN or Inf")
+                # The heads' counts are all alike, and in llama.cpp only one.
+                found |= dict.fromkeys(linear.names, Sums.of(squares, counts()[: 1 if linear.is_per_head else None]))
+            return found
+
+        return wait

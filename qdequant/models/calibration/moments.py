@@ -7,9 +7,9 @@ import numpy as np
 
 from qdequant.device import Array, Backend
 from qdequant.dtypes import FLOAT32
-from qdequant.models.calibration.layerwise import LayerwiseModel, ProductInput
 from qdequant.models.layers.linear import Linear
-from qdequant.models.scoring.steps import even_parts, spread
+from qdequant.models.layerwise.model import LayerwiseModel, ProductInput
+from qdequant.models.layerwise.steps import even_parts, spread
 from qdequant.sizes import ceil_div
 
 _MOST_TOKENS = 2**16

@@ -18,10 +18,10 @@ from qdequant.device import Array
 from qdequant.files.imatrix import Sums
 from qdequant.files.progress import progress_bar
 from qdequant.formats import Format, find_format
-from qdequant.models.calibration.layerwise import Activations, LayerwiseModel
 from qdequant.models.checkpoint.weights import Resident
 from qdequant.models.layers.decoder import Block
-from qdequant.models.scoring.steps import Chunks, even_parts, spread
+from qdequant.models.layerwise.model import Activations, LayerwiseModel
+from qdequant.models.layerwise.steps import Chunks, even_parts, spread
 from qdequant.models.scoring.token_scorer import TOKEN_SCORE, TokenScorer
 from qdequant.ops.dequantize import dequantize
 from qdequant.ops.quantize import WRITABLE_TYPES, quantize, start_quantize
@@ -31,8 +31,8 @@ from qdequant.tensor import Tensor
 from qdequant.tensor.layout import Layout
 from qdequant.tensor.packed import BYTE
 
-_PROBED_TOKENS, _ALL_PROBES_TOKENS = 2**11, 2**19
-"""The most for each probe, and for all together. The second keeps the time linear in a model's depth."""
+_ALL_PROBES_BYTES = 2**33
+"""A probe has one batch, or fewer chunks if all probes' activations would pass this, which bounds the time."""
 _SLAB_VALUES = 2**25
 _PROBE_TYPES = "Q3_K", "Q4_0"
 """The first that a row is whole blocks of. Their error is far above float16's, and small enough to act linearly."""
@@ -57,8 +57,7 @@ def measure_divergences(
     model: LayerwiseModel, names: Sequence[str], importance: Mapping[str, Sums]
 ) -> dict[str, tuple[Format, float]]:
     """For each of those tensors that can be probed, a type and the mean KL that the tensor causes in it."""
-    tokens = min(_PROBED_TOKENS, _ALL_PROBES_TOKENS // max(len(names), 1))
-    count = min(max(tokens // model.chunks.shape[1], 1), model.batch_chunks)
+    count = min(max(_ALL_PROBES_BYTES // (max(len(names), 1) * model.chunk_bytes), 1), model.steps.batch_chunks)
     chunks, found = spread(model.chunks, count), dict[str, tuple[Format, float]]()
     parts = list(even_parts(len(names), max(model.most_chunks // count - 2, 1))) if names else []
     with progress_bar("sensitivity", len(parts) * len(model.stages), model.progress, unit="block") as advance:
@@ -86,7 +85,7 @@ class _Probes:
             with self._coarsened(name, before).in_place():
                 if name in self._probes:
                     model.advance(self._probes[name], stage)
-        model.unload()
+        model.matrices.end_stage()
 
     def divergences(self) -> dict[str, tuple[Format, float]]:
         model, slices = self._model, self._model.hidden_slices(self._exact)
@@ -103,12 +102,12 @@ class _Probes:
                 if not np.isfinite(own["nll"]).all():
                     raise FloatingPointError(f"the logits must be finite with {name} quantized, found NaN or Inf")
                 totals[name] += float(own["kl"].sum())
-        model.unload()
+        model.matrices.free_all()
         return {name: (self._formats[name], totals[name] / self._exact.chunks.size) for name in self._probes}
 
     def _coarsened(self, name: str, start: Activations) -> _Coarse:
         """It changes nothing unless the tensor is loaded and can be probed. A new probe begins at `start`."""
-        if not (location := self._model.loaded.get(name)) or not (format := _probe_format(location.layout)):
+        if not (location := self._model.matrices.loaded.get(name)) or not (format := _probe_format(location.layout)):
             return _Coarse(Resident(), None)
         if name not in self._probes:
             self._probes[name], self._formats[name] = start.copy(), format

@@ -106,10 +106,6 @@ class Decoder:
             self._scale(residual.values)
         return residual
 
-    def drop_blocks(self) -> None:
-        """Frees their weights. Only `logits` works afterwards."""
-        del self.blocks
-
     def logits(self, hidden: Array) -> Array:
         logits = self._head(self.output.head_input(hidden))
         if self._soft_cap:

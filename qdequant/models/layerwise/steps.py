@@ -1,7 +1,7 @@
 """How chunks of one length are dealt out to steps."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,14 +15,14 @@ Chunks = npt.NDArray[np.int32]
 
 
 class ChunkStep(NamedTuple):
-    """The same positions of some chunks."""
+    """The same positions of all chunks of a batch."""
 
-    chunks: range
+    num_chunks: int
     positions: range
 
     @property
     def rows(self) -> int:
-        return len(self.chunks) * len(self.positions)
+        return self.num_chunks * len(self.positions)
 
 
 def even_parts(total: int, most: int) -> Iterator[range]:
@@ -38,35 +38,28 @@ def spread(chunks: Chunks, most: int) -> Chunks:
 
 
 class ChunkSteps(Shapes):
-    """The steps for batches of so many chunks. It lists only their shapes, so that no other kernels are compiled.
+    """The steps of a text. It lists only their shapes, so that no other kernels are compiled ahead.
 
-    `num_slots` chunks run side by side, each with at most `stride` positions in a step.
+    A batch has at most `num_slots` chunks, each with at most `stride` positions in a step.
     """
 
-    def __init__(
-        self,
-        batch_sizes: Collection[int],
-        context: int,
-        num_slots: int,
-        stride: int,
-        has_experts: bool,
-        int8: Int8Steps | None,
-    ) -> None:
-        super().__init__(num_slots, num_slots * stride, has_experts, int8=int8)
-        self._context, self._stride = context, stride
+    def __init__(self, chunks: Chunks, num_slots: int, stride: int, has_experts: bool, int8: Int8Steps | None) -> None:
+        batch_sizes = set(map(len, even_parts(len(chunks), num_slots)))
+        self.batch_chunks, self.context, self._stride = max(batch_sizes), chunks.shape[1], stride
+        super().__init__(self.batch_chunks, self.batch_chunks * stride, has_experts, int8=int8)
         self.shapes = {self.shape_of(step) for size in batch_sizes for step in self.of_batch(size)}
         self.row_sizes = sorted({shape.rows for shape in self.shapes})
-        self.head_sizes = [padded(min(max(batch_sizes) * context // 2, MAX_HEAD_ROWS))]
+        self.head_rows = padded(min(chunks.size // 2, MAX_HEAD_ROWS))
+        self.head_sizes = [self.head_rows]
 
-    def of_batch(self, num_chunks: int) -> Iterator[ChunkStep]:
-        groups, strides = even_parts(num_chunks, self._num_slots), even_parts(self._context, self._stride)
-        return itertools.starmap(ChunkStep, itertools.product(groups, strides))
+    def of_batch(self, num_chunks: int) -> list[ChunkStep]:
+        return [ChunkStep(num_chunks, positions) for positions in even_parts(self.context, self._stride)]
 
     def shape_of(self, step: ChunkStep) -> StepShape:
         """Only its rows are padded. A graph's would have room for decoding rows too, which keep to float16."""
-        shape = self.of_step(step.rows, 0, len(step.chunks), step.positions.start)
+        shape = self.of_step(step.rows, 0, step.num_chunks, step.positions.start)
         allows_int8 = self._int8 is not None and step.rows >= self._int8.fewest_rows
-        return shape._replace(decodes=0, prefills=len(step.chunks), allows_int8=allows_int8)
+        return shape._replace(decodes=0, prefills=step.num_chunks, allows_int8=allows_int8)
 
     def int8_steps(self) -> list[tuple[int, int | None]]:
         return sorted({(shape.rows, shape.exact_rows) for shape in self.shapes if shape.allows_int8})
