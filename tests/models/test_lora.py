@@ -94,7 +94,11 @@ def shrinks(monkeypatch):
     return names
 
 
-EXPANSIONS = [*((path, 11) for path in PATHS[:2]), (PATHS[0], 1), *((path, 45) for path in PATHS[2:]), ("int8", 45)]
+EXPANSIONS = [
+    *((PATHS[0], rows) for rows in (1, 3, 7, 11)),
+    (PATHS[1], 11),
+    *((path, 45) for path in (*PATHS[2:], "int8")),
+]
 
 
 def going(path):
@@ -113,7 +117,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("gpu", "path", "rows", "gate_type"), CASES)
-def test_every_product_expands(gpu, path, rows, gate_type, tmp_path):
+def test_every_product_expands(gpu, path, rows, gate_type, tmp_path, monkeypatch):
     """After the scales, and before the gate's activation and the residual."""
     outputs = OUTPUTS - (gate_type is None)  # an odd number leaves a column without a neighbour
     shape = outputs, COLUMNS if ON_GPU or path != "few rows, shared" else 17 * 256
@@ -123,8 +127,10 @@ def test_every_product_expands(gpu, path, rows, gate_type, tmp_path):
             tmp_path, {"up": shape, "gate": shape}, ranks, {"gate": gate_type or "Q4_0"}, {"up": 3, "gate": 2}
         )
         product = layer.load("up", adds_to_residual=True, **{"gate": "gate", "activation": "silu"} if gate_type else {})
-    for source in layer.loader.kernels.cuda_sources if ON_GPU else ():  # unlike PTX, a cubin must be for the real GPU
-        shared_module(get_backend().driver, source)
+    if ON_GPU:  # a cubin must be for the real GPU, so the products stay PTX
+        monkeypatch.setattr(get_backend().driver, "compile_ptx", lambda text: None)
+        for source in layer.loader.kernels.cuda_sources:
+            shared_module(get_backend().driver, source)
     x, residual = layer.rows(rows), layer.random.normal(0, 0.2, (rows, outputs)).astype(np.float32)
     with planned_for(gpu), going(path) as taken:
         found = product(to_device(x), in_step(path), to_device(residual))

@@ -16,9 +16,11 @@ from qdequant.ops.linear.few_rows.one_row import CodeProduct, PlainProduct, step
 from qdequant.ops.linear.few_rows.several_rows import DecodedProduct, Staging
 from qdequant.ops.linear.few_rows.step import LookAhead, Rows, StepProduct
 from qdequant.ops.linear.few_rows.tiling import RowTiling
+from qdequant.ops.linear.halves import MMA_ROWS
+from qdequant.ops.linear.low_rank import Sharing
 from qdequant.ops.linear.module import SHARED, product_module
 from qdequant.ops.linear.problem import Finish
-from qdequant.ops.linear.strip import warp
+from qdequant.ops.linear.strip import LANES_PER_ROW, warp
 from qdequant.ops.linear.weights import StripPosition, own_rows, own_starts, row_offset
 from qdequant.ptx import LANES, VECTOR_BYTES, Code, Float, Int, Target
 from qdequant.ptx.pipeline import Ring, let_next_kernel_start, wait_for_previous_kernel
@@ -147,16 +149,25 @@ class _RowKernelWriter:
         return lambda number: common
 
     def _write_results(self, expert: picks.Expert) -> None:
-        """Stores the results, with a thread for each pair of an upper and a lower row with a row of `x`."""
+        """Stores the results. A thread takes an upper and a lower row of weights, with one row of `x`.
+
+        With a LoRA, four lanes share out the rows of `x` instead, so that the tensor cores can expand it.
+        """
         code, tiling, strip, finish = self._code, self._tiling, self._strip, self._kernel.finish
-        with code.count(code.special("tid.x"), self._strips * tiling.strip_pairs, tiling.threads) as pair:
-            row, column = pair % tiling.height, self._first_output + pair // tiling.height * strip.lane_outputs
-            upper, lower = map(expert.nan_if_missing, self._add_up(pair))
-            sums = Sums(self._row + row, row < self._x.number, [upper + lower] if strip.is_folded else [upper, lower])
+        shares_columns = finish is not None and finish.rank > 0 and tiling.height >= MMA_ROWS
+        lanes, sharing = (LANES_PER_ROW, Sharing.COLUMNS) if shares_columns else (tiling.height, Sharing.NOTHING)
+        rows = tiling.height // lanes
+        with code.count(code.special("tid.x"), self._strips * (tiling.strip_pairs // rows), tiling.threads) as item:
+            column = self._first_output + item // lanes * strip.lane_outputs
+            batch = [self._sums_of(item * rows + i, expert) for i in range(rows)]
             if finish is None:
-                merge.leave_sums(code.special("ctaid.z"), column // strip.lane_outputs, [sums])
+                merge.leave_sums(code.special("ctaid.z"), column // strip.lane_outputs, batch)
             else:
-                Epilogue(finish, expert.matrix, column, strip.lane_outputs).write([sums])
+                Epilogue(finish, expert.matrix, column, strip.lane_outputs, sharing=sharing).write(batch)
+
+    def _sums_of(self, pair: Int, expert: picks.Expert) -> Sums:
+        row, (upper, lower) = pair % self._tiling.height, map(expert.nan_if_missing, self._add_up(pair))
+        return Sums(self._row + row, row < self._x.number, [upper + lower] if self._strip.is_folded else [upper, lower])
 
     def _add_up(self, pair: Int) -> list[Float]:
         """Adds a pair's sums over the warps, in a fixed order. In a short last run, some had no step."""
