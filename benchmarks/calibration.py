@@ -1,4 +1,4 @@
-"""`imatrix`, `eval`, files of a given size and adapters, beside llama.cpp. Needs 22 GB in the temporary folder."""
+"""`imatrix`, `eval`, files of a given size and adapters, beside llama.cpp. Needs 32 GB in the temporary folder."""
 
 import json
 import statistics
@@ -17,10 +17,12 @@ from benchmarks.made_up_vocabulary import fresh_text
 from benchmarks.record import Row
 from benchmarks.report import Options, Table, ratio
 
-SHAPE, TIMED_SIZE, CONTEXT, TIMED_CHUNKS = "llama-8b", "3.5bpw", 512, 100
+SHAPE, TIMED_MIX, TIMED_SIZE, CONTEXT, TIMED_CHUNKS = "llama-8b", "Q4_K_M", "3.5bpw", 512, 100
 SCORED_MIXES, CALIBRATION_CHUNKS, SCORED_CHUNKS = ("IQ2_M", "IQ3_M", "Q4_K_M"), 100, 20
 RANK, _RUNS = 16, 5
 ADAPTER_CASES = Case(512, generate.DECODED_STEPS, 1), Case(512, generate.DECODED_STEPS, 8), Case(4096, 1, 1)
+
+_Command = tuple[object, ...]
 
 _OURS = sys.executable, "-m", "qdequant"
 _ON_GPU = "--gpu-layers", 999, "--device", "CUDA0", "--flash-attn", "on", "--batch-size", 2048, "--ubatch-size", 2048
@@ -43,21 +45,28 @@ def run(options: Options) -> Iterator[Table]:
 
 
 def command_times(source: Path, text: Path, peer: Path | None) -> Table:
-    out, rows = source.with_name("out.gguf"), list[Row]()
-    commands = {
-        "imatrix": (("imatrix", source, out), ("llama-imatrix", "-o", out, "--no-ppl")),
-        "eval": (("eval", source), ("llama-perplexity",)),
-        f"quantize to {TIMED_SIZE}": (("quantize", source, out, TIMED_SIZE), ()),
+    out, quantized, logits = (source.with_name(name) for name in ("out.gguf", "quantized.gguf", "logits"))
+    run_command(*_OURS, "quantize", source, quantized, TIMED_MIX)
+    score, with_logits = ("llama-perplexity", "-m"), ("--kl-divergence-base", logits)
+    commands: dict[str, tuple[_Command, list[_Command]]] = {
+        "imatrix of BF16": (("imatrix", source, out), [("llama-imatrix", "-m", source, "-o", out, "--no-ppl")]),
+        "eval of BF16": (("eval", source), [(*score, source)]),
+        f"eval of {TIMED_MIX}": (("eval", quantized), [(*score, quantized)]),
+        f"eval of {TIMED_MIX} against BF16": (
+            ("eval", quantized, "--base", source),
+            [(*score, source, *with_logits), (*score, quantized, *with_logits, "--kl-divergence")],
+        ),
+        f"quantize of BF16 to {TIMED_SIZE}": (("quantize", source, out, TIMED_SIZE), []),
     }
+    rows, peer_flags = list[Row](), ("-f", text, "--ctx-size", CONTEXT, *_ON_GPU)
     for name, (ours, theirs) in commands.items():
         first, seconds = (run_command(*_OURS, *ours, "--text", text).seconds for _ in range(2))
         peer_seconds = None
         if peer and theirs:
-            flags = "-m", source, "-f", text, "--ctx-size", CONTEXT, *_ON_GPU
-            peer_seconds = run_command(peer / theirs[0], *theirs[1:], *flags).seconds
+            peer_seconds = sum(run_command(peer / str(program), *own, *peer_flags).seconds for program, *own in theirs)
         figures = {"llama.cpp": peer_seconds, "x llama.cpp": ratio(peer_seconds, seconds)}
         rows.append({"command": name, "qdequant": seconds, "first run": first, **figures})
-    caption = f"Seconds for a whole process, on {SHAPE} in bfloat16 and {TIMED_CHUNKS} chunks of {CONTEXT} tokens."
+    caption = f"Seconds for whole processes, on {SHAPE} and {TIMED_CHUNKS} chunks of {CONTEXT} tokens."
     return Table("times", caption, rows)
 
 

@@ -127,7 +127,7 @@ def of_expert_cache(speeds: list[Row], shares: tuple[float, float]) -> Table:
 def of_calibration(times: list[Row], scores: list[Row], adapter: list[Row]) -> Table:
     *tools, quantize = times
     targets = [at_least(1, f"{row['command']}, times llama.cpp", row["x llama.cpp"], 3.0, 10.0) for row in tools]
-    targets.append(at_most(1, f"seconds to {quantize['command']}", quantize["qdequant"], 180.0, 30.0))
+    targets.append(at_most(1, f"{quantize['command']}, seconds", quantize["qdequant"], 180.0, 30.0))
     for row in scores:
         limits = (0.85, 0.7) if row["size of"] == "Q4_K_M" else (0.6, 0.4)
         targets.append(at_most(1, f"KL over llama-quantize's {row['size of']}", row["ours / its"], *limits))

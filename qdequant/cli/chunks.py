@@ -30,7 +30,7 @@ def chunks_for(models: Sequence[StoredModel], path: str, context: int, limit: in
         if context > (longest := read_config(model)[0].context_length):
             raise ValueError(f"the context must be at most the {longest} tokens of {model.path}, found {context}")
     with ThreadPoolExecutor() as pool:
-        pool.submit(lambda: get_backend().memory.free_bytes())  # CUDA starts while the text is encoded
+        pool.submit(get_backend().memory.free_bytes)  # which makes CUDA's context while the text is encoded
         return read_chunks(path, Tokenizer(models[0].metadata), context, limit)
 
 
