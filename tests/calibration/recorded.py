@@ -17,8 +17,8 @@ import qdequant
 from tests.models import converted, samples
 
 RECORD = Path(__file__).parents[1] / "data" / "imatrices.npz"
-NAMES = *samples.SAMPLES, "mistral3", "qwen3next", "qwen4exp", "gemma4-sparse", "gemma4-small", "glm4-moe-lite"
-"""llama.cpp refuses the other converted models, or does not compute what transformers does."""
+NAMES = *samples.SAMPLES, *(name for name in converted.NAMES if name != "qwen4exp-late-ngrams")
+"""llama.cpp refuses that one, whose convolution of one tap its converter has squeezed."""
 CONTEXT, CHUNKS = 17, 2
 """llama-imatrix ignores batches of under 16 tokens."""
 TEXT = "How vexingly quick daft zebras jump; pack my box with 5 dozen liquor jugs! " * 3
@@ -37,10 +37,17 @@ LETTERS = {
     "tokenizer.ggml.bos_token_id": 1,
     "tokenizer.ggml.eos_token_id": 2,
 }
-_FOR_LLAMA_CPP = {  # as in `converted.with_mtp`
+_EPSILON = {"deepseek2.attention.layer_norm_rms_epsilon": 1e-6}
+_USUAL_YARN = {"deepseek2.rope.scaling.yarn_beta_fast": 32.0, "deepseek2.rope.scaling.yarn_beta_slow": 1.0}
+_SIGMOID = {"deepseek2.expert_gating_func": 2}
+_NO_GROUPS = {"deepseek2.expert_group_count": 1, "deepseek2.expert_group_used_count": 1}
+_FOR_LLAMA_CPP = {
     "qwen4exp": {"qwen4exp.rope.dimension_sections": np.int32([3, 3, 2, 0])},
-    "glm4-moe-lite": {"deepseek2.attention.layer_norm_rms_epsilon": 1e-6, "deepseek2.expert_gating_func": 2},
+    "glm4-moe-lite": _EPSILON | _SIGMOID,
+    "deepseek-v3": _EPSILON | _USUAL_YARN | _SIGMOID,
+    "deepseek-v2": _EPSILON | _USUAL_YARN | _NO_GROUPS | {"deepseek2.attention.q_lora_rank": 0},
 }
+"""Keys with which llama.cpp computes what transformers does. docs/supported-models.md says where the two differ."""
 
 
 def write_files(name, folder, tensors=None):
