@@ -18,7 +18,8 @@ from qdequant.models.text.tokenizer import check_text
 
 _MAX_TEMPERATURE, _MAX_PENALTY = 1e30, 100
 _MAX_STOP_TEXTS, _MAX_STOP_CHARACTERS = 256, 4096
-_MAX_ADAPTER_SCALE = 1e30
+_MAX_ADAPTER_SCALE = 10**6
+"""Far larger ones overflow a norm's sum of squares, which gives zeros and no error."""
 
 _File = str | os.PathLike[str] | GGUFFile
 AdapterOption = _File | tuple[_File, float]

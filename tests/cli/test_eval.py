@@ -57,7 +57,7 @@ def test_an_adapter_applies_to_the_model_and_not_to_the_base(run, files, tmp_pat
     flags = "--text", text, *BRIEFLY, "--json", "--adapter"
     assert json.loads(run("eval", rest, "--base", original, *flags, f"{adapter}:0.5").out)["kl"] < 1e-4
     adapters.write(adapter, "llama", {"blk.0.attn_v.weight": (np.ones((64, 1)), np.ones((1, 64)))})
-    run("eval", rest, *flags, f"{adapter}:1e30").assert_failed(f"with the adapter {adapter} must be finite")
+    run("eval", rest, *flags, f"{adapter}:1e6").assert_failed(f"with the adapter {adapter} must be finite")
     run("eval", rest, *flags, original).assert_failed("must be an adapter")
 
 

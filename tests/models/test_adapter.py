@@ -287,7 +287,9 @@ def test_an_adapter_that_is_fused_otherwise_must_still_have_the_shapes(original,
 def test_logits_that_are_not_finite_may_be_the_adapters_doing(original, tmp_path):
     adapter = adapters.write(tmp_path / "adapter.gguf", "llama", {"blk.0.attn_v.weight": (ones(64, 2), ones(2, 64))})
     with pytest.raises(FloatingPointError, match="too strong an adapter"):
-        greedy(original("llama"), adapter=(adapter, 1e30))
+        greedy(original("llama"), adapter=(adapter, 1e6))
+    with pytest.raises(ValueError, match=r"the adapter's scale must be .*1,?000,?000, found 1e\+30"):
+        qdequant.Model(original("llama"), adapter=(adapter, 1e30))
 
 
 def ones(*shape):
