@@ -84,6 +84,6 @@ def _first_line(error: Exception) -> str:
 
 def _no_device(cause: str) -> NoDeviceError:
     return NoDeviceError(
-        f"{cause}.\nqdequant needs an NVIDIA GPU, its driver and CuPy: pip install 'qdequant[cuda12]' "
-        f"(or [cuda13]). To run the kernels on the CPU instead, set {DEVICE_VARIABLE}=emulator."
+        f"{cause}. qdequant needs an NVIDIA GPU, its driver and CuPy: pip install 'qdequant[cuda13]' "
+        f"(or [cuda12]). To run the kernels on the CPU instead, set {DEVICE_VARIABLE}=emulator."
     )

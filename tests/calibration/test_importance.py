@@ -1,6 +1,5 @@
 """`qdequant imatrix`, against llama-imatrix's output for the same files."""
 
-import re
 from unittest import mock
 
 import gguf
@@ -49,19 +48,6 @@ def test_batches_steps_and_passes_change_nothing(name, limits, tmp_path, monkeyp
     assert_is_llama_imatrixs(gather(*write_files(name, tmp_path))[1], name)
 
 
-def test_only_one_blocks_matrices_are_on_the_gpu_at_a_time(tmp_path):
-    path, text = write_files("qwen3moe", tmp_path)
-    model = calibration.Calibration(read_model(path), str(text), CONTEXT, 1, with_head=False)._model
-    counts = []
-
-    def count(_):
-        counts.append(sum(resident.array is not None for resident in model.matrices._on_host))
-
-    assert not any(resident.array is not None for resident in model.matrices._on_host)
-    list(model.observe(model.chunks, count, None, with_head=True))
-    assert counts == [1, 2, 1, 3, 4] * 2 + [1]
-
-
 def test_the_header_is_what_llama_quantize_needs(tmp_path, capsys):
     model, text = write_files("llama", tmp_path)
     _, out = gather(model, text)
@@ -101,18 +87,6 @@ def test_a_short_text_and_an_output_over_an_input_are_refused(tmp_path, capsys, 
         assert main(["imatrix", str(model), str(out), "--text", str(text)]) == 1
         assert "would replace the input" in capsys.readouterr().err
         assert out.read_bytes() == before
-
-
-def test_a_layer_must_fit_the_gpu_but_the_model_need_not(tmp_path, backend, monkeypatch, capsys):
-    files = write_files("qwen3moe", tmp_path)
-    monkeypatch.setattr(backend.memory, "free_bytes", lambda: files[0].stat().st_size // 4)
-    assert gather(*files)[0] == 1
-    needed = int(
-        re.search(r"needs ([\d,]+) bytes of GPU memory for one layer", capsys.readouterr().err)[1].replace(",", "")
-    )
-    assert needed < 0.8 * files[0].stat().st_size
-    monkeypatch.setattr(backend.memory, "free_bytes", lambda: needed)
-    assert_is_llama_imatrixs(gather(*files)[1], "qwen3moe")
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])

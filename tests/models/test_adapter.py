@@ -288,7 +288,7 @@ def test_logits_that_are_not_finite_may_be_the_adapters_doing(original, tmp_path
     adapter = adapters.write(tmp_path / "adapter.gguf", "llama", {"blk.0.attn_v.weight": (ones(64, 2), ones(2, 64))})
     with pytest.raises(FloatingPointError, match="too strong an adapter"):
         greedy(original("llama"), adapter=(adapter, 1e6))
-    with pytest.raises(ValueError, match=r"the adapter's scale must be .*1,?000,?000, found 1e\+30"):
+    with pytest.raises(ValueError, match=r"the adapter's scale must be from -1e\+06 to 1e\+06, found 1e\+30"):
         qdequant.Model(original("llama"), adapter=(adapter, 1e30))
 
 

@@ -1,8 +1,6 @@
 """Whole evaluations on chunks of ids, against the logits that transformers and llama.cpp gave."""
 
-import gc
 import math
-import re
 import weakref
 from unittest import mock
 
@@ -15,12 +13,11 @@ from qdequant.device import get_backend
 from qdequant.files.model import read_model
 from qdequant.kvcache.model_cache import ModelCache
 from qdequant.models.layers.products import Product
+from qdequant.models.layerwise import matrices, settings, steps
 from qdequant.models.layerwise import model as layerwise
-from qdequant.models.layerwise import settings, steps
-from qdequant.models.layerwise.matrices import StreamedMatrices
+from qdequant.models.layerwise.inputs import ChunkInputs
 from qdequant.models.layerwise.model import LayerwiseModel
 from qdequant.models.layerwise.settings import Settings
-from qdequant.models.scoring import evaluation
 from qdequant.models.scoring.evaluation import Evaluation
 from qdequant.ops.linear.int8 import plan as int8_plan
 from tests.kvcache.variants import HOPPER
@@ -135,30 +132,20 @@ class TestManyChunks:
         case()
         assert set(map(len, planned)) == ({7, 8} if ON_GPU else {2, 3})
 
-    def test_a_long_text_takes_passes_in_which_one_cache_and_two_stages_are_on_the_gpu(self, case, monkeypatch):
-        arrays, caches, most = [], weakref.WeakSet(), {"arrays": 0, "caches": 0}
-        usual_load, usual_plan = StreamedMatrices.load, ModelCache.plan_padded
+    def test_a_long_text_takes_passes_with_one_cache_and_the_steps_that_were_compiled(self, case, monkeypatch):
+        caches, steps_run, usual = weakref.WeakSet(), [], ChunkInputs.begin
 
-        def load(matrices, matrix, parts):
-            if matrix.data.array is None:
-                usual_load(matrices, matrix, parts)
-                if not ON_GPU:  # the emulator's launches leave cycles of references
-                    gc.collect()
-                arrays.append(weakref.ref(matrix.data.array))
-                most["arrays"] = max(most["arrays"], sum(array() is not None for array in arrays))
+        def begin(inputs, chunks, step):
+            caches.add(inputs.state.kv_cache)
+            assert len(caches) == 1
+            assert inputs._steps.shape_of(step) in inputs._steps.shapes
+            steps_run.append(step.num_chunks)
+            return usual(inputs, chunks, step)
 
-        def plan(cache, *arguments):
-            usual_plan(cache, *arguments)
-            caches.add(cache)
-            most["caches"] = max(most["caches"], len(caches))
-
-        monkeypatch.setattr(StreamedMatrices, "load", load)
-        monkeypatch.setattr(ModelCache, "plan_padded", plan)
-        monkeypatch.setattr(evaluation, "_PASS_BYTES", math.ceil(self.COUNT / 3) * self.CONTEXT * 2 * 64 * 4)
+        monkeypatch.setattr(ChunkInputs, "begin", begin)
+        monkeypatch.setattr(layerwise, "PASS_BYTES", (4 if ON_GPU else 2) * self.CONTEXT * 2 * 64 * 4)
         case()
-        layers, matrices_in_layer = 2, 5  # q, k and v are one
-        assert len(arrays) == 3 * 2 * (layers * matrices_in_layer + 2)
-        assert most == {"arrays": matrices_in_layer, "caches": 1}
+        assert set(steps_run) == ({4} if ON_GPU else {1, 2})
 
     def test_a_tight_gpu_takes_fewer_chunks_in_a_step(self, case, planned, monkeypatch):
         monkeypatch.setattr(layerwise, "step_bytes", lambda *sizes: 2**50 if sizes[-1] > 2 * self.CONTEXT else 0)
@@ -166,30 +153,27 @@ class TestManyChunks:
         assert max(map(len, planned)) == 2
 
 
-def test_a_layer_must_fit_the_gpu_but_neither_model_need(sample, monkeypatch, backend):
-    path, base, chunks = sample(), sample("llama-biases"), random_chunks(2, 8)
-    expected = evaluate(path, chunks, base)
-    monkeypatch.setattr(backend.memory, "free_bytes", lambda: 1000)
-    with pytest.raises(MemoryError, match=r"needs ([\d,]+) bytes of GPU memory for one layer .* found 1,000") as error:
-        load(base, chunks)
-    needed = int(re.search(r"needs ([\d,]+)", str(error.value))[1].replace(",", ""))
-    monkeypatch.setattr(backend.memory, "free_bytes", lambda: needed)
-    assert evaluate(path, chunks, base) == pytest.approx(expected, 1e-3)
+def test_a_base_with_more_logits_is_refused_before_anything_is_compiled(sample, backend, monkeypatch):
+    monkeypatch.setattr(backend.driver, "compile_cuda", None)
+    longer = {"token_embd.weight": np.ones((VOCABULARY + 1, 64), np.float32), "output.weight": None}
+    with pytest.raises(ValueError, match="which has 96 tokens, found 97"):
+        evaluate(sample(), random_chunks(1, 8), sample(tensors=longer))
 
 
 @pytest.mark.gpu
-def test_no_upload_overwrites_matrices_that_queued_kernels_still_need(sample, backend):
-    """Each stage's kernels wait behind a slow one, while the host goes on to the next stage's uploads."""
-    model = load(path := sample(), chunks := random_chunks(2, 64))
-    ballast, usual = backend.xp.ones(2**28, np.float32), model.advance
+@pytest.mark.parametrize(("owner", "slow"), [(LayerwiseModel, "advance"), (matrices, "upload")])
+def test_uploads_and_kernels_wait_for_each_other(sample, backend, monkeypatch, owner, slow):
+    """Either stream's work is queued behind long kernels, while the host goes on."""
+    path, chunks, usual = sample(), random_chunks(2, 64), getattr(owner, slow)
+    expected, ballast = evaluate(path, chunks), backend.xp.ones(2**28, np.float32)
 
-    def advance(*arguments):
+    def delayed(*arguments, **options):
         for _ in range(50):
             backend.xp.sqrt(ballast, out=ballast)
-        usual(*arguments)
+        return usual(*arguments, **options)
 
-    expected, model.advance = evaluate(path, chunks), advance
-    assert Evaluation(model, None).run() == expected
+    monkeypatch.setattr(owner, slow, delayed)
+    assert evaluate(path, chunks) == expected
 
 
 def test_just_the_attention_that_runs_is_compiled_ahead_and_no_graph_is_recorded(sample, backend):

@@ -20,7 +20,7 @@ from qdequant.files.progress import progress_bar
 from qdequant.formats import Format, find_format
 from qdequant.models.checkpoint.weights import Resident
 from qdequant.models.layers.decoder import Block
-from qdequant.models.layerwise.model import Activations, LayerwiseModel
+from qdequant.models.layerwise.model import PASS_BYTES, Activations, LayerwiseModel
 from qdequant.models.layerwise.steps import Chunks, even_parts, spread
 from qdequant.models.scoring.token_scorer import TOKEN_SCORE, TokenScorer
 from qdequant.ops.dequantize import dequantize
@@ -31,8 +31,6 @@ from qdequant.tensor import Tensor
 from qdequant.tensor.layout import Layout
 from qdequant.tensor.packed import BYTE
 
-_ALL_PROBES_BYTES = 2**33
-"""A probe has one batch, or fewer chunks if all probes' activations would pass this, which bounds the time."""
 _SLAB_VALUES = 2**25
 _PROBE_TYPES = "Q3_K", "Q4_0"
 """The first that a row is whole blocks of. Their error is far above float16's, and small enough to act linearly."""
@@ -57,7 +55,8 @@ def measure_divergences(
     model: LayerwiseModel, names: Sequence[str], importance: Mapping[str, Sums]
 ) -> dict[str, tuple[Format, float]]:
     """For each of those tensors that can be probed, a type and the mean KL that the tensor causes in it."""
-    count = min(max(_ALL_PROBES_BYTES // (max(len(names), 1) * model.chunk_bytes), 1), model.steps.batch_chunks)
+    # All probes together get about one full pass, which bounds a large model's time.
+    count = min(max(PASS_BYTES // (max(len(names), 1) * model.chunk_bytes), 1), model.steps.batch_chunks)
     chunks, found = spread(model.chunks, count), dict[str, tuple[Format, float]]()
     parts = list(even_parts(len(names), max(model.most_chunks // count - 2, 1))) if names else []
     with progress_bar("sensitivity", len(parts) * len(model.stages), model.progress, unit="block") as advance:

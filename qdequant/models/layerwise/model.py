@@ -24,10 +24,12 @@ from qdequant.models.layerwise.settings import Settings
 from qdequant.models.layerwise.steps import Chunks, ChunkStep, ChunkSteps, even_parts
 from qdequant.models.options import checked_adapter
 from qdequant.models.precompile import precompiling
-from qdequant.models.sizing import costs_of, step_bytes
+from qdequant.models.sizing import KERNEL_BYTES, costs_of, step_bytes
 from qdequant.ops.linear.int8.plan import fewest_rows
 from qdequant.sizes import round_up
 
+PASS_BYTES = 2**33
+"""The most activations in one pass over the file. Computing so many takes far longer than uploading the weights."""
 _BATCH_SHARE = 0.5
 """The most that a batch's cache and step may take, of the memory that the matrices leave."""
 _ACTIVATION_SHARE = 0.6
@@ -73,7 +75,7 @@ class LayerwiseModel:
     def __init__(
         self, backend: Backend, stored: StoredModel, chunks: Chunks, settings: Settings, progress: bool
     ) -> None:
-        """The `chunks` must be within the model's context length."""
+        """It only checks and plans. The `chunks` must be within the model's context length."""
         (gpu := backend.driver.properties()).require(AMPERE, "a model")
         self.backend, self.chunks, self.progress, self.path = backend, chunks, progress, stored.path
         config, respelled = read_config(stored)
@@ -94,23 +96,15 @@ class LayerwiseModel:
         self._real_rows = 0
 
         weights.keep_on_host(weights.table_bytes.keys() - {EMBEDDING})
-        check_host_room(weights.host_bytes)
-        self.matrices = StreamedMatrices(backend, respelled, weights)
-        stride, self._cache_options = settings.stride_and_cache_options(chunks.shape[1])
-        stride = min(stride, MAX_STEP_ROWS)
-        num_slots, spare_bytes = self._share_out_memory(stride, weights.nbytes)
+        self.matrices, self._weights = StreamedMatrices(backend, respelled, weights), weights
         row_bytes = 2 * self._decoder.hidden_size * FLOAT32.itemsize + self._states.kept_row_bytes
         self.chunk_bytes = row_bytes * chunks.shape[1]
         """What a chunk's activations take between two stages."""
-        self.most_chunks = 1 << max(int(spare_bytes * _ACTIVATION_SHARE) // self.chunk_bytes, 1).bit_length() - 1
-        """For how many the GPU holds activations. As a power of two, it seldom changes with the free memory."""
-
+        stride, self._cache_options = settings.stride_and_cache_options(chunks.shape[1])
+        stride = min(stride, MAX_STEP_ROWS)
+        num_slots, self.most_chunks = self._share_out_memory(stride)
         int8 = Int8Steps(fewest_rows(gpu), include_scores=True) if self.kernels.allows_int8 else None
-        self.steps = ChunkSteps(chunks, min(num_slots, self.most_chunks), stride, config.num_experts > 0, int8)
-        inputs = self._inputs
-        with precompiling(self.kernels, [self._decoder], inputs.state, self.steps, progress, inputs.cache_sources()):
-            weights.upload(backend, progress=False)
-        del self._inputs
+        self.steps = ChunkSteps(chunks, self.most_chunks, num_slots, stride, config.num_experts > 0, int8)
         settings.warn_if_int8_goes_unused(self.path, self.kernels, self.steps.shapes)
 
     def observe(self, chunks: Chunks, observe: Observe, label: str | None, with_head: bool) -> Iterator[None]:
@@ -124,6 +118,7 @@ class LayerwiseModel:
                 self._advance_all(batches, stage, observe)
                 yield
                 count(1)
+        self.matrices.free_all()
 
     def hidden_states(self, chunks: Chunks, kept: range, count_stages: Callable[[int], object]) -> Array:
         """Those at the `kept` positions of one chunk after another, padded to a multiple of `steps.head_rows`."""
@@ -160,26 +155,35 @@ class LayerwiseModel:
 
     @functools.cached_property
     def _inputs(self) -> ChunkInputs:
-        """It is deleted where another model may run next, which frees the cache."""
-        return ChunkInputs(self.backend, self._states, self.steps, self._cache_options)
+        """Readies the GPU for the first step. It is deleted where another model may run next, to free the cache."""
+        inputs = ChunkInputs(self.backend, self._states, self.steps, self._cache_options)
+        check_host_room(self._weights.host_bytes)
+        sources = inputs.cache_sources()
+        with precompiling(self.kernels, [self._decoder], inputs.state, self.steps, self.progress, sources):
+            self._weights.upload(self.backend, progress=False)
+        return inputs
 
-    def _share_out_memory(self, stride: int, resident_bytes: int) -> tuple[int, int]:
-        """The most chunks in a batch, and the bytes that are then left. It refuses what the GPU cannot hold."""
+    def _share_out_memory(self, stride: int) -> tuple[int, int]:
+        """The most chunks in a batch, and in a pass. It refuses what the GPU cannot hold.
+
+        The second is a power of two, so that it seldom changes with the free memory.
+        """
         costs, context = costs_of(self.backend, self._states, 0, self._cache_options), self.chunks.shape[1]
-        joined_share = 1 - len(self.stages[1:-1]) / len(self._decoder.blocks)
-        needed = self.matrices.most_bytes(joined_share) + resident_bytes + cache_sizes(1, context).nbytes(costs)
-        if needed > (free := self.backend.memory.free_bytes()):
-            raise MemoryError(
-                f"{self.path} needs {needed:,} bytes of GPU memory for one layer and a chunk's cache, found {free:,}"
-            )
 
-        def bytes_with(num_slots: int) -> int:
+        def batch_bytes(num_slots: int) -> int:
             shape = self._hidden_size, self.vocab_size, self._states, self.kernels.allows_int8
-            return cache_sizes(num_slots - 1, context).nbytes(costs) + step_bytes(*shape, num_slots * stride)
+            return cache_sizes(num_slots, context).nbytes(costs) + step_bytes(*shape, num_slots * stride)
 
+        joined_share = 1 - len(self.stages[1:-1]) / len(self._decoder.blocks)
+        fixed = self.matrices.most_bytes(joined_share) + self._weights.nbytes + KERNEL_BYTES
+        if (needed := fixed + batch_bytes(1) + self.chunk_bytes) > (free := self.backend.memory.free_bytes()):
+            raise MemoryError(
+                f"{self.path} needs {needed:,} bytes of GPU memory for one layer and one chunk, found {free:,}"
+            )
         counts = range(min(MAX_STEP_ROWS // stride, len(self.chunks)), 1, -1)
-        num_slots = next((count for count in counts if bytes_with(count) <= _BATCH_SHARE * (free - needed)), 1)
-        return num_slots, free - needed - bytes_with(num_slots)
+        num_slots = next((count for count in counts if batch_bytes(count) <= _BATCH_SHARE * (free - fixed)), 1)
+        pass_bytes = min(int(_ACTIVATION_SHARE * (free - fixed - batch_bytes(num_slots))), PASS_BYTES)
+        return num_slots, 1 << max(pass_bytes // self.chunk_bytes, 1).bit_length() - 1
 
     def _start_all(self, chunks: Chunks) -> list[Activations]:
         return [self.start(chunks[own.start : own.stop]) for own in even_parts(len(chunks), self.steps.batch_chunks)]

@@ -40,11 +40,14 @@ def spread(chunks: Chunks, most: int) -> Chunks:
 class ChunkSteps(Shapes):
     """The steps of a text. It lists only their shapes, so that no other kernels are compiled ahead.
 
-    A batch has at most `num_slots` chunks, each with at most `stride` positions in a step.
+    A pass has at most `most_chunks`, a batch `num_slots` of those, and a step `stride` positions of each.
     """
 
-    def __init__(self, chunks: Chunks, num_slots: int, stride: int, has_experts: bool, int8: Int8Steps | None) -> None:
-        batch_sizes = set(map(len, even_parts(len(chunks), num_slots)))
+    def __init__(
+        self, chunks: Chunks, most_chunks: int, num_slots: int, stride: int, has_experts: bool, int8: Int8Steps | None
+    ) -> None:
+        passes = even_parts(len(chunks), most_chunks)
+        batch_sizes = {len(batch) for part in passes for batch in even_parts(len(part), num_slots)}
         self.batch_chunks, self.context, self._stride = max(batch_sizes), chunks.shape[1], stride
         super().__init__(self.batch_chunks, self.batch_chunks * stride, has_experts, int8=int8)
         self.shapes = {self.shape_of(step) for size in batch_sizes for step in self.of_batch(size)}

@@ -12,9 +12,6 @@ from qdequant.models.scoring.statistics import Scores, Statistics
 from qdequant.models.scoring.token_scorer import TOKEN_SCORE, TokenScorer
 from qdequant.ptx import WORD_BYTES
 
-_PASS_BYTES = 2**32
-"""The most activations in one pass over the files. Computing so many takes far longer than uploading the weights."""
-
 
 class Evaluation:
     """In each pass, some chunks go through one model and then the other. Logits exist only a slice at a time."""
@@ -37,7 +34,7 @@ class Evaluation:
         self._scorer, self._statistics = TokenScorer(model.kernels, model.vocab_size), Statistics(base is not None)
 
     def run(self) -> Scores:
-        most_chunks = min(min(each.most_chunks, max(_PASS_BYTES // each.chunk_bytes, 1)) for each in self._models)
+        most_chunks = min(each.most_chunks for each in self._models)
         passes, stages = list(even_parts(len(self._chunks), most_chunks)), sum(len(own.stages) for own in self._models)
         with progress_bar("eval", len(passes) * stages, self._models[0].progress, unit="block") as count_stages:
             for part in passes:
