@@ -3,13 +3,12 @@
 import array
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from qdequant.cli.prompts import checked
-from qdequant.device import get_backend
+from qdequant.device import starting_cuda
 from qdequant.files.model import StoredModel
 from qdequant.models.building import read_config
 from qdequant.models.layerwise.steps import Chunks
@@ -29,8 +28,7 @@ def chunks_for(models: Sequence[StoredModel], path: str, context: int, limit: in
     for model in models:
         if context > (longest := read_config(model)[0].context_length):
             raise ValueError(f"the context must be at most the {longest} tokens of {model.path}, found {context}")
-    with ThreadPoolExecutor() as pool:
-        pool.submit(get_backend().memory.free_bytes)  # which makes CUDA's context while the text is encoded
+    with starting_cuda():
         return read_chunks(path, Tokenizer(models[0].metadata), context, limit)
 
 

@@ -1,7 +1,10 @@
 """The one seam to hardware: CUDA through CuPy, or the emulator."""
 
+import contextlib
 import functools
 import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
 from qdequant.device.backend import Backend
@@ -35,6 +38,7 @@ __all__ = [
     "emulated_backend",
     "get_backend",
     "is_emulated",
+    "starting_cuda",
 ]
 
 DEVICE_VARIABLE = "QDEQUANT_DEVICE"
@@ -58,6 +62,18 @@ def is_emulated() -> bool:
 def array_module() -> ModuleType:
     """The module of the arrays that qdequant returns: `cupy`, or `numpy` under the emulator."""
     return get_backend().xp
+
+
+@contextlib.contextmanager
+def starting_cuda() -> Iterator[None]:
+    """Starts the driver and the first GPU's context beside the body. If that fails, `get_backend` will say why."""
+    with ThreadPoolExecutor() as pool:
+        if not is_emulated():
+            with contextlib.suppress(ImportError):
+                from cupy.cuda import runtime
+
+                pool.submit(runtime.deviceSynchronize)  # unlike CuPy's queries, it releases the GIL
+        yield
 
 
 @functools.cache

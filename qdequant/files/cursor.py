@@ -100,6 +100,16 @@ class Cursor:
         self.subject = f"{kind} {name!r}"
         return name
 
+    def strings(self, count: int) -> list[str]:
+        """Some vocabularies hold pieces of characters, whose bytes stay recoverable."""
+        buffer, stop, unpack, prefix, found = self.buffer, self.position, U64.unpack_from, U64.size, []
+        self.skip_strings(count)  # which checks the bounds for all
+        for _ in itertools.repeat(None, count):
+            start = stop + prefix
+            stop = start + unpack(buffer, stop)[0]
+            found.append(buffer[start:stop].decode("utf-8", "surrogateescape"))
+        return found
+
     def skip_strings(self, count: int) -> None:
         """Moves past `count` strings. Opening a model is mostly this loop, so it checks bounds once, at the end."""
         self.require(count * U64.size)

@@ -160,8 +160,7 @@ def _decode(cursor: Cursor, field: Field, mark: bool = False) -> Any:
     if field.kind == GGUFValueType.ARRAY:
         items = [_decode(cursor, _read_field(cursor, field.kind), mark) for _ in range(count)]
     elif field.kind == GGUFValueType.STRING:
-        # Some vocabularies hold pieces of characters, whose bytes this keeps recoverable.
-        items = [cursor.take(cursor.integer(U64)).decode(errors="surrogateescape") for _ in range(count)]
+        items = cursor.strings(count)
     else:
         items = list(cursor.unpack(f"<{count}{STRUCT_CODES[field.kind]}"))
     value = items[0] if field.length is None else items

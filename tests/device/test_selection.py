@@ -30,6 +30,12 @@ def test_no_gpu_is_an_error_that_says_what_to_do():
         assert part in message
 
 
+def test_an_early_start_without_a_gpu_leaves_the_error_to_the_first_use():
+    code = "from qdequant.device import *\nwith starting_cuda(): pass\nget_backend()"
+    message = start(code, CUDA_VISIBLE_DEVICES="", **{DEVICE_VARIABLE: ""}).communicate()[1]
+    assert "NoDeviceError" in message.splitlines()[-1]
+
+
 def test_unknown_device_name(monkeypatch):
     monkeypatch.setenv(DEVICE_VARIABLE, "cpu")
     with pytest.raises(ValueError, match="'cuda' or 'emulator', found 'cpu'"):
