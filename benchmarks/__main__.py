@@ -13,14 +13,14 @@ from benchmarks.report import Options
 from benchmarks.shaped_models import SHAPES
 from qdequant import NoDeviceError, array_module
 
-_BY_NAME = ("card", "calibration")
-"""These suites run only if they are named, and the manual does not show them. `make bench` by itself runs the first."""
+_CARD = "card"
+"""This suite runs only if it is named, as by `make bench` alone, and the manual does not show it."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     arguments = parser.parse_args(argv)
-    if unknown := set(arguments.suites) - {*SUITES, *_BY_NAME}:
+    if unknown := set(arguments.suites) - {*SUITES, _CARD}:
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
     lacking = _lacking_inputs(arguments)
     for suite in lacking.keys() & arguments.suites:
@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"any of {', '.join(SUITES)}, by default all; or {', '.join(_BY_NAME)}",
+        help=f"any of {', '.join(SUITES)}, by default all; or {_CARD}",
     )
     parser.add_argument(
         "--ggml", type=Path, help="folder of ggml's libraries and llama.cpp's programs, to time them too"

@@ -7,6 +7,7 @@ from benchmarks.report import TARGETS, Table
 from benchmarks.tables import LONG_BATCH, Results, generate_case, rows_text
 
 _MODEL_CASES = (("decode", 512, 1), ("decode", 512, 8), ("decode", 512, 64), ("prompt", 4096, 1))
+_PEER_TOOLS = {"imatrix": "`llama-imatrix`", "eval": "`llama-perplexity`"}
 
 
 def headlines(results: Results) -> Table:
@@ -58,3 +59,7 @@ def _speeds(results: Results) -> Iterator[tuple[str, str, float]]:
 
     row = results["whole_files"].row("time", program="qdequant")
     yield "`qdequant quantize`, an 8B to Q4_K_M", "`llama-quantize` on the CPU", row["speed-up"]
+
+    for command in "imatrix of BF16", "eval of Q4_K_M", "eval of Q4_K_M against BF16":
+        row, (name, rest) = results["calibration"].row("times", command=command), command.split(" of ")
+        yield f"`qdequant {name}` of an 8B in {rest}", _PEER_TOOLS[name], row["x llama.cpp"]

@@ -27,6 +27,7 @@ SUITES = (
     "pytorch",
     "quantize",
     "whole_files",
+    "calibration",
 )
 
 Row = dict[str, Any]

@@ -390,17 +390,49 @@ def file_time(results: Results) -> Table:
 
 
 def file_quality(results: Results) -> Table:
-    def divergence(row: Row, program: str) -> str:
-        spread = row[f"{program} ±"]
-        return f"{row[program]:.3g}" + (f" ± {spread:.2g}" if spread else "")
-
     rows: list[Row] = [
         {"Mix": row["mix"], "Importance matrix": row["imatrix"]}
-        | {program: divergence(row, program) for program in ("qdequant", "llama-quantize")}
+        | {program: _divergence(row, program) for program in ("qdequant", "llama-quantize")}
         for row in results["file_quality"].rows("quality")
     ]
     caption = "Mean KL from the float16 model, in nats. Both programs' files have one size."
     return Table("The quality of quantized files", caption, rows)
+
+
+def sized_files(results: Results) -> Table:
+    rows: list[Row] = [
+        {"Size of": row["size of"], "MB": f"{row['llama-quantize bytes'] / 1e6:.0f}"}
+        | {program: _divergence(row, program) for program in ("qdequant", "llama-quantize")}
+        | {"Ours over its": f"{row['ours / its']:.2f}"}
+        for row in results["calibration"].rows("quality")
+    ]
+    caption = (
+        "Mean KL from SmolLM2-135M, widened to rows of 768, on another kind of text than both programs calibrated on. "
+        "Ours fits the size of llama-quantize's mix."
+    )
+    return Table("Files of a given size", caption, rows)
+
+
+def calibration_times(results: Results) -> Table:
+    def peer(row: Row) -> Row:
+        if row["command"].startswith("quantize"):
+            return {}
+        return {"llama.cpp": f"{row['llama.cpp']:.1f}", "Times llama.cpp": f"{row['x llama.cpp']:.1f}"}
+
+    rows: list[Row] = [
+        {"Command": row["command"], "qdequant": f"{row['qdequant']:.1f}"} | peer(row)
+        for row in results["calibration"].rows("times")
+    ]
+    caption = "Seconds for whole commands, on a Llama 8B and a text of 100 chunks of 512 tokens."
+    return Table("Calibrating and scoring", caption, rows)
+
+
+def adapters(results: Results) -> Table:
+    rows: list[Row] = [
+        {"Work": generate_case(row), "Tokens a second": f"{row['adapter']:,.0f}", "Times none": f"{row['x none']:.2f}"}
+        for row in results["calibration"].rows("adapter")
+    ]
+    return Table("Adapters", "A Llama 8B in Q4_K_M, with a LoRA of rank 16 on every matrix of its layers.", rows)
 
 
 def generate_case(row: Row) -> str:
@@ -413,6 +445,11 @@ def generate_case(row: Row) -> str:
 
 def rows_text(count: int) -> str:
     return "one row" if count == 1 else f"{count:,} rows"
+
+
+def _divergence(row: Row, program: str) -> str:
+    spread = row[f"{program} ±"]
+    return f"{row[program]:.3g}" + (f" ± {spread:.2g}" if spread else "")
 
 
 def _case_rows(figures: Mapping[str, str]) -> list[Row]:
@@ -428,6 +465,7 @@ TABLES: Iterable[MakeTable] = (
     new_process,
     sampling,
     speculation,
+    adapters,
     server,
     server_costs,
     server_checks,
@@ -447,4 +485,6 @@ TABLES: Iterable[MakeTable] = (
     quantize,
     file_time,
     file_quality,
+    sized_files,
+    calibration_times,
 )
