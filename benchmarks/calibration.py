@@ -1,7 +1,6 @@
 """`imatrix`, `eval`, files of a given size and adapters, beside llama.cpp. Needs 32 GB in the temporary folder."""
 
 import json
-import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -71,14 +70,11 @@ def command_times(source: Path, text: Path, peer: Path | None) -> Table:
 
 
 def adapter_speeds(model: Path) -> Table:
-    def speeds(adapter: Path | None) -> Iterator[float]:
+    def speeds(adapter: Path | None) -> list[float]:
         with qdequant.Model(model, capacity=16384, max_sequences=8, speculate=None, adapter=adapter) as loaded:
-            for case in ADAPTER_CASES:
-                measure = generate.prompt_speed if case.generated == 1 else generate.decoding_speed
-                measure(loaded, case)
-                yield statistics.median(measure(loaded, case) for _ in range(_RUNS))
+            return [generate.median_speed(loaded, case, _RUNS) for case in ADAPTER_CASES]
 
-    plain, adapted = list(speeds(None)), list(speeds(write_adapter(model, model.with_name("adapter.gguf"))))
+    plain, adapted = speeds(None), speeds(write_adapter(model, model.with_name("adapter.gguf")))
     rows: list[Row] = [
         {"work": "prompt" if case.generated == 1 else "decode", "positions": case.prompt, "sequences": case.sequences}
         | {"none": none, "adapter": own, "x none": own / none}

@@ -61,13 +61,15 @@ def compare(path: Path, cases: Sequence[Case], peer: Path | None) -> Iterator[Ro
 
 def our_speeds(path: Path, cases: Sequence[Case]) -> dict[Case, float]:
     capacity = max(case.sequences * (case.prompt + _most_tokens(case)) for case in cases)
-    most_sequences, speeds = max(case.sequences for case in cases), {}
+    most_sequences = max(case.sequences for case in cases)
     with qdequant.Model(path, capacity=capacity, max_sequences=most_sequences, speculate=None) as model:
-        for case in cases:
-            measure = prompt_speed if case.generated == 1 else decoding_speed
-            measure(model, case)  # records any graph that loading did not
-            speeds[case] = statistics.median(measure(model, case) for _ in range(_RUNS))
-    return speeds
+        return {case: median_speed(model, case) for case in cases}
+
+
+def median_speed(model: qdequant.Model, case: Case, runs: int = _RUNS) -> float:
+    measure = prompt_speed if case.generated == 1 else decoding_speed
+    measure(model, case)  # records any graph that loading did not
+    return statistics.median(measure(model, case) for _ in range(runs))
 
 
 def prompt_speed(model: qdequant.Model, case: Case) -> float:

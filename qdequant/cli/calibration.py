@@ -15,7 +15,7 @@ from qdequant.models.building import read_config
 from qdequant.models.calibration.importance import gather_importance
 from qdequant.models.calibration.moments import gather_moments
 from qdequant.models.calibration.probes import measure_divergences
-from qdequant.models.layers.decoder import EMBEDDING
+from qdequant.models.checkpoint.names import EMBEDDING
 from qdequant.models.layerwise.model import LayerwiseModel
 from qdequant.models.layerwise.settings import Settings
 from qdequant.ops.quantize import SEARCHED_TYPES

@@ -125,8 +125,8 @@ def _add_model_flags(command: argparse.ArgumentParser, capacity_help: str) -> No
         "--expert-cache",
         metavar="SIZE",
         type=_number(parse_size),
-        help="keep a model's experts on the host, and cache so much of them on the GPU, as in 4GB or 900MiB; "
-        "default: only if it would not fit, with the memory that is left",
+        help="keep the experts on the host, and cache so much of them on the GPU, as in 4GB or 900MiB; "
+        "default: only if the model would not fit, with the memory that is left",
     )
 
 

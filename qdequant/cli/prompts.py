@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from qdequant.cli.signals import unwinding_on_signals
-from qdequant.models.text.extra import require
+from qdequant.extras import require
 
 _BYTE_ORDER_MARK = "\ufeff"
 

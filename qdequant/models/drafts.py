@@ -12,9 +12,10 @@ from qdequant.errors import FormatError
 from qdequant.files.model import Stored, StoredModel
 from qdequant.models.arch import MTP_BLOCKS
 from qdequant.models.building import build_layers, is_only_mtp, read_config
+from qdequant.models.checkpoint.names import EMBEDDING, HEAD
 from qdequant.models.checkpoint.weights import Matrix, Weights
 from qdequant.models.layers.context import LayerLoader
-from qdequant.models.layers.decoder import EMBEDDING, HEAD, Decoder
+from qdequant.models.layers.decoder import Decoder
 from qdequant.models.layers.mtp import SHARED_TENSORS, MtpBlock
 from qdequant.models.text.keys import has_vocabulary
 from qdequant.models.text.same_vocabulary import first_difference

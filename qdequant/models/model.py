@@ -17,11 +17,9 @@ from qdequant.arguments import check_choice, flag, integer
 from qdequant.device import AMPERE, Array, get_backend
 from qdequant.dtypes import FLOAT32
 from qdequant.files import GGUFFile
-from qdequant.files.adapter import read_adapter
 from qdequant.files.gguf_file import model_of
 from qdequant.files.progress import progress_bar
 from qdequant.models.building import read_config
-from qdequant.models.checkpoint.adaptation import fitted
 from qdequant.models.checkpoint.sampling_defaults import suppressed_tokens, with_file_defaults
 from qdequant.models.completion import Completion
 from qdequant.models.engine.request import Call, EngineRequest, Output, SamplingParams, token_array
@@ -107,7 +105,7 @@ class Model:
         expert_cache = None if expert_cache is None else integer(expert_cache, "expert_cache", 0)
         kind = checked_kind(speculate, has_draft=draft is not None)
         (config, stored), progress = read_config(as_written := model_of(path)), flag(progress, "progress")
-        lora = None if adapter is None else fitted(read_adapter(*checked_adapter(adapter)), as_written)
+        lora = checked_adapter(adapter, as_written)
         self._context_length = config.context_length
         limits = Limits(
             _size(config.default_capacity if capacity is None else capacity, "capacity", MAX_CAPACITY),

@@ -9,8 +9,10 @@ from typing import Any, TypedDict
 
 from qdequant.arguments import integer, real
 from qdequant.files import GGUFFile
+from qdequant.files.adapter import Adapter, read_adapter
 from qdequant.files.gguf_file import model_of
 from qdequant.files.model import StoredModel
+from qdequant.models.checkpoint.adaptation import fitted
 from qdequant.models.checkpoint.sampling_defaults import ALL_TOKENS
 from qdequant.models.engine.request import SamplingParams
 from qdequant.models.engine.samples import MAX_LOGPROBS
@@ -66,8 +68,10 @@ def check_names(options: Mapping[str, Any], known: type) -> None:
         raise TypeError(f"an option must be one of {', '.join(known.__annotations__)}, found {min(unknown)!r}")
 
 
-def checked_adapter(adapter: object) -> tuple[StoredModel, float]:
-    """The adapter's file and its scale. A list, as from JSON, serves as a pair too."""
+def checked_adapter(adapter: object, as_written: StoredModel) -> Adapter | None:
+    """Reads a file, or a pair of that and a scale, and fits it to the model. A list, as from JSON, is a pair too."""
+    if adapter is None:
+        return None
     file, scale = adapter if isinstance(adapter, tuple | list) and len(adapter) == 2 else (adapter, 1)
     if not isinstance(file, str | os.PathLike | GGUFFile):
         raise TypeError(f"adapter must be a path, or a pair of a path and a scale, found {adapter!r:.80}")
@@ -76,7 +80,8 @@ def checked_adapter(adapter: object) -> tuple[StoredModel, float]:
             f"the adapter must be a GGUF file, found PEFT's folder {os.fspath(file)}: "
             "write one with qdequant.torch.save_adapter, or with llama.cpp's convert_lora_to_gguf.py"
         )
-    return model_of(file), real(scale, "the adapter's scale", -_MAX_ADAPTER_SCALE, _MAX_ADAPTER_SCALE)
+    stored, scale = model_of(file), real(scale, "the adapter's scale", -_MAX_ADAPTER_SCALE, _MAX_ADAPTER_SCALE)
+    return fitted(read_adapter(stored, scale), as_written)
 
 
 def checked_ids(tokens: Any, name: str, vocab_size: int) -> list[int]:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from qdequant.models.checkpoint.names import EMBEDDING
 from qdequant.models.engine.shapes import MAX_STEP_ROWS
 from qdequant.models.engine.state import PAGE_SIZE
-from qdequant.models.layers.decoder import EMBEDDING
 from qdequant.models.layers.experts.plan import ExpertPlan, LayerSize, least_bytes, plan_cache
 from qdequant.models.sizing import (
     DESKTOP_BYTES,

@@ -9,9 +9,9 @@ from qdequant.files.model import StoredModel
 from qdequant.kvcache.model_cache import MAX_DRAFTS
 from qdequant.models.building import build_decoder, read_config
 from qdequant.models.checkpoint.config import Config
+from qdequant.models.checkpoint.names import EMBEDDING
 from qdequant.models.drafts import load_mtp
 from qdequant.models.engine.state import PAGE_SIZE
-from qdequant.models.layers.decoder import EMBEDDING
 from qdequant.models.sizing import KERNEL_BYTES, Limits, costs_of, for_capacity, step_bytes
 
 

@@ -91,12 +91,13 @@ class _Probes:
         scorer, totals = TokenScorer(model.kernels, model.vocab_size), dict.fromkeys(self._names, 0.0)
         model.logits(slices[0])  # which loads the head
         coarse = {name: self._coarsened(name, self._exact) for name in self._names}
+        probed = {name: model.hidden_slices(probe) for name, probe in self._probes.items()}
         for number, hidden in enumerate(slices):
             exact, targets = model.logits(hidden), self._memory.upload_to_scratch(np.zeros(len(hidden), np.int32))
             scores = self._memory.scratch((len(self._probes), len(hidden), TOKEN_SCORE.size // WORD_BYTES), np.int32)
-            for (name, probe), own_scores in zip(self._probes.items(), scores, strict=True):
+            for (name, own_slices), own_scores in zip(probed.items(), scores, strict=True):
                 with coarse[name].in_place():
-                    scorer(targets, own_scores, model.logits(model.hidden_slices(probe)[number]), exact)
+                    scorer(targets, own_scores, model.logits(own_slices[number]), exact)
             for name, own in zip(self._probes, self._memory.download(scores).view(TOKEN_SCORE.dtype), strict=True):
                 if not np.isfinite(own["nll"]).all():
                     raise FloatingPointError(f"the logits must be finite with {name} quantized, found NaN or Inf")

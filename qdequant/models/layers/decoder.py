@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, runtime_checkable
 
 from qdequant.device import Array
-from qdequant.models.checkpoint.names import EMBEDDING as EMBEDDING
-from qdequant.models.checkpoint.names import HEAD as HEAD
+from qdequant.models.checkpoint.names import EMBEDDING, HEAD
 from qdequant.models.checkpoint.weights import Resident
 from qdequant.models.layers.context import ForwardContext, LayerLoader
 from qdequant.models.layers.gather import embed

@@ -6,8 +6,8 @@ import numpy as np
 
 from qdequant.errors import FormatError
 from qdequant.models.checkpoint.config import in_whole_vectors
+from qdequant.models.checkpoint.names import EMBEDDING
 from qdequant.models.layers.context import ForwardContext, LayerLoader
-from qdequant.models.layers.decoder import EMBEDDING
 from qdequant.models.layers.gather import embed
 from qdequant.models.layers.linear import Linear
 from qdequant.models.layers.norm import Norms, Residual, read_weight

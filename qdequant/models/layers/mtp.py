@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from qdequant.device import Array
+from qdequant.models.checkpoint.names import EMBEDDING, HEAD
 from qdequant.models.checkpoint.weights import Matrix
 from qdequant.models.layers.context import ForwardContext, LayerLoader
-from qdequant.models.layers.decoder import EMBEDDING, HEAD, AttendingBranch, Branch, Output, OutputNorm
+from qdequant.models.layers.decoder import AttendingBranch, Branch, Output, OutputNorm
 from qdequant.models.layers.gather import embed
 from qdequant.models.layers.linear import Linear
 from qdequant.models.layers.norm import JoinedNorms, Normalized, Residual

@@ -7,15 +7,14 @@ from typing import NamedTuple
 from qdequant.device import AMPERE, Array, Backend
 from qdequant.device.host_memory import check_host_room
 from qdequant.dtypes import FLOAT32
-from qdequant.files.adapter import read_adapter
 from qdequant.files.model import StoredModel
 from qdequant.files.progress import progress_bar
 from qdequant.models.building import build_decoder, read_config
-from qdequant.models.checkpoint.adaptation import fitted
+from qdequant.models.checkpoint.names import EMBEDDING
 from qdequant.models.engine.shapes import MAX_HEAD_ROWS, MAX_STEP_ROWS, Int8Steps
 from qdequant.models.layers.attention import Attention, SharedAttention
 from qdequant.models.layers.context import ForwardContext
-from qdequant.models.layers.decoder import EMBEDDING, Block
+from qdequant.models.layers.decoder import Block
 from qdequant.models.layers.linear import Linear
 from qdequant.models.layers.norm import Residual
 from qdequant.models.layerwise.inputs import ChunkInputs, cache_sizes
@@ -81,7 +80,7 @@ class LayerwiseModel:
         config, respelled = read_config(stored)
         self.file_names = _file_names(stored, respelled)
         """The file's name for each tensor that has the same columns there."""
-        adapter = None if settings.adapter is None else fitted(read_adapter(*checked_adapter(settings.adapter)), stored)
+        adapter = checked_adapter(settings.adapter, stored)
         self.description = self.path + (f" with the adapter {adapter.path}" if adapter else "")
         self._decoder, loader = build_decoder(
             backend, config, respelled, 0, settings.prompt_precision, adapter=adapter, observer=self._before_product

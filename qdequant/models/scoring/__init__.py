@@ -1,1 +1,1 @@
-"""Puts the chunks of a text through a model without the engine, and scores its predictions."""
+"""Scores a model's predictions on a text, alone or beside a base's."""

@@ -23,11 +23,8 @@ class Evaluation:
                 f"the base {base.path} must have the vocabulary of {model.path}, "
                 f"which has {model.vocab_size} tokens, found {base.vocab_size}"
             )
-        self._models, self._chunks, self._memory = (
-            [model, base] if base else [model],
-            model.chunks,
-            model.backend.memory,
-        )
+        self._models = [model, base] if base else [model]
+        self._chunks, self._memory = model.chunks, model.backend.memory
         context = self._chunks.shape[1]
         self._scored = range(context // 2, context - 1)
         """The positions whose predictions count. The last one's target would lie in the next chunk."""

@@ -8,7 +8,7 @@ from typing import Any
 from gguf.vocab import bytes_to_unicode
 
 from qdequant.errors import FormatError
-from qdequant.models.text.extra import require
+from qdequant.extras import require
 from qdequant.models.text.keys import array, token_texts
 from qdequant.models.text.pre_tokenizers import find_pre_tokenizer
 

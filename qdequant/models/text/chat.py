@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from qdequant.arguments import flag
 from qdequant.errors import FormatError
+from qdequant.extras import require
 from qdequant.models.text.capabilities import Capabilities
 from qdequant.models.text.chat_formats import NAMED_TEMPLATES, TEMPLATE_KEY, template_source
 from qdequant.models.text.escaping import escape_special_tokens, split_escaped
-from qdequant.models.text.extra import require
 from qdequant.models.text.losses import find_losses
 from qdequant.models.text.messages import INSTRUCTING_ROLES, Message, read_messages, text_of
 from qdequant.models.text.reply_parser import ReplyFormat, ReplyParser

@@ -8,11 +8,11 @@ import gguf
 import torch
 
 from qdequant.errors import warn_caller
+from qdequant.extras import require
 from qdequant.files.saving import save
 from qdequant.torch.hf import lora_checks
 from qdequant.torch.hf.base_checks import check_unchanged, unwrapped_modules
 from qdequant.torch.hf.conversion import FUSED_KEY, MODEL_TYPES, Conversion, role_of
-from qdequant.torch.hf.extra import require
 
 _ARCHITECTURES = {model_type: own for own, model_type in MODEL_TYPES.items()} | {"mistral": "llama"}
 _TABLES = ("token_embd", "per_layer_token_embd")
@@ -38,7 +38,7 @@ def save_adapter(peft_model: Any, path: str | os.PathLike[str]) -> None:
         NotImplementedError: The model does something that such a file cannot hold. Nothing has been written.
         ValueError: The base model is seen to have been changed, as by `merge_and_unload`.
     """
-    peft, transformers = require("peft", "save_adapter"), require("transformers", "save_adapter")
+    peft, transformers = (require(name, user="save_adapter", extra="transformers") for name in ("peft", "transformers"))
     modules = list(peft_model.modules()) if isinstance(peft_model, torch.nn.Module) else []
     configs = next((module.peft_config for module in modules if hasattr(module, "peft_config")), None)
     model = next((module for module in modules if isinstance(module, transformers.PreTrainedModel)), None)

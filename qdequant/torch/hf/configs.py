@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 from qdequant.errors import FormatError
 from qdequant.models.arch import gemma3, gemma4, qwen35
 from qdequant.models.checkpoint.config import Config, Heads
+from qdequant.models.checkpoint.names import EMBEDDING, HEAD
 from qdequant.models.checkpoint.rope import RopeConfig, Yarn, read_rope
 from qdequant.models.checkpoint.weights import Weights
-from qdequant.models.layers.decoder import EMBEDDING, HEAD
 from qdequant.models.layers.layer_embeddings import SIZE_KEY
 from qdequant.models.layers.rope import DIVISORS, read_divisors
 from qdequant.models.text.keys import has_vocabulary, stated_id

@@ -10,19 +10,19 @@ import numpy as np
 import torch
 
 from qdequant.device.host_bytes import copy_of
+from qdequant.extras import require
 from qdequant.files.gguf_file import GGUFFile, model_of
 from qdequant.formats import reference
 from qdequant.models.building import read_config
+from qdequant.models.checkpoint.names import HEAD
 from qdequant.models.checkpoint.sampling_defaults import suppressed_tokens
 from qdequant.models.checkpoint.weights import Floats, Weights
-from qdequant.models.layers.decoder import HEAD
 from qdequant.models.text import stop_tokens
 from qdequant.tensor import Tensor, as_packed
 from qdequant.torch import checks
 from qdequant.torch.hf.base_checks import SAMPLE_VALUES, SAMPLES_ATTRIBUTE
 from qdequant.torch.hf.configs import config_fields
 from qdequant.torch.hf.conversion import FUSED_KEY, MODEL_TYPES, Conversion, role_of
-from qdequant.torch.hf.extra import require
 from qdequant.torch.modules import load_tensor
 
 
@@ -40,7 +40,8 @@ def load_model(
         NotImplementedError: The architecture is another or has experts, or transformers lacks something in the file.
     """
     checks.check_float(dtype, "dtype")
-    device, transformers, stored = torch.device(device), require("transformers", "load_model"), model_of(path)
+    device, transformers = torch.device(device), require("transformers", user="load_model", extra="transformers")
+    stored = model_of(path)
     if not isinstance(found := stored.metadata.get("general.architecture"), str) or found not in MODEL_TYPES:
         raise NotImplementedError(f"load_model takes the architectures {', '.join(MODEL_TYPES)}, found {found!r:.80}")
     config, stored = read_config(stored)

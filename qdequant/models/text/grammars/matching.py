@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from qdequant.models.text.extra import require
+from qdequant.extras import require
 from qdequant.models.text.grammars.vocabulary import Vocabulary
 from qdequant.sizes import ceil_div
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NoReturn
 
+from qdequant.extras import require
 from qdequant.models.text.chat_formats import template_source
-from qdequant.models.text.extra import require
 from qdequant.models.text.keys import MARKER, token_texts
 from qdequant.models.text.specials import Specials
 from qdequant.models.text.tokenizer import Tokenizer
